@@ -1,0 +1,104 @@
+"""Leaks that only the outputs at a border have, such as those of reflected or circular padding."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count
+
+from rfcli.analysis.lookahead import Lookahead
+from rfcli.network import Edge, LocalStep, Scan, local_part
+
+ENDLESS = 1 << 200
+"""The length taken for an axis of unknown size: its far end is later than any due sample."""
+MAX_FOLLOWED = 1 << 14
+
+Early = dict[int, int]
+"""Outputs that read a newer sample than the interior's pattern says, each with that sample."""
+
+
+@dataclass(frozen=True)
+class BorderLeak:
+    layer: int
+    """The layer that makes the copies."""
+    output: int | None = None
+    """The first output of the reported layer that reads too early; None if too many do to follow."""
+    sample: int | None = None
+    """What that output reads; None for the far end of an input of unknown length."""
+
+
+def border_leaks(lookahead: Lookahead, reported: int) -> list[BorderLeak]:
+    """Follows each layer's border copies to the reported layer; a later crop or delay may make them safe."""
+    clock = lookahead.fields[reported].clock
+    if clock is None:
+        return []
+    live: dict[int, dict[int, Early]] = {}
+    widespread: set[int] = set()
+    for index in lookahead.network.feeding([reported]):
+        live[index] = _early_outputs(lookahead, index, live)
+        # Giving up on a trail counts it as a leak, so the limit cannot hide one.
+        widespread.update(cause for cause, early in live[index].items() if len(early) >= MAX_FOLLOWED)
+        live[index] = {cause: early for cause, early in live[index].items() if cause not in widespread}
+    leaks = [BorderLeak(cause) for cause in widespread]
+    for cause, early in live[reported].items():
+        if late := [n for n, sample in early.items() if sample > max(clock.due(n), 0)]:
+            sample = early[min(late)]
+            leaks.append(BorderLeak(cause, min(late), sample if sample < ENDLESS >> 100 else None))
+    return sorted(leaks, key=lambda leak: leak.layer)
+
+
+def _early_outputs(lookahead: Lookahead, index: int, live: dict[int, dict[int, Early]]) -> dict[int, Early]:
+    field = lookahead.fields[index]
+    found: dict[int, Early] = {}
+    for edge in lookahead.network.layers[index].edges if field.clock else ():
+        for cause, n, sample in _arrivals(lookahead, index, edge, live[edge.source]):
+            interior = lookahead.newest_sample(index, n)
+            if 0 <= n < (field.size or ENDLESS) and (interior is None or sample > interior):
+                early = found.setdefault(cause, {})
+                early[n] = max(sample, early.get(n, sample))
+    return found
+
+
+def _arrivals(
+    lookahead: Lookahead, index: int, edge: Edge, upstream: dict[int, Early]
+) -> Iterator[tuple[int, int, int]]:
+    """Triples of the layer at fault, an output, and a sample that this output reads."""
+    step = edge.steps[lookahead.axis]
+    local = local_part(step)
+    if local is None:
+        return
+    if isinstance(step, Scan):
+        upstream = {cause: _carried_on(lookahead, edge.source, early) for cause, early in upstream.items()}
+    for cause, early in upstream.items():
+        yield from ((cause, n, early[source]) for source, n in _readers(local, early))
+    for n, sources in local.copies(lookahead.fields[edge.source].size or ENDLESS).items():
+        for source in sources:
+            if (sample := lookahead.newest_sample(edge.source, source)) is not None:
+                yield index, n, sample
+            yield from ((cause, n, early[source]) for cause, early in upstream.items() if source in early)
+
+
+def _readers(step: LocalStep, early: Early) -> Iterator[tuple[int, int]]:
+    """Pairs of an early source and an output that reads it."""
+    outputs, advance = step.cycle
+    by_remainder: dict[int, list[tuple[int, int]]] = {}
+    for phase in range(outputs):
+        for source in step.sources(phase):
+            by_remainder.setdefault(source % advance, []).append((phase, source))
+    for position in early:
+        for phase, source in by_remainder.get(position % advance, ()):
+            yield position, phase + (position - source) // advance * outputs
+
+
+def _carried_on(lookahead: Lookahead, layer: int, early: Early) -> Early:
+    """A scan hands an early sample on, until the interior catches up with it."""
+    carried: Early = {}
+    newest, last = -1, max(early)
+    for n in count(min(early)):
+        newest = max(newest, early.get(n, -1))
+        interior = lookahead.newest_sample(layer, n)
+        if interior is None or newest > interior:
+            carried[n] = newest
+        elif n >= last:
+            break
+        if len(carried) >= 2 * MAX_FOLLOWED or n + 1 == lookahead.fields[layer].size:
+            break
+    return carried

@@ -1,0 +1,130 @@
+"""The recurrence: a layer's field on one axis, from the fields of the layers that it reads."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from fractions import Fraction
+from functools import cached_property
+
+from rfcli.analysis.taps import Taps, union
+from rfcli.network import SAME, Global, Network, Scan, Step, Unknown, local_part
+from rfcli.network.clock import Clock, slowest
+from rfcli.network.cycle import Cycle, TooManyPhases, braid, common_period, value_at
+
+
+class Reach(IntEnum):
+    LOCAL = 0
+    PAST = 1
+    GLOBAL = 2
+    UNKNOWN = 3
+
+    def __str__(self) -> str:
+        return self.name.lower()
+
+
+@dataclass(frozen=True)
+class Field:
+    """Its measures are the worst over all phases, and None where there is no local window to measure."""
+
+    clock: Clock | None
+    strands: tuple[Cycle[Taps], ...] = ()
+    size: int | None = None
+    reach: Reach = Reach.LOCAL
+    reach_from: int | None = None
+    """The first layer with this reach."""
+    unbounded: bool = False
+    """Recurrence or attention lies on the way."""
+    unknown_because: str | None = None
+    """Set on the very layer that cannot be modelled."""
+
+    @cached_property
+    def telling_outputs(self) -> range:
+        """Outputs that between them show every phase."""
+        if self.clock is None or not self.strands:
+            return range(0)
+        if all(strand.jump == self.clock.jump for strand in self.strands):
+            return range(common_period([len(self.clock.shortest), len(self.strands[0].phases)]))
+        assert self.size is not None, "only a resize to a given size makes strands drift"
+        return range(self.size)
+
+    @cached_property
+    def _phases(self) -> list[Taps]:
+        return [taps for n in self.telling_outputs if (taps := self.taps(n))]
+
+    @cached_property
+    def rf(self) -> int | None:
+        return max((taps.width for taps in self._phases), default=None)
+
+    @cached_property
+    def holes(self) -> int | None:
+        counts = [taps.holes for taps in self._phases]
+        return None if None in counts else max((count or 0 for count in counts), default=None)
+
+    @property
+    def jump(self) -> Fraction | None:
+        return self.clock.jump if self.clock else None
+
+    @property
+    def offset(self) -> int | None:
+        taps = self.taps(0)
+        return taps.first if taps else None
+
+    def taps(self, n: int) -> Taps | None:
+        return value_at(self.strands, n, union)
+
+
+def fields_along(network: Network, axis: int) -> list[Field]:
+    fields = [Field(Clock(), (Cycle((Taps(0, 0),), 1),), network.layers[0].size[axis])]
+    for index, layer in enumerate(network.layers[1:], 1):
+        try:
+            arrivals = [_through(fields[edge.source], edge.steps[axis], index) for edge in layer.edges]
+            field = _merged(arrivals, layer.size[axis])
+            _ = field.telling_outputs
+        except TooManyPhases as limit:
+            field = _unknown(index, str(limit))
+        fields.append(field)
+    return fields
+
+
+def _unknown(origin: int | None, reason: str | None = None) -> Field:
+    # Known paths around an unknown layer would give only a bound, so no window is kept.
+    return Field(None, reach=Reach.UNKNOWN, reach_from=origin, unknown_because=reason)
+
+
+def _through(field: Field, step: Step, index: int) -> Field:
+    if isinstance(step, Unknown):
+        return _unknown(field.reach_from if field.reach == Reach.UNKNOWN else index, step.reason)
+    if field.reach == Reach.UNKNOWN:
+        return _unknown(field.reach_from)
+    if step == SAME:
+        return field
+    if isinstance(step, Scan | Global):
+        reach = Reach.PAST if isinstance(step, Scan) else Reach.GLOBAL
+        if reach > field.reach:
+            field = replace(field, reach=reach, reach_from=index)
+        field = replace(field, unbounded=field.unbounded or step.learned)
+    local = local_part(step)
+    return replace(
+        field,
+        clock=field.clock and field.clock.through(step),
+        strands=tuple(strand.through(local, union) for strand in field.strands) if local else (),
+    )
+
+
+def _merged(arrivals: Sequence[Field], size: int | None) -> Field:
+    if len(arrivals) == 1 and arrivals[0].size == size:
+        return arrivals[0]
+    widest = max(arrivals, key=lambda field: (field.reach, -(field.reach_from or 0)))
+    if widest.reach == Reach.UNKNOWN:
+        reasons = (field.unknown_because for field in arrivals if field.unknown_because)
+        return _unknown(widest.reach_from, next(reasons, None))
+    clocks = [field.clock for field in arrivals if field.clock]
+    strands = braid((strand for field in arrivals for strand in field.strands), union) if clocks else ()
+    return Field(
+        slowest(clocks) if clocks else None,
+        strands,
+        size,
+        widest.reach,
+        widest.reach_from,
+        any(field.unbounded for field in arrivals),
+    )

@@ -1,0 +1,55 @@
+"""The exact set of input positions that one output reads."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+MAX_COUNTED_WIDTH = 1 << 27
+"""A set with holes takes one bit per position, so wider ones keep only their ends."""
+
+
+@dataclass(frozen=True, slots=True)
+class Taps:
+    first: int
+    last: int
+    gaps: int | None = 0
+    """Bit i is set if position first + i is not read. None if the set is too wide to tell."""
+
+    @property
+    def width(self) -> int:
+        return self.last - self.first + 1
+
+    @property
+    def holes(self) -> int | None:
+        return None if self.gaps is None else self.gaps.bit_count()
+
+    def __add__(self, distance: int) -> "Taps":
+        return Taps(self.first + distance, self.last + distance, self.gaps)
+
+
+def union(sets: Sequence[Taps]) -> Taps:
+    if len(sets) == 1:
+        return sets[0]
+    first, last = min(taps.first for taps in sets), max(taps.last for taps in sets)
+    if _solid_sets_cover(sets, first, last):
+        return Taps(first, last)
+    if last - first >= MAX_COUNTED_WIDTH:
+        return Taps(first, last, None)
+    read = 0
+    for taps in sets:
+        assert taps.gaps is not None, "a part is no wider than the whole"
+        read |= (_ones(taps.width) ^ taps.gaps) << (taps.first - first)
+    return Taps(first, last, _ones(last - first + 1) ^ read)
+
+
+def _solid_sets_cover(sets: Sequence[Taps], first: int, last: int) -> bool:
+    """The usual case, settled without bits however wide the field is."""
+    covered = first - 1
+    for start, end in sorted((taps.first, taps.last) for taps in sets if taps.gaps == 0):
+        if start > covered + 1:
+            return False
+        covered = max(covered, end)
+    return covered == last
+
+
+def _ones(count: int) -> int:
+    return (1 << count) - 1

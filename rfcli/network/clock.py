@@ -1,0 +1,68 @@
+"""How a layer's length grows with the input's. That fixes its jump, and when each output is due."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
+
+from rfcli.network.cycle import common_period, compose
+from rfcli.network.steps import SAME, Gather, Step, ceil_div, local_part
+
+
+@dataclass(frozen=True)
+class Clock:
+    """The default is the input's own clock."""
+
+    shortest: tuple[int, ...] = (0,)
+    """The shortest input for 0, 1, ... outputs, over one period."""
+    advance: int = 1
+
+    @cached_property
+    def jump(self) -> Fraction:
+        return Fraction(self.advance, len(self.shortest))
+
+    @cached_property
+    def _eaten(self) -> int:
+        """The samples that unpadded layers use up, times the period so that it is whole."""
+        period = len(self.shortest)
+        return max(0, min(need * period - count * self.advance for count, need in enumerate(self.shortest)))
+
+    def needs(self, count: int) -> int:
+        turns, phase = divmod(count, len(self.shortest))
+        return self.shortest[phase] + turns * self.advance
+
+    def due(self, n: int) -> int:
+        """The earlier of the sample that lets output n exist and the sample that it stands for."""
+        stands_for = ceil_div((n + 1) * self.advance + self._eaten, len(self.shortest)) - 1
+        return min(self.needs(n + 1) - 1, stands_for)
+
+    def through(self, step: Step) -> "Clock | None":
+        """None if the step's outputs take no length from this input."""
+        local = local_part(step)
+        if local is None or (isinstance(local, Gather) and local.fit is None):
+            return None
+        if local == SAME:
+            return self
+        period = (local.scale.numerator, local.scale.denominator)
+        count, advance = compose((len(self.shortest), self.advance), period)
+        return Clock(tuple(self.needs(local.needs(outputs)) for outputs in range(count)), advance)
+
+
+def slowest(clocks: Sequence[Clock]) -> Clock:
+    """The clock of a merge: the shorter length holds."""
+    distinct = list(dict.fromkeys(clocks))
+    # A branch that was resized to match another has an awkward jump; the other one sets the pace.
+    jump = min((clock.jump for clock in distinct), key=lambda j: (j.denominator, j))
+    pacing = [clock for clock in distinct if clock.jump == jump]
+    if len(pacing) == 1:
+        return pacing[0]
+    count = common_period(len(clock.shortest) for clock in pacing)
+    return Clock(tuple(max(clock.needs(n) for clock in pacing) for n in range(count)), int(count * jump))
+
+
+def can_agree(clocks: Sequence[Clock]) -> bool:
+    """Whether some input length gives these clocks, which share a jump, one and the same length."""
+    return any(
+        max(clock.needs(count) for clock in clocks) < min(clock.needs(count + 1) for clock in clocks)
+        for count in range(common_period(len(clock.shortest) for clock in clocks))
+    )

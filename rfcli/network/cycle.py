@@ -1,0 +1,88 @@
+"""Sequences over all the outputs of an endless axis, stored as one period."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from math import gcd, lcm
+from typing import Generic, Protocol, TypeVar
+
+from rfcli.network.steps import LocalStep
+
+MAX_PHASES = 1 << 17
+
+
+class TooManyPhases(Exception):
+    def __init__(self) -> None:
+        super().__init__(f"its outputs repeat only after more than {MAX_PHASES:,} phases")
+
+
+class Shiftable(Protocol):
+    def __add__(self: "T", distance: int, /) -> "T": ...
+
+
+T = TypeVar("T", bound=Shiftable)
+Combine = Callable[[Sequence[T]], T]
+
+
+@dataclass(frozen=True)
+class Cycle(Generic[T]):
+    """Output n + len(phases) has the value of output n, `advance` input positions later."""
+
+    phases: tuple[T | None, ...]
+    advance: int
+
+    @property
+    def jump(self) -> Fraction:
+        return Fraction(self.advance, len(self.phases))
+
+    def at(self, n: int) -> T | None:
+        turns, phase = divmod(n, len(self.phases))
+        value = self.phases[phase]
+        return value + turns * self.advance if turns and value is not None else value
+
+    def through(self, step: LocalStep, combine: Combine[T]) -> "Cycle[T]":
+        count, advance = compose((len(self.phases), self.advance), step.cycle)
+        phases = (_combined(map(self.at, step.sources(n)), combine) for n in range(count))
+        return Cycle(tuple(phases), advance)
+
+
+def compose(first: tuple[int, int], then: tuple[int, int]) -> tuple[int, int]:
+    """The (outputs, inputs) of the period that two periodic maps have in a row."""
+    shared = gcd(first[0], then[1])
+    return _allowed(first[0] // shared * then[0]), then[1] // shared * first[1]
+
+
+def common_period(counts: Iterable[int]) -> int:
+    return _allowed(lcm(*counts))
+
+
+def value_at(strands: Iterable[Cycle[T]], n: int, combine: Combine[T]) -> T | None:
+    return _combined((strand.at(n) for strand in strands), combine)
+
+
+def braid(strands: Iterable[Cycle[T]], combine: Combine[T]) -> tuple[Cycle[T], ...]:
+    """Merges cycles into one per jump.
+
+    Jumps differ only after resizing to a size that is no multiple of the old one. Such strands
+    drift apart along the axis, so their union has no period and they have to stay separate.
+    """
+    by_jump: dict[Fraction, list[Cycle[T]]] = {}
+    for strand in strands:
+        if any(phase is not None for phase in strand.phases):
+            by_jump.setdefault(strand.jump, []).append(strand)
+    merged = []
+    for jump, alike in by_jump.items():
+        count = common_period(len(strand.phases) for strand in alike)
+        merged.append(Cycle(tuple(value_at(alike, n, combine) for n in range(count)), int(count * jump)))
+    return tuple(merged)
+
+
+def _combined(values: Iterable[T | None], combine: Combine[T]) -> T | None:
+    present = [value for value in values if value is not None]
+    return combine(present) if present else None
+
+
+def _allowed(count: int) -> int:
+    if count > MAX_PHASES:
+        raise TooManyPhases
+    return count

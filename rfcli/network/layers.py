@@ -1,0 +1,83 @@
+"""Layers, and the network that lists them."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import Literal
+
+from rfcli.errors import Place, RfcliError, suggest
+from rfcli.network.steps import Step
+
+INPUT = 0
+"""The index of the layer that stands for the network's input."""
+TIME = "time"
+
+
+@dataclass(frozen=True)
+class Edge:
+    """How a layer reads one earlier layer: one step per axis."""
+
+    source: int
+    steps: tuple[Step, ...]
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A layer with several edges is a merge: each output reads the union of what its edges read."""
+
+    name: str
+    type: str
+    edges: tuple[Edge, ...]
+    size: tuple[int | None, ...]
+    """Outputs along each axis; None where that is not known or the axis is gone."""
+    shape: tuple[int | None, ...] | None = None
+    """As the user would print it, without the batch."""
+    params: int | None = 0
+    macs: int | None = 0
+    groups: tuple[str, ...] = ()
+    """The full names of the modules or blocks around it, outermost first."""
+    place: Place | None = None
+    adaptive: bool = False
+    """Pools to a fixed size, so it belongs to a head that it feeds."""
+
+
+@dataclass(frozen=True)
+class Output:
+    name: str
+    layer: int
+
+
+@dataclass(frozen=True)
+class Network:
+    """Layers in running order. Edges point backwards, and layer 0 is the input."""
+
+    name: str
+    axes: tuple[str, ...]
+    layers: tuple[Layer, ...]
+    outputs: tuple[Output, ...]
+    params: int | None
+    """Of the whole network: a shared parameter counts once, and an unused one counts too."""
+    syntax: Literal["yaml", "python"]
+    """The language in which to write a fix."""
+    group_outputs: Mapping[str, int] = field(default_factory=dict)
+    rate: Fraction | None = None
+
+    @property
+    def time_axis(self) -> int | None:
+        return self.axes.index(TIME) if TIME in self.axes else None
+
+    def find(self, name: str) -> int:
+        """The layer of this name, or the one that gives the output of the module of this name."""
+        known = {layer.name: index for index, layer in enumerate(self.layers)} | dict(self.group_outputs)
+        if name not in known:
+            hint = suggest(name, known) or " `rfcli analyze --all` lists them."
+            raise RfcliError(f"{self.name} has no layer {name!r}.{hint}")
+        return known[name]
+
+    def feeding(self, ends: Iterable[int]) -> list[int]:
+        """These layers and all that they read, directly or not, in running order."""
+        found = set(ends)
+        for index in range(max(found, default=INPUT), INPUT, -1):
+            if index in found:
+                found.update(edge.source for edge in self.layers[index].edges)
+        return sorted(found)

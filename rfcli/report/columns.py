@@ -1,0 +1,88 @@
+"""The table that people read, as text cells. The terminal and Markdown share it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+
+from rfcli.analysis import Field, Reach
+from rfcli.report.model import Report
+from rfcli.report.rows import Row
+from rfcli.units import decimal, milliseconds
+from rfcli.wording import per_axis
+
+
+@dataclass(frozen=True)
+class Column:
+    title: str
+    short_title: str
+    cells: list[str]
+    numeric: bool = True
+
+
+def columns_of(report: Report, rows: Sequence[Row], *, with_cost: bool) -> list[Column]:
+    analysis, network = report.analysis, report.network
+    fields = [analysis.fields[row.layer] for row in rows]
+    shapes = [network.layers[row.layer].shape for row in rows]
+    geometries = [row.geometry for row in rows]
+    columns = [
+        Column("layer", "layer", [row.name for row in rows], numeric=False),
+        Column("kernel", "k", [per_axis(g.kernel) if g else "" for g in geometries]),
+        Column("stride", "s", [per_axis(g.stride) if g else "" for g in geometries]),
+        Column("dilation", "d", [per_axis(g.dilation) if g else "" for g in geometries]),
+        Column("padding", "pad", [per_axis(list(map(_sides, g.padding))) if g else "" for g in geometries]),
+    ]
+    if any(shapes):
+        columns.append(Column("output", "output", [shape_text(shape) for shape in shapes]))
+
+    def add_length(
+        title: str, short: str, cells: list[str], on_time: Callable[[int], int | Fraction | None]
+    ) -> None:
+        columns.append(Column(title, short, cells))
+        if network.rate:
+            lengths = [on_time(index) for index in range(len(rows))]
+            times = ["-" if n is None else decimal(milliseconds(n, network.rate)) for n in lengths]
+            columns.append(Column("ms", "ms", times))
+
+    def add_measure(title: str, measure: Callable[[Field], int | Fraction | None]) -> None:
+        cells = [per_axis([_measured(field, measure) for field in row]) for row in fields]
+        add_length(title, title, cells, lambda index: measure(fields[index][network.time_axis or 0]))
+
+    add_measure("RF", lambda field: field.rf)
+    add_measure("jump", lambda field: field.jump)
+    add_measure("holes", lambda field: field.holes)
+    if network.rate and set(columns[-1].cells) <= {"0", "-"}:
+        columns.pop()
+    if analysis.timing:
+        ahead = [analysis.lookahead(row.layer) for row in rows]
+        reaches = [analysis.timing.fields[row.layer].reach for row in rows]
+        words = {Reach.GLOBAL: "all", Reach.UNKNOWN: "?"}
+        cells = [words.get(reach, "-") if n is None else str(n) for n, reach in zip(ahead, reaches)]
+        add_length("lookahead", "ahead", cells, ahead.__getitem__)
+    # A classifier's head is always global; that alone does not earn a column.
+    if any(field.reach and (field.clock or field.reach == Reach.UNKNOWN) for row in fields for field in row):
+        reach = [per_axis([field.reach for field in row], "/") for row in fields]
+        columns.append(Column("reach", "reach", reach, numeric=False))
+    if with_cost and network.params is not None:
+        columns.append(Column("params", "params", [_count(row.params) for row in rows]))
+    if with_cost and report.macs is not None:
+        columns.append(Column("multiply-adds", "MACs", [_count(row.macs) for row in rows]))
+    return columns
+
+
+def shape_text(shape: Sequence[int | None] | None) -> str:
+    return "×".join("?" if length is None else str(length) for length in shape or ())
+
+
+def _measured(field: Field, measure: Callable[[Field], object]) -> object:
+    value = measure(field)
+    return "?" if value is None and (field.reach == Reach.UNKNOWN or field.rf) else value
+
+
+def _sides(pair: tuple[int, int] | None) -> str | None:
+    if pair is None:
+        return None
+    return str(pair[0]) if pair[0] == pair[1] else f"{pair[0]},{pair[1]}"
+
+
+def _count(count: int | None) -> str:
+    return "?" if count is None else f"{count:,}" if count else ""

@@ -1,0 +1,122 @@
+"""A report as JSON. Its keys are a public interface: docs/reports.md."""
+
+import json
+from collections.abc import Iterable
+from fractions import Fraction
+from typing import Any
+
+from rfcli.analysis import Reported
+from rfcli.analysis.coverage import EFFECTIVE_SHARE
+from rfcli.errors import Place
+from rfcli.network import INPUT
+from rfcli.report.model import Report, View
+from rfcli.report.rows import Row, rows_of
+from rfcli.units import milliseconds
+
+SCHEMA = 1
+Json = dict[str, Any]
+
+
+def to_json(report: Report, depth: int | None = None) -> str:
+    return json.dumps(to_dict(report, depth))
+
+
+def to_dict(report: Report, depth: int | None = None) -> Json:
+    network, gate = report.network, report.gate
+    outputs = [_summary(report, end) for end in report.analysis.reported]
+    checks = {"causal": gate.causal, "target": gate.target, "no_holes": gate.no_holes}
+    return {
+        "schema": SCHEMA,
+        "name": network.name,
+        "axes": list(network.axes),
+        "rate": number(network.rate),
+        "input": _listed(network.layers[INPUT].shape),
+        "layers": [layer_record(report, row) for row in rows_of(report, View(every_layer=True, depth=depth))],
+        "summary": outputs[0],
+        "outputs": outputs,
+        "params": network.params,
+        "macs": report.macs,
+        "findings": [
+            {"rule": f.rule, "severity": f.severity, "layer": f.layer, "message": f.message, "help": f.help}
+            | _place(f.place)
+            for f in report.findings
+        ],
+        "checks": checks if gate.enforced else None,
+        "passed": report.passed if gate.enforced else None,
+    }
+
+
+def layer_record(report: Report, row: Row) -> Json:
+    layers, geometry = report.network.layers, row.geometry
+    layer = layers[row.layer]
+    return {
+        "name": row.name,
+        "type": row.type,
+        "inputs": [layers[edge.source].name for edge in layer.edges] if row.name == layer.name else None,
+        "kernel": geometry and geometry.kernel,
+        "stride": geometry and [number(stride) for stride in geometry.stride],
+        "dilation": geometry and geometry.dilation,
+        "padding": geometry and [_listed(pair) for pair in geometry.padding],
+        **_field(report, row.layer),
+        "shape": _listed(layer.shape),
+        "params": row.params,
+        "macs": row.macs,
+        **_place(layer.place),
+    }
+
+
+def _field(report: Report, layer: int) -> Json:
+    network, fields = report.network, report.analysis.fields[layer]
+    lookahead = report.analysis.lookahead(layer)
+    in_milliseconds = None
+    if network.rate and network.time_axis is not None:
+        time = fields[network.time_axis]
+        lengths = {"rf": time.rf, "jump": time.jump, "offset": time.offset, "holes": time.holes}
+        in_milliseconds = {
+            key: None if length is None else milliseconds(length, network.rate)
+            for key, length in (lengths | {"lookahead": lookahead}).items()
+        }
+    return {
+        "rf": [field.rf for field in fields],
+        "jump": [number(field.jump) for field in fields],
+        "offset": [field.offset for field in fields],
+        "holes": [field.holes for field in fields],
+        "reach": [str(field.reach) for field in fields],
+        "reach_from": [
+            network.layers[field.reach_from].name if field.reach_from else None for field in fields
+        ],
+        "lookahead": lookahead,
+        "ms": in_milliseconds,
+    }
+
+
+def _summary(report: Report, end: Reported) -> Json:
+    timing, rf = report.analysis.timing, report.narrowest(end.layer)
+    clock = timing and timing.fields[end.layer].clock
+    seen = {
+        "size": report.object_size,
+        "verdict": report.object_verdict(end.layer),
+        "effective_rf": rf and float(EFFECTIVE_SHARE * rf),
+    }
+    return {
+        "layer": report.network.layers[end.layer].name,
+        "output": end.output,
+        **_field(report, end.layer),
+        "causal": report.analysis.is_causal(end.layer),
+        "first_due": clock.due(0) if clock else None,
+        "object": seen if report.object_size else None,
+    }
+
+
+def number(value: Fraction | None) -> int | float | None:
+    if value is None:
+        return None
+    return int(value) if value.denominator == 1 else float(value)
+
+
+def _listed(values: Iterable[Any] | None) -> list[Any] | None:
+    return None if values is None else list(values)
+
+
+def _place(place: Place | None) -> Json:
+    return {"file": place and place.file, "line": place and place.line}

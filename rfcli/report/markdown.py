@@ -1,0 +1,39 @@
+"""A report as Markdown, for a pull request or a README."""
+
+import re
+from collections.abc import Iterable
+
+from rfcli.report import prose
+from rfcli.report.columns import columns_of
+from rfcli.report.model import Report, View
+from rfcli.report.rows import rows_of
+
+
+def to_markdown(report: Report, view: View) -> str:
+    rows = rows_of(report, view)
+    names, *others = columns_of(report, rows, with_cost=True)
+    lines = [f"## {_escaped(prose.title(report))}", ""]
+    lines.append(_table_line(column.title for column in (names, *others)))
+    lines.append(_table_line("--:" if column.numeric else ":--" for column in (names, *others)))
+    for index, row in enumerate(rows):
+        name = f"**{_escaped(row.name)}** (!)" if row.at_fault else _escaped(row.name)
+        lines.append(_table_line([name, *(column.cells[index] for column in others)]))
+    for paragraph in prose.summary(report):
+        lines += ["", *(f"- **{label}:** {_escaped(text)}" for label, text in paragraph)]
+    if report.findings:
+        lines += ["", "### Findings", ""]
+    for finding in report.findings:
+        where = f" ({_escaped(str(finding.place))})" if finding.place else ""
+        # Help holds no text of the user's, and its code spans are meant.
+        lines.append(f"- **{finding.rule}**{where}: {_escaped(finding.message)}. Help: {finding.help}.")
+    return "\n".join(lines) + "\n"
+
+
+def _table_line(cells: Iterable[str]) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
+def _escaped(text: str) -> str:
+    """Also keeps `:100:` from becoming an emoji. An underscore inside a word is plain already."""
+    special = r"[\\`*\[\]<>|~&$#@]|:(?! )|(?<![^\W_])_|_(?![^\W_])"
+    return re.sub(special, lambda match: "\\" + match[0], " ".join(text.splitlines()))

@@ -1,0 +1,47 @@
+"""Reports as CSV: one line per layer and axis, so that every cell holds one value."""
+
+import csv
+import io
+from collections.abc import Iterable
+
+from rfcli.report.data import layer_record
+from rfcli.report.model import Report, View
+from rfcli.report.rows import rows_of
+
+_PER_AXIS = ("kernel", "stride", "dilation", "rf", "jump", "offset", "holes", "reach")
+_IN_MILLISECONDS = ("rf", "jump", "offset", "holes", "lookahead")
+_HEADER = (
+    *("network", "layer", "type", "axis", "kernel", "stride", "dilation", "pad_before", "pad_after", "size"),
+    *("rf", "jump", "offset", "holes", "reach", "lookahead"),
+    *(f"{key}_ms" for key in _IN_MILLISECONDS),
+    *("params", "macs"),
+)
+
+
+def to_csv(reports: Iterable[Report], view: View) -> str:
+    text = io.StringIO()
+    writer = csv.DictWriter(text, _HEADER, lineterminator="\n")
+    writer.writeheader()
+    for report in reports:
+        network = report.network
+        for row in rows_of(report, view):
+            record = layer_record(report, row)
+            for axis, axis_name in enumerate(network.axes):
+                line = {key: record[key] and record[key][axis] for key in _PER_AXIS}
+                line |= {"network": _inert(network.name), "layer": _inert(row.name), "type": row.type}
+                line |= {"axis": _inert(axis_name), "size": network.layers[row.layer].size[axis]}
+                line |= zip(
+                    ("pad_before", "pad_after"), (record["padding"] and record["padding"][axis]) or ()
+                )
+                if axis == network.time_axis:
+                    line["lookahead"] = record["lookahead"]
+                    line |= {f"{key}_ms": value for key, value in (record["ms"] or {}).items()}
+                if axis == 0:  # Once per layer, so that the columns add up.
+                    line |= {"params": row.params, "macs": row.macs}
+                writer.writerow(line)
+    return text.getvalue()
+
+
+def _inert(text: str) -> str:
+    """Keeps a spreadsheet from running a name as a formula."""
+    return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text

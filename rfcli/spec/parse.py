@@ -1,0 +1,210 @@
+"""Checks a document against the schema, and words each fault for the person who typed it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from rfcli.errors import Place, RfcliError, listing, suggest
+from rfcli.spec import schema
+from rfcli.spec.document import Node
+
+K = TypeVar("K", bound=schema.Keys)
+_LAYER_LISTS = ("layers", "residual", "shortcut")
+_SHORTHAND = ("kernel", "stride", "dilation")
+_SIDES = "a number, a [before, after] pair, or a list with one of those per axis"
+
+
+@dataclass(frozen=True)
+class Item:
+    """A checked entry."""
+
+    type: str
+    keys: schema.Entry
+    place: Place
+    lines: dict[str, int]
+    axes_implied: int | None = None
+    bodies: tuple[tuple["Item", ...], ...] = ()
+    """A block's lists of layers."""
+
+    def error(self, message: str, key: str = "") -> RfcliError:
+        return RfcliError(message, Place(self.place.file, self.lines.get(key, self.place.line)))
+
+
+@dataclass(frozen=True)
+class Spec:
+    header: schema.Header
+    places: dict[str, Place]
+    """Of the header's keys."""
+    items: tuple[Item, ...]
+
+    def distinct_items(self) -> Iterator[Item]:
+        """Every entry at any depth, in order, and once however many aliases name it."""
+        seen, pending = set(), list(reversed(self.items))
+        while pending:
+            item = pending.pop()
+            if id(item) not in seen:
+                seen.add(id(item))
+                yield item
+                pending.extend(child for body in reversed(item.bodies) for child in reversed(body))
+
+
+def parse_spec(root: Node, file: str) -> Spec:
+    parser = _Parser(file)
+    if isinstance(root.value, list):
+        root = Node({"layers": root}, root.line)
+    if not isinstance(root.value, dict):
+        raise parser.error(f"expected a list of layers or a mapping with `layers`, got {root!r}", root)
+    given = dict(root.value)
+    if "input" in given and isinstance(nested := given["input"].value, dict):
+        parser.checked(schema.Input, nested, given["input"], "`input`")
+        given["input"] = Node(parser.respelled(schema.Input, nested), given["input"].line)
+    header, lines = parser.checked(schema.Header, given, root, "a spec")
+    places = {key: Place(file, line) for key, line in lines.items()}
+    return Spec(header, places, parser.items(header.layers))
+
+
+class _Parser:
+    def __init__(self, file: str) -> None:
+        self.file = file
+        self.parsed: dict[int, Item] = {}
+
+    def items(self, nodes: list[Node]) -> tuple[Item, ...]:
+        for node in nodes:
+            if id(node) not in self.parsed:
+                self.parsed[id(node)] = self._item(node)
+        return tuple(self.parsed[id(node)] for node in nodes)
+
+    def _item(self, node: Node) -> Item:
+        given = self._keys(node)
+        block = next((word for word in schema.BLOCKS if word in given), None)
+        kind, axes = (block, None) if block else self._type(given.pop("type", Node("conv", node.line)))
+        keys, lines = self.checked((schema.TYPES | schema.BLOCKS)[kind], given, node, f"`{kind}`")
+        bodies = getattr(keys, "branches", [getattr(keys, key) for key in _LAYER_LISTS if hasattr(keys, key)])
+        return Item(kind, keys, Place(self.file, node.line), lines, axes, tuple(map(self.items, bodies)))
+
+    def _keys(self, node: Node) -> dict[str, Node]:
+        if isinstance(node.value, dict):
+            return dict(node.value)
+        if isinstance(node.value, str) and not node.value[:1].isdigit():
+            return {"type": node}
+        nested = isinstance(node.value, list) and any(isinstance(part.value, dict) for part in node.value)
+        if isinstance(node.value, list) and not nested and 0 < len(node.value) <= len(_SHORTHAND):
+            return dict(zip(_SHORTHAND, node.value))
+        got = f"a list of {len(node.value)}" if isinstance(node.value, list) else repr(node)
+        raise self.error(f"a layer is a mapping or [kernel, stride, dilation], got {got}", node)
+
+    def _type(self, node: Node) -> tuple[str, int | None]:
+        spelling = node.value if isinstance(node.value, str) else ""
+        if resolved := schema.resolve_type(spelling):
+            return resolved
+        hint = suggest(spelling, schema.TYPES, most=1)
+        if spelling.startswith("(") or ":" in spelling:
+            hint = " Write a layer as [3, 1, 2] or {kernel: 3}, with a space after each colon."
+        raise self.error(f"unknown layer type {node!r}.{hint}", node)
+
+    def checked(
+        self, model: type[K], given: dict[str, Node], at: Node, what: str
+    ) -> tuple[K, dict[str, int]]:
+        given = self.respelled(model, given)
+        try:
+            keys = model.model_validate({key: _plain(key, node) for key, node in given.items()})
+        except ValidationError as invalid:
+            # A mistyped key also makes the right one go missing; the typing is the cause.
+            faults = sorted(invalid.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
+            key = str(faults[0]["loc"][0])
+            of_key = [fault for fault in faults if fault["loc"][0] == key]
+            raise self.error(_explain(model, given, key, of_key, what), given.get(key, at)) from None
+        return keys, {key: node.line for key, node in given.items()}
+
+    def respelled(self, model: type[schema.Keys], given: dict[str, Node]) -> dict[str, Node]:
+        keys: dict[str, Node] = {}
+        for spelling, node in given.items():
+            key = model.spellings.get(spelling, spelling)
+            if key in keys:
+                raise self.error(f"repeated key: `{key}` is given twice, under different spellings", node)
+            if key not in model.inert:
+                keys[key] = node
+        return keys
+
+    def error(self, message: str, node: Node) -> RfcliError:
+        return RfcliError(message, Place(self.file, node.line))
+
+
+class _Empty:
+    """A key with no value is a slip, so no type accepts it, not even an optional one."""
+
+
+def _plain(key: str, node: Node, depth: int = 0) -> Any:
+    if key in _LAYER_LISTS and isinstance(node.value, list):
+        return node.value
+    if key == "branches" and isinstance(node.value, list):
+        return [branch.value for branch in node.value]
+    if node.value is None or depth > 2:
+        return _Empty()
+    if isinstance(node.value, list):
+        return [_plain("", part, depth + 1) for part in node.value]
+    if isinstance(node.value, dict):
+        return {word: _plain("", part, depth + 1) for word, part in node.value.items()}
+    return node.value
+
+
+def _explain(
+    model: type[schema.Keys], given: dict[str, Node], key: str, faults: list[ErrorDetails], what: str
+) -> str:
+    if faults[0]["type"] == "missing":
+        return f"{what} needs `{key}`"
+    if faults[0]["type"] == "extra_forbidden":
+        return f"unknown key {key!r} in {what}.{_key_hint(model, key, given[key])}"
+    if given[key].value is None:
+        return f"`{key}` has no value"
+    if key == "padding":
+        return f"`padding` must be valid, same, causal, {_SIDES}, none below 0; got {_shown(given[key])}"
+    if key == "amount":
+        return f"`amount` must be {_SIDES}; got {_shown(given[key])}"
+    # Of a union's faults, the one about the shape that the user meant is the useful one.
+    meant_list = any(len(fault["loc"]) > 2 or fault["type"].startswith("too_") for fault in faults)
+    fault = faults[-1] if meant_list else faults[0]
+    if fault["type"] == "value_error":
+        return f"`{key}`: {fault['ctx']['error']}"
+    return f"`{key}` {_requirement(key, fault)}, got {_shown(given[key])}"
+
+
+def _requirement(key: str, fault: ErrorDetails) -> str:
+    kind, limits = fault["type"], fault.get("ctx", {})
+    if kind.startswith("int_"):
+        return "must be a whole number"
+    if kind == "too_short":
+        return "must not be empty"
+    if kind == "too_long":
+        return f"takes at most {limits['max_length']} values"
+    if kind == "list_type":
+        return "must be a list of lists of layers" if key == "branches" else "must be a list"
+    if kind == "model_type":
+        return "must be a mapping such as {channels: 3, size: 224}"
+    if kind.startswith("bool_"):
+        return "must be true or false"
+    return fault["msg"].replace("Input should", "must").replace("Input is not", "must be")
+
+
+def _key_hint(model: type[schema.Keys], key: str, node: Node) -> str:
+    if ":" in key:
+        return f" YAML needs a space after the colon: `{key.replace(':', ': ', 1)}`."
+    if node.value is None and key.rstrip(")").isdigit():
+        return " Inside braces a comma ends the value: write a list as [3, 3], and 1,000 as 1000."
+    known = [field.alias or name for name, field in model.model_fields.items()]
+    if issubclass(model, schema.Entry) and model not in schema.BLOCKS.values():
+        if schema.resolve_type(key):
+            return f" A layer's type is written `type: {key}`."
+        known.append("type")
+    long_spellings = [spelling for spelling in model.spellings if len(spelling) > 1]
+    blocks = list(schema.BLOCKS) if model is schema.Conv else []
+    return suggest(key, known + long_spellings + blocks, most=1) or f" It takes {listing(known)}."
+
+
+def _shown(node: Node) -> str:
+    if isinstance(node.value, list) and len(node.value) <= 6:
+        return "[" + ", ".join(p.value if isinstance(p.value, str) else repr(p) for p in node.value) + "]"
+    return repr(node)

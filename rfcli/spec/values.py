@@ -1,0 +1,70 @@
+"""The kinds of value in a spec, and the ways that people type them."""
+
+import re
+from fractions import Fraction
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BeforeValidator, Field, PlainValidator
+
+from rfcli.units import parse_rate
+
+MAX_KERNEL = 1 << 20
+MAX_NUMBER = 10**18
+T = TypeVar("T")
+
+
+def _lower(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+def _split_axes(value: Any) -> Any:
+    """`3x3`, `(3, 3)` and `3, 3` as a list. A bare `1,000` stays whole, to be refused as ambiguous."""
+    if not isinstance(value, str) or re.fullmatch(r"\d+(,\d+)+|0x.*", value):
+        return value
+    bracketed = value.startswith("(") and value.endswith(")")
+    parts = re.split(r"\s*[,×]\s*|(?<=\d)\s*[xX]\s*(?=\d)", value[1:-1].strip(" ,") if bracketed else value)
+    return parts if bracketed or len(parts) > 1 else value
+
+
+def _padding_mode(value: Any) -> Any:
+    return "zeros" if _lower(value) in ("constant", "zero") else _lower(value)
+
+
+def _resample_mode(value: Any) -> Any:
+    return re.sub(r"^(bi|tri)", "", value.lower()) if isinstance(value, str) else value
+
+
+def _padding(value: Any) -> Any:
+    value = _split_axes(value)
+    if isinstance(value, list):
+        return [_padding(part) for part in value]
+    return _lower(value)
+
+
+Count = Annotated[int, Field(gt=0, le=MAX_NUMBER)]
+Amount = Annotated[int, Field(ge=0, le=MAX_NUMBER)]
+Signed = Annotated[int, Field(ge=-MAX_NUMBER, le=MAX_NUMBER)]
+Name = Annotated[str, Field(min_length=1)]
+Names = Annotated[list[Name], BeforeValidator(_as_list), Field(min_length=1)]
+Word = Annotated[T, BeforeValidator(_lower)]
+Rate = Annotated[Fraction, PlainValidator(lambda value: parse_rate(str(value)), json_schema_input_type=str)]
+Scale = Annotated[Fraction, Field(gt=0, le=MAX_KERNEL)]
+
+PerAxis = Annotated[T | Annotated[list[T], Field(min_length=1, max_length=3)], BeforeValidator(_split_axes)]
+"""One value for every axis, or a list with one per axis."""
+Kernel = PerAxis[Annotated[int, Field(gt=0, le=MAX_KERNEL)]]
+
+PaddingMode = Annotated[Literal["zeros", "replicate", "reflect", "circular"], BeforeValidator(_padding_mode)]
+ResampleMode = Annotated[
+    Literal["nearest", "nearest-exact", "linear", "cubic"], BeforeValidator(_resample_mode)
+]
+PaddingWord = Literal["valid", "same", "causal"]
+Pair = Annotated[list[T], Field(min_length=2, max_length=2)]
+Sides = Annotated[T | list[T | Pair[T]], BeforeValidator(_padding)]
+Padding = Annotated[
+    Amount | PaddingWord | list[Amount | PaddingWord | Pair[Amount]], BeforeValidator(_padding)
+]

@@ -12,6 +12,8 @@ _SPEC_SUFFIXES = (".yaml", ".yml", ".json")
 
 
 def load_network(target: str, options: TraceOptions) -> Network:
+    if target.endswith(".py"):
+        raise RfcliError(f"name the model in it, as in {target}:MyModel", Place(target))
     if not _is_spec(target):
         from rfcli.trace import trace_target
 

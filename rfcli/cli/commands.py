@@ -51,9 +51,11 @@ def analyze(
     form: Annotated[AnalyzeFormat, typer.Option("--format", case_sensitive=False)] = AnalyzeFormat.text,
     shape: options.Shape = None,
     layout: options.Layout = None,
+    dtype: options.Dtype = None,
+    arg: options.Arg = None,
 ) -> None:
     """Show each layer's receptive field, jump, holes and lookahead."""
-    tracing, view = options.trace_options(shape, layout), View(every_layer, depth)
+    tracing, view = options.trace_options(shape, layout, dtype, arg), View(every_layer, depth)
 
     def report_on(name: str) -> Report:
         network = load_network(name, tracing)
@@ -91,9 +93,11 @@ def check(
     form: Annotated[CheckFormat, typer.Option("--format", case_sensitive=False)] = CheckFormat.text,
     shape: options.Shape = None,
     layout: options.Layout = None,
+    dtype: options.Dtype = None,
+    arg: options.Arg = None,
 ) -> None:
     """Exit 1 if a network reads the future or sees too little."""
-    tracing = options.trace_options(shape, layout)
+    tracing = options.trace_options(shape, layout, dtype, arg)
 
     def report_on(name: str) -> Report:
         network = load_network(name, tracing)

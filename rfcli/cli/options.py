@@ -1,9 +1,10 @@
 """The options that commands share, and the parsers for their values."""
 
+import ast
 import re
 from collections.abc import Callable
 from fractions import Fraction
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import typer
 
@@ -11,7 +12,6 @@ from rfcli.tracing_options import TraceOptions
 from rfcli.units import Length, parse_length, parse_rate
 
 T = TypeVar("T")
-_MODEL_PANEL = "PyTorch models"
 
 
 def _parser(parse: Callable[[str], T]) -> Callable[[str], T]:
@@ -33,14 +33,35 @@ def _parse_shape(text: str) -> tuple[int, ...]:
     return tuple(map(int, parts))
 
 
-def trace_options(shape: str | None, layout: str | None) -> TraceOptions:
-    return TraceOptions(None if shape is None else _parse_shape(shape), layout and layout.upper())
+def _parse_arg(text: str) -> tuple[str, object]:
+    """A Python literal, or else plain text, so that `norm=layer` needs no quotes."""
+    key, equals, value = (part.strip() for part in text.partition("="))
+    if not equals or not key.isidentifier():
+        raise typer.BadParameter(f"expected NAME=VALUE, such as channels=4, got {text!r}", param_hint="--arg")
+    try:
+        return key, ast.literal_eval(
+            re.sub(r"\b(true|false)\b(?!['\"])", lambda word: word[0].title(), value)
+        )
+    except (ValueError, SyntaxError, TypeError, RecursionError):
+        return key, value
+
+
+def trace_options(
+    shape: list[str] | None, layout: list[str] | None, dtype: list[str] | None, arg: list[str] | None
+) -> TraceOptions:
+    return TraceOptions(
+        tuple(map(_parse_shape, shape or ())),
+        tuple(letters.upper() for letters in layout or ()),
+        tuple(dtype or ()),
+        tuple(map(_parse_arg, arg or ())),
+    )
 
 
 Targets = Annotated[
     list[str],
     typer.Argument(
-        metavar="TARGET...", help="A spec file, - for a spec on standard input, or a torchvision name."
+        metavar="TARGET...",
+        help="A spec file, - for standard input, a torchvision name, timm:NAME, file.py:NAME or package.module:NAME.",
     ),
 ]
 Layer = Annotated[
@@ -67,17 +88,18 @@ ObjectSize = Annotated[
         help="Say whether an object this wide is seen.",
     ),
 ]
+
+
+def _for_models(metavar: str, help: str) -> Any:
+    return typer.Option(metavar=metavar, help=help, rich_help_panel="PyTorch models")
+
+
 Shape = Annotated[
-    str | None,
-    typer.Option(
-        metavar="SIZES", help="The whole input shape, such as 1,3,224,224.", rich_help_panel=_MODEL_PANEL
-    ),
+    list[str] | None, _for_models("SIZES", "The whole input shape, such as 1,4,128. One per input.")
 ]
 Layout = Annotated[
-    str | None,
-    typer.Option(
-        metavar="LETTERS",
-        help="The input's dimensions: N batch, C channel, T time, D H W space. Such as NCHT.",
-        rich_help_panel=_MODEL_PANEL,
-    ),
+    list[str] | None,
+    _for_models("LETTERS", "Its dimensions: N batch, C channel, T time, D H W space. Such as NTC."),
 ]
+Dtype = Annotated[list[str] | None, _for_models("TYPE", "Its element type, such as int64.")]
+Arg = Annotated[list[str] | None, _for_models("NAME=VALUE", "An argument for the model's constructor.")]

@@ -61,6 +61,8 @@ class Network:
     """The language in which to write a fix."""
     group_outputs: Mapping[str, int] = field(default_factory=dict)
     rate: Fraction | None = None
+    notes: tuple[str, ...] = ()
+    """What the front end assumed, for the user to read."""
 
     @property
     def time_axis(self) -> int | None:

@@ -41,6 +41,7 @@ def to_dict(report: Report, depth: int | None = None) -> Json:
             | _place(f.place)
             for f in report.findings
         ],
+        "notes": list(network.notes),
         "checks": checks if gate.enforced else None,
         "passed": report.passed if gate.enforced else None,
     }

@@ -25,6 +25,7 @@ _MARK = "!"
 def print_analysis(console: Console, report: Report, view: View) -> None:
     rows = rows_of(report, view)
     _line(console, prose.title(report), "bold")
+    _print_notes(console, report)
     console.print()
     console.print(_table(console, report, rows, view), crop=False)
     notes = [f"{_MARK} marks a layer with a warning."] if any(row.at_fault for row in rows) else []
@@ -43,10 +44,16 @@ def print_analysis(console: Console, report: Report, view: View) -> None:
 
 
 def print_check(console: Console, report: Report) -> None:
+    _print_notes(console, report)
     for finding in report.findings:
         _print_finding(console, finding)
     label, style = ("PASS ", "bold green") if report.passed else ("FAIL ", "bold red")
     _wrapped(console, label, f"{report.network.name}: {prose.verdict(report)}", label_style=style)
+
+
+def _print_notes(console: Console, report: Report) -> None:
+    for note in report.network.notes:
+        _wrapped(console, "note: ", note, label_style=_STYLES["note"])
 
 
 def _print_finding(console: Console, finding: Finding) -> None:

@@ -1,0 +1,5 @@
+"""Follows, for every element of every tensor, which positions of which layers it depends on.
+
+Reshapes, permutes and indexing need no rules of their own about axes: they move those positions
+exactly as they move the data. Once the positions form a repeating pattern again, they become a layer.
+"""

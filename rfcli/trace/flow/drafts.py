@@ -1,0 +1,121 @@
+"""Layers while the model still runs: they have no names yet, and some will turn out unused."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from torch import nn
+
+from rfcli.errors import Place
+from rfcli.network import SAME, Edge, Step, Unknown, Window
+from rfcli.trace.flow.positions import Codebook
+
+
+@dataclass(eq=False)
+class ModuleCall:
+    module: nn.Module
+    path: str
+    turn: int
+    """1 for the module's first call."""
+
+
+@dataclass(eq=False)
+class Operation:
+    """One operator call on tensors that depend on the input."""
+
+    name: str
+    type: str
+    caller: ModuleCall
+    place: Place | None
+    order: int
+    shape: tuple[int, ...] = ()
+    params: int = 0
+    macs: int = 0
+    weighted: bool = False
+    whole_module: bool = False
+    """A user's rule speaks for all that the module does."""
+    learned: bool = False
+    """It weighs positions by parameters or by content, so it can carry a detail from far away."""
+    slides: bool = False
+    """It ran a window over positions that were no layer's own."""
+    adaptive: bool = False
+    sized: bool = False
+    """It was given its output's size, which may or may not follow the input's."""
+    earlier: tuple["Operation", ...] = ()
+    counted: bool = False
+    """Its cost is in some layer's."""
+
+
+@dataclass
+class Draft:
+    edges: tuple[Edge, ...]
+    size: tuple[int | None, ...]
+    operation: Operation | None
+    """None for a helper layer, which is kept only if a real one reads it."""
+    shape: tuple[int, ...] = ()
+    params: int = 0
+    macs: int = 0
+    unknown: bool = False
+    piece_of: int | None = None
+    """The crop that cut out the short piece of the signal that this layer works on."""
+
+
+@dataclass
+class Drafts:
+    layers: list[Draft]
+    escape: int | None = None
+    """The last layer through which a value left for Python. Anything after it may depend on that value."""
+    _books: dict[int, Codebook] = field(default_factory=dict)
+
+    def books(self, layer: int) -> tuple[Codebook, ...]:
+        lengths = [length or 1 for length in self.layers[layer].size]
+        self._books.update({length: Codebook(length) for length in lengths if length not in self._books})
+        return tuple(self._books[length] for length in lengths)
+
+    def add(
+        self,
+        edges: Iterable[Edge],
+        size: tuple[int | None, ...],
+        operation: Operation | None,
+        absorbed: Iterable[Operation] = (),
+    ) -> int:
+        """`absorbed` are earlier operations that get no layer of their own; this one takes their cost."""
+        edges = tuple(dict.fromkeys(edges))
+        sources = [self.layers[edge.source] for edge in edges]
+        unknown = any(source.unknown for source in sources) or any(
+            isinstance(step, Unknown) for edge in edges for step in edge.steps
+        )
+        if self.escape is not None and not unknown:
+            edges, unknown = (*edges, Edge(self.escape, (SAME,) * len(size))), True
+        draft = Draft(edges, size, operation, operation.shape if operation else (), unknown=unknown)
+        if any(_keeps_little(edge.steps, source.size) for edge, source in zip(edges, sources)):
+            draft.piece_of = len(self.layers)
+        elif sources and all(source.piece_of for source in sources):
+            draft.piece_of = sources[0].piece_of
+        for step in (*absorbed, operation) if operation else ():
+            if not step.counted:
+                draft.params, draft.macs, step.counted = (
+                    draft.params + step.params,
+                    draft.macs + step.macs,
+                    True,
+                )
+        self.layers.append(draft)
+        return len(self.layers) - 1
+
+
+def _keeps_little(steps: tuple[Step, ...], size: tuple[int | None, ...]) -> bool:
+    return any(
+        isinstance(step, Window) and length and -4 * (step.before + step.after) > length
+        for step, length in zip(steps, size)
+    )
+
+
+def uncounted(trail: Iterable[Operation]) -> list[Operation]:
+    """The operations on a trail, back to the last layers, in running order."""
+    found: set[Operation] = set()
+    pending = list(trail)
+    while pending:
+        step = pending.pop()
+        if step not in found and not step.counted:
+            found.add(step)
+            pending.extend(step.earlier)
+    return sorted(found, key=lambda step: step.order)

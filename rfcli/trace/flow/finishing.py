@@ -1,0 +1,90 @@
+"""The layer that a tensor stands for, at the end of a module or of the model."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from rfcli.network import SAME, Edge
+from rfcli.trace.flow.drafts import Operation, uncounted
+from rfcli.trace.flow.settling import Settler, Urge
+from rfcli.trace.flow.shadow import Shadow
+from rfcli.trace.flow.terms import Term, varying
+
+
+def in_order(shadow: Shadow) -> bool:
+    """Whether it is one layer's output with every axis in order, even if flattened or folded into the batch."""
+    return shadow.is_placed and all(
+        _counts_up(shadow.terms[0], axis) for axis in range(len(shadow.terms[0].codes))
+    )
+
+
+def _counts_up(term: Term, axis: int) -> bool:
+    codes, length = term.present_codes(axis).ravel(), term.books[axis].length
+    codes = codes[codes >= 0]
+    if len(varying(term.codes[axis])) > 1:
+        return False
+    repeats = int((codes != codes[0]).argmax()) or codes.size
+    return codes.size % (repeats * length) == 0 and bool(
+        (codes == np.arange(codes.size) // repeats % length).all()
+    )
+
+
+def spreads_steps(shadow: Shadow) -> bool:
+    """Whether a reshape has put several elements per step along one dimension, as sub-pixel upsampling does."""
+    if not shadow.trail or not shadow.is_placed:
+        return False
+    (term,) = shadow.terms
+    dims = [varying(codes) for codes in term.codes]
+    if any(len(own) > 1 for own in dims) or len({own[0] for own in dims if own}) < sum(map(bool, dims)):
+        return False
+    return any(
+        codes.size > book.length > 1 and bool((np.diff(codes.ravel()) >= 0).all())
+        for codes, book in zip(term.codes, term.books)
+    )
+
+
+def module_output_layer(settler: Settler, shadow: Shadow, fallback: Operation) -> tuple[Shadow, int | None]:
+    """What a module hands on is its own doing, so it becomes a layer now if it can."""
+    if shadow.untried and shadow.trail and shadow.trail[-1].name != "last_state":
+        shadow = settler.tried(shadow, fallback)
+    elif shadow.rank >= 3 and spreads_steps(shadow):
+        shadow = settler.settled(shadow, shadow.trail[-1], Urge.ON_A_GRID) or shadow
+    return shadow, shadow.terms[0].layer if in_order(shadow) and not spreads_steps(shadow) else None
+
+
+def output_layer(settler: Settler, shadow: Shadow, fallback: Operation) -> int:
+    """Nothing comes after an output, so what has no pattern by now is unknown."""
+    operation = shadow.trail[-1] if shadow.trail else fallback
+    rearranged_only = not any(step.type in ("concat", "repeat") for step in shadow.trail)
+    if in_order(shadow) and not spreads_steps(shadow) and rearranged_only and not shadow.untried:
+        layer = shadow.terms[0].layer
+    else:
+        found = settler.settled(_one_dim_per_axis(shadow), operation, Urge.EVEN_A_PICK)
+        if found is None or not in_order(found):
+            cause = next(iter(uncounted(shadow.trail)), operation)
+            found = settler.unknown([shadow], shadow.shape, cause, _why_not(shadow))
+        layer = found.terms[0].layer
+    drafts = settler.drafts
+    if drafts.escape is None or drafts.layers[layer].unknown:
+        return layer
+    return drafts.add(
+        [Edge(layer, (SAME,) * len(drafts.layers[layer].size))], drafts.layers[layer].size, fallback
+    )
+
+
+def _one_dim_per_axis(shadow: Shadow) -> Shadow:
+    """Of frames and the samples in them, the frames are the axis and the rest are features."""
+    features: set[int] = set()
+    for axis in range(len(shadow.terms[0].codes)):
+        spans: dict[int, int] = {}
+        for term in shadow.terms:
+            for dim in varying(term.codes[axis]):
+                spans[dim] = max(spans.get(dim, 0), int(np.ptp(term.codes[axis], axis=dim).max()))
+        features |= set(sorted(spans, key=lambda dim: (-spans[dim], dim))[1:])
+    return replace(shadow.reduced(features), shape=shadow.shape) if features else shadow
+
+
+def _why_not(shadow: Shadow) -> str:
+    if any(step.name == "flip" for step in (*shadow.trail, *uncounted(shadow.trail))):
+        return "it reverses an axis, so the first outputs read the last inputs"
+    return "the positions that its outputs read follow no repeating pattern at this input size"

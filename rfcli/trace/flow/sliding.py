@@ -1,0 +1,120 @@
+"""Applies steps along a tensor's dimensions: a convolution, a pad, a resize, a scan."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from rfcli.network import SAME, Edge, Global, Scan, Step, Unknown, local_part
+from rfcli.trace.flow import terms as on_terms
+from rfcli.trace.flow.drafts import Operation, uncounted
+from rfcli.trace.flow.settling import Settler, Urge, telling_parts
+from rfcli.trace.flow.shadow import Shadow, Shape
+from rfcli.trace.flow.terms import Term, along_dim, varying
+from rfcli.trace.flow.unrolling import source_table
+
+SHORTEST_PIECE = 16
+"""A window over fewer positions than this, cut from a longer axis, is taken for one turn of a loop."""
+
+
+def slid(
+    settler: Settler, shadow: Shadow, steps: Mapping[int, Step], shape: Shape, operation: Operation
+) -> Shadow:
+    """Makes a layer where the dimensions are a layer's axes, and follows single elements where they are not."""
+    steps = {dim % shadow.rank: step for dim, step in steps.items() if step != SAME}
+    owners = _owners(settler, shadow, steps)
+    moving = [dim for dim in steps if shadow.varies_along(dim)]
+    if owners is None and moving:
+        long_enough = min(shadow.shape[dim] for dim in moving) >= SHORTEST_PIECE
+        cause = shadow.trail[-1] if shadow.trail else operation
+        shadow = (
+            settler.settled(shadow, cause, Urge.EVEN_A_PIECE if long_enough else Urge.ON_A_GRID) or shadow
+        )
+        owners = _owners(settler, shadow, steps)
+    if not owners:
+        operation.slides |= bool(moving) and any(getattr(steps[dim], "kernel", 2) > 1 for dim in moving)
+        return _elementwise(shadow, steps, shape)
+
+    others = {dim: step for dim, step in steps.items() if dim not in owners.values()}
+    shadow = _elementwise(
+        shadow, others, tuple(shape[d] if d in others else n for d, n in enumerate(shadow.shape))
+    )
+    whole = _layered(settler, shadow, owners, steps, shape, operation)
+    parts = telling_parts(shadow.parts or (), shadow.terms[0]) or ()
+    slid_parts = [_slid_part(settler, Shadow(shadow.shape, (part,)), owners, steps, shape) for part in parts]
+    return Shadow(shape, (whole,), tuple(filter(None, slid_parts)) if parts and all(slid_parts) else None)
+
+
+def _owners(settler: Settler, shadow: Shadow, steps: Mapping[int, Step]) -> dict[int, int] | None:
+    """For each axis that the steps run along, its dimension. None if they run across positions otherwise."""
+    if not shadow.is_placed:
+        return None
+    (term,) = shadow.terms
+    owners = {}
+    for axis, codes in enumerate(term.codes):
+        if set(varying(codes)) & steps.keys():
+            dim = term.grid_dim(axis)
+            if dim is None or dim in owners.values():
+                return None
+            owners[axis] = dim
+    # An axis that has shrunk to one position no longer shows where it is, so such axes pair up in order.
+    shrunk = [axis for axis, size in enumerate(settler.drafts.layers[term.layer].size) if size == 1]
+    if shrunk and any(shadow.shape[dim] == 1 for dim in steps):
+        free = [dim for dim in range(min(2, shadow.rank - 1), shadow.rank) if shadow.shape[dim] == 1]
+        owners |= {axis: dim for axis, dim in zip(reversed(shrunk), reversed(free)) if dim in steps}
+    return owners
+
+
+def _layered(
+    settler: Settler,
+    shadow: Shadow,
+    owners: Mapping[int, int],
+    steps: Mapping[int, Step],
+    shape: Shape,
+    operation: Operation | None,
+) -> Term:
+    (term,) = shadow.terms
+    codes, size = list(term.codes), list(settler.drafts.layers[term.layer].size)
+    for axis, dim in owners.items():
+        size[axis] = shape[dim] if local_part(steps[dim]) else None
+        codes[axis] = along_dim(np.arange(size[axis] or 1, dtype=np.int32), dim, len(shape))
+    edge = Edge(
+        term.layer, tuple(steps[owners[axis]] if axis in owners else SAME for axis in range(len(codes)))
+    )
+    layer = settler.drafts.add([edge], tuple(size), operation, uncounted(shadow.trail))
+    return Term(layer, settler.drafts.books(layer), tuple(codes), term.present)
+
+
+def _slid_part(
+    settler: Settler, part: Shadow, owners: Mapping[int, int], steps: Mapping[int, Step], shape: Shape
+) -> Term | None:
+    (term,) = part.terms
+    pooled = {axis for axis in owners if settler.drafts.layers[term.layer].size[axis] is None}
+    if not part.is_placed or any(
+        term.grid_dim(a) != owners[a] for a in owners if a not in pooled and part.shape[owners[a]] > 1
+    ):
+        part = settler.settled(part, None, Urge.EVEN_A_PIECE) or replace(part, terms=())
+        if not part.terms:
+            return None
+        pooled = {axis for axis in owners if settler.drafts.layers[part.terms[0].layer].size[axis] is None}
+    return _layered(
+        settler, part, {a: dim for a, dim in owners.items() if a not in pooled}, steps, shape, None
+    )
+
+
+def _elementwise(shadow: Shadow, steps: Mapping[int, Step], shape: Shape) -> Shadow:
+    for dim, step in steps.items():
+        assert not isinstance(step, Unknown)
+        after = (*shadow.shape[:dim], shape[dim], *shadow.shape[dim + 1 :])
+        uniform = not any(
+            t.varies_along(dim) or t.present.shape[dim] > 1 for t in shadow.parts or shadow.terms
+        )
+        if isinstance(step, Global) or (uniform and not shadow.trail):
+            shadow = shadow.reduced([dim]).broadcast(after)
+            continue
+        if isinstance(step, Scan):
+            shadow = shadow.mapped(shadow.shape, lambda term: on_terms.scanned(term, dim))  # noqa: B023
+            step = step.newest
+        table = source_table(step, shadow.shape[dim], shape[dim])
+        shadow = shadow.mapped(after, lambda term: on_terms.gathered(term, dim, table))  # noqa: B023
+    return shadow.broadcast(shape)

@@ -1,0 +1,160 @@
+"""Operations that move elements and compute nothing."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+
+from rfcli.network import Window
+from rfcli.trace.flow.settling import Urge
+from rfcli.trace.flow.shadow import Shadow, concatenated
+from rfcli.trace.flow.terms import compact, on_grid, varying
+from rfcli.trace.ops.call import Call, Unmodelled, rule
+
+
+@rule("view reshape _unsafe_view _reshape_alias squeeze unsqueeze flatten unflatten")
+def reshape(call: Call) -> Shadow:
+    if call.first.dtype != call.results[0].dtype:
+        raise Unmodelled("it reads the bytes as another type")
+    return call.view(call.viewed(call.first).reshaped(call.shape))
+
+
+@rule("permute transpose t")
+def permute(call: Call) -> Shadow:
+    order = list(call.args.get("dims") or range(len(call.shape)))
+    if "dims" not in call.args and order:
+        first, second = call.args.get("dim0", 0), call.args.get("dim1", -1)
+        order[first], order[second] = order[second], order[first]
+    return call.view(call.viewed(call.first).permuted([dim % len(order) for dim in order]))
+
+
+@rule("expand")
+def expand(call: Call) -> Shadow:
+    return call.viewed(call.first).broadcast(call.shape)
+
+
+def _sliced(call: Call, shadow: Shadow, dim: int, taken: range, shape: tuple[int, ...]) -> Shadow:
+    length = shadow.shape[dim]
+    if len(taken) == length or not taken:
+        return shadow if taken else Shadow(shape)
+    is_axis = shadow.is_placed and any(
+        shadow.terms[0].grid_dim(a) == dim for a in range(len(shadow.terms[0].codes))
+    )
+    if is_axis and 2 * (taken.stop - taken.start) >= length and len(taken) > 1:
+        crop = Window(stride=taken.step, before=-taken.start, after=taken.stop - length)
+        return call.along(shadow, {dim: crop}, shape)
+    index = (*(slice(None),) * dim, slice(taken.start, taken.stop, taken.step))
+    return call.view(shadow.moved(shape, lambda array: array[index]))
+
+
+@rule("slice", type="crop")
+def slice_(call: Call) -> Shadow:
+    shadow, dim = call.viewed(call.first), call["dim"] % call.first.dim()
+    taken = range(shadow.shape[dim])[call["start"] : call["end"]]
+    return _sliced(call, shadow, dim, range(taken.start, taken.stop, call["step"]), call.shape)
+
+
+@rule("split split_with_sizes unsafe_split unsafe_split_with_sizes", type="crop")
+def split(call: Call) -> Sequence[Shadow]:
+    shadow, dim = call.viewed(call.first), call["dim"] % call.first.dim()
+    starts = accumulate((piece.shape[dim] for piece in call.results), initial=0)
+    return [
+        _sliced(call.forked(piece), shadow, dim, range(start, start + piece.shape[dim]), tuple(piece.shape))
+        for piece, start in zip(call.results, starts)
+    ]
+
+
+def _picked(call: Call, shadow: Shadow, dim: int, index: int) -> Shadow:
+    return call.view(shadow.moved(call.shape, lambda array: array[(*(slice(None),) * dim, index, ...)]))
+
+
+@rule("select")
+def select(call: Call) -> Shadow:
+    return _picked(call, call.viewed(call.first), call["dim"] % call.first.dim(), call["index"])
+
+
+@rule("unbind")
+def unbind(call: Call) -> Sequence[Shadow]:
+    shadow, dim = call.viewed(call.first), call["dim"] % call.first.dim()
+    return [_picked(call.forked(piece), shadow, dim, index) for index, piece in enumerate(call.results)]
+
+
+def rerun(call: Call, shadow: Shadow, name: str, **others: Any) -> Shadow:
+    """Moves the shadow with the very operator that moved the data. `others` replace further arguments."""
+    plain = getattr(
+        getattr(torch.ops.aten, call.func.overloadpacket.__name__.rstrip("_")), call.func._overloadname
+    )
+
+    def move(array: Any) -> Any:
+        # Every operator takes doubles, and they hold any position exactly.
+        moved = torch.from_numpy(compact(array).astype(np.float64)).expand(array.shape)
+        args = {key: _on_cpu(value) for key, value in (call.args | others | {name: moved}).items()}
+        positional = [args.pop(arg.name) for arg in call.func._schema.arguments if not arg.kwarg_only]
+        return compact(plain(*positional, **args).numpy()).astype(array.dtype)
+
+    return shadow.moved(call.shape, move)
+
+
+def _on_cpu(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_on_cpu(item) for item in value]
+    return value.cpu() if isinstance(value, torch.Tensor) else value
+
+
+def regridded(call: Call, shadow: Shadow) -> Shadow:
+    """A layer of its own if the move changed an axis, so that it gets the blame for what it does."""
+    if shadow.is_placed and on_grid(shadow.terms[0]):
+        return call.view(shadow)
+    return call.layer(shadow, Urge.ON_A_GRID) if shadow.terms else shadow
+
+
+@rule("unfold diagonal im2col pixel_unshuffle")
+def regroup(call: Call) -> Shadow:
+    return call.view(rerun(call, call.shadow(call.first), "self"))
+
+
+@rule(
+    "roll flip tril triu pixel_shuffle channel_shuffle native_channel_shuffle repeat repeat_interleave.self_int"
+)
+def reorder(call: Call) -> Shadow:
+    return regridded(call, rerun(call, call.shadow(call.first), "self"))
+
+
+@rule("cat stack", type="concat")
+def join(call: Call) -> Shadow:
+    dim = call["dim"] % len(call.shape)
+    shadows = [call.shadow(tensor) for tensor in call["tensors"] if tensor.numel()]
+    if call.func.overloadpacket.__name__ == "stack":
+        shadows = [shadow.unsqueezed(dim) for shadow in shadows]
+    joined = concatenated(_as_one_loop(call, shadows), dim, call.shape)
+    if call.func.overloadpacket.__name__ == "stack" and _interleaves(joined, dim):
+        return call.pending(joined)
+    return call.layer(joined, Urge.ON_A_GRID if joined.varies_along(dim) else Urge.ANY_ARRANGEMENT)
+
+
+def _interleaves(joined: Shadow, dim: int) -> bool:
+    """Stacking right behind an axis, then flattening, interleaves; the pieces must not be merged before that."""
+    return (
+        any(dim - 1 in varying(codes) for term in joined.terms for codes in term.codes)
+        and dim == joined.rank - 1
+    )
+
+
+def _as_one_loop(call: Call, shadows: list[Shadow]) -> list[Shadow]:
+    """Results for different pieces of the signal are the turns of a loop, not channels side by side."""
+    layers = call.settler.drafts.layers
+    collapsed = {
+        layers[term.layer].piece_of
+        for shadow in shadows
+        for term in shadow.terms
+        if layers[term.layer].piece_of and any(codes.size == 1 for codes in term.codes)
+    }
+    if len(collapsed) < 2:
+        return shadows
+    call.operation.slides = True
+    return [
+        replace(shadow, terms=call.settler.without_pieces(shadow.terms), parts=None) for shadow in shadows
+    ]

@@ -1,0 +1,81 @@
+"""torchvision's and timm's models by name. Nothing is downloaded."""
+
+import inspect
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from rfcli.errors import RfcliError, suggest
+from rfcli.trace.inputs import Input
+
+_VIDEO_FRAMES = 16
+_DETECTION_SIZE = 800
+
+
+def model_names() -> list[str]:
+    from torchvision import models
+
+    families = (models, models.segmentation, models.detection, models.video)
+    return sorted(name for family in families for name in models.list_models(family))
+
+
+def torchvision_model(
+    name: str, args: dict[str, Any], *, weightless: bool
+) -> tuple[nn.Module, Input, tuple[str, ...]]:
+    """The model, its own input, and notes on what of it is analysed."""
+    from torchvision import models
+
+    if name not in model_names():
+        hint = suggest(name, model_names()) or " `rfcli list` shows the names."
+        raise RfcliError(f"{name!r} is neither a file nor a torchvision model.{hint}")
+    builder = models.get_model_builder(name)
+    if "weights_backbone" in inspect.signature(builder).parameters:
+        args = {"weights_backbone": None} | args
+    with warnings.catch_warnings(), _without_memory(weightless):
+        warnings.simplefilter("ignore", FutureWarning)
+        model = builder(**args)
+    if ".detection." in builder.__module__:
+        size = model.transform.fixed_size or (_DETECTION_SIZE,) * 2
+        return (
+            model.backbone,
+            Input((1, 3, *size), "NCHW"),
+            ("This is the detector's backbone, level by level.",),
+        )
+    preset = models.get_model_weights(name).DEFAULT.transforms()
+    side = getattr(model, "image_size", None) or getattr(preset, "crop_size", preset.resize_size)[0]
+    if ".video." in builder.__module__:
+        return model, Input((1, 3, _VIDEO_FRAMES, side, side), "NCTHW"), ()
+    return model, Input((1, 3, side, side), "NCHW"), ()
+
+
+def timm_model(name: str, args: dict[str, Any]) -> tuple[nn.Module, Input]:
+    try:
+        import timm
+    except ModuleNotFoundError:
+        raise RfcliError(f"timm:{name} needs timm: pip install timm") from None
+    if not timm.is_model(name):
+        raise RfcliError(f"timm has no model {name!r}.{suggest(name, timm.list_models())}")
+    model = timm.create_model(name, **args)
+    channels, *size = model.pretrained_cfg["input_size"]
+    size = [args["img_size"]] * 2 if isinstance(args.get("img_size"), int) else args.get("img_size", size)
+    return model, Input((1, args.get("in_chans", channels), *size), "NCHW")
+
+
+@contextmanager
+def _without_memory(active: bool) -> Iterator[None]:
+    """Only parameters go to the meta device: RegNet computes its widths with real tensors."""
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+        return (
+            nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
+            if active
+            else None
+        )
+
+    with register_module_parameter_registration_hook(to_meta):
+        yield

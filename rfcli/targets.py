@@ -19,9 +19,7 @@ def load_network(target: str, options: TraceOptions) -> Network:
 
         return trace_target(target, options)
     if given := options.first_given():
-        raise RfcliError(
-            f"{given} is for PyTorch models; a spec states its own `input` and `axes`", Place(target)
-        )
+        raise RfcliError(f"{given} is for PyTorch models; a spec states its own `input` and `axes`", Place(target))
     from rfcli.spec import read_spec
 
     if target == "-":

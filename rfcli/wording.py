@@ -8,7 +8,7 @@ from rfcli.units import decimal, milliseconds
 
 
 def counted(count: int | Fraction, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
+    return f"{count} {noun}{'' if 0 < count <= 1 else 's'}"
 
 
 def unit_of(network: Network, axis: int) -> str:

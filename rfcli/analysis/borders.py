@@ -23,6 +23,8 @@ class BorderLeak:
     """The first output of the reported layer that reads too early; None if too many do to follow."""
     sample: int | None = None
     """What that output reads; None for the far end of an input of unknown length."""
+    widespread: bool = True
+    """A scan or a wide window has carried it to most outputs, so the interior's lookahead says little."""
 
 
 def border_leaks(lookahead: Lookahead, reported: int) -> list[BorderLeak]:
@@ -41,7 +43,8 @@ def border_leaks(lookahead: Lookahead, reported: int) -> list[BorderLeak]:
     for cause, early in live[reported].items():
         if late := [n for n, sample in early.items() if sample > max(clock.due(n), 0)]:
             sample = early[min(late)]
-            leaks.append(BorderLeak(cause, min(late), sample if sample < ENDLESS >> 100 else None))
+            most = 2 * len(late) > (lookahead.fields[reported].size or ENDLESS)
+            leaks.append(BorderLeak(cause, min(late), sample if sample < ENDLESS >> 100 else None, most))
     return sorted(leaks, key=lambda leak: leak.layer)
 
 

@@ -29,6 +29,8 @@ class Analysis:
         """None without a time axis, and where the layer may read any distance ahead."""
         if self.timing is None or self.timing.fields[layer].reach > Reach.PAST:
             return None
+        if any(leak.widespread for leak in self.border_leaks.get(layer, ())):
+            return None
         lead = self.timing.lead[layer]
         return None if lead is None else max(lead, 0)
 

@@ -42,9 +42,7 @@ def analyze(
     targets: options.Targets,
     layer: options.Layer = None,
     every_layer: Annotated[bool, typer.Option("--all", help="Show every layer, with its cost.")] = False,
-    depth: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Roll rows up to modules N deep.")
-    ] = None,
+    depth: Annotated[int | None, typer.Option(min=1, metavar="N", help="Roll rows up to modules N deep.")] = None,
     object_size: options.ObjectSize = None,
     target: options.Target = None,
     rate: options.Rate = None,
@@ -83,9 +81,7 @@ def check(
     target: options.Target = None,
     causal: Annotated[
         bool | None,
-        typer.Option(
-            "--causal/--no-causal", help="Fail on reading the future. On where there is a time axis."
-        ),
+        typer.Option("--causal/--no-causal", help="Fail on reading the future. On where there is a time axis."),
     ] = None,
     no_holes: Annotated[bool, typer.Option("--no-holes", help="Fail on holes in the field.")] = False,
     layer: options.Layer = None,

@@ -27,9 +27,7 @@ def _parser(parse: Callable[[str], T]) -> Callable[[str], T]:
 def _parse_shape(text: str) -> tuple[int, ...]:
     parts = re.split(r"\s*[,x×\s]\s*", text.strip("()[] ").lower())
     if not all(re.fullmatch(r"0*[1-9][0-9]{0,11}", part) for part in parts):
-        raise typer.BadParameter(
-            f"expected sizes above 0, such as 1,3,224,224, got {text!r}", param_hint="--shape"
-        )
+        raise typer.BadParameter(f"expected sizes above 0, such as 1,3,224,224, got {text!r}", param_hint="--shape")
     return tuple(map(int, parts))
 
 
@@ -39,9 +37,7 @@ def _parse_arg(text: str) -> tuple[str, object]:
     if not equals or not key.isidentifier():
         raise typer.BadParameter(f"expected NAME=VALUE, such as channels=4, got {text!r}", param_hint="--arg")
     try:
-        return key, ast.literal_eval(
-            re.sub(r"\b(true|false)\b(?!['\"])", lambda word: word[0].title(), value)
-        )
+        return key, ast.literal_eval(re.sub(r"\b(true|false)\b(?!['\"])", lambda word: word[0].title(), value))
     except (ValueError, SyntaxError, TypeError, RecursionError):
         return key, value
 
@@ -64,9 +60,7 @@ Targets = Annotated[
         help="A spec file, - for standard input, a torchvision name, timm:NAME, file.py:NAME or package.module:NAME.",
     ),
 ]
-Layer = Annotated[
-    str | None, typer.Option(metavar="NAME", help="Report this layer or module in place of the output.")
-]
+Layer = Annotated[str | None, typer.Option(metavar="NAME", help="Report this layer or module in place of the output.")]
 Rate = Annotated[
     Fraction | None,
     typer.Option(parser=_parser(parse_rate), metavar="HZ", help="Samples per second, such as 1000 or 16kHz."),
@@ -94,9 +88,7 @@ def _for_models(metavar: str, help: str) -> Any:
     return typer.Option(metavar=metavar, help=help, rich_help_panel="PyTorch models")
 
 
-Shape = Annotated[
-    list[str] | None, _for_models("SIZES", "The whole input shape, such as 1,4,128. One per input.")
-]
+Shape = Annotated[list[str] | None, _for_models("SIZES", "The whole input shape, such as 1,4,128. One per input.")]
 Layout = Annotated[
     list[str] | None,
     _for_models("LETTERS", "Its dimensions: N batch, C channel, T time, D H W space. Such as NTC."),

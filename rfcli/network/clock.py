@@ -6,6 +6,7 @@ from fractions import Fraction
 from functools import cached_property
 
 from rfcli.network.cycle import common_period, compose
+from rfcli.network.layers import INPUT, Layer
 from rfcli.network.steps import SAME, Gather, Step, ceil_div, local_part
 
 
@@ -58,6 +59,16 @@ def slowest(clocks: Sequence[Clock]) -> Clock:
         return pacing[0]
     count = common_period(len(clock.shortest) for clock in pacing)
     return Clock(tuple(max(clock.needs(n) for clock in pacing) for n in range(count)), int(count * jump))
+
+
+def clocks_after(layers: Sequence[Layer], axis: int, start: int = INPUT) -> dict[int, Clock]:
+    """The clocks of the layers that follow from `start`, as if that were the input."""
+    clocks = {start: Clock()}
+    for index in range(start + 1, len(layers)):
+        known = (edge for edge in layers[index].edges if edge.source in clocks)
+        if arrivals := [clock for edge in known if (clock := clocks[edge.source].through(edge.steps[axis]))]:
+            clocks[index] = slowest(arrivals)
+    return clocks
 
 
 def can_agree(clocks: Sequence[Clock]) -> bool:

@@ -34,9 +34,7 @@ def columns_of(report: Report, rows: Sequence[Row], *, with_cost: bool) -> list[
     if any(shapes):
         columns.append(Column("output", "output", [shape_text(shape) for shape in shapes]))
 
-    def add_length(
-        title: str, short: str, cells: list[str], on_time: Callable[[int], int | Fraction | None]
-    ) -> None:
+    def add_length(title: str, short: str, cells: list[str], on_time: Callable[[int], int | Fraction | None]) -> None:
         columns.append(Column(title, short, cells))
         if network.rate:
             lengths = [on_time(index) for index in range(len(rows))]

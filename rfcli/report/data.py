@@ -83,9 +83,7 @@ def _field(report: Report, layer: int) -> Json:
         "offset": [field.offset for field in fields],
         "holes": [field.holes for field in fields],
         "reach": [str(field.reach) for field in fields],
-        "reach_from": [
-            network.layers[field.reach_from].name if field.reach_from else None for field in fields
-        ],
+        "reach_from": [network.layers[field.reach_from].name if field.reach_from else None for field in fields],
         "lookahead": lookahead,
         "ms": in_milliseconds,
     }

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from rfcli.analysis import Analysis, Reach
 from rfcli.analysis.coverage import Verdict, coverage
 from rfcli.network import Network
-from rfcli.rules import Finding, Gate
 from rfcli.network.counts import total
+from rfcli.rules import Finding, Gate
 
 
 @dataclass(frozen=True)

@@ -39,9 +39,7 @@ def _describe(report: Report, end: Reported) -> Iterator[Line]:
 
     def each_axis(describe: Callable[[int, Field], str]) -> str:
         texts = [describe(axis, field) for axis, field in enumerate(fields)]
-        return (
-            texts[0] if len(set(texts)) == 1 else "; ".join(f"{a}: {t}" for a, t in zip(network.axes, texts))
-        )
+        return texts[0] if len(set(texts)) == 1 else "; ".join(f"{a}: {t}" for a, t in zip(network.axes, texts))
 
     def window(axis: int, field: Field) -> str:
         if field.rf is None:
@@ -97,11 +95,7 @@ def _lookahead(report: Report, layer: int) -> str:
     if ahead:
         words = f"{length_on(report.network, timing.axis, ahead)}: not causal"
     else:
-        words = (
-            "0: causal"
-            if analysis.is_causal(layer)
-            else "0, but outputs at the border read ahead: not causal"
-        )
+        words = "0: causal" if analysis.is_causal(layer) else "0, but outputs at the border read ahead: not causal"
     due = field.clock.due(0)
     if due >= field.clock.jump:
         return f"{words}. Output 0 stands for input sample {due}, so the outputs start after {_span(report, due + 1)}"
@@ -134,9 +128,7 @@ def verdict(report: Report) -> str:
         aheads = [analysis.lookahead(layer) for layer in layers]
         worst = 0 if None in aheads else max(filter(None, aheads), default=0)
         by = f", reads {_span(report, worst)} ahead" if worst else ""
-        facts.append(
-            f"not causal{by}" if False in causal else "causality unknown" if None in causal else "causal"
-        )
+        facts.append(f"not causal{by}" if False in causal else "causality unknown" if None in causal else "causal")
     if gate.target:
         facts.append(_target_fact(report, layers, gate.target))
     if gate.no_holes:

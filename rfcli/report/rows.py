@@ -6,8 +6,8 @@ from itertools import groupby
 
 from rfcli.analysis import Analysis
 from rfcli.network import SAME, Layer, Resample, Transposed, Window
-from rfcli.report.model import Report, View
 from rfcli.network.counts import total
+from rfcli.report.model import Report, View
 
 
 @dataclass(frozen=True)
@@ -86,9 +86,7 @@ def _geometry(layer: Layer) -> Geometry | None:
     windows = [step if isinstance(step, Window | Transposed) else None for step in steps]
     return Geometry(
         kernel=[window.kernel if window else None for window in windows],
-        stride=[
-            1 / step.scale if isinstance(step, Window | Transposed | Resample) else None for step in steps
-        ],
+        stride=[1 / step.scale if isinstance(step, Window | Transposed | Resample) else None for step in steps],
         dilation=[window.dilation if window else None for window in windows],
         padding=[(window.before, window.after) if window else None for window in windows],
     )

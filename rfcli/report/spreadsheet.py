@@ -30,9 +30,7 @@ def to_csv(reports: Iterable[Report], view: View) -> str:
                 line = {key: record[key] and record[key][axis] for key in _PER_AXIS}
                 line |= {"network": _inert(network.name), "layer": _inert(row.name), "type": row.type}
                 line |= {"axis": _inert(axis_name), "size": network.layers[row.layer].size[axis]}
-                line |= zip(
-                    ("pad_before", "pad_after"), (record["padding"] and record["padding"][axis]) or ()
-                )
+                line |= zip(("pad_before", "pad_after"), (record["padding"] and record["padding"][axis]) or ())
                 if axis == network.time_axis:
                     line["lookahead"] = record["lookahead"]
                     line |= {f"{key}_ms": value for key, value in (record["ms"] or {}).items()}

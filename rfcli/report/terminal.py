@@ -87,9 +87,7 @@ def _table(console: Console, report: Report, rows: Sequence[Row], view: View) ->
         title = column.short_title if short else column.title
         table.add_column(title, justify="right" if column.numeric else "left", no_wrap=True)
     for index, row in enumerate(rows):
-        table.add_row(
-            *(Text(column.cells[index]) for column in columns), style="yellow" if row.at_fault else ""
-        )
+        table.add_row(*(Text(column.cells[index]) for column in columns), style="yellow" if row.at_fault else "")
     return table
 
 

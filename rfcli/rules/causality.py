@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from rfcli.analysis import Analysis
-from rfcli.analysis.lookahead import Lookahead, Overrun
+from rfcli.analysis.blame import Overrun, overruns
+from rfcli.analysis.lookahead import Lookahead
 from rfcli.network import Global, Resample, Step, Transposed, Window
 from rfcli.rules.fixes import lookahead_help
 from rfcli.rules.rule import Fault, Gate, Rule, Severity
@@ -13,6 +14,7 @@ _CAUSAL_STAND_INS = {
     "norm": "normalise each step on its own (LayerNorm over channels), or use BatchNorm's running statistics",
     "attention": "mask it, so that each step attends only to itself and to earlier steps",
     "softmax": "mask it, so that each step attends only to itself and to earlier steps",
+    "matmul": "if this is attention, mask it so that each step attends only to itself and to earlier steps",
     "rnn": "run it forwards only",
     "gru": "run it forwards only",
     "lstm": "run it forwards only",
@@ -30,9 +32,9 @@ def _timing(analysis: Analysis) -> Lookahead:
 
 def _overruns(analysis: Analysis, *, upsampling: bool) -> Iterator[Fault]:
     timing = _timing(analysis)
-    overruns = [overrun for end in analysis.reported for overrun in timing.overruns(end.layer)]
+    found = [overrun for end in analysis.reported for overrun in overruns(timing, end.layer)]
     # Of a layer that several outputs blame, the worst case comes first and is kept.
-    for overrun in sorted(overruns, key=lambda overrun: -overrun.samples):
+    for overrun in sorted(found, key=lambda overrun: -overrun.samples):
         step = overrun.edge.steps[timing.axis]
         if _upsamples(step) == upsampling:
             name = analysis.network.layers[overrun.layer].name
@@ -86,11 +88,7 @@ def _edge_leaks(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
         yield Fault(leak.layer, message, "fill the border with zeros")
 
 
-FUTURE_PADDING = Rule(
-    "future-padding", _when_causal, lambda analysis, _: _overruns(analysis, upsampling=False)
-)
-UPSAMPLE_LOOKAHEAD = Rule(
-    "upsample-lookahead", _when_causal, lambda analysis, _: _overruns(analysis, upsampling=True)
-)
+FUTURE_PADDING = Rule("future-padding", _when_causal, lambda analysis, _: _overruns(analysis, upsampling=False))
+UPSAMPLE_LOOKAHEAD = Rule("upsample-lookahead", _when_causal, lambda analysis, _: _overruns(analysis, upsampling=True))
 GLOBAL_MIXING = Rule("global-mixing", _when_causal, _global_mixing)
 EDGE_LEAK = Rule("edge-leak", _when_causal, _edge_leaks)

@@ -39,9 +39,7 @@ def _short_fields(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
         if field.reach != Reach.LOCAL:
             message += "; a pooled statistic does not count"
         missing = length_on(network, axis, gate.target - (field.rf or 0))
-        yield Fault(
-            end.layer, message, f"widen it by {missing}: add a layer, or raise a kernel or a dilation"
-        )
+        yield Fault(end.layer, message, f"widen it by {missing}: add a layer, or raise a kernel or a dilation")
 
 
 def _on(analysis: Analysis, axes: list[int]) -> str:
@@ -71,9 +69,7 @@ def _holes(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
 
 def _where_holes_open(analysis: Analysis, layer: int, axis: int) -> int:
     """Holes that a later layer fills again are not the cause."""
-    while holed := [
-        e.source for e in analysis.network.layers[layer].edges if analysis.fields[e.source][axis].holes
-    ]:
+    while holed := [e.source for e in analysis.network.layers[layer].edges if analysis.fields[e.source][axis].holes]:
         layer = min(holed)
     return layer
 

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from rfcli.analysis.lookahead import Lookahead, Overrun
+from rfcli.analysis.blame import Overrun
+from rfcli.analysis.lookahead import Lookahead
 from rfcli.network import Step, Transposed, Window
 from rfcli.wording import counted
 
@@ -11,12 +12,12 @@ def repadded(timing: Lookahead, overrun: Overrun) -> Window | Transposed | None:
     """The step with padding moved to its other side, if it has enough. Every length stays as it was."""
     step = overrun.edge.steps[timing.axis]
     if isinstance(step, Window):
-        moved = timing.delay_to_cancel(overrun, of_output=False)
+        moved = overrun.delay_to_cancel(timing, of_output=False)
         if moved <= step.after and not step.ceil_mode:
             mode = step.mode if step.mode == "replicate" else "zeros"
             return replace(step, before=step.before + moved, after=step.after - moved, mode=mode)
     if isinstance(step, Transposed):
-        moved = timing.delay_to_cancel(overrun, of_output=True)
+        moved = overrun.delay_to_cancel(timing, of_output=True)
         if moved <= step.before:
             return replace(step, before=step.before - moved, after=step.after + moved)
     return None
@@ -32,7 +33,7 @@ def lookahead_help(timing: Lookahead, overrun: Overrun) -> str:
         if isinstance(step, Window) and isinstance(fixed, Window) and step.mode != fixed.mode:
             return f"{how}, and pad with zeros: {step.mode} padding on the left reads ahead too"
         return how
-    delay = _delay(timing, timing.delay_to_cancel(overrun, of_output=True))
+    delay = _delay(timing, overrun.delay_to_cancel(timing, of_output=True))
     if isinstance(step, Window) and step.ceil_mode and step.after == 0:
         return f"turn ceil_mode off, or {delay}"
     if isinstance(step, Transposed) and (trimmed := step.before + step.after) < step.span - step.stride:
@@ -45,9 +46,7 @@ def _yaml_padding(kind: str, steps: list[Step], time: int) -> str:
     padded = [step for step in steps if isinstance(step, Window | Transposed)]
     pairs = [[step.before, step.after] for step in padded]
     fixed = padded[time]
-    causal = (
-        [fixed.span - 1, 0] if isinstance(fixed, Window) else [0, fixed.span - fixed.stride + fixed.extra]
-    )
+    causal = [fixed.span - 1, 0] if isinstance(fixed, Window) else [0, fixed.span - fixed.stride + fixed.extra]
     words = [str(before) if before == after else str([before, after]) for before, after in pairs]
     if kind != "pad" and pairs[time] == causal:
         words[time] = "causal"
@@ -62,9 +61,7 @@ def _python_padding(kind: str, fixed: Window | Transposed, timing: Lookahead) ->
     amounts = f"pad the time axis with {fixed.before} before and {fixed.after} after"
     if fixed.kernel == 1 and kind != "conv":
         return amounts
-    return (
-        f"{amounts}: F.pad(x, {_pad_argument(timing, fixed.before, fixed.after)}), and no padding on it here"
-    )
+    return f"{amounts}: F.pad(x, {_pad_argument(timing, fixed.before, fixed.after)}), and no padding on it here"
 
 
 def _delay(timing: Lookahead, steps: int) -> str:

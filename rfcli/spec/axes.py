@@ -29,6 +29,7 @@ class Axes:
     def sides(self, item: Item, key: str) -> list[Side]:
         """Per axis, a (before, after) pair or the word for one."""
         value = getattr(item.keys, key)
+        per_axis: list[Any]
         if value == "causal":
             per_axis = ["causal" if name == TIME else 0 for name in self.names]
         elif len(self.names) == 1 and isinstance(value, list) and [type(v) for v in value] == [int, int]:

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from rfcli.errors import RfcliError, listing
 from rfcli.network import INPUT, SAME, Edge, Gather, Layer, Network, Output, Step, Window, local_part
-from rfcli.network.clock import Clock, can_agree, slowest
+from rfcli.network.clock import Clock, can_agree, clocks_after, slowest
+from rfcli.network.counts import product, total
 from rfcli.network.cycle import TooManyPhases
 from rfcli.spec import schema
 from rfcli.spec.axes import axes_of
-from rfcli.network.counts import product, total
 from rfcli.spec.lowering import Incoming, Lowered, lower
 from rfcli.spec.names import Names, Scope
 from rfcli.spec.parse import Item, Spec
@@ -114,9 +114,7 @@ class _Builder:
         if incoming.flat and hasattr(item.keys, "kernel"):
             raise item.error(f"a {item.type} cannot follow `flatten`, which removed the axes")
         signal = self._after(item, name, incoming, lowered)
-        macs = total(
-            product(lowered.macs_per_output, *signal.size), product(lowered.macs_per_input, *incoming.size)
-        )
+        macs = total(product(lowered.macs_per_output, *signal.size), product(lowered.macs_per_input, *incoming.size))
         edges = (Edge(source, lowered.steps),)
         return self._append(item, item.type, name, edges, signal, scope, lowered.params, macs)
 
@@ -161,17 +159,24 @@ class _Builder:
         if len({clock.jump for clock in clocks}) > 1:
             jumps = self._each(list(placed), [clock.jump for clock in clocks])
             raise item.error(f"merged branches have different jumps {on}: {jumps}")
-        if not can_agree(clocks):
+        if not can_agree(clocks) and not self._agree_since_fork(list(placed), axis):
             lengths = self._each(list(placed), sizes) if None not in sizes else self._gap(placed)
             raise item.error(f"merged branches have different sizes {on}: {lengths}; pad or crop to match")
         return None if None in sizes else min(size or 0 for size in sizes), slowest(clocks)
 
+    def _agree_since_fork(self, ends: list[int], axis: int) -> bool:
+        """Upsampling before the fork can skip every length at which a stride leaves no remainder."""
+        frontier = set(ends)
+        while len(frontier) > 1:
+            latest = max(frontier)
+            frontier = frontier - {latest} | {edge.source for edge in self.layers[latest].edges}
+        clocks = clocks_after(self.layers, axis, frontier.pop())
+        return can_agree([clocks[end] for end in ends])
+
     def _gap(self, placed: dict[int, Clock]) -> str:
         longest, *_, shortest = sorted(placed, key=lambda source: placed[source].needs(1))
         outputs = (placed[shortest].needs(1) - placed[longest].needs(1)) / placed[longest].jump
-        return (
-            f"{self.layers[shortest].name} is {max(1, int(outputs))} shorter than {self.layers[longest].name}"
-        )
+        return f"{self.layers[shortest].name} is {max(1, int(outputs))} shorter than {self.layers[longest].name}"
 
     def _each(self, sources: Sequence[int], values: Sequence[object]) -> str:
         return listing(f"{self.layers[source].name} has {value}" for source, value in zip(sources, values))
@@ -188,9 +193,7 @@ class _Builder:
         macs: int | None = 0,
     ) -> int:
         size = tuple(length if clock else None for length, clock in zip(signal.size, signal.clocks))
-        self.layers.append(
-            Layer(name, kind, edges, size, signal.shape, params, macs, scope.groups, item.place)
-        )
+        self.layers.append(Layer(name, kind, edges, size, signal.shape, params, macs, scope.groups, item.place))
         self.signals.append(signal)
         return len(self.layers) - 1
 

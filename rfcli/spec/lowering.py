@@ -48,9 +48,7 @@ def lower(item: Item, incoming: Incoming) -> Lowered:
 
 def _geometry(item: Item, axes: Axes, default_stride: Any = 1) -> list[tuple[int, int, int, Side]]:
     kernels, dilations = axes.each(item, "kernel"), axes.each(item, "dilation")
-    return list(
-        zip(kernels, axes.each(item, "stride", default_stride), dilations, axes.sides(item, "padding"))
-    )
+    return list(zip(kernels, axes.each(item, "stride", default_stride), dilations, axes.sides(item, "padding")))
 
 
 def _pair(side: Side, amount: int, causal: tuple[int, int]) -> tuple[int, int]:
@@ -84,9 +82,7 @@ def _conv(item: Item, keys: schema.Conv, incoming: Incoming) -> Lowered:
 
 def _conv_transpose(item: Item, keys: schema.ConvTranspose, incoming: Incoming) -> Lowered:
     steps = []
-    for (k, s, d, side), extra in zip(
-        _geometry(item, incoming.axes), incoming.axes.each(item, "output_padding")
-    ):
+    for (k, s, d, side), extra in zip(_geometry(item, incoming.axes), incoming.axes.each(item, "output_padding")):
         if extra >= max(s, d):
             raise item.error("`output_padding` must be below the stride or the dilation", "output_padding")
         overhang = max(0, (k - 1) * d + 1 - s + extra)
@@ -100,18 +96,14 @@ def _pool(item: Item, keys: schema.Pool, incoming: Incoming) -> Lowered:
 
 
 def _upsample(item: Item, keys: schema.Upsample, incoming: Incoming) -> Lowered:
-    steps = (
-        SAME if scale == 1 else Resample(scale, keys.mode) for scale in incoming.axes.each(item, "scale")
-    )
+    steps = (SAME if scale == 1 else Resample(scale, keys.mode) for scale in incoming.axes.each(item, "scale"))
     return Lowered(tuple(steps), incoming.channels)
 
 
 def _pad_or_crop(item: Item, keys: schema.Pad | schema.Crop, incoming: Incoming) -> Lowered:
     pairs = [side for side in incoming.axes.sides(item, "amount") if isinstance(side, tuple)]
     if isinstance(keys, schema.Crop):
-        return Lowered(
-            tuple(Window(before=-before, after=-after) for before, after in pairs), incoming.channels
-        )
+        return Lowered(tuple(Window(before=-before, after=-after) for before, after in pairs), incoming.channels)
     steps = (Window(before=before, after=after, mode=keys.mode) for before, after in pairs)
     return Lowered(tuple(steps), incoming.channels)
 
@@ -143,9 +135,7 @@ def _flatten(item: Item, keys: schema.Flatten, incoming: Incoming) -> Lowered:
 def _linear(item: Item, keys: schema.Linear, incoming: Incoming) -> Lowered:
     channels = keys.channels or incoming.channels
     weights = product(incoming.channels, channels)
-    return Lowered(
-        incoming.on_every_axis(SAME), channels, total(weights, channels if keys.bias else 0), weights
-    )
+    return Lowered(incoming.on_every_axis(SAME), channels, total(weights, channels if keys.bias else 0), weights)
 
 
 def _recurrent(item: Item, keys: schema.Recurrent, incoming: Incoming) -> Lowered:
@@ -157,9 +147,7 @@ def _recurrent(item: Item, keys: schema.Recurrent, incoming: Incoming) -> Lowere
     hidden, directions = keys.channels or incoming.channels, 1 + keys.bidirectional
     channels = product(hidden, directions)
     units = product(_GATES[item.type], channels)
-    inputs = total(
-        incoming.channels, product(keys.num_layers - 1, channels), product(keys.num_layers, hidden)
-    )
+    inputs = total(incoming.channels, product(keys.num_layers - 1, channels), product(keys.num_layers, hidden))
     weights = product(units, inputs)
     return Lowered(steps, channels, total(weights, product(2 * keys.bias * keys.num_layers, units)), weights)
 

@@ -105,9 +105,7 @@ class _Parser:
             hint = " Write a layer as [3, 1, 2] or {kernel: 3}, with a space after each colon."
         raise self.error(f"unknown layer type {node!r}.{hint}", node)
 
-    def checked(
-        self, model: type[K], given: dict[str, Node], at: Node, what: str
-    ) -> tuple[K, dict[str, int]]:
+    def checked(self, model: type[K], given: dict[str, Node], at: Node, what: str) -> tuple[K, dict[str, int]]:
         given = self.respelled(model, given)
         try:
             keys = model.model_validate({key: _plain(key, node) for key, node in given.items()})
@@ -151,9 +149,7 @@ def _plain(key: str, node: Node, depth: int = 0) -> Any:
     return node.value
 
 
-def _explain(
-    model: type[schema.Keys], given: dict[str, Node], key: str, faults: list[ErrorDetails], what: str
-) -> str:
+def _explain(model: type[schema.Keys], given: dict[str, Node], key: str, faults: list[ErrorDetails], what: str) -> str:
     if faults[0]["type"] == "missing":
         return f"{what} needs `{key}`"
     if faults[0]["type"] == "extra_forbidden":

@@ -35,13 +35,13 @@ class Keys(BaseModel):
 
 
 class Input(Keys):
-    spellings = {"in_channels": "channels", "length": "size"}  # noqa: RUF012
+    spellings = {"in_channels": "channels", "length": "size"}
     channels: Count | None = None
     size: PerAxis[Count] | None = None
 
 
 class Header(Keys):
-    spellings = {"sample_rate": "rate"}  # noqa: RUF012
+    spellings = {"sample_rate": "rate"}
     name: Name | None = None
     rate: Rate | None = None
     axes: Annotated[Names, Field(max_length=3)] | None = None
@@ -91,13 +91,13 @@ class Pool(Entry):
 
 
 class Upsample(Entry):
-    spellings = {"scale_factor": "scale"}  # noqa: RUF012
+    spellings = {"scale_factor": "scale"}
     scale: PerAxis[Scale]
     mode: ResampleMode = "nearest"
 
 
 class Pad(Entry):
-    spellings = {"padding": "amount", "p": "amount", "padding_mode": "mode"}  # noqa: RUF012
+    spellings = {"padding": "amount", "p": "amount", "padding_mode": "mode"}
     inert = ("value",)
     amount: Sides[Signed]
     mode: PaddingMode = "zeros"
@@ -138,20 +138,18 @@ class Flatten(Entry):
 
 
 class Linear(Weighted):
-    spellings = dict.fromkeys(["out_features", "features", "out_channels"], "channels") | {
-        "in_features": "in_channels"
-    }
+    spellings = dict.fromkeys(["out_features", "features", "out_channels"], "channels") | {"in_features": "in_channels"}
 
 
 class Recurrent(Weighted):
-    spellings = {"hidden_size": "channels", "input_size": "in_channels"}  # noqa: RUF012
+    spellings = {"hidden_size": "channels", "input_size": "in_channels"}
     inert = ("batch_first", "dropout")
     num_layers: Annotated[int, Field(gt=0, le=1000)] = 1
     bidirectional: bool = False
 
 
 class Attention(Entry):
-    spellings = {"is_causal": "causal", "embed_dim": "in_channels"}  # noqa: RUF012
+    spellings = {"is_causal": "causal", "embed_dim": "in_channels"}
     inert = ("heads", "num_heads", "batch_first", "dropout")
     in_channels: Count | None = None
     causal: bool = False

@@ -59,12 +59,8 @@ PerAxis = Annotated[T | Annotated[list[T], Field(min_length=1, max_length=3)], B
 Kernel = PerAxis[Annotated[int, Field(gt=0, le=MAX_KERNEL)]]
 
 PaddingMode = Annotated[Literal["zeros", "replicate", "reflect", "circular"], BeforeValidator(_padding_mode)]
-ResampleMode = Annotated[
-    Literal["nearest", "nearest-exact", "linear", "cubic"], BeforeValidator(_resample_mode)
-]
+ResampleMode = Annotated[Literal["nearest", "nearest-exact", "linear", "cubic"], BeforeValidator(_resample_mode)]
 PaddingWord = Literal["valid", "same", "causal"]
 Pair = Annotated[list[T], Field(min_length=2, max_length=2)]
 Sides = Annotated[T | list[T | Pair[T]], BeforeValidator(_padding)]
-Padding = Annotated[
-    Amount | PaddingWord | list[Amount | PaddingWord | Pair[Amount]], BeforeValidator(_padding)
-]
+Padding = Annotated[Amount | PaddingWord | list[Amount | PaddingWord | Pair[Amount]], BeforeValidator(_padding)]

@@ -3,13 +3,14 @@
 from rfcli.network import Network
 from rfcli.trace.lengths import with_true_lengths
 from rfcli.trace.loading import loaded, subject_of
+from rfcli.trace.outgrown import without_outgrown_windows
 from rfcli.trace.running import trace_once
 from rfcli.trace.subject import Subject
 from rfcli.tracing_options import TraceOptions
 
 
 def trace(subject: Subject) -> Network:
-    return with_true_lengths(trace_once(subject))
+    return without_outgrown_windows(with_true_lengths(trace_once(subject)))
 
 
 def trace_target(target: str, options: TraceOptions) -> Network:

@@ -16,9 +16,7 @@ def custom_rule(subject: Any) -> Callable[..., Step | Sequence[Step]] | None:
         return None
     if hasattr(subject, "overloadpacket"):
         return CUSTOM_RULES.get(subject) or CUSTOM_RULES.get(subject.overloadpacket)
-    kinds = (
-        kind for kind in type(subject).__mro__ if getattr(kind, "forward", None) is type(subject).forward
-    )
+    kinds = (kind for kind in type(subject).__mro__ if getattr(kind, "forward", None) is type(subject).forward)
     return next(filter(None, map(CUSTOM_RULES.get, kinds)), None)
 
 
@@ -27,9 +25,7 @@ def apply_custom(call: Call, answer: Step | Sequence[Step]) -> Shadow:
     first, *others = (call.shadow(value) for value in call.args.values() if call.is_traced(value))
     shadow = combined([first, *others], first.shape) if all(o.shape == first.shape for o in others) else None
     if shadow is None or not first.is_placed or first.rank != len(call.shape):
-        raise Unmodelled(
-            "its rule needs inputs of one shape, with axes in order, and a result of the same rank"
-        )
+        raise Unmodelled("its rule needs inputs of one shape, with axes in order, and a result of the same rank")
     (term,) = first.terms
     steps = list(answer) if isinstance(answer, Sequence) else [answer] * len(term.codes)
     if len(steps) != len(term.codes) or not all(isinstance(step, Step) for step in steps):
@@ -47,9 +43,7 @@ def apply_custom(call: Call, answer: Step | Sequence[Step]) -> Shadow:
             if expected not in (None, call.shape[dim]):
                 raise _refusal(call, f"gives a length of {expected}, but the result has {call.shape[dim]}")
     channels = [dim for dim in range(first.rank) if dim not in by_dim]
-    mixed = shadow.reduced(channels).broadcast(
-        [first.shape[d] if d in by_dim else n for d, n in enumerate(call.shape)]
-    )
+    mixed = shadow.reduced(channels).broadcast([first.shape[d] if d in by_dim else n for d, n in enumerate(call.shape)])
     return call.along(mixed, by_dim)
 
 

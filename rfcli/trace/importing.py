@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module, invalidate_caches
@@ -30,16 +31,14 @@ def importable(source: str) -> Iterator[None]:
     finally:
         sys.path[:], sys.argv = path, argv
         for name in set(sys.modules) - loaded:
-            file = (
-                vars(sys.modules[name]).get("__file__") if isinstance(sys.modules[name], ModuleType) else None
-            )
-            own = file and "-packages" not in file and not name.startswith("rfcli")
-            if (
-                own
-                and any(Path(file).is_relative_to(folder) for folder in folders)
-                and not file.startswith(sys.base_prefix)
-            ):
+            if _is_users(sys.modules[name], folders) and name.partition(".")[0] != "rfcli":
                 del sys.modules[name]
+
+
+def _is_users(module: object, folders: list[Path]) -> bool:
+    file = str(vars(module).get("__file__", "")) if isinstance(module, ModuleType) else ""
+    installed = "-packages" in file or file.startswith(sysconfig.get_path("stdlib"))
+    return not installed and any(Path(file).is_relative_to(folder) for folder in folders)
 
 
 def _import_root(file: Path) -> Path:
@@ -109,7 +108,5 @@ def _check_arguments(target: str, factory: Any, args: dict[str, Any]) -> None:
     except TypeError as error:
         stray = [key for key in args if key not in signature.parameters]
         if stray and not any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values()):
-            raise RfcliError(
-                f"{target} takes no {stray[0]!r}.{suggest(stray[0], signature.parameters, 1)}"
-            ) from None
+            raise RfcliError(f"{target} takes no {stray[0]!r}.{suggest(stray[0], signature.parameters, 1)}") from None
         raise RfcliError(f"{target}: {error}; give it with --arg NAME=VALUE") from None

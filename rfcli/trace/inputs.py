@@ -37,9 +37,7 @@ class Input:
         return self.shape[self.layout.index("N")] if "N" in self.layout else None
 
     def longer_by(self, steps: int) -> "Input":
-        return replace(
-            self, shape=tuple(n + steps * (letter == "T") for n, letter in zip(self.shape, self.layout))
-        )
+        return replace(self, shape=tuple(n + steps * (letter == "T") for n, letter in zip(self.shape, self.layout)))
 
     def sample(self, model: nn.Module, generator: torch.Generator) -> torch.Tensor:
         """Seeded noise, or the token 1, which every vocabulary has and which no padding mask hides."""
@@ -61,11 +59,7 @@ def inputs_from(options: TraceOptions, default: Input | None) -> list[Input]:
         raise RfcliError("give one --shape for each --layout and each --dtype")
     inputs = []
     for shape, layout, dtype in zip_longest(shapes, options.layout, options.dtype):
-        fitting = (
-            default.layout
-            if default and len(default.shape) == len(shape)
-            else _LAYOUT_BY_RANK.get(len(shape))
-        )
+        fitting = default.layout if default and len(default.shape) == len(shape) else _LAYOUT_BY_RANK.get(len(shape))
         inputs.append(Input(shape, _checked_layout(layout or fitting, shape), _dtype(dtype)))
     main, *others = inputs
     if not main.axes:
@@ -83,13 +77,9 @@ def _checked_layout(layout: str | None, shape: tuple[int, ...]) -> str:
     if layout is None:
         raise RfcliError(f"a shape of {len(shape)} dimensions needs a --layout")
     if unknown := sorted(set(layout) - {"N", "C", *_AXES}):
-        raise RfcliError(
-            f"--layout {layout}: {listing(unknown)} is none of N (batch), C (channel), T (time), D, H, W"
-        )
+        raise RfcliError(f"--layout {layout}: {listing(unknown)} is none of N (batch), C (channel), T (time), D, H, W")
     if len(layout) != len(shape):
-        raise RfcliError(
-            f"--layout {layout} has {len(layout)} letters for a shape of {len(shape)} dimensions"
-        )
+        raise RfcliError(f"--layout {layout} has {len(layout)} letters for a shape of {len(shape)} dimensions")
     if repeated := [letter for letter in "NTDHW" if layout.count(letter) > 1]:
         raise RfcliError(f"--layout {layout} has {repeated[0]} twice")
     return layout
@@ -117,11 +107,7 @@ def guessed_input(model: nn.Module, layout: str | None) -> tuple[Input, str] | N
             return None
         else:
             continue
-        return (
-            (guess, name or type(layer).__name__)
-            if layout is None or len(layout) == len(guess.shape)
-            else None
-        )
+        return (guess, name or type(layer).__name__) if layout is None or len(layout) == len(guess.shape) else None
     return None
 
 

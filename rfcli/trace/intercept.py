@@ -29,7 +29,7 @@ _READ_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor", "new"}
 
 class _Operators(TorchDispatchMode):
     def __init__(self, recorder: Recorder) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.recorder = recorder
 
     @classmethod

@@ -5,10 +5,10 @@ size depends on the whole length. So where such layers occur, the model runs aga
 """
 
 from dataclasses import replace
-from fractions import Fraction
 from math import lcm
 
 from rfcli.network import INPUT, SAME, Edge, Gather, Global, Layer, Network, Scan, Step, Window, local_part
+from rfcli.network.clock import clocks_after
 from rfcli.trace.running import ModelRaised, Trace, trace_once
 
 _LEAST_CHANGE = 8
@@ -39,15 +39,13 @@ def with_true_lengths(trace: Trace) -> Network:
                 steps = tuple(Global(False) if a == time else s for a, s in enumerate(layer.edges[0].steps))
                 layers[index] = replace(layer, edges=(*layer.edges, Edge(layer.edges[0].source, steps)))
         elif twin is None or _crops(other, twin, time) != _crops(network, layer, time):
-            layers[index] = replace(
-                layer, edges=tuple(_uncropped(network, edge, time) for edge in layer.edges)
-            )
+            layers[index] = replace(layer, edges=tuple(_uncropped(network, edge, time) for edge in layer.edges))
     return replace(network, layers=tuple(layers))
 
 
 def _at_another_length(trace: Trace, time: int) -> Network | None:
     # A whole number of the coarsest steps, so that every stride leaves the same remainder.
-    hop = lcm(*(jump.numerator for jump in _jumps(trace.network, time) if jump and jump.denominator == 1))
+    hop = lcm(*(clock.advance for clock in clocks_after(trace.network.layers, time).values()))
     change = hop * -(-_LEAST_CHANGE // hop) * 2
     length = trace.network.layers[INPUT].size[time] or 0
     for steps in (change, -change) if change < length else (change,):
@@ -59,24 +57,15 @@ def _at_another_length(trace: Trace, time: int) -> Network | None:
     return None
 
 
-def _jumps(network: Network, time: int) -> list[Fraction | None]:
-    jumps: list[Fraction | None] = [Fraction(1)]
-    for layer in network.layers[1:]:
-        ways = ((jumps[edge.source], local_part(edge.steps[time])) for edge in layer.edges)
-        found = (jump / step.scale for jump, step in ways if jump and step and getattr(step, "fit", True))
-        jumps.append(next(found, None))
-    return jumps
-
-
 def _grows_in_step(network: Network, other: Network, time: int) -> bool:
     def length(of: Network, layer: int) -> int | None:
         return of.layers[layer].size[time]
 
-    jumps, change = _jumps(network, time), (length(other, INPUT) or 0) - (length(network, INPUT) or 0)
+    clocks = clocks_after(network.layers, time)
+    change = (length(other, INPUT) or 0) - (length(network, INPUT) or 0)
     pairs = [(ours.layer, theirs.layer) for ours, theirs in zip(network.outputs, other.outputs)]
     return all(
-        (jump := jumps[ours])
-        and ((length(other, theirs) or 0) - (length(network, ours) or 0)) * jump == change
+        ours in clocks and ((length(other, theirs) or 0) - (length(network, ours) or 0)) * clocks[ours].jump == change
         for ours, theirs in pairs
     )
 
@@ -95,9 +84,7 @@ def _unread_at_end(network: Network, edge: Edge, time: int) -> int:
     if isinstance(step, Window):
         return max(0, -step.after)
     if isinstance(step, Gather) and step.fit:
-        waits = (
-            step.needs(n + 1) - 1 - max(step.sources(n)) for n in range(len(step.phases)) if step.phases[n]
-        )
+        waits = (step.needs(n + 1) - 1 - max(step.sources(n)) for n in range(len(step.phases)) if step.phases[n])
         return max(0, min(waits, default=0))
     return 0
 

@@ -38,9 +38,7 @@ def loaded(target: str, options: TraceOptions, *, weightless: bool) -> Iterator[
         except RfcliError:
             raise
         except (Exception, SystemExit) as error:
-            raise RfcliError(
-                f"loading {target} raised {type(error).__name__}: {error}", place_of(error)
-            ) from None
+            raise RfcliError(f"loading {target} raised {type(error).__name__}: {error}", place_of(error)) from None
         subject = subject_of(model, target, options, default)
         yield replace(subject, notes=notes + subject.notes)
 
@@ -50,9 +48,7 @@ def subject_of(model: nn.Module, name: str, options: TraceOptions, default: Inpu
         return _ready(Subject(name, model, tuple(inputs_from(options, default))))
     guess = guessed_input(model, next(iter(options.layout), None))
     if guess is None:
-        raise RfcliError(
-            f"{name}: its first layer does not tell the input's shape; give it, such as --shape 1,4,128"
-        )
+        raise RfcliError(f"{name}: its first layer does not tell the input's shape; give it, such as --shape 1,4,128")
     inputs = tuple(inputs_from(options, guess[0]))
     note = f"The input's shape, {inputs[0]}, is a guess from {guess[1]}; --shape sets it."
     return _ready(Subject(name, model, inputs, (note,), guessed_from=guess[1]))
@@ -60,18 +56,13 @@ def subject_of(model: nn.Module, name: str, options: TraceOptions, default: Inpu
 
 def _ready(subject: Subject) -> Subject:
     """Lazy layers take their shapes in a first run, which must not change the caller's model."""
-    if not any(
-        isinstance(p, nn.parameter.UninitializedTensorMixin)
-        for p in subject.model.state_dict(keep_vars=True).values()
-    ):
+    if not any(map(nn.parameter.is_lazy, (*subject.model.parameters(), *subject.model.buffers()))):
         return subject
     model = deepcopy(subject.model).eval()
     try:
         with torch.no_grad(), torch.random.fork_rng([]):
             model(*(torch.zeros(given.shape, dtype=given.dtype) for given in subject.inputs))
     except Exception as error:
-        message = (
-            f"{subject.name} raised {type(error).__name__} on an input of shape {subject.inputs[0]}: {error}"
-        )
+        message = f"{subject.name} raised {type(error).__name__} on an input of shape {subject.inputs[0]}: {error}"
         raise RfcliError(message, place_of(error)) from None
     return replace(subject, model=model)

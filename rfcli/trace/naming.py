@@ -1,5 +1,6 @@
 """Turns the drafts of a finished trace into named layers."""
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
@@ -22,6 +23,10 @@ def named_layers(
     kept = _worth_keeping(drafts, ends)
     renumbered = {old: new for new, old in enumerate(kept)}
     principals = _principals(drafts, kept)
+    work: dict[int, list[Draft]] = {index: [] for index in kept}
+    for index, draft in enumerate(drafts):
+        heir = index if index in work else kept[min(bisect_left(kept, draft.successor or index), len(kept) - 1)]
+        work[heir].append(draft)
     uses: Counter[str] = Counter({"input": 1})
     layers = {INPUT: Layer("input", "input", (), drafts[INPUT].size, input_shape)}
     for index in kept[1:]:
@@ -34,8 +39,8 @@ def named_layers(
             edges=tuple(replace(edge, source=renumbered[edge.source]) for edge in draft.edges),
             size=draft.size,
             shape=_without_batch(draft.shape, batch),
-            params=draft.params,
-            macs=draft.macs,
+            params=sum(done.params for done in work[index]),
+            macs=sum(done.macs for done in work[index]),
             groups=tuple(accumulate(filter(None, operation.caller.path.split(".")), "{}.{}".format)),
             place=_place(operation, is_module),
             adaptive=operation.adaptive,
@@ -46,7 +51,7 @@ def named_layers(
 def _worth_keeping(drafts: list[Draft], ends: Iterable[int]) -> list[int]:
     kept = {INPUT, *ends}
     for index in reversed(range(len(drafts))):
-        if index in kept or drafts[index].operation:
+        if index in kept or (drafts[index].operation and drafts[index].successor is None):
             kept.add(index)
             kept.update(edge.source for edge in drafts[index].edges)
     return sorted(kept)
@@ -61,11 +66,7 @@ def _principals(drafts: list[Draft], kept: list[int]) -> dict[ModuleCall, int]:
     """For each call of a stock layer, or of a subclass of one, the draft that is that layer."""
     by_call: dict[ModuleCall, list[int]] = {}
     for index in kept:
-        if (
-            (operation := drafts[index].operation)
-            and operation.caller.path
-            and operation.name != "last_state"
-        ):
+        if (operation := drafts[index].operation) and operation.caller.path and operation.name != "last_state":
             by_call.setdefault(operation.caller, []).append(index)
     principals = {}
     for call, indices in by_call.items():
@@ -80,9 +81,7 @@ def _principals(drafts: list[Draft], kept: list[int]) -> dict[ModuleCall, int]:
 
 def _is_stock(module: nn.Module) -> bool:
     layer_kinds = (kind for kind in type(module).__mro__[:-2] if "forward" in vars(kind))
-    return not isinstance(module, _ASSEMBLIES) and any(
-        k.__module__.startswith("torch.nn.") for k in layer_kinds
-    )
+    return not isinstance(module, _ASSEMBLIES) and any(k.__module__.startswith("torch.nn.") for k in layer_kinds)
 
 
 def _name(operation: Operation, is_module: bool, helper: bool) -> str:

@@ -74,9 +74,7 @@ class Recorder:
 
     def feed(self, tensor: torch.Tensor, dims: Sequence[int]) -> None:
         """Marks an input, whose axes run along these dimensions."""
-        codes = tuple(
-            along_dim(np.arange(tensor.shape[dim], dtype=np.int32), dim, tensor.dim()) for dim in dims
-        )
+        codes = tuple(along_dim(np.arange(tensor.shape[dim], dtype=np.int32), dim, tensor.dim()) for dim in dims)
         term = Term(INPUT, self.drafts.books(INPUT), codes, everywhere(tensor.dim()))
         self.shadows.write(tensor, Shadow(tuple(tensor.shape), (term,)))
 
@@ -116,12 +114,10 @@ class Recorder:
 
     def _note_module_output(self, tensor: torch.Tensor) -> None:
         operation = self._operation("output", tensor.shape, locate=False)
-        shadow, layer = module_output_layer(
-            self.settler, self._shadow_or_unknown(tensor, operation), operation
-        )
+        shadow, layer = module_output_layer(self.settler, self._shadow_or_unknown(tensor, operation), operation)
         self.shadows.note(tensor, shadow)
-        if layer is not None and self._calls[-1].path:
-            self.module_outputs.setdefault(self._calls[-1].path, layer)
+        if layer is not None and self._calls[-1].path and self._calls[-1].turn == 1:
+            self.module_outputs[self._calls[-1].path] = layer
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -133,9 +129,7 @@ class Recorder:
 
     # Operators
 
-    def operator(
-        self, func: Any, args: Any, kwargs: dict[str, Any], mode: AbstractContextManager[Any]
-    ) -> Any:
+    def operator(self, func: Any, args: Any, kwargs: dict[str, Any], mode: AbstractContextManager[Any]) -> Any:
         inputs = tensors_in([*args, *kwargs.values()])
         named = _by_name(func, args, kwargs)
         written = tensors_in(named[arg.name] for arg in func._schema.arguments if _is_written(arg))
@@ -147,9 +141,7 @@ class Recorder:
         if not any(map(self.shadows.has, inputs)):
             result = _run(func, args, kwargs, inputs)
             reads_values = name not in SHAPE_ONLY.split()
-            self.constants.derive(
-                func, (args, kwargs), inputs, tensors_in([result]), reads_values=reads_values
-            )
+            self.constants.derive(func, (args, kwargs), inputs, tensors_in([result]), reads_values=reads_values)
             return result
         if torch.Tag.inplace_view in func.tags and name != "set":
             return func(*args, **kwargs)
@@ -237,17 +229,13 @@ class Recorder:
         if not sources:
             return [Shadow(tuple(result.shape)) for result in call.results]
         size = self.drafts.layers[next(iter(sources))].size
-        sizes_vary = (
-            call.func is not None and torch.Tag.dynamic_output_shape in call.func.tags and _sizes_vary(call)
-        )
+        sizes_vary = call.func is not None and torch.Tag.dynamic_output_shape in call.func.tags and _sizes_vary(call)
         if sizes_vary or any(length for source in sources for length in self.drafts.layers[source].size):
             layer = self.settler.unknown(shadows, (), call.operation, reason).terms[0].layer
         else:
             # What reads every position already cannot read more, whatever it does.
             edges = [Edge(source, (SAME,) * len(size)) for source in sources]
-            layer = self.drafts.add(
-                edges, size, call.operation, uncounted(s for sh in shadows for s in sh.trail)
-            )
+            layer = self.drafts.add(edges, size, call.operation, uncounted(s for sh in shadows for s in sh.trail))
         if sizes_vary:
             self.drafts.escape = layer
         return [self.settler.spread(layer, tuple(result.shape)) for result in call.results]
@@ -256,9 +244,7 @@ class Recorder:
         try:
             return self.shadows.get(tensor)
         except Reinterpreted as problem:
-            return self.settler.unknown(
-                self.shadows.anywhere_in(tensor), tuple(tensor.shape), operation, str(problem)
-            )
+            return self.settler.unknown(self.shadows.anywhere_in(tensor), tuple(tensor.shape), operation, str(problem))
 
     def _has_constants(self, tensor: torch.Tensor) -> bool:
         try:

@@ -36,9 +36,7 @@ def trace_once(subject: Subject) -> Trace:
     except WantsTokens:
         first, *others = subject.inputs
         if first.dtype is not None:
-            raise RfcliError(
-                f"{subject.name} looks an input up in an embedding; give that one --dtype int64"
-            ) from None
+            raise RfcliError(f"{subject.name} looks an input up in an embedding; give that one --dtype int64") from None
         return trace_once(replace(subject, inputs=(replace(first, dtype=torch.int64), *others)))
     except RuleCrashed as crash:
         raise RuntimeError(f"while tracing {subject.name}") from crash.__cause__
@@ -87,8 +85,7 @@ def _finished(subject: Subject, recorder: Recorder, outputs: dict[str, int]) -> 
         axes=tuple(main.axes),
         layers=tuple(layers.values()),
         outputs=tuple(
-            Output(name if len(outputs) > 1 else layers[draft].name, position[draft])
-            for name, draft in outputs.items()
+            Output(name if len(outputs) > 1 else layers[draft].name, position[draft]) for name, draft in outputs.items()
         ),
         params=sum(parameter.numel() for parameter in subject.model.parameters()),
         syntax="python",
@@ -96,9 +93,7 @@ def _finished(subject: Subject, recorder: Recorder, outputs: dict[str, int]) -> 
         notes=subject.notes,
     )
     if _mixes_time_at_once(network) and (hint := other_layout(main)):
-        network = replace(
-            network, notes=(*network.notes, f"{network.layers[1].name} mixes the time axis away. {hint}")
-        )
+        network = replace(network, notes=(*network.notes, f"{network.layers[1].name} mixes the time axis away. {hint}"))
     return Trace(subject, network, tuple(drafts[draft].operation for draft in layers))
 
 
@@ -114,9 +109,7 @@ def _model_error(subject: Subject, recorder: Recorder, error: BaseException) -> 
     call = recorder.failed_in
     where = f"module {call.path} ({type(call.module).__name__})" if call and call.path else subject.name
     shapes = " and ".join(map(str, subject.inputs))
-    what = (
-        f"{type(error).__name__}: {str(error).strip().splitlines()[0]}" if str(error).strip() else repr(error)
-    )
+    what = f"{type(error).__name__}: {str(error).strip().splitlines()[0]}" if str(error).strip() else repr(error)
     message = f"{where} raised {what}\nThe input's shape was {shapes}."
     if subject.guessed_from:
         message += f" That was a guess from {subject.guessed_from}; give the real one with --shape."

@@ -3,7 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -24,9 +24,7 @@ def model_names() -> list[str]:
     return sorted(name for family in families for name in models.list_models(family))
 
 
-def torchvision_model(
-    name: str, args: dict[str, Any], *, weightless: bool
-) -> tuple[nn.Module, Input, tuple[str, ...]]:
+def torchvision_model(name: str, args: dict[str, Any], *, weightless: bool) -> tuple[nn.Module, Input, tuple[str, ...]]:
     """The model, its own input, and notes on what of it is analysed."""
     from torchvision import models
 
@@ -36,9 +34,13 @@ def torchvision_model(
     builder = models.get_model_builder(name)
     if "weights_backbone" in inspect.signature(builder).parameters:
         args = {"weights_backbone": None} | args
-    with warnings.catch_warnings(), _without_memory(weightless):
+    with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)
-        model = builder(**args)
+        try:
+            with _without_memory() if weightless else nullcontext():
+                model = builder(**args)
+        except RuntimeError:  # SSDlite runs its backbone while it is being built.
+            model = builder(**args)
     if ".detection." in builder.__module__:
         size = model.transform.fixed_size or (_DETECTION_SIZE,) * 2
         return (
@@ -60,22 +62,18 @@ def timm_model(name: str, args: dict[str, Any]) -> tuple[nn.Module, Input]:
         raise RfcliError(f"timm:{name} needs timm: pip install timm") from None
     if not timm.is_model(name):
         raise RfcliError(f"timm has no model {name!r}.{suggest(name, timm.list_models())}")
-    model = timm.create_model(name, **args)
+    model: Any = timm.create_model(name, **args)
     channels, *size = model.pretrained_cfg["input_size"]
     size = [args["img_size"]] * 2 if isinstance(args.get("img_size"), int) else args.get("img_size", size)
     return model, Input((1, args.get("in_chans", channels), *size), "NCHW")
 
 
 @contextmanager
-def _without_memory(active: bool) -> Iterator[None]:
+def _without_memory() -> Iterator[None]:
     """Only parameters go to the meta device: RegNet computes its widths with real tensors."""
 
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
-        return (
-            nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
-            if active
-            else None
-        )
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
+        return nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
 
     with register_module_parameter_registration_hook(to_meta):
         yield

@@ -57,6 +57,8 @@ class Draft:
     unknown: bool = False
     piece_of: int | None = None
     """The crop that cut out the short piece of the signal that this layer works on."""
+    successor: int | None = None
+    """The layer that has taken over its work, as the end of a loop does for every turn."""
 
 
 @dataclass
@@ -107,6 +109,12 @@ def _keeps_little(steps: tuple[Step, ...], size: tuple[int | None, ...]) -> bool
         isinstance(step, Window) and length and -4 * (step.before + step.after) > length
         for step, length in zip(steps, size)
     )
+
+
+def likeliest_cause(operations: list[Operation]) -> Operation | None:
+    """Of operations that led to no pattern, the attention if there is one, or else the first."""
+    attending = (step for step in operations if step.type in ("attention", "softmax"))
+    return next(attending, next(iter(operations), None))
 
 
 def uncounted(trail: Iterable[Operation]) -> list[Operation]:

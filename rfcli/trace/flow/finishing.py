@@ -5,17 +5,16 @@ from dataclasses import replace
 import numpy as np
 
 from rfcli.network import SAME, Edge
-from rfcli.trace.flow.drafts import Operation, uncounted
-from rfcli.trace.flow.settling import Settler, Urge
+from rfcli.trace.flow.drafts import Operation, likeliest_cause, uncounted
+from rfcli.trace.flow.planning import Urge
+from rfcli.trace.flow.settling import NO_PATTERN, Settler
 from rfcli.trace.flow.shadow import Shadow
-from rfcli.trace.flow.terms import Term, varying
+from rfcli.trace.flow.terms import Term, absent_as_nothing, varying
 
 
 def in_order(shadow: Shadow) -> bool:
     """Whether it is one layer's output with every axis in order, even if flattened or folded into the batch."""
-    return shadow.is_placed and all(
-        _counts_up(shadow.terms[0], axis) for axis in range(len(shadow.terms[0].codes))
-    )
+    return shadow.is_placed and all(_counts_up(shadow.terms[0], axis) for axis in range(len(shadow.terms[0].codes)))
 
 
 def _counts_up(term: Term, axis: int) -> bool:
@@ -24,9 +23,7 @@ def _counts_up(term: Term, axis: int) -> bool:
     if len(varying(term.codes[axis])) > 1:
         return False
     repeats = int((codes != codes[0]).argmax()) or codes.size
-    return codes.size % (repeats * length) == 0 and bool(
-        (codes == np.arange(codes.size) // repeats % length).all()
-    )
+    return codes.size % (repeats * length) == 0 and bool((codes == np.arange(codes.size) // repeats % length).all())
 
 
 def spreads_steps(shadow: Shadow) -> bool:
@@ -61,15 +58,13 @@ def output_layer(settler: Settler, shadow: Shadow, fallback: Operation) -> int:
     else:
         found = settler.settled(_one_dim_per_axis(shadow), operation, Urge.EVEN_A_PICK)
         if found is None or not in_order(found):
-            cause = next(iter(uncounted(shadow.trail)), operation)
+            cause = likeliest_cause(uncounted(shadow.trail)) or operation
             found = settler.unknown([shadow], shadow.shape, cause, _why_not(shadow))
         layer = found.terms[0].layer
     drafts = settler.drafts
     if drafts.escape is None or drafts.layers[layer].unknown:
         return layer
-    return drafts.add(
-        [Edge(layer, (SAME,) * len(drafts.layers[layer].size))], drafts.layers[layer].size, fallback
-    )
+    return drafts.add([Edge(layer, (SAME,) * len(drafts.layers[layer].size))], drafts.layers[layer].size, fallback)
 
 
 def _one_dim_per_axis(shadow: Shadow) -> Shadow:
@@ -79,12 +74,20 @@ def _one_dim_per_axis(shadow: Shadow) -> Shadow:
         spans: dict[int, int] = {}
         for term in shadow.terms:
             for dim in varying(term.codes[axis]):
-                spans[dim] = max(spans.get(dim, 0), int(np.ptp(term.codes[axis], axis=dim).max()))
+                spans[dim] = max(spans.get(dim, 0), _travel(term, axis, dim))
         features |= set(sorted(spans, key=lambda dim: (-spans[dim], dim))[1:])
     return replace(shadow.reduced(features), shape=shadow.shape) if features else shadow
+
+
+def _travel(term: Term, axis: int, dim: int) -> int:
+    """How far along the axis the elements of one line along `dim` lie apart."""
+    codes = absent_as_nothing(term, axis)
+    distinct, inverse = np.unique(codes, return_inverse=True)
+    newest = np.array([term.books[axis].positions(code).last for code in distinct.tolist()])[inverse]
+    return int(np.ma.masked_less(newest.reshape(codes.shape), 0).ptp(dim).max())
 
 
 def _why_not(shadow: Shadow) -> str:
     if any(step.name == "flip" for step in (*shadow.trail, *uncounted(shadow.trail))):
         return "it reverses an axis, so the first outputs read the last inputs"
-    return "the positions that its outputs read follow no repeating pattern at this input size"
+    return NO_PATTERN

@@ -42,14 +42,16 @@ def fit(table: Table, length: int, learned: bool) -> Fit | None:
     quarter = max(1, len(rows) // 4)
     early, late = rows[:quarter], rows[-quarter:]
     if all(row.is_solid and row.last == length - 1 for row in rows):
-        return Fit(Global(keeps_positions=len(table) == length, learned=learned), active)
+        # Rows that grow belong to a scan over a reversed axis, which has yet to be turned back.
+        whole = Global(keeps_positions=len(table) == length, learned=learned)
+        return Fit(whole, active) if rows[0].first <= rows[-1].first else None
     reaches_back = max(row.first for row in late) == max(row.first for row in early) < length // 4
     if reaches_back and min(row.last for row in late) > min(row.last for row in early):
         newest = [solid(row.last, 1) if row.bits else row for row in table]
         step = _repeating(newest, length, active)
-        return step and Fit(Scan(step, learned), active)
-    step = _repeating(table, length, active)
-    return step and Fit(step, active)
+        return Fit(Scan(step, learned), active) if step else None
+    step = None if _may_go_on(table, length, active) else _repeating(table, length, active)
+    return Fit(step, active) if step else None
 
 
 def border_only(table: Table) -> Gather:
@@ -68,9 +70,7 @@ def _repeating(table: Table, length: int, active: range) -> LocalStep | None:
 
         if best and len(phases) > len(getattr(best[1], "phases", "1")):
             break
-        start = next(
-            (n + 1 for n in range(middle, active.start - 1, -1) if table[n] != expected(n)), active.start
-        )
+        start = next((n + 1 for n in range(middle, active.start - 1, -1) if table[n] != expected(n)), active.start)
         stop = next((n for n in range(middle, active.stop) if table[n] != expected(n)), active.stop)
         regular = stop - start
         if 4 * regular < 3 * len(active) or regular < 2 * len(phases) or (best and best[0] >= regular):
@@ -87,15 +87,23 @@ def _repeating(table: Table, length: int, active: range) -> LocalStep | None:
     return best and best[1]
 
 
-def _candidates(
-    table: Table, length: int, active: range, middle: int
-) -> Iterator[tuple[list[Positions], int]]:
+def _may_go_on(table: Table, length: int, active: range) -> bool:
+    """Whether even the outermost outputs read as far as the axis goes, so that the window's end is never seen."""
+
+    def reach_the_end(rows: Table, mirrored: bool) -> bool:
+        taps = [sorted(length - 1 - tap if mirrored else tap for tap in row.listed()) for row in rows]
+        return all(len(own) >= 3 and own[0] < own[1] - own[0] for own in taps)
+
+    # Two outputs at each end: a single one may wrap around or be reflected.
+    last_two, first_two = table[active.stop - 2 : active.stop], table[active.start : active.start + 2]
+    return reach_the_end(last_two, mirrored=False) or reach_the_end(first_two, mirrored=True)
+
+
+def _candidates(table: Table, length: int, active: range, middle: int) -> Iterator[tuple[list[Positions], int]]:
     here = table[middle]
     clipped = here.first == 0 or here.last == length - 1
     for period in range(1, min(len(active) // 2, MAX_PERIOD) + 1):
-        before, after = (
-            (middle - period, middle) if middle + period >= active.stop else (middle, middle + period)
-        )
+        before, after = (middle - period, middle) if middle + period >= active.stop else (middle, middle + period)
         if before < 0 or not (table[before].bits and table[after].bits):
             continue
         advances = {table[after].first - table[before].first, table[after].last - table[before].last}
@@ -133,8 +141,6 @@ def _plainest(gather: Gather) -> LocalStep:
     gaps = {later - earlier for earlier, later in pairwise(first)}
     if len(gaps) > 1:
         return gather
-    plain = replace(
-        SAME, kernel=len(first), stride=gather.advance, dilation=max(gaps, default=1), before=-first[0]
-    )
+    plain = replace(SAME, kernel=len(first), stride=gather.advance, dilation=max(gaps, default=1), before=-first[0])
     assert isinstance(plain, Window)
     return replace(plain, after=plain.needs(1) - gather.needs(1))

@@ -64,9 +64,7 @@ class Labeller:
         return Labelling(np.zeros((1,) * len(self.shape), np.int32), size, tuple(steps))
 
     def _anchors(self) -> list[Term]:
-        anchors = [
-            term for term in self.terms if term.labels_axis[self.axis] and term.codes[self.axis].size > 1
-        ]
+        anchors = [term for term in self.terms if term.labels_axis[self.axis] and term.codes[self.axis].size > 1]
         return sorted(anchors, key=lambda term: -term.books[self.axis].length)[:3]
 
     def _by_grid(self, dim: int) -> Labelling | None:
@@ -80,9 +78,7 @@ class Labeller:
         """Takes the numbers from a term that has them, in whatever arrangement: folded, flattened, reversed."""
         axis, size = self.axis, anchor.books[self.axis].length
         alike = [
-            term.books[axis] is anchor.books[axis]
-            and same_codes(term, anchor, axis)
-            and term.labels_axis[axis]
+            term.books[axis] is anchor.books[axis] and same_codes(term, anchor, axis) and term.labels_axis[axis]
             for term in self.terms
         ]
         if all(same or self._size_of(term) is None for same, term in zip(alike, self.terms)):
@@ -105,9 +101,7 @@ class Labeller:
         fits: dict[int, Fit | None] = {}
         tables: dict[int, list[Positions]] = {}
         for index, term in enumerate(self.terms):
-            spread_evenly = term.codes[self.axis].size == 1 and not set(varying(term.present)) & set(
-                varying(labels)
-            )
+            spread_evenly = term.codes[self.axis].size == 1 and not set(varying(term.present)) & set(varying(labels))
             if known[index] or (spread_evenly and self._size_of(term) is None):
                 fits[index] = Fit(SAME, range(size))
             elif spread_evenly and term.codes[self.axis].item() == EVERYTHING:
@@ -150,9 +144,7 @@ def _reconciled(
             bordering.update(n for n, row in enumerate(tables[index]) if row.bits)
         else:
             return None
-    has_length = any(
-        found and index in steps and not isinstance(found.step, Global) for index, found in fits.items()
-    )
+    has_length = any(found and index in steps and not isinstance(found.step, Global) for index, found in fits.items())
     keeps = any(isinstance(step, Global) and step.keeps_positions for step in steps.values())
     if 4 * len(bordering) > stop - start or (start + stop) // 2 in bordering or not (has_length or keeps):
         return None

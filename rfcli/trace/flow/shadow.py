@@ -66,15 +66,14 @@ class Shadow:
         return self.mapped(shape, lambda term: tidied(term.mapped(once)))
 
     def reshaped(self, shape: Sequence[int]) -> "Shadow":
-        return (
-            self
-            if tuple(shape) == self.shape
-            else self.moved(tuple(shape), lambda array: array.reshape(shape))
-        )
+        return self if tuple(shape) == self.shape else self.moved(tuple(shape), lambda array: array.reshape(shape))
 
     def permuted(self, order: Sequence[int]) -> "Shadow":
         shape = tuple(self.shape[dim] for dim in order)
         return self.mapped(shape, lambda term: term.mapped(lambda array: array.transpose(order)))
+
+    def transposed(self) -> "Shadow":
+        return self.permuted([*range(self.rank - 2), self.rank - 1, self.rank - 2])
 
     def unsqueezed(self, dim: int) -> "Shadow":
         dim %= self.rank + 1
@@ -96,9 +95,7 @@ class Shadow:
     def reduced_in_groups(self, dim: int, groups: int, size: int) -> "Shadow":
         """Mixes the channels within each group, and gives `size` channels."""
         before, after = self.shape[:dim], self.shape[dim + 1 :]
-        uniform = not any(
-            term.varies_along(dim) or term.present.shape[dim] > 1 for term in self.parts or self.terms
-        )
+        uniform = not any(term.varies_along(dim) or term.present.shape[dim] > 1 for term in self.parts or self.terms)
         if uniform or groups == 1:
             return self.reduced([dim]).broadcast((*before, size, *after))
         table = np.arange(self.shape[dim]).reshape(groups, -1).repeat(size // groups, 0)
@@ -117,9 +114,7 @@ def combined(shadows: Iterable[Shadow], shape: Sequence[int]) -> Shadow:
     return Shadow(
         tuple(shape),
         merged(term for operand in operands for term in operand.terms),
-        merged(part for operand in operands for part in operand.parts or operand.terms)
-        if has_parts
-        else None,
+        merged(part for operand in operands for part in operand.parts or operand.terms) if has_parts else None,
         tuple(dict.fromkeys(step for operand in operands for step in operand.trail)),
         any(operand.held for operand in operands),
     )

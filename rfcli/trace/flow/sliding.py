@@ -8,7 +8,8 @@ import numpy as np
 from rfcli.network import SAME, Edge, Global, Scan, Step, Unknown, local_part
 from rfcli.trace.flow import terms as on_terms
 from rfcli.trace.flow.drafts import Operation, uncounted
-from rfcli.trace.flow.settling import Settler, Urge, telling_parts
+from rfcli.trace.flow.planning import Urge
+from rfcli.trace.flow.settling import Settler, telling_parts
 from rfcli.trace.flow.shadow import Shadow, Shape
 from rfcli.trace.flow.terms import Term, along_dim, varying
 from rfcli.trace.flow.unrolling import source_table
@@ -17,9 +18,7 @@ SHORTEST_PIECE = 16
 """A window over fewer positions than this, cut from a longer axis, is taken for one turn of a loop."""
 
 
-def slid(
-    settler: Settler, shadow: Shadow, steps: Mapping[int, Step], shape: Shape, operation: Operation
-) -> Shadow:
+def slid(settler: Settler, shadow: Shadow, steps: Mapping[int, Step], shape: Shape, operation: Operation) -> Shadow:
     """Makes a layer where the dimensions are a layer's axes, and follows single elements where they are not."""
     steps = {dim % shadow.rank: step for dim, step in steps.items() if step != SAME}
     owners = _owners(settler, shadow, steps)
@@ -27,18 +26,14 @@ def slid(
     if owners is None and moving:
         long_enough = min(shadow.shape[dim] for dim in moving) >= SHORTEST_PIECE
         cause = shadow.trail[-1] if shadow.trail else operation
-        shadow = (
-            settler.settled(shadow, cause, Urge.EVEN_A_PIECE if long_enough else Urge.ON_A_GRID) or shadow
-        )
+        shadow = settler.settled(shadow, cause, Urge.EVEN_A_PIECE if long_enough else Urge.ON_A_GRID) or shadow
         owners = _owners(settler, shadow, steps)
     if not owners:
         operation.slides |= bool(moving) and any(getattr(steps[dim], "kernel", 2) > 1 for dim in moving)
         return _elementwise(shadow, steps, shape)
 
     others = {dim: step for dim, step in steps.items() if dim not in owners.values()}
-    shadow = _elementwise(
-        shadow, others, tuple(shape[d] if d in others else n for d, n in enumerate(shadow.shape))
-    )
+    shadow = _elementwise(shadow, others, tuple(shape[d] if d in others else n for d, n in enumerate(shadow.shape)))
     whole = _layered(settler, shadow, owners, steps, shape, operation)
     parts = telling_parts(shadow.parts or (), shadow.terms[0]) or ()
     slid_parts = [_slid_part(settler, Shadow(shadow.shape, (part,)), owners, steps, shape) for part in parts]
@@ -50,7 +45,7 @@ def _owners(settler: Settler, shadow: Shadow, steps: Mapping[int, Step]) -> dict
     if not shadow.is_placed:
         return None
     (term,) = shadow.terms
-    owners = {}
+    owners: dict[int, int] = {}
     for axis, codes in enumerate(term.codes):
         if set(varying(codes)) & steps.keys():
             dim = term.grid_dim(axis)
@@ -78,9 +73,7 @@ def _layered(
     for axis, dim in owners.items():
         size[axis] = shape[dim] if local_part(steps[dim]) else None
         codes[axis] = along_dim(np.arange(size[axis] or 1, dtype=np.int32), dim, len(shape))
-    edge = Edge(
-        term.layer, tuple(steps[owners[axis]] if axis in owners else SAME for axis in range(len(codes)))
-    )
+    edge = Edge(term.layer, tuple(steps[owners[axis]] if axis in owners else SAME for axis in range(len(codes))))
     layer = settler.drafts.add([edge], tuple(size), operation, uncounted(shadow.trail))
     return Term(layer, settler.drafts.books(layer), tuple(codes), term.present)
 
@@ -97,18 +90,14 @@ def _slid_part(
         if not part.terms:
             return None
         pooled = {axis for axis in owners if settler.drafts.layers[part.terms[0].layer].size[axis] is None}
-    return _layered(
-        settler, part, {a: dim for a, dim in owners.items() if a not in pooled}, steps, shape, None
-    )
+    return _layered(settler, part, {a: dim for a, dim in owners.items() if a not in pooled}, steps, shape, None)
 
 
 def _elementwise(shadow: Shadow, steps: Mapping[int, Step], shape: Shape) -> Shadow:
     for dim, step in steps.items():
         assert not isinstance(step, Unknown)
         after = (*shadow.shape[:dim], shape[dim], *shadow.shape[dim + 1 :])
-        uniform = not any(
-            t.varies_along(dim) or t.present.shape[dim] > 1 for t in shadow.parts or shadow.terms
-        )
+        uniform = not any(t.varies_along(dim) or t.present.shape[dim] > 1 for t in shadow.parts or shadow.terms)
         if isinstance(step, Global) or (uniform and not shadow.trail):
             shadow = shadow.reduced([dim]).broadcast(after)
             continue

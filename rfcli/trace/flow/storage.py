@@ -32,9 +32,7 @@ class _View:
         return cls(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), tensor.element_size())
 
     def into(self, flat: Any) -> Any:
-        return as_strided(
-            flat[self.offset :], self.shape, [stride * flat.itemsize for stride in self.strides]
-        )
+        return as_strided(flat[self.offset :], self.shape, [stride * flat.itemsize for stride in self.strides])
 
 
 @dataclass
@@ -75,9 +73,7 @@ class Shadows:
         self._stored: WeakKeyDictionary[torch.UntypedStorage, _Contents] = WeakKeyDictionary()
 
     def has(self, tensor: torch.Tensor) -> bool:
-        return (
-            tensor.layout == torch.strided and tensor.untyped_storage() in self._stored and tensor.numel() > 0
-        )
+        return tensor.layout == torch.strided and tensor.untyped_storage() in self._stored and tensor.numel() > 0
 
     def get(self, tensor: torch.Tensor) -> Shadow:
         if not self.has(tensor):
@@ -109,9 +105,7 @@ class Shadows:
         contents = self._stored[storage]
         if operation and tensor.numel() < elements:
             # Whatever is made of the whole tensor later is this write's doing.
-            write = replace(
-                operation, earlier=(*contents.trail, *shadow.trail), params=0, macs=0, counted=False
-            )
+            write = replace(operation, earlier=(*contents.trail, *shadow.trail), params=0, macs=0, counted=False)
             contents.trail = (write,)
         else:
             contents.trail = shadow.trail

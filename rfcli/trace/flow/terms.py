@@ -98,9 +98,7 @@ def tidied(term: Term) -> Term | None:
         return None
     if present.size == 1:
         return Term(term.layer, term.books, tuple(map(compact, term.codes)), present)
-    return Term(
-        term.layer, term.books, tuple(_compact_where(codes, present) for codes in term.codes), present
-    )
+    return Term(term.layer, term.books, tuple(_compact_where(codes, present) for codes in term.codes), present)
 
 
 def _compact_where(codes: Codes, present: Mask) -> Codes:
@@ -191,8 +189,6 @@ def _joined(first: Term, second: Term) -> Term | None:
     same_dims = all(a.shape == b.shape for a, b in zip(first.codes, second.codes))
     if not same_dims or all(first.labels_axis) != all(second.labels_axis):
         return None
-    pairs = (
-        np.stack(np.broadcast_arrays(*(absent_as_nothing(t, axis) for t in (first, second)))) for axis in axes
-    )
+    pairs = (np.stack(np.broadcast_arrays(*(absent_as_nothing(t, axis) for t in (first, second)))) for axis in axes)
     codes = tuple(book.union(pair, (0,))[0, ...] for book, pair in zip(first.books, pairs))
     return tidied(Term(first.layer, first.books, codes, present))

@@ -10,7 +10,8 @@ import torch
 from rfcli.network import SAME, Edge, Global, Step
 from rfcli.trace.constants import Constants
 from rfcli.trace.flow.drafts import Operation, uncounted
-from rfcli.trace.flow.settling import Settler, Urge
+from rfcli.trace.flow.planning import Urge
+from rfcli.trace.flow.settling import Settler
 from rfcli.trace.flow.shadow import Shadow, Shape
 from rfcli.trace.flow.sliding import slid
 from rfcli.trace.flow.storage import Shadows

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from rfcli.trace.flow.finishing import spreads_steps
-from rfcli.trace.flow.settling import Urge
+from rfcli.trace.flow.planning import Urge
 from rfcli.trace.flow.shadow import Shadow, combined
 from rfcli.trace.flow.terms import Mask, varying
 from rfcli.trace.ops.call import Call, Unmodelled, rule
@@ -41,9 +41,7 @@ def pointwise(call: Call) -> Shadow:
     return call.layer(_operands(call))
 
 
-@rule(
-    "clone contiguous _to_copy detach alias lift_fresh lift_fresh_copy _conj _neg_view resolve_conj resolve_neg"
-)
+@rule("clone contiguous _to_copy detach alias lift_fresh lift_fresh_copy _conj _neg_view resolve_conj resolve_neg")
 def unchanged(call: Call) -> Shadow:
     return call.viewed(call.first)
 

@@ -32,11 +32,7 @@ def index(call: Call) -> Shadow:
     chosen, *more = _indices(call)
     if more or chosen.dtype in (torch.bool, torch.uint8):
         raise Unmodelled(_ARBITRARY)
-    dim = (
-        call["dim"] % table.rank
-        if "dim" in call.args
-        else [i is not None for i in call["indices"]].index(True)
-    )
+    dim = call["dim"] % table.rank if "dim" in call.args else [i is not None for i in call["indices"]].index(True)
     if table.varies_along(dim):
         raise Unmodelled(_ARBITRARY)
     before, after = call.shape[:dim], table.shape[dim + 1 :]
@@ -83,9 +79,7 @@ def index_put(call: Call) -> Shadow:
         raise Unmodelled(_ARBITRARY)
     trailing = (1,) * (len(call.shape) - mask.dim())
     where = call.shadow(mask).reshaped((*mask.shape, *trailing))
-    return call.layer(
-        combined([call.shadow(call.first), where, call.shadow(call["values"]).reshaped(())], call.shape)
-    )
+    return call.layer(combined([call.shadow(call.first), where, call.shadow(call["values"]).reshaped(())], call.shape))
 
 
 @rule("scatter scatter_add scatter_reduce index_copy index_add index_fill")

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from rfcli.network import Window
-from rfcli.trace.flow.settling import Urge
+from rfcli.trace.flow.planning import Urge
 from rfcli.trace.flow.shadow import Shadow, concatenated
 from rfcli.trace.flow.terms import compact, on_grid, varying
 from rfcli.trace.ops.call import Call, Unmodelled, rule
@@ -40,9 +40,7 @@ def _sliced(call: Call, shadow: Shadow, dim: int, taken: range, shape: tuple[int
     length = shadow.shape[dim]
     if len(taken) == length or not taken:
         return shadow if taken else Shadow(shape)
-    is_axis = shadow.is_placed and any(
-        shadow.terms[0].grid_dim(a) == dim for a in range(len(shadow.terms[0].codes))
-    )
+    is_axis = shadow.is_placed and any(shadow.terms[0].grid_dim(a) == dim for a in range(len(shadow.terms[0].codes)))
     if is_axis and 2 * (taken.stop - taken.start) >= length and len(taken) > 1:
         crop = Window(stride=taken.step, before=-taken.start, after=taken.stop - length)
         return call.along(shadow, {dim: crop}, shape)
@@ -84,9 +82,7 @@ def unbind(call: Call) -> Sequence[Shadow]:
 
 def rerun(call: Call, shadow: Shadow, name: str, **others: Any) -> Shadow:
     """Moves the shadow with the very operator that moved the data. `others` replace further arguments."""
-    plain = getattr(
-        getattr(torch.ops.aten, call.func.overloadpacket.__name__.rstrip("_")), call.func._overloadname
-    )
+    plain = getattr(getattr(torch.ops.aten, call.func.overloadpacket.__name__.rstrip("_")), call.func._overloadname)
 
     def move(array: Any) -> Any:
         # Every operator takes doubles, and they hold any position exactly.
@@ -116,9 +112,7 @@ def regroup(call: Call) -> Shadow:
     return call.view(rerun(call, call.shadow(call.first), "self"))
 
 
-@rule(
-    "roll flip tril triu pixel_shuffle channel_shuffle native_channel_shuffle repeat repeat_interleave.self_int"
-)
+@rule("roll flip tril triu pixel_shuffle channel_shuffle native_channel_shuffle repeat repeat_interleave.self_int")
 def reorder(call: Call) -> Shadow:
     return regridded(call, rerun(call, call.shadow(call.first), "self"))
 
@@ -137,10 +131,7 @@ def join(call: Call) -> Shadow:
 
 def _interleaves(joined: Shadow, dim: int) -> bool:
     """Stacking right behind an axis, then flattening, interleaves; the pieces must not be merged before that."""
-    return (
-        any(dim - 1 in varying(codes) for term in joined.terms for codes in term.codes)
-        and dim == joined.rank - 1
-    )
+    return any(dim - 1 in varying(codes) for term in joined.terms for codes in term.codes) and dim == joined.rank - 1
 
 
 def _as_one_loop(call: Call, shadows: list[Shadow]) -> list[Shadow]:
@@ -155,6 +146,4 @@ def _as_one_loop(call: Call, shadows: list[Shadow]) -> list[Shadow]:
     if len(collapsed) < 2:
         return shadows
     call.operation.slides = True
-    return [
-        replace(shadow, terms=call.settler.without_pieces(shadow.terms), parts=None) for shadow in shadows
-    ]
+    return [replace(shadow, terms=call.settler.without_pieces(shadow.terms), parts=None) for shadow in shadows]

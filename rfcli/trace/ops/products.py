@@ -54,18 +54,20 @@ def matmul_and_add(call: Call) -> Shadow:
     added, left, right = list(call.args.values())[:3]
     shadow = combined([_contracted(call, left, right), call.shadow(added)], call.shape)
     mask = masked_scores(call, added, call["beta"]) if not shadow.is_placed else None
-    return call.layer(
-        shadow if mask is None else shadow.only_where(~mask[(None,) * (shadow.rank - mask.ndim)])
-    )
+    return call.layer(shadow if mask is None else shadow.only_where(~mask[(None,) * (shadow.rank - mask.ndim)]))
 
 
 @rule("linear")
 def linear(call: Call) -> Shadow:
     weight = call["weight"]
     call.seen.add(id(weight))
-    return call.layer(
-        combined([_contracted(call, call["input"], weight.t()), call.shadow(call["bias"])], call.shape)
-    )
+    return call.layer(combined([_contracted(call, call["input"], weight.t()), call.shadow(call["bias"])], call.shape))
+
+
+@rule("cdist")
+def distances(call: Call) -> Shadow:
+    rows, columns = (call.shadow(call[name]).reduced([-1]) for name in ("x1", "x2"))
+    return call.layer(combined([rows, columns.transposed()], call.shape))
 
 
 @rule("scaled_dot_product_attention", type="attention")
@@ -78,15 +80,13 @@ def attention(call: Call) -> Shadow:
 
     def per_key(tensor: torch.Tensor) -> Shadow:
         shared_heads = [-3] if tensor.dim() > 2 and tensor.shape[-3] != query.shape[-3] else []
-        shadow = call.shadow(tensor).reduced([-1, *shared_heads])
-        return shadow.permuted([*range(shadow.rank - 2), shadow.rank - 1, shadow.rank - 2]).broadcast(pairs)
+        return call.shadow(tensor).reduced([-1, *shared_heads]).transposed().broadcast(pairs)
 
     read = combined([per_key(key), per_key(value), call.shadow(call["attn_mask"])], pairs)
     if call["is_causal"] and call["attn_mask"] is None and queries == keys and not read.varies_along(-2):
         # The same as a triangular mask, without its square array.
         last = read.rank - 1
-        read = read.mapped((*pairs[:-2], 1, keys), lambda term: on_terms.scanned(term, last))
-        read = read.permuted([*range(last - 1), last, last - 1])
+        read = read.mapped((*pairs[:-2], 1, keys), lambda term: on_terms.scanned(term, last)).transposed()
     else:
         read = read.only_where(_allowed(call, queries, keys, len(pairs))).reduced([-1])
     return call.layer(replace(combined([call.shadow(query).reduced([-1]), read], call.shape), held=False))

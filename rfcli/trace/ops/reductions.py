@@ -92,8 +92,6 @@ def softmax(call: Call) -> Shadow:
     constant = ~scores.present
     if constant.any() and not call.results[0].is_meta:
         # A row that is masked throughout is not all zeros: it weighs every position alike.
-        nothing = (
-            call.results[0] == 0 if "log" not in call.operation.name else torch.isneginf(call.results[0])
-        )
+        nothing = call.results[0] == 0 if "log" not in call.operation.name else torch.isneginf(call.results[0])
         weights = weights.only_where(compact(np.asarray(~(constant & compact(nothing.cpu().numpy())))))
     return call.pending(replace(weights, held=True))

@@ -42,6 +42,4 @@ def recurrent(call: Call) -> Sequence[Shadow]:
 def cell(call: Call) -> Shadow:
     call.operation.learned = True
     call.operation.macs = call.shape[0] * (call["w_ih"].numel() + call["w_hh"].numel())
-    return call.layer(
-        combined([call.shadow(t).reduced([-1]) for t in (call["input"], *_states(call))], call.shape)
-    )
+    return call.layer(combined([call.shadow(t).reduced([-1]) for t in (call["input"], *_states(call))], call.shape))

@@ -6,7 +6,6 @@ from fractions import Fraction
 from math import prod
 from typing import Any
 
-
 from rfcli.network import SAME, Gather, Global, PaddingMode, Resample, Step, Transposed, Window
 from rfcli.network.steps import ResampleMode
 from rfcli.trace.flow.shadow import Shadow
@@ -59,11 +58,7 @@ def _unmasked(call: Call, windows: list[Window]) -> Iterator[Step]:
     weight = call["weight"]
     structure = None if call.constants.is_fixed(weight) else call.constants.structure(weight)
     for dim, window in enumerate(windows, 2):
-        kept = (
-            []
-            if structure is None
-            else structure.movedim(dim, 0).flatten(1).any(1).nonzero().flatten().tolist()
-        )
+        kept = [] if structure is None else structure.movedim(dim, 0).flatten(1).any(1).nonzero().flatten().tolist()
         if len(kept) in (0, window.kernel):
             yield window
         elif kept[-1] - kept[0] + 1 == len(kept):
@@ -71,17 +66,13 @@ def _unmasked(call: Call, windows: list[Window]) -> Iterator[Step]:
             after = window.after - (window.kernel - 1 - kept[-1]) * window.dilation
             yield replace(window, kernel=len(kept), before=before, after=after)
         else:
-            yield Gather(
-                (tuple(window.sources(0)[tap] for tap in kept),), window.stride, (1, window.needs(1))
-            )
+            yield Gather((tuple(window.sources(0)[tap] for tap in kept),), window.stride, (1, window.needs(1)))
 
 
 @rule("conv_transpose{n}d", type="conv_transpose")
 def conv_transpose(call: Call) -> Shadow:
     kernels = call["weight"].shape[2:]
-    columns = (
-        _each(call[name], len(kernels)) for name in ("stride", "dilation", "padding", "output_padding")
-    )
+    columns = (_each(call[name], len(kernels)) for name in ("stride", "dilation", "padding", "output_padding"))
     steps = [Transposed(k, s, d, p, p, extra) for k, s, d, p, extra in zip(kernels, *columns)]
     return _convolved(call, [SAME if step == Transposed(1) else step for step in steps], call.first.shape)
 
@@ -114,9 +105,7 @@ def adaptive_pool(call: Call) -> Shadow:
 
     rank = _rank_in_name(call)
     call.operation.adaptive = call.operation.sized = True
-    return call.along(
-        call.shadow(call.first), _last(list(map(step, call.first.shape[-rank:], call.shape[-rank:])))
-    )
+    return call.along(call.shadow(call.first), _last(list(map(step, call.first.shape[-rank:], call.shape[-rank:]))))
 
 
 _PADDING_MODES: dict[str, PaddingMode] = {
@@ -134,9 +123,7 @@ def pad(call: Call) -> Shadow:
     amounts = call["pad"] if "pad" in call.args else call["padding"]
     mode = _PADDING_MODES[call.args.get("mode") or call.func.overloadpacket.__name__.split("_")[0]]
     pairs = list(zip(amounts[::2], amounts[1::2]))[::-1]
-    steps = [
-        Window(before=before, after=after, mode=mode) if before or after else SAME for before, after in pairs
-    ]
+    steps = [Window(before=before, after=after, mode=mode) if before or after else SAME for before, after in pairs]
     shadow = call.shadow(call.first)
     return call.along(shadow, _last(steps)) if any(amounts) else shadow
 
@@ -157,14 +144,10 @@ _RESAMPLE_MODES: dict[str, ResampleMode] = {
 def resize(call: Call) -> Shadow:
     rank = _rank_in_name(call)
     mode = next(mode for word, mode in _RESAMPLE_MODES.items() if word in call.func.overloadpacket.__name__)
-    factors = call.args.get("scale_factors") or [
-        v for name, v in call.args.items() if name.startswith("scales")
-    ]
+    factors = call.args.get("scale_factors") or [v for name, v in call.args.items() if name.startswith("scales")]
     call.operation.sized = not any(factors)
     steps: list[Step] = []
-    for length, outputs, factor in zip(
-        call.first.shape[-rank:], call.shape[-rank:], factors or [None] * rank
-    ):
+    for length, outputs, factor in zip(call.first.shape[-rank:], call.shape[-rank:], factors or [None] * rank):
         scale = Fraction(factor).limit_denominator(10_000) if factor else Fraction(outputs, length)
         if length == outputs and (scale == 1 or mode != "cubic"):
             steps.append(SAME)
@@ -211,10 +194,6 @@ def fold(call: Call) -> Shadow:
     columns = [_each(call[name], 2) for name in ("kernel_size", "stride", "dilation", "padding")]
     counts = [Window(k, s, d, p, p).length(n) for n, k, s, d, p in zip(call.shape[-2:], *columns)]
     steps = [Transposed(k, s, d, p, p) for k, s, d, p in zip(*columns)]
-    steps = [
-        replace(step, extra=n - step.length(count)) for step, n, count in zip(steps, call.shape[-2:], counts)
-    ]
-    grid = (
-        blocks.reduced([-2]).reshaped((*blocks.shape[:-2], 1, *counts)).broadcast((*call.shape[:-2], *counts))
-    )
+    steps = [replace(step, extra=n - step.length(count)) for step, n, count in zip(steps, call.shape[-2:], counts)]
+    grid = blocks.reduced([-2]).reshaped((*blocks.shape[:-2], 1, *counts)).broadcast((*call.shape[:-2], *counts))
     return call.along(grid, _last([SAME if step == Transposed(1) else step for step in steps]))

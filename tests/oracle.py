@@ -1,0 +1,84 @@
+"""Measures real PyTorch operators by brute force. It shares no code with rfcli."""
+
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cache
+from math import ceil
+
+import numpy as np
+import torch
+
+
+def reads_by_nudging(function, shape, in_dim=-1, out_dim=-1):
+    """reads[n, t]: whether output n changes when input t does. Large nudges get past max and ReLU."""
+    generator = torch.Generator().manual_seed(0)
+    reads = None
+    with torch.no_grad():
+        for size in (0.5, 300.0, -300.0):
+            x = torch.randn(shape, generator=generator, dtype=torch.float64)
+            base = function(x.clone())
+            if reads is None:
+                reads = np.zeros((base.shape[out_dim], shape[in_dim]), bool)
+            for t in range(shape[in_dim]):
+                nudged = x.clone()
+                column = nudged.select(in_dim, t)
+                column += size * (0.5 + torch.rand(column.shape, generator=generator, dtype=torch.float64))
+                changed = function(nudged) != base
+                reads[:, t] |= changed.movedim(out_dim, 0).reshape(len(reads), -1).any(1).numpy()
+    return reads
+
+
+def reads_of_linear(function, length):
+    """The same for a linear network with positive weights on [batch, 1, length]: one impulse per batch row."""
+    with torch.no_grad():
+        return (function(torch.eye(length, dtype=torch.float64)[:, None]) != 0).any(1).T.numpy()
+
+
+def length_function(function, shape, in_dim=-1, out_dim=-1):
+    @cache
+    def length(size):
+        dims = list(shape)
+        dims[in_dim] = size
+        with torch.no_grad():
+            return function(torch.zeros(dims, dtype=torch.float64)).shape[out_dim]
+
+    return length
+
+
+@dataclass
+class Measured:
+    rf: int | None
+    holes: int | None
+    jump: Fraction
+    lookahead: int
+    leaks: bool
+    """Whether any output, the borders included, reads a sample after its due one."""
+
+
+def measure(reads, length, period):
+    """The definitions in docs/concepts.md, taken literally. `period` is a multiple of every stride."""
+    total = reads.shape[1]
+    per_period = length(total + period) - length(total)
+    jump = Fraction(period, per_period)
+    # The shortest input for each count of outputs, measured over one period and continued from there.
+    shortest = {}
+    for size in range(total + 1, total + period + 1):
+        for count in range(length(size - 1) + 1, length(size) + 1):
+            shortest[count] = size
+    eaten = max(0, min(size - count * jump for count, size in shortest.items()))
+
+    def due(n):
+        turns = (min(shortest) - (n + 1) + per_period - 1) // per_period
+        exists = shortest[n + 1 + turns * per_period] - turns * period - 1
+        return min(exists, ceil((n + 1) * jump + eaten) - 1)
+
+    taps = [np.flatnonzero(row) for row in reads]
+    first = len(taps) // 2 - per_period // 2
+    interior = [(n, taps[n]) for n in range(first, first + per_period) if taps[n].size]
+    return Measured(
+        rf=max((int(own[-1] - own[0] + 1) for _, own in interior), default=None),
+        holes=max((int(own[-1] - own[0] + 1 - own.size) for _, own in interior), default=None),
+        jump=jump,
+        lookahead=max([0, *(int(own[-1]) - due(n) for n, own in interior)]),
+        leaks=any(own.size and own[-1] > max(due(n), 0) for n, own in enumerate(taps)),
+    )

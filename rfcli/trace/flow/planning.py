@@ -59,7 +59,8 @@ def _share_read(term: Term, axis: int) -> float:
 
 def plan_layer(shadow: Shadow, drafts: Drafts, urge: Urge, learned: bool) -> Plan | None:
     """Stretches from different layers may show their pattern only in terms of what those layers read."""
-    terms, bypassed = shadow.terms, []
+    terms = shadow.terms
+    bypassed: list[int] = []
 
     def attempt() -> Plan | None:
         labellings = []

@@ -55,6 +55,15 @@ def smoothing_in_place(x):
     return y
 
 
+def weighted_average_in_place(x, keys, values):
+    weights, values = keys(x).exp(), values(x)
+    y, numerator, denominator = torch.zeros_like(x), 0, 0
+    for t in range(x.shape[-1]):
+        numerator, denominator = numerator + weights[..., t] * values[..., t], denominator + weights[..., t]
+        y[..., t] = numerator / denominator
+    return y
+
+
 def growing(x):
     y = x[..., :1]
     for t in range(1, x.shape[-1]):
@@ -269,6 +278,7 @@ def _past():
         "gru cell": Apply(recurrence, nn.GRUCell(C, C)),
         "lstm cell": Apply(recurrence, nn.LSTMCell(C, C)),
         "loop in place": smoothing_in_place,
+        "loop in place over two layers": Apply(weighted_average_in_place, Left(1), Left(2)),
         "loop that grows": growing,
         "loop over prefixes": lambda x: loop(x, lambda x, t: x[..., : t + 1].mean(-1)),
         "loop over prefixes, one too long": lambda x: loop(x, lambda x, t: x[..., : t + 2].mean(-1)),

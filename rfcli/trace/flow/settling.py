@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from rfcli.network import INPUT, SAME, Edge, Global, Step, Unknown
+from rfcli.network import INPUT, SAME, Edge, Global, Step, Unknown, local_part
 from rfcli.trace.flow.drafts import Drafts, Operation, likeliest_cause, uncounted
 from rfcli.trace.flow.labelling import Labelling
 from rfcli.trace.flow.planning import Urge, plan_layer
@@ -36,7 +36,7 @@ class Settler:
         if operation and not any(size) and any(step != SAME for edge in edges for step in edge.steps):
             layer = self._pooled(edges, [step for step in absorbed if step is not operation], operation)
         else:
-            layer = self.drafts.add(edges, size, operation, absorbed)
+            layer = self.drafts.add(self._blaming_attention(edges, size, absorbed), size, operation, absorbed)
         for bypassed in plan.bypassed:
             self.drafts.layers[bypassed].successor = layer
         present = any_present(terms, shadow.rank)
@@ -77,6 +77,20 @@ class Settler:
             self.drafts.layers[max(pieces)].successor = len(self.drafts.layers)
             terms = traced_back(terms, max(pieces), self.drafts)
         return terms
+
+    def _blaming_attention(
+        self, edges: list[Edge], size: tuple[int | None, ...], absorbed: list[Operation]
+    ) -> list[Edge]:
+        """Attention among every other position spans the axis only once a later window joins the two sets."""
+        attention = next((step for step in absorbed if step.type == "attention"), None)
+        spanning = [edge for edge in edges if all(isinstance(step, Global) for step in edge.steps)]
+        if attention is None or not spanning:
+            return edges
+        pooled = (Global(keeps_positions=False, learned=True),) * len(size)
+        layer = self.drafts.add([Edge(edge.source, pooled) for edge in spanning], (None,) * len(size), attention)
+        others = [edge for edge in edges if edge not in spanning]
+        kept = [edge for edge in spanning if any(map(local_part, edge.steps))]
+        return [*others, *(Edge(edge.source, (SAME,) * len(size)) for edge in kept), Edge(layer, (SAME,) * len(size))]
 
     def _pooled(self, edges: list[Edge], earlier: list[Operation], operation: Operation) -> int:
         """Gives a pick and what follows it rows of their own, as a pooling head has."""

@@ -105,8 +105,8 @@ class Shadows:
         contents = self._stored[storage]
         if operation and tensor.numel() < elements:
             # Whatever is made of the whole tensor later is this write's doing.
-            write = replace(operation, earlier=(*contents.trail, *shadow.trail), params=0, macs=0, counted=False)
-            contents.trail = (write,)
+            earlier = (*contents.trail, *shadow.trail)
+            contents.trail = (replace(operation, earlier=earlier, shape=(), params=0, macs=0, counted=False),)
         else:
             contents.trail = shadow.trail
         contents.held = shadow.held

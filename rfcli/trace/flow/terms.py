@@ -185,6 +185,9 @@ def _joined(first: Term, second: Term) -> Term | None:
     if not (first.present & second.present).any():
         codes = tuple(np.where(first.present, a, b) for a, b in zip(first.codes, second.codes))
         return tidied(Term(first.layer, first.books, codes, present))
+    for whole, part in ((first, second), (second, first)):
+        if _is_piece_of(whole, part):
+            return whole
     # The rows and the columns of an attention matrix stay apart, and so does a term that names the positions.
     same_dims = all(a.shape == b.shape for a, b in zip(first.codes, second.codes))
     if not same_dims or all(first.labels_axis) != all(second.labels_axis):
@@ -192,3 +195,10 @@ def _joined(first: Term, second: Term) -> Term | None:
     pairs = (np.stack(np.broadcast_arrays(*(absent_as_nothing(t, axis) for t in (first, second)))) for axis in axes)
     codes = tuple(book.union(pair, (0,))[0, ...] for book, pair in zip(first.books, pairs))
     return tidied(Term(first.layer, first.books, codes, present))
+
+
+def _is_piece_of(whole: Term, part: Term) -> bool:
+    """Whether `part` is one turn of a loop that `whole` already holds."""
+    if any(codes.size > 1 for codes in part.codes) or (part.present & ~whole.present).any():
+        return False
+    return all(((ours == theirs) | ~part.present).all() for ours, theirs in zip(whole.codes, part.codes))

@@ -1,73 +1,89 @@
-"""From a target to a report. The command line adds only options and an exit status."""
+"""The Python API. Each argument means what the command line's option of that name does."""
 
-from dataclasses import replace
-from fractions import Fraction
+from collections.abc import Callable, Mapping, Sequence
+from os import PathLike
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
-from rfcli.analysis import analyse
-from rfcli.errors import RfcliError, listing
-from rfcli.network import Network
+from rfcli.errors import RfcliError
+from rfcli.expectations import Expectations, Ignore
+from rfcli.jobs import Job, report_on
 from rfcli.report import Report
-from rfcli.rules import Gate, findings_of
-from rfcli.units import Length
+from rfcli.tracing_options import Shapes, TraceOptions
+from rfcli.units import parse_budget, parse_length, parse_rate
+
+if TYPE_CHECKING:
+    from torch import dtype as Dtype
+    from torch import nn
+
+Model: TypeAlias = "nn.Module | str | PathLike[str] | dict[str, Any] | list[Any]"
+"""A module, a target as the command line takes it, or a spec as Python data."""
+Dtypes: TypeAlias = "Dtype | str | Sequence[Dtype | str]"
+Span: TypeAlias = int | str
+"""Positions, or a duration such as "300ms"."""
+T = TypeVar("T")
 
 
 def analyze(
-    network: Network,
+    model: Model,
+    shape: Shapes | None = None,
     *,
+    layout: str | Sequence[str] | None = None,
+    dtype: "Dtypes | None" = None,
+    args: Mapping[str, object] | None = None,
     layer: str | None = None,
-    rate: Fraction | None = None,
-    target: Length | None = None,
-    object_size: Length | None = None,
+    rate: float | str | None = None,
+    target: Span | None = None,
+    object_size: Span | None = None,
 ) -> Report:
-    network = _at_rate(network, rate)
-    gate = Gate(network.time_axis is not None, _positions(network, target, "--target"), enforced=False)
-    return _report(network, layer, gate, _positions(network, object_size, "--object"))
+    """Each layer's receptive field, jump, holes and lookahead. Nothing that it finds is an error."""
+    expected = Expectations(layer, target=_parsed("target", target, parse_length))
+    job = Job(model, TraceOptions.of(shape, layout, dtype, args), _parsed("rate", rate, parse_rate), expected)
+    return report_on(job.load(), enforced=False, object_size=_parsed("object_size", object_size, parse_length))
 
 
 def check(
-    network: Network,
+    model: Model,
+    shape: Shapes | None = None,
     *,
+    layout: str | Sequence[str] | None = None,
+    dtype: "Dtypes | None" = None,
+    args: Mapping[str, object] | None = None,
     layer: str | None = None,
-    rate: Fraction | None = None,
-    target: Length | None = None,
+    rate: float | str | None = None,
     causal: bool | None = None,
-    no_holes: bool = False,
+    max_lookahead: Span | None = None,
+    chunk: Span | None = None,
+    target: Span | None = None,
+    max_rf: Span | None = None,
+    no_holes: bool | None = None,
+    ignore: Mapping[str, str | Sequence[str]] | None = None,
 ) -> Report:
-    """With `causal` left out, causality is checked wherever there is a time axis."""
-    network = _at_rate(network, rate)
-    if causal:
-        _require_time_axis(network, "--causal")
-    causal = network.time_axis is not None and causal is not False
-    return _report(network, layer, Gate(causal, _positions(network, target, "--target"), no_holes))
+    """The gate. The report is true if it passed. `ignore` maps a rule to layer names."""
+    named = {rule: [layers] if isinstance(layers, str) else layers for rule, layers in (ignore or {}).items()}
+    expected = Expectations(
+        layer,
+        causal,
+        _parsed("max_lookahead", max_lookahead, parse_budget),
+        _parsed("chunk", chunk, parse_length),
+        _parsed("target", target, parse_length),
+        _parsed("max_rf", max_rf, parse_length),
+        no_holes,
+        tuple(Ignore(rule, name) for rule, names in named.items() for name in names),
+    )
+    job = Job(model, TraceOptions.of(shape, layout, dtype, args), _parsed("rate", rate, parse_rate), expected)
+    return report_on(job.load(), enforced=True)
 
 
-def _report(network: Network, layer: str | None, gate: Gate, object_size: int | None = None) -> Report:
-    analysis = analyse(network, layer)
-    return Report(analysis, gate, tuple(findings_of(analysis, gate)), object_size)
+def assert_causal(model: Model, shape: Shapes | None = None, **options: Any) -> None:
+    """Raises AssertionError, with the findings as its message, unless `check` with these options passes."""
+    __tracebackhide__ = True  # pytest then shows the caller's line.
+    report = check(model, shape, causal=True, **options)
+    if not report.passed:
+        raise AssertionError(f"\n{report}")
 
 
-def _at_rate(network: Network, rate: Fraction | None) -> Network:
-    if rate is None:
-        return network
-    _require_time_axis(network, "--rate")
-    return replace(network, rate=rate)
-
-
-def _positions(network: Network, length: Length | None, option: str) -> int | None:
-    if length and length.in_seconds:
-        _require_time_axis(network, f"a duration for {option}")
-        if network.rate is None:
-            where = "--rate, or `rate:` in the spec" if network.syntax == "yaml" else "--rate"
-            raise RfcliError(f"{network.name}: a duration for {option} needs a sample rate; give {where}")
-    return length.positions(network.rate) if length else None
-
-
-def _require_time_axis(network: Network, what: str) -> None:
-    if network.time_axis is not None:
-        return
-    if network.syntax == "yaml":
-        how = f"in the spec, such as `axes: [{', '.join([*network.axes[:-1], 'time'])}]`"
-    else:
-        how = "with a T in --layout, such as --layout NCHT"
-    has = f"{network.name} has only {listing(network.axes)}"
-    raise RfcliError(f"{what} needs a time axis, but {has}; name one {how}")
+def _parsed(name: str, value: object, parse: Callable[[str], T]) -> T | None:
+    try:
+        return None if value is None else parse(str(value))
+    except ValueError as error:
+        raise RfcliError(f"{name}: {error}") from None

@@ -19,6 +19,7 @@ class RfcliError(Exception):
 
     def __init__(self, message: str, place: Place | None = None) -> None:
         super().__init__(f"{place}: {message}" if place else message)
+        self.message, self.place = message, place
 
 
 def suggest(typed: str, known: Iterable[str], most: int = 3) -> str:

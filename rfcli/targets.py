@@ -2,42 +2,58 @@
 
 import os
 import sys
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from rfcli.errors import Place, RfcliError, suggest
+from rfcli.errors import Place, RfcliError
+from rfcli.expectations import Expectations
+from rfcli.files import SPEC_SUFFIXES, read_file
 from rfcli.network import Network
 from rfcli.tracing_options import TraceOptions
 
-_SPEC_SUFFIXES = (".yaml", ".yml", ".json")
+if TYPE_CHECKING:
+    from rfcli.spec import SpecFile
 
 
-def load_network(target: str, options: TraceOptions) -> Network:
-    if target.endswith(".py"):
-        raise RfcliError(f"name the model in it, as in {target}:MyModel", Place(target))
-    if not _is_spec(target):
-        from rfcli.trace import trace_target
+@dataclass(frozen=True)
+class Loaded:
+    network: Network
+    expected: Expectations = field(default_factory=Expectations)
+    """What a spec asks of itself."""
+    spec: "SpecFile | None" = None
 
-        return trace_target(target, options)
+
+def load(model: Any, options: TraceOptions) -> Loaded:
+    """`model` is a target as the command line takes it, a path, a spec as Python data, or a module."""
+    if isinstance(model, Network):
+        return Loaded(model)
+    model = os.fspath(model) if isinstance(model, os.PathLike) else model
+    if not is_spec(model):
+        from rfcli.trace import trace_model
+
+        return Loaded(trace_model(model, options))
+    file = "<spec>" if not isinstance(model, str) else "<stdin>" if model == "-" else model
     if given := options.first_given():
-        raise RfcliError(f"{given} is for PyTorch models; a spec states its own `input` and `axes`", Place(target))
-    from rfcli.spec import read_spec
+        raise RfcliError(f"{given} is for PyTorch models; a spec states its own `input` and `axes`", Place(file))
+    from rfcli.spec import read_spec, spec_text
 
-    if target == "-":
-        return read_spec(sys.stdin.buffer.read(), "<stdin>")
-    return read_spec(_content(Path(target)), target)
+    if isinstance(model, str):
+        spec = read_spec(sys.stdin.buffer.read() if model == "-" else read_file(Path(model)), file)
+    else:
+        spec = read_spec(spec_text(model).encode(), file)
+    return Loaded(spec.network, spec.expected, spec)
 
 
-def _is_spec(target: str) -> bool:
-    if target == "-" or target.lower().endswith(_SPEC_SUFFIXES) or os.path.isfile(target):
+def is_spec(model: object) -> bool:
+    if not isinstance(model, str):
+        return isinstance(model, dict | list)
+    if model == "-" or model.lower().endswith(SPEC_SUFFIXES):
         return True
-    return ":" not in target and (os.sep in target or "." in target)
+    return not model.endswith(".py") and (os.path.isfile(model) or (":" not in model and (os.sep in model or "." in model)))
 
 
-def _content(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except FileNotFoundError:
-        neighbours = (str(other) for other in path.parent.glob("*") if other.suffix in _SPEC_SUFFIXES)
-        raise RfcliError(f"no such file.{suggest(str(path), neighbours, most=1)}", Place(str(path))) from None
-    except OSError as error:
-        raise RfcliError(f"cannot read it: {error.strerror}", Place(str(path))) from None
+def file_of(target: str) -> str | None:
+    """The file that a target names, if it names one."""
+    source = target.rpartition(":")[0]
+    return source if source.endswith(".py") else target if target != "-" and is_spec(target) else None

@@ -3,7 +3,6 @@
 import re
 from dataclasses import dataclass
 from fractions import Fraction
-from math import ceil
 
 _QUANTITY = re.compile(r"\s*(\d{1,18}(?:\.\d{0,18})?|\.\d{1,18})(?:e([+-]?\d{1,2}))?\s*([a-zµ]*)\s*", re.I)
 _HERTZ = {"": 1, "hz": 1, "k": 1000, "khz": 1000, "mhz": 10**6}
@@ -18,12 +17,8 @@ class Length:
     amount: Fraction
     in_seconds: bool = False
 
-    def positions(self, rate: Fraction | None) -> int:
-        """The fewest samples that cover it."""
-        if not self.in_seconds:
-            return int(self.amount)
-        assert rate is not None
-        return ceil(self.amount * rate)
+    def positions(self, rate: Fraction | None) -> Fraction:
+        return self.amount * (rate or 0) if self.in_seconds else self.amount
 
 
 def parse_rate(text: str) -> Fraction:
@@ -40,6 +35,12 @@ def parse_length(text: str) -> Length:
     if amount and unit in _POSITIONS and amount.denominator == 1:
         return Length(amount)
     raise ValueError(f"expected a whole number above 0 or a duration, such as 300 or 300ms, got {text!r}")
+
+
+def parse_budget(text: str) -> Length:
+    """A length that may be 0."""
+    amount, unit = _split(text)
+    return Length(Fraction(0)) if amount == 0 and unit in {*_SECONDS, *_POSITIONS} else parse_length(text)
 
 
 def milliseconds(samples: int | Fraction, rate: Fraction) -> float:

@@ -1,4 +1,23 @@
+import sys
+import textwrap
+
+import pytest
 import torch
 
 # The tensors here are tiny; more threads only wait for each other, and stall on a busy machine.
 torch.set_num_threads(1)
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """An empty current folder, and a function that writes a file into it."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def write(name, text):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(text if isinstance(text, bytes) else textwrap.dedent(text).lstrip("\n").encode())
+        return path
+
+    return write

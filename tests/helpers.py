@@ -6,23 +6,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
 
-import yaml
-
-from rfcli import api
+import rfcli
 from rfcli.cli import main
-from rfcli.report.data import to_dict
-from rfcli.spec import read_spec
+from rfcli.spec import read_spec, spec_text
 
 ROOT = Path(__file__).parent.parent
 CONFIGS = ROOT / "configs"
 
 
 def spec_network(spec):
-    return read_spec(spec if isinstance(spec, str | bytes) else yaml.safe_dump(spec), "spec.yaml")
+    return read_spec(spec.encode() if isinstance(spec, str) else spec_text(spec).encode(), "spec.yaml").network
 
 
 def checked(network, **options):
-    return to_dict(api.check(network, **options))
+    return rfcli.check(network, **options).to_dict()
 
 
 def check_spec(spec, **options):

@@ -109,25 +109,36 @@ def _padded(x, sides, mode):
     return F.pad(x, sides, "constant" if mode == "zeros" else mode)
 
 
-def _run_conv(layer, x):
-    kernel, dilation, padding = layer["kernel"], layer.get("dilation", 1), layer["padding"]
-    reach = (kernel - 1) * dilation
+def _sides(padding, reach=0):
     named = {"valid": [0, 0], "same": [reach // 2, reach - reach // 2], "causal": [reach, 0]}
-    x = _padded(x, named[padding] if isinstance(padding, str) else padding, layer.get("padding_mode", "zeros"))
+    return named[padding] if isinstance(padding, str) else [padding] * 2 if isinstance(padding, int) else padding
+
+
+def _run_pool(layer, x):
+    padding = layer["padding"]
+    if not isinstance(padding, int):
+        x, padding = F.pad(x, _sides(padding, layer["kernel"] - 1)), 0
+    return F.avg_pool1d(x, layer["kernel"], layer["stride"], padding, layer["ceil_mode"])
+
+
+def _run_conv(layer, x):
+    kernel, dilation = layer["kernel"], layer.get("dilation", 1)
+    x = _padded(x, _sides(layer["padding"], (kernel - 1) * dilation), layer.get("padding_mode", "zeros"))
     return F.conv1d(x, torch.ones(1, 1, kernel, dtype=x.dtype), stride=layer.get("stride", 1), dilation=dilation)
 
 
 def _run_transposed(layer, x):
     weight = torch.ones(1, 1, layer["kernel"], dtype=x.dtype)
     x = F.conv_transpose1d(x, weight, None, layer["stride"], 0, layer["output_padding"], 1, layer["dilation"])
-    return F.pad(x, [-side for side in layer["padding"]])
+    overhang = (layer["kernel"] - 1) * layer["dilation"] + 1 - layer["stride"] + layer["output_padding"]
+    return F.pad(x, [0, -overhang] if layer["padding"] == "causal" else [-side for side in _sides(layer["padding"])])
 
 
 _OPERATORS = {
     "conv": _run_conv,
     "conv_transpose": _run_transposed,
-    "pool": lambda layer, x: F.avg_pool1d(x, layer["kernel"], layer["stride"], layer["padding"], layer["ceil_mode"]),
+    "pool": _run_pool,
     "upsample": lambda layer, x: F.interpolate(x, scale_factor=layer["scale"], mode=layer["mode"]),
-    "pad": lambda layer, x: _padded(x, layer["amount"], layer["mode"]),
+    "pad": lambda layer, x: _padded(x, _sides(layer["amount"]), layer["mode"]),
     "crop": lambda layer, x: F.pad(x, [-side for side in layer["amount"]]),
 }

@@ -10,7 +10,7 @@ from oracle import length_function, measure, reads_by_nudging
 from torch import nn
 
 from rfcli.analysis import analyse
-from rfcli.trace import subject_of, trace
+from rfcli.trace import trace_model
 from rfcli.tracing_options import TraceOptions
 
 C = 4
@@ -48,8 +48,7 @@ def module(thing):
 
 
 def traced(model, *shapes, layout=(), dtype=()):
-    options = TraceOptions(shapes or ((1, C, 64),), (layout,) if isinstance(layout, str) else layout, dtype)
-    return trace(subject_of(module(model), "model", options))
+    return trace_model(module(model), TraceOptions.of(shapes or (1, C, 64), layout, dtype))
 
 
 def check_model(model, *shapes, **options):

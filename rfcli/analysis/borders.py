@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import count
 
 from rfcli.analysis.lookahead import Lookahead
-from rfcli.network import Edge, LocalStep, Scan, local_part
+from rfcli.network import INPUT, Edge, LocalStep, Scan, local_part
 
 ENDLESS = 1 << 200
 """The length taken for an axis of unknown size: its far end is later than any due sample."""
@@ -25,9 +25,11 @@ class BorderLeak:
     """What that output reads; None for the far end of an input of unknown length."""
     widespread: bool = True
     """A scan or a wide window has carried it to most outputs, so the interior's lookahead says little."""
+    ahead: int | None = None
+    """The furthest that any output reads past its due sample; None if that may grow with the input."""
 
 
-def border_leaks(lookahead: Lookahead, reported: int) -> list[BorderLeak]:
+def border_leaks(lookahead: Lookahead, reported: int, chunk: int) -> list[BorderLeak]:
     """Follows each layer's border copies to the reported layer; a later crop or delay may make them safe."""
     clock = lookahead.fields[reported].clock
     if clock is None:
@@ -40,11 +42,15 @@ def border_leaks(lookahead: Lookahead, reported: int) -> list[BorderLeak]:
         widespread.update(cause for cause, early in live[index].items() if len(early) >= MAX_FOLLOWED)
         live[index] = {cause: early for cause, early in live[index].items() if cause not in widespread}
     leaks = [BorderLeak(cause) for cause in widespread]
+    # What comes from the far half of the input may come from its end, which no chunk and no budget covers.
+    far = (lookahead.fields[INPUT].size or ENDLESS >> 100) // 2
     for cause, early in live[reported].items():
-        if late := [n for n, sample in early.items() if sample > max(clock.due(n), 0)]:
+        ahead = {n: sample - max(clock.due(n, chunk if sample < far else 1), 0) for n, sample in early.items()}
+        if late := [n for n in ahead if ahead[n] > 0]:
             sample = early[min(late)]
             most = 2 * len(late) > (lookahead.fields[reported].size or ENDLESS)
-            leaks.append(BorderLeak(cause, min(late), sample if sample < ENDLESS >> 100 else None, most))
+            furthest = max(ahead.values()) if all(early[n] < far for n in late) else None
+            leaks.append(BorderLeak(cause, min(late), sample if sample < ENDLESS >> 100 else None, most, furthest))
     return sorted(leaks, key=lambda leak: leak.layer)
 
 

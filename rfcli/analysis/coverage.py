@@ -1,7 +1,12 @@
-"""Whether a field is wide enough for an object."""
+"""Whether a field is wide enough for an object, and whether it is wider than the input can use."""
 
+from dataclasses import dataclass
 from fractions import Fraction
 from typing import Literal
+
+from rfcli.analysis.field import Reach
+from rfcli.analysis.run import Analysis
+from rfcli.network import INPUT
 
 EFFECTIVE_SHARE = Fraction(471, 1000)
 """A rule of thumb for the part of the window that carries most of the influence."""
@@ -9,7 +14,41 @@ EFFECTIVE_SHARE = Fraction(471, 1000)
 Verdict = Literal["fully seen", "partly seen", "not covered"]
 
 
-def coverage(size: int, rf: int) -> Verdict:
-    if size <= EFFECTIVE_SHARE * rf:
-        return "fully seen"
-    return "partly seen" if size <= rf else "not covered"
+@dataclass(frozen=True)
+class Sight:
+    """One layer and an object, on the narrowest of the axes that a target applies to."""
+
+    size: int
+    rf: int | None
+    sees_further: bool
+    """Recurrence or attention sees past the window, so a miss by the window says nothing."""
+
+    @classmethod
+    def of(cls, analysis: Analysis, layer: int, size: int) -> "Sight":
+        fields = [analysis.fields[layer][axis] for axis in analysis.judged_axes]
+        rf = min(field.rf or 0 for field in fields) or None
+        return cls(size, rf, all(field.unbounded and field.reach != Reach.LOCAL for field in fields))
+
+    @property
+    def by_rule(self) -> Fraction | None:
+        return None if self.rf is None else EFFECTIVE_SHARE * self.rf
+
+    def verdict(self, effective: Fraction | int | None) -> Verdict | None:
+        if self.rf is None or effective is None:
+            return None
+        if self.size <= effective:
+            return "fully seen"
+        return None if self.sees_further else "partly seen" if self.size <= self.rf else "not covered"
+
+
+def beyond_the_input(analysis: Analysis) -> list[int]:
+    """Convolutions that widen a window which exceeds the input already, even along its shortest path."""
+    layers = analysis.network.layers
+
+    def adds_nothing(index: int) -> bool:
+        edge = layers[index].edges[0]
+        widened = [axis for axis, step in enumerate(edge.steps) if getattr(step, "kernel", 1) > 1]
+        seen, size = analysis.narrowest[edge.source], layers[INPUT].size
+        return bool(widened) and all((seen[axis] or 0) > (size[axis] or float("inf")) for axis in widened)
+
+    return [index for index in analysis.feeding_reported() if layers[index].type == "conv" and adds_nothing(index)]

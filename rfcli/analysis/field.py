@@ -6,8 +6,8 @@ from enum import IntEnum
 from fractions import Fraction
 from functools import cached_property
 
-from rfcli.analysis.taps import Taps, union
-from rfcli.network import SAME, Global, Network, Scan, Step, Unknown, local_part
+from rfcli.analysis.taps import Taps, union, unread_residues
+from rfcli.network import SAME, Global, Layer, Network, Scan, Step, Unknown, local_part
 from rfcli.network.clock import Clock, slowest
 from rfcli.network.cycle import Cycle, TooManyPhases, braid, common_period, value_at
 
@@ -37,12 +37,17 @@ class Field:
     unknown_because: str | None = None
     """Set on the very layer that cannot be modelled."""
 
+    @property
+    def drifts(self) -> bool:
+        """Whether the taps never repeat along the axis, as after a resize to a given size."""
+        return self.clock is not None and any(strand.jump != self.clock.jump for strand in self.strands)
+
     @cached_property
     def telling_outputs(self) -> range:
         """Outputs that between them show every phase."""
         if self.clock is None or not self.strands:
             return range(0)
-        if all(strand.jump == self.clock.jump for strand in self.strands):
+        if not self.drifts:
             return range(common_period([len(self.clock.shortest), len(self.strands[0].phases)]))
         assert self.size is not None, "only a resize to a given size makes strands drift"
         return range(self.size)
@@ -61,6 +66,19 @@ class Field:
         return None if None in counts else max((count or 0 for count in counts), default=None)
 
     @property
+    def widest_gap(self) -> int:
+        return max((taps.widest_gap for taps in self._phases), default=0)
+
+    @cached_property
+    def skipped(self) -> Fraction | None:
+        """The share of the input that no output reads; None where it cannot be told."""
+        if self.reach != Reach.LOCAL or self.drifts or self.holes is None or not self._phases:
+            return None
+        period = self.strands[0].advance
+        unread = unread_residues(self._phases, period)
+        return None if unread is None else Fraction(unread, period)
+
+    @property
     def jump(self) -> Fraction | None:
         return self.clock.jump if self.clock else None
 
@@ -76,14 +94,18 @@ class Field:
 def fields_along(network: Network, axis: int) -> list[Field]:
     fields = [Field(Clock(), (Cycle((Taps(0, 0),), 1),), network.layers[0].size[axis])]
     for index, layer in enumerate(network.layers[1:], 1):
-        try:
-            arrivals = [_through(fields[edge.source], edge.steps[axis], index) for edge in layer.edges]
-            field = _merged(arrivals, layer.size[axis])
-            _ = field.telling_outputs
-        except TooManyPhases as limit:
-            field = _unknown(index, str(limit))
-        fields.append(field)
+        fields.append(field_of(layer, index, axis, fields))
     return fields
+
+
+def field_of(layer: Layer, index: int, axis: int, earlier: Sequence[Field]) -> Field:
+    try:
+        arrivals = [_through(earlier[edge.source], edge.steps[axis], index) for edge in layer.edges]
+        field = _merged(arrivals, layer.size[axis])
+        _ = field.telling_outputs
+    except TooManyPhases as limit:
+        return _unknown(index, str(limit))
+    return field
 
 
 def _unknown(origin: int | None, reason: str | None = None) -> Field:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import prod
 
 from rfcli.analysis.field import Field, Reach
 from rfcli.network import INPUT, Network, Output
@@ -52,7 +53,17 @@ def _leaves_only_features(network: Network, output: int, head: set[int]) -> bool
     lengths = [length for length in network.layers[output].shape or () if length != 1]
     if len(lengths) > 1:
         return False
-    if network.time_axis is None or not any(network.layers[index].macs != 0 for index in head):
+    if network.time_axis is None or all(_only_pools(network, index) for index in head):
         return True
     duration = network.layers[INPUT].size[network.time_axis]
     return duration is None or lengths != [duration]
+
+
+def _only_pools(network: Network, index: int) -> bool:
+    """Then its outputs are channels, even if there are as many as the input has steps."""
+
+    def elements(layer: int) -> int:
+        return prod(length or 1 for length in network.layers[layer].shape or ())
+
+    layer = network.layers[index]
+    return layer.macs == 0 and elements(index) <= sum(elements(edge.source) for edge in layer.edges)

@@ -1,6 +1,7 @@
 """How far past its due sample each layer reads, far from any border."""
 
 from collections.abc import Sequence
+from math import gcd
 
 from rfcli.analysis.field import Field
 from rfcli.network import SAME, Network, Scan, Step, local_part
@@ -24,6 +25,15 @@ class Lookahead:
             self.newest.append(braid((strand for newest in arrivals for strand in newest), max))
             self.lead.append(max((lead for lead in leads if lead is not None), default=None))
             self.edge_leads.append(leads)
+
+    def lead_in_chunks(self, layer: int, chunk: int) -> int | None:
+        """The lead when each output is due only at the end of the chunk that holds its due sample."""
+        field = self.fields[layer]
+        if chunk == 1 or field.clock is None:
+            return self.lead[layer]
+        # Over many periods, a phase meets every place in a chunk that their common factor allows.
+        period = chunk if field.drifts else int(len(field.telling_outputs) * field.clock.jump)
+        return _lead(self.newest[layer], field, gcd(period, chunk))
 
     def newest_sample(self, layer: int, n: int) -> int | None:
         return value_at(self.newest[layer], n, max)
@@ -50,7 +60,7 @@ def _running_maximum(strand: Cycle[int]) -> Cycle[int]:
     return Cycle(tuple(maxima[count:]), strand.advance)
 
 
-def _lead(newest: Newest, field: Field) -> int | None:
+def _lead(newest: Newest, field: Field, chunk: int = 1) -> int | None:
     assert field.clock is not None
     samples = ((n, value_at(newest, n, max)) for n in field.telling_outputs)
-    return max((sample - field.clock.due(n) for n, sample in samples if sample is not None), default=None)
+    return max((sample - field.clock.due(n, chunk) for n, sample in samples if sample is not None), default=None)

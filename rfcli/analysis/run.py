@@ -1,23 +1,42 @@
 """Runs the recurrence over every axis of a network."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from rfcli.analysis.borders import BorderLeak, border_leaks
 from rfcli.analysis.field import Field, Reach, fields_along
 from rfcli.analysis.heads import Reported, reported_layers
 from rfcli.analysis.lookahead import Lookahead
+from rfcli.analysis.narrowest import narrowest_windows
 from rfcli.network import Network
+from rfcli.network.editing import Change, edited
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Analysis:
     network: Network
     fields: list[tuple[Field, ...]]
     """By layer, then by axis."""
-    timing: Lookahead | None
     reported: list[Reported]
-    border_leaks: dict[int, list[BorderLeak]]
-    """By reported layer."""
+    chunk: int = 1
+    """The signal arrives this many samples at a time."""
+
+    @cached_property
+    def timing(self) -> Lookahead | None:
+        time = self.network.time_axis
+        return None if time is None else Lookahead(self.network, time, [own[time] for own in self.fields])
+
+    @cached_property
+    def border_leaks(self) -> dict[int, list[BorderLeak]]:
+        """By reported layer."""
+        timing = self.timing
+        return {end.layer: border_leaks(timing, end.layer, self.chunk) if timing else [] for end in self.reported}
+
+    @cached_property
+    def narrowest(self) -> list[tuple[int | None, ...]]:
+        """By layer and axis, the window along the path that has the smallest one."""
+        return list(zip(*(narrowest_windows(self.network, *along) for along in enumerate(zip(*self.fields)))))
 
     @property
     def judged_axes(self) -> list[int]:
@@ -25,31 +44,49 @@ class Analysis:
         time = self.network.time_axis
         return list(range(len(self.network.axes))) if time is None else [time]
 
+    def local_lookahead(self, layer: int) -> int | None:
+        """Of the window, whatever else the layer reads."""
+        lead = self.timing.lead_in_chunks(layer, self.chunk) if self.timing else None
+        return None if lead is None else max(lead, 0)
+
     def lookahead(self, layer: int) -> int | None:
         """None without a time axis, and where the layer may read any distance ahead."""
         if self.timing is None or self.timing.fields[layer].reach > Reach.PAST:
             return None
         if any(leak.widespread for leak in self.border_leaks.get(layer, ())):
             return None
-        lead = self.timing.lead[layer]
-        return None if lead is None else max(lead, 0)
+        return self.local_lookahead(layer)
 
-    def is_causal(self, reported: int) -> bool | None:
-        """None without a time axis, and behind a layer that cannot be modelled."""
+    def worst_lookahead(self, reported: int) -> int | None:
+        """Over all outputs, those at the border included. None where no bound is known."""
+        if self.timing is None or self.timing.fields[reported].reach > Reach.PAST:
+            return None
+        aheads = [self.local_lookahead(reported), *(leak.ahead for leak in self.border_leaks[reported])]
+        return None if None in aheads else max(ahead or 0 for ahead in aheads)
+
+    def is_causal(self, reported: int, budget: int = 0) -> bool | None:
+        """Whether no output reads more than `budget` ahead. None without a time axis, and where that is unknown."""
         if self.timing is None or self.timing.fields[reported].reach == Reach.UNKNOWN:
             return None
-        return self.lookahead(reported) == 0 and not self.border_leaks[reported]
+        worst = self.worst_lookahead(reported)
+        return worst is not None and worst <= budget
 
     def feeding_reported(self) -> list[int]:
         return self.network.feeding(reported.layer for reported in self.reported)
 
+    def after(self, changes: Iterable[Change]) -> "Analysis":
+        """The analysis of the changed network, with the same layers reported."""
+        network, moved = edited(self.network, changes)
+        reported = [replace(end, layer=moved[end.layer], head=None) for end in self.reported]
+        return Analysis(network, _fields(network), reported, self.chunk)
 
-def analyse(network: Network, layer: str | None = None) -> Analysis:
+
+def analyse(network: Network, layer: str | None = None, chunk: int = 1) -> Analysis:
     """`layer` names the layer or module to report in place of the outputs."""
-    by_axis = [fields_along(network, axis) for axis in range(len(network.axes))]
-    fields = list(zip(*by_axis))
-    time = network.time_axis
-    timing = None if time is None else Lookahead(network, time, by_axis[time])
+    fields = _fields(network)
     reported = reported_layers(network, fields) if layer is None else [Reported(network.find(layer), layer)]
-    leaks = {end.layer: border_leaks(timing, end.layer) if timing else [] for end in reported}
-    return Analysis(network, fields, timing, reported, leaks)
+    return Analysis(network, fields, reported, chunk)
+
+
+def _fields(network: Network) -> list[tuple[Field, ...]]:
+    return list(zip(*(fields_along(network, axis) for axis in range(len(network.axes)))))

@@ -1,5 +1,6 @@
 """The exact set of input positions that one output reads."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -22,6 +23,10 @@ class Taps:
     def holes(self) -> int | None:
         return None if self.gaps is None else self.gaps.bit_count()
 
+    @property
+    def widest_gap(self) -> int:
+        return max(map(len, re.findall("1+", f"{self.gaps or 0:b}")), default=0)
+
     def __add__(self, distance: int) -> "Taps":
         return Taps(self.first + distance, self.last + distance, self.gaps)
 
@@ -39,6 +44,21 @@ def union(sets: Sequence[Taps]) -> Taps:
         assert taps.gaps is not None, "a part is no wider than the whole"
         read |= (_ones(taps.width) ^ taps.gaps) << (taps.first - first)
     return Taps(first, last, _ones(last - first + 1) ^ read)
+
+
+def unread_residues(sets: Sequence[Taps], period: int) -> int | None:
+    """How many positions of one period stay unread when the sets repeat with it; None if too many to count."""
+    if any(taps.gaps == 0 and taps.width >= period for taps in sets):
+        return 0
+    if period >= MAX_COUNTED_WIDTH:
+        return period - sets[0].width if len(sets) == 1 and sets[0].gaps == 0 else None
+    read = 0
+    for taps in sets:
+        read |= (_ones(taps.width) ^ (taps.gaps or 0)) << (taps.first % period)
+    while (periods := -(-read.bit_length() // period)) > 1:
+        half = periods // 2 * period
+        read = read >> half | read & _ones(half)
+    return period - read.bit_count()
 
 
 def _solid_sets_cover(sets: Sequence[Taps], first: int, last: int) -> bool:

@@ -4,7 +4,7 @@ import sys
 import traceback
 from contextlib import suppress
 
-from rfcli.cli.commands import app
+from rfcli.cli.app import app
 from rfcli.cli.running import CANNOT_ANALYSE, complain
 from rfcli.errors import RfcliError
 

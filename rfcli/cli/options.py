@@ -3,18 +3,23 @@
 import ast
 import re
 from collections.abc import Callable
+from enum import StrEnum
 from fractions import Fraction
+from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import typer
 
+from rfcli.config import find_config
+from rfcli.expectations import Expectations
+from rfcli.jobs import Job
 from rfcli.tracing_options import TraceOptions
-from rfcli.units import Length, parse_length, parse_rate
+from rfcli.units import Length, parse_budget, parse_length, parse_rate
 
 T = TypeVar("T")
 
 
-def _parser(parse: Callable[[str], T]) -> Callable[[str], T]:
+def parser(parse: Callable[[str], T]) -> Callable[[str], T]:
     def parsed(text: str) -> T:
         try:
             return parse(text)
@@ -24,10 +29,10 @@ def _parser(parse: Callable[[str], T]) -> Callable[[str], T]:
     return parsed
 
 
-def _parse_shape(text: str) -> tuple[int, ...]:
+def whole_numbers(text: str, option: str, least: int = 1) -> tuple[int, ...]:
     parts = re.split(r"\s*[,x×\s]\s*", text.strip("()[] ").lower())
-    if not all(re.fullmatch(r"0*[1-9][0-9]{0,11}", part) for part in parts):
-        raise typer.BadParameter(f"expected sizes above 0, such as 1,3,224,224, got {text!r}", param_hint="--shape")
+    if not all(re.fullmatch(r"[0-9]{1,12}", part) and int(part) >= least for part in parts):
+        raise typer.BadParameter(f"expected whole numbers from {least} up, got {text!r}", param_hint=option)
     return tuple(map(int, parts))
 
 
@@ -38,60 +43,64 @@ def _parse_arg(text: str) -> tuple[str, object]:
         raise typer.BadParameter(f"expected NAME=VALUE, such as channels=4, got {text!r}", param_hint="--arg")
     try:
         return key, ast.literal_eval(re.sub(r"\b(true|false)\b(?!['\"])", lambda word: word[0].title(), value))
-    except (ValueError, SyntaxError, TypeError, RecursionError):
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return key, value
 
 
-def trace_options(
-    shape: list[str] | None, layout: list[str] | None, dtype: list[str] | None, arg: list[str] | None
-) -> TraceOptions:
-    return TraceOptions(
-        tuple(map(_parse_shape, shape or ())),
-        tuple(letters.upper() for letters in layout or ()),
-        tuple(dtype or ()),
-        tuple(map(_parse_arg, arg or ())),
-    )
+def flagged(
+    shape: list[str] | None,
+    layout: list[str] | None,
+    dtype: list[str] | None,
+    arg: list[str] | None,
+    rate: Fraction | None,
+    expected: Expectations,
+) -> Job:
+    """All that the flags say, for a target that is yet to be named."""
+    return Job(None, TraceOptions.of(shape, layout, dtype, dict(map(_parse_arg, arg or ()))), rate, expected)
 
 
-Targets = Annotated[
-    list[str],
-    typer.Argument(
-        metavar="TARGET...",
-        help="A spec file, - for standard input, a torchvision name, timm:NAME, file.py:NAME or package.module:NAME.",
-    ),
-]
+def jobs_for(targets: list[str], flags: Job) -> list[Job]:
+    return find_config().completed(targets, flags)
+
+
+def job_for(target: str, flags: Job) -> Job:
+    return jobs_for([target], flags)[0]
+
+
+def length_option(help: str, *names: str, parse: Callable[[str], Length] = parse_length) -> Any:
+    return typer.Option(*names, parser=parser(parse), metavar="LENGTH", help=help)
+
+
+class TextOrJson(StrEnum):
+    text = "text"
+    json = "json"
+
+
+def format_option() -> Any:
+    return typer.Option("--format", case_sensitive=False)
+
+
+TARGET_HELP = "A spec file, - for standard input, a torchvision name, timm:NAME, file.py:NAME or package.module:NAME."
+Targets = Annotated[list[str], typer.Argument(metavar="TARGET", help=TARGET_HELP)]
+OneTarget = Annotated[str, typer.Argument(metavar="TARGET", help=TARGET_HELP)]
+Format = Annotated[TextOrJson, format_option()]
 Layer = Annotated[str | None, typer.Option(metavar="NAME", help="Report this layer or module in place of the output.")]
 Rate = Annotated[
     Fraction | None,
-    typer.Option(parser=_parser(parse_rate), metavar="HZ", help="Samples per second, such as 1000 or 16kHz."),
+    typer.Option(parser=parser(parse_rate), metavar="HZ", help="Samples per second, such as 1000 or 16kHz."),
 ]
-Target = Annotated[
-    Length | None,
-    typer.Option(
-        parser=_parser(parse_length),
-        metavar="LENGTH",
-        help="The least receptive field, such as 300 or 300ms.",
-    ),
+Target = Annotated[Length | None, length_option("The least receptive field, such as 300 or 300ms.")]
+ObjectSize = Annotated[Length | None, length_option("The width of an object that should be seen.", "--object")]
+MaxLookahead = Annotated[Length | None, length_option("Allow this latency, such as 20ms.", parse=parse_budget)]
+Output = Annotated[Path | None, typer.Option("-o", "--output", metavar="FILE", help="Write to this file.")]
+Force = Annotated[bool, typer.Option("--force", help="Overwrite the file if it exists.")]
+
+Shape = Annotated[
+    list[str] | None, typer.Option(metavar="SIZES", help="A model's whole input shape, such as 1,4,128. One per input.")
 ]
-ObjectSize = Annotated[
-    Length | None,
-    typer.Option(
-        "--object",
-        parser=_parser(parse_length),
-        metavar="LENGTH",
-        help="Say whether an object this wide is seen.",
-    ),
-]
-
-
-def _for_models(metavar: str, help: str) -> Any:
-    return typer.Option(metavar=metavar, help=help, rich_help_panel="PyTorch models")
-
-
-Shape = Annotated[list[str] | None, _for_models("SIZES", "The whole input shape, such as 1,4,128. One per input.")]
 Layout = Annotated[
     list[str] | None,
-    _for_models("LETTERS", "Its dimensions: N batch, C channel, T time, D H W space. Such as NTC."),
+    typer.Option(metavar="LETTERS", help="Its dimensions: N batch, C channel, T time, D H W space. Such as NTC."),
 ]
-Dtype = Annotated[list[str] | None, _for_models("TYPE", "Its element type, such as int64.")]
-Arg = Annotated[list[str] | None, _for_models("NAME=VALUE", "An argument for the model's constructor.")]
+Dtype = Annotated[list[str] | None, typer.Option(metavar="TYPE", help="Its element type, such as int64.")]
+Arg = Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="An argument for the model's constructor.")]

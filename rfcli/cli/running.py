@@ -1,42 +1,50 @@
 """Runs a command over its targets, and turns the outcome into an exit status."""
 
+import json
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any, TypeVar
 
 import typer
-from rich.console import Console
 
+from rfcli.cli.options import TextOrJson
 from rfcli.errors import RfcliError
-from rfcli.report import Report
-from rfcli.report.terminal import printable
+from rfcli.jobs import Job
+from rfcli.report.screen import Screen, printable
 
 CHECK_FAILED = 1
 CANNOT_ANALYSE = 2
-
-
-class Terminal(Console):
-    def on_broken_pipe(self) -> None:
-        raise BrokenPipeError  # rich would exit 1, which means a failed check.
+T = TypeVar("T")
 
 
 class Run:
-    """One broken target does not hide the results of the others."""
-
     def __init__(self) -> None:
         self.status = 0
+        self.screen = Screen(sys.stdout)
+        self.broken: list[tuple[Job, RfcliError]] = []
 
-    def reports(self, targets: Sequence[str], report_on: Callable[[str], Report]) -> Iterator[Report]:
-        for target in targets:
+    def each(self, jobs: Iterable[Job], work: Callable[[Job], T]) -> Iterator[tuple[Job, T]]:
+        """One broken target does not hide the results of the others."""
+        for job in jobs:
             try:
-                report = report_on(target)
+                result = work(job)
             except RfcliError as error:
-                complain(error)
+                self.broken.append((job, RfcliError(error.message, error.place or job.listed_at)))
+                complain(self.broken[-1][1])
                 self.status = CANNOT_ANALYSE
-                continue
-            self.status = max(self.status, 0 if report.passed else CHECK_FAILED)
-            yield report
+            else:
+                yield job, result
+
+    def require(self, passed: bool) -> None:
+        self.status = max(self.status, 0 if passed else CHECK_FAILED)
+
+    def show(self, form: TextOrJson, result: T, record: Callable[[T], Any], text: Callable[[Screen, T], None]) -> None:
+        if form is TextOrJson.json:
+            print(json.dumps(record(result)))
+        else:
+            text(self.screen, result)
 
 
 @contextmanager
@@ -45,9 +53,11 @@ def running() -> Iterator[Run]:
     try:
         yield run
         sys.stdout.flush()
-    except BrokenPipeError:
+    except OSError as error:
         # Python flushes again as it exits, and would print a second error.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if not isinstance(error, BrokenPipeError):
+            complain(RfcliError(str(error)))
         run.status = CANNOT_ANALYSE
     raise typer.Exit(run.status)
 
@@ -55,3 +65,17 @@ def running() -> Iterator[Run]:
 def complain(error: RfcliError) -> None:
     sys.stdout.flush()
     print("error:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
+
+
+def remark(text: str) -> None:
+    print(printable(text), file=sys.stderr)
+
+
+def progress(steps: list[int]) -> Iterable[int]:
+    """A bar on standard error, if that is a terminal."""
+    if not sys.stderr.isatty():
+        return steps
+    from rich.console import Console
+    from rich.progress import track
+
+    return track(steps, "Running the model", console=Console(stderr=True), transient=True)

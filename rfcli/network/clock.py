@@ -32,10 +32,15 @@ class Clock:
         turns, phase = divmod(count, len(self.shortest))
         return self.shortest[phase] + turns * self.advance
 
-    def due(self, n: int) -> int:
-        """The earlier of the sample that lets output n exist and the sample that it stands for."""
+    def length(self, available: int) -> int:
+        """The outputs that an input of this length gives."""
+        period = len(self.shortest)
+        return max(count + (available - need) // self.advance * period for count, need in enumerate(self.shortest))
+
+    def due(self, n: int, chunk: int = 1) -> int:
+        """The earlier of the sample that lets output n exist and the sample that it stands for, at its chunk's end."""
         stands_for = ceil_div((n + 1) * self.advance + self._eaten, len(self.shortest)) - 1
-        return min(self.needs(n + 1) - 1, stands_for)
+        return ceil_div(min(self.needs(n + 1), stands_for + 1), chunk) * chunk - 1
 
     def through(self, step: Step) -> "Clock | None":
         """None if the step's outputs take no length from this input."""

@@ -70,12 +70,6 @@ class Window:
         }
         return {n: sources for n, sources in copied.items() if sources}
 
-    def real_sources(self, n: int, length: int) -> list[int]:
-        """What output n reads of an axis that does end."""
-        if self.mode == "zeros":
-            return [source for source in self.sources(n) if 0 <= source < length]
-        return [self._original(source, length) for source in self.sources(n)]
-
     def _original(self, source: int, length: int) -> int:
         if self.mode == "circular":
             return source % length

@@ -1,22 +1,14 @@
 """The table that people read, as text cells. The terminal and Markdown share it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from fractions import Fraction
 
 from rfcli.analysis import Field, Reach
 from rfcli.report.model import Report
 from rfcli.report.rows import Row
+from rfcli.report.screen import Column
 from rfcli.units import decimal, milliseconds
 from rfcli.wording import per_axis
-
-
-@dataclass(frozen=True)
-class Column:
-    title: str
-    short_title: str
-    cells: list[str]
-    numeric: bool = True
 
 
 def columns_of(report: Report, rows: Sequence[Row], *, with_cost: bool) -> list[Column]:
@@ -25,27 +17,30 @@ def columns_of(report: Report, rows: Sequence[Row], *, with_cost: bool) -> list[
     shapes = [network.layers[row.layer].shape for row in rows]
     geometries = [row.geometry for row in rows]
     columns = [
-        Column("layer", "layer", [row.name for row in rows], numeric=False),
-        Column("kernel", "k", [per_axis(g.kernel) if g else "" for g in geometries]),
-        Column("stride", "s", [per_axis(g.stride) if g else "" for g in geometries]),
-        Column("dilation", "d", [per_axis(g.dilation) if g else "" for g in geometries]),
-        Column("padding", "pad", [per_axis(list(map(_sides, g.padding))) if g else "" for g in geometries]),
+        Column("layer", [row.name for row in rows], numeric=False, foldable=True),
+        Column("kernel", [per_axis(g.kernel) if g else "" for g in geometries], "k"),
+        Column("stride", [per_axis(g.stride) if g else "" for g in geometries], "s"),
+        Column("dilation", [per_axis(g.dilation) if g else "" for g in geometries], "d"),
+        Column("padding", [per_axis(list(map(_sides, g.padding))) if g else "" for g in geometries], "pad"),
     ]
     if any(shapes):
-        columns.append(Column("output", "output", [shape_text(shape) for shape in shapes]))
+        columns.append(Column("output", [shape_text(shape) for shape in shapes]))
 
     def add_length(title: str, short: str, cells: list[str], on_time: Callable[[int], int | Fraction | None]) -> None:
-        columns.append(Column(title, short, cells))
+        columns.append(Column(title, cells, short))
         if network.rate:
             lengths = [on_time(index) for index in range(len(rows))]
             times = ["-" if n is None else decimal(milliseconds(n, network.rate)) for n in lengths]
-            columns.append(Column("ms", "ms", times))
+            columns.append(Column("ms", times))
 
     def add_measure(title: str, measure: Callable[[Field], int | Fraction | None]) -> None:
         cells = [per_axis([_measured(field, measure) for field in row]) for row in fields]
         add_length(title, title, cells, lambda index: measure(fields[index][network.time_axis or 0]))
 
     add_measure("RF", lambda field: field.rf)
+    narrowest = [analysis.narrowest[row.layer] for row in rows]
+    if narrowest != [tuple(field.rf for field in row) for row in fields]:
+        columns.append(Column("min RF", list(map(per_axis, narrowest)), "min"))
     add_measure("jump", lambda field: field.jump)
     add_measure("holes", lambda field: field.holes)
     if network.rate and set(columns[-1].cells) <= {"0", "-"}:
@@ -59,11 +54,11 @@ def columns_of(report: Report, rows: Sequence[Row], *, with_cost: bool) -> list[
     # A classifier's head is always global; that alone does not earn a column.
     if any(field.reach and (field.clock or field.reach == Reach.UNKNOWN) for row in fields for field in row):
         reach = [per_axis([field.reach for field in row], "/") for row in fields]
-        columns.append(Column("reach", "reach", reach, numeric=False))
+        columns.append(Column("reach", reach, numeric=False))
     if with_cost and network.params is not None:
-        columns.append(Column("params", "params", [_count(row.params) for row in rows]))
+        columns.append(Column("params", [_count(row.params) for row in rows]))
     if with_cost and report.macs is not None:
-        columns.append(Column("multiply-adds", "MACs", [_count(row.macs) for row in rows]))
+        columns.append(Column("multiply-adds", [_count(row.macs) for row in rows], "MACs"))
     return columns
 
 

@@ -6,11 +6,13 @@ from fractions import Fraction
 from typing import Any
 
 from rfcli.analysis import Reported
-from rfcli.analysis.coverage import EFFECTIVE_SHARE
+from rfcli.analysis.coverage import beyond_the_input
 from rfcli.errors import Place
 from rfcli.network import INPUT
+from rfcli.report.effective import object_record, structural_estimates
 from rfcli.report.model import Report, View
 from rfcli.report.rows import Row, rows_of
+from rfcli.rules import Finding
 from rfcli.units import milliseconds
 
 SCHEMA = 1
@@ -24,7 +26,7 @@ def to_json(report: Report, depth: int | None = None) -> str:
 def to_dict(report: Report, depth: int | None = None) -> Json:
     network, gate = report.network, report.gate
     outputs = [_summary(report, end) for end in report.analysis.reported]
-    checks = {"causal": gate.causal, "target": gate.target, "no_holes": gate.no_holes}
+    checks = {key: getattr(gate, key) for key in ("causal", "max_lookahead", "target", "max_rf", "no_holes")}
     return {
         "schema": SCHEMA,
         "name": network.name,
@@ -36,15 +38,19 @@ def to_dict(report: Report, depth: int | None = None) -> Json:
         "outputs": outputs,
         "params": network.params,
         "macs": report.macs,
-        "findings": [
-            {"rule": f.rule, "severity": f.severity, "layer": f.layer, "message": f.message, "help": f.help}
-            | _place(f.place)
-            for f in report.findings
-        ],
+        "beyond_input": [network.layers[index].name for index in beyond_the_input(report.analysis)],
+        "findings": list(map(_finding, report.findings)),
+        "ignored": list(map(_finding, report.judged.ignored)),
         "notes": list(network.notes),
-        "checks": checks if gate.enforced else None,
+        "checks": checks | {"chunk": report.analysis.chunk} if gate.enforced else None,
         "passed": report.passed if gate.enforced else None,
     }
+
+
+def _finding(finding: Finding) -> Json:
+    return {key: getattr(finding, key) for key in ("rule", "severity", "layer", "message", "help")} | _place(
+        finding.place
+    )
 
 
 def layer_record(report: Report, row: Row) -> Json:
@@ -79,6 +85,7 @@ def _field(report: Report, layer: int) -> Json:
         }
     return {
         "rf": [field.rf for field in fields],
+        "min_rf": list(report.analysis.narrowest[layer]),
         "jump": [number(field.jump) for field in fields],
         "offset": [field.offset for field in fields],
         "holes": [field.holes for field in fields],
@@ -90,20 +97,15 @@ def _field(report: Report, layer: int) -> Json:
 
 
 def _summary(report: Report, end: Reported) -> Json:
-    timing, rf = report.analysis.timing, report.narrowest(end.layer)
-    clock = timing and timing.fields[end.layer].clock
-    seen = {
-        "size": report.object_size,
-        "verdict": report.object_verdict(end.layer),
-        "effective_rf": rf and float(EFFECTIVE_SHARE * rf),
-    }
+    analysis, size = report.analysis, report.object_size
+    clock = analysis.timing and analysis.timing.fields[end.layer].clock
     return {
         "layer": report.network.layers[end.layer].name,
         "output": end.output,
         **_field(report, end.layer),
         "causal": report.analysis.is_causal(end.layer),
         "first_due": clock.due(0) if clock else None,
-        "object": seen if report.object_size else None,
+        "object": size and object_record(analysis, end.layer, size, structural_estimates(analysis, end.layer)),
     }
 
 

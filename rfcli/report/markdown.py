@@ -12,7 +12,9 @@ from rfcli.report.rows import rows_of
 def to_markdown(report: Report, view: View) -> str:
     rows = rows_of(report, view)
     names, *others = columns_of(report, rows, with_cost=True)
-    lines = [f"## {_escaped(prose.title(report))}", ""]
+    lines = [f"## {_escaped(prose.title(report.network))}", ""]
+    for text in [*([prose.verdict_line(report)] if report.gate.enforced else []), *report.network.notes]:
+        lines += [_escaped(text), ""]
     lines.append(_table_line(column.title for column in (names, *others)))
     lines.append(_table_line("--:" if column.numeric else ":--" for column in (names, *others)))
     for index, row in enumerate(rows):
@@ -24,8 +26,10 @@ def to_markdown(report: Report, view: View) -> str:
         lines += ["", "### Findings", ""]
     for finding in report.findings:
         where = f" ({_escaped(str(finding.place))})" if finding.place else ""
-        # Help holds no text of the user's, and its code spans are meant.
-        lines.append(f"- **{finding.rule}**{where}: {_escaped(finding.message)}. Help: {finding.help}.")
+        help = _escaped(finding.help)
+        if not any("`" in layer.name for layer in report.network.layers):  # Then every code span is rfcli's own.
+            help = "`".join(part if index % 2 else _escaped(part) for index, part in enumerate(finding.help.split("`")))
+        lines.append(f"- **{finding.rule}**{where}: {_escaped(finding.message)}. Help: {help}.")
     return "\n".join(lines) + "\n"
 
 

@@ -1,22 +1,21 @@
 """A report in plain words: its title, its summary and the gate's verdict."""
 
-from collections.abc import Callable, Iterator
-from fractions import Fraction
+from collections.abc import Iterator, Sequence
 
 from rfcli.analysis import Field, Reach, Reported
-from rfcli.analysis.coverage import EFFECTIVE_SHARE
+from rfcli.analysis.coverage import beyond_the_input
 from rfcli.errors import listing
-from rfcli.network import INPUT
+from rfcli.network import INPUT, Network
 from rfcli.report.columns import shape_text
+from rfcli.report.effective import object_record, object_text, structural_estimates
 from rfcli.report.model import Report
 from rfcli.units import decimal
-from rfcli.wording import counted, length_on
+from rfcli.wording import Line, abbreviated, counted, each_axis, length_on, lengths
 
-Line = tuple[str, str]
+_MOST_NAMES = 8
 
 
-def title(report: Report) -> str:
-    network = report.network
+def title(network: Network) -> str:
     shape = network.layers[INPUT].shape
     parts = [f"{'axis' if len(network.axes) == 1 else 'axes'} {', '.join(network.axes)}"]
     parts += [f"input {shape_text(shape)}"] if shape else []
@@ -28,19 +27,36 @@ def summary(report: Report) -> list[list[Line]]:
     """A paragraph of labelled lines for each reported layer."""
     paragraphs = [list(_describe(report, end)) for end in report.analysis.reported]
     costs = [f"{report.network.params:,} parameters"] if report.network.params is not None else []
-    costs += [f"{_abbreviated(report.macs)} multiply-adds"] if report.macs is not None else []
+    costs += [f"{abbreviated(report.macs)} multiply-adds"] if report.macs is not None else []
     if costs:
         paragraphs[-1].append(("Cost", ", ".join(costs)))
+    if idle := beyond_the_input(report.analysis):
+        paragraphs[-1].append(("Fit to input", _fit(report, idle)))
     return paragraphs
 
 
+def _fit(report: Report, idle: list[int]) -> str:
+    names = [report.network.layers[index].name for index in idle]
+    which = listing(names) if len(names) <= _MOST_NAMES else f"{len(names)} convolutions, from {names[0]} on,"
+    return f"{which} add{'s' * (len(names) == 1)} no context: the smallest window there exceeds the input already"
+
+
 def _describe(report: Report, end: Reported) -> Iterator[Line]:
-    network, fields = report.network, report.analysis.fields[end.layer]
+    analysis, network, fields = report.analysis, report.network, report.analysis.fields[end.layer]
+    yield "Reported layer", _which_layer(report, end)
+    yield "Receptive field", window_text(network, fields)
+    if any(field.rf for field in fields):
+        yield "Jump", lengths(network, [field.jump for field in fields])
+        yield "Offset", lengths(network, [field.offset for field in fields]) + ": where the window of output 0 starts"
+    yield "Reach", each_axis(network, [reach_text(network, field) for field in fields])
+    if analysis.timing:
+        yield "Lookahead", _lookahead(report, end.layer)
+    if report.object_size:
+        found = structural_estimates(analysis, end.layer)
+        yield "Object", object_text(analysis, end.layer, object_record(analysis, end.layer, report.object_size, found))
 
-    def each_axis(describe: Callable[[int, Field], str]) -> str:
-        texts = [describe(axis, field) for axis, field in enumerate(fields)]
-        return texts[0] if len(set(texts)) == 1 else "; ".join(f"{a}: {t}" for a, t in zip(network.axes, texts))
 
+def window_text(network: Network, fields: Sequence[Field]) -> str:
     def window(axis: int, field: Field) -> str:
         if field.rf is None:
             return "unknown" if field.reach == Reach.UNKNOWN else "no local window"
@@ -48,22 +64,7 @@ def _describe(report: Report, end: Reported) -> Iterator[Line]:
         unread = holes or f"with holes: {length_on(network, axis, field.holes or 0)} never read"
         return f"{length_on(network, axis, field.rf)}, {unread}"
 
-    def length(axis: int, value: int | Fraction | None) -> str:
-        return length_on(network, axis, value) if value is not None else "none"
-
-    yield "Reported layer", _which_layer(report, end)
-    yield "Receptive field", each_axis(window)
-    if any(field.rf for field in fields):
-        yield "Jump", each_axis(lambda axis, f: length(axis, f.jump)) + " between neighbouring outputs"
-        yield (
-            "Offset",
-            "the window of output 0 starts at " + each_axis(lambda axis, f: length(axis, f.offset)),
-        )
-    yield "Reach", each_axis(lambda _, field: _reach(report, field))
-    if report.analysis.timing:
-        yield "Lookahead", _lookahead(report, end.layer)
-    if report.object_size:
-        yield "Object", _object(report, end.layer)
+    return each_axis(network, [window(axis, field) for axis, field in enumerate(fields)])
 
 
 def _which_layer(report: Report, end: Reported) -> str:
@@ -73,7 +74,7 @@ def _which_layer(report: Report, end: Reported) -> str:
     return name if end.output in (None, name) else f"{name}, which gives {end.output}"
 
 
-def _reach(report: Report, field: Field) -> str:
+def reach_text(network: Network, field: Field) -> str:
     if field.reach_from is None:
         return "local: an output reads only its window"
     meaning = {
@@ -81,7 +82,7 @@ def _reach(report: Report, field: Field) -> str:
         Reach.GLOBAL: "an output also reads the whole axis",
         Reach.UNKNOWN: "rfcli cannot model that layer",
     }
-    return f"{field.reach} from {report.network.layers[field.reach_from].name}: {meaning[field.reach]}"
+    return f"{field.reach} from {network.layers[field.reach_from].name}: {meaning[field.reach]}"
 
 
 def _lookahead(report: Report, layer: int) -> str:
@@ -106,31 +107,15 @@ def _span(report: Report, length: int) -> str:
     return length_on(report.network, report.analysis.judged_axes[0], length)
 
 
-def _object(report: Report, layer: int) -> str:
-    assert report.object_size is not None
-    verdict, rf = report.object_verdict(layer), report.narrowest(layer)
-    size = _span(report, report.object_size)
-    if rf is None:
-        return f"{size}: no verdict without a known window"
-    if verdict is None:
-        return f"{size}: no verdict, since recurrence or attention sees past the window"
-    effective = f"{float(EFFECTIVE_SHARE)} × {rf} = {decimal(float(EFFECTIVE_SHARE * rf))}"
-    return f"{size}: {verdict}. Most of the influence lies within {effective}, by a rule of thumb"
-
-
-def verdict(report: Report) -> str:
+def verdict_line(report: Report) -> str:
     """What the gate checked, and how that went."""
     gate, analysis = report.gate, report.analysis
     layers = [end.layer for end in analysis.reported]
-    facts = []
-    if gate.causal:
-        causal = [analysis.is_causal(layer) for layer in layers]
-        aheads = [analysis.lookahead(layer) for layer in layers]
-        worst = 0 if None in aheads else max(filter(None, aheads), default=0)
-        by = f", reads {_span(report, worst)} ahead" if worst else ""
-        facts.append(f"not causal{by}" if False in causal else "causality unknown" if None in causal else "causal")
+    facts = [_causal_fact(report, layers)] if gate.causal else []
     if gate.target:
         facts.append(_target_fact(report, layers, gate.target))
+    if gate.max_rf:
+        facts.append(_bound_fact(report, layers, gate.max_rf))
     if gate.no_holes:
         holes = [field.holes for layer in layers for field in analysis.fields[layer]]
         facts.append("has holes" if any(holes) else "holes unknown" if None in holes else "no holes")
@@ -138,7 +123,31 @@ def verdict(report: Report) -> str:
         facts.append("causality not checked" + (" (--no-causal)" if analysis.timing else " (no time axis)"))
     severities = [finding.severity for finding in report.findings]
     counts = [counted(severities.count(kind), kind) for kind in ("error", "warning") if kind in severities]
-    return f"{'; '.join(facts)}{'; ' + listing(counts) if counts else ''}"
+    counts += [f"{len(report.judged.ignored)} ignored"] if report.judged.ignored else []
+    facts += [listing(counts)] if counts else []
+    return f"{'PASS' if report.passed else 'FAIL'} {report.network.name}: {'; '.join(facts)}"
+
+
+def _causal_fact(report: Report, layers: list[int]) -> str:
+    analysis, budget = report.analysis, report.gate.max_lookahead
+    chunks = f" in chunks of {_span(report, analysis.chunk)}" if analysis.chunk > 1 else ""
+    if report.causal is not False:
+        return f"causal{chunks}" if report.causal else "causality unknown"
+    aheads = [analysis.worst_lookahead(layer) for layer in layers]
+    if None in aheads:
+        return f"not causal{chunks}"
+    reads = f"reads {_span(report, max(ahead or 0 for ahead in aheads))} ahead"
+    if not budget:
+        return f"not causal{chunks}, {reads}"
+    return f"{reads}{chunks}, {'within' if report.within_budget else 'over'} the budget of {_span(report, budget)}"
+
+
+def _bound_fact(report: Report, layers: list[int], bound: int) -> str:
+    fields = [report.analysis.fields[layer][axis] for layer in layers for axis in report.analysis.judged_axes]
+    if reach := max(field.reach for field in fields):
+        return "RF unknown" if reach == Reach.UNKNOWN else "RF has no bound"
+    widest = max(field.rf or 0 for field in fields)
+    return f"RF {widest} {'is within' if widest <= bound else 'exceeds'} {_span(report, bound)}"
 
 
 def _target_fact(report: Report, layers: list[int], target: int) -> str:
@@ -149,11 +158,3 @@ def _target_fact(report: Report, layers: list[int], target: int) -> str:
     if len(widths) < len(fields) and min(widths, default=target) >= target:
         return f"reaches {_span(report, target)} by recurrence or attention"
     return f"RF {min(widths)} {'reaches' if min(widths) >= target else 'is short of'} {_span(report, target)}"
-
-
-def _abbreviated(count: int) -> str:
-    for size, prefix in ((10**12, "T"), (10**9, "G"), (10**6, "M")):
-        if count >= size:
-            whole_digits = len(str(count // size))
-            return f"{count / size:.{max(0, 4 - whole_digits)}f} {prefix}"
-    return f"{count:,}"

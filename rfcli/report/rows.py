@@ -34,7 +34,7 @@ class Row:
 
 def rows_of(report: Report, view: View) -> list[Row]:
     layers = report.network.layers
-    blamed = {finding.layer for finding in report.findings}
+    blamed = {finding.layer for finding in report.findings if finding.severity != "note"}
     reported = {end.layer for end in report.analysis.reported}
 
     def rolled_into(index: int) -> str | int:

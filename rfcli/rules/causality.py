@@ -3,44 +3,29 @@
 from collections.abc import Iterator
 
 from rfcli.analysis import Analysis
-from rfcli.analysis.blame import Overrun, overruns
+from rfcli.analysis.blame import Overrun
 from rfcli.analysis.lookahead import Lookahead
-from rfcli.network import Global, Resample, Step, Transposed, Window
-from rfcli.rules.fixes import lookahead_help
-from rfcli.rules.rule import Fault, Gate, Rule, Severity
+from rfcli.network import Resample, Step, Transposed, Window
+from rfcli.rules.leaks import leaks_of
+from rfcli.rules.rule import Example, Fault, Fix, Gate, Rule, Severity
+from rfcli.units import decimal
 from rfcli.wording import length_on
 
-_CAUSAL_STAND_INS = {
-    "norm": "normalise each step on its own (LayerNorm over channels), or use BatchNorm's running statistics",
-    "attention": "mask it, so that each step attends only to itself and to earlier steps",
-    "softmax": "mask it, so that each step attends only to itself and to earlier steps",
-    "matmul": "if this is attention, mask it so that each step attends only to itself and to earlier steps",
-    "rnn": "run it forwards only",
-    "gru": "run it forwards only",
-    "lstm": "run it forwards only",
-}
+_WHEN = "where causality is checked"
 
 
-def _when_causal(gate: Gate) -> Severity | None:
-    return "error" if gate.causal else None
-
-
-def _timing(analysis: Analysis) -> Lookahead:
-    assert analysis.timing is not None, "the causal gate is on only with a time axis"
-    return analysis.timing
-
-
-def _overruns(analysis: Analysis, *, upsampling: bool) -> Iterator[Fault]:
-    timing = _timing(analysis)
-    found = [overrun for end in analysis.reported for overrun in overruns(timing, end.layer)]
-    # Of a layer that several outputs blame, the worst case comes first and is kept.
-    for overrun in sorted(found, key=lambda overrun: -overrun.samples):
-        step = overrun.edge.steps[timing.axis]
-        if _upsamples(step) == upsampling:
-            name = analysis.network.layers[overrun.layer].name
-            distance = length_on(analysis.network, timing.axis, overrun.samples)
-            message = f"{name} reads {distance} ahead{_because(timing, overrun)}"
-            yield Fault(overrun.layer, message, lookahead_help(timing, overrun))
+def _overruns(analysis: Analysis, gate: Gate, *, upsampling: bool) -> Iterator[Fault]:
+    leaks = leaks_of(analysis)
+    for overrun, total in leaks.overruns.values():
+        if _upsamples(overrun.edge.steps[leaks.timing.axis]) != upsampling:
+            continue
+        network = analysis.network
+        distance = length_on(network, leaks.timing.axis, overrun.samples, exact=False)
+        message = f"{network.layers[overrun.layer].name} reads {distance} ahead{_because(leaks.timing, overrun)}"
+        if gate.max_lookahead and analysis.chunk == 1:
+            message += f". That is {decimal(float(100 * overrun.samples / gate.max_lookahead))}% of the budget"
+        severity: Severity | None = "note" if total <= gate.max_lookahead else None
+        yield Fault(overrun.layer, message, leaks.fix("overrun", overrun.layer), severity)
 
 
 def _upsamples(step: Step) -> bool:
@@ -57,38 +42,107 @@ def _because(timing: Lookahead, overrun: Overrun) -> str:
         return ": in ceil mode it gives an output before its window is full"
     if isinstance(step, Resample) and step.mode in ("linear", "cubic"):
         return f": {step.mode} interpolation blends in the next step"
-    return ": it spreads a step over outputs that are due before that step is" if _upsamples(step) else ""
+    return ": the first outputs that it makes of a step come before that step is complete" if _upsamples(step) else ""
 
 
 def _global_mixing(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
-    timing = _timing(analysis)
-    for index in analysis.feeding_reported():
-        layer = analysis.network.layers[index]
-        # Mixing what is pooled already adds no cause.
-        placed = [edge for edge in layer.edges if timing.fields[edge.source].clock]
-        if any(isinstance(edge.steps[timing.axis], Global) for edge in placed):
-            stand_ins = (words for kind, words in _CAUSAL_STAND_INS.items() if kind in layer.type)
-            yield Fault(
-                index,
-                f"{layer.name} ({layer.type}) reads the whole time axis, the future included",
-                next(stand_ins, "use a running statistic, or a window that is padded on the left"),
-            )
+    leaks, network = leaks_of(analysis), analysis.network
+    for_first = set(network.feeding([analysis.reported[0].layer]))
+    for index in leaks.mixing:
+        layer = network.layers[index]
+        message = f"{layer.name} ({layer.type}) reads the whole time axis, the future included"
+        if index not in for_first:
+            first = network.layers[analysis.reported[0].layer].name
+            message += f". It feeds only further outputs; `--layer {first}` judges the first one alone"
+        yield Fault(index, message, leaks.fix("mixing", index))
 
 
 def _edge_leaks(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
-    timing = _timing(analysis)
-    for leak in (leak for leaks in analysis.border_leaks.values() for leak in leaks):
+    leaks = leaks_of(analysis)
+    for leak in leaks.borders.values():
         layer = analysis.network.layers[leak.layer]
-        steps = (edge.steps[timing.axis] for edge in layer.edges)
+        steps = (edge.steps[leaks.timing.axis] for edge in layer.edges)
         mode = next((step.mode for step in steps if isinstance(step, Window) and step.mode != "zeros"), None)
         cause = f"the {mode} padding of {layer.name}" if mode else layer.name
         sample = "the end of the input" if leak.sample is None else f"sample {leak.sample}"
         witness = "" if leak.output is None else f": output {leak.output} reads {sample}"
+        severity: Severity | None = "note" if leak.ahead is not None and leak.ahead <= gate.max_lookahead else None
         message = f"{cause} copies later steps to the border{witness}"
-        yield Fault(leak.layer, message, "fill the border with zeros")
+        yield Fault(leak.layer, message, leaks.fix("border", leak.layer), severity)
 
 
-FUTURE_PADDING = Rule("future-padding", _when_causal, lambda analysis, _: _overruns(analysis, upsampling=False))
-UPSAMPLE_LOOKAHEAD = Rule("upsample-lookahead", _when_causal, lambda analysis, _: _overruns(analysis, upsampling=True))
-GLOBAL_MIXING = Rule("global-mixing", _when_causal, _global_mixing)
-EDGE_LEAK = Rule("edge-leak", _when_causal, _edge_leaks)
+def _training_leaks(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
+    leaks = leaks_of(analysis)
+    for index in analysis.feeding_reported():
+        layer = analysis.network.layers[index]
+        if layer.type == "batchnorm" and leaks.timing.fields[index].clock and index not in leaks.mixing:
+            message = f"{layer.name} takes its statistics over all time steps while it trains"
+            yield Fault(index, message, Fix("if training must be causal too, use LayerNorm over the channels"))
+
+
+RULES = (
+    Rule(
+        "future-padding",
+        "error",
+        _WHEN,
+        what="A layer pads on the right of the time axis, or shifts it, so that its outputs read later samples.",
+        why="Offline the model is shown the future and scores well. Live, those samples have yet to arrive.",
+        example=Example(failing="- {kernel: 5, padding: same}", fixed="- {kernel: 5, padding: causal}"),
+        applies=lambda gate: gate.causal,
+        find=lambda analysis, gate: _overruns(analysis, gate, upsampling=False),
+    ),
+    Rule(
+        "upsample-lookahead",
+        "error",
+        _WHEN,
+        what="Upsampling makes outputs from a step that is complete only after the first of them are due.",
+        why="No layer pads on the right, so the model looks causal, yet some phases of its output read ahead. "
+        "If the signal arrives in whole frames, say so with --chunk.",
+        example=Example(
+            failing="- {type: pool, kernel: 2}\n- {type: upsample, scale: 2}",
+            fixed="- {type: pool, kernel: 2}\n- {type: upsample, scale: 2}\n- {type: pad, amount: [1, -1]}",
+        ),
+        applies=lambda gate: gate.causal,
+        find=lambda analysis, gate: _overruns(analysis, gate, upsampling=True),
+    ),
+    Rule(
+        "global-mixing",
+        "error",
+        _WHEN,
+        what="A norm, a pool, unmasked attention or a backward recurrence spans the whole time axis.",
+        why="Every output then depends on the end of the recording, however the convolutions are padded.",
+        example=Example(
+            failing="- {kernel: 3, padding: causal}\n- groupnorm", fixed="- {kernel: 3, padding: causal}\n- layernorm"
+        ),
+        applies=lambda gate: gate.causal,
+        find=_global_mixing,
+    ),
+    Rule(
+        "edge-leak",
+        "error",
+        _WHEN,
+        what="Reflected or circular padding, or a roll, copies later samples to the start of the signal.",
+        why="The interior is causal, so a test in the middle passes. The first outputs are not, and a recurrence "
+        "carries what they saw onwards.",
+        example=Example(
+            failing="- {kernel: 3, padding: causal, padding_mode: reflect}",
+            fixed="- {kernel: 3, padding: causal, padding_mode: zeros}",
+        ),
+        applies=lambda gate: gate.causal,
+        find=_edge_leaks,
+    ),
+    Rule(
+        "training-leak",
+        "note",
+        _WHEN,
+        what="BatchNorm mixes time steps in training, though not in eval mode.",
+        why="The shipped model is causal. But with small batches it can learn to lean on statistics that "
+        "include the future, and then does worse live than in training.",
+        example=Example(
+            failing="- {kernel: 3, padding: causal}\n- batchnorm", fixed="- {kernel: 3, padding: causal}\n- layernorm"
+        ),
+        applies=lambda gate: gate.causal,
+        find=_training_leaks,
+        once=True,
+    ),
+)

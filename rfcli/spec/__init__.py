@@ -1,12 +1,6 @@
 """The YAML front end: text, then a document, then checked entries, then the layer list."""
 
-from pathlib import PurePath
+from rfcli.spec.reading import SpecFile, read_spec
+from rfcli.spec.writing import spec_text
 
-from rfcli.network import Network
-from rfcli.spec.build import build_network
-from rfcli.spec.document import read_document
-from rfcli.spec.parse import parse_spec
-
-
-def read_spec(content: bytes | str, file: str) -> Network:
-    return build_network(parse_spec(read_document(content, file), file), PurePath(file).stem)
+__all__ = ["SpecFile", "read_spec", "spec_text"]

@@ -32,7 +32,16 @@ class _Signal:
         return shape if any(shape[not self.flat :]) or self.channels else None
 
 
-def build_network(spec: Spec, default_name: str) -> Network:
+@dataclass(frozen=True)
+class Origin:
+    """The entry that made a layer, and the channels that the layer gives."""
+
+    item: Item
+    channels: int | None
+    flat: bool
+
+
+def build_network(spec: Spec, default_name: str) -> tuple[Network, list[Origin]]:
     builder = _Builder(spec)
     try:
         last = builder.chain(spec.items, INPUT, Scope())
@@ -43,7 +52,7 @@ def build_network(spec: Spec, default_name: str) -> Network:
     read = {edge.source for layer in layers for edge in layer.edges}
     # A layer that nothing reads is a further output, so that the gate judges it too.
     ends = [last, *(index for index in range(1, len(layers)) if index not in read and index != last)]
-    return Network(
+    network = Network(
         name=spec.header.name or default_name,
         axes=builder.axes.names,
         layers=layers,
@@ -53,6 +62,7 @@ def build_network(spec: Spec, default_name: str) -> Network:
         group_outputs=builder.group_outputs,
         rate=spec.header.rate,
     )
+    return network, [Origin(item, signal.channels, signal.flat) for item, signal in zip(builder.items, builder.signals)]
 
 
 class _Builder:
@@ -65,6 +75,7 @@ class _Builder:
         self.layers = [Layer("input", "input", (), size, self.signals[INPUT].shape)]
         self.group_outputs: dict[str, int] = {}
         self.current = spec.items[0]
+        self.items = [self.current]
         self.expanded = 0
         self.shortest_input = [1] * count
         self.starved: tuple[Item, str, int] | None = None
@@ -195,6 +206,7 @@ class _Builder:
         size = tuple(length if clock else None for length, clock in zip(signal.size, signal.clocks))
         self.layers.append(Layer(name, kind, edges, size, signal.shape, params, macs, scope.groups, item.place))
         self.signals.append(signal)
+        self.items.append(item)
         return len(self.layers) - 1
 
     def refuse_short_input(self) -> None:

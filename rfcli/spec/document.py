@@ -18,6 +18,8 @@ class Node:
     value: "str | list[Node] | dict[str, Node] | None"
     line: int
     """For a mapping's value, the line of its key."""
+    span: tuple[int, int] = (0, 0)
+    """Where its value stands in the text."""
 
     def __repr__(self) -> str:
         if isinstance(self.value, list | dict):
@@ -25,7 +27,7 @@ class Node:
         return "nothing" if self.value is None else repr(self.value)
 
 
-def read_document(content: bytes | str, file: str) -> Node:
+def read_document(content: bytes, file: str) -> Node:
     try:
         root = yaml.compose(content, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
@@ -50,6 +52,13 @@ def _syntax_error(error: yaml.MarkedYAMLError, file: str) -> RfcliError:
     return RfcliError(f"broken YAML: {problem}", Place(file, mark.line + 1 if mark else None))
 
 
+def _end(node: yaml.Node) -> int:
+    """A block list's own end lies at the next key, past any comments."""
+    while isinstance(node, yaml.SequenceNode) and not node.flow_style:
+        node = node.value[-1]
+    return int(node.end_mark.index)
+
+
 class _Converter:
     def __init__(self, file: str) -> None:
         self.file = file
@@ -65,7 +74,7 @@ class _Converter:
         if len(self.open) > MAX_NESTING:
             raise self._error(f"nested more than {MAX_NESTING} levels deep", node)
         self.open.append(node)
-        self.done[node] = Node(self._value(node), node.start_mark.line + 1)
+        self.done[node] = Node(self._value(node), node.start_mark.line + 1, (node.start_mark.index, _end(node)))
         self.open.pop()
         return self.done[node]
 
@@ -92,7 +101,7 @@ class _Converter:
             word = key.value.strip().lower()
             if word in own:
                 raise self._error(f"repeated key {key.value!r}, first on line {own[word].line}", key)
-            own[word] = Node(converted.value, key.start_mark.line + 1)
+            own[word] = Node(converted.value, key.start_mark.line + 1, converted.span)
         return inherited | own
 
     def _error(self, message: str, node: yaml.Node) -> RfcliError:

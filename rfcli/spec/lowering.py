@@ -138,12 +138,20 @@ def _linear(item: Item, keys: schema.Linear, incoming: Incoming) -> Lowered:
     return Lowered(incoming.on_every_axis(SAME), channels, total(weights, channels if keys.bias else 0), weights)
 
 
+def _along_time(item: Item, axes: Axes, step: Step) -> tuple[Step, ...]:
+    if len(axes.names) > 1 and TIME not in axes.names:
+        raise item.error(f"{item.type} runs along the time axis, but {axes}")
+    return tuple(step if name == TIME or len(axes.names) == 1 else SAME for name in axes.names)
+
+
+def _running_sum(item: Item, keys: schema.RunningSum, incoming: Incoming) -> Lowered:
+    return Lowered(_along_time(item, incoming.axes, Scan(learned=False)), incoming.channels)
+
+
 def _recurrent(item: Item, keys: schema.Recurrent, incoming: Incoming) -> Lowered:
-    names = incoming.axes.names
-    if len(names) > 1 and TIME not in names:
-        raise item.error(f"{item.type} runs along the time axis, but {incoming.axes}")
-    along: Step = Global(keeps_positions=True, learned=True) if keys.bidirectional else Scan()
-    steps = tuple(along if name == TIME or len(names) == 1 else SAME for name in names)
+    steps = _along_time(
+        item, incoming.axes, Global(keeps_positions=True, learned=True) if keys.bidirectional else Scan()
+    )
     hidden, directions = keys.channels or incoming.channels, 1 + keys.bidirectional
     channels = product(hidden, directions)
     units = product(_GATES[item.type], channels)
@@ -180,4 +188,5 @@ _RULES: dict[type[schema.Entry], Callable[[Item, Any, Incoming], Lowered]] = {
     schema.Linear: _linear,
     schema.Recurrent: _recurrent,
     schema.Attention: _attention,
+    schema.RunningSum: _running_sum,
 }

@@ -8,11 +8,11 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from rfcli.errors import Place, RfcliError, listing, suggest
+from rfcli.expectations import Expectations, Ignore
 from rfcli.spec import schema
 from rfcli.spec.document import Node
 
 K = TypeVar("K", bound=schema.Keys)
-_LAYER_LISTS = ("layers", "residual", "shortcut")
 _SHORTHAND = ("kernel", "stride", "dilation")
 _SIDES = "a number, a [before, after] pair, or a list with one of those per axis"
 
@@ -24,13 +24,16 @@ class Item:
     type: str
     keys: schema.Entry
     place: Place
-    lines: dict[str, int]
+    given: dict[str, Node]
+    """As typed, by each key's proper name."""
+    spelling: str
+    """Its type as typed, which may say more than `type`: MaxPool1d, AvgPool1d."""
     axes_implied: int | None = None
     bodies: tuple[tuple["Item", ...], ...] = ()
     """A block's lists of layers."""
 
     def error(self, message: str, key: str = "") -> RfcliError:
-        return RfcliError(message, Place(self.place.file, self.lines.get(key, self.place.line)))
+        return RfcliError(message, Place(self.place.file, self.given[key].line) if key in self.given else self.place)
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ class Spec:
     places: dict[str, Place]
     """Of the header's keys."""
     items: tuple[Item, ...]
+    expected: Expectations
 
     def distinct_items(self) -> Iterator[Item]:
         """Every entry at any depth, in order, and once however many aliases name it."""
@@ -52,7 +56,9 @@ class Spec:
 
 
 def parse_spec(root: Node, file: str) -> Spec:
-    parser = _Parser(file)
+    parser = Parser(file)
+    if isinstance(root.value, dict) and {"schema", "summary"} <= root.value.keys():
+        raise parser.error("this is a saved report, not a spec; `rfcli compare` reads reports", root)
     if isinstance(root.value, list):
         root = Node({"layers": root}, root.line)
     if not isinstance(root.value, dict):
@@ -61,12 +67,15 @@ def parse_spec(root: Node, file: str) -> Spec:
     if "input" in given and isinstance(nested := given["input"].value, dict):
         parser.checked(schema.Input, nested, given["input"], "`input`")
         given["input"] = Node(parser.respelled(schema.Input, nested), given["input"].line)
-    header, lines = parser.checked(schema.Header, given, root, "a spec")
-    places = {key: Place(file, line) for key, line in lines.items()}
-    return Spec(header, places, parser.items(header.layers))
+    header, given = parser.checked(schema.Header, given, root, "a spec")
+    expected = Expectations()
+    if "check" in given and isinstance(nested := given["check"].value, dict):
+        expected = parser.expectations(*parser.checked(schema.Checks, nested, given["check"], "`check`"))
+    places = {key: Place(file, node.line) for key, node in given.items()}
+    return Spec(header, places, parser.items(header.layers), expected)
 
 
-class _Parser:
+class Parser:
     def __init__(self, file: str) -> None:
         self.file = file
         self.parsed: dict[int, Item] = {}
@@ -80,10 +89,19 @@ class _Parser:
     def _item(self, node: Node) -> Item:
         given = self._keys(node)
         block = next((word for word in schema.BLOCKS if word in given), None)
-        kind, axes = (block, None) if block else self._type(given.pop("type", Node("conv", node.line)))
-        keys, lines = self.checked((schema.TYPES | schema.BLOCKS)[kind], given, node, f"`{kind}`")
-        bodies = getattr(keys, "branches", [getattr(keys, key) for key in _LAYER_LISTS if hasattr(keys, key)])
-        return Item(kind, keys, Place(self.file, node.line), lines, axes, tuple(map(self.items, bodies)))
+        typed = Node(block, node.line) if block else given.pop("type", Node("conv", node.line))
+        kind, axes = (block, None) if block else self._type(typed)
+        keys, given = self.checked((schema.TYPES | schema.BLOCKS)[kind], given, node, f"`{kind}`")
+        bodies = getattr(keys, "branches", [getattr(keys, key) for key in schema.LAYER_LISTS if hasattr(keys, key)])
+        return Item(
+            kind,
+            keys,
+            Place(self.file, node.line),
+            given,
+            str(typed.value).lower(),
+            axes,
+            tuple(map(self.items, bodies)),
+        )
 
     def _keys(self, node: Node) -> dict[str, Node]:
         if isinstance(node.value, dict):
@@ -105,7 +123,7 @@ class _Parser:
             hint = " Write a layer as [3, 1, 2] or {kernel: 3}, with a space after each colon."
         raise self.error(f"unknown layer type {node!r}.{hint}", node)
 
-    def checked(self, model: type[K], given: dict[str, Node], at: Node, what: str) -> tuple[K, dict[str, int]]:
+    def checked(self, model: type[K], given: dict[str, Node], at: Node, what: str) -> tuple[K, dict[str, Node]]:
         given = self.respelled(model, given)
         try:
             keys = model.model_validate({key: _plain(key, node) for key, node in given.items()})
@@ -115,7 +133,18 @@ class _Parser:
             key = str(faults[0]["loc"][0])
             of_key = [fault for fault in faults if fault["loc"][0] == key]
             raise self.error(_explain(model, given, key, of_key, what), given.get(key, at)) from None
-        return keys, {key: node.line for key, node in given.items()}
+        return keys, given
+
+    def expectations(self, keys: schema.Checks, given: dict[str, Node]) -> Expectations:
+        rules = given["ignore"].value if keys.ignore else {}
+        assert isinstance(rules, dict)
+        ignore = tuple(
+            Ignore(rule, name, Place(self.file, rules[rule].line))
+            for rule, names in keys.ignore.items()
+            for name in names
+        )
+        plain = {key: getattr(keys, key) for key in schema.Checks.model_fields if key != "ignore"}
+        return Expectations(**plain, ignore=ignore)
 
     def respelled(self, model: type[schema.Keys], given: dict[str, Node]) -> dict[str, Node]:
         keys: dict[str, Node] = {}
@@ -136,7 +165,7 @@ class _Empty:
 
 
 def _plain(key: str, node: Node, depth: int = 0) -> Any:
-    if key in _LAYER_LISTS and isinstance(node.value, list):
+    if key in (*schema.LAYER_LISTS, "targets") and isinstance(node.value, list):
         return node.value
     if key == "branches" and isinstance(node.value, list):
         return [branch.value for branch in node.value]
@@ -180,6 +209,8 @@ def _requirement(key: str, fault: ErrorDetails) -> str:
         return "must be a list of lists of layers" if key == "branches" else "must be a list"
     if kind == "model_type":
         return "must be a mapping such as {channels: 3, size: 224}"
+    if kind == "dict_type":
+        return "must map each rule to layer names" if key == "ignore" else "must be a mapping"
     if kind.startswith("bool_"):
         return "must be true or false"
     return fault["msg"].replace("Input should", "must").replace("Input is not", "must be")

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from rfcli.spec.values import (
     Amount,
+    Budget,
     Count,
     Kernel,
     Name,
@@ -19,11 +20,13 @@ from rfcli.spec.values import (
     Scale,
     Sides,
     Signed,
+    Span,
     Word,
 )
 
 Layers = list[Any]
 """Entries are checked one by one, so that each fault is reported at its own line."""
+LAYER_LISTS = ("layers", "residual", "shortcut")
 
 
 class Keys(BaseModel):
@@ -40,12 +43,41 @@ class Input(Keys):
     size: PerAxis[Count] | None = None
 
 
+class Checks(Keys):
+    """What a spec or a config file expects. The keys are those of `Expectations`."""
+
+    spellings = {"max-lookahead": "max_lookahead", "max-rf": "max_rf", "no-holes": "no_holes"}
+    layer: Name | None = None
+    causal: bool | None = None
+    max_lookahead: Budget | None = None
+    chunk: Span | None = None
+    target: Span | None = None
+    max_rf: Span | None = None
+    no_holes: bool | None = None
+    ignore: dict[str, Names] = Field(default_factory=dict)
+
+
+class ListedTarget(Checks):
+    model: Name
+    name: Name | None = None
+    rate: Rate | None = None
+    shape: Any = None
+    layout: Names | None = None
+    dtype: Names | None = None
+    args: dict[str, Any] | None = None
+
+
+class Config(Keys):
+    targets: list[Any]
+
+
 class Header(Keys):
     spellings = {"sample_rate": "rate"}
     name: Name | None = None
     rate: Rate | None = None
     axes: Annotated[Names, Field(max_length=3)] | None = None
     input: Input = Field(default_factory=Input)
+    check: dict[str, Any] | None = None
     layers: Annotated[Layers, Field(min_length=1)]
 
 
@@ -137,6 +169,10 @@ class Flatten(Entry):
     pass
 
 
+class RunningSum(Entry):
+    pass
+
+
 class Linear(Weighted):
     spellings = dict.fromkeys(["out_features", "features", "out_channels"], "channels") | {"in_features": "in_channels"}
 
@@ -192,6 +228,7 @@ TYPES: dict[str, type[Entry]] = {
     "linear": Linear,
     **dict.fromkeys(["rnn", "gru", "lstm"], Recurrent),
     "attention": Attention,
+    "cumsum": RunningSum,
     **dict.fromkeys(_ACTIVATIONS.split(), Activation),
 }
 
@@ -216,3 +253,14 @@ def resolve_type(spelling: str) -> tuple[str, int | None] | None:
     if canonical is None or (canonical == "pad" and (axes or 1) > 1):
         return None
     return canonical, axes
+
+
+def known_spellings() -> list[str]:
+    """The type names to offer in an editor: rfcli's own, then PyTorch's."""
+    sized = "Conv ConvTranspose MaxPool AvgPool AdaptiveAvgPool AdaptiveMaxPool BatchNorm InstanceNorm Dropout"
+    plain = (
+        "ReLU ReLU6 LeakyReLU PReLU ELU SELU GELU SiLU GLU Mish Tanh Sigmoid Softmax Hardswish Dropout Identity "
+        "Upsample LayerNorm GroupNorm Flatten Linear RNN GRU LSTM MultiheadAttention"
+    )
+    pytorch = [*plain.split(), *(f"{name}{axes}d" for name in sized.split() for axes in (1, 2, 3))]
+    return list(dict.fromkeys([*TYPES, *_SYNONYMS, *pytorch, *map(str.lower, pytorch)]))

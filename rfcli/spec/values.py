@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BeforeValidator, Field, PlainValidator
 
-from rfcli.units import parse_rate
+from rfcli.units import Length, parse_budget, parse_length, parse_rate
 
 MAX_KERNEL = 1 << 20
 MAX_NUMBER = 10**18
@@ -49,17 +49,32 @@ Count = Annotated[int, Field(gt=0, le=MAX_NUMBER)]
 Amount = Annotated[int, Field(ge=0, le=MAX_NUMBER)]
 Signed = Annotated[int, Field(ge=-MAX_NUMBER, le=MAX_NUMBER)]
 Name = Annotated[str, Field(min_length=1)]
-Names = Annotated[list[Name], BeforeValidator(_as_list), Field(min_length=1)]
+Names = Annotated[list[Name], Field(min_length=1), BeforeValidator(_as_list, json_schema_input_type=str | list[str])]
 Word = Annotated[T, BeforeValidator(_lower)]
-Rate = Annotated[Fraction, PlainValidator(lambda value: parse_rate(str(value)), json_schema_input_type=str)]
+Rate = Annotated[Fraction, PlainValidator(lambda value: parse_rate(str(value)), json_schema_input_type=str | float)]
+Span = Annotated[Length, PlainValidator(lambda value: parse_length(str(value)), json_schema_input_type=str | int)]
+Budget = Annotated[Length, PlainValidator(lambda value: parse_budget(str(value)), json_schema_input_type=str | int)]
 Scale = Annotated[Fraction, Field(gt=0, le=MAX_KERNEL)]
 
 PerAxis = Annotated[T | Annotated[list[T], Field(min_length=1, max_length=3)], BeforeValidator(_split_axes)]
 """One value for every axis, or a list with one per axis."""
 Kernel = PerAxis[Annotated[int, Field(gt=0, le=MAX_KERNEL)]]
 
-PaddingMode = Annotated[Literal["zeros", "replicate", "reflect", "circular"], BeforeValidator(_padding_mode)]
-ResampleMode = Annotated[Literal["nearest", "nearest-exact", "linear", "cubic"], BeforeValidator(_resample_mode)]
+PaddingMode = Annotated[
+    Literal["zeros", "replicate", "reflect", "circular"],
+    BeforeValidator(
+        _padding_mode, json_schema_input_type=Literal["zeros", "constant", "replicate", "reflect", "circular"]
+    ),
+]
+ResampleMode = Annotated[
+    Literal["nearest", "nearest-exact", "linear", "cubic"],
+    BeforeValidator(
+        _resample_mode,
+        json_schema_input_type=Literal[
+            "nearest", "nearest-exact", "linear", "bilinear", "trilinear", "cubic", "bicubic"
+        ],
+    ),
+]
 PaddingWord = Literal["valid", "same", "causal"]
 Pair = Annotated[list[T], Field(min_length=2, max_length=2)]
 Sides = Annotated[T | list[T | Pair[T]], BeforeValidator(_padding)]

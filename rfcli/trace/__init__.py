@@ -1,21 +1,25 @@
 """The PyTorch front end: runs a model under hooks and gives its layer list."""
 
+from dataclasses import replace
+
 from rfcli.network import Network
 from rfcli.trace.lengths import with_true_lengths
-from rfcli.trace.loading import loaded, subject_of
+from rfcli.trace.loading import loaded
 from rfcli.trace.outgrown import without_outgrown_windows
-from rfcli.trace.running import trace_once
+from rfcli.trace.running import Trace, trace_once
 from rfcli.trace.subject import Subject
 from rfcli.tracing_options import TraceOptions
 
 
-def trace(subject: Subject) -> Network:
-    return without_outgrown_windows(with_true_lengths(trace_once(subject)))
+def full_trace(subject: Subject) -> Trace:
+    first = trace_once(subject)
+    return replace(first, network=without_outgrown_windows(with_true_lengths(first)))
 
 
-def trace_target(target: str, options: TraceOptions) -> Network:
-    with loaded(target, options, weightless=True) as subject:
-        return trace(subject)
+def trace_model(model: object, options: TraceOptions) -> Network:
+    """`model` is a module, or a target that names one."""
+    with loaded(model, options, weightless=True) as subject:
+        return full_trace(subject).network
 
 
-__all__ = ["Subject", "loaded", "subject_of", "trace", "trace_target"]
+__all__ = ["Subject", "full_trace", "loaded", "trace_model"]

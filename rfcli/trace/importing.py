@@ -14,13 +14,13 @@ from typing import Any
 from torch import nn
 
 from rfcli.errors import Place, RfcliError, listing, suggest
-from rfcli.trace.places import call_user
+from rfcli.trace.places import call_user, is_installed
 
 
 @contextmanager
-def importable(source: str) -> Iterator[None]:
+def importable(source: str, project: Path | None) -> Iterator[None]:
     """Lets the source import its neighbours, and forgets them after, as the next target may reuse their names."""
-    folders = [Path.cwd()]
+    folders = [project, Path.cwd()] if project else [Path.cwd()]
     if source.endswith(".py"):
         folders = [_import_root(Path(source).resolve()), Path(source).resolve().parent, *folders]
     path, argv, loaded = list(sys.path), sys.argv, set(sys.modules)
@@ -37,7 +37,7 @@ def importable(source: str) -> Iterator[None]:
 
 def _is_users(module: object, folders: list[Path]) -> bool:
     file = str(vars(module).get("__file__", "")) if isinstance(module, ModuleType) else ""
-    installed = "-packages" in file or file.startswith(sysconfig.get_path("stdlib"))
+    installed = is_installed(file) or file.startswith(sysconfig.get_path("stdlib"))
     return not installed and any(Path(file).is_relative_to(folder) for folder in folders)
 
 

@@ -1,5 +1,6 @@
 """A model's inputs: their shapes, the meaning of their dimensions, and their element types."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 
@@ -23,6 +24,8 @@ class Input:
     layout: str
     dtype: torch.dtype | None = None
     """None for the model's own floating-point type."""
+    mean_and_std: tuple[tuple[float, ...], tuple[float, ...]] | None = None
+    """Per channel: how a stock model's images are normalised."""
 
     @property
     def axis_dims(self) -> list[int]:
@@ -36,8 +39,9 @@ class Input:
     def batch(self) -> int | None:
         return self.shape[self.layout.index("N")] if "N" in self.layout else None
 
-    def longer_by(self, steps: int) -> "Input":
-        return replace(self, shape=tuple(n + steps * (letter == "T") for n, letter in zip(self.shape, self.layout)))
+    def resized(self, lengths: Mapping[str, int]) -> "Input":
+        """`lengths` goes by the names of the axes."""
+        return replace(self, shape=tuple(lengths.get(_AXES.get(own, ""), n) for n, own in zip(self.shape, self.layout)))
 
     def sample(self, model: nn.Module, generator: torch.Generator) -> torch.Tensor:
         """Seeded noise, or the token 1, which every vocabulary has and which no padding mask hides."""
@@ -60,7 +64,7 @@ def inputs_from(options: TraceOptions, default: Input | None) -> list[Input]:
     inputs = []
     for shape, layout, dtype in zip_longest(shapes, options.layout, options.dtype):
         fitting = default.layout if default and len(default.shape) == len(shape) else _LAYOUT_BY_RANK.get(len(shape))
-        inputs.append(Input(shape, _checked_layout(layout or fitting, shape), _dtype(dtype)))
+        inputs.append(Input(shape, _checked_layout(layout or fitting, shape), _dtype(dtype), default and default.mean_and_std))
     main, *others = inputs
     if not main.axes:
         raise RfcliError(f"--layout {main.layout} names no axis; the first input needs a T, D, H or W")

@@ -7,7 +7,7 @@ size depends on the whole length. So where such layers occur, the model runs aga
 from dataclasses import replace
 from math import lcm
 
-from rfcli.network import INPUT, SAME, Edge, Gather, Global, Layer, Network, Scan, Step, Window, local_part
+from rfcli.network import INPUT, SAME, TIME, Edge, Gather, Global, Layer, Network, Scan, Step, Window, local_part
 from rfcli.network.clock import clocks_after
 from rfcli.trace.running import ModelRaised, Trace, trace_once
 
@@ -49,7 +49,7 @@ def _at_another_length(trace: Trace, time: int) -> Network | None:
     change = hop * -(-_LEAST_CHANGE // hop) * 2
     length = trace.network.layers[INPUT].size[time] or 0
     for steps in (change, -change) if change < length else (change,):
-        inputs = tuple(given.longer_by(steps) for given in trace.subject.inputs)
+        inputs = tuple(given.resized({TIME: length + steps}) for given in trace.subject.inputs)
         try:
             return trace_once(replace(trace.subject, inputs=inputs)).network
         except ModelRaised:

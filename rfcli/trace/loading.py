@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from rfcli.errors import RfcliError
+from rfcli.errors import Place, RfcliError
 from rfcli.trace.importing import import_model, importable
 from rfcli.trace.inputs import Input, guessed_input, inputs_from
 from rfcli.trace.places import noting_where_modules_are_built, place_of
@@ -19,11 +19,20 @@ from rfcli.tracing_options import TraceOptions
 
 
 @contextmanager
-def loaded(target: str, options: TraceOptions, *, weightless: bool) -> Iterator[Subject]:
+def loaded(target: object, options: TraceOptions, *, weightless: bool) -> Iterator[Subject]:
     """While this lasts, the user's code can import its neighbours, and what it prints goes to standard error."""
+    if isinstance(target, nn.Module):
+        if options.arg:
+            raise RfcliError("the model is built already, so it takes no arguments")
+        yield subject_of(target, type(target).__name__, options)
+        return
+    if not isinstance(target, str):
+        raise RfcliError(f"expected a torch.nn.Module, a target's name or a spec, got {target!r}")
+    if target.endswith(".py"):
+        raise RfcliError(f"name the model in it, as in {target}:MyModel", Place(target))
     source, _, name = target.rpartition(":")
     own_code = source not in ("", "timm")
-    with redirect_stdout(sys.stderr), importable(source) if own_code else nullcontext():
+    with redirect_stdout(sys.stderr), importable(source, options.project) if own_code else nullcontext():
         default: Input | None = None
         notes: tuple[str, ...] = ()
         try:

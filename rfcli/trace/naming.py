@@ -11,7 +11,7 @@ from torch import nn
 from rfcli.errors import Place
 from rfcli.network import INPUT, Layer
 from rfcli.trace.flow.drafts import Draft, ModuleCall, Operation
-from rfcli.trace.places import BUILT_AT
+from rfcli.trace.places import BUILT_AT, is_installed
 
 _ASSEMBLIES = (nn.Sequential, nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
 
@@ -103,8 +103,9 @@ def _unique(name: str, uses: Counter[str]) -> str:
 def _place(operation: Operation, is_module: bool) -> Place | None:
     module = operation.caller.module
     built = BUILT_AT.get(module) if type(module).__hash__ is object.__hash__ else None
-    runs_in_torch = type(module).forward.__module__.startswith("torch.")
-    return (built or operation.place) if is_module or runs_in_torch else (operation.place or built)
+    runs_in_torch = str(type(module).forward.__module__).startswith("torch.")
+    places = (built, operation.place) if is_module or runs_in_torch else (operation.place, built)
+    return min(filter(None, places), key=lambda place: is_installed(place.file), default=None)
 
 
 def _without_batch(shape: tuple[int, ...], batch: int | None) -> tuple[int, ...] | None:

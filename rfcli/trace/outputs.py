@@ -1,13 +1,30 @@
 """Finds the tensors in whatever a model returns."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
+from rfcli.trace.flow.positions import Codes
+
 _DEEPEST = 8
+
+
+@dataclass(frozen=True)
+class Outlet:
+    """Where a layer's result can be had without tracing: from a module, or else among the model's outputs."""
+
+    codes: tuple[Codes, ...] | None
+    """Per axis, each element's position."""
+    module: str | None = None
+    output: str = ""
+
+
+def first_tensor(value: Any) -> torch.Tensor | None:
+    plain = isinstance(value, torch.Tensor | list | tuple | dict)
+    return next((tensor for _, tensor in named_tensors(value)), None) if plain else None
 
 
 def named_tensors(value: Any, name: str = "output", depth: int = 0) -> Iterator[tuple[str, torch.Tensor]]:

@@ -48,13 +48,17 @@ def _best(innermost_first: Iterable[tuple[FrameType, int]]) -> Place | None:
     in_library = None
     for frame, line in innermost_first:
         file = frame.f_code.co_filename
-        installed = "site-packages" in file or "dist-packages" in file
+        installed = is_installed(file)
         if file.startswith(_PLUMBING) or (file.startswith(_STANDARD_LIBRARY) and not installed):
             continue
         if not installed:
             return Place(_shown(file), line)
         in_library = in_library or Place(file, line)
     return in_library
+
+
+def is_installed(file: str) -> bool:
+    return "site-packages" in file or "dist-packages" in file
 
 
 def _shown(file: str) -> str:

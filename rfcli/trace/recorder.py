@@ -23,6 +23,7 @@ from rfcli.trace.flow.storage import Reinterpreted, Shadows
 from rfcli.trace.flow.terms import Term, along_dim, everywhere
 from rfcli.trace.ops import Call, Rule, Unmodelled, plain_name, rule_of
 from rfcli.trace.ops.elementwise import SHAPE_ONLY
+from rfcli.trace.outputs import Outlet, first_tensor
 from rfcli.trace.places import current_place
 from rfcli.trace.state import Protect
 
@@ -62,6 +63,7 @@ class Recorder:
         self.drafts = Drafts([Draft((), size, None)])
         self.settler, self.shadows, self.constants = Settler(self.drafts), Shadows(), Constants(model)
         self.module_outputs: dict[str, int] = {}
+        self.outlets: dict[int, Outlet] = {}
         self.failed_in: ModuleCall | None = None
         self._protect = protect
         self._paths = {id(module): path for path, module in model.named_modules()}
@@ -78,11 +80,14 @@ class Recorder:
         term = Term(INPUT, self.drafts.books(INPUT), codes, everywhere(tensor.dim()))
         self.shadows.write(tensor, Shadow(tuple(tensor.shape), (term,)))
 
-    def output(self, tensor: torch.Tensor) -> int | None:
+    def output(self, name: str, tensor: torch.Tensor) -> int | None:
         """The layer behind one of the model's outputs; None if the input has no part in it."""
         operation = self._operation("output", tensor.shape)
         shadow = self._shadow_or_unknown(tensor, operation)
-        return output_layer(self.settler, shadow, operation) if shadow.terms else self.drafts.escape
+        layer, codes = output_layer(self.settler, shadow, operation) if shadow.terms else (self.drafts.escape, None)
+        if layer is not None:
+            self.outlets[layer] = Outlet(codes, output=name)
+        return layer
 
     # Modules
 
@@ -93,8 +98,8 @@ class Recorder:
         self._pauses += bool(custom_rule(module))
 
     def leave(self, module: nn.Module, args: Any, output: Any) -> None:
-        results = tensors_in(output.values() if isinstance(output, dict) else [output])
         if rule := custom_rule(module):
+            results = tensors_in(output.values() if isinstance(output, dict) else [output])
             self._pauses -= 1
             if not self._pauses and results and any(map(self.shadows.has, tensors_in(args))):
                 named = {str(index): value for index, value in enumerate(args)}
@@ -105,9 +110,9 @@ class Recorder:
                     self._apply(call, Rule(lambda call: apply_custom(call, rule(module))), ())
         if id(module) not in self._paths:
             return
-        if not self._pauses and results and self.shadows.has(results[0]):
+        if not self._pauses and (result := first_tensor(output)) is not None and self.shadows.has(result):
             with _as_a_bug():
-                self._note_module_output(results[0])
+                self._note_module_output(result)
         left = self._calls.pop()
         if output is None:
             self.failed_in = self.failed_in or left
@@ -118,6 +123,7 @@ class Recorder:
         self.shadows.note(tensor, shadow)
         if layer is not None and self._calls[-1].path and self._calls[-1].turn == 1:
             self.module_outputs[self._calls[-1].path] = layer
+            self.outlets.setdefault(layer, Outlet(shadow.terms[0].codes, self._calls[-1].path))
 
     @contextmanager
     def paused(self) -> Iterator[None]:

@@ -10,7 +10,7 @@ from rfcli.trace.flow.drafts import Operation
 from rfcli.trace.inputs import other_layout
 from rfcli.trace.intercept import intercepted
 from rfcli.trace.naming import named_layers
-from rfcli.trace.outputs import named_tensors
+from rfcli.trace.outputs import Outlet, named_tensors
 from rfcli.trace.places import BUILT_AT, call_user, place_of
 from rfcli.trace.recorder import Recorder, RuleCrashed, WantsTokens
 from rfcli.trace.state import borrowed
@@ -28,6 +28,7 @@ class Trace:
     network: Network
     operations: tuple[Operation | None, ...]
     """By layer."""
+    outlets: dict[int, Outlet]
 
 
 def trace_once(subject: Subject) -> Trace:
@@ -66,7 +67,7 @@ def _trace(subject: Subject) -> Trace:
         except (Exception, SystemExit) as error:
             raise _model_error(subject, recorder, error) from None
         with torch.inference_mode():
-            ends = {name: recorder.output(tensor) for name, tensor in named_tensors(result)}
+            ends = {name: recorder.output(name, tensor) for name, tensor in named_tensors(result)}
     outputs = {name: layer for name, layer in ends.items() if layer is not None}
     if not outputs and recorder.drafts.escape is not None:
         outputs = {"output": recorder.drafts.escape}
@@ -94,7 +95,8 @@ def _finished(subject: Subject, recorder: Recorder, outputs: dict[str, int]) -> 
     )
     if _mixes_time_at_once(network) and (hint := other_layout(main)):
         network = replace(network, notes=(*network.notes, f"{network.layers[1].name} mixes the time axis away. {hint}"))
-    return Trace(subject, network, tuple(drafts[draft].operation for draft in layers))
+    outlets = {position[draft]: outlet for draft, outlet in recorder.outlets.items()}
+    return Trace(subject, network, tuple(drafts[draft].operation for draft in layers), outlets)
 
 
 def _mixes_time_at_once(network: Network) -> bool:

@@ -1,4 +1,4 @@
-"""torchvision's and timm's models by name. Nothing is downloaded."""
+"""torchvision's and timm's models by name. Nothing is downloaded unless an argument asks for weights."""
 
 import inspect
 import warnings
@@ -37,7 +37,7 @@ def torchvision_model(name: str, args: dict[str, Any], *, weightless: bool) -> t
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)
         try:
-            with _without_memory() if weightless else nullcontext():
+            with _without_memory() if weightless and not args.get("weights") else nullcontext():
                 model = builder(**args)
         except RuntimeError:  # SSDlite runs its backbone while it is being built.
             model = builder(**args)
@@ -45,14 +45,14 @@ def torchvision_model(name: str, args: dict[str, Any], *, weightless: bool) -> t
         size = model.transform.fixed_size or (_DETECTION_SIZE,) * 2
         return (
             model.backbone,
-            Input((1, 3, *size), "NCHW"),
+            Input((1, 3, *size), "NCHW", None, (tuple(model.transform.image_mean), tuple(model.transform.image_std))),
             ("This is the detector's backbone, level by level.",),
         )
     preset = models.get_model_weights(name).DEFAULT.transforms()
     side = getattr(model, "image_size", None) or getattr(preset, "crop_size", preset.resize_size)[0]
     if ".video." in builder.__module__:
         return model, Input((1, 3, _VIDEO_FRAMES, side, side), "NCTHW"), ()
-    return model, Input((1, 3, side, side), "NCHW"), ()
+    return model, Input((1, 3, side, side), "NCHW", None, (tuple(preset.mean), tuple(preset.std))), ()
 
 
 def timm_model(name: str, args: dict[str, Any]) -> tuple[nn.Module, Input]:
@@ -65,7 +65,8 @@ def timm_model(name: str, args: dict[str, Any]) -> tuple[nn.Module, Input]:
     model: Any = timm.create_model(name, **args)
     channels, *size = model.pretrained_cfg["input_size"]
     size = [args["img_size"]] * 2 if isinstance(args.get("img_size"), int) else args.get("img_size", size)
-    return model, Input((1, args.get("in_chans", channels), *size), "NCHW")
+    normalised = (model.pretrained_cfg["mean"], model.pretrained_cfg["std"])
+    return model, Input((1, args.get("in_chans", channels), *size), "NCHW", None, normalised)
 
 
 @contextmanager

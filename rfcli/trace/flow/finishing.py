@@ -1,12 +1,14 @@
 """The layer that a tensor stands for, at the end of a module or of the model."""
 
 from dataclasses import replace
+from math import prod
 
 import numpy as np
 
 from rfcli.network import SAME, Edge
 from rfcli.trace.flow.drafts import Operation, likeliest_cause, uncounted
 from rfcli.trace.flow.planning import Urge
+from rfcli.trace.flow.positions import Codes
 from rfcli.trace.flow.settling import NO_PATTERN, Settler
 from rfcli.trace.flow.shadow import Shadow
 from rfcli.trace.flow.terms import Term, absent_as_nothing, varying
@@ -49,22 +51,24 @@ def module_output_layer(settler: Settler, shadow: Shadow, fallback: Operation) -
     return shadow, shadow.terms[0].layer if in_order(shadow) and not spreads_steps(shadow) else None
 
 
-def output_layer(settler: Settler, shadow: Shadow, fallback: Operation) -> int:
-    """Nothing comes after an output, so what has no pattern by now is unknown."""
+def output_layer(settler: Settler, shadow: Shadow, fallback: Operation) -> tuple[int, tuple[Codes, ...]]:
+    """With each element's position in it. Nothing comes after an output, so what has no pattern by now is unknown."""
     operation = shadow.trail[-1] if shadow.trail else fallback
     rearranged_only = not any(step.type in ("concat", "repeat") for step in shadow.trail)
     if in_order(shadow) and not spreads_steps(shadow) and rearranged_only and not shadow.untried:
-        layer = shadow.terms[0].layer
+        (term,) = shadow.terms
     else:
         found = settler.settled(_one_dim_per_axis(shadow), operation, Urge.EVEN_A_PICK)
         if found is None or not in_order(found):
             cause = likeliest_cause(uncounted(shadow.trail)) or operation
             found = settler.unknown([shadow], shadow.shape, cause, _why_not(shadow))
-        layer = found.terms[0].layer
-    drafts = settler.drafts
-    if drafts.escape is None or drafts.layers[layer].unknown:
-        return layer
-    return drafts.add([Edge(layer, (SAME,) * len(drafts.layers[layer].size))], drafts.layers[layer].size, fallback)
+        (term,) = found.terms
+    drafts, draft = settler.drafts, settler.drafts.layers[term.layer]
+    # A pooled value that is spread out again is no classifier's result, and only the shape tells.
+    spread = not any(draft.size) and prod(shadow.shape) > prod(draft.shape)
+    if not spread and (drafts.escape is None or draft.unknown):
+        return term.layer, term.codes
+    return drafts.add([Edge(term.layer, (SAME,) * len(draft.size))], draft.size, fallback), term.codes
 
 
 def _one_dim_per_axis(shadow: Shadow) -> Shadow:

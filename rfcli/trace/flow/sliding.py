@@ -6,13 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 from rfcli.network import SAME, Edge, Global, Scan, Step, Unknown, local_part
+from rfcli.network.tables import source_table
 from rfcli.trace.flow import terms as on_terms
 from rfcli.trace.flow.drafts import Operation, uncounted
 from rfcli.trace.flow.planning import Urge
 from rfcli.trace.flow.settling import Settler, telling_parts
 from rfcli.trace.flow.shadow import Shadow, Shape
 from rfcli.trace.flow.terms import Term, along_dim, varying
-from rfcli.trace.flow.unrolling import source_table
 
 SHORTEST_PIECE = 16
 """A window over fewer positions than this, cut from a longer axis, is taken for one turn of a loop."""

@@ -1,30 +1,12 @@
-"""Steps written out over an axis of a real length, and terms traced back through layers with them."""
-
-from collections.abc import Callable
+"""Terms traced back through layers."""
 
 import numpy as np
-from numpy.typing import NDArray
 
-from rfcli.network import SAME, Gather, Global, LocalStep, Resample, Scan, Step, Unknown, Window
+from rfcli.network import SAME, Global, Scan, Step, Unknown, local_part
+from rfcli.network.tables import source_table
 from rfcli.trace.flow.drafts import Drafts
 from rfcli.trace.flow.positions import EMPTY, NOTHING, Codebook, Codes, Positions, positions_of, solid
 from rfcli.trace.flow.terms import Term, merged, tidied
-
-
-def real_sources(step: LocalStep, length: int) -> Callable[[int], list[int]]:
-    if isinstance(step, Window):
-        return lambda n: step.real_sources(n, length)
-    if isinstance(step, Resample):
-        return lambda n: [min(max(source, 0), length - 1) for source in step.sources(n)]
-    border = step.copies(length) if isinstance(step, Gather) else {}
-    return lambda n: [*(source for source in step.sources(n) if 0 <= source < length), *border.get(n, ())]
-
-
-def source_table(step: LocalStep, length: int, outputs: int) -> NDArray[np.int64]:
-    """One row per output, filled up with -1."""
-    rows = list(map(real_sources(step, length), range(outputs)))
-    width = max([1, *map(len, rows)])
-    return np.array([row + [-1] * (width - len(row)) for row in rows], np.int64).reshape(outputs, width)
 
 
 def traced_back(terms: tuple[Term, ...], layer: int, drafts: Drafts) -> tuple[Term, ...]:
@@ -44,18 +26,17 @@ def traced_back(terms: tuple[Term, ...], layer: int, drafts: Drafts) -> tuple[Te
 def _codes_before(codes: Codes, step: Step, book: Codebook, earlier: Codebook) -> Codes:
     if step == SAME and book is earlier:
         return codes
-    distinct, inverse = np.unique(codes, return_inverse=True)
-    read = (_read_by(book.positions(code), step, earlier.length) for code in distinct.tolist())
-    return np.array([earlier.code(positions) for positions in read], np.int32)[inverse].reshape(codes.shape)
-
-
-def _read_by(outputs: Positions, step: Step, length: int) -> Positions:
-    if not outputs.bits:
-        return EMPTY
     # An axis of one position, or one that was pooled away, is spread over all the outputs.
-    if isinstance(step, Global | Unknown) or (step == SAME and length == 1):
-        return solid(0, length)
-    if isinstance(step, Scan):
-        return solid(0, _read_by(outputs, step.newest, length).last + 1)
-    sources = real_sources(step, length)
-    return positions_of(source for n in outputs.listed() for source in sources(n))
+    reads_all = isinstance(step, Global | Unknown) or (step == SAME and earlier.length == 1)
+    local = None if reads_all else local_part(step)
+    table = None if local is None else source_table(local, earlier.length, book.length)
+
+    def read_by(outputs: Positions) -> Positions:
+        if table is None or not outputs.bits:
+            return solid(0, earlier.length) if outputs.bits else EMPTY
+        sources = table[list(outputs.listed())]
+        return solid(0, int(sources.max()) + 1) if isinstance(step, Scan) else positions_of(sources[sources >= 0])
+
+    distinct, inverse = np.unique(codes, return_inverse=True)
+    read = (earlier.code(read_by(book.positions(code))) for code in distinct.tolist())
+    return np.array(list(read), np.int32)[inverse].reshape(codes.shape)

@@ -1,0 +1,33 @@
+"""What users ask of a network, whether by a flag, in a config file, in a spec or from Python."""
+
+from dataclasses import dataclass, fields, replace
+
+from rfcli.errors import Place
+from rfcli.units import Length
+
+
+@dataclass(frozen=True)
+class Ignore:
+    rule: str
+    layers: str
+    """A layer, or a module with all its layers. `*` stands for any text."""
+    place: Place | None = None
+
+
+@dataclass(frozen=True)
+class Expectations:
+    """None is what nobody has said."""
+
+    layer: str | None = None
+    causal: bool | None = None
+    max_lookahead: Length | None = None
+    chunk: Length | None = None
+    target: Length | None = None
+    max_rf: Length | None = None
+    no_holes: bool | None = None
+    ignore: tuple[Ignore, ...] = ()
+
+    def over(self, weaker: "Expectations") -> "Expectations":
+        """What this leaves unsaid comes from `weaker`. Ignores add up."""
+        unsaid = {key.name: getattr(weaker, key.name) for key in fields(self) if getattr(self, key.name) is None}
+        return replace(self, **unsaid, ignore=(*weaker.ignore, *self.ignore))

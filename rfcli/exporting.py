@@ -1,0 +1,22 @@
+"""Picks the direction of an export."""
+
+from pathlib import Path
+
+from rfcli.analysis import analyse
+from rfcli.errors import Place, RfcliError
+from rfcli.jobs import Job
+from rfcli.spec.export import exported_spec
+from rfcli.spec.to_module import module_source
+
+
+def exported(job: Job, output: Path | None) -> str:
+    ending = output.suffix.lower() if output else None
+    if ending not in (None, ".py", ".yaml", ".yml"):
+        raise RfcliError("the file's name must end in .yaml or .py", Place(str(output)))
+    loaded = job.load()
+    if ending == ".py" or (ending is None and loaded.spec):
+        if loaded.spec is None:
+            raise RfcliError(f"{job.model} is a PyTorch model already; only a spec is written as one")
+        return module_source(loaded.spec)
+    comment = "\n".join([f"Written by `rfcli export` from {job.model}.", *loaded.network.notes])
+    return exported_spec(analyse(loaded.network), comment)

@@ -1,0 +1,39 @@
+"""Steps written out over an axis that has ends. Apart from the steps, since it needs numpy."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rfcli.network.steps import Gather, LocalStep, Resample, Window
+
+Table = NDArray[np.int64]
+NO_SOURCE = np.iinfo(np.int64).min
+
+
+def endless_table(step: LocalStep, outputs: Table) -> Table:
+    """The sources of each of these outputs, as a row that is filled up with NO_SOURCE."""
+    period, advance = step.cycle
+    turns, phases = np.divmod(outputs, period)
+    distinct, inverse = np.unique(phases, return_inverse=True)
+    rows = _filled([list(step.sources(phase)) for phase in distinct.tolist()])[inverse]
+    return np.where(rows == NO_SOURCE, NO_SOURCE, rows + turns[:, None] * advance)
+
+
+def source_table(step: LocalStep, length: int, outputs: int) -> Table:
+    """What each output reads of `length` positions, padding resolved, as a row that is filled up with -1."""
+    table = endless_table(step, np.arange(outputs))
+    if isinstance(step, Gather) and step.border:
+        border = dict(step.border)
+        table = np.hstack([table, _filled([list(border.get(n, ())) for n in range(outputs)])])
+    mode = step.mode if isinstance(step, Window) else "replicate" if isinstance(step, Resample) else "zeros"
+    if mode == "circular":
+        table = table % length
+    elif mode == "reflect":
+        table = np.minimum(abs(table), 2 * (length - 1) - table)
+    elif mode == "replicate":
+        table = np.where(table == NO_SOURCE, -1, table.clip(0, length - 1))
+    return np.where((table >= 0) & (table < length), table, -1)
+
+
+def _filled(rows: list[list[int]]) -> Table:
+    width = max([1, *map(len, rows)])
+    return np.array([row + [NO_SOURCE] * (width - len(row)) for row in rows], np.int64).reshape(len(rows), width)

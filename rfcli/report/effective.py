@@ -1,0 +1,74 @@
+"""The estimates of the effective field, each labelled for what it is, and an object's verdict by each."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from rfcli.analysis import Analysis
+from rfcli.analysis.coverage import EFFECTIVE_SHARE, Sight
+from rfcli.units import decimal
+from rfcli.wording import Line, length_on, lengths, per_axis
+
+if TYPE_CHECKING:
+    from rfcli.analysis.influence import Influence
+
+Json = dict[str, Any]
+_LABELS = {"structure": "by path counts", "measured": "as measured"}
+
+
+def estimates(analysis: Analysis, layer: int, counts: "Influence | None", measured: "Influence | None" = None) -> Json:
+    by_rule = [field.rf and float(EFFECTIVE_SHARE * field.rf) for field in analysis.fields[layer]]
+    return {"rule": by_rule, "structure": _widths(counts), "measured": _widths(measured)}
+
+
+def structural_estimates(analysis: Analysis, layer: int) -> Json:
+    from rfcli.analysis.influence import path_counts  # numpy takes longer to import than a spec takes to check.
+
+    return estimates(analysis, layer, path_counts(analysis, layer))
+
+
+def _widths(influence: "Influence | None") -> Json | None:
+    if influence is None or not influence.weights.any():
+        return None
+    axes = range(influence.weights.ndim)
+    return {
+        "half_peak": [len(influence.half_peak(axis)) for axis in axes],
+        "deviation": [round(influence.deviation(axis), 3) for axis in axes],
+    }
+
+
+def object_record(analysis: Analysis, layer: int, size: int, found: Json) -> Json:
+    sight = Sight.of(analysis, layer, size)
+    record: Json = {"size": size, "verdict": sight.verdict(sight.by_rule)}
+    record["effective_rf"] = sight.by_rule and float(sight.by_rule)
+    for kind in _LABELS:
+        width = found[kind] and min(found[kind]["half_peak"][axis] for axis in analysis.judged_axes)
+        record[kind] = width and {"half_peak": width, "verdict": sight.verdict(width)}
+    return record
+
+
+def object_text(analysis: Analysis, layer: int, record: Json) -> str:
+    sight = Sight.of(analysis, layer, record["size"])
+    size = length_on(analysis.network, analysis.judged_axes[0], sight.size)
+    if sight.rf is None:
+        return f"{size}: no verdict without a known window"
+    if record["verdict"] is None:
+        return f"{size}: no verdict, since recurrence or attention sees past the window"
+    effective = f"{float(EFFECTIVE_SHARE)} × {sight.rf} = {decimal(record['effective_rf'])}"
+    better = (
+        f". {label.capitalize()}, within {record[kind]['half_peak']}: {record[kind]['verdict'] or 'no verdict'}"
+        for kind, label in _LABELS.items()
+        if record[kind]
+    )
+    return f"{size}: {record['verdict']}. By a rule of thumb, most of the influence lies within {effective}" + "".join(
+        better
+    )
+
+
+def estimate_lines(analysis: Analysis, found: Json) -> Iterator[Line]:
+    if all(found["rule"]):
+        yield "Rule of thumb", f"{per_axis(list(map(decimal, found['rule'])))} wide: {float(EFFECTIVE_SHARE)} × RF"
+    for kind, label in (("structure", "Path counts"), ("measured", "Measured")):
+        if widths := found[kind]:
+            deviation = per_axis(list(map(decimal, widths["deviation"])))
+            wide = lengths(analysis.network, widths["half_peak"])
+            yield label, f"{wide} above half the peak; standard deviation {deviation}"

@@ -1,0 +1,63 @@
+"""Findings as a SARIF 2.1.0 log, for code scanning."""
+
+import json
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from rfcli import DISTRIBUTION
+from rfcli.errors import Place, RfcliError
+from rfcli.report.model import Report
+from rfcli.rules import RULES, Finding, Rule
+
+Json = dict[str, Any]
+
+
+def to_sarif(reports: Sequence[tuple[Report, Place]], errors: Sequence[tuple[RfcliError, Place]]) -> str:
+    """Each comes with a place for what has none: one result without a location would fail a whole upload."""
+    driver = {"name": "rfcli", "version": version(DISTRIBUTION), "rules": list(map(_rule, RULES))}
+    notifications = [
+        {"level": "error", "message": _text(error.message), "locations": [_location(error.place or fallback)]}
+        for error, fallback in errors
+    ]
+    run = {
+        "tool": {"driver": driver},
+        "invocations": [{"executionSuccessful": not errors, "toolExecutionNotifications": notifications}],
+        "results": [_result(report, one, fallback) for report, fallback in reports for one in report.findings],
+    }
+    log = {"$schema": "https://json.schemastore.org/sarif-2.1.0.json", "version": "2.1.0", "runs": [run]}
+    return json.dumps(log, indent=2)
+
+
+def _rule(rule: Rule) -> Json:
+    return {
+        "id": rule.name,
+        "shortDescription": {"text": rule.what},
+        "fullDescription": {"text": f"{rule.what} {rule.why}"},
+        "help": {"text": f"{rule.why} `rfcli explain {rule.name}` shows an example."},
+        "defaultConfiguration": {"level": rule.severity},
+    }
+
+
+def _result(report: Report, finding: Finding, fallback: Place) -> Json:
+    layer = {"logicalLocations": [{"name": finding.layer}]} if finding.layer else {}
+    return {
+        "ruleId": finding.rule,
+        "ruleIndex": [rule.name for rule in RULES].index(finding.rule),
+        "level": finding.severity,
+        "message": _text(f"{report.network.name}: {finding.message}. Help: {finding.help}."),
+        "locations": [_location(finding.place or fallback) | layer],
+    }
+
+
+def _text(message: str) -> Json:
+    """In a SARIF message, `[words](target)` is a link and `{0}` a placeholder."""
+    return {"text": message.replace("](", "] (").replace("{", "{{").replace("}", "}}")}
+
+
+def _location(place: Place) -> Json:
+    path = Path(place.file)
+    uri = path.as_uri() if path.is_absolute() else quote(path.as_posix(), errors="surrogateescape")
+    return {"physicalLocation": {"artifactLocation": {"uri": uri}, "region": {"startLine": place.line or 1}}}

@@ -1,0 +1,114 @@
+"""Lines, labelled paragraphs and tables on a terminal. Users' text is never read as markup or obeyed as a control."""
+
+import os
+import re
+import textwrap
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from shutil import get_terminal_size
+from typing import TextIO
+
+from rich.cells import cell_len
+
+from rfcli.wording import Line
+
+_LABEL_WIDTH = 17
+_NARROWEST_NAMES = 16
+_ASCII = str.maketrans({"×": "x", "─": "-", "−": "-", "µ": "u"})
+Piece = tuple[str, str]
+"""Text and its rich style."""
+
+
+@dataclass(frozen=True)
+class Column:
+    title: str
+    cells: Sequence[str]
+    short_title: str | None = None
+    numeric: bool = True
+    foldable: bool = False
+
+    def width(self) -> int:
+        return max(cell_len(line) for cell in (self.title, *self.cells) for line in cell.split("\n"))
+
+
+class Screen:
+    """rich is imported only to colour: it is slow to load, and its tables cut numbers that do not fit."""
+
+    def __init__(self, file: TextIO) -> None:
+        self.file, self.width = file, get_terminal_size().columns
+        self.is_terminal = file.isatty()
+        self.is_unicode = (file.encoding or "utf-8").lower().startswith("utf")
+        wanted = (self.is_terminal and os.environ.get("TERM") != "dumb") or os.environ.get("FORCE_COLOR")
+        self.has_colour = bool(wanted) and not os.environ.get("NO_COLOR")
+
+    def write(self, *pieces: Piece) -> None:
+        line = "".join(self._styled(printable(text), style) for text, style in pieces).rstrip(" ")
+        self.file.write((line if self.is_unicode else line.translate(_ASCII)) + "\n")
+
+    def _styled(self, text: str, style: str) -> str:
+        if not (style and self.has_colour):
+            return text
+        from rich.style import Style
+
+        return Style.parse(style).render(text)
+
+    def line(self, text: str = "", style: str = "") -> None:
+        self.write((text, style))
+
+    def wrapped(self, label: str, text: str, style: str = "", label_style: str = "bold") -> None:
+        # Code stays on one line, so that it can be copied.
+        glued = re.sub(r"`[^`]*`", lambda code: code[0].replace(" ", "\0"), printable(text))
+        lines = textwrap.wrap(glued, max(self.width - len(label), 20), break_long_words=False, break_on_hyphens=False)
+        for index, line in enumerate(lines):
+            self.write((" " * len(label), "") if index else (label, label_style), (line.replace("\0", " "), style))
+
+    def paragraph(self, lines: Iterable[Line]) -> None:
+        self.line()
+        for label, text in lines:
+            self.wrapped(label.ljust(_LABEL_WIDTH), text)
+
+    def table(self, columns: Sequence[Column], row_styles: Sequence[str] = ()) -> None:
+        """Titles, then gaps, then names give way to a narrow terminal. Numbers never do."""
+        full = [replace(one, title=printable(one.title), cells=list(map(printable, one.cells))) for one in columns if one.title or any(one.cells)]
+        short = [replace(column, title=column.short_title or column.title) for column in full]
+        for columns, gap in ((full, 2), (full, 1), (short, 2), (short, 1)):
+            widths = [column.width() for column in columns]
+            if (excess := sum(widths) + gap * (len(widths) - 1) - self.width) <= 0:
+                break
+        if excess > 0 and self.is_terminal:
+            columns = [_folded(column, excess) if column.foldable else column for column in columns]
+            widths = [column.width() for column in columns]
+
+        def row(cells: Iterable[str], style: str) -> None:
+            split = [cell.split("\n") for cell in cells]
+            for depth in range(max(map(len, split))):
+                parts = (lines[depth] if depth < len(lines) else "" for lines in split)
+                self.line((" " * gap).join(map(_aligned, parts, widths, columns)), style)
+
+        row((column.title for column in columns), "bold")
+        self.line("─" * (sum(widths) + gap * (len(widths) - 1)))
+        for index, cells in enumerate(zip(*(column.cells for column in columns))):
+            row(cells, row_styles[index] if row_styles else "")
+
+
+def _aligned(text: str, width: int, column: Column) -> str:
+    filling = " " * (width - cell_len(text))
+    return filling + text if column.numeric else text + filling
+
+
+def _folded(column: Column, excess: int) -> Column:
+    """Breaks long module paths after their dots."""
+    room, cells = max(column.width() - excess, _NARROWEST_NAMES), []
+    for name in column.cells:
+        lines = [""]
+        for part in re.findall(r"[^.]*\.|[^.]+", name):
+            if lines[-1].strip() and cell_len(lines[-1] + part) > room:
+                lines.append("  ")
+            lines[-1] += part
+        cells.append("\n".join(lines))
+    return replace(column, cells=cells)
+
+
+def printable(text: str) -> str:
+    """Shows control characters instead of letting the terminal obey them."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda control: repr(control[0])[1:-1], text)

@@ -1,0 +1,194 @@
+"""The analysis and the measurement side by side, and whether they agree."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+from rfcli.analysis import Reach
+from rfcli.network import Network
+from rfcli.report.data import SCHEMA, number
+from rfcli.report.screen import Column, Screen
+from rfcli.report.terminal import print_heading
+
+Pair = tuple[int, int]
+"""An output and an input."""
+
+
+@dataclass(frozen=True)
+class Measures:
+    rf: int | None
+    holes: int | None
+    reach: Reach
+    lookahead: int | None
+    leak: Pair | None
+
+
+@dataclass(frozen=True)
+class Row:
+    measure: str
+    analysed: Any
+    least: Any
+    most: Any
+    """None where the measurement sets no bound."""
+
+    @property
+    def agrees(self) -> bool | None:
+        if self.analysed is None or self.least is None:
+            return None
+        return bool(self.least <= self.analysed and (self.most is None or self.analysed <= self.most))
+
+
+@dataclass(frozen=True)
+class AxisVerification:
+    layer: str
+    axis: int
+    shape: tuple[int, ...]
+    probed: int
+    length: int
+    clipped: bool
+    """The input could not be made long enough to hold the window."""
+    analysed: Measures
+    analysed_jump: Fraction | None
+    analysed_causal: bool | None
+    jump: Fraction | None
+    low: Measures
+    """From the taps that a nudge or a gradient proves."""
+    high: Measures | None
+    """From the taps that NaN reaches."""
+    confirmed: bool
+    """NaN reaches nothing that the analysis does not name, so it has crossed no mask."""
+    unforeseen: Pair | None
+    unseen: Pair | None
+
+    def rows(self, timed: bool) -> list[Row]:
+        ours, high = self.analysed, None if self.clipped else self.high
+        low = high if high and self.confirmed else self.low
+        reach = None if ours.reach == Reach.UNKNOWN else ours.reach
+        has_window = low.reach == Reach.LOCAL or self.clipped if reach is None else reach == Reach.LOCAL
+        local_high = high if high and high.reach == Reach.LOCAL else None
+        exact = local_high and (local_high.rf, local_high.holes) == (low.rf, low.holes)
+        rows = [
+            Row("RF", ours.rf, low.rf if has_window else None, local_high and local_high.rf),
+            Row("jump", self.analysed_jump, self.jump, self.jump),
+            Row("holes", ours.holes, *[low.holes if has_window and exact else None] * 2),
+            Row("reach", reach, None if self.clipped else low.reach, high and high.reach),
+        ]
+        if timed:
+            bounded = self.clipped or Reach.GLOBAL not in (low.reach, reach)
+            most = high.lookahead if high and high.reach != Reach.GLOBAL else None
+            rows.append(Row("lookahead", ours.lookahead, low.lookahead if bounded else None, most))
+            leaks = None if self.analysed_causal is None else not self.analysed_causal
+            if low.lookahead is not None:
+                rows.append(
+                    Row(
+                        "reads ahead",
+                        leaks,
+                        bool(low.leak),
+                        None if high is None or (high.leak and not low.leak) else bool(high.leak),
+                    )
+                )
+        return rows
+
+
+@dataclass(frozen=True)
+class Verification:
+    network: Network
+    axes: list[AxisVerification]
+
+    def rows(self, one: AxisVerification) -> list[Row]:
+        return one.rows(one.axis == self.network.time_axis)
+
+    def leak(self, one: AxisVerification) -> Pair | None:
+        return one.low.leak if one.axis == self.network.time_axis else None
+
+    @property
+    def agrees(self) -> bool | None:
+        """None where the analysis is unknown and nothing speaks against it."""
+        if any(one.unforeseen or one.unseen or False in [row.agrees for row in self.rows(one)] for one in self.axes):
+            return False
+        return None if any(one.analysed.reach == Reach.UNKNOWN for one in self.axes) else True
+
+
+def verification_record(result: Verification) -> dict[str, Any]:
+    def plain(value: Any) -> Any:
+        return str(value) if isinstance(value, Reach) else number(value) if isinstance(value, Fraction) else value
+
+    def pair(found: Pair | None) -> dict[str, int] | None:
+        return found and {"output": found[0], "input": found[1]}
+
+    checks = [
+        {"layer": one.layer, "axis": result.network.axes[one.axis], "shape": one.shape, "probed": one.probed}
+        | {
+            row.measure.lower().replace(" ", "_"): {
+                "analysed": plain(row.analysed),
+                "least": plain(row.least),
+                "most": None if row.least is None else plain(row.most),
+                "agrees": row.agrees,
+            }
+            for row in result.rows(one)
+        }
+        | {"leak": pair(result.leak(one)), "unforeseen": pair(one.unforeseen), "unseen": pair(one.unseen)}
+        for one in result.axes
+    ]
+    return {"schema": SCHEMA, "name": result.network.name, "agrees": result.agrees, "checks": checks}
+
+
+def print_verification(screen: Screen, result: Verification) -> None:
+    print_heading(screen, result.network)
+    for one in result.axes:
+        rows = result.rows(one)
+        missing = "unknown" if one.analysed.reach == Reach.UNKNOWN else "-"
+        shape = ",".join(map(str, one.shape))
+        screen.line()
+        probed = f"{one.probed} of {one.length} positions probed, at shape {shape}"
+        screen.wrapped("", f"{one.layer} on {result.network.axes[one.axis]}: {probed}")
+        columns = [
+            Column("", [row.measure for row in rows], numeric=False),
+            Column("analysis", [missing if row.analysed is None else _word(row.analysed) for row in rows]),
+            Column("measured", list(map(_measured, rows))),
+            Column("", ["DIFFERS" * (row.agrees is False) for row in rows], numeric=False),
+        ]
+        screen.table(columns, ["bold red" * (row.agrees is False) for row in rows])
+        for remark in _remarks(result, one):
+            screen.wrapped("", remark)
+    screen.line()
+    label, style, text = {
+        True: ("AGREES ", "bold green", "the running model bears the analysis out"),
+        None: (
+            "MEASURED ",
+            "bold yellow",
+            "the analysis is unknown. The measurement holds for these weights and inputs",
+        ),
+        False: ("DIFFERS ", "bold red", "the running model contradicts the analysis; do not trust the gate on it"),
+    }[result.agrees]
+    screen.wrapped(label, f"{result.network.name}: {text}", label_style=style)
+
+
+def _word(value: object) -> str:
+    return ("yes" if value else "no") if isinstance(value, bool) else str(value)
+
+
+def _measured(row: Row) -> str:
+    if row.least is None:
+        return "-"
+    if row.least in (row.most, row.analysed) or row.least is True or row.least is Reach.GLOBAL:
+        return _word(row.least)
+    if row.least is False:
+        return "none seen"
+    return f"at least {row.least}" if row.most is None else f"{row.least} to {row.most}"
+
+
+def _remarks(result: Verification, one: AxisVerification) -> Iterator[str]:
+    if leak := result.leak(one):
+        yield "A leak: output {} changes when input {} does.".format(*leak)
+    if one.unforeseen:
+        yield "Output {} changes when input {} does, which the analysis rules out.".format(*one.unforeseen)
+    if one.unseen:
+        yield "Output {} does not read input {}, though the analysis says so.".format(*one.unseen)
+    if one.clipped:
+        yield "The input cuts the window short, and the model has this field at no longer one."
+    if one.high is None:
+        yield "This model takes or keeps no NaN, so the weakest taps may go unseen."
+    elif one.high != one.low and not one.confirmed:
+        yield "NaN spreads further than any nudge or gradient, as it does across a mask; it gives only upper bounds."

@@ -1,0 +1,105 @@
+"""Runs the rules, and takes out what the user has chosen to ignore."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from rfcli.analysis import Analysis
+from rfcli.errors import Place, RfcliError, listing, suggest
+from rfcli.expectations import Ignore
+from rfcli.network import Layer
+from rfcli.rules import causality, gaps, width
+from rfcli.rules.rule import Example, Fault, Finding, Gate, Rule
+from rfcli.wording import counted
+
+UNUSED_IGNORE = Rule(
+    "unused-ignore",
+    "warning",
+    when="always",
+    what="An ignore matches no finding.",
+    why="It is mistyped, or its fault is mended. Left in place, it would hide the next fault at that layer.",
+    example=Example(
+        failing="check: {ignore: {holes: [wide]}}\nlayers: [{name: wide, kernel: 3}]",
+        fixed="layers: [{name: wide, kernel: 3}]",
+    ),
+    applies=lambda gate: True,
+    find=lambda analysis, gate: (),  # It is about the other rules' findings, so `findings_of` makes it.
+)
+RULES = (*causality.RULES, *width.RULES, *gaps.RULES, UNUSED_IGNORE)
+LEAK_RULES = {rule.name for rule in causality.RULES if rule.severity == "error"}
+
+
+@dataclass(frozen=True)
+class Findings:
+    kept: tuple[Finding, ...]
+    """In the order of the layers."""
+    ignored: tuple[Finding, ...]
+
+
+def rule_named(name: str, place: Place | None = None) -> Rule:
+    rules = {rule.name: rule for rule in RULES}
+    if (found := rules.get(name.lower().replace("_", "-"))) is None:
+        hint = suggest(name, rules, most=1) or f" The rules are {listing(rules)}."
+        raise RfcliError(f"there is no rule {name!r}.{hint}", place)
+    return found
+
+
+def findings_of(analysis: Analysis, gate: Gate) -> Findings:
+    layers = analysis.network.layers
+    ignores = [_checked(ignore) for ignore in gate.ignore]
+    unused = [ignore for ignore in ignores if rule_named(ignore.rule).applies(gate)]
+    kept: list[tuple[int, Finding]] = []
+    ignored = []
+    for rule in (rule for rule in RULES if rule.applies(gate)):
+        own = []
+        for fault in _one_per_layer(rule, analysis, gate):
+            matching = [one for one in ignores if one.rule == rule.name and _matches(one, layers[fault.layer])]
+            unused = [ignore for ignore in unused if ignore not in matching]
+            if matching:
+                ignored.append(_finding(rule, fault, layers[fault.layer], gate))
+            else:
+                own.append(fault)
+        if rule.once and len(own) > 1:
+            own = [replace(own[0], message=f"{own[0].message}; so do {counted(len(own) - 1, 'more layer')}")]
+        kept += [(fault.layer, _finding(rule, fault, layers[fault.layer], gate)) for fault in own]
+    in_order = (finding for _, finding in sorted(kept, key=lambda pair: pair[0]))
+    return Findings((*in_order, *(_unused(ignore, layers) for ignore in unused)), tuple(ignored))
+
+
+def _one_per_layer(rule: Rule, analysis: Analysis, gate: Gate) -> Iterator[Fault]:
+    seen = set()
+    for fault in rule.find(analysis, gate):
+        if fault.layer not in seen:
+            seen.add(fault.layer)
+            yield fault
+
+
+def _finding(rule: Rule, fault: Fault, layer: Layer, gate: Gate) -> Finding:
+    severity = fault.severity or rule.severity
+    if severity == "error" and not gate.enforced:
+        severity = "warning"
+    return Finding(rule.name, severity, layer.name, fault.message, fault.fix.help, layer.place, fault.fix)
+
+
+def _checked(ignore: Ignore) -> Ignore:
+    rule = rule_named(ignore.rule, ignore.place)
+    if rule is width.UNKNOWN_OP:
+        problem = "unknown-op cannot be ignored: no leak behind such a layer would be seen"
+        raise RfcliError(f"{problem}. `rfcli explain unknown-op` shows what to do", ignore.place)
+    return replace(ignore, rule=rule.name)
+
+
+def _matches(ignore: Ignore, layer: Layer) -> bool:
+    pattern = re.compile(".*".join(map(re.escape, re.split(r"\*+", ignore.layers))), re.DOTALL)
+    # The layers of a repeat, and the later calls of a module, end in a suffix.
+    plain = re.sub(r"(\.(call_)?\d+)+$", "", layer.name)
+    return any(map(pattern.fullmatch, (layer.name, plain, *layer.groups)))
+
+
+def _unused(ignore: Ignore, layers: tuple[Layer, ...]) -> Finding:
+    message = f"the ignore of {ignore.rule} for {ignore.layers!r} matches no finding"
+    if any(_matches(ignore, layer) for layer in layers):
+        return Finding(UNUSED_IGNORE.name, "warning", None, message, "remove it", ignore.place)
+    hint = suggest(ignore.layers, (layer.name for layer in layers), most=1)
+    help = "correct the name, or remove it"
+    return Finding(UNUSED_IGNORE.name, "warning", None, f"{message}, and no layer.{hint}", help, ignore.place)

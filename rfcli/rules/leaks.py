@@ -1,0 +1,88 @@
+"""The layers that let the future in, each with a fix that has been analysed in its turn."""
+
+from collections.abc import Iterable
+from functools import cached_property, lru_cache
+from typing import Literal
+
+from rfcli.analysis import Analysis
+from rfcli.analysis.blame import Overrun, overruns
+from rfcli.analysis.borders import BorderLeak
+from rfcli.network import Global
+from rfcli.rules import repairs
+from rfcli.rules.rule import Fix
+
+Kind = Literal["overrun", "mixing", "border"]
+Cause = tuple[Kind, int]
+_NO_FIX = Fix("no change to this layer alone is enough; mend the other findings, then check again")
+
+
+class Leaks:
+    def __init__(self, analysis: Analysis) -> None:
+        assert analysis.timing is not None, "the causal gate is on only with a time axis"
+        self.analysis, self.timing = analysis, analysis.timing
+
+    @cached_property
+    def overruns(self) -> dict[int, tuple[Overrun, int]]:
+        """By layer: its largest share in any output's lookahead, and the largest such lookahead."""
+        found: dict[int, tuple[Overrun, int]] = {}
+        for end in self.analysis.reported:
+            total = self.analysis.local_lookahead(end.layer) or 0
+            for overrun in overruns(self.timing, end.layer) if total else ():
+                other, other_total = found.get(overrun.layer, (overrun, total))
+                found[overrun.layer] = max(overrun, other, key=lambda one: one.samples), max(total, other_total)
+        return found
+
+    @cached_property
+    def mixing(self) -> list[int]:
+        def mixes(index: int) -> bool:
+            # Mixing what is pooled already adds no cause.
+            placed = (
+                edge for edge in self.analysis.network.layers[index].edges if self.timing.fields[edge.source].clock
+            )
+            return any(isinstance(edge.steps[self.timing.axis], Global) for edge in placed)
+
+        return list(filter(mixes, self.analysis.feeding_reported()))
+
+    @cached_property
+    def borders(self) -> dict[int, BorderLeak]:
+        found = [leak for leaks in self.analysis.border_leaks.values() for leak in leaks]
+        return {leak.layer: leak for leak in sorted(found, key=lambda leak: (leak.ahead is None, leak.ahead))}
+
+    def fix(self, kind: Kind, layer: int) -> Fix:
+        return self._fixes[kind, layer]
+
+    @cached_property
+    def _fixes(self) -> dict[Cause, Fix]:
+        """The lightest fixes first. Where analysing them shows a leak that is left, heavier ones."""
+        fixes = self._proposed(set())
+        if left := self._left_after(fixes):
+            fixes = self._proposed(left)
+            left = self._left_after(fixes)
+        return {cause: _NO_FIX if cause in left else fix for cause, fix in fixes.items()}
+
+    def _proposed(self, stubborn: set[Cause]) -> dict[Cause, Fix]:
+        fixes: dict[Cause, Fix] = {("border", layer): repairs.for_border(self.timing, layer) for layer in self.borders}
+        fixes |= {("mixing", layer): repairs.for_mixing(self.timing, layer) for layer in self.mixing}
+        bypassed = repairs.bypassed_layers(self.analysis) if self.overruns else set()
+        for layer, (overrun, _) in self.overruns.items():
+            if ("overrun", layer) in stubborn:
+                fixes["overrun", layer] = repairs.delayed(self.timing, overrun)
+            else:
+                zeros = ("border", layer) in stubborn
+                fixes["overrun", layer] = repairs.for_overrun(
+                    self.timing, overrun, may_shorten=layer not in bypassed, zeros=zeros
+                )
+        return fixes
+
+    def _left_after(self, fixes: dict[Cause, Fix]) -> set[Cause]:
+        after = Leaks(self.analysis.after(change for fix in fixes.values() for change in fix.changes))
+        original = {layer.name: index for index, layer in enumerate(self.analysis.network.layers)}
+        causes: dict[Kind, Iterable[int]] = {"overrun": after.overruns, "mixing": after.mixing, "border": after.borders}
+        layers = after.analysis.network.layers
+        return {(kind, original[layers[index].name]) for kind, indices in causes.items() for index in indices}
+
+
+@lru_cache(maxsize=1)
+def leaks_of(analysis: Analysis) -> Leaks:
+    """The causal rules run in a row on one analysis, and share this."""
+    return Leaks(analysis)

@@ -1,0 +1,111 @@
+"""Rules about the field's width: whether it is known, and within the bounds that were asked for."""
+
+from collections.abc import Iterator
+
+from rfcli.analysis import Analysis, Reach
+from rfcli.rules import rates
+from rfcli.rules.rule import Example, Fault, Fix, Gate, Rule
+from rfcli.wording import length_on, on_axes
+
+
+def _unknown_ops(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
+    help = "nothing after it is known; --layer reports on an earlier layer"
+    if analysis.network.syntax == "python":
+        help = "nothing after it is known. `rfcli verify` measures the model, and `rfcli.rule_for` declares a rule"
+    for index in analysis.feeding_reported():
+        for reason in filter(None, (field.unknown_because for field in analysis.fields[index])):
+            yield Fault(index, f"rfcli cannot model {analysis.network.layers[index].name}: {reason}", Fix(help))
+
+
+def _short_fields(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
+    assert gate.target is not None
+    network = analysis.network
+    for position, end in enumerate(analysis.reported):
+        fields = analysis.fields[end.layer]
+        bounded = [a for a in analysis.judged_axes if fields[a].reach != Reach.UNKNOWN and not fields[a].unbounded]
+        short = [axis for axis in bounded if (fields[axis].rf or 0) < gate.target]
+        if not short:
+            continue
+        axis = min(short, key=lambda axis: fields[axis].rf or 0)
+        field, name = fields[axis], network.layers[end.layer].name
+        seen = length_on(network, axis, field.rf) if field.rf else "no window"
+        where = on_axes(network, [other for other in range(len(fields)) if fields[other].rf == field.rf])
+        message = f"{name} sees {seen}{where}, short of the target of {length_on(network, axis, gate.target)}"
+        if field.reach != Reach.LOCAL:
+            message += "; a pooled statistic does not count"
+        yield Fault(end.layer, message, rates.widening(analysis, position, short, gate.target))
+
+
+def _long_fields(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
+    assert gate.max_rf is not None
+    network = analysis.network
+    for position, end in enumerate(analysis.reported):
+        fields, name = analysis.fields[end.layer], network.layers[end.layer].name
+        wide = [axis for axis in analysis.judged_axes if (fields[axis].rf or 0) > gate.max_rf]
+        for axis in analysis.judged_axes:
+            field, bound = fields[axis], length_on(network, axis, gate.max_rf)
+            if field.reach_from is not None and field.reach != Reach.UNKNOWN:
+                what = "all earlier steps" if field.reach == Reach.PAST else "the whole axis"
+                message = f"{network.layers[field.reach_from].name} reads {what}, so no bound of {bound} holds"
+                yield Fault(field.reach_from, message, Fix("put a layer with a window in its place"))
+            elif field.rf and axis in wide:
+                message = f"{name} sees {length_on(network, axis, field.rf)}{on_axes(network, wide)}, more than {bound}"
+                yield Fault(end.layer, message, rates.narrowing(analysis, position, wide, gate.max_rf))
+
+
+_NET = """import torch
+
+
+class Net(torch.nn.Conv1d):
+    def __init__(self):
+        super().__init__(1, 1, 3)
+
+    def forward(self, x):
+"""
+UNKNOWN_OP = Rule(
+    "unknown-op",
+    "error",
+    when="always; it cannot be ignored",
+    what="An operation has no rule, or a value that depends on the input leaves PyTorch.",
+    why="rfcli does not guess: behind such a layer the field is unknown, and a leak could hide. "
+    "Keep the value in PyTorch, or declare what the module reads with rfcli.rule_for.",
+    example=Example(
+        failing=_NET + "        return super().forward(torch.from_numpy(abs(x.numpy())))",
+        fixed=_NET + "        return super().forward(x.abs())",
+        language="python",
+    ),
+    applies=lambda gate: True,
+    find=_unknown_ops,
+)
+RULES = (
+    UNKNOWN_OP,
+    Rule(
+        "short-field",
+        "error",
+        when="with --target",
+        what="The receptive field is shorter than the target.",
+        why="No output can see the whole of an event or object of that length. Recurrence and attention reach "
+        "any target; a pooled statistic does not.",
+        example=Example(
+            failing="- {kernel: 5}\n- {kernel: 5, dilation: 2}",
+            fixed="- {kernel: 5}\n- {kernel: 5, dilation: 4}",
+            options="--target 20",
+        ),
+        applies=lambda gate: gate.target,
+        find=_short_fields,
+    ),
+    Rule(
+        "long-field",
+        "error",
+        when="with --max-rf",
+        what="The receptive field is longer than the bound, or has no end.",
+        why="The model needs more history than the device keeps, or sees past the patch that it should judge.",
+        example=Example(
+            failing="- {kernel: 5}\n- {kernel: 5, dilation: 4}",
+            fixed="- {kernel: 5}\n- {kernel: 5, dilation: 2}",
+            options="--max-rf 16",
+        ),
+        applies=lambda gate: gate.max_rf,
+        find=_long_fields,
+    ),
+)

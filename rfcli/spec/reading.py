@@ -1,0 +1,30 @@
+"""Reads a spec, and remembers which entry made each layer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import PurePath
+
+from rfcli.expectations import Expectations
+from rfcli.network import Network
+from rfcli.spec.build import Origin, build_network
+from rfcli.spec.document import read_document
+from rfcli.spec.parse import Spec, parse_spec
+
+
+@dataclass(frozen=True)
+class SpecFile:
+    file: str
+    content: bytes
+    parsed: Spec
+    network: Network
+    origins: Sequence[Origin]
+    """By layer."""
+
+    @property
+    def expected(self) -> Expectations:
+        return self.parsed.expected
+
+
+def read_spec(content: bytes, file: str) -> SpecFile:
+    parsed = parse_spec(read_document(content, file), file)
+    return SpecFile(file, content, parsed, *build_network(parsed, PurePath(file).stem))

@@ -24,7 +24,9 @@ class Config:
         jobs = []
         for target in targets:
             # Among targets of both kinds, --shape and its like are for the models.
-            own = replace(flags, tracing=TraceOptions()) if is_spec(target) and not all(map(is_spec, targets)) else flags
+            own = (
+                replace(flags, tracing=TraceOptions()) if is_spec(target) and not all(map(is_spec, targets)) else flags
+            )
             listed = [own.over(entry) for entry in self.jobs if _identity(entry.model) == _identity(target)]
             jobs += [replace(job, model=target) for job in listed or [own]]
         return jobs

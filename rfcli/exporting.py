@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from rfcli.analysis import analyse
-from rfcli.errors import Place, RfcliError
+from rfcli.errors import RfcliError
 from rfcli.jobs import Job
 from rfcli.spec.export import exported_spec
 from rfcli.spec.to_module import module_source
@@ -11,8 +11,6 @@ from rfcli.spec.to_module import module_source
 
 def exported(job: Job, output: Path | None) -> str:
     ending = output.suffix.lower() if output else None
-    if ending not in (None, ".py", ".yaml", ".yml"):
-        raise RfcliError("the file's name must end in .yaml or .py", Place(str(output)))
     loaded = job.load()
     if ending == ".py" or (ending is None and loaded.spec):
         if loaded.spec is None:

@@ -2,11 +2,18 @@
 
 import os
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from rfcli.errors import Place, RfcliError, suggest
+from rfcli.errors import Place, RfcliError, listing, suggest
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 SPEC_SUFFIXES = (".yaml", ".yml", ".json")
+PICTURE_SUFFIXES = (".png", ".svg", ".pdf")
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".webp", ".tif", ".tiff", ".gif")
 MAX_FILE_BYTES = 16 << 20
 
 
@@ -24,9 +31,30 @@ def read_file(path: Path) -> bytes:
     return content
 
 
-def check_writable(path: Path, *, overwrite: bool) -> None:
+def read_image(path: Path) -> "Image":
+    """Upright, and with 8 bits to a channel."""
+    from PIL import Image, ImageOps
+
+    try:
+        with Image.open(path) as file:
+            image = ImageOps.exif_transpose(file)
+    except (OSError, ValueError, Image.DecompressionBombError) as error:
+        raise RfcliError(
+            f"cannot read it as an image: {getattr(error, 'strerror', None) or error}", Place(str(path))
+        ) from None
+    # Converting a 16-bit image would clip it to white.
+    return image.convert("I").point(lambda value: value / 257) if image.mode.startswith("I;16") else image
+
+
+def check_writable(path: Path, *, overwrite: bool, endings: Sequence[str] = (), inputs: Sequence[Path] = ()) -> None:
     """Call it before the work, so that none is lost."""
     place = Place(str(path))
+    if endings and path.suffix.lower() not in endings:
+        raise RfcliError(f"the file's name must end in {listing(endings, 'or')}", place)
+    if os.path.exists(path) and any(
+        Path(os.path.realpath(path)).is_relative_to(os.path.realpath(one)) for one in inputs
+    ):
+        raise RfcliError("it is one of the inputs, and would be lost", place)
     if os.path.exists(path) and not os.path.isfile(path):
         raise RfcliError("cannot write it: it is not a plain file", place)
     if os.path.exists(path) and not overwrite:

@@ -50,7 +50,9 @@ def is_spec(model: object) -> bool:
         return isinstance(model, dict | list)
     if model == "-" or model.lower().endswith(SPEC_SUFFIXES):
         return True
-    return not model.endswith(".py") and (os.path.isfile(model) or (":" not in model and (os.sep in model or "." in model)))
+    return not model.endswith(".py") and (
+        os.path.isfile(model) or (":" not in model and (os.sep in model or "." in model))
+    )
 
 
 def file_of(target: str) -> str | None:

@@ -47,6 +47,12 @@ def milliseconds(samples: int | Fraction, rate: Fraction) -> float:
     return float(samples * 1000 / rate)
 
 
+def number(value: Fraction | None) -> int | float | None:
+    if value is None:
+        return None
+    return int(value) if value.denominator == 1 else float(value)
+
+
 def decimal(value: float) -> str:
     """Three significant digits or more, and never an exponent or a rounded whole part."""
     places = 2

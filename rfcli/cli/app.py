@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from rfcli import DISTRIBUTION
-from rfcli.cli import gating, inspecting, measuring
+from rfcli.cli import deciding, drawing, gating, inspecting, measuring
 
 app = typer.Typer(
     help="Tells what each layer of a neural network sees, and whether it reads the future.",
@@ -41,6 +41,13 @@ for _command in (
     inspecting.analyze,
     gating.check,
     measuring.verify,
+    drawing.show,
+    drawing.plot,
+    measuring.erf,
+    deciding.design,
+    deciding.compare,
+    deciding.tile,
+    deciding.locate,
     inspecting.export,
     gating.explain,
     gating.schema,

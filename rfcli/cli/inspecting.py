@@ -84,7 +84,7 @@ def export(
     from rfcli.exporting import exported
 
     if output:
-        check_writable(output, overwrite=force)
+        check_writable(output, overwrite=force, endings=(".yaml", ".yml", ".py"))
     job = options.job_for(target, options.flagged(shape, layout, dtype, arg, rate, Expectations()))
     text = exported(job, output)
     with running():

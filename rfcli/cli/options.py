@@ -11,8 +11,10 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from rfcli.config import find_config
+from rfcli.errors import RfcliError, listing
 from rfcli.expectations import Expectations
-from rfcli.jobs import Job
+from rfcli.jobs import Job, positions
+from rfcli.network import Network
 from rfcli.tracing_options import TraceOptions
 from rfcli.units import Length, parse_budget, parse_length, parse_rate
 
@@ -34,6 +36,19 @@ def whole_numbers(text: str, option: str, least: int = 1) -> tuple[int, ...]:
     if not all(re.fullmatch(r"[0-9]{1,12}", part) and int(part) >= least for part in parts):
         raise typer.BadParameter(f"expected whole numbers from {least} up, got {text!r}", param_hint=option)
     return tuple(map(int, parts))
+
+
+def per_axis(text: str | None, option: str, network: Network, *, durations: bool = True) -> list[int] | None:
+    """One position or length per axis, or one for all."""
+    if text is None:
+        return None
+    parts = [parser(parse_budget)(part) for part in re.split(r"[,×]|(?<=\d)[xX]", text.strip("()[] "))]
+    if len(parts) not in (1, len(network.axes)):
+        raise RfcliError(f"{option} has {len(parts)} values, but {network.name} has the axes {listing(network.axes)}")
+    parts *= len(network.axes) // len(parts)
+    if any(part.in_seconds and not (durations and axis == network.time_axis) for axis, part in enumerate(parts)):
+        raise RfcliError(f"{option} takes a duration only for the input's time axis")
+    return [int(positions(network, part, option) or 0) for part in parts]
 
 
 def _parse_arg(text: str) -> tuple[str, object]:

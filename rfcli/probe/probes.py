@@ -6,7 +6,6 @@ a ReLU or a maximum. NaN finds them all, but also crosses masks, since 0 × NaN 
 
 import numpy as np
 import torch
-from torch import nn
 
 from rfcli.analysis.locate import Flags
 from rfcli.errors import RfcliError

@@ -11,6 +11,7 @@ from rfcli.analysis import Analysis, Field, analyse
 from rfcli.errors import RfcliError
 from rfcli.jobs import Job
 from rfcli.network import SAME
+from rfcli.network.steps import ceil_div
 from rfcli.trace import Subject, full_trace
 from rfcli.trace.outputs import Outlet, first_tensor, named_tensors
 from rfcli.trace.places import place_of
@@ -50,6 +51,11 @@ class Specimen:
     @property
     def size(self) -> tuple[int, ...]:
         return tuple(self.subject.inputs[0].axes.values())
+
+    def length_near(self, axis: int, wanted: int) -> int:
+        """The least length from `wanted` up at which every stride leaves the remainder that it does now."""
+        clock, length = self.fields[axis].clock, self.size[axis]
+        return length + ceil_div(wanted - length, clock.advance) * clock.advance if clock else length
 
     def resized(self, size: Sequence[int]) -> "Specimen | None":
         """None if the model does not take that size, or has another field at it."""

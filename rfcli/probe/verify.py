@@ -9,11 +9,10 @@ from rfcli.analysis import Field, Reach
 from rfcli.analysis.locate import Flags, Locator
 from rfcli.jobs import Job
 from rfcli.network.clock import Clock
-from rfcli.network.steps import ceil_div
 from rfcli.probe.probes import Prober
-from rfcli.probe.weights import wake
 from rfcli.probe.specimen import Specimen
 from rfcli.probe.survey import Progress, Survey, measured_clock, outputs_at, surveyed
+from rfcli.probe.weights import wake
 from rfcli.report.verification import AxisVerification, Measures, Pair, Verification
 from rfcli.trace import loaded
 
@@ -40,16 +39,9 @@ def _length_for(field: Field) -> int:
 
 
 def _roomy(specimen: Specimen, axis: int) -> Specimen:
-    """Sizes change by whole periods, so that every stride leaves the remainder that it did."""
-
-    def near(own: int, wanted: int) -> int:
-        field, length = specimen.fields[own], specimen.size[own]
-        step = field.clock.advance if field.clock else 0
-        return length + ceil_div(wanted - length, step) * step if step else length
-
     wanted = _length_for(specimen.fields[axis])
-    longer = max(specimen.size[axis], near(axis, wanted) if wanted <= _LONGEST_INPUT else 0)
-    narrow = [min(length, near(own, _OTHER_AXES)) for own, length in enumerate(specimen.size)]
+    longer = max(specimen.size[axis], specimen.length_near(axis, wanted) if wanted <= _LONGEST_INPUT else 0)
+    narrow = [min(length, specimen.length_near(own, _OTHER_AXES)) for own, length in enumerate(specimen.size)]
     sizes = ((*others[:axis], longer, *others[axis + 1 :]) for others in (narrow, specimen.size))
     return next(filter(None, map(specimen.resized, sizes)), specimen)
 

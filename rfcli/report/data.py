@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterable
-from fractions import Fraction
 from typing import Any
 
 from rfcli.analysis import Reported
@@ -13,7 +12,7 @@ from rfcli.report.effective import object_record, structural_estimates
 from rfcli.report.model import Report, View
 from rfcli.report.rows import Row, rows_of
 from rfcli.rules import Finding
-from rfcli.units import milliseconds
+from rfcli.units import milliseconds, number
 
 SCHEMA = 1
 Json = dict[str, Any]
@@ -107,12 +106,6 @@ def _summary(report: Report, end: Reported) -> Json:
         "first_due": clock.due(0) if clock else None,
         "object": size and object_record(analysis, end.layer, size, structural_estimates(analysis, end.layer)),
     }
-
-
-def number(value: Fraction | None) -> int | float | None:
-    if value is None:
-        return None
-    return int(value) if value.denominator == 1 else float(value)
 
 
 def _listed(values: Iterable[Any] | None) -> list[Any] | None:

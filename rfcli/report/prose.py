@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from rfcli.analysis import Field, Reach, Reported
+from rfcli.analysis import Analysis, Field, Reach, Reported
 from rfcli.analysis.coverage import beyond_the_input
 from rfcli.errors import listing
 from rfcli.network import INPUT, Network
@@ -10,7 +10,7 @@ from rfcli.report.columns import shape_text
 from rfcli.report.effective import object_record, object_text, structural_estimates
 from rfcli.report.model import Report
 from rfcli.units import decimal
-from rfcli.wording import Line, abbreviated, counted, each_axis, length_on, lengths
+from rfcli.wording import Line, abbreviated, counted, each_axis, length_on, lengths, unit_of
 
 _MOST_NAMES = 8
 
@@ -50,7 +50,7 @@ def _describe(report: Report, end: Reported) -> Iterator[Line]:
         yield "Offset", lengths(network, [field.offset for field in fields]) + ": where the window of output 0 starts"
     yield "Reach", each_axis(network, [reach_text(network, field) for field in fields])
     if analysis.timing:
-        yield "Lookahead", _lookahead(report, end.layer)
+        yield "Lookahead", lookahead_text(analysis, end.layer)
     if report.object_size:
         found = structural_estimates(analysis, end.layer)
         yield "Object", object_text(analysis, end.layer, object_record(analysis, end.layer, report.object_size, found))
@@ -61,7 +61,9 @@ def window_text(network: Network, fields: Sequence[Field]) -> str:
         if field.rf is None:
             return "unknown" if field.reach == Reach.UNKNOWN else "no local window"
         holes = {0: "no holes", None: "holes not counted"}.get(field.holes)
-        unread = holes or f"with holes: {length_on(network, axis, field.holes or 0)} never read"
+        lines = len(fields) > 1 and unit_of(network, axis) == "pixel"
+        count = f"{field.holes} of its rows or columns" if lines else length_on(network, axis, field.holes or 0)
+        unread = holes or f"with holes: {count} never read"
         return f"{length_on(network, axis, field.rf)}, {unread}"
 
     return each_axis(network, [window(axis, field) for axis, field in enumerate(fields)])
@@ -85,8 +87,8 @@ def reach_text(network: Network, field: Field) -> str:
     return f"{field.reach} from {network.layers[field.reach_from].name}: {meaning[field.reach]}"
 
 
-def _lookahead(report: Report, layer: int) -> str:
-    analysis, timing = report.analysis, report.analysis.timing
+def lookahead_text(analysis: Analysis, layer: int) -> str:
+    timing = analysis.timing
     assert timing is not None
     field, ahead = timing.fields[layer], analysis.lookahead(layer)
     if field.reach == Reach.UNKNOWN:
@@ -94,12 +96,13 @@ def _lookahead(report: Report, layer: int) -> str:
     if ahead is None or field.clock is None:
         return "up to the end of the input: not causal"
     if ahead:
-        words = f"{length_on(report.network, timing.axis, ahead)}: not causal"
+        words = f"{length_on(analysis.network, timing.axis, ahead)}: not causal"
     else:
         words = "0: causal" if analysis.is_causal(layer) else "0, but outputs at the border read ahead: not causal"
     due = field.clock.due(0)
     if due >= field.clock.jump:
-        return f"{words}. Output 0 stands for input sample {due}, so the outputs start after {_span(report, due + 1)}"
+        start = length_on(analysis.network, timing.axis, due + 1)
+        return f"{words}. Output 0 stands for input sample {due}, so the outputs start after {start}"
     return words
 
 

@@ -69,7 +69,11 @@ class Screen:
 
     def table(self, columns: Sequence[Column], row_styles: Sequence[str] = ()) -> None:
         """Titles, then gaps, then names give way to a narrow terminal. Numbers never do."""
-        full = [replace(one, title=printable(one.title), cells=list(map(printable, one.cells))) for one in columns if one.title or any(one.cells)]
+        full = [
+            replace(one, title=printable(one.title), cells=list(map(printable, one.cells)))
+            for one in columns
+            if one.title or any(one.cells)
+        ]
         short = [replace(column, title=column.short_title or column.title) for column in full]
         for columns, gap in ((full, 2), (full, 1), (short, 2), (short, 1)):
             widths = [column.width() for column in columns]

@@ -7,9 +7,10 @@ from typing import Any
 
 from rfcli.analysis import Reach
 from rfcli.network import Network
-from rfcli.report.data import SCHEMA, number
+from rfcli.report.data import SCHEMA
 from rfcli.report.screen import Column, Screen
 from rfcli.report.terminal import print_heading
+from rfcli.units import number
 
 Pair = tuple[int, int]
 """An output and an input."""

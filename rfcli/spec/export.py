@@ -12,6 +12,7 @@ from rfcli.network.counts import total
 from rfcli.spec import schema
 from rfcli.spec.reading import read_spec
 from rfcli.spec.writing import spec_text
+from rfcli.units import number
 
 Entry = dict[str, Any]
 _PER_POSITION = (schema.Activation, schema.Linear)
@@ -37,7 +38,7 @@ def _checked(analysis: Analysis, comments: list[str], *, with_cost: bool) -> str
     entries = list(_entries(analysis, with_cost))
     first = network.layers[INPUT]
     header: Entry = {"name": network.name, "axes": list(network.axes)}
-    header |= {"rate": yaml_number(float(network.rate))} if network.rate else {}
+    header |= {"rate": number(network.rate)} if network.rate else {}
     header["input"] = ({"channels": _channels(first)} if with_cost else {}) | {"size": _per_axis(first.size)}
     text = spec_text(header | {"layers": [entry for _, entry in entries]}, comments)
     try:
@@ -48,10 +49,6 @@ def _checked(analysis: Analysis, comments: list[str], *, with_cost: bool) -> str
     _require_same_analysis(analysis, analyse(again))
     costs = [(one.params, total(*(layer.macs for layer in one.layers))) for one in (network, again)]
     return text if not with_cost or costs[0] == costs[1] else None
-
-
-def yaml_number(value: float) -> int | float:
-    return int(value) if value.is_integer() else value
 
 
 def _require_same_analysis(ours: Analysis, theirs: Analysis) -> None:

@@ -64,7 +64,14 @@ def inputs_from(options: TraceOptions, default: Input | None) -> list[Input]:
     inputs = []
     for shape, layout, dtype in zip_longest(shapes, options.layout, options.dtype):
         fitting = default.layout if default and len(default.shape) == len(shape) else _LAYOUT_BY_RANK.get(len(shape))
-        inputs.append(Input(shape, _checked_layout(layout or fitting, shape), _dtype(dtype), default and default.mean_and_std))
+        inputs.append(
+            Input(
+                shape,
+                _checked_layout(layout or fitting, shape),
+                _dtype(dtype),
+                default.mean_and_std if default else None,
+            )
+        )
     main, *others = inputs
     if not main.axes:
         raise RfcliError(f"--layout {main.layout} names no axis; the first input needs a T, D, H or W")

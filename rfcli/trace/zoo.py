@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from rfcli.errors import RfcliError, suggest
+from rfcli.errors import RfcliError, listing, suggest
 from rfcli.trace.inputs import Input
 
 _VIDEO_FRAMES = 16
@@ -67,6 +67,22 @@ def timm_model(name: str, args: dict[str, Any]) -> tuple[nn.Module, Input]:
     size = [args["img_size"]] * 2 if isinstance(args.get("img_size"), int) else args.get("img_size", size)
     normalised = (model.pretrained_cfg["mean"], model.pretrained_cfg["std"])
     return model, Input((1, args.get("in_chans", channels), *size), "NCHW", None, normalised)
+
+
+def weights_argument(target: str, name: str) -> dict[str, Any]:
+    """The constructor argument that loads a stock model's published weights."""
+    default = name.lower() in ("default", "pretrained")
+    if target.startswith("timm:"):
+        if not default:
+            raise RfcliError(f"--weights {name}: for timm give a file or `pretrained`; a tag goes in the model's name")
+        return {"pretrained": True}
+    from torchvision import models
+
+    known = models.get_model_weights(target).__members__ if target in model_names() else {"DEFAULT": None}
+    member = "DEFAULT" if default else name.rpartition(".")[2].upper()
+    if member not in known and target in model_names():
+        raise RfcliError(f"--weights {name}: {target} has {listing(known)}")
+    return {"weights": member}
 
 
 @contextmanager

@@ -1,0 +1,108 @@
+"""How to cut an input so that the stitched outputs equal those of the whole."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from math import lcm
+
+from rfcli.analysis.field import Reach
+from rfcli.analysis.run import Analysis
+from rfcli.network import INPUT, Gather, LocalStep, Resample, Step, Window, local_part
+from rfcli.network.clock import Clock
+from rfcli.network.steps import ceil_div
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    layer: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """On one axis. A tile is `before` + a multiple of `align` + `after` positions long."""
+
+    align: int
+    before: int
+    after: int
+    crop_before: int
+    crop_after: int
+    """Outputs to drop at each end of a tile's result."""
+    history: int
+    ahead: int
+    """For a live signal: the least that a hop of `align` samples needs before it and after it."""
+
+
+def tiling(analysis: Analysis, layer: int, axis: int) -> Tiling | Obstacle:
+    """An output is right if nothing on its way, in any layer, lies past an end of the tile."""
+    if obstacle := _obstacle(analysis, layer, axis):
+        return obstacle
+    order = analysis.network.feeding([layer])
+    fields = {index: analysis.fields[index][axis] for index in order}
+    clocks: dict[int, Clock] = {index: field.clock for index, field in fields.items() if field.clock}
+    align = lcm(
+        *(clocks[index].advance for index in order), *(one.advance for own in fields.values() for one in own.strands)
+    )
+    clock = clocks[layer]
+    per_step = int(align / clock.jump)
+
+    lowest = _furthest(analysis, layer, axis, 0, min)
+    before = (
+        ceil_div(max(ceil_div(-n * clocks[i].advance, len(clocks[i].shortest)) for i, n in lowest.items()), align)
+        * align
+    )
+    highest = _furthest(analysis, layer, axis, per_step - 1, max)
+    least_after = max(0, *(clocks[index].needs(n + 1) - align for index, n in highest.items()))
+    remainder = _remainder(analysis, order, axis, clock) % align
+    after = ceil_div(least_after - remainder, align) * align + remainder
+    eaten = max(0, clock.due(per_step - 1) + 1 - align)
+    ahead = max(0, least_after - eaten)
+    crop_after = clock.length(align + after) - per_step
+    return Tiling(align, before, after, int(before / clock.jump), crop_after, before + least_after - ahead, ahead)
+
+
+def _furthest(
+    analysis: Analysis, layer: int, axis: int, start: int, pick: Callable[[Iterable[int]], int]
+) -> dict[int, int]:
+    """In each layer, the lowest position that the outputs from `start` up read, or the highest for those down."""
+    found = {layer: start}
+    for index in reversed(analysis.network.feeding([layer])):
+        for edge in analysis.network.layers[index].edges if index in found else ():
+            step = local_part(edge.steps[axis])
+            assert step is not None
+            if ends := _ends_of_sources(step, found[index], 1 if pick is min else -1):
+                found[edge.source] = pick([*ends, found.get(edge.source, ends[0])])
+    return found
+
+
+def _ends_of_sources(step: LocalStep, start: int, direction: int) -> list[int]:
+    each = (step.sources(start + direction * phase) for phase in range(step.cycle[0]))
+    return [end for sources in each if sources for end in (sources[0], sources[-1])]
+
+
+def _remainder(analysis: Analysis, order: list[int], axis: int, clock: Clock) -> int:
+    """An unpadded network works the crops of its skips out from the size, so tiles must keep its remainder."""
+    steps = (edge.steps[axis] for index in order for edge in analysis.network.layers[index].edges)
+    crops = any(isinstance(step, Window) and step.before < 0 for step in steps)
+    return (analysis.network.layers[INPUT].size[axis] or 0) if crops and clock.needs(1) > clock.advance else 0
+
+
+def _obstacle(analysis: Analysis, layer: int, axis: int) -> Obstacle | None:
+    field = analysis.fields[layer][axis]
+    if field.reach_from is not None:
+        reasons = {Reach.PAST: "reads all earlier steps", Reach.GLOBAL: "reads the whole axis"}
+        return Obstacle(field.reach_from, reasons.get(field.reach, "cannot be modelled"))
+    for index in analysis.network.feeding([layer]):
+        steps = (edge.steps[axis] for edge in analysis.network.layers[index].edges)
+        if reason := next(filter(None, map(_depends_on_the_ends, steps)), None):
+            return Obstacle(index, reason)
+        if analysis.fields[index][axis].drifts:
+            return Obstacle(index, "merges a branch that is resized by a factor which depends on the input's size")
+    return None
+
+
+def _depends_on_the_ends(step: Step) -> str | None:
+    if isinstance(step, Resample) and step.corner_pitch:
+        return "aligns its corners, so its taps depend on the input's size"
+    if isinstance(step, Window) and step.mode == "circular" and max(step.before, step.after) > 0:
+        return "wraps around to the other end of the input"
+    return "treats the ends of its input apart, as a roll does" if isinstance(step, Gather) and step.border else None

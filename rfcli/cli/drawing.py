@@ -1,0 +1,111 @@
+"""The commands that draw."""
+
+from enum import StrEnum
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rfcli.analysis import Analysis
+from rfcli.cli import options
+from rfcli.cli.running import remark, running
+from rfcli.errors import RfcliError
+from rfcli.expectations import Expectations
+from rfcli.files import PICTURE_SUFFIXES, check_writable, read_image
+from rfcli.jobs import at_least
+from rfcli.network import INPUT
+from rfcli.units import Length
+
+
+class Kind(StrEnum):
+    growth = "growth"
+    taps = "taps"
+    field = "field"
+
+
+def show(
+    target: options.OneTarget,
+    layer: options.Layer = None,
+    object_size: options.ObjectSize = None,
+    rate: options.Rate = None,
+    form: options.Format = options.TextOrJson.text,
+    shape: options.Shape = None,
+    layout: options.Layout = None,
+    dtype: options.Dtype = None,
+    arg: options.Arg = None,
+) -> None:
+    """Draw the taps of one output in the terminal.
+
+    \b
+    rfcli show vgg16 --layer features.16
+    """
+    from rfcli.pictures.text import print_taps, taps_record
+    from rfcli.pictures.view import FieldView
+
+    analysis = options.job_for(target, options.flagged(shape, layout, dtype, arg, rate, Expectations(layer))).analysis()
+    view = FieldView.by_paths(analysis)
+    record = taps_record(view, at_least(analysis.network, object_size, "--object"))
+    with running() as run:
+        run.show(form, record, dict, lambda screen, found: print_taps(screen, view, found))
+
+
+def plot(
+    targets: options.Targets,
+    output: Annotated[Path, typer.Option("-o", "--output", metavar="FILE", help="A .png, .svg or .pdf file to write.")],
+    kind: Annotated[
+        Kind | None, typer.Option(case_sensitive=False, help="Default: growth; field with --image or --at.")
+    ] = None,
+    target: Annotated[Length | None, options.length_option("For growth: mark this target.")] = None,
+    object_size: Annotated[Length | None, options.length_option("For growth: mark this object.", "--object")] = None,
+    image: Annotated[Path | None, typer.Option(metavar="FILE", help="For field: draw over this image.")] = None,
+    at: Annotated[
+        str | None, typer.Option(metavar="POSITION", help="For field: the output to draw, such as 3,5.")
+    ] = None,
+    layer: options.Layer = None,
+    rate: options.Rate = None,
+    shape: options.Shape = None,
+    layout: options.Layout = None,
+    dtype: options.Dtype = None,
+    arg: options.Arg = None,
+) -> None:
+    """Draw a field, its growth or its connections to a file.
+
+    \b
+    rfcli plot vgg16 resnet50 -o growth.png
+    rfcli plot detector.yaml --kind taps -o taps.pdf
+    rfcli plot resnet50 --image cat.jpg --at 3,3 -o field.png
+    """
+    kind = kind or (Kind.field if image or at else Kind.growth)
+    if kind is not Kind.growth and (len(targets) > 1 or target or object_size):
+        raise RfcliError("several targets, --target and --object are for --kind growth")
+    if kind is not Kind.field and (image or at):
+        raise RfcliError("--image and --at are for --kind field")
+    check_writable(output, overwrite=True, endings=PICTURE_SUFFIXES, inputs=[image] if image else [])
+    jobs = options.jobs_for(targets, options.flagged(shape, layout, dtype, arg, rate, Expectations(layer)))
+    first, *others = analyses = [job.analysis() for job in jobs]
+    from rfcli.pictures import fan, field, growth, style
+
+    if kind is Kind.growth:
+        style.save(partial(growth.growth_figure, analyses, _marks(first, others, target, object_size)), output)
+    elif kind is Kind.taps:
+        style.save(partial(fan.fan_figure, first), output)
+    else:
+        position = options.per_axis(at, "--at", first.network, durations=False)
+        style.save(partial(field.structure_figure, first, position, read_image(image) if image else None), output)
+    remark(f"Wrote {output}.")
+
+
+def _marks(
+    first: Analysis, others: list[Analysis], target: Length | None, object_size: Length | None
+) -> dict[str, int]:
+    sizes = {one.network.layers[INPUT].size[one.judged_axes[0]] for one in (first, *others)}
+    widest = max(one.fields[one.reported[0].layer][one.judged_axes[0]].rf or 0 for one in (first, *others))
+    size = sizes.pop() if len(sizes) == 1 else None
+    marks = {
+        "target": at_least(first.network, target, "--target"),
+        "object": at_least(first.network, object_size, "--object"),
+        # An input far above the field would squash the curve.
+        "input": size if size and size <= 2 * widest else None,
+    }
+    return {label: length for label, length in marks.items() if length}

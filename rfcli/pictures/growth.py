@@ -1,0 +1,83 @@
+"""The receptive field and the jump, layer by layer."""
+
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
+from itertools import cycle
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
+
+from rfcli.analysis import Analysis
+from rfcli.network import INPUT
+from rfcli.pictures import style
+from rfcli.pictures.view import beyond_the_window, require_window
+from rfcli.wording import unit_of
+
+_MOST_NAMES = 40
+
+
+def widening_path(analysis: Analysis) -> list[int]:
+    """The input, then the layers that change the field along the path that makes it widest."""
+    axis, index, path = analysis.judged_axes[0], require_window(analysis), []
+    while index != INPUT:
+        sources = (edge.source for edge in analysis.network.layers[index].edges)
+        source = max(sources, key=lambda source: analysis.fields[source][axis].rf or 0)
+        ours, theirs = analysis.fields[index][axis], analysis.fields[source][axis]
+        path += [index] if ours.rf and (ours.rf, ours.jump) != (theirs.rf, theirs.jump) else []
+        index = source
+    return [INPUT, *reversed(path)]
+
+
+def growth_figure(analyses: Sequence[Analysis], lines: Mapping[str, int]) -> Figure:
+    """`lines` are lengths to mark, by label."""
+    first, paths = analyses[0], list(map(widening_path, analyses))
+    alone, axis = len(analyses) == 1, first.judged_axes[0]
+    named = alone and len(paths[0]) <= _MOST_NAMES
+    title = f"{first.network.name}: how the field grows" if alone else "How the fields grow"
+    title += f" on the {first.network.axes[axis]} axis" if alone and len(first.network.axes) > 1 else ""
+    figure = style.new_figure(5.4 if named else 4.8, title, beyond_the_window(first, first.reported[0].layer) * alone)
+    above, below = figure.subplots(2, sharex=True, height_ratios=(3, 1.2))
+    handles = []
+    looks = zip(
+        cycle([style.BLUE, style.ORANGE, style.GREEN, style.PINK, style.SKY]),
+        cycle("os^Dv"),
+        cycle(["-", "--", "-.", ":"]),
+    )
+    for analysis, path, (colour, marker, dashes) in zip(analyses, paths, looks):
+        fields = [analysis.fields[index][analysis.judged_axes[0]] for index in path]
+        label = f"{style.shortened(analysis.network.name, 36)}: {fields[-1].rf}"
+        label += " (local part)" * bool(beyond_the_window(analysis, analysis.reported[0].layer))
+        look = {
+            "color": colour,
+            "marker": marker * (len(path) <= 2 * _MOST_NAMES),
+            "markersize": 3.5,
+            "linestyle": dashes,
+        }
+        handles += above.plot([field.rf for field in fields], label=label, **look)
+        below.plot([float(field.jump or 1) for field in fields], drawstyle="steps-post", **look)
+    for (label, length), pattern in zip(lines.items(), [(6, 3), (1, 2), (6, 2, 1, 2)]):
+        handles.append(
+            above.axhline(length, color=style.INK, linewidth=0.9, dashes=pattern, label=f"{label}: {length}")
+        )
+    units = {unit_of(analysis.network, analysis.judged_axes[0]) for analysis in analyses}
+    unit = units.pop() if len(units) == 1 else "position"
+    above.set(ylabel=f"receptive field ({unit}s)", ylim=(0, None))
+    above.yaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+    if len({analysis.network.rate for analysis in analyses}) == 1:
+        style.add_milliseconds(above, "y", first.network, "receptive field")
+    below.set_yscale("log", base=2)
+    low, high = below.dataLim.intervaly
+    below.set(ylabel=f"jump ({unit}s)", ylim=(low / 1.5, high * 1.5))
+    below.yaxis.set_major_formatter(FuncFormatter(lambda value, _: str(Fraction(value))))
+    below.yaxis.set_minor_locator(NullLocator())
+    if named:
+        names = [style.shortened(first.network.layers[index].name) for index in paths[0]]
+        below.set_xticks(range(len(names)), names, rotation=50, ha="right", rotation_mode="anchor", fontsize=8)
+    else:
+        below.xaxis.set_major_locator(MaxNLocator(integer=True))
+    below.set_xlabel("layer" if named else "layers that change the field, counted from the input")
+    for axes in (above, below):
+        axes.grid(axis="y", color="#EEEEEE")
+    figure.align_ylabels()
+    style.add_legend(figure, handles, 3 if alone else 2)
+    return figure

@@ -1,0 +1,73 @@
+"""A measured effective field, beside the estimates that need no weights."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+from typing import Any
+
+from rfcli.analysis import Analysis, Reach
+from rfcli.analysis.influence import Influence, Weights, path_counts
+from rfcli.report import prose
+from rfcli.report.data import SCHEMA
+from rfcli.report.effective import estimate_lines, estimates, object_record, object_text
+from rfcli.report.screen import Screen
+from rfcli.report.terminal import print_heading, print_notes
+from rfcli.units import decimal
+from rfcli.wording import Line
+
+Json = dict[str, Any]
+_SHARES = (20, 30, 50, 99)
+
+
+@dataclass(frozen=True)
+class Measurement:
+    analysis: Analysis
+    layer: int
+    output: tuple[int, ...]
+    gradient: Weights
+    """The raw map, over the input."""
+    influence: Influence
+    source: str
+    notes: tuple[str, ...]
+    object_size: int | None = None
+
+    @cached_property
+    def record(self) -> Json:
+        analysis, fields = self.analysis, self.analysis.fields[self.layer]
+        found = estimates(analysis, self.layer, path_counts(analysis, self.layer, self.output), self.influence)
+        local = all(field.reach == Reach.LOCAL and field.rf for field in fields)
+        whole = prod(field.rf or 0 for field in fields) if local else self.gradient.size
+        areas = {str(share): self.influence.area_holding(share / 100) / whole for share in _SHARES}
+        return {
+            "schema": SCHEMA,
+            "name": analysis.network.name,
+            "axes": analysis.network.axes,
+            "layer": analysis.network.layers[self.layer].name,
+            "output": self.output,
+            "input_size": self.gradient.shape,
+            "inputs": self.source,
+            "rf": [field.rf for field in fields],
+            "effective": found,
+            "area": {"of": "window" if local else "input", "holding": areas} if found["measured"] else None,
+            "object": self.object_size and object_record(analysis, self.layer, self.object_size, found),
+            "notes": [*analysis.network.notes, *self.notes],
+        }
+
+
+def print_measurement(screen: Screen, measurement: Measurement) -> None:
+    print_heading(screen, measurement.analysis.network)
+    print_notes(screen, measurement.notes)
+    screen.paragraph(_lines(measurement))
+
+
+def _lines(measurement: Measurement) -> Iterator[Line]:
+    analysis, record = measurement.analysis, measurement.record
+    yield "Output", f"{','.join(map(str, measurement.output))} of {record['layer']}, over {measurement.source}"
+    yield "Receptive field", prose.window_text(analysis.network, analysis.fields[measurement.layer])
+    yield from estimate_lines(analysis, record["effective"])
+    if area := record["area"]:
+        parts = (f"{share}% in {decimal(100 * part)}%" for share, part in area["holding"].items())
+        yield "Influence", f"{', '.join(parts)} of the {area['of']}"
+    if record["object"]:
+        yield "Object", object_text(analysis, measurement.layer, record["object"])

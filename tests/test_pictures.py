@@ -1,0 +1,82 @@
+import re
+
+import numpy as np
+import pytest
+from helpers import CONFIGS, run
+from PIL import Image
+
+from rfcli.jobs import Job
+from rfcli.pictures.fan import fan_of
+from rfcli.pictures.field import structure_figure
+from rfcli.pictures.growth import growth_figure
+
+EXAMPLES = ["resnet50", "detector", "detector_centered", "gridding", "aspp", "eeg"]
+
+
+def analysis(name):
+    return Job(CONFIGS / f"{name}.yaml").analysis()
+
+
+def shown(spec):
+    return dict(
+        re.findall(r"^ *(taps|holes|) ([─^>░▒▓█· ]+)$", run("show", "-", stdin=spec.encode()).out, re.MULTILINE)
+    )
+
+
+def test_show_draws_holes_now_and_the_future():
+    rows = shown("- {kernel: 3, dilation: 2, padding: [2, 2]}")
+    assert rows["taps"][::4] == "█·█·█"
+    assert rows[""].strip() == "─" * 11 + "^" + ">" * 8
+
+
+def test_scaling_down_does_not_hide_holes():
+    rows = shown("- {kernel: 500, dilation: 2}")
+    assert set(rows["taps"]) == {"█"}
+    assert rows["holes"].count("·") >= len(rows["taps"]) - 1
+    assert "holes" not in shown("- {kernel: 999}")
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_show_fits_the_terminal(name):
+    assert max(map(len, run("show", CONFIGS / f"{name}.yaml").out.splitlines())) <= 80
+
+
+def test_growth_draws_the_fields_and_the_jumps():
+    above, below = growth_figure([analysis("detector")], {"target": 300}).axes[:2]
+    assert list(above.lines[0].get_ydata()) == [1, 7, 11, 27, 59, 123, 251, 379]
+    assert list(above.lines[1].get_ydata()) == [300, 300]
+    assert list(below.lines[0].get_ydata()) == [1, 1, 2, 2, 2, 2, 2, 2]
+
+
+@pytest.mark.parametrize(
+    ("name", "taps"), [("gridding", range(-6, 7, 2)), ("aspp", range(-24, 25, 6)), ("detector", range(-378, 1))]
+)
+def test_the_fan_ends_on_the_taps(name, taps):
+    assert {position for _, (layer, position) in fan_of(analysis(name)).links if layer == 0} == set(taps)
+
+
+def test_the_field_lies_where_its_output_does():
+    axes = structure_figure(analysis("resnet50"), [3, 5], Image.new("RGB", (50, 40))).axes[0]
+    photo, influence = axes.images
+    assert tuple(photo.get_extent()) == (-0.5, 223.5, 223.5, -0.5)
+    assert tuple(influence.get_extent()) == (160 - 213.5, 160 + 213.5, 96 + 213.5, 96 - 213.5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "ending", "start"), [("growth", "pdf", b"%PDF"), ("taps", "svg", b"<?xml"), ("field", "png", b"\x89PNG")]
+)
+@pytest.mark.parametrize("name", ["detector_centered", "aspp", "eeg"])
+def test_plot_writes_the_file(name, kind, ending, start, tmp_path):
+    assert run("plot", CONFIGS / f"{name}.yaml", "--kind", kind, "-o", tmp_path / f"out.{ending}").status == 0
+    assert (tmp_path / f"out.{ending}").read_bytes().startswith(start)
+
+
+def test_a_name_is_no_formula(tmp_path):
+    assert run("plot", "-", "-o", tmp_path / "out.png", stdin=rb"{name: '_$\oops$', layers: [[3]]}").status == 0
+
+
+def test_the_users_image_is_never_overwritten(tmp_path):
+    Image.fromarray(np.zeros((8, 8), np.uint8)).save(photo := tmp_path / "photo.png")
+    before = photo.read_bytes()
+    assert run("plot", CONFIGS / "aspp.yaml", "--image", photo, "-o", photo).status == 2
+    assert photo.read_bytes() == before

@@ -1,14 +1,15 @@
 """Tells what each layer of a neural network sees, and whether it reads the future."""
 
-from rfcli.api import analyze, assert_causal, check
-from rfcli.errors import RfcliError
-from rfcli.network import Global, Resample, Scan, Transposed, Window
-from rfcli.registry import rule_for
-from rfcli.report import Report
-from rfcli.rules import Finding
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-DISTRIBUTION = "rfcli-inspector"
-"""The name `rfcli` on PyPI belongs to an unrelated project."""
+if TYPE_CHECKING:
+    from rfcli.api import analyze, assert_causal, check
+    from rfcli.errors import RfcliError
+    from rfcli.network import Global, Resample, Scan, Transposed, Window
+    from rfcli.registry import rule_for
+    from rfcli.report import Report
+    from rfcli.rules import Finding
 
 __all__ = [
     "Finding",
@@ -24,3 +25,15 @@ __all__ = [
     "check",
     "rule_for",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """Imports on first use, so that a model file which registers a rule pays for nothing else."""
+    homes = (import_module(f"rfcli.{home}") for home in ("errors", "network", "registry", "rules", "api"))
+    if name not in __all__:
+        raise AttributeError(f"module 'rfcli' has no attribute {name!r}")
+    return next(getattr(home, name) for home in homes if hasattr(home, name))
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -42,7 +42,7 @@ def find_config(given: Path | None = None) -> Config:
     candidates = (folder / "pyproject.toml" for folder in (Path.cwd(), *Path.cwd().parents))
     for path in [given] if given else filter(os.path.isfile, candidates):
         content = read_file(path)
-        if b"rfcli" in content and (config := _read(content, os.path.relpath(path))):
+        if re.search(rb"tool\W+rfcli|\[tool\]", content) and (config := _read(content, os.path.relpath(path))):
             return config
     if given:
         raise RfcliError("it has no [tool.rfcli]", Place(str(given)))

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 SPEC_SUFFIXES = (".yaml", ".yml", ".json")
 PICTURE_SUFFIXES = (".png", ".svg", ".pdf")
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".webp", ".tif", ".tiff", ".gif")
-MAX_FILE_BYTES = 16 << 20
+MAX_FILE_BYTES = 128 << 20
 
 
 def read_file(path: Path) -> bytes:

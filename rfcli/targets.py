@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from rfcli.errors import Place, RfcliError
 from rfcli.expectations import Expectations
-from rfcli.files import SPEC_SUFFIXES, read_file
+from rfcli.files import MAX_FILE_BYTES, SPEC_SUFFIXES, read_file
 from rfcli.network import Network
 from rfcli.tracing_options import TraceOptions
 
@@ -39,7 +39,7 @@ def load(model: Any, options: TraceOptions) -> Loaded:
     from rfcli.spec import read_spec, spec_text
 
     if isinstance(model, str):
-        spec = read_spec(sys.stdin.buffer.read() if model == "-" else read_file(Path(model)), file)
+        spec = read_spec(sys.stdin.buffer.read(MAX_FILE_BYTES) if model == "-" else read_file(Path(model)), file)
     else:
         spec = read_spec(spec_text(model).encode(), file)
     return Loaded(spec.network, spec.expected, spec)

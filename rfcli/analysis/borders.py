@@ -7,9 +7,11 @@ from itertools import count
 from rfcli.analysis.lookahead import Lookahead
 from rfcli.network import INPUT, Edge, LocalStep, Scan, local_part
 
-ENDLESS = 1 << 200
+ENDLESS = 1 << 900
 """The length taken for an axis of unknown size: its far end is later than any due sample."""
+_FAR = ENDLESS >> 100
 MAX_FOLLOWED = 1 << 14
+MAX_FOLLOWED_IN_ALL = 1 << 18
 
 Early = dict[int, int]
 """Outputs that read a newer sample than the interior's pattern says, each with that sample."""
@@ -36,21 +38,24 @@ def border_leaks(lookahead: Lookahead, reported: int, chunk: int) -> list[Border
         return []
     live: dict[int, dict[int, Early]] = {}
     widespread: set[int] = set()
+    followed = 0
     for index in lookahead.network.feeding([reported]):
         live[index] = _early_outputs(lookahead, index, live)
-        # Giving up on a trail counts it as a leak, so the limit cannot hide one.
-        widespread.update(cause for cause, early in live[index].items() if len(early) >= MAX_FOLLOWED)
+        followed += sum(map(len, live[index].values()))
+        # Giving up on a trail counts it as a leak, so the limits cannot hide one.
+        most = MAX_FOLLOWED if followed < MAX_FOLLOWED_IN_ALL else 0
+        widespread.update(cause for cause, early in live[index].items() if len(early) >= most)
         live[index] = {cause: early for cause, early in live[index].items() if cause not in widespread}
     leaks = [BorderLeak(cause) for cause in widespread]
     # What comes from the far half of the input may come from its end, which no chunk and no budget covers.
-    far = (lookahead.fields[INPUT].size or ENDLESS >> 100) // 2
+    far = (lookahead.fields[INPUT].size or _FAR) // 2
     for cause, early in live[reported].items():
         ahead = {n: sample - max(clock.due(n, chunk if sample < far else 1), 0) for n, sample in early.items()}
         if late := [n for n in ahead if ahead[n] > 0]:
             sample = early[min(late)]
             most = 2 * len(late) > (lookahead.fields[reported].size or ENDLESS)
             furthest = max(ahead.values()) if all(early[n] < far for n in late) else None
-            leaks.append(BorderLeak(cause, min(late), sample if sample < ENDLESS >> 100 else None, most, furthest))
+            leaks.append(BorderLeak(cause, min(late), sample if sample < _FAR else None, most, furthest))
     return sorted(leaks, key=lambda leak: leak.layer)
 
 

@@ -4,12 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, partial
 
 from rfcli.analysis.taps import Taps, union, unread_residues
 from rfcli.network import SAME, Global, Layer, Network, Scan, Step, Unknown, local_part
 from rfcli.network.clock import Clock, slowest
 from rfcli.network.cycle import Cycle, TooManyPhases, braid, common_period, value_at
+
+MAX_STORED_BITS = 1 << 30
+"""For the sets with holes of all the layers on one axis."""
 
 
 class Reach(IntEnum):
@@ -93,15 +96,19 @@ class Field:
 
 def fields_along(network: Network, axis: int) -> list[Field]:
     fields = [Field(Clock(), (Cycle((Taps(0, 0),), 1),), network.layers[0].size[axis])]
+    room = MAX_STORED_BITS
     for index, layer in enumerate(network.layers[1:], 1):
-        fields.append(field_of(layer, index, axis, fields))
+        fields.append(field := field_of(layer, index, axis, fields, room))
+        if field is not fields[layer.edges[0].source]:
+            room -= sum(taps.width for strand in field.strands for taps in strand.phases if taps and taps.gaps)
     return fields
 
 
-def field_of(layer: Layer, index: int, axis: int, earlier: Sequence[Field]) -> Field:
+def field_of(layer: Layer, index: int, axis: int, earlier: Sequence[Field], room: int) -> Field:
+    """Holes are counted while their sets fit in `room` bits."""
     try:
-        arrivals = [_through(earlier[edge.source], edge.steps[axis], index) for edge in layer.edges]
-        field = _merged(arrivals, layer.size[axis])
+        arrivals = [_through(earlier[edge.source], edge.steps[axis], index, room) for edge in layer.edges]
+        field = _merged(arrivals, layer.size[axis], room)
         _ = field.telling_outputs
     except TooManyPhases as limit:
         return _unknown(index, str(limit))
@@ -113,7 +120,7 @@ def _unknown(origin: int | None, reason: str | None = None) -> Field:
     return Field(None, reach=Reach.UNKNOWN, reach_from=origin, unknown_because=reason)
 
 
-def _through(field: Field, step: Step, index: int) -> Field:
+def _through(field: Field, step: Step, index: int, room: int) -> Field:
     if isinstance(step, Unknown):
         return _unknown(field.reach_from if field.reach == Reach.UNKNOWN else index, step.reason)
     if field.reach == Reach.UNKNOWN:
@@ -126,14 +133,19 @@ def _through(field: Field, step: Step, index: int) -> Field:
             field = replace(field, reach=reach, reach_from=index)
         field = replace(field, unbounded=field.unbounded or step.learned)
     local = local_part(step)
+    combine = partial(union, widest=room // (_phase_count([field]) * (local.cycle[0] if local else 1)))
     return replace(
         field,
         clock=field.clock and field.clock.through(step),
-        strands=tuple(strand.through(local, union) for strand in field.strands) if local else (),
+        strands=tuple(strand.through(local, combine) for strand in field.strands) if local else (),
     )
 
 
-def _merged(arrivals: Sequence[Field], size: int | None) -> Field:
+def _phase_count(fields: Sequence[Field]) -> int:
+    return max((len(strand.phases) for field in fields for strand in field.strands), default=1)
+
+
+def _merged(arrivals: Sequence[Field], size: int | None, room: int) -> Field:
     if len(arrivals) == 1 and arrivals[0].size == size:
         return arrivals[0]
     widest = max(arrivals, key=lambda field: (field.reach, -(field.reach_from or 0)))
@@ -141,7 +153,8 @@ def _merged(arrivals: Sequence[Field], size: int | None) -> Field:
         reasons = (field.unknown_because for field in arrivals if field.unknown_because)
         return _unknown(widest.reach_from, next(reasons, None))
     clocks = [field.clock for field in arrivals if field.clock]
-    strands = braid((strand for field in arrivals for strand in field.strands), union) if clocks else ()
+    combine = partial(union, widest=room // _phase_count(arrivals))
+    strands = braid((strand for field in arrivals for strand in field.strands), combine) if clocks else ()
     return Field(
         slowest(clocks) if clocks else None,
         strands,

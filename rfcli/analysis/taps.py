@@ -1,6 +1,5 @@
 """The exact set of input positions that one output reads."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -25,24 +24,32 @@ class Taps:
 
     @property
     def widest_gap(self) -> int:
-        return max(map(len, re.findall("1+", f"{self.gaps or 0:b}")), default=0)
+        if not self.gaps:
+            return 0
+        # Bit i of `starts` is set where a gap of at least `length` starts. The step doubles, or halves on a miss.
+        starts, length, step = self.gaps, 1, 1
+        while step:
+            if longer := starts & starts >> step:
+                starts, length, step = longer, length + step, min(2 * step, length + step)
+            else:
+                step //= 2
+        return length
 
     def __add__(self, distance: int) -> "Taps":
         return Taps(self.first + distance, self.last + distance, self.gaps)
 
 
-def union(sets: Sequence[Taps]) -> Taps:
+def union(sets: Sequence[Taps], widest: int = MAX_COUNTED_WIDTH) -> Taps:
     if len(sets) == 1:
         return sets[0]
     first, last = min(taps.first for taps in sets), max(taps.last for taps in sets)
     if _solid_sets_cover(sets, first, last):
         return Taps(first, last)
-    if last - first >= MAX_COUNTED_WIDTH:
+    if last - first >= min(widest, MAX_COUNTED_WIDTH) or any(taps.gaps is None for taps in sets):
         return Taps(first, last, None)
     read = 0
     for taps in sets:
-        assert taps.gaps is not None, "a part is no wider than the whole"
-        read |= (_ones(taps.width) ^ taps.gaps) << (taps.first - first)
+        read |= (_ones(taps.width) ^ (taps.gaps or 0)) << (taps.first - first)
     return Taps(first, last, _ones(last - first + 1) ^ read)
 
 

@@ -1,56 +1,61 @@
 """The table of commands."""
 
+import sys
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
-from rfcli import DISTRIBUTION
-from rfcli.cli import deciding, drawing, gating, inspecting, measuring
+from rfcli.cli.running import running
+from rfcli.version import VERSION
 
-app = typer.Typer(
-    help="Tells what each layer of a neural network sees, and whether it reads the future.",
-    epilog="""\b
+_COMMANDS = {
+    "analyze": "inspecting.analyze",
+    "check": "gating.check",
+    "verify": "measuring.verify",
+    "show": "drawing.show",
+    "plot": "drawing.plot",
+    "erf": "measuring.erf",
+    "design": "deciding.design",
+    "compare": "deciding.compare",
+    "tile": "deciding.tile",
+    "locate": "deciding.locate",
+    "export": "inspecting.export",
+    "explain": "gating.explain",
+    "schema": "gating.schema",
+    "list": "inspecting.list_models",
+}
+_EXAMPLES = """\b
 Examples:
   rfcli analyze resnet50
   rfcli check detector.yaml --target 300ms
   rfcli check model.py:Net --shape 1,4,1024
-  rfcli show vgg16""",
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,  # rich would double the time that --help takes.
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
+  rfcli show vgg16"""
 
 
 def _print_version(asked: bool) -> None:
     if asked:
-        from importlib.metadata import version
-
-        print(f"rfcli {version(DISTRIBUTION)}")
-        raise typer.Exit
+        with running():
+            print(f"rfcli {VERSION}")
 
 
-@app.callback()
-def _options(
+def _rfcli(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
 ) -> None:
-    pass
+    """Tells what each layer of a neural network sees, and whether it reads the future."""
 
 
-for _command in (
-    inspecting.analyze,
-    gating.check,
-    measuring.verify,
-    drawing.show,
-    drawing.plot,
-    measuring.erf,
-    deciding.design,
-    deciding.compare,
-    deciding.tile,
-    deciding.locate,
-    inspecting.export,
-    gating.explain,
-    gating.schema,
-):
-    app.command()(_command)
-app.command("list")(inspecting.list_models)
+def run_command() -> None:
+    app = typer.Typer(
+        callback=_rfcli,
+        epilog=_EXAMPLES,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,  # rich would double the time that --help takes.
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    # Building a command takes time, so the others are left out when one is named.
+    for name in _COMMANDS.keys() & set(sys.argv[1:2]) or _COMMANDS:
+        module, function = _COMMANDS[name].split(".")
+        app.command(name)(getattr(import_module(f"rfcli.cli.{module}"), function))
+    app(prog_name="rfcli")

@@ -7,15 +7,12 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-import typer
-
+from rfcli.cli import CANNOT_ANALYSE, CHECK_FAILED, Finished
 from rfcli.cli.options import TextOrJson
 from rfcli.errors import RfcliError
 from rfcli.jobs import Job
 from rfcli.report.screen import Screen, printable
 
-CHECK_FAILED = 1
-CANNOT_ANALYSE = 2
 T = TypeVar("T")
 
 
@@ -59,7 +56,7 @@ def running() -> Iterator[Run]:
         if not isinstance(error, BrokenPipeError):
             complain(RfcliError(str(error)))
         run.status = CANNOT_ANALYSE
-    raise typer.Exit(run.status)
+    raise Finished(run.status)
 
 
 def complain(error: RfcliError) -> None:

@@ -5,7 +5,7 @@ there. Those are counted in whole jumps, and such a count is also the largest di
 """
 
 from dataclasses import dataclass, field
-from functools import cached_property, partial, reduce
+from functools import cached_property, lru_cache, partial, reduce
 from math import gcd
 from operator import or_
 
@@ -22,7 +22,7 @@ _FEWEST_STAGES = 40
 Widths = NDArray[np.bool_]
 
 
-@dataclass
+@dataclass(eq=False)
 class _Stage:
     cost: Cost
     jump: int
@@ -50,48 +50,61 @@ def exact_stacks(brief: Brief) -> list[Stack]:
             if not front.beats(cost) and (stack := _stack_to(brief, stage, level, brief.target // stage.jump)):
                 front.add(stack)
         later: dict[tuple[Cost, int], _Stage] = {}
+        grown = lru_cache(1)(partial(_grown, brief))
         for stage, level, cost in moves:
             jump = stage.jump * level.stride
-            if _can_pay_off(brief, front, cost, jump) and (widths := _grown(brief, stage, level)).any():
+            if not _can_pay_off(brief, front, cost, jump):
+                continue
+            widths = grown(stage, level.kernel)[brief.target // stage.jump % level.stride :: level.stride].copy()
+            widths[:1] = False  # Narrower than its jump, it would step over inputs.
+            if widths.any():
                 merged = later.setdefault((cost, jump), _Stage(cost, jump, widths))
                 shorter, merged.widths = sorted((merged.widths, widths), key=len)
                 merged.widths[: len(shorter)] |= shorter
                 merged.ways.append((stage, level))
         most = max(_FEWEST_STAGES, _MOST_CELLS // brief.target)
-        stages = thinned(partial(_with_news, sorted(later.values(), key=lambda stage: stage.cost)), most)
+        by_params = sorted(later.values(), key=lambda one: (one.cost.params, -one.bits.bit_length(), one.cost.macs))
+        stages = thinned(partial(_with_news, by_params), most)
+        # Every level can double the field, so a stack that is much deeper than that only idles.
+        if (
+            front.stacks
+            and stages
+            and stages[0].cost.layers >= brief.plain + brief.convolutions * brief.target.bit_length()
+        ):
+            break
     return front.stacks
 
 
 def _can_pay_off(brief: Brief, front: Front, cost: Cost, jump: int) -> bool:
     """Whether the cheapest further level, at the largest jump, would still leave it unbeaten."""
     cheapest = brief.cost_after(cost, Level(min(brief.kernels)), jump)
-    return not front.beats(cheapest if jump * 2 > brief.max_jump else cheapest._replace(macs=cost.macs))
+    share = (brief.max_jump // jump) ** brief.axes
+    return not front.beats(cheapest._replace(macs=cost.macs + (cheapest.macs - cost.macs) // share))
 
 
 def _with_news(by_params: list[_Stage], slack: float) -> list[_Stage]:
     """Drops the stages whose every width some cheaper one with the same jump has too; with slack, their widest."""
-    kept: list[_Stage] = []
+    kept: dict[int, list[_Stage]] = {}
     for stage in by_params:
-        cheaper = (other for other in kept if other.jump == stage.jump and other.cost.macs <= stage.cost.macs * slack)
+        alike, most = kept.setdefault(stage.jump, []), stage.cost.macs * slack
+        cheaper = (other.bits for other in reversed(alike) if other.cost.macs <= most)
         if slack == 1:
-            news = bool(stage.bits & ~reduce(or_, (other.bits for other in cheaper), 0))
+            news = bool(stage.bits & ~reduce(or_, cheaper, 0))
         else:
-            news = all(other.bits.bit_length() < stage.bits.bit_length() for other in cheaper)
-        kept += [stage] * news
-    return kept
+            news = all(bits.bit_length() < stage.bits.bit_length() for bits in cheaper)
+        alike += [stage] * news
+    return [stage for alike in kept.values() for stage in alike]
 
 
-def _grown(brief: Brief, stage: _Stage, level: Level) -> Widths:
+def _grown(brief: Brief, stage: _Stage, kernel: int) -> Widths:
     """Of the widths that lie a multiple of the growth below a new one, the largest gets furthest."""
-    growth, goal, old = brief.growth(level, 1), brief.target // stage.jump, np.flatnonzero(stage.widths)
+    growth, goal, old = brief.growth(Level(kernel), 1), brief.target // stage.jump, np.flatnonzero(stage.widths)
     furthest = np.minimum(old + growth * (1 if stage.cost.layers < brief.plain else old), goal - 1)
     size = int(furthest[-1]) + 1
     limits = np.zeros((size // growth + 2) * growth, np.int32)
     limits[old + growth] = furthest
     limits = np.maximum.accumulate(limits.reshape(-1, growth), 0).ravel()[:size]
-    widths: Widths = (limits >= np.arange(size, dtype=np.int32))[goal % level.stride :: level.stride].copy()
-    widths[:1] = False  # Narrower than its jump, it would step over inputs.
-    return widths
+    return limits >= np.arange(size, dtype=np.int32)
 
 
 def _stack_to(brief: Brief, stage: _Stage, level: Level, width: int) -> Stack | None:

@@ -9,6 +9,7 @@ from typing import Generic, Protocol, TypeVar
 from rfcli.network.steps import LocalStep
 
 MAX_PHASES = 1 << 17
+_SHORT_KERNEL = 16
 
 
 class TooManyPhases(Exception):
@@ -42,8 +43,18 @@ class Cycle(Generic[T]):
 
     def through(self, step: LocalStep, combine: Combine[T]) -> "Cycle[T]":
         count, advance = compose((len(self.phases), self.advance), step.cycle)
-        phases = (_combined(map(self.at, step.sources(n)), combine) for n in range(count))
-        return Cycle(tuple(phases), advance)
+        return Cycle(tuple(self._over(step.sources(n), combine) for n in range(count)), advance)
+
+    def _over(self, sources: Sequence[int], combine: Combine[T]) -> T | None:
+        if not isinstance(sources, range) or len(sources) <= max(_SHORT_KERNEL, len(self.phases)):
+            return _combined(map(self.at, sources), combine)
+        # A long kernel meets the same phase again and again, each time the same distance further on.
+        turn = len(self.phases) // gcd(len(self.phases), sources.step)
+        distance = turn * sources.step // len(self.phases) * self.advance
+        runs = ((self.at(sources[first]), len(sources[first::turn])) for first in range(turn))
+        return _combined(
+            (_repeated(value, count, distance, combine) for value, count in runs if value is not None), combine
+        )
 
 
 def compose(first: tuple[int, int], then: tuple[int, int]) -> tuple[int, int]:
@@ -80,6 +91,14 @@ def braid(strands: Iterable[Cycle[T]], combine: Combine[T]) -> tuple[Cycle[T], .
 def _combined(values: Iterable[T | None], combine: Combine[T]) -> T | None:
     present = [value for value in values if value is not None]
     return combine(present) if present else None
+
+
+def _repeated(value: T, count: int, distance: int, combine: Combine[T]) -> T:
+    """By doubling. The two halves may overlap, which a union or a maximum does not mind."""
+    if count == 1:
+        return value
+    half = _repeated(value, (count + 1) // 2, distance, combine)
+    return combine([half, half + count // 2 * distance])
 
 
 def _allowed(count: int) -> int:

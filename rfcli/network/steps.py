@@ -11,7 +11,7 @@ A local step answers four questions, and the analysis asks nothing else of it:
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from math import ceil, floor
+from math import ceil, floor, gcd
 from typing import Literal
 
 PaddingMode = Literal["zeros", "replicate", "reflect", "circular"]
@@ -106,8 +106,11 @@ class Transposed:
 
     def sources(self, n: int) -> Sequence[int]:
         place = n + self.before
-        overlapping = range(ceil_div(place - self.span + 1, self.stride), place // self.stride + 1)
-        return [source for source in overlapping if (place - source * self.stride) % self.dilation == 0]
+        # A source counts if its distance, place - source * stride, is a multiple of the dilation.
+        shared = gcd(self.stride, self.dilation)
+        spacing, first = self.dilation // shared, ceil_div(place - self.span + 1, self.stride)
+        one = place // shared * pow(self.stride // shared, -1, spacing)
+        return range(0) if place % shared else range(first + (one - first) % spacing, place // self.stride + 1, spacing)
 
     def needs(self, count: int) -> int:
         return ceil_div(count - self.length(0), self.stride)

@@ -174,7 +174,5 @@ def _box(
         (left, top), len(known[1]), len(known[0]), fill=False, edgecolor=colour, linestyle=dashes, linewidth=1.3
     )
     box.set(label=f"{name}: {per_axis(list(map(len, known)))}")
-    box.set_path_effects(
-        [withStroke(linewidth=2.6, foreground="white")] if dashes != "-" and view.influence.read.all() else []
-    )
+    box.set_path_effects([withStroke(linewidth=2.6, foreground="white")] if view.influence.read.all() else [])
     return [axes.add_patch(box)]

@@ -114,7 +114,7 @@ class Specimen:
                 return dict(named_tensors(model(*(tensor.clone() for tensor in tensors))))[outlet.output]
             except _Reached:
                 return caught[0]  # type: ignore[return-value]
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 message = f"{self.subject.name} raised {type(error).__name__} on a probing input: {error}"
                 raise ModelRaised(message, place_of(error)) from None
 

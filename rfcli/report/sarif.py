@@ -2,22 +2,21 @@
 
 import json
 from collections.abc import Sequence
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from rfcli import DISTRIBUTION
 from rfcli.errors import Place, RfcliError
 from rfcli.report.model import Report
 from rfcli.rules import RULES, Finding, Rule
+from rfcli.version import VERSION
 
 Json = dict[str, Any]
 
 
 def to_sarif(reports: Sequence[tuple[Report, Place]], errors: Sequence[tuple[RfcliError, Place]]) -> str:
     """Each comes with a place for what has none: one result without a location would fail a whole upload."""
-    driver = {"name": "rfcli", "version": version(DISTRIBUTION), "rules": list(map(_rule, RULES))}
+    driver = {"name": "rfcli", "version": VERSION, "rules": list(map(_rule, RULES))}
     notifications = [
         {"level": "error", "message": _text(error.message), "locations": [_location(error.place or fallback)]}
         for error, fallback in errors

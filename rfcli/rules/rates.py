@@ -8,7 +8,7 @@ from dataclasses import replace
 from math import ceil, gcd
 
 from rfcli.analysis import Analysis, Field
-from rfcli.analysis.field import field_of
+from rfcli.analysis.field import MAX_STORED_BITS, field_of
 from rfcli.errors import listing
 from rfcli.network import Edge, Window
 from rfcli.network.editing import Change
@@ -158,7 +158,7 @@ def _lower_rates(trial: _Trial) -> Iterator[Rates]:
             rates[index] = max(1, min(window.dilation, (fields[source].rf or 1) // (fields[source].jump or 1)))
             steps[axis] = _redilated(window, rates[index])
             layer = replace(layer, edges=(Edge(source, tuple(steps)),))
-        fields[index] = field_of(layer, index, axis, fields)
+        fields[index] = field_of(layer, index, axis, fields, MAX_STORED_BITS // len(fields))
     yield rates
     if (factor := gcd(*(window.dilation for window in trial.windows.values() if window.dilation > 1))) > 1:
         yield {index: max(1, window.dilation // factor) for index, window in trial.windows.items()}

@@ -10,11 +10,10 @@ from rfcli.network.counts import product, total
 from rfcli.network.cycle import TooManyPhases
 from rfcli.spec import schema
 from rfcli.spec.axes import axes_of
+from rfcli.spec.limits import MAX_MAGNITUDE, MAX_WORK
 from rfcli.spec.lowering import Incoming, Lowered, lower
 from rfcli.spec.names import Names, Scope
 from rfcli.spec.parse import Item, Spec
-
-MAX_LAYERS = 100_000
 
 
 @dataclass(frozen=True)
@@ -76,16 +75,13 @@ class _Builder:
         self.group_outputs: dict[str, int] = {}
         self.current = spec.items[0]
         self.items = [self.current]
-        self.expanded = 0
+        self.work = 0
         self.shortest_input = [1] * count
         self.starved: tuple[Item, str, int] | None = None
 
     def chain(self, items: Sequence[Item], previous: int, scope: Scope) -> int:
         for item in items:
             self.current = item
-            self.expanded += 1
-            if max(self.expanded, getattr(item.keys, "repeat", 0)) > MAX_LAYERS:
-                raise item.error(f"the spec expands to more than {MAX_LAYERS:,} layers")
             name = self.names.claim(item, scope)
             sources = self._sources(item, previous)
             if isinstance(item.keys, schema.Merge):
@@ -203,11 +199,25 @@ class _Builder:
         params: int | None = 0,
         macs: int | None = 0,
     ) -> int:
+        self._keep_within_limits(item, edges, signal)
         size = tuple(length if clock else None for length, clock in zip(signal.size, signal.clocks))
         self.layers.append(Layer(name, kind, edges, size, signal.shape, params, macs, scope.groups, item.place))
         self.signals.append(signal)
         self.items.append(item)
         return len(self.layers) - 1
+
+    def _keep_within_limits(self, item: Item, edges: tuple[Edge, ...], signal: _Signal) -> None:
+        clocks = [clock for clock in signal.clocks if clock]
+        counts = (signal.channels, *signal.size, *(max(clock.advance, abs(clock.needs(1))) for clock in clocks))
+        if any(count and count > MAX_MAGNITUDE for count in counts):
+            raise item.error(f"here the jump, a length or the channels pass the limit of {MAX_MAGNITUDE:.0e}")
+        for edge in edges:
+            for step, before, after in zip(edge.steps, self.signals[edge.source].clocks, signal.clocks):
+                self.work += _work(step, len(before.shortest), len(after.shortest)) if before and after else 0
+        if self.work > MAX_WORK:
+            raise item.error(
+                f"by this layer, upsampling and copied padding pass the limit of {MAX_WORK:,} taps to follow"
+            )
 
     def refuse_short_input(self) -> None:
         """Waits for the last layer, so that it can say what length the whole network needs."""
@@ -223,3 +233,9 @@ def _shortest_to_copy_from(step: Step) -> int:
     if isinstance(step, Window) and step.mode in ("reflect", "circular"):
         return max(step.before, step.after) + (step.mode == "reflect")
     return 0
+
+
+def _work(step: Step, phases_before: int, phases: int) -> int:
+    kernel = getattr(step, "kernel", 1)
+    copied = step.before // step.stride * kernel if isinstance(step, Window) and step.mode != "zeros" else 0
+    return max(copied, 0) + phases * min(kernel, phases_before)

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import yaml
 
 from rfcli.errors import Place, RfcliError
+from rfcli.spec.limits import MAX_BYTES, MAX_NESTING
 
-MAX_NESTING = 120
+_LONGEST_ECHO = 60
 _MERGE, _NULL = "tag:yaml.org,2002:merge", "tag:yaml.org,2002:null"
 
 
@@ -24,10 +25,14 @@ class Node:
     def __repr__(self) -> str:
         if isinstance(self.value, list | dict):
             return "a list" if isinstance(self.value, list) else "a mapping"
-        return "nothing" if self.value is None else repr(self.value)
+        if self.value is None:
+            return "nothing"
+        return repr(self.value[:_LONGEST_ECHO]) + "..." * (len(self.value) > _LONGEST_ECHO)
 
 
 def read_document(content: bytes, file: str) -> Node:
+    if len(content) > MAX_BYTES:
+        raise RfcliError(f"the spec is larger than the limit of {MAX_BYTES >> 20} MiB", Place(file))
     try:
         root = yaml.compose(content, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
@@ -11,6 +12,7 @@ from rfcli.errors import Place, RfcliError, listing, suggest
 from rfcli.expectations import Expectations, Ignore
 from rfcli.spec import schema
 from rfcli.spec.document import Node
+from rfcli.spec.limits import MAX_LAYERS, MAX_NESTING
 
 K = TypeVar("K", bound=schema.Keys)
 _SHORTHAND = ("kernel", "stride", "dilation")
@@ -31,6 +33,9 @@ class Item:
     axes_implied: int | None = None
     bodies: tuple[tuple["Item", ...], ...] = ()
     """A block's lists of layers."""
+    expanded: int = 1
+    """The entries that it comes to, with repeats and aliases written out."""
+    depth: int = 1
 
     def error(self, message: str, key: str = "") -> RfcliError:
         return RfcliError(message, Place(self.place.file, self.given[key].line) if key in self.given else self.place)
@@ -84,7 +89,13 @@ class Parser:
         for node in nodes:
             if id(node) not in self.parsed:
                 self.parsed[id(node)] = self._item(node)
-        return tuple(self.parsed[id(node)] for node in nodes)
+        items = tuple(self.parsed[id(node)] for node in nodes)
+        for item, expanded in zip(items, accumulate(item.expanded for item in items)):
+            if expanded > MAX_LAYERS:
+                raise item.error(f"the spec expands to more than {MAX_LAYERS:,} layers")
+            if item.depth > MAX_NESTING:
+                raise item.error(f"nested more than {MAX_NESTING} levels deep")
+        return items
 
     def _item(self, node: Node) -> Item:
         given = self._keys(node)
@@ -93,15 +104,11 @@ class Parser:
         kind, axes = (block, None) if block else self._type(typed)
         keys, given = self.checked((schema.TYPES | schema.BLOCKS)[kind], given, node, f"`{kind}`")
         bodies = getattr(keys, "branches", [getattr(keys, key) for key in schema.LAYER_LISTS if hasattr(keys, key)])
-        return Item(
-            kind,
-            keys,
-            Place(self.file, node.line),
-            given,
-            str(typed.value).lower(),
-            axes,
-            tuple(map(self.items, bodies)),
-        )
+        inside = tuple(map(self.items, bodies))
+        expanded = getattr(keys, "repeat", 1) * sum(item.expanded for body in inside for item in body) + 1
+        depth = 1 + max((item.depth for body in inside for item in body), default=0)
+        place, spelling = Place(self.file, node.line), str(typed.value).lower()
+        return Item(kind, keys, place, given, spelling, axes, inside, expanded, depth)
 
     def _keys(self, node: Node) -> dict[str, Node]:
         if isinstance(node.value, dict):
@@ -233,5 +240,5 @@ def _key_hint(model: type[schema.Keys], key: str, node: Node) -> str:
 
 def _shown(node: Node) -> str:
     if isinstance(node.value, list) and len(node.value) <= 6:
-        return "[" + ", ".join(p.value if isinstance(p.value, str) else repr(p) for p in node.value) + "]"
+        return "[" + ", ".join(p.value[:20] if isinstance(p.value, str) else repr(p) for p in node.value) + "]"
     return repr(node)

@@ -6,10 +6,9 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BeforeValidator, Field, PlainValidator
 
+from rfcli.spec.limits import MAX_KERNEL, MAX_NUMBER
 from rfcli.units import Length, parse_budget, parse_length, parse_rate
 
-MAX_KERNEL = 1 << 20
-MAX_NUMBER = 10**18
 T = TypeVar("T")
 
 

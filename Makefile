@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: run test
+.PHONY: run test docs bench
 
 run: $(INSTALLED)
 	$(BIN)/rfcli analyze resnet50
@@ -11,7 +11,19 @@ test: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/pytest -q
+
+docs: $(INSTALLED)
+	$(BIN)/python -c "from rfcli.report.explain import rules_page; print(rules_page(), end='')" > docs/rules.md
+	$(BIN)/rfcli plot configs/detector_centered.yaml --kind taps -o docs/images/taps.png
+	$(BIN)/rfcli plot resnet50 --kind field -o docs/images/field.png
+
+# The peers are installed only here. Compiling first gives what a plain install has.
+bench: $(INSTALLED)
+	$(BIN)/pip install --quiet torchlens==2.36.1 torchscan==0.2.0
+	$(BIN)/python -m compileall -q rfcli
+	$(BIN)/python bench/run.py
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -10,8 +10,8 @@ from traced import C, traced
 
 import rfcli
 from rfcli.analysis import analyse
-from rfcli.spec.export import exported_spec
-from rfcli.spec.to_module import module_source
+from rfcli.export.to_module import module_source
+from rfcli.export.to_spec import exported_spec
 from rfcli.targets import load
 from rfcli.tracing_options import TraceOptions
 

@@ -81,7 +81,7 @@ def export(
     rfcli export model.py:Net --shape 1,4,1024 -o net.yaml
     rfcli export net.yaml -o model.py
     """
-    from rfcli.exporting import exported
+    from rfcli.export import exported
 
     if output:
         check_writable(output, overwrite=force, endings=(".yaml", ".yml", ".py"))

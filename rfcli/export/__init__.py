@@ -1,12 +1,12 @@
-"""Picks the direction of an export."""
+"""Writes a traced model as a spec, or a spec as a PyTorch module."""
 
 from pathlib import Path
 
 from rfcli.analysis import analyse
 from rfcli.errors import RfcliError
+from rfcli.export.to_module import module_source
+from rfcli.export.to_spec import exported_spec
 from rfcli.jobs import Job
-from rfcli.spec.export import exported_spec
-from rfcli.spec.to_module import module_source
 
 
 def exported(job: Job, output: Path | None) -> str:

@@ -4,12 +4,12 @@ import keyword
 import re
 from dataclasses import replace
 
+from rfcli.export.torch_calls import Code, Site, code_for
 from rfcli.network import INPUT, TIME, Network
 from rfcli.network.clock import clocks_after
 from rfcli.spec import schema
 from rfcli.spec.build import Origin, build_network
 from rfcli.spec.reading import SpecFile
-from rfcli.spec.torch_calls import Code, Site, code_for
 
 _TAKEN = (
     "x self torch nn F input training forward apply to type float double half cpu cuda train eval modules children "
@@ -95,7 +95,7 @@ def _file(network: Network, channels: int | None, built: list[str], run: list[st
     shape = ",".join(str(size or "LENGTH") for size in (1, channels, *network.layers[INPUT].size))
     body = "\n".join([*built, *run])
     imports = ["import torch"] * ("torch." in body) + ["import torch.nn.functional as F"] * ("F." in body)
-    title = re.sub(r'["\\\x00-\x1f]', " ", network.name)
+    title = re.sub(r'["\\\x00-\x1f\ud800-\udfff]', " ", network.name)
     lines = [
         f'"""{title}: written by `rfcli export`.',
         "",

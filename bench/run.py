@@ -1,0 +1,105 @@
+"""Times whole processes side by side, and prints the table in docs/performance.md. Exits 1 on a missed target."""
+
+import os
+import platform
+import statistics
+import subprocess
+import sys
+import tempfile
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+
+ROUNDS = int(os.environ.get("ROUNDS", 5))
+HERE = Path(__file__).parent.resolve()
+MOST_EXTRA_MEGABYTES = 100
+
+
+def python(code):
+    return [sys.executable, "-c", code]
+
+
+def rfcli(*args):
+    return [str(Path(sys.executable).with_name("rfcli")), *map(str, args)]
+
+
+def peer(code, model):
+    return python(f"import torch, torchvision; model = torchvision.models.{model}().eval(); {code}")
+
+
+def own_model(blocks, length):
+    return rfcli("check", f"{HERE}/models.py:Stack", "--arg", f"blocks={blocks}", "--shape", f"1,32,{length}")
+
+
+def one_forward(blocks, length):
+    run = f"torch.set_grad_enabled(False); models.Stack({blocks})(torch.randn(1, 32, {length}))"
+    return python(f"import sys, torch; sys.path.insert(0, {str(HERE)!r}); import models; {run}")
+
+
+def rows(folder):
+    """Each is a name, a command, the name of its baseline, and the most CPU time that it may take of that."""
+    for count in (1000, 10_000):
+        (folder / f"{count}.yaml").write_text("- {kernel: 3, padding: causal}\n" * count)
+    # The widest dilation comes first, so that all but the last blocks have holes to count.
+    blocks = (f"- residual: [{{kernel: 2, dilation: {2**level}, padding: causal}}]\n" for level in range(19, -1, -1))
+    (folder / "wavenet.yaml").write_text("".join(blocks) * 2)
+    floor, torch, small = "import torch, torchvision", "import torch", "check on a spec"
+    yield floor, python(floor), None, None
+    for model, most in {
+        "resnet50": 1.15,
+        "vgg16": 1.15,
+        "densenet201": 1.3,
+        "regnet_y_128gf": None,
+        "vit_h_14": None,
+    }.items():
+        yield f"analyze {model}", rfcli("analyze", model), floor, most
+    peers = {
+        "torchlens": "import torchlens; torchlens.trace(model, torch.randn(1, 3, 224, 224)).receptive_fields()",
+        "torchscan": "import torchscan; torchscan.summary(model, (3, 224, 224), receptive_field=True)",
+    }
+    for name in filter(find_spec, peers):
+        for model in ("resnet50", "densenet201"):
+            yield f"{name} {version(name)}, {model}", peer(peers[name], model), floor, None
+    yield torch, python(torch), None, None
+    yield "--help", rfcli("--help"), torch, 0.12
+    yield small, rfcli("check", HERE.parent / "configs/detector.yaml"), torch, 0.12
+    yield "analyze a WaveNet, RF 2,097,151", rfcli("analyze", folder / "wavenet.yaml"), small, 3
+    yield "check 1,000 layers", rfcli("check", folder / "1000.yaml"), None, None
+    yield "check 10,000 layers", rfcli("check", folder / "10000.yaml"), "check 1,000 layers", 12
+    yield "check a model, 20 blocks", own_model(20, 16_000), torch, 1.3
+    for name, size in {"200 blocks": (200, 16_000), "10 times the input": (20, 160_000)}.items():
+        yield f"one forward pass, {name}", one_forward(*size), None, None
+        yield f"check a model, {name}", own_model(*size), f"one forward pass, {name}", None
+
+
+def measured(command):
+    """CPU seconds, user and system, and the peak memory in megabytes."""
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"failed: {' '.join(command)}")
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+
+
+def main():
+    with tempfile.TemporaryDirectory() as folder:
+        table = list(rows(Path(folder)))
+        # Round by round, so that a slow spell of the machine falls on every command alike.
+        rounds = [[measured(command) for _, command, *_ in table] for _ in range(ROUNDS)]
+    results = {row[0]: [*map(statistics.median, zip(*runs))] for row, runs in zip(table, zip(*rounds))}
+    print(
+        f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}, torch {version('torch')}\n"
+    )
+    print("| Work | CPU s | Peak MB | Against | Ratio | Target |\n|---|--:|--:|---|--:|--:|")
+    missed = []
+    for name, _, baseline, most in table:
+        (seconds, peak), (base_seconds, base_peak) = results[name], results[baseline or name]
+        ratio = f"{seconds / base_seconds:.2f}" if baseline else ""
+        print(f"| {name} | {seconds:.2f} | {peak:.0f} | {baseline or ''} | {ratio} | {most or ''} |")
+        too_large = name.startswith("analyze") and peak > base_peak + MOST_EXTRA_MEGABYTES
+        missed += [name] if too_large or (most and seconds > most * base_seconds) else []
+    sys.exit(f"\nmissed: {'; '.join(missed)}" if missed else 0)
+
+
+if __name__ == "__main__":
+    main()

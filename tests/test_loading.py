@@ -1,4 +1,5 @@
 import random
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -143,9 +144,36 @@ def test_the_model_is_left_as_it_was():
     assert not torch.nn.modules.module._global_forward_hooks
 
 
+def in_a_thread(x):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(lambda: x.flip(-1)).result()
+
+
+def as_an_extension_would(x, blank):
+    """Fills a new tensor with no operator that the tracer can see."""
+    result = blank(x)
+    source = in_a_thread(x)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(torch.inference_mode()(result.copy_), source).result()
+    return result
+
+
+def through_shared_memory(x):
+    array = np.zeros(x.shape, np.float32)
+    torch.from_numpy(array).copy_(x)
+    return x + torch.from_numpy(array[..., ::-1].copy())
+
+
 @pytest.mark.parametrize(
     "function",
     [
+        lambda x: x + in_a_thread(x),
+        lambda x: (x + 1, in_a_thread(x))[::-1],
+        lambda x: x + as_an_extension_would(x, torch.empty_like),
+        lambda x: x + as_an_extension_would(x, torch.zeros_like),
+        through_shared_memory,
+        lambda x: x + x[0].to_sparse().to_dense(),
+        lambda x: x * max(x[0, 0]),
         lambda x: x / x.max().item(),
         lambda x: x * x[0, 0].tolist()[-1],
         lambda x: torch.from_numpy(x.numpy()[..., ::-1].copy()),
@@ -165,6 +193,8 @@ def test_a_value_that_leaves_or_steers_is_unknown_and_fails(function):
     "function",
     [
         lambda x: x * torch.ones(3).sum().item(),
+        lambda x: x * torch.from_numpy(np.random.rand(C, 1)),
+        lambda x, gain=torch.ones(C, 1): x * gain,  # noqa: B008
         lambda x: x if x.shape[-1] > 3 and torch.ones(1) > 0 else x.flip(-1),
         lambda x: (x.mean(), torch.special.zeta(x, x).flip(-1), x + 1)[2],
     ],
@@ -226,3 +256,8 @@ def test_a_rule_for_a_custom_operator(monkeypatch):
     assert errors(check_model(lambda x: advance(x, 2))) == [("unknown-op", "advance")]
     monkeypatch.setitem(CUSTOM_RULES, torch.ops.rfcli_tests.advance, lambda x, n: rfcli.Window(before=-n, after=n))
     assert check_model(lambda x: advance(x, 2))["summary"]["lookahead"] == 2
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_scripted_model():
+    assert check_model(torch.jit.script(nn.Sequential(nn.Conv1d(C, C, 5, padding=2))))["summary"]["lookahead"] == 2

@@ -60,6 +60,8 @@ def test_a_leading_zero_is_not_octal_and_a_tuple_is_a_list():
         ("", 1, "empty"),
         ("- [3]\n- {kernel: 3", 2, "broken YAML"),
         ("layers:\n\t- [3]", 2, "a tab"),
+        ("name:\xa0net\nlayers: [[3]]", 2, "no-break space"),
+        ("```yaml\n- [3]\n```", 1, "Markdown"),
         ("- [3]\n- {kernal: 3}", 2, "Did you mean 'kernel'?"),
         ("- [3]\n- type: covn", 2, "Did you mean 'conv'?"),
         ("- kernel: 3\n  kernel: 5", 2, "repeated key"),

@@ -70,9 +70,9 @@ def add_milliseconds(axes: Axes, side: str, network: Network, what: str) -> None
         scale = float(1000 / network.rate)
         functions: Any = (lambda samples: samples * scale, lambda ms: ms / scale)
         if side == "x":
-            axes.secondary_xaxis("top", functions).set_xlabel(f"{what} (ms)")
+            axes.secondary_xaxis("top", functions=functions).set_xlabel(f"{what} (ms)")
         else:
-            axes.secondary_yaxis("right", functions).set_ylabel(f"{what} (ms)")
+            axes.secondary_yaxis("right", functions=functions).set_ylabel(f"{what} (ms)")
 
 
 def shortened(name: str, most: int = 28) -> str:

@@ -12,9 +12,14 @@ def _unknown_ops(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
     help = "nothing after it is known; --layer reports on an earlier layer"
     if analysis.network.syntax == "python":
         help = "nothing after it is known. `rfcli verify` measures the model, and `rfcli.rule_for` declares a rule"
+    # The turns of a loop are one cause.
+    causes: dict[object, Fault] = {}
     for index in analysis.feeding_reported():
+        layer = analysis.network.layers[index]
         for reason in filter(None, (field.unknown_because for field in analysis.fields[index])):
-            yield Fault(index, f"rfcli cannot model {analysis.network.layers[index].name}: {reason}", Fix(help))
+            fault = Fault(index, f"rfcli cannot model {layer.name}: {reason}", Fix(help))
+            causes.setdefault((layer.groups, layer.place or index, reason), fault)
+    yield from causes.values()
 
 
 def _short_fields(analysis: Analysis, gate: Gate) -> Iterator[Fault]:

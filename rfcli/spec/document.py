@@ -49,11 +49,16 @@ def read_document(content: bytes, file: str) -> Node:
 
 def _syntax_error(error: yaml.MarkedYAMLError, file: str) -> RfcliError:
     problem = " ".join(filter(None, [error.context, error.problem]))
-    if "'\\t'" in problem:
+    mark = error.problem_mark or error.context_mark
+    read = (mark.buffer or "")[: mark.pointer].splitlines()[-2:] if mark else []
+    if any("\xa0" in line for line in read):
+        problem = "a no-break space here or on the line before; YAML takes only plain spaces"
+    elif "'`'" in problem:
+        problem = "a backtick; take out the ``` lines of a Markdown block"
+    elif "'\\t'" in problem:
         problem = "a tab; YAML takes only spaces here"
     elif error.context_mark and error.problem_mark and error.context_mark.line != error.problem_mark.line:
         problem = f"{error.problem} ({error.context} on line {error.context_mark.line + 1})"
-    mark = error.problem_mark or error.context_mark
     return RfcliError(f"broken YAML: {problem}", Place(file, mark.line + 1 if mark else None))
 
 

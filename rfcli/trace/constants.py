@@ -77,7 +77,7 @@ class Constants:
             return
         name = func.overloadpacket.__name__.rstrip("_")
         for output in outputs:
-            is_view = not func._schema.is_mutable and any(_shares(output, tensor) for tensor in inputs)
+            is_view = not func._schema.is_mutable and any(shares(output, tensor) for tensor in inputs)
             if not is_view:
                 stand_in = self._stand_in(func, arguments, output) if name in _KEEP_ZEROS else None
                 self._mark(output, _Origin(self.parameters_in(inputs), stand_in))
@@ -107,6 +107,6 @@ class Constants:
             self._origins[tensor.untyped_storage()] = origin
 
 
-def _shares(first: torch.Tensor, second: torch.Tensor) -> bool:
+def shares(first: torch.Tensor, second: torch.Tensor) -> bool:
     strided = first.layout == second.layout == torch.strided
     return strided and first.untyped_storage() is second.untyped_storage()

@@ -1,6 +1,7 @@
 """Rules that users register for operations of their own."""
 
 from collections.abc import Callable, Sequence
+from inspect import getattr_static
 from typing import Any
 
 from rfcli.errors import RfcliError
@@ -16,7 +17,8 @@ def custom_rule(subject: Any) -> Callable[..., Step | Sequence[Step]] | None:
         return None
     if hasattr(subject, "overloadpacket"):
         return CUSTOM_RULES.get(subject) or CUSTOM_RULES.get(subject.overloadpacket)
-    kinds = (kind for kind in type(subject).__mro__ if getattr(kind, "forward", None) is type(subject).forward)
+    forward = getattr_static(type(subject), "forward")
+    kinds = (kind for kind in type(subject).__mro__ if getattr_static(kind, "forward", None) is forward)
     return next(filter(None, map(CUSTOM_RULES.get, kinds)), None)
 
 

@@ -49,7 +49,10 @@ class Input:
         device = weights[0].device if weights else torch.device("cpu")
         dtype = self.dtype or (weights[0].dtype if weights else torch.get_default_dtype())
         if device.type == "meta" or not (dtype.is_floating_point or dtype.is_complex):
-            return torch.ones(self.shape, dtype=dtype, device=device)
+            tokens = torch.ones(self.shape, dtype=dtype, device=device)
+            # Another seed must give another input. The last token is the one that a mask can best do without.
+            tokens[..., -1] = generator.initial_seed() == 0
+            return tokens
         return torch.randn(self.shape, generator=generator, dtype=dtype).to(device)
 
     def __str__(self) -> str:

@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
+from inspect import getattr_static
 from itertools import accumulate
 
 from torch import nn
@@ -103,7 +104,7 @@ def _unique(name: str, uses: Counter[str]) -> str:
 def _place(operation: Operation, is_module: bool) -> Place | None:
     module = operation.caller.module
     built = BUILT_AT.get(module) if type(module).__hash__ is object.__hash__ else None
-    runs_in_torch = str(type(module).forward.__module__).startswith("torch.")
+    runs_in_torch = str(getattr_static(type(module), "forward").__module__).startswith("torch.")
     places = (built, operation.place) if is_module or runs_in_torch else (operation.place, built)
     return min(filter(None, places), key=lambda place: is_installed(place.file), default=None)
 

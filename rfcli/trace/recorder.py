@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from rfcli.errors import RfcliError
 from rfcli.network import INPUT, SAME, Edge
-from rfcli.trace.constants import Constants
+from rfcli.trace.constants import Constants, shares
 from rfcli.trace.custom import apply_custom, custom_rule
 from rfcli.trace.flow.drafts import Draft, Drafts, ModuleCall, Operation, uncounted
 from rfcli.trace.flow.finishing import module_output_layer, output_layer
@@ -26,6 +26,7 @@ from rfcli.trace.ops.elementwise import SHAPE_ONLY
 from rfcli.trace.outputs import Outlet, first_tensor
 from rfcli.trace.places import current_place
 from rfcli.trace.state import Protect
+from rfcli.trace.strays import Strays
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _ASK_ONLY_FOR_METADATA = (
@@ -37,6 +38,7 @@ _ASK_ONLY_FOR_METADATA = (
     "_has_compatible",
     "_assert",
 )
+_SHAPE_ONLY = set(SHAPE_ONLY.split())
 _FAMILIAR_NAMES = {"_local_scalar_dense": "item", "is_nonzero": "bool", "__array__": "numpy"}
 
 
@@ -59,13 +61,14 @@ def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
 
 
 class Recorder:
-    def __init__(self, model: nn.Module, size: tuple[int, ...], protect: Protect) -> None:
+    def __init__(self, model: nn.Module, size: tuple[int, ...], protect: Protect, strays: Strays) -> None:
         self.drafts = Drafts([Draft((), size, None)])
         self.settler, self.shadows, self.constants = Settler(self.drafts), Shadows(), Constants(model)
         self.module_outputs: dict[str, int] = {}
         self.outlets: dict[int, Outlet] = {}
         self.failed_in: ModuleCall | None = None
-        self._protect = protect
+        self._protect, self._strays = protect, strays
+        self._fed: list[Shadow] = []
         self._paths = {id(module): path for path, module in model.named_modules()}
         self._calls = [ModuleCall(model, "", 1)]
         self._turns: Counter[str] = Counter()
@@ -78,10 +81,12 @@ class Recorder:
         """Marks an input, whose axes run along these dimensions."""
         codes = tuple(along_dim(np.arange(tensor.shape[dim], dtype=np.int32), dim, tensor.dim()) for dim in dims)
         term = Term(INPUT, self.drafts.books(INPUT), codes, everywhere(tensor.dim()))
-        self.shadows.write(tensor, Shadow(tuple(tensor.shape), (term,)))
+        self._fed.append(Shadow(tuple(tensor.shape), (term,)))
+        self.shadows.write(tensor, self._fed[-1])
 
     def output(self, name: str, tensor: torch.Tensor) -> int | None:
         """The layer behind one of the model's outputs; None if the input has no part in it."""
+        self._read_constants([tensor])
         operation = self._operation("output", tensor.shape)
         shadow = self._shadow_or_unknown(tensor, operation)
         layer, codes = output_layer(self.settler, shadow, operation) if shadow.terms else (self.drafts.escape, None)
@@ -144,9 +149,17 @@ class Recorder:
         if self._pauses:
             return _run(func, args, kwargs, inputs)
         name = plain_name(func)
+        reads_values = name not in _SHAPE_ONLY
+        may_be_a_view = _is_view(func) or torch.Tag.inplace_view in func.tags
+        self._strays.made(written, name)
+        if reads_values and not may_be_a_view:
+            self._read_constants(inputs)
         if not any(map(self.shadows.has, inputs)):
             result = _run(func, args, kwargs, inputs)
-            reads_values = name not in SHAPE_ONLY.split()
+            made = [tensor for tensor in tensors_in([result]) if not may_be_a_view or _is_new(name, tensor, inputs)]
+            if may_be_a_view and made and name != "lift_fresh":
+                self._read_constants(inputs)
+            self._strays.made(made, name)
             self.constants.derive(func, (args, kwargs), inputs, tensors_in([result]), reads_values=reads_values)
             return result
         if torch.Tag.inplace_view in func.tags and name != "set":
@@ -168,7 +181,9 @@ class Recorder:
         overwritten = {id(tensor): tensor.clone() for tensor in written if self._has_constants(tensor)}
         result = _run(func, args, kwargs, inputs)
         results = tensors_in([result]) or written
-        if not results and not name.startswith(_ASK_ONLY_FOR_METADATA):
+        self._strays.made(results, name)
+        untraceable = any(tensor.layout != torch.strided or tensor.is_nested for tensor in results)
+        if untraceable or (not results and not name.startswith(_ASK_ONLY_FOR_METADATA)):
             self.escape(self._composite or name, inputs)
         elif rule or not _is_view(func):  # Any view's shadow follows from its storage.
             call = self._call(func, name, named, results)
@@ -176,7 +191,7 @@ class Recorder:
             call.operation.weighted = bool(self.constants.parameters_in(inputs))
             call.operation.params = self.constants.first_use(inputs)
             self._apply(call, rule, written)
-        if torch.Tag.nondeterministic_seeded in func.tags and name in SHAPE_ONLY.split():
+        if torch.Tag.nondeterministic_seeded in func.tags and not reads_values:
             self.constants.mark_arbitrary(result)
         return result
 
@@ -191,13 +206,21 @@ class Recorder:
             shadows = [self._shadow_or_unknown(tensor, operation) for tensor in traced]
         if any(shadow.terms for shadow in shadows):
             way = "an `if` or bool()" if name == "bool" else f"{name}()"
-            reason = f"a value that depends on the input leaves PyTorch through {way}"
-            earlier = [] if self.drafts.escape is None else [self.settler.spread(self.drafts.escape, ())]
-            layer = self.settler.unknown(shadows, (), operation, reason).terms[0].layer
-            self.drafts.layers[layer].edges += tuple(
-                Edge(shadow.terms[0].layer, (SAME,) * len(shadow.terms[0].codes)) for shadow in earlier
+            self._lose_track(shadows, operation, f"a value that depends on the input leaves PyTorch through {way}")
+
+    def _read_constants(self, tensors: Iterable[torch.Tensor]) -> None:
+        constants = (tensor for tensor in tensors if tensor.numel() and not self.shadows.has(tensor))
+        if self.drafts.escape is None and self._strays.read(constants):
+            reason = (
+                "this tensor depends on the input, but was made out of sight: by another thread, or outside PyTorch"
             )
-            self.drafts.escape = layer
+            self._lose_track(self._fed, self._operation("unseen", ()), reason)
+
+    def _lose_track(self, shadows: list[Shadow], operation: Operation, reason: str) -> None:
+        layer, earlier = self.settler.unknown(shadows, (), operation, reason).terms[0].layer, self.drafts.escape
+        if earlier is not None:
+            self.drafts.layers[layer].edges += (Edge(earlier, (SAME,) * len(self.drafts.layers[earlier].size)),)
+        self.drafts.escape = layer
 
     def _apply(self, call: Call, rule: Rule | None, written: Sequence[torch.Tensor]) -> None:
         traced = [tensor for tensor in tensors_in(call.args.values()) if self.shadows.has(tensor)]
@@ -291,6 +314,11 @@ def _is_written(argument: Any) -> bool:
 
 def _is_view(func: Any) -> bool:
     return bool(func.is_view) and func.namespace == "aten"
+
+
+def _is_new(name: str, result: torch.Tensor, inputs: list[torch.Tensor]) -> bool:
+    """`to` and `reshape` may copy. `lift_fresh` hands on the numbers of torch.tensor(), or memory that numpy owns."""
+    return result.untyped_storage().resizable() if name == "lift_fresh" else not shares(result, inputs[0])
 
 
 def _sizes_vary(call: Call) -> bool:

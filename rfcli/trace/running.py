@@ -1,5 +1,6 @@
 """Runs a model once under the recorder, and gives its layer list."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 import torch
@@ -14,6 +15,7 @@ from rfcli.trace.outputs import Outlet, named_tensors
 from rfcli.trace.places import BUILT_AT, call_user, place_of
 from rfcli.trace.recorder import Recorder, RuleCrashed, WantsTokens
 from rfcli.trace.state import borrowed
+from rfcli.trace.strays import Strays, changed
 from rfcli.trace.subject import Subject
 
 
@@ -29,11 +31,16 @@ class Trace:
     operations: tuple[Operation | None, ...]
     """By layer."""
     outlets: dict[int, Outlet]
+    stray_checksums: list[int]
 
 
 def trace_once(subject: Subject) -> Trace:
     try:
-        return _trace(subject)
+        first_run = _trace(subject)
+        if not first_run.stray_checksums:
+            return first_run
+        suspects = changed(first_run.stray_checksums, _trace(subject, seed=1).stray_checksums)
+        return _trace(subject, suspects=suspects) if suspects else first_run
     except WantsTokens:
         first, *others = subject.inputs
         if first.dtype is not None:
@@ -43,16 +50,18 @@ def trace_once(subject: Subject) -> Trace:
         raise RuntimeError(f"while tracing {subject.name}") from crash.__cause__
 
 
-def _trace(subject: Subject) -> Trace:
+def _trace(subject: Subject, seed: int = 0, suspects: Collection[int] = ()) -> Trace:
     model, main = subject.model, subject.inputs[0]
     with borrowed(model) as protect:
-        recorder = Recorder(model, tuple(main.axes.values()), protect)
-        generator = torch.Generator().manual_seed(0)
+        strays = Strays(model, suspects)
+        recorder = Recorder(model, tuple(main.axes.values()), protect, strays)
+        generator = torch.Generator().manual_seed(seed)
         try:
             with torch.inference_mode():
                 tensors = [given.sample(model, generator) for given in subject.inputs]
         except (RuntimeError, MemoryError):
             raise RfcliError(f"{subject.name}: an input of shape {main} does not fit in memory") from None
+        strays.made(tensors, "the caller")
         for given, tensor in zip(subject.inputs, tensors):
             if given.axes:
                 dims = dict(zip(given.axes, given.axis_dims))
@@ -73,10 +82,10 @@ def _trace(subject: Subject) -> Trace:
         outputs = {"output": recorder.drafts.escape}
     if not outputs:
         raise RfcliError(f"{subject.name} returns no tensor that depends on its input")
-    return _finished(subject, recorder, outputs)
+    return _finished(subject, recorder, outputs, strays)
 
 
-def _finished(subject: Subject, recorder: Recorder, outputs: dict[str, int]) -> Trace:
+def _finished(subject: Subject, recorder: Recorder, outputs: dict[str, int], strays: Strays) -> Trace:
     main, drafts = subject.inputs[0], recorder.drafts.layers
     shape = tuple(size for size, letter in zip(main.shape, main.layout) if letter != "N")
     layers = named_layers(drafts, [*outputs.values(), *recorder.module_outputs.values()], shape, main.batch)
@@ -96,7 +105,7 @@ def _finished(subject: Subject, recorder: Recorder, outputs: dict[str, int]) -> 
     if _mixes_time_at_once(network) and (hint := other_layout(main)):
         network = replace(network, notes=(*network.notes, f"{network.layers[1].name} mixes the time axis away. {hint}"))
     outlets = {position[draft]: outlet for draft, outlet in recorder.outlets.items()}
-    return Trace(subject, network, tuple(drafts[draft].operation for draft in layers), outlets)
+    return Trace(subject, network, tuple(drafts[draft].operation for draft in layers), outlets, strays.checksums)
 
 
 def _mixes_time_at_once(network: Network) -> bool:

@@ -19,14 +19,13 @@ def borrowed(model: nn.Module) -> Iterator[Protect]:
     attributes = [dict(vars(module)) for module in modules]
     # Hooks, buffers and caches live in containers that forward may change in place.
     containers = [(v, copy(v)) for own in attributes for v in own.values() if isinstance(v, dict | list)]
-    plain = [value for own in attributes for value in own.values() if isinstance(value, torch.Tensor)]
-    held = [tensor for tensor in (*model.parameters(), *model.buffers(), *plain) if _has_memory(tensor)]
+    held = list(filter(has_memory, tensors_of(model)))
     data = [(tensor, tensor.data) for tensor in held]
     unsaved = {id(storage): storage for storage in (tensor.untyped_storage() for tensor in held)}
     saved = []
 
     def protect(tensor: torch.Tensor) -> None:
-        if _has_memory(tensor) and (storage := unsaved.pop(id(tensor.untyped_storage()), None)) is not None:
+        if has_memory(tensor) and (storage := unsaved.pop(id(tensor.untyped_storage()), None)) is not None:
             saved.append((storage, storage.clone()))
 
     for buffer in model.buffers():  # Norms update their statistics without declaring a write.
@@ -53,5 +52,10 @@ def borrowed(model: nn.Module) -> Iterator[Protect]:
             vars(module).update(own)
 
 
-def _has_memory(tensor: torch.Tensor) -> bool:
-    return tensor.layout == torch.strided and not tensor.is_meta
+def tensors_of(model: nn.Module) -> list[torch.Tensor]:
+    attributes = (value for module in model.modules() for value in vars(module).values())
+    return [*model.parameters(), *model.buffers(), *(value for value in attributes if isinstance(value, torch.Tensor))]
+
+
+def has_memory(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested)

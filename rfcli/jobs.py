@@ -1,15 +1,19 @@
 """From a target, and all that is said of it, to a report. The command line and the Python API both call this."""
 
+import os
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from math import ceil, floor
+from pathlib import Path
 from typing import Any
 
 from rfcli.analysis import Analysis, analyse
 from rfcli.errors import Place, RfcliError, listing
 from rfcli.expectations import Expectations
+from rfcli.files import read_file
 from rfcli.network import Network
 from rfcli.report import Report
+from rfcli.report.effective import structural_estimates
 from rfcli.rules import Gate, findings_of
 from rfcli.targets import Loaded, load
 from rfcli.tracing_options import TraceOptions
@@ -54,6 +58,16 @@ def report_on(loaded: Loaded, *, enforced: bool, object_size: Length | None = No
         raise RfcliError(f"{network.name}: --chunk must be a whole number of samples, but is {float(chunk):g}")
     analysis = analyse(network, expected.layer, int(chunk))
     return Report(analysis, gate, findings_of(analysis, gate), at_least(network, object_size, "--object"))
+
+
+def records_of(job: Job) -> list[dict[str, Any]]:
+    """For comparing: the reports that a file holds, or else a fresh one with its effective field."""
+    from rfcli.report.saved import saved_reports
+
+    if os.path.isfile(job.model) and (saved := saved_reports(read_file(Path(job.model)), job.model)):
+        return [report | {"name": f"{report['name']} ({job.model})"} for report in saved]
+    report = report_on(job.load(), enforced=False)
+    return [report.to_dict() | {"effective": structural_estimates(report.analysis, report.analysis.reported[0].layer)}]
 
 
 def _gate(network: Network, expected: Expectations, enforced: bool) -> Gate:

@@ -1,9 +1,7 @@
 """The commands that help to decide: design, compare, tile and locate."""
 
-from collections.abc import Iterator
 from math import ceil, floor
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -13,9 +11,8 @@ from rfcli.cli.options import TextOrJson
 from rfcli.cli.running import remark, running
 from rfcli.errors import RfcliError
 from rfcli.expectations import Expectations
-from rfcli.files import check_writable, read_file, write_file
-from rfcli.jobs import Job, report_on
-from rfcli.report.effective import structural_estimates
+from rfcli.files import check_writable, write_file
+from rfcli.jobs import records_of
 from rfcli.units import Length
 
 _MOST_CHOICES = 8
@@ -121,7 +118,7 @@ def compare(
     from rfcli.report.comparison import comparison, print_comparison
 
     jobs = options.jobs_for(targets, options.flagged(shape, layout, dtype, arg, None, Expectations(layer)))
-    reports = [report for job in jobs for report in _reports(job)]
+    reports = [report for job in jobs for report in records_of(job)]
     if len(reports) < 2:
         raise RfcliError("compare needs two targets or more")
     result = comparison(reports)
@@ -131,16 +128,6 @@ def compare(
         if fail_on_change and unknown:
             remark(f"The field of {unknown[0]} is unknown, so a change in it could go unseen.")
         run.require(not (fail_on_change and (result["changed"] or unknown)))
-
-
-def _reports(job: Job) -> Iterator[dict[str, Any]]:
-    from rfcli.report.saved import saved_reports
-
-    if Path(job.model).is_file() and (saved := saved_reports(read_file(Path(job.model)), job.model)):
-        yield from (report | {"name": f"{report['name']} ({job.model})"} for report in saved)
-    else:
-        report = report_on(job.load(), enforced=False)
-        yield report.to_dict() | {"effective": structural_estimates(report.analysis, report.analysis.reported[0].layer)}
 
 
 def tile(

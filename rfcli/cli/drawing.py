@@ -7,14 +7,12 @@ from typing import Annotated
 
 import typer
 
-from rfcli.analysis import Analysis
 from rfcli.cli import options
 from rfcli.cli.running import remark, running
 from rfcli.errors import RfcliError
 from rfcli.expectations import Expectations
 from rfcli.files import PICTURE_SUFFIXES, check_writable, read_image
 from rfcli.jobs import at_least
-from rfcli.network import INPUT
 from rfcli.units import Length
 
 
@@ -83,29 +81,17 @@ def plot(
         raise RfcliError("--image and --at are for --kind field")
     check_writable(output, overwrite=True, endings=PICTURE_SUFFIXES, inputs=[image] if image else [])
     jobs = options.jobs_for(targets, options.flagged(shape, layout, dtype, arg, rate, Expectations(layer)))
-    first, *others = analyses = [job.analysis() for job in jobs]
+    analyses = [job.analysis() for job in jobs]
+    first = analyses[0]
     from rfcli.pictures import fan, field, growth, style
 
     if kind is Kind.growth:
-        style.save(partial(growth.growth_figure, analyses, _marks(first, others, target, object_size)), output)
+        marks = {"target": target, "object": object_size}
+        lines = {label: at_least(first.network, length, f"--{label}") for label, length in marks.items()}
+        style.save(partial(growth.growth_figure, analyses, lines), output)
     elif kind is Kind.taps:
         style.save(partial(fan.fan_figure, first), output)
     else:
         position = options.per_axis(at, "--at", first.network, durations=False)
         style.save(partial(field.structure_figure, first, position, read_image(image) if image else None), output)
     remark(f"Wrote {output}.")
-
-
-def _marks(
-    first: Analysis, others: list[Analysis], target: Length | None, object_size: Length | None
-) -> dict[str, int]:
-    sizes = {one.network.layers[INPUT].size[one.judged_axes[0]] for one in (first, *others)}
-    widest = max(one.fields[one.reported[0].layer][one.judged_axes[0]].rf or 0 for one in (first, *others))
-    size = sizes.pop() if len(sizes) == 1 else None
-    marks = {
-        "target": at_least(first.network, target, "--target"),
-        "object": at_least(first.network, object_size, "--object"),
-        # An input far above the field would squash the curve.
-        "input": size if size and size <= 2 * widest else None,
-    }
-    return {label: length for label, length in marks.items() if length}

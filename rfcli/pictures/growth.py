@@ -28,7 +28,14 @@ def widening_path(analysis: Analysis) -> list[int]:
     return [INPUT, *reversed(path)]
 
 
-def growth_figure(analyses: Sequence[Analysis], lines: Mapping[str, int]) -> Figure:
+def _input_size(analyses: Sequence[Analysis]) -> int | None:
+    """If they share one. An input far above the field would squash the curves."""
+    size, *others = {one.network.layers[INPUT].size[one.judged_axes[0]] for one in analyses}
+    widest = max(one.fields[one.reported[0].layer][one.judged_axes[0]].rf or 0 for one in analyses)
+    return size if size and not others and size <= 2 * widest else None
+
+
+def growth_figure(analyses: Sequence[Analysis], lines: Mapping[str, int | None]) -> Figure:
     """`lines` are lengths to mark, by label."""
     first, paths = analyses[0], list(map(widening_path, analyses))
     alone, axis = len(analyses) == 1, first.judged_axes[0]
@@ -55,7 +62,8 @@ def growth_figure(analyses: Sequence[Analysis], lines: Mapping[str, int]) -> Fig
         }
         handles += above.plot([field.rf for field in fields], label=label, **look)
         below.plot([float(field.jump or 1) for field in fields], drawstyle="steps-post", **look)
-    for (label, length), pattern in zip(lines.items(), [(6, 3), (1, 2), (6, 2, 1, 2)]):
+    marks = [(label, length) for label, length in {**lines, "input": _input_size(analyses)}.items() if length]
+    for (label, length), pattern in zip(marks, [(6, 3), (1, 2), (6, 2, 1, 2)]):
         handles.append(
             above.axhline(length, color=style.INK, linewidth=0.9, dashes=pattern, label=f"{label}: {length}")
         )

@@ -18,7 +18,7 @@ from rfcli.report.screen import printable
 from rfcli.wording import unit_of
 
 # The palette of Okabe and Ito.
-BLUE, ORANGE, GREEN, PINK, SKY, YELLOW = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#56B4E9", "#E69F00"
+BLUE, ORANGE, GREEN, PINK, SKY = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#56B4E9"
 GREY, INK = "#BBBBBB", "#222222"
 WIDTH = 7.0
 _SETTINGS: Any = {

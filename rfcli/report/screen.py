@@ -1,10 +1,12 @@
 """Lines, labelled paragraphs and tables on a terminal. Users' text is never read as markup or obeyed as a control."""
 
+import io
 import os
 import re
 import textwrap
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from shutil import get_terminal_size
 from typing import TextIO
 
@@ -32,7 +34,7 @@ class Column:
 
 
 class Screen:
-    """rich is imported only to colour: it is slow to load, and its tables cut numbers that do not fit."""
+    """rich is imported only for a table or for colour: loading it would add a quarter to the time of a check."""
 
     def __init__(self, file: TextIO) -> None:
         self.file, self.width = file, get_terminal_size().columns
@@ -81,23 +83,25 @@ class Screen:
                 break
         if excess > 0 and self.is_terminal:
             columns = [_folded(column, excess) if column.foldable else column for column in columns]
-            widths = [column.width() for column in columns]
+        self._draw(columns, gap, row_styles)
 
-        def row(cells: Iterable[str], style: str) -> None:
-            split = [cell.split("\n") for cell in cells]
-            for depth in range(max(map(len, split))):
-                parts = (lines[depth] if depth < len(lines) else "" for lines in split)
-                self.line((" " * gap).join(map(_aligned, parts, widths, columns)), style)
+    def _draw(self, columns: Sequence[Column], gap: int, row_styles: Sequence[str]) -> None:
+        from rich import box
+        from rich.console import Console
+        from rich.table import Table
+        from rich.text import Text
 
-        row((column.title for column in columns), "bold")
-        self.line("─" * (sum(widths) + gap * (len(widths) - 1)))
-        for index, cells in enumerate(zip(*(column.cells for column in columns))):
-            row(cells, row_styles[index] if row_styles else "")
-
-
-def _aligned(text: str, width: int, column: Column) -> str:
-    filling = " " * (width - cell_len(text))
-    return filling + text if column.numeric else text + filling
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, gap - 1, 0, 0))
+        for column in columns:
+            table.add_column(Text(column.title), justify="right" if column.numeric else "left", no_wrap=True)
+        for cells, style in zip_longest(zip(*(column.cells for column in columns)), row_styles):
+            table.add_row(*map(Text, cells), style=style)
+        # On a console as wide as the table needs, rich cuts nothing.
+        console = Console(
+            file=io.StringIO(), width=sum(column.width() + gap for column in columns), legacy_windows=False
+        )
+        for line in console.render_lines(table, pad=False):
+            self.write(*((piece.text, str(piece.style or "")) for piece in line))
 
 
 def _folded(column: Column, excess: int) -> Column:

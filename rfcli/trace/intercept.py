@@ -10,7 +10,8 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rfcli.trace.recorder import Recorder, tensors_in
+from rfcli.trace.aten import tensors_in
+from rfcli.trace.recorder import Recorder
 
 _HAND_OVER_VALUES = {
     *(

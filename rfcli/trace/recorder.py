@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
 from rfcli.errors import RfcliError
 from rfcli.network import INPUT, SAME, Edge
-from rfcli.trace.constants import Constants, shares
+from rfcli.trace.aten import by_name, is_new, is_view, is_written, may_be_a_view, run, tensors_in
+from rfcli.trace.constants import Constants
 from rfcli.trace.custom import apply_custom, custom_rule
 from rfcli.trace.flow.drafts import Draft, Drafts, ModuleCall, Operation, uncounted
 from rfcli.trace.flow.finishing import module_output_layer, output_layer
@@ -48,16 +48,6 @@ class WantsTokens(Exception):
 
 class RuleCrashed(BaseException):
     """A bug in rfcli. Not an `Exception`, so that neither the model nor its error report takes it for its own."""
-
-
-def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
-    found = []
-    for value in values:
-        if isinstance(value, torch.Tensor):
-            found.append(value)
-        elif isinstance(value, list | tuple):
-            found += tensors_in(value)
-    return found
 
 
 class Recorder:
@@ -142,26 +132,19 @@ class Recorder:
 
     def operator(self, func: Any, args: Any, kwargs: dict[str, Any], mode: AbstractContextManager[Any]) -> Any:
         inputs = tensors_in([*args, *kwargs.values()])
-        named = _by_name(func, args, kwargs)
-        written = tensors_in(named[arg.name] for arg in func._schema.arguments if _is_written(arg))
+        named = by_name(func, args, kwargs)
+        written = tensors_in(named[arg.name] for arg in func._schema.arguments if is_written(arg))
         for tensor in written:
             self._protect(tensor)
         if self._pauses:
-            return _run(func, args, kwargs, inputs)
+            return run(func, args, kwargs, inputs)
         name = plain_name(func)
         reads_values = name not in _SHAPE_ONLY
-        may_be_a_view = _is_view(func) or torch.Tag.inplace_view in func.tags
         self._strays.made(written, name)
-        if reads_values and not may_be_a_view:
+        if reads_values and not may_be_a_view(func):
             self._read_constants(inputs)
         if not any(map(self.shadows.has, inputs)):
-            result = _run(func, args, kwargs, inputs)
-            made = [tensor for tensor in tensors_in([result]) if not may_be_a_view or _is_new(name, tensor, inputs)]
-            if may_be_a_view and made and name != "lift_fresh":
-                self._read_constants(inputs)
-            self._strays.made(made, name)
-            self.constants.derive(func, (args, kwargs), inputs, tensors_in([result]), reads_values=reads_values)
-            return result
+            return self._on_constants(func, args, kwargs, inputs)
         if torch.Tag.inplace_view in func.tags and name != "set":
             return func(*args, **kwargs)
         if name == "embedding" and named["indices"].is_floating_point():
@@ -179,13 +162,13 @@ class Recorder:
                 self._composite = outer
 
         overwritten = {id(tensor): tensor.clone() for tensor in written if self._has_constants(tensor)}
-        result = _run(func, args, kwargs, inputs)
+        result = run(func, args, kwargs, inputs)
         results = tensors_in([result]) or written
         self._strays.made(results, name)
         untraceable = any(tensor.layout != torch.strided or tensor.is_nested for tensor in results)
         if untraceable or (not results and not name.startswith(_ASK_ONLY_FOR_METADATA)):
             self.escape(self._composite or name, inputs)
-        elif rule or not _is_view(func):  # Any view's shadow follows from its storage.
+        elif rule or not is_view(func):  # Any view's shadow follows from its storage.
             call = self._call(func, name, named, results)
             call.overwritten = overwritten
             call.operation.weighted = bool(self.constants.parameters_in(inputs))
@@ -193,6 +176,16 @@ class Recorder:
             self._apply(call, rule, written)
         if torch.Tag.nondeterministic_seeded in func.tags and not reads_values:
             self.constants.mark_arbitrary(result)
+        return result
+
+    def _on_constants(self, func: Any, args: Any, kwargs: dict[str, Any], inputs: list[torch.Tensor]) -> Any:
+        name, result = plain_name(func), run(func, args, kwargs, inputs)
+        made = results = tensors_in([result])
+        if may_be_a_view(func):
+            made = [tensor for tensor in results if is_new(name, tensor, inputs)]
+            self._read_constants(inputs if made and name != "lift_fresh" else ())
+        self._strays.made(made, name)
+        self.constants.derive(func, (args, kwargs), inputs, results, reads_values=name not in _SHAPE_ONLY)
         return result
 
     def escape(self, name: str, tensors: Iterable[torch.Tensor]) -> None:
@@ -301,33 +294,6 @@ def _as_a_bug() -> Iterator[None]:
         raise RuleCrashed from error
 
 
-def _by_name(func: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    return {
-        arg.name: args[index] if index < len(args) else kwargs.get(arg.name, arg.default_value)
-        for index, arg in enumerate(func._schema.arguments)
-    }
-
-
-def _is_written(argument: Any) -> bool:
-    return argument.alias_info is not None and argument.alias_info.is_write
-
-
-def _is_view(func: Any) -> bool:
-    return bool(func.is_view) and func.namespace == "aten"
-
-
-def _is_new(name: str, result: torch.Tensor, inputs: list[torch.Tensor]) -> bool:
-    """`to` and `reshape` may copy. `lift_fresh` hands on the numbers of torch.tensor(), or memory that numpy owns."""
-    return result.untyped_storage().resizable() if name == "lift_fresh" else not shares(result, inputs[0])
-
-
 def _sizes_vary(call: Call) -> bool:
     """Indexing is tagged as data-dependent in size, but is so only with a boolean mask."""
     return "indices" not in call.args or any(t.dtype == torch.bool for t in tensors_in(call["indices"]))
-
-
-def _run(func: Any, args: Any, kwargs: dict[str, Any], inputs: list[torch.Tensor]) -> Any:
-    """A model whose parameters take no memory may still have real buffers and masks."""
-    if any(tensor.is_meta for tensor in inputs) and not all(tensor.is_meta for tensor in inputs):
-        args, kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), (args, kwargs))
-    return func(*args, **kwargs)

@@ -1,0 +1,50 @@
+"""What the tracer asks of an ATen operator and its arguments."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from rfcli.trace.constants import shares
+
+
+def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += tensors_in(value)
+    return found
+
+
+def by_name(func: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {
+        arg.name: args[index] if index < len(args) else kwargs.get(arg.name, arg.default_value)
+        for index, arg in enumerate(func._schema.arguments)
+    }
+
+
+def is_written(argument: Any) -> bool:
+    return argument.alias_info is not None and argument.alias_info.is_write
+
+
+def is_view(func: Any) -> bool:
+    return bool(func.is_view) and func.namespace == "aten"
+
+
+def may_be_a_view(func: Any) -> bool:
+    return is_view(func) or torch.Tag.inplace_view in func.tags
+
+
+def is_new(name: str, result: torch.Tensor, inputs: list[torch.Tensor]) -> bool:
+    """`to` and `reshape` may copy. `lift_fresh` hands on the numbers of torch.tensor(), or memory that numpy owns."""
+    return result.untyped_storage().resizable() if name == "lift_fresh" else not shares(result, inputs[0])
+
+
+def run(func: Any, args: Any, kwargs: dict[str, Any], inputs: list[torch.Tensor]) -> Any:
+    """A model whose parameters take no memory may still have real buffers and masks."""
+    if any(tensor.is_meta for tensor in inputs) and not all(tensor.is_meta for tensor in inputs):
+        args, kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), (args, kwargs))
+    return func(*args, **kwargs)

@@ -10,6 +10,8 @@ from rfcli.jobs import Job, report_on
 from rfcli.report import Report
 from rfcli.wording import counted
 
+_MOST_ROUNDS = 5
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -28,16 +30,22 @@ def checked_after_fixes(job: Job, *, write: bool) -> Outcome:
     report = report_on(loaded, enforced=True)
     if loaded.spec is None:
         return Outcome(report, "", f"{job.model}: only specs are fixed; the findings say what to change in the code.")
-    file = loaded.spec.file
-    errors = [finding for finding in report.findings if finding.severity == "error"]
-    result = fixed(loaded.spec, (Edit(one.fix.keys, one.fix.changes) for one in errors if one.fix and one.fix.keys))
-    after = report_on(replace(loaded, network=job.adopted(result.spec.network)), enforced=True)
-    if write and result.count:
+    spec, after, mended = loaded.spec, report, set[int]()
+    # One fix can uncover a leak that a larger one hid.
+    for _ in range(_MOST_ROUNDS):
+        fixes = (finding.fix for finding in after.findings if finding.severity == "error")
+        changed, layers = fixed(spec, (Edit(fix.keys, fix.changes) for fix in fixes if fix and fix.keys))
+        if changed.content == spec.content:
+            break
+        spec, mended = changed, mended | layers
+        after = report_on(replace(loaded, network=job.adopted(spec.network)), enforced=True)
+    file = spec.file
+    if write and mended:
         check_writable(Path(file), overwrite=True)
-        write_file(Path(file), result.spec.content)
+        write_file(Path(file), spec.content)
     left = sum(finding.severity == "error" for finding in after.findings)
-    summary = f"{file}: {'fixed' if write else 'would fix'} {counted(result.count, 'layer')}"
+    summary = f"{file}: {'fixed' if write else 'would fix'} {counted(len(mended), 'layer')}"
     summary += f"; {counted(left, 'error')} cannot be fixed by a change of padding alone." if left else "."
-    lines = unified_diff(result.before.splitlines(True), result.after.splitlines(True), file, file)
+    lines = unified_diff(loaded.spec.text.splitlines(True), spec.text.splitlines(True), file, file)
     patch = "".join(line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in lines)
     return Outcome(after if write else report, patch, summary)

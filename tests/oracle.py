@@ -51,11 +51,15 @@ class Measured:
     holes: int | None
     jump: Fraction
     lookahead: int
-    leaks: bool
-    """Whether any output, the borders included, reads a sample after its due one."""
+    furthest: int
+    """The most that any output, the borders included, reads past its due sample."""
+
+    @property
+    def leaks(self):
+        return self.furthest > 0
 
 
-def measure(reads, length, period):
+def measure(reads, length, period, chunk=1):
     """The definitions in docs/concepts.md, taken literally. `period` is a multiple of every stride."""
     total = reads.shape[1]
     per_period = length(total + period) - length(total)
@@ -70,7 +74,7 @@ def measure(reads, length, period):
     def due(n):
         turns = (min(shortest) - (n + 1) + per_period - 1) // per_period
         exists = shortest[n + 1 + turns * per_period] - turns * period - 1
-        return min(exists, ceil((n + 1) * jump + eaten) - 1)
+        return min(exists, ceil((n + 1) * jump + eaten) - 1) // chunk * chunk + chunk - 1
 
     taps = [np.flatnonzero(row) for row in reads]
     first = len(taps) // 2 - per_period // 2
@@ -80,5 +84,5 @@ def measure(reads, length, period):
         holes=max((int(own[-1] - own[0] + 1 - own.size) for _, own in interior), default=None),
         jump=jump,
         lookahead=max([0, *(int(own[-1]) - due(n) for n, own in interior)]),
-        leaks=any(own.size and own[-1] > max(due(n), 0) for n, own in enumerate(taps)),
+        furthest=max([0, *(int(own[-1]) - max(due(n), 0) for n, own in enumerate(taps) if own.size)]),
     )

@@ -91,3 +91,11 @@ def test_a_failed_write_loses_nothing(project, monkeypatch):
     ran = run("check", "net.yaml", "--fix")
     assert (ran.status, path.read_text(), os.listdir()) == (2, "- {kernel: 3, padding: 1}", ["net.yaml"])
     assert "No space left" in ran.err
+
+
+def test_a_leak_that_a_larger_one_hid_is_fixed_too(project):
+    project(
+        "net.yaml", "- {name: first, kernel: 3, padding: causal, padding_mode: reflect}\n- {kernel: 9, padding: same}"
+    )
+    assert "uncover a smaller leak at first" in run("check", "net.yaml").words
+    assert run("check", "net.yaml", "--fix").status == 0

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from helpers import errors, run
 from torch import nn
-from traced import Apply, C, Left, check_model
+from traced import Apply, C, Left, assert_agrees, check_model
 
 import rfcli
 from rfcli.registry import CUSTOM_RULES
@@ -224,6 +224,28 @@ def test_a_crop_to_a_fixed_length_buys_no_time():
     centered = nn.Conv1d(C, C, 3, padding=1)
     assert check_model(Apply(lambda x, conv: conv(x)[..., :-1], centered))["passed"]
     assert not check_model(Apply(lambda x, conv: conv(x)[..., :60], centered))["passed"]
+
+
+def u_net(x, *levels):
+    if not levels:
+        return x
+    below = F.interpolate(u_net(levels[0](x), *levels[1:]), scale_factor=2)
+    return x + below[..., : x.shape[-1]]
+
+
+@pytest.mark.parametrize("length", range(96, 104))
+@pytest.mark.parametrize("centered", range(4))
+def test_a_crop_to_the_length_of_a_skip_buys_no_time(centered, length):
+    levels = (nn.Conv1d(C, C, 3, 2, 1) if level == centered else Left(3, stride=2) for level in range(3))
+    summary = assert_agrees(Apply(u_net, *levels), (1, C, length), period=8)
+    assert summary["causal"] == (centered == 3)
+
+
+@pytest.mark.parametrize("length", [96, 97, 99])
+@pytest.mark.parametrize("crop", [lambda y, x: y[..., :-4], lambda y, x: y[..., : x.shape[-1]]])
+def test_a_codec_that_trims_its_overhang(crop, length):
+    model = Apply(lambda x, down, up: crop(up(down(x)), x), Left(8, stride=4), nn.ConvTranspose1d(C, C, 8, 4))
+    assert assert_agrees(model, (1, C, length))["causal"]
 
 
 def test_a_pool_to_a_fixed_size_depends_on_the_whole_length():

@@ -20,6 +20,7 @@ from rfcli.probe.weights import load_weights, wake
 from rfcli.report.measurement import Measurement
 from rfcli.trace import loaded
 from rfcli.trace.zoo import weights_argument
+from rfcli.wording import counted
 
 _MOST_CELLS = 1 << 21
 
@@ -60,9 +61,8 @@ def measure(job: Job, setup: Setup, progress: Progress) -> Measurement:
     notes = [] if trained else [f"{random}. Training changes the effective field; --weights loads trained ones."]
     notes += [] if mean.any() else ["The gradient is all zero, so there is no field to measure."]
     notes += _clipping(specimen, output)
-    source = f"{setup.samples} inputs of seeded noise"
-    if recordings:
-        source = f"{_count(recordings, setup.samples)} inputs from {listing(setup.inputs[:3])}"
+    origin = f"from {listing(setup.inputs)}" if recordings else "of seeded noise"
+    source = f"{counted(_count(recordings, setup.samples), 'input')} {origin}"
     return Measurement(specimen.analysis, specimen.layer, output, mean, influence, source, tuple(notes))
 
 
@@ -155,7 +155,7 @@ def _mean_gradient(
 
 def _clipping(specimen: Specimen, output: Sequence[int]) -> Iterator[str]:
     if any(field.reach != Reach.LOCAL for field in specimen.fields):
-        yield "The reach is not local, so an input of any size may clip the field."
+        yield "The reach is not local: any input may clip the field, and only the measurement sees past the window."
     windows = [(field.taps(n), length) for field, n, length in zip(specimen.fields, output, specimen.size)]
     if any(taps and (taps.first < 0 or taps.last >= length) for taps, length in windows):
         yield "The field is clipped: the window does not fit in the input. A larger --shape holds more of it."

@@ -1,12 +1,14 @@
 """The layers that let the future in, each with a fix that has been analysed in its turn."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import Literal
 
 from rfcli.analysis import Analysis
 from rfcli.analysis.blame import Overrun, overruns
 from rfcli.analysis.borders import BorderLeak
+from rfcli.errors import listing
 from rfcli.network import Global
 from rfcli.rules import repairs
 from rfcli.rules.rule import Fix
@@ -58,6 +60,9 @@ class Leaks:
         if left := self._left_after(fixes):
             fixes = self._proposed(left)
             left = self._left_after(fixes)
+        if hidden := sorted({layer for _, layer in left - fixes.keys()}):
+            names, last = listing(self.analysis.network.layers[layer].name for layer in hidden), max(fixes)
+            fixes[last] = replace(fixes[last], help=f"{fixes[last].help}. The fixes uncover a smaller leak at {names}")
         return {cause: _NO_FIX if cause in left else fix for cause, fix in fixes.items()}
 
     def _proposed(self, stubborn: set[Cause]) -> dict[Cause, Fix]:

@@ -5,8 +5,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-import yaml
-
 from rfcli.errors import RfcliError
 from rfcli.network.editing import Change, edited
 from rfcli.spec.document import Node
@@ -27,18 +25,13 @@ class Edit:
         return self.changes[0].layer
 
 
-@dataclass(frozen=True)
-class Fixed:
-    spec: SpecFile
-    before: str
-    after: str
-    count: int
+Fixed = tuple[SpecFile, set[int]]
+"""The new spec, and the layers that were fixed."""
 
 
 def fixed(spec: SpecFile, edits: Iterable[Edit]) -> Fixed:
     """A value that several layers share, through a repeat or an alias, changes only if that is right for all."""
-    encoding = yaml.SafeLoader(spec.content).encoding or "utf-8"
-    text = spec.content.decode(encoding)
+    text = spec.text
     by_text: dict[frozenset[tuple[Span, str]], list[Edit]] = defaultdict(list)
     for edit in edits:
         given = spec.origins[edit.layer].item.given
@@ -56,14 +49,14 @@ def fixed(spec: SpecFile, edits: Iterable[Edit]) -> Fixed:
         made = [edit for group in chosen for edit in by_text[group]]
         meant, _ = edited(spec.network, (change for edit in made for change in edit.changes))
         try:
-            result = read_spec(after.encode(encoding), spec.file)
+            result = read_spec(after.encode(spec.encoding), spec.file)
         except RfcliError:
             return None
         as_meant = [layer.edges for layer in result.network.layers] == [layer.edges for layer in meant.layers]
-        return Fixed(result, text, after, len({edit.layer for edit in made})) if as_meant else None
+        return (result, {edit.layer for edit in made}) if as_meant else None
 
     whole = attempt(list(by_text)) or attempt([group for group in by_text if attempt([group])])
-    return whole or Fixed(spec, text, text, 0)
+    return whole or (spec, set())
 
 
 def _replacement(text: str, node: Node, value: str) -> tuple[Span, str]:

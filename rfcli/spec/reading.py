@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
 
+import yaml
+
 from rfcli.expectations import Expectations
 from rfcli.network import Network
 from rfcli.spec.build import Origin, build_network
@@ -23,6 +25,14 @@ class SpecFile:
     @property
     def expected(self) -> Expectations:
         return self.parsed.expected
+
+    @property
+    def encoding(self) -> str:
+        return yaml.SafeLoader(self.content).encoding or "utf-8"
+
+    @property
+    def text(self) -> str:
+        return self.content.decode(self.encoding)
 
 
 def read_spec(content: bytes, file: str) -> SpecFile:

@@ -86,10 +86,11 @@ def test_an_example_as_a_module_has_the_same_analysis(path):
     assert_module_agrees(path, shape, "NCHT" if path.stem == "eeg" else None)
 
 
-@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.parametrize("seed", [*range(100), 935, 1151])  # The last two crop by a stride's remainder.
 def test_a_random_spec_as_a_module_has_the_same_analysis(seed):
+    size = 240 + seed % 7
     assert_module_agrees(
-        {"input": {"channels": 2, "size": 240}, "layers": random_spec(random.Random(seed))}, (1, 2, 240)
+        {"input": {"channels": 2, "size": size}, "layers": random_spec(random.Random(seed))}, (1, 2, size)
     )
 
 

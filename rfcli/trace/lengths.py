@@ -62,14 +62,11 @@ def _despite_remainders(trace: Trace, layers: list[Layer], time: int) -> list[La
         tried.add(steps)
         other = _longer_by(trace, time, steps)
         twins = {layer.name: layer for layer in other.layers} if other else {}
-        renamed = len(twins) != len(layers)
         for own, layer in enumerate(layers):
             if other and _crop(layer, time):
-                # A crop of nothing makes no layer, and then the later crops in its module take its name.
+                # A crop of nothing makes no layer, and then another crop in its module may take its name.
                 twin = twins.get(layer.name)
-                same = twin and (
-                    not renamed or (twin.place, _source(other.layers, twin)) == (layer.place, _source(layers, layer))
-                )
+                same = twin and _source(other.layers, twin) == _source(layers, layer)
                 doubted = min((bound for at, _, bound in doubts if at == own), default=_crop(layer, time))
                 layers[own] = _cropping(layer, time, _crop(twin, time) if twin and same else doubted)
     return layers

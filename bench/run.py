@@ -2,7 +2,6 @@
 
 import os
 import platform
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -64,6 +63,8 @@ def rows(folder):
     yield "--help", rfcli("--help"), torch, 0.12
     yield small, rfcli("check", HERE.parent / "configs/detector.yaml"), torch, 0.12
     yield "analyze a WaveNet, RF 2,097,151", rfcli("analyze", folder / "wavenet.yaml"), small, 3
+    yield "design for 1,000,000 samples", rfcli("design", "--target", 10**6), None, None
+    yield "the same, with --exact", rfcli("design", "--target", 10**6, "--exact"), None, None
     yield "check 1,000 layers", rfcli("check", folder / "1000.yaml"), None, None
     yield "check 10,000 layers", rfcli("check", folder / "10000.yaml"), "check 1,000 layers", 12
     yield "check a model, 20 blocks", own_model(20, 16_000), torch, 1.3
@@ -86,7 +87,7 @@ def main():
         table = list(rows(Path(folder)))
         # Round by round, so that a slow spell of the machine falls on every command alike.
         rounds = [[measured(command) for _, command, *_ in table] for _ in range(ROUNDS)]
-    results = {row[0]: [*map(statistics.median, zip(*runs))] for row, runs in zip(table, zip(*rounds))}
+    results = {row[0]: [*map(min, zip(*runs))] for row, runs in zip(table, zip(*rounds))}
     print(
         f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}, torch {version('torch')}\n"
     )

@@ -15,13 +15,11 @@ _TAKEN = (
     "x self torch nn F input training forward apply to type float double half cpu cuda train eval modules children "
     "parameters buffers compile state_dict zero_grad shortest"
 )
-_SHORTEST = '''
-
+_SHORTEST = '''\
 def shortest(*branches):
     """Crops branches whose lengths differ by a stride's remainder."""
     sizes = [min(lengths) for lengths in zip(*(branch.shape[2:] for branch in branches))]
-    return [branch[(..., *map(slice, sizes))] for branch in branches]
-'''
+    return [branch[(..., *map(slice, sizes))] for branch in branches]'''
 
 
 def module_source(spec: SpecFile) -> str:
@@ -103,7 +101,8 @@ def _file(network: Network, channels: int | None, built: list[str], run: list[st
         '"""',
         "",
         *imports,
-        "from torch import nn" + _SHORTEST.rstrip("\n").replace("\n\n", "\n\n\n", 1) * ("shortest(" in body),
+        "from torch import nn",
+        *(["", "", _SHORTEST] if "shortest(" in body else []),
         "",
         "",
         "class Net(nn.Module):",

@@ -8,25 +8,11 @@ from rfcli.network import SAME, Layer, Resample, Transposed, Window
 from rfcli.spec import schema
 from rfcli.spec.build import Origin
 
-_ACTIVATIONS = {
-    name.lower(): name
-    for name in [
-        *[
-            "CELU",
-            "Dropout",
-            "ELU",
-            "GELU",
-            "GLU",
-            "Hardsigmoid",
-            "Hardswish",
-            "Hardtanh",
-            "Identity",
-            "LeakyReLU",
-            "LogSoftmax",
-        ],
-        *["Mish", "PReLU", "ReLU", "ReLU6", "SELU", "Sigmoid", "SiLU", "Softmax", "Softplus", "Softsign", "Tanh"],
-    ]
-} | {"activation": "ReLU", "swish": "SiLU"}
+_MODULES = (
+    "CELU Dropout ELU GELU GLU Hardsigmoid Hardswish Hardtanh Identity LeakyReLU LogSoftmax Mish PReLU ReLU ReLU6 "
+    "SELU Sigmoid SiLU Softmax Softplus Softsign Tanh"
+)
+_ACTIVATIONS = {name.lower(): name for name in _MODULES.split()} | {"activation": "ReLU", "swish": "SiLU"}
 
 
 @dataclass(frozen=True)

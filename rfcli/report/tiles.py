@@ -15,6 +15,7 @@ from rfcli.units import decimal, milliseconds
 from rfcli.wording import Line, each_axis, length_on
 
 Json = dict[str, Any]
+_LENGTHS = ("align", "before", "after", "tile", "step")
 
 
 @dataclass(frozen=True)
@@ -84,20 +85,12 @@ def print_tiles(screen: Screen, tiles: Tiles) -> None:
 def _lines(analysis: Analysis, record: Json) -> Iterator[Line]:
     network, axes = analysis.network, record["axes"]
 
+    def worded(axis: int, template: str) -> str:
+        lengths = {key: length_on(network, axis, axes[axis][key] or 0) for key in _LENGTHS}
+        return template.format_map(axes[axis] | lengths) if axes[axis]["align"] else "take the whole axis"
+
     def each(template: str) -> str:
-        """`{before}` is a length with its unit, and `{n[before]}` the bare number."""
-        texts = [
-            template.format(
-                n=one,
-                **{
-                    key: length_on(network, axis, one[key] or 0) for key in ("align", "before", "after", "tile", "step")
-                },
-            )
-            if one["align"]
-            else "take the whole axis"
-            for axis, one in enumerate(axes)
-        ]
-        return each_axis(network, texts)
+        return each_axis(network, [worded(axis, template) for axis in range(len(axes))])
 
     yield "Reported layer", record["layer"]
     if any(one["obstacle"] for one in axes):
@@ -108,9 +101,9 @@ def _lines(analysis: Analysis, record: Json) -> Iterator[Line]:
     if any(one["align"] for one in axes):
         yield "Origins", each("at multiples of {align}")
         yield "Context", each("{before} before, {after} after")
-        yield "Crop", each("drop {n[crop_before]} outputs at the start and {n[crop_after]} at the end")
+        yield "Crop", each("drop {crop_before} outputs at the start and {crop_after} at the end")
     if record["waste"] is not None:
-        yield "Tiles", each("{tile} long, {step} apart; each keeps {n[keep]} outputs")
+        yield "Tiles", each("{tile} long, {step} apart; each keeps {keep} outputs")
         yield "Wasted work", f"{decimal(100 * record['waste'])}%"
     if (live := record["live"]) and network.time_axis is not None:
         history, hop, ahead, latency = (

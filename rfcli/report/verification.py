@@ -63,33 +63,31 @@ class AxisVerification:
     unseen: Pair | None
 
     def rows(self, timed: bool) -> list[Row]:
-        ours, high = self.analysed, None if self.clipped else self.high
+        # An input that cuts the window short bounds nothing from above.
+        high = None if self.clipped else self.high
         low = high if high and self.confirmed else self.low
+        return [*self._field_rows(low, high), *(self._time_rows(low, high) if timed else ())]
+
+    def _field_rows(self, low: Measures, high: Measures | None) -> Iterator[Row]:
+        ours = self.analysed
         reach = None if ours.reach == Reach.UNKNOWN else ours.reach
-        has_window = low.reach == Reach.LOCAL or self.clipped if reach is None else reach == Reach.LOCAL
-        local_high = high if high and high.reach == Reach.LOCAL else None
-        exact = local_high and (local_high.rf, local_high.holes) == (low.rf, low.holes)
-        rows = [
-            Row("RF", ours.rf, low.rf if has_window else None, local_high and local_high.rf),
-            Row("jump", self.analysed_jump, self.jump, self.jump),
-            Row("holes", ours.holes, *[low.holes if has_window and exact else None] * 2),
-            Row("reach", reach, None if self.clipped else low.reach, high and high.reach),
-        ]
-        if timed:
-            bounded = self.clipped or Reach.GLOBAL not in (low.reach, reach)
-            most = high.lookahead if high and high.reach != Reach.GLOBAL else None
-            rows.append(Row("lookahead", ours.lookahead, low.lookahead if bounded else None, most))
+        # A wider reach hides the local window from any probe.
+        window_shows = (self.clipped or low.reach == Reach.LOCAL) if reach is None else reach == Reach.LOCAL
+        widest = high if high and high.reach == Reach.LOCAL else None
+        holes = low.holes if window_shows and widest and (widest.rf, widest.holes) == (low.rf, low.holes) else None
+        yield Row("RF", ours.rf, low.rf if window_shows else None, widest and widest.rf)
+        yield Row("jump", self.analysed_jump, self.jump, self.jump)
+        yield Row("holes", ours.holes, holes, holes)
+        yield Row("reach", reach, None if self.clipped else low.reach, high and high.reach)
+
+    def _time_rows(self, low: Measures, high: Measures | None) -> Iterator[Row]:
+        bounded = self.clipped or Reach.GLOBAL not in (low.reach, self.analysed.reach)
+        most = high.lookahead if high and high.reach != Reach.GLOBAL else None
+        yield Row("lookahead", self.analysed.lookahead, low.lookahead if bounded else None, most)
+        if low.lookahead is not None:
             leaks = None if self.analysed_causal is None else not self.analysed_causal
-            if low.lookahead is not None:
-                rows.append(
-                    Row(
-                        "reads ahead",
-                        leaks,
-                        bool(low.leak),
-                        None if high is None or (high.leak and not low.leak) else bool(high.leak),
-                    )
-                )
-        return rows
+            settled = high is not None and bool(high.leak) == bool(low.leak)
+            yield Row("reads ahead", leaks, bool(low.leak), bool(low.leak) if settled else None)
 
 
 @dataclass(frozen=True)

@@ -47,4 +47,6 @@ def run(func: Any, args: Any, kwargs: dict[str, Any], inputs: list[torch.Tensor]
     """A model whose parameters take no memory may still have real buffers and masks."""
     if any(tensor.is_meta for tensor in inputs) and not all(tensor.is_meta for tensor in inputs):
         args, kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), (args, kwargs))
+    if func is torch.ops.aten.batch_norm.default and args[0].is_meta:
+        return torch.empty_like(args[0])  # PyTorch's own way to this shape takes a third of a DenseNet's trace.
     return func(*args, **kwargs)

@@ -97,9 +97,10 @@ def _spread(later: Influence, axis: int, step: LocalStep) -> Influence | None:
     first = int(sources.min())
     spread = np.zeros((int(sources.max()) - first + 1, *weights.shape[1:]))
     reached = np.zeros(spread.shape, bool)
-    for column in table.T:
-        rows, targets = live[column != NO_SOURCE], column[column != NO_SOURCE] - first
-        if step.cycle[0] == 1:  # No two outputs share a target, so the fast form is right.
+    lines = (table, np.broadcast_to(live[:, None], table.shape))
+    for line, outputs in zip(*(one if len(table) < table.shape[1] else one.T for one in lines)):
+        rows, targets = outputs[line != NO_SOURCE], line[line != NO_SOURCE] - first
+        if step.cycle[0] == 1:  # Then no line names a target twice, so the fast form is right.
             spread[targets] += weights[rows]
             reached[targets] |= read[rows]
         else:

@@ -10,6 +10,8 @@ from rfcli.network import INPUT, SAME, Global, Scan, Step, Unknown
 from rfcli.network.tables import source_table
 
 Flags = NDArray[np.bool_]
+_MOST_PIECES = 256
+"""A kernel is taken in pieces, to bound the memory."""
 
 
 class Locator:
@@ -57,8 +59,9 @@ def _forward(flags: Flags, step: Step, outputs: int) -> Flags:
     assert not isinstance(step, Global | Unknown)
     padded = np.vstack([flags, np.zeros(flags.shape[1], bool)])
     result = np.zeros((outputs, flags.shape[1]), bool)
-    for sources in source_table(step, len(flags), outputs).T:
-        result |= padded[sources]
+    table = source_table(step, len(flags), outputs)
+    for sources in np.array_split(table, min(table.shape[1], _MOST_PIECES), 1):
+        result |= padded[sources].any(1)
     return result
 
 

@@ -3,9 +3,11 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from rfcli.errors import RfcliError
 from rfcli.network.steps import Gather, LocalStep, Resample, Window
 
 Table = NDArray[np.int64]
+MAX_TABLE = 1 << 27
 NO_SOURCE = np.iinfo(np.int64).min
 
 
@@ -14,7 +16,10 @@ def endless_table(step: LocalStep, outputs: Table) -> Table:
     period, advance = step.cycle
     turns, phases = np.divmod(outputs, period)
     distinct, inverse = np.unique(phases, return_inverse=True)
-    rows = _filled([list(step.sources(phase)) for phase in distinct.tolist()])[inverse]
+    pattern = _filled([list(step.sources(phase)) for phase in distinct.tolist()])
+    if pattern.shape[1] * len(outputs) > MAX_TABLE:
+        raise RfcliError(f"a layer has more than the limit of {MAX_TABLE:,} connections to follow one by one")
+    rows = pattern[inverse]
     return np.where(rows == NO_SOURCE, NO_SOURCE, rows + turns[:, None] * advance)
 
 

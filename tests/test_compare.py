@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from helpers import CONFIGS, run
+from helpers import CONFIGS, ROOT, run
 
 
 def test_two_3x3_layers_against_one_5x5(project):
@@ -54,3 +54,9 @@ def test_a_report_that_cannot_be_read(project, spoil, message):
     ran = run("compare", "base.json", CONFIGS / "tcn.yaml")
     assert ran.status == 2
     assert message in ran.err
+
+
+def test_what_release_0_1_stored_still_opens():
+    stored = ROOT / "tests/stored"
+    assert run("compare", stored / "report_schema_1.json", stored / "spec_0_1.yaml", "--fail-on-change").status == 0
+    assert run("check", "--config", stored / "config_0_1.toml").status == 0

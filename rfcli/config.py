@@ -21,13 +21,15 @@ class Config:
 
     def completed(self, targets: list[str], flags: Job) -> list[Job]:
         """A job for each target, with what the config says of it: one for each entry that names it."""
+        # Among targets of both kinds, --shape and its like are for the models.
+        for_specs = flags if all(map(is_spec, targets)) else replace(flags, tracing=TraceOptions())
+        entries: dict[str, list[Job]] = {}
+        for entry in self.jobs:
+            entries.setdefault(_identity(entry.model), []).append(entry)
         jobs = []
         for target in targets:
-            # Among targets of both kinds, --shape and its like are for the models.
-            own = (
-                replace(flags, tracing=TraceOptions()) if is_spec(target) and not all(map(is_spec, targets)) else flags
-            )
-            listed = [own.over(entry) for entry in self.jobs if _identity(entry.model) == _identity(target)]
+            own = for_specs if is_spec(target) else flags
+            listed = [own.over(entry) for entry in entries.get(_identity(target), ())]
             jobs += [replace(job, model=target) for job in listed or [own]]
         return jobs
 

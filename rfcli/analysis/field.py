@@ -24,6 +24,11 @@ class Reach(IntEnum):
     def __str__(self) -> str:
         return self.name.lower()
 
+    @property
+    def extent(self) -> str:
+        """What an output with this reach reads."""
+        return ("only its window", "all earlier steps", "the whole axis", "what cannot be told")[self]
+
 
 @dataclass(frozen=True)
 class Field:

@@ -89,8 +89,8 @@ def _remainder(analysis: Analysis, order: list[int], axis: int, clock: Clock) ->
 def _obstacle(analysis: Analysis, layer: int, axis: int) -> Obstacle | None:
     field = analysis.fields[layer][axis]
     if field.reach_from is not None:
-        reasons = {Reach.PAST: "reads all earlier steps", Reach.GLOBAL: "reads the whole axis"}
-        return Obstacle(field.reach_from, reasons.get(field.reach, "cannot be modelled"))
+        why = "cannot be modelled" if field.reach == Reach.UNKNOWN else f"reads {field.reach.extent}"
+        return Obstacle(field.reach_from, why)
     for index in analysis.network.feeding([layer]):
         steps = (edge.steps[axis] for edge in analysis.network.layers[index].edges)
         if reason := next(filter(None, map(_depends_on_the_ends, steps)), None):

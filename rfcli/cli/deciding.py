@@ -93,7 +93,7 @@ def design(
 
 
 def _choices(text: str, option: str, least: int) -> tuple[int, ...]:
-    sizes = sorted(set(options.whole_numbers(text.replace("x", ","), option, least)))
+    sizes = sorted(set(options.whole_numbers(text, option, least)))
     if len(sizes) > _MOST_CHOICES or sizes[-1] > 4096:
         raise typer.BadParameter(f"takes up to {_MOST_CHOICES} sizes, each up to 4096", param_hint=option)
     return tuple(sizes)

@@ -71,11 +71,8 @@ class Window:
         return {n: sources for n, sources in copied.items() if sources}
 
     def _original(self, source: int, length: int) -> int:
-        if self.mode == "circular":
-            return source % length
-        if self.mode == "reflect":
-            return min(abs(source), 2 * (length - 1) - source)
-        return min(max(source, 0), length - 1)
+        """For a source in the padding on the left."""
+        return {"circular": source % length, "reflect": -source, "replicate": 0}[self.mode]
 
 
 SAME = Window()

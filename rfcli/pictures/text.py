@@ -11,14 +11,13 @@ from numpy.typing import NDArray
 from rfcli.network.steps import ceil_div
 from rfcli.pictures.view import FieldView
 from rfcli.report import prose
-from rfcli.report.data import SCHEMA
 from rfcli.report.effective import estimate_lines, estimates, object_record, object_text
+from rfcli.report.json_form import SCHEMA, Json
 from rfcli.report.screen import Piece, Screen
 from rfcli.report.terminal import print_heading, print_notes
 from rfcli.units import decimal
 from rfcli.wording import Line, counted, length_on, unit_of
 
-Json = dict[str, Any]
 _MARGIN = 7
 _BAR_ROWS = 6
 _MOST_ROWS = 36

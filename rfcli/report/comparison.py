@@ -6,12 +6,11 @@ from math import prod
 from typing import Any
 
 from rfcli.analysis.coverage import EFFECTIVE_SHARE
-from rfcli.report.data import SCHEMA
+from rfcli.report.json_form import SCHEMA, Json
 from rfcli.report.screen import Column, Screen
 from rfcli.units import decimal
 from rfcli.wording import abbreviated, per_axis
 
-Json = dict[str, Any]
 _FIELD = ("rf", "jump", "offset", "holes", "reach", "lookahead")
 _LABELS = {
     "rf": "RF",

@@ -9,13 +9,11 @@ from rfcli.analysis.coverage import beyond_the_input
 from rfcli.errors import Place
 from rfcli.network import INPUT
 from rfcli.report.effective import object_record, structural_estimates
+from rfcli.report.json_form import SCHEMA, Json
 from rfcli.report.model import Report, View
 from rfcli.report.rows import Row, rows_of
 from rfcli.rules import Finding
 from rfcli.units import milliseconds, number
-
-SCHEMA = 1
-Json = dict[str, Any]
 
 
 def to_json(report: Report, depth: int | None = None) -> str:

@@ -2,16 +2,13 @@
 
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import Any
 
 from rfcli.design.brief import Brief
 from rfcli.design.proposals import binding_limits
 from rfcli.design.search import Stack
-from rfcli.report.data import SCHEMA
+from rfcli.report.json_form import SCHEMA, Json
 from rfcli.report.screen import Column, Screen
 from rfcli.units import decimal, milliseconds, number
-
-Json = dict[str, Any]
 
 
 def designs_record(brief: Brief, stacks: Sequence[Stack]) -> Json:

@@ -1,17 +1,17 @@
 """The estimates of the effective field, each labelled for what it is, and an object's verdict by each."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from rfcli.analysis import Analysis
 from rfcli.analysis.coverage import EFFECTIVE_SHARE, Sight
+from rfcli.report.json_form import Json
 from rfcli.units import decimal
 from rfcli.wording import Line, length_on, lengths, per_axis
 
 if TYPE_CHECKING:
     from rfcli.analysis.influence import Influence
 
-Json = dict[str, Any]
 _LABELS = {"structure": "by path counts", "measured": "as measured"}
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import ceil
-from typing import Any
 
 import numpy as np
 
@@ -11,13 +10,12 @@ from rfcli.analysis import Analysis, Reach
 from rfcli.analysis.locate import Locator
 from rfcli.errors import RfcliError
 from rfcli.network import INPUT
-from rfcli.report.data import SCHEMA
+from rfcli.report.json_form import SCHEMA, Json
 from rfcli.report.screen import Screen
 from rfcli.report.terminal import print_heading
 from rfcli.units import decimal, milliseconds
 from rfcli.wording import Line, counted, each_axis, per_axis, unit_of
 
-Json = dict[str, Any]
 MAX_LENGTH = 1 << 24
 _MOST_RUNS_TO_PRINT = 3
 

@@ -4,19 +4,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
-from typing import Any
 
 from rfcli.analysis import Analysis, Reach
 from rfcli.analysis.influence import Influence, Weights, path_counts
 from rfcli.report import prose
-from rfcli.report.data import SCHEMA
 from rfcli.report.effective import estimate_lines, estimates, object_record, object_text
+from rfcli.report.json_form import SCHEMA, Json
 from rfcli.report.screen import Screen
 from rfcli.report.terminal import print_heading, print_notes
 from rfcli.units import decimal
 from rfcli.wording import Line
 
-Json = dict[str, Any]
 _SHARES = (20, 30, 50, 99)
 
 

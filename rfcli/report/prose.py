@@ -78,13 +78,10 @@ def _which_layer(report: Report, end: Reported) -> str:
 
 def reach_text(network: Network, field: Field) -> str:
     if field.reach_from is None:
-        return "local: an output reads only its window"
-    meaning = {
-        Reach.PAST: "an output also reads all earlier steps",
-        Reach.GLOBAL: "an output also reads the whole axis",
-        Reach.UNKNOWN: "rfcli cannot model that layer",
-    }
-    return f"{field.reach} from {network.layers[field.reach_from].name}: {meaning[field.reach]}"
+        return f"local: an output reads {field.reach.extent}"
+    unknown = field.reach == Reach.UNKNOWN
+    meaning = "rfcli cannot model that layer" if unknown else f"an output also reads {field.reach.extent}"
+    return f"{field.reach} from {network.layers[field.reach_from].name}: {meaning}"
 
 
 def lookahead_text(analysis: Analysis, layer: int) -> str:

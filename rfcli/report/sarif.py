@@ -3,15 +3,13 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 from urllib.parse import quote
 
 from rfcli.errors import Place, RfcliError
+from rfcli.report.json_form import Json
 from rfcli.report.model import Report
 from rfcli.rules import RULES, Finding, Rule
 from rfcli.version import VERSION
-
-Json = dict[str, Any]
 
 
 def to_sarif(reports: Sequence[tuple[Report, Place]], errors: Sequence[tuple[RfcliError, Place]]) -> str:

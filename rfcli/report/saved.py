@@ -1,14 +1,11 @@
 """Reads the JSON reports that `analyze` and `check` have written."""
 
 import json
-from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError
 
 from rfcli.errors import Place, RfcliError
-from rfcli.report.data import SCHEMA
-
-Json = dict[str, Any]
+from rfcli.report.json_form import SCHEMA, Json
 
 
 class _Field(BaseModel):

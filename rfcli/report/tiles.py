@@ -3,18 +3,16 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from math import prod
-from typing import Any
 
 from rfcli.analysis import Analysis
 from rfcli.analysis.tiling import Obstacle, Tiling, tiling
 from rfcli.errors import RfcliError
-from rfcli.report.data import SCHEMA
+from rfcli.report.json_form import SCHEMA, Json
 from rfcli.report.screen import Screen
 from rfcli.report.terminal import print_heading
 from rfcli.units import decimal, milliseconds
 from rfcli.wording import Line, each_axis, length_on
 
-Json = dict[str, Any]
 _LENGTHS = ("align", "before", "after", "tile", "step")
 
 

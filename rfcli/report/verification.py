@@ -7,7 +7,7 @@ from typing import Any
 
 from rfcli.analysis import Reach
 from rfcli.network import Network
-from rfcli.report.data import SCHEMA
+from rfcli.report.json_form import SCHEMA
 from rfcli.report.screen import Column, Screen
 from rfcli.report.terminal import print_heading
 from rfcli.units import number

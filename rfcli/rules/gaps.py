@@ -62,7 +62,7 @@ def _covering_the_stride(analysis: Analysis, position: int, cause: int, axes: li
         after = analysis.after(changes)
         if not any(after.fields[after.reported[position].layer][axis].skipped for axis in axes):
             undilated = " and no dilation" * (step.dilation > 1)
-            return Fix(f"with a kernel of {wider.kernel}{undilated} here, every input is read", changes)
+            return Fix(f"with a kernel of {wider.kernel}{undilated} here, every input is read")
     return Fix("give each strided layer an undilated kernel at least as wide as its stride")
 
 

@@ -87,7 +87,7 @@ def widening(analysis: Analysis, position: int, axes: Sequence[int], target: int
         rates = {index: trial.rate_for(index, target - rf)}
         widths, holes = trial.outcome(trial.changes(rates))
         if min(widths) >= target and holes <= had_holes:
-            return Fix(f"{trial.worded(rates)} gives {trial.width(min(widths))}", trial.changes(rates))
+            return Fix(f"{trial.worded(rates)} gives {trial.width(min(widths))}")
     dilations: list[int] = []
     step = jump.denominator
     while rf < target:
@@ -96,7 +96,7 @@ def widening(analysis: Analysis, position: int, axes: Sequence[int], target: int
     changes = trial.added(Window(3, 1, dilation, 2 * dilation) for dilation in dilations)
     layers = "a layer with kernel 3 and dilation" if len(dilations) == 1 else "layers with kernel 3 and dilations"
     reached = trial.width(min(trial.outcome(changes)[0]))
-    return Fix(f"add {layers} {listing(dilations)} after {trial.layers[trial.end].name}: that gives {reached}", changes)
+    return Fix(f"add {layers} {listing(dilations)} after {trial.layers[trial.end].name}: that gives {reached}")
 
 
 def narrowing(analysis: Analysis, position: int, axes: Sequence[int], bound: int) -> Fix:
@@ -108,7 +108,7 @@ def narrowing(analysis: Analysis, position: int, axes: Sequence[int], bound: int
     for rates in [rates for rates in lowered if min(rates.values()) > 0][:_MOST_LAYERS_TO_TRY]:
         widths, holes = trial.outcome(trial.changes(rates))
         if max(widths) <= bound and holes <= any(field.holes != 0 for field in trial.fields):
-            return Fix(f"{trial.worded(rates)} gives {trial.width(max(widths))}", trial.changes(rates))
+            return Fix(f"{trial.worded(rates)} gives {trial.width(max(widths))}")
     widest = {
         index: max(analysis.fields[index][a].rf or 0 for a in axes) for index in analysis.network.feeding([trial.end])
     }
@@ -129,11 +129,12 @@ def closing_holes(analysis: Analysis, position: int, axes: Sequence[int]) -> Fix
     fix = Fix("widen a kernel before the stride, or the windows of the branches, until the windows meet")
     if solid:
         width, rates = max(solid, key=lambda found: found[0])
-        if width < rf and (last := max(trial.windows)):
+        if width < rf:
+            last = max(trial.windows)
             regained = rates | {last: rates[last] + trial.rate_for(last, rf - width) - trial.windows[last].dilation}
             widths, holes = trial.outcome(trial.changes(regained))
             width, rates = (width, rates) if holes else (widths[0], regained)
-        fix = Fix(f"{trial.worded(rates)} leaves no holes, in a field of {trial.width(width)}", trial.changes(rates))
+        fix = Fix(f"{trial.worded(rates)} leaves no holes, in a field of {trial.width(width)}")
         if 2 * width >= rf:
             return fix
     kernel = 1 + max(field.widest_gap for field in trial.fields)
@@ -142,7 +143,7 @@ def closing_holes(analysis: Analysis, position: int, axes: Sequence[int]) -> Fix
     if holes:
         return fix
     smoothing = f"a first layer with kernel {kernel} leaves no holes, in a field of {trial.width(widths[0])}"
-    return replace(fix, help=f"{fix.help}; or {smoothing}") if solid else Fix(smoothing, changes)
+    return Fix(f"{fix.help}; or {smoothing}" if solid else smoothing)
 
 
 def _lower_rates(trial: _Trial) -> Iterator[Rates]:

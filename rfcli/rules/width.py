@@ -50,8 +50,9 @@ def _long_fields(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
         for axis in analysis.judged_axes:
             field, bound = fields[axis], length_on(network, axis, gate.max_rf)
             if field.reach_from is not None and field.reach != Reach.UNKNOWN:
-                what = "all earlier steps" if field.reach == Reach.PAST else "the whole axis"
-                message = f"{network.layers[field.reach_from].name} reads {what}, so no bound of {bound} holds"
+                message = (
+                    f"{network.layers[field.reach_from].name} reads {field.reach.extent}, so no bound of {bound} holds"
+                )
                 yield Fault(field.reach_from, message, Fix("put a layer with a window in its place"))
             elif field.rf and axis in wide:
                 message = f"{name} sees {length_on(network, axis, field.rf)}{on_axes(network, wide)}, more than {bound}"

@@ -39,6 +39,8 @@ def fixed(spec: SpecFile, edits: Iterable[Edit]) -> Fixed:
             by_text[frozenset(_replacement(text, given[key], value) for key, value in edit.keys.items())].append(edit)
 
     def attempt(chosen: list[frozenset[tuple[Span, str]]]) -> Fixed | None:
+        if not chosen:
+            return None
         pieces, done = [], 0
         for (start, end), value in sorted({replacement for group in chosen for replacement in group}):
             if start < done or "#" in text[start:end]:

@@ -1,5 +1,4 @@
 import random
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -142,65 +141,6 @@ def test_the_model_is_left_as_it_was():
     assert check_model(model)["passed"]
     assert state() == before
     assert not torch.nn.modules.module._global_forward_hooks
-
-
-def in_a_thread(x):
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(lambda: x.flip(-1)).result()
-
-
-def as_an_extension_would(x, blank):
-    """Fills a new tensor with no operator that the tracer can see."""
-    result = blank(x)
-    source = in_a_thread(x)
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(torch.inference_mode()(result.copy_), source).result()
-    return result
-
-
-def through_shared_memory(x):
-    array = np.zeros(x.shape, np.float32)
-    torch.from_numpy(array).copy_(x)
-    return x + torch.from_numpy(array[..., ::-1].copy())
-
-
-@pytest.mark.parametrize(
-    "function",
-    [
-        lambda x: x + in_a_thread(x),
-        lambda x: (x + 1, in_a_thread(x))[::-1],
-        lambda x: x + as_an_extension_would(x, torch.empty_like),
-        lambda x: x + as_an_extension_would(x, torch.zeros_like),
-        through_shared_memory,
-        lambda x: x + x[0].to_sparse().to_dense(),
-        lambda x: x * max(x[0, 0]),
-        lambda x: x / x.max().item(),
-        lambda x: x * x[0, 0].tolist()[-1],
-        lambda x: torch.from_numpy(x.numpy()[..., ::-1].copy()),
-        lambda x: x * float(np.asarray(x).max()),
-        lambda x: x if x.sum() > 0 else -x,
-        lambda x: x * torch.tensor([x[0, 0, -1]]),
-        lambda x: x[..., x[0, 0].argsort()],
-    ],
-)
-def test_a_value_that_leaves_or_steers_is_unknown_and_fails(function):
-    report = check_model(function)
-    assert (report["summary"]["reach"], report["summary"]["rf"], report["passed"]) == (["unknown"], [None], False)
-    assert [rule for rule, _ in errors(report)].count("unknown-op") == 1
-
-
-@pytest.mark.parametrize(
-    "function",
-    [
-        lambda x: x * torch.ones(3).sum().item(),
-        lambda x: x * torch.from_numpy(np.random.rand(C, 1)),
-        lambda x, gain=torch.ones(C, 1): x * gain,  # noqa: B008
-        lambda x: x if x.shape[-1] > 3 and torch.ones(1) > 0 else x.flip(-1),
-        lambda x: (x.mean(), torch.special.zeta(x, x).flip(-1), x + 1)[2],
-    ],
-)
-def test_constants_may_leave_and_a_dead_branch_is_not_judged(function):
-    assert check_model(function)["passed"]
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,9 @@ def may_be_a_view(func: Any) -> bool:
 
 def is_new(name: str, result: torch.Tensor, inputs: list[torch.Tensor]) -> bool:
     """`to` and `reshape` may copy. `lift_fresh` hands on the numbers of torch.tensor(), or memory that numpy owns."""
-    return result.untyped_storage().resizable() if name == "lift_fresh" else not shares(result, inputs[0])
+    if name == "lift_fresh":
+        return result.untyped_storage().resizable()
+    return not any(shares(result, tensor) for tensor in inputs)
 
 
 def run(func: Any, args: Any, kwargs: dict[str, Any], inputs: list[torch.Tensor]) -> Any:

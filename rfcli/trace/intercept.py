@@ -56,6 +56,7 @@ class _Methods(TorchFunctionMode):
         elif name in _READ_LISTS:
             self.recorder.escape(name, tensors_in([arg for arg in args if isinstance(arg, list | tuple)]))
         elif name in ("__repr__", "__format__"):
+            self.recorder.formatted(args[0])
             with self.recorder.paused():
                 return func(*args, **(kwargs or {}))
         return func(*args, **(kwargs or {}))
@@ -65,12 +66,16 @@ class _Methods(TorchFunctionMode):
 def intercepted(recorder: Recorder) -> Iterator[None]:
     """Module hooks are global, so that the model itself gets none."""
 
+    def enter(module: torch.nn.Module, args: Any) -> None:
+        with torch._C.DisableTorchFunction():
+            recorder.enter(module, args)
+
     def leave(module: torch.nn.Module, args: Any, output: Any) -> None:
         with torch._C.DisableTorchFunction():
             recorder.leave(module, args, output)
 
     with ExitStack() as hooks:
-        hooks.enter_context(register_module_forward_pre_hook(recorder.enter))
+        hooks.enter_context(register_module_forward_pre_hook(enter))
         hooks.enter_context(register_module_forward_hook(leave, always_call=True))
         if "torch._dynamo" in sys.modules:
             hooks.enter_context(torch.compiler.set_stance("force_eager"))

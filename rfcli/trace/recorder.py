@@ -29,16 +29,9 @@ from rfcli.trace.state import Protect
 from rfcli.trace.strays import Strays
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-_ASK_ONLY_FOR_METADATA = (
-    "sym_",
-    "is_contiguous",
-    "is_same_size",
-    "is_pinned",
-    "is_set_to",
-    "_has_compatible",
-    "_assert",
-)
+_GIVE_NO_VALUE = ("sym_", "is_contiguous", "is_same_size", "is_pinned", "is_set_to", "_has_compatible", "_assert")
 _SHAPE_ONLY = set(SHAPE_ONLY.split())
+_OUT_OF_SIGHT = "depends on the input by a way out of sight: a C extension, another thread, numpy or text"
 _FAMILIAR_NAMES = {"_local_scalar_dense": "item", "is_nonzero": "bool", "__array__": "numpy"}
 
 
@@ -76,7 +69,7 @@ class Recorder:
 
     def output(self, name: str, tensor: torch.Tensor) -> int | None:
         """The layer behind one of the model's outputs; None if the input has no part in it."""
-        self._read_constants([tensor])
+        self._read([tensor])
         operation = self._operation("output", tensor.shape)
         shadow = self._shadow_or_unknown(tensor, operation)
         layer, codes = output_layer(self.settler, shadow, operation) if shadow.terms else (self.drafts.escape, None)
@@ -90,11 +83,14 @@ class Recorder:
         if (path := self._paths.get(id(module))) is not None:
             self._turns[path] += 1
             self._calls.append(ModuleCall(module, path, self._turns[path]))
-        self._pauses += bool(custom_rule(module))
+        if custom_rule(module):
+            self._read(tensors_in(args))
+            self._pauses += 1
 
     def leave(self, module: nn.Module, args: Any, output: Any) -> None:
         if rule := custom_rule(module):
             results = tensors_in(output.values() if isinstance(output, dict) else [output])
+            self._strays.made(filter(self.shadows.has, tensors_in(args)), "a module with a rule")
             self._pauses -= 1
             if not self._pauses and results and any(map(self.shadows.has, tensors_in(args))):
                 named = {str(index): value for index, value in enumerate(args)}
@@ -103,6 +99,7 @@ class Recorder:
                 call.operation.weighted = call.operation.whole_module = True
                 with self.paused():
                     self._apply(call, Rule(lambda call: apply_custom(call, rule(module))), ())
+                    self._strays.made(results, "a module with a rule")
         if id(module) not in self._paths:
             return
         if not self._pauses and (result := first_tensor(output)) is not None and self.shadows.has(result):
@@ -140,13 +137,15 @@ class Recorder:
             return run(func, args, kwargs, inputs)
         name = plain_name(func)
         reads_values = name not in _SHAPE_ONLY
-        self._strays.made(written, name)
-        if reads_values and not may_be_a_view(func):
-            self._read_constants(inputs)
+        if self.drafts.escape is None and self._strays.called(name, (args, kwargs)):
+            self._lose_track(self._fed, self._operation(name, ()), f"this call {_OUT_OF_SIGHT}")
+        self._read(inputs if reads_values and not may_be_a_view(func) else written)
         if not any(map(self.shadows.has, inputs)):
-            return self._on_constants(func, args, kwargs, inputs)
+            result = self._run(func, args, kwargs, inputs, written)
+            self.constants.derive(func, (args, kwargs), inputs, tensors_in([result]), reads_values=reads_values)
+            return result
         if torch.Tag.inplace_view in func.tags and name != "set":
-            return func(*args, **kwargs)
+            return self._run(func, args, kwargs, inputs, written)
         if name == "embedding" and named["indices"].is_floating_point():
             raise WantsTokens
 
@@ -162,13 +161,12 @@ class Recorder:
                 self._composite = outer
 
         overwritten = {id(tensor): tensor.clone() for tensor in written if self._has_constants(tensor)}
-        result = run(func, args, kwargs, inputs)
+        result = self._run(func, args, kwargs, inputs, written)
         results = tensors_in([result]) or written
-        self._strays.made(results, name)
         untraceable = any(tensor.layout != torch.strided or tensor.is_nested for tensor in results)
-        if untraceable or (not results and not name.startswith(_ASK_ONLY_FOR_METADATA)):
+        if untraceable or (not results and not name.startswith(_GIVE_NO_VALUE)):
             self.escape(self._composite or name, inputs)
-        elif rule or not is_view(func):  # Any view's shadow follows from its storage.
+        elif results and (rule or not is_view(func)):  # Any view's shadow follows from its storage.
             call = self._call(func, name, named, results)
             call.overwritten = overwritten
             call.operation.weighted = bool(self.constants.parameters_in(inputs))
@@ -178,20 +176,32 @@ class Recorder:
             self.constants.mark_arbitrary(result)
         return result
 
-    def _on_constants(self, func: Any, args: Any, kwargs: dict[str, Any], inputs: list[torch.Tensor]) -> Any:
-        name, result = plain_name(func), run(func, args, kwargs, inputs)
-        made = results = tensors_in([result])
-        if may_be_a_view(func):
-            made = [tensor for tensor in results if is_new(name, tensor, inputs)]
-            self._read_constants(inputs if made and name != "lift_fresh" else ())
-        self._strays.made(made, name)
-        self.constants.derive(func, (args, kwargs), inputs, results, reads_values=name not in _SHAPE_ONLY)
+    def _run(
+        self, func: Any, args: Any, kwargs: dict[str, Any], inputs: list[torch.Tensor], written: list[torch.Tensor]
+    ) -> Any:
+        name = plain_name(func)
+        try:
+            result = run(func, args, kwargs, inputs)
+        except RuntimeError:
+            if name.startswith("_assert"):  # If the model catches this, it has branched on a value.
+                self.escape(name, inputs)
+            raise
+        new = [tensor for tensor in tensors_in([result]) if is_new(name, tensor, inputs)]
+        if new and may_be_a_view(func) and name != "lift_fresh":
+            self._read(inputs)
+        self._strays.made([*new, *written], name)
         return result
 
-    def escape(self, name: str, tensors: Iterable[torch.Tensor]) -> None:
+    def formatted(self, tensor: torch.Tensor) -> None:
+        with torch._C.DisableTorchFunction():
+            self._read([tensor])
+            self._strays.text_left |= self.shadows.has(tensor) and not self._pauses
+
+    def escape(self, name: str, tensors: Sequence[torch.Tensor]) -> None:
         """A value leaves torch, so whatever the model does from here on may depend on it."""
         with torch._C.DisableTorchFunction():
             traced = [tensor for tensor in tensors if self.shadows.has(tensor)]
+            self._read(tensors)
             if self._pauses or not traced:
                 return
             name = _FAMILIAR_NAMES.get(name, name).strip("_")
@@ -201,13 +211,12 @@ class Recorder:
             way = "an `if` or bool()" if name == "bool" else f"{name}()"
             self._lose_track(shadows, operation, f"a value that depends on the input leaves PyTorch through {way}")
 
-    def _read_constants(self, tensors: Iterable[torch.Tensor]) -> None:
-        constants = (tensor for tensor in tensors if tensor.numel() and not self.shadows.has(tensor))
-        if self.drafts.escape is None and self._strays.read(constants):
-            reason = (
-                "this tensor depends on the input, but was made out of sight: by another thread, or outside PyTorch"
-            )
-            self._lose_track(self._fed, self._operation("unseen", ()), reason)
+    def _read(self, tensors: Iterable[torch.Tensor]) -> None:
+        if self._pauses or self.drafts.escape is not None:
+            return
+        with self.paused():
+            if self._strays.read(tensors):
+                self._lose_track(self._fed, self._operation("unseen", ()), f"a tensor read here {_OUT_OF_SIGHT}")
 
     def _lose_track(self, shadows: list[Shadow], operation: Operation, reason: str) -> None:
         layer, earlier = self.settler.unknown(shadows, (), operation, reason).terms[0].layer, self.drafts.escape

@@ -125,6 +125,7 @@ def test_a_value_that_leaves_or_steers_is_unknown_and_fails(name):
         lambda x: (torch._assert_async(x.isfinite().all()), x + 1)[1],
         lambda x: torch.add(x, 1, out=torch.empty(0)),
         lambda x: step_by_step(x, torch.empty_like),
+        lambda x: x + torch._efficientzerotensor(C, 1),
         printing,
     ],
 )

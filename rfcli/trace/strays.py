@@ -4,7 +4,6 @@ Most are constants. To be sure, the model runs again on another input, and those
 """
 
 import ctypes
-import zlib
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +12,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
+from xxhash import xxh3_64_intdigest
 
 from rfcli.trace.state import has_memory, tensors_of
 
@@ -73,7 +73,7 @@ class Strays:
         if not self.text_left:
             return False
         numbers = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, int | float | complex)]
-        return self._is_suspect(zlib.crc32(f"{operator}{numbers}".encode()))
+        return self._is_suspect(xxh3_64_intdigest(f"{operator}{numbers}".encode()))
 
     def _is_suspect(self, checksum: int) -> bool:
         self.checksums.append(checksum)
@@ -87,7 +87,7 @@ class Strays:
 
 def _checksum(storage: torch.UntypedStorage) -> int:
     at_hand = storage.cpu()
-    return zlib.crc32((ctypes.c_char * at_hand.nbytes()).from_address(at_hand.data_ptr()))
+    return xxh3_64_intdigest((ctypes.c_char * at_hand.nbytes()).from_address(at_hand.data_ptr()))
 
 
 def changed(ours: list[int], theirs: list[int]) -> set[int]:

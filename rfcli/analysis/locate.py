@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rfcli.analysis.run import Analysis
-from rfcli.network import INPUT, SAME, Global, Scan, Step, Unknown
-from rfcli.network.tables import source_table
+from rfcli.network import INPUT, Global, Scan, Step, Unknown
+from rfcli.network.tables import reads_all, source_table
 
 Flags = NDArray[np.bool_]
 _MOST_PIECES = 256
@@ -47,12 +47,8 @@ class Locator:
         return flags
 
 
-def _reads_all(step: Step, length: int) -> bool:
-    return isinstance(step, Global | Unknown) or (step == SAME and length == 1)
-
-
 def _forward(flags: Flags, step: Step, outputs: int) -> Flags:
-    if _reads_all(step, len(flags)):
+    if reads_all(step, len(flags)):
         return np.asarray(flags.any(0, keepdims=True))
     if isinstance(step, Scan):
         flags, step = np.logical_or.accumulate(flags), step.newest
@@ -66,7 +62,7 @@ def _forward(flags: Flags, step: Step, outputs: int) -> Flags:
 
 
 def _backward(flags: Flags, step: Step, length: int) -> Flags:
-    if _reads_all(step, length):
+    if reads_all(step, length):
         return np.full(length, flags.any())
     local = step.newest if isinstance(step, Scan) else step
     assert not isinstance(local, Global | Unknown)

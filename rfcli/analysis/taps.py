@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from rfcli.network.steps import ceil_div
+
 MAX_COUNTED_WIDTH = 1 << 27
 """A set with holes takes one bit per position, so wider ones keep only their ends."""
 
@@ -62,7 +64,7 @@ def unread_residues(sets: Sequence[Taps], period: int) -> int | None:
     read = 0
     for taps in sets:
         read |= (_ones(taps.width) ^ (taps.gaps or 0)) << (taps.first % period)
-    while (periods := -(-read.bit_length() // period)) > 1:
+    while (periods := ceil_div(read.bit_length(), period)) > 1:
         half = periods // 2 * period
         read = read >> half | read & _ones(half)
     return period - read.bit_count()

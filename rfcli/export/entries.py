@@ -62,7 +62,7 @@ def _step_entries(layer: Layer, steps: Sequence[Step], time: int | None, *, alon
     if all(isinstance(step, Transposed) for step in moving):
         spread = [step if isinstance(step, Transposed) else Transposed(1) for step in steps]
         extra = _unless(0, output_padding=[step.extra for step in spread])
-        return [{"type": "conv_transpose", **_geometry(spread, "padding"), **extra}]
+        return [{"type": "conv_transpose", **_geometry(spread), **extra}]
     resizes = [step for step in moving if isinstance(step, Resample)]
     if len(resizes) == len(moving) and len({step.mode for step in resizes}) == 1:
         if resizes[0].mode == "area" or any(step.corner_pitch for step in resizes):
@@ -110,17 +110,17 @@ def _windows(windows: list[Window], convolves: bool) -> list[Entry]:
         pad = {"type": "pad", "amount": _sides(sides), **_unless("zeros", mode=[mode])}
         return [pad, *(_windows(unpadded, convolves) if slides else ())]
     if convolves:
-        return [{"type": "conv", **_geometry(windows, "padding")}]
-    entry = {"type": "pool", "kernel": 1, "stride": 1} | _geometry(windows, "padding")
+        return [{"type": "conv", **_geometry(windows)}]
+    entry = {"type": "pool", "kernel": 1, "stride": 1} | _geometry(windows)
     return [entry | ({"ceil_mode": True} if any(window.ceil_mode for window in windows) else {})]
 
 
-def _geometry(steps: Sequence[Window | Transposed], key: str) -> Entry:
+def _geometry(steps: Sequence[Window | Transposed]) -> Entry:
     sides = _sides([[step.before, step.after] for step in steps])
     return {
         "kernel": per_axis([step.kernel for step in steps]),
         **_unless(1, stride=[step.stride for step in steps], dilation=[step.dilation for step in steps]),
-        **({key: sides} if sides else {}),
+        **({"padding": sides} if sides else {}),
     }
 
 

@@ -4,11 +4,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rfcli.errors import RfcliError
-from rfcli.network.steps import Gather, LocalStep, Resample, Window
+from rfcli.network.steps import SAME, Gather, Global, LocalStep, Resample, Step, Unknown, Window
 
 Table = NDArray[np.int64]
 MAX_TABLE = 1 << 27
 NO_SOURCE = np.iinfo(np.int64).min
+
+
+def reads_all(step: Step, length: int) -> bool:
+    """An axis of one position, or one that was pooled away, is spread over all the outputs."""
+    return isinstance(step, Global | Unknown) or (step == SAME and length == 1)
 
 
 def endless_table(step: LocalStep, outputs: Table) -> Table:

@@ -27,10 +27,10 @@ _MOST_CELLS = 1 << 21
 
 @dataclass(frozen=True)
 class Setup:
-    weights: str | None = None
-    inputs: Sequence[Path] = ()
-    samples: int = 8
-    device: str = "cpu"
+    weights: str | None
+    inputs: Sequence[Path]
+    samples: int
+    device: str
 
 
 def measure(job: Job, setup: Setup, progress: Progress) -> Measurement:

@@ -11,6 +11,7 @@ from math import lcm
 
 from rfcli.network import INPUT, TIME, Edge, Gather, Global, Layer, Network, Scan, Step, Window, local_part
 from rfcli.network.clock import Clock, clocks_after
+from rfcli.network.steps import ceil_div
 from rfcli.trace.running import ModelRaised, Trace, trace_once
 
 _LEAST_CHANGE = 8
@@ -34,7 +35,7 @@ def _despite_growth(trace: Trace, time: int) -> list[Layer]:
         return layers
     # A whole number of the coarsest steps, so that every stride leaves the same remainder.
     hop = lcm(*(clock.advance for clock in clocks_after(layers, time).values()))
-    change = hop * -(-_LEAST_CHANGE // hop) * 2
+    change = hop * ceil_div(_LEAST_CHANGE, hop) * 2
     other = _longer_by(trace, time, change) or _longer_by(trace, time, -change)
     if other is None:  # A model that takes only one length has no other to be judged by.
         return layers

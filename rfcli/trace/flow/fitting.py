@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from rfcli.network import SAME, Gather, Global, LocalStep, Resample, Scan, Step, Window
+from rfcli.network.steps import ceil_div
 from rfcli.trace.flow.positions import EMPTY, Positions, solid
 
 Table = Sequence[Positions]
@@ -79,7 +80,7 @@ def _repeating(table: Table, length: int, active: range) -> LocalStep | None:
         border = tuple((n, table[n].listed()) for n in outside if table[n].joined(expected(n)) != expected(n))
         listed = tuple(phase.listed() for phase in phases)
         # With a stride, the last few inputs may or may not be needed. The earlier due time is the safe one.
-        slack = -(-advance // len(phases)) - 1
+        slack = ceil_div(advance, len(phases)) - 1
         shortest = max(
             length - slack, min(length, max(expected(n).last for n in range(len(table))[-len(phases) :]) + 1)
         )

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from rfcli.network import SAME, Global, Scan, Step, Unknown, local_part
-from rfcli.network.tables import source_table
+from rfcli.network import SAME, Scan, Step, local_part
+from rfcli.network.tables import reads_all, source_table
 from rfcli.trace.flow.drafts import Drafts
 from rfcli.trace.flow.positions import EMPTY, NOTHING, Codebook, Codes, Positions, positions_of, solid
 from rfcli.trace.flow.terms import Term, merged, tidied
@@ -26,9 +26,7 @@ def traced_back(terms: tuple[Term, ...], layer: int, drafts: Drafts) -> tuple[Te
 def _codes_before(codes: Codes, step: Step, book: Codebook, earlier: Codebook) -> Codes:
     if step == SAME and book is earlier:
         return codes
-    # An axis of one position, or one that was pooled away, is spread over all the outputs.
-    reads_all = isinstance(step, Global | Unknown) or (step == SAME and earlier.length == 1)
-    local = None if reads_all else local_part(step)
+    local = None if reads_all(step, earlier.length) else local_part(step)
     table = None if local is None else source_table(local, earlier.length, book.length)
 
     def read_by(outputs: Positions) -> Positions:

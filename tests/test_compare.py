@@ -18,6 +18,14 @@ def test_the_two_resnet_layouts_part_at_the_first_strided_block():
     assert "A entry2.conv1: kernel 1, RF 35, jump 4 B entry2.conv1: kernel 1, RF 35, jump 8" in ran.words
 
 
+def test_a_rolled_up_report_makes_no_claim_about_layers(project):
+    project("rolled.json", run("analyze", CONFIGS / "resnet50.yaml", "--depth", "1", "--format", "json").words)
+    ran = run("compare", "rolled.json", CONFIGS / "resnet50_stride_on_1x1.yaml", "--fail-on-change")
+    assert ran.status == 1
+    assert "The layers of A were not compared" in ran.words
+    assert "are the same" not in ran.words
+
+
 def test_a_spec_and_its_model_do_not_differ():
     assert run("compare", CONFIGS / "resnet50.yaml", "resnet50", "--fail-on-change").status == 0
 

@@ -80,3 +80,10 @@ def test_the_users_image_is_never_overwritten(tmp_path):
     before = photo.read_bytes()
     assert run("plot", CONFIGS / "aspp.yaml", "--image", photo, "-o", photo).status == 2
     assert photo.read_bytes() == before
+
+
+def test_one_line_marks_a_duration_only_at_one_rate(project):
+    project("slow.yaml", "{rate: 1000, layers: [[3]]}")
+    project("fast.yaml", "{rate: 16000, layers: [[3]]}")
+    assert run("plot", "slow.yaml", "fast.yaml", "--target", "300ms", "-o", "growth.png").status == 2
+    assert run("plot", "slow.yaml", "fast.yaml", "--target", "300", "-o", "growth.png").status == 0

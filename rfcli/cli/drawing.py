@@ -87,7 +87,11 @@ def plot(
 
     if kind is Kind.growth:
         marks = {"target": target, "object": object_size}
-        lines = {label: at_least(first.network, length, f"--{label}") for label, length in marks.items()}
+        lines, *others = (
+            {label: at_least(one.network, length, f"--{label}") for label, length in marks.items()} for one in analyses
+        )
+        if any(other != lines for other in others):
+            raise RfcliError("the targets have different rates, so no one line marks a duration; give it in samples")
         style.save(partial(growth.growth_figure, analyses, lines), output)
     elif kind is Kind.taps:
         style.save(partial(fan.fan_figure, first), output)

@@ -6,6 +6,7 @@ from math import prod
 from typing import Any
 
 from rfcli.analysis.coverage import EFFECTIVE_SHARE
+from rfcli.errors import listing
 from rfcli.report.json_form import SCHEMA, Json
 from rfcli.report.screen import Column, Screen
 from rfcli.units import decimal
@@ -95,7 +96,9 @@ def print_comparison(screen: Screen, result: Json) -> None:
             screen.wrapped("", f"{letters[0]} and {letter} first part at:")
             for own, layer in zip((letters[0], letter), parting):
                 screen.wrapped(f"  {own}  ", _layer_text(layer, parting))
-    if "layers" not in result["changes"]:
+    if rolled_up := [letter for letter, side in zip(letters, sides) if side["kernel_weights"] is None]:
+        screen.wrapped("", f"The layers of {listing(rolled_up)} were not compared: --depth has rolled them up.")
+    elif "layers" not in result["changes"]:
         screen.wrapped("", "Their windows are the same, layer by layer." if result["changed"] else "Nothing differs.")
     if "further_outputs" in result["changes"]:
         screen.wrapped("", "Their further outputs differ; --format json lists them.")

@@ -1,3 +1,4 @@
+import json
 import os
 import stat
 
@@ -99,3 +100,14 @@ def test_a_leak_that_a_larger_one_hid_is_fixed_too(project):
     )
     assert "uncover a smaller leak at first" in run("check", "net.yaml").words
     assert run("check", "net.yaml", "--fix").status == 0
+
+
+@pytest.mark.parametrize("form", [{}, {"indent": 2}, {"separators": (",", ":")}])
+def test_json_stays_json(project, form):
+    def spec(first, second):
+        layers = [{"kernel": 3, "padding": first}, {"kernel": [3, 5], "padding": second}]
+        return {"axes": ["sensor", "time"], "layers": layers}
+
+    path = project("net.json", json.dumps(spec([0, 1], "same"), **form))
+    assert run("check", "net.json", "--fix").status == 0
+    assert json.loads(path.read_text()) == spec("causal", [1, "causal"])

@@ -1,9 +1,12 @@
 """Writes fixes into a spec's text. Everything but the values themselves stays byte for byte."""
 
+import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+
+import yaml
 
 from rfcli.errors import RfcliError
 from rfcli.network.editing import Change, edited
@@ -63,6 +66,9 @@ def fixed(spec: SpecFile, edits: Iterable[Edit]) -> Fixed:
 
 def _replacement(text: str, node: Node, value: str) -> tuple[Span, str]:
     start, end = node.span
+    if text[:start].rstrip().removesuffix(":").rstrip().endswith('"'):
+        # Behind a quoted key the file may be JSON. If it is YAML, that reads JSON too.
+        value = json.dumps(yaml.safe_load(value))
     anchor = re.compile(r"&\S+\s+").match(text, start, end)
     start = anchor.end() if anchor else start
     # A block list may stand level with its key; a value in its place may not.

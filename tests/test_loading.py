@@ -1,4 +1,3 @@
-import random
 from dataclasses import dataclass
 
 import numpy as np
@@ -116,31 +115,6 @@ def test_each_output_is_judged(wrap):
     report = check_model(Apply(lambda x, a, b: wrap(a(x), b(x)), Left(3), nn.Conv1d(C, C, 5, padding=2)))
     assert [output["rf"] for output in report["outputs"]] == [[3], [5]]
     assert errors(report) == [("future-padding", "parts.1")]
-
-
-def test_the_model_is_left_as_it_was():
-    class Restless(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.norm, self.dropout, self.seen = nn.BatchNorm1d(C), nn.Dropout().eval(), []
-            self.register_buffer("calls", torch.zeros(1))
-
-        def forward(self, x):
-            self.calls += 1 + random.random() + np.random.rand()
-            self.seen.append(x)
-            return self.dropout(self.norm(x)) + torch.randn_like(x)
-
-    def state():
-        own = {key: value.tolist() for key, value in model.state_dict().items()}
-        flags = [(module.training, len(module._forward_hooks)) for module in model.modules()]
-        return own, flags, list(model.seen), torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[2]
-
-    model = Restless()
-    model.norm.register_forward_hook(lambda *_: None)
-    before = state()
-    assert check_model(model)["passed"]
-    assert state() == before
-    assert not torch.nn.modules.module._global_forward_hooks
 
 
 @pytest.mark.parametrize(

@@ -99,7 +99,7 @@ def list_models(
     part: Annotated[str, typer.Argument(metavar="TEXT", help="Only the names that contain this.")] = "",
 ) -> None:
     """Show the names of the torchvision models."""
-    from rfcli.trace.zoo import model_names
+    from rfcli.harness.zoo import model_names
 
     names = [name for name in model_names() if part.lower() in name]
     if not names:

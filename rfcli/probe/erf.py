@@ -12,14 +12,14 @@ import torch
 from rfcli.analysis import Field, Reach
 from rfcli.analysis.influence import Influence
 from rfcli.errors import Place, RfcliError, listing
+from rfcli.harness.weights import load_weights, wake
+from rfcli.harness.zoo import weights_argument
 from rfcli.jobs import Job
 from rfcli.probe.recordings import Recording, recordings_in
 from rfcli.probe.specimen import Specimen
 from rfcli.probe.survey import Progress
-from rfcli.probe.weights import load_weights, wake
 from rfcli.report.measurement import Measurement
 from rfcli.trace import loaded
-from rfcli.trace.zoo import weights_argument
 from rfcli.wording import counted
 
 _MOST_CELLS = 1 << 21

@@ -9,7 +9,7 @@ import torch
 
 from rfcli.errors import Place, RfcliError
 from rfcli.files import IMAGE_SUFFIXES, read_image
-from rfcli.trace.inputs import Input
+from rfcli.harness.inputs import Input
 
 _ARRAY_SUFFIXES = (".npy", ".wav")
 

@@ -9,14 +9,14 @@ import torch
 
 from rfcli.analysis import Analysis, Field, analyse
 from rfcli.errors import RfcliError
+from rfcli.harness.outputs import Outlet, first_tensor, named_tensors
+from rfcli.harness.places import place_of
+from rfcli.harness.state import borrowed
 from rfcli.jobs import Job
 from rfcli.network import SAME
 from rfcli.network.steps import ceil_div
 from rfcli.trace import Subject, full_trace
-from rfcli.trace.outputs import Outlet, first_tensor, named_tensors
-from rfcli.trace.places import place_of
 from rfcli.trace.running import ModelRaised, Trace
-from rfcli.trace.state import borrowed
 
 
 class _Reached(BaseException):

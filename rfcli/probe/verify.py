@@ -7,12 +7,12 @@ import numpy as np
 
 from rfcli.analysis import Field, Reach
 from rfcli.analysis.locate import Flags, Locator
+from rfcli.harness.weights import wake
 from rfcli.jobs import Job
 from rfcli.network.clock import Clock
 from rfcli.probe.probes import Prober
 from rfcli.probe.specimen import Specimen
 from rfcli.probe.survey import Progress, Survey, measured_clock, outputs_at, surveyed
-from rfcli.probe.weights import wake
 from rfcli.report.verification import AxisVerification, Measures, Pair, Verification
 from rfcli.trace import loaded
 

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
+from rfcli.harness.loading import loaded
+from rfcli.harness.subject import Subject
 from rfcli.network import Network
 from rfcli.trace.lengths import with_true_lengths
-from rfcli.trace.loading import loaded
 from rfcli.trace.outgrown import without_outgrown_windows
 from rfcli.trace.running import Trace, trace_once
-from rfcli.trace.subject import Subject
 from rfcli.tracing_options import TraceOptions
 
 

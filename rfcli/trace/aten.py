@@ -1,33 +1,11 @@
 """What the tracer asks of an ATen operator and its arguments."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_map_only
 
 from rfcli.trace.constants import shares
-
-
-def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
-    found = []
-    for value in values:
-        if isinstance(value, torch.Tensor):
-            found.append(value)
-        elif isinstance(value, list | tuple):
-            found += tensors_in(value)
-    return found
-
-
-def by_name(func: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    return {
-        arg.name: args[index] if index < len(args) else kwargs.get(arg.name, arg.default_value)
-        for index, arg in enumerate(func._schema.arguments)
-    }
-
-
-def is_written(argument: Any) -> bool:
-    return argument.alias_info is not None and argument.alias_info.is_write
 
 
 def is_view(func: Any) -> bool:

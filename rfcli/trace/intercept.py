@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from rfcli.trace.aten import tensors_in
+from rfcli.harness.operators import OperatorHook, tensors_in
 from rfcli.trace.recorder import Recorder
 
 _HAND_OVER_VALUES = {
@@ -26,20 +25,6 @@ _HAND_OVER_VALUES = {
     *("data_ptr", "storage", "untyped_storage", "apply_", "map_"),
 }
 _READ_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor", "new"}
-
-
-class _Operators(TorchDispatchMode):
-    def __init__(self, recorder: Recorder) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.recorder = recorder
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Otherwise the first call imports torch._dynamo, which takes seconds.
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunction():
-            return self.recorder.operator(func, args, kwargs or {}, self)
 
 
 class _Methods(TorchFunctionMode):
@@ -74,11 +59,12 @@ def intercepted(recorder: Recorder) -> Iterator[None]:
         with torch._C.DisableTorchFunction():
             recorder.leave(module, args, output)
 
+    operators: OperatorHook = OperatorHook(lambda func, args, kwargs: recorder.operator(func, args, kwargs, operators))
     with ExitStack() as hooks:
         hooks.enter_context(register_module_forward_pre_hook(enter))
         hooks.enter_context(register_module_forward_hook(leave, always_call=True))
         if "torch._dynamo" in sys.modules:
             hooks.enter_context(torch.compiler.set_stance("force_eager"))
         # In inference mode whole operators arrive, such as lstm and stft, not their pieces.
-        with torch.inference_mode(), _Methods(recorder), _Operators(recorder):
+        with torch.inference_mode(), _Methods(recorder), operators:
             yield

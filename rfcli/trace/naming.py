@@ -10,9 +10,9 @@ from itertools import accumulate
 from torch import nn
 
 from rfcli.errors import Place
+from rfcli.harness.places import BUILT_AT, is_installed
 from rfcli.network import INPUT, Layer
 from rfcli.trace.flow.drafts import Draft, ModuleCall, Operation
-from rfcli.trace.places import BUILT_AT, is_installed
 
 _ASSEMBLIES = (nn.Sequential, nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
 

@@ -11,8 +11,12 @@ import torch
 from torch import nn
 
 from rfcli.errors import RfcliError
+from rfcli.harness.operators import by_name, tensors_in, written_by
+from rfcli.harness.outputs import Outlet, first_tensor
+from rfcli.harness.places import current_place
+from rfcli.harness.state import Protect
 from rfcli.network import INPUT, SAME, Edge
-from rfcli.trace.aten import by_name, is_new, is_view, is_written, may_be_a_view, run, tensors_in
+from rfcli.trace.aten import is_new, is_view, may_be_a_view, run
 from rfcli.trace.constants import Constants
 from rfcli.trace.custom import apply_custom, custom_rule
 from rfcli.trace.flow.drafts import Draft, Drafts, ModuleCall, Operation, uncounted
@@ -23,9 +27,6 @@ from rfcli.trace.flow.storage import Reinterpreted, Shadows
 from rfcli.trace.flow.terms import Term, along_dim, everywhere
 from rfcli.trace.ops import Call, Rule, Unmodelled, plain_name, rule_of
 from rfcli.trace.ops.elementwise import SHAPE_ONLY
-from rfcli.trace.outputs import Outlet, first_tensor
-from rfcli.trace.places import current_place
-from rfcli.trace.state import Protect
 from rfcli.trace.strays import Strays
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -130,7 +131,7 @@ class Recorder:
     def operator(self, func: Any, args: Any, kwargs: dict[str, Any], mode: AbstractContextManager[Any]) -> Any:
         inputs = tensors_in([*args, *kwargs.values()])
         named = by_name(func, args, kwargs)
-        written = tensors_in(named[arg.name] for arg in func._schema.arguments if is_written(arg))
+        written = written_by(func, args, kwargs)
         for tensor in written:
             self._protect(tensor)
         if self._pauses:

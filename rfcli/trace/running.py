@@ -6,17 +6,17 @@ from dataclasses import dataclass, replace
 import torch
 
 from rfcli.errors import RfcliError
+from rfcli.harness.inputs import other_layout
+from rfcli.harness.outputs import Outlet, named_tensors
+from rfcli.harness.places import BUILT_AT, call_user, place_of
+from rfcli.harness.state import borrowed
+from rfcli.harness.subject import Subject
 from rfcli.network import INPUT, Global, Network, Output, Unknown
 from rfcli.trace.flow.drafts import Operation
-from rfcli.trace.inputs import other_layout
 from rfcli.trace.intercept import intercepted
 from rfcli.trace.naming import named_layers
-from rfcli.trace.outputs import Outlet, named_tensors
-from rfcli.trace.places import BUILT_AT, call_user, place_of
 from rfcli.trace.recorder import Recorder, RuleCrashed, WantsTokens
-from rfcli.trace.state import borrowed
 from rfcli.trace.strays import Strays, changed
-from rfcli.trace.subject import Subject
 
 
 class ModelRaised(RfcliError):

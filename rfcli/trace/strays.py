@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 from xxhash import xxh3_64_intdigest
 
-from rfcli.trace.state import has_memory, tensors_of
+from rfcli.harness.state import has_memory, tensors_of
 
 _LEAVES_UNSET = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 _FREE_CHECKS = 32

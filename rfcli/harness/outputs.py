@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import nn
-
-from rfcli.trace.flow.positions import Codes
 
 _DEEPEST = 8
 
@@ -16,7 +16,7 @@ _DEEPEST = 8
 class Outlet:
     """Where a layer's result can be had without tracing: from a module, or else among the model's outputs."""
 
-    codes: tuple[Codes, ...] | None
+    codes: tuple[NDArray[np.int32], ...] | None
     """Per axis, each element's position."""
     module: str | None = None
     output: str = ""

@@ -10,11 +10,11 @@ import torch
 from torch import nn
 
 from rfcli.errors import Place, RfcliError
-from rfcli.trace.importing import import_model, importable
-from rfcli.trace.inputs import Input, guessed_input, inputs_from
-from rfcli.trace.places import noting_where_modules_are_built, place_of
-from rfcli.trace.subject import Subject
-from rfcli.trace.zoo import timm_model, torchvision_model
+from rfcli.harness.importing import import_model, importable
+from rfcli.harness.inputs import Input, guessed_input, inputs_from
+from rfcli.harness.places import noting_where_modules_are_built, place_of
+from rfcli.harness.subject import Subject
+from rfcli.harness.zoo import timm_model, torchvision_model
 from rfcli.tracing_options import TraceOptions
 
 

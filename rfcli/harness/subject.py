@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from rfcli.trace.inputs import Input
+from rfcli.harness.inputs import Input
 
 
 @dataclass(frozen=True)

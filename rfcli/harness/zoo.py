@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from rfcli.errors import RfcliError, listing, suggest
-from rfcli.trace.inputs import Input
+from rfcli.harness.inputs import Input
 
 _VIDEO_FRAMES = 16
 _DETECTION_SIZE = 800

@@ -14,7 +14,7 @@ from typing import Any
 from torch import nn
 
 from rfcli.errors import Place, RfcliError, listing, suggest
-from rfcli.trace.places import call_user, is_installed
+from rfcli.harness.places import call_user, is_installed
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""A causal model of the kind that users gate."""
+"""Causal models of the kinds that users gate."""
 
 import torch.nn.functional as F
 from torch import nn
@@ -16,3 +16,15 @@ class Block(nn.Module):
 class Stack(nn.Sequential):
     def __init__(self, blocks):
         super().__init__(*(Block(2 ** (index % 10)) for index in range(blocks)))
+
+
+class Transformer(nn.Module):
+    def __init__(self, layers):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.TransformerEncoderLayer(512, 8, batch_first=True) for _ in range(layers))
+
+    def forward(self, x):
+        mask = nn.Transformer.generate_square_subsequent_mask(x.shape[1])
+        for layer in self.layers:
+            x = layer(x, mask, is_causal=True)
+        return x

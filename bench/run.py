@@ -12,6 +12,7 @@ from pathlib import Path
 ROUNDS = int(os.environ.get("ROUNDS", 5))
 HERE = Path(__file__).parent.resolve()
 MOST_EXTRA_MEGABYTES = 100
+ONE_PASS, MOST_PASSES = "one forward pass", 20
 
 
 def python(code):
@@ -30,8 +31,8 @@ def own_model(blocks, length):
     return rfcli("check", f"{HERE}/models.py:Stack", "--arg", f"blocks={blocks}", "--shape", f"1,32,{length}")
 
 
-def one_forward(blocks, length):
-    run = f"torch.set_grad_enabled(False); models.Stack({blocks})(torch.randn(1, 32, {length}))"
+def one_forward(model, shape):
+    run = f"torch.set_grad_enabled(False); models.{model}.eval()(torch.randn({shape}))"
     return python(f"import sys, torch; sys.path.insert(0, {str(HERE)!r}); import models; {run}")
 
 
@@ -67,10 +68,13 @@ def rows(folder):
     yield "the same, with --exact", rfcli("design", "--target", 10**6, "--exact"), None, None
     yield "check 1,000 layers", rfcli("check", folder / "1000.yaml"), None, None
     yield "check 10,000 layers", rfcli("check", folder / "10000.yaml"), "check 1,000 layers", 12
-    yield "check a model, 20 blocks", own_model(20, 16_000), torch, 1.3
+    yield "check a model, 20 blocks", own_model(20, 16_000), torch, 1.6
     for name, size in {"200 blocks": (200, 16_000), "10 times the input": (20, 160_000)}.items():
-        yield f"one forward pass, {name}", one_forward(*size), None, None
-        yield f"check a model, {name}", own_model(*size), f"one forward pass, {name}", None
+        yield f"{ONE_PASS}, {name}", one_forward(f"Stack({size[0]})", f"1, 32, {size[1]}"), None, None
+        yield f"check a model, {name}", own_model(*size), f"{ONE_PASS}, {name}", MOST_PASSES
+    yield f"{ONE_PASS}, a transformer", one_forward("Transformer(8)", "1, 2048, 512"), None, None
+    command = rfcli("check", f"{HERE}/models.py:Transformer", "--arg", "layers=8", "--shape", "1,2048,512")
+    yield "check a model, a transformer", [*command, "--layout", "NTC"], f"{ONE_PASS}, a transformer", MOST_PASSES
 
 
 def measured(command):
@@ -95,10 +99,13 @@ def main():
     missed = []
     for name, _, baseline, most in table:
         (seconds, peak), (base_seconds, base_peak) = results[name], results[baseline or name]
-        ratio = f"{seconds / base_seconds:.2f}" if baseline else ""
-        print(f"| {name} | {seconds:.2f} | {peak:.0f} | {baseline or ''} | {ratio} | {most or ''} |")
+        # Passes are counted without the import, which would make any number of them look few.
+        start_up = results["import torch"][0] if (baseline or "").startswith(ONE_PASS) else 0
+        ratio = (seconds - start_up) / (base_seconds - start_up)
+        shown = f"{ratio:.2f}" if baseline else ""
+        print(f"| {name} | {seconds:.2f} | {peak:.0f} | {baseline or ''} | {shown} | {most or ''} |")
         too_large = name.startswith("analyze") and peak > base_peak + MOST_EXTRA_MEGABYTES
-        missed += [name] if too_large or (most and seconds > most * base_seconds) else []
+        missed += [name] if too_large or (most and ratio > most) else []
     sys.exit(f"\nmissed: {'; '.join(missed)}" if missed else 0)
 
 

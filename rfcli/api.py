@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from rfcli.errors import RfcliError
 from rfcli.expectations import Expectations, Ignore
-from rfcli.jobs import Job, report_on
+from rfcli.jobs import Job
 from rfcli.report import Report
 from rfcli.tracing_options import Shapes, TraceOptions
 from rfcli.units import parse_budget, parse_length, parse_rate
@@ -38,7 +38,7 @@ def analyze(
     """Each layer's receptive field, jump, holes and lookahead. Nothing that it finds is an error."""
     expected = Expectations(layer, target=_parsed("target", target, parse_length))
     job = Job(model, TraceOptions.of(shape, layout, dtype, args), _parsed("rate", rate, parse_rate), expected)
-    return report_on(job.load(), enforced=False, object_size=_parsed("object_size", object_size, parse_length))
+    return job.report(enforced=False, object_size=_parsed("object_size", object_size, parse_length))
 
 
 def check(
@@ -71,7 +71,7 @@ def check(
         tuple(Ignore(rule, name) for rule, names in named.items() for name in names),
     )
     job = Job(model, TraceOptions.of(shape, layout, dtype, args), _parsed("rate", rate, parse_rate), expected)
-    return report_on(job.load(), enforced=True)
+    return job.report(enforced=True)
 
 
 def assert_causal(model: Model, shape: Shapes | None = None, **options: Any) -> None:

@@ -26,8 +26,8 @@ def checked_after_fixes(job: Job, *, write: bool) -> Outcome:
 
     if write and job.model == "-":
         raise RfcliError("--fix needs a file to write to; --diff works on standard input")
-    loaded = job.load()
-    report = report_on(loaded, enforced=True)
+    with job.opened() as loaded:
+        report = report_on(loaded, enforced=True)
     if loaded.spec is None:
         return Outcome(report, "", f"{job.model}: only specs are fixed; the findings say what to change in the code.")
     spec, after, mended = loaded.spec, report, set[int]()

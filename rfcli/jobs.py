@@ -1,6 +1,8 @@
 """From a target, and all that is said of it, to a report. The command line and the Python API both call this."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from math import ceil, floor
@@ -15,7 +17,7 @@ from rfcli.network import Network
 from rfcli.report import Report
 from rfcli.report.effective import structural_estimates
 from rfcli.rules import Gate, findings_of
-from rfcli.targets import Loaded, load
+from rfcli.targets import Loaded, opened
 from rfcli.tracing_options import TraceOptions
 from rfcli.units import Length
 
@@ -35,9 +37,18 @@ class Job:
         tracing, expected = self.tracing.over(listed.tracing), self.expected.over(listed.expected)
         return replace(listed, tracing=tracing, rate=self.rate or listed.rate, expected=expected)
 
+    @contextmanager
+    def opened(self) -> Iterator[Loaded]:
+        with opened(self.model, self.tracing, self.expected.layer) as loaded:
+            yield replace(loaded, network=self.adopted(loaded.network), expected=self.expected.over(loaded.expected))
+
     def load(self) -> Loaded:
-        loaded = load(self.model, self.tracing)
-        return replace(loaded, network=self.adopted(loaded.network), expected=self.expected.over(loaded.expected))
+        with self.opened() as loaded:
+            return loaded
+
+    def report(self, *, enforced: bool, object_size: Length | None = None) -> Report:
+        with self.opened() as loaded:
+            return report_on(loaded, enforced=enforced, object_size=object_size)
 
     def adopted(self, network: Network) -> Network:
         if self.rate:
@@ -57,7 +68,21 @@ def report_on(loaded: Loaded, *, enforced: bool, object_size: Length | None = No
     if chunk.denominator > 1:
         raise RfcliError(f"{network.name}: --chunk must be a whole number of samples, but is {float(chunk):g}")
     analysis = analyse(network, expected.layer, int(chunk))
-    return Report(analysis, gate, findings_of(analysis, gate), at_least(network, object_size, "--object"))
+    report = Report(analysis, gate, findings_of(analysis, gate), at_least(network, object_size, "--object"))
+    if loaded.timed is None:
+        return report
+    from rfcli.examine import require_something_to_check, with_evidence
+
+    if enforced:
+        require_something_to_check(loaded.timed, analysis, gate)
+    may_pass = bool(report.within_budget) or report.judged.excuse_a_leak
+    rests_on_width = enforced and report.passed and bool(gate.max_rf or not (gate.causal or gate.asks_nothing))
+    analysis = with_evidence(loaded.timed, analysis, may_pass=may_pass, windows=rests_on_width)
+    return (
+        report
+        if analysis is report.analysis
+        else replace(report, analysis=analysis, judged=findings_of(analysis, gate))
+    )
 
 
 def records_of(job: Job) -> list[dict[str, Any]]:
@@ -66,7 +91,7 @@ def records_of(job: Job) -> list[dict[str, Any]]:
 
     if os.path.isfile(job.model) and (saved := saved_reports(read_file(Path(job.model)), job.model)):
         return [report | {"name": f"{report['name']} ({job.model})"} for report in saved]
-    report = report_on(job.load(), enforced=False)
+    report = job.report(enforced=False)
     return [report.to_dict() | {"effective": structural_estimates(report.analysis, report.analysis.reported[0].layer)}]
 
 

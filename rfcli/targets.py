@@ -2,6 +2,8 @@
 
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,6 +15,7 @@ from rfcli.network import Network
 from rfcli.tracing_options import TraceOptions
 
 if TYPE_CHECKING:
+    from rfcli.examine import Timed
     from rfcli.spec import SpecFile
 
 
@@ -22,17 +25,31 @@ class Loaded:
     expected: Expectations = field(default_factory=Expectations)
     """What a spec asks of itself."""
     spec: "SpecFile | None" = None
+    timed: "Timed | None" = None
+    """For a model, what is needed to run it again."""
 
 
-def load(model: Any, options: TraceOptions) -> Loaded:
-    """`model` is a target as the command line takes it, a path, a spec as Python data, or a module."""
-    if isinstance(model, Network):
-        return Loaded(model)
+@contextmanager
+def opened(model: Any, options: TraceOptions, layer: str | None = None) -> Iterator[Loaded]:
+    """`model` is a target as the command line takes it, a path, a spec as Python data, or a module.
+
+    A model can run while this lasts. Its clock is measured at `layer`, or else at its outputs.
+    """
     model = os.fspath(model) if isinstance(model, os.PathLike) else model
-    if not is_spec(model):
-        from rfcli.trace import trace_model
+    if isinstance(model, Network):
+        yield Loaded(model)
+    elif is_spec(model):
+        yield _spec(model, options)
+    else:
+        from rfcli.examine import timed_trace
+        from rfcli.harness.loading import loaded
 
-        return Loaded(trace_model(model, options))
+        with loaded(model, options, weightless=True) as subject:
+            timed = timed_trace(subject, layer)
+            yield Loaded(timed.trace.network, timed=timed)
+
+
+def _spec(model: Any, options: TraceOptions) -> Loaded:
     file = "<spec>" if not isinstance(model, str) else "<stdin>" if model == "-" else model
     if given := options.first_given():
         raise RfcliError(f"{given} is for PyTorch models; a spec states its own `input` and `axes`", Place(file))

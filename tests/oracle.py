@@ -1,5 +1,7 @@
 """Measures real PyTorch operators by brute force. It shares no code with rfcli."""
 
+import copy
+import random
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cache
@@ -50,6 +52,7 @@ class Measured:
     rf: int | None
     holes: int | None
     jump: Fraction
+    eaten: Fraction
     lookahead: int
     furthest: int
     """The most that any output, the borders included, reads past its due sample."""
@@ -83,6 +86,47 @@ def measure(reads, length, period, chunk=1):
         rf=max((int(own[-1] - own[0] + 1) for _, own in interior), default=None),
         holes=max((int(own[-1] - own[0] + 1 - own.size) for _, own in interior), default=None),
         jump=jump,
+        eaten=eaten,
         lookahead=max([0, *(int(own[-1]) - due(n) for n, own in interior)]),
         furthest=max([0, *(int(own[-1]) - max(due(n), 0) for n, own in enumerate(taps) if own.size)]),
     )
+
+
+def with_weights(model, seed=None):
+    """A copy in double precision with its all-zero weights filled in, or with a seed, with all new weights."""
+    model, generator = copy.deepcopy(model).double(), torch.Generator().manual_seed(seed or 0)
+    for weight in model.parameters():
+        if seed is not None or not weight.any():
+            weight.data = torch.randn(weight.shape, generator=generator, dtype=weight.dtype) / 2
+    return model
+
+
+def reads_ahead(function, shape, due, scale=1, dim=-1, out_dim=-1, cuts=None):
+    """Whether some output n moves when all the input after sample `due(n)` is replaced."""
+    generator = torch.Generator().manual_seed(0)
+    x, other = (scale * size * torch.randn(shape, generator=generator, dtype=torch.float64) for size in (1, 4))
+    base = _result(function, x).movedim(out_dim, 0)
+    for cut in cuts or range(1, shape[dim]):
+        changed = torch.cat([x.narrow(dim, 0, cut), other.narrow(dim, cut, shape[dim] - cut)], dim)
+        early = [n for n in range(len(base)) if due(n) < cut]
+        if _differ(base[early], _result(function, changed).movedim(out_dim, 0)[early]):
+            return True
+    return False
+
+
+def mixes_rows(function, shape):
+    """Whether, in a batch of two, one row's result depends on the other row."""
+    x = torch.randn((3, *shape[1:]), generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    base, first_changed, second_changed = (_result(function, x[rows]) for rows in ([0, 1], [2, 1], [0, 2]))
+    return _differ(base[1:], first_changed[1:]) or (len(base) > 1 and _differ(base[:1], second_changed[:1]))
+
+
+def _result(function, x):
+    with torch.no_grad(), torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        random.seed(0)
+        return function(x.clone())
+
+
+def _differ(first, second):
+    return bool(((first - second).abs() > 1e-10 * (1 + first.abs())).any())

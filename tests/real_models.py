@@ -33,12 +33,16 @@ def mistral():
     return hf.MistralModel(hf.MistralConfig(**TINY, **HEADS, sliding_window=8))
 
 
+def mixtral():
+    return hf.MixtralModel(hf.MixtralConfig(**TINY, **HEADS, num_local_experts=4))
+
+
 def mamba():
     return hf.MambaModel(hf.MambaConfig(**TINY, state_size=4))
 
 
-def rwkv():
-    return hf.RwkvModel(hf.RwkvConfig(**TINY, use_cache=False))
+def rwkv(use_cache=False):
+    return hf.RwkvModel(hf.RwkvConfig(**TINY, use_cache=use_cache))
 
 
 def bert():

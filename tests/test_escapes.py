@@ -75,6 +75,7 @@ class Doubles(nn.Module):
         return x
 
 
+GLOBAL_GAIN = torch.ones(C, 1)
 ESCAPES = {
     "a new tensor": lambda x: x + flipped(x),
     "a new output": lambda x: (flipped(x), x + 1),
@@ -99,6 +100,7 @@ ESCAPES = {
     "asarray": lambda x: x * float(np.asarray(x).max()),
     "if": lambda x: x if x.sum() > 0 else -x,
     "a list": lambda x: x * torch.tensor([x[0, 0, -1]]),
+    "an old constructor": lambda x: x * torch.Tensor([x.max()]),
     "indices": lambda x: x[..., x[0, 0].argsort()],
     "text to a number": lambda x: x / float(f"{x.max():.3f}"),
     "text to a tensor": lambda x: x / torch.tensor([float(str(x.max())[7:12])]),
@@ -110,7 +112,26 @@ ESCAPES = {
 def test_a_value_that_leaves_or_steers_is_unknown_and_fails(name):
     report = check_model(ESCAPES[name])
     assert (report["summary"]["reach"], report["summary"]["rf"], report["passed"]) == (["unknown"], [None], False)
-    assert [rule for rule, _ in errors(report)].count("unknown-op") == 1
+    assert [rule for rule, _ in errors(report)] in (["unknown-op"], ["cross-check"])
+
+
+@pytest.mark.parametrize("name", ["a new tensor", "into empty", "into zeros", "a new output"])
+def test_an_extensions_result_is_unknown_even_where_no_causality_is_checked(name):
+    assert rfcli.analyze(Apply(ESCAPES[name]), (1, C, 64), layout="NCW").reach == ("unknown",)
+
+
+def test_unseen_work_behind_zero_weights_fails():
+    conv = Left()
+    nn.init.zeros_(conv.weight), nn.init.zeros_(conv.bias)
+    assert not check_model(Apply(lambda x, conv: x + flipped_into(torch.zeros_like(x), conv(x)), conv))["passed"]
+
+
+def test_a_bound_on_the_field_is_cross_checked_on_any_axis():
+    def blurred(x):
+        return unseen(lambda: x.copy_(torch.nn.functional.avg_pool2d(x, (1, 3), 1, (0, 1))))
+
+    assert check_model(lambda x: x + 1, (1, C, 16, 16), max_rf=1)["cross_check"]["runs"]
+    assert errors(check_model(lambda x: blurred(x + 1), (1, C, 16, 16), max_rf=1)) == [("cross-check", "add")]
 
 
 @pytest.mark.parametrize(
@@ -118,8 +139,9 @@ def test_a_value_that_leaves_or_steers_is_unknown_and_fails(name):
     [
         lambda x: x * torch.ones(3).sum().item(),
         lambda x: x * torch.from_numpy(np.random.rand(C, 1)),
+        lambda x: x @ torch.from_numpy(np.triu(np.ones((x.shape[-1],) * 2, np.float32))),
         lambda x, gain=torch.ones(C, 1): x * gain,  # noqa: B008
-        lambda x: x * flipped_into(torch.empty(C, 1), torch.ones(C, 1)),
+        lambda x: x * GLOBAL_GAIN,
         lambda x: x if x.shape[-1] > 3 and torch.ones(1) > 0 else x.flip(-1),
         lambda x: (x.mean(), torch.special.zeta(x, x).flip(-1), x + 1)[2],
         lambda x: (torch._assert_async(x.isfinite().all()), x + 1)[1],

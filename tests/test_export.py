@@ -12,8 +12,7 @@ import rfcli
 from rfcli.analysis import analyse
 from rfcli.export.to_module import module_source
 from rfcli.export.to_spec import exported_spec
-from rfcli.targets import load
-from rfcli.tracing_options import TraceOptions
+from rfcli.jobs import Job
 
 MEASURES = ("rf", "jump", "offset", "holes", "reach", "lookahead", "causal")
 
@@ -71,7 +70,7 @@ def test_what_is_refused_leaves_no_file(project, tmp_path):
 
 def assert_module_agrees(spec, shape, layout=None, same_cost=True):
     names = {}
-    exec(module_source(load(spec, TraceOptions()).spec), names)
+    exec(module_source(Job(spec).load().spec), names)
     model = names["Net"]()
     ours, theirs = rfcli.analyze(spec).to_dict(), rfcli.analyze(model, shape, layout=layout).to_dict()
     assert measures(theirs) == measures(ours)

@@ -1,14 +1,64 @@
 import pytest
+import torch
 import torch.nn.functional as F
 from operations import OPERATIONS
-from oracle import reads_by_nudging
+from oracle import length_function, measure, reads_by_nudging
+from single_operators import SINGLE_OPERATORS
 from torch import nn
-from traced import Apply, assert_agrees, check_model, seeded
+from traced import Apply, C, Left, assert_agrees, check_model, module, seeded, traced
+
+from rfcli.trace.aten import plain_name
+from rfcli.trace.ops.call import RULES, Call
+from rfcli.trace.values.parts import DERIVATIONS
+
+ROWS = OPERATIONS | SINGLE_OPERATORS
 
 
-@pytest.mark.parametrize(("reach", "name"), OPERATIONS)
+@pytest.mark.parametrize(("reach", "name"), ROWS)
 def test_operation_agrees_with_brute_force(reach, name):
-    assert assert_agrees(OPERATIONS[reach, name], shape=(1, 4, 48))["reach"] == [reach]
+    assert assert_agrees(ROWS[reach, name], shape=(1, C, 48))["reach"] == [reach]
+
+
+@pytest.mark.parametrize(("reach", "name"), [key for key in ROWS if key[0] != "local"])
+def test_a_wider_reach_leaves_the_window_around_it(reach, name):
+    """The window must be that of the same stack with a plain window as wide as the row's own in its place."""
+    alone = check_model(ROWS[reach, name], (1, C, 48))["summary"]
+    channels = module(ROWS[reach, name])(torch.ones(1, C, 48)).shape[1]
+    before, after = seeded(lambda: (Left(3, 2), nn.Conv1d(channels, C, 2, dilation=3)))
+    summary = check_model(nn.Sequential(before, module(ROWS[reach, name]), after), (1, C, 48))["summary"]
+    if alone["rf"] == [None]:
+        assert summary["rf"] == [None]
+        return
+    stand_in = seeded(lambda: Left(alone["rf"][0], stride=alone["jump"][0], channels=(C, channels)))
+    twin = nn.Sequential(before, stand_in, after).double()
+    measured = measure(reads_by_nudging(twin, (1, C, 48)), length_function(twin, (1, C, 48)), 4)
+    assert (summary["rf"], summary["jump"], summary["reach"]) == ([measured.rf], [measured.jump], [reach])
+
+
+def test_every_rule_has_a_row(monkeypatch):
+    used, overlooked = set(), Call.overlooked
+
+    def noting(call, rule):
+        used.update([plain_name(call.func), f"{plain_name(call.func)}.{call.func._overloadname}"])
+        return overlooked(call, rule)
+
+    monkeypatch.setattr(Call, "overlooked", noting)
+    for table, shape in ((ROWS, (1, C, 48)), (IMAGES, (1, C, 20, 24)), (VOLUMES, (1, 1, 16, 16, 16))):
+        for row in table.values():
+            traced(row, shape)
+    assert sorted(set(RULES) - used) == []
+
+
+def test_every_name_is_an_operator_and_every_harmless_argument_is_one_of_its_family():
+    assert [
+        name for name in DERIVATIONS if not any(hasattr(torch.ops.aten, own) for own in (name, f"__{name}__"))
+    ] == []
+    arguments = {}
+    for name, rule in RULES.items():
+        packet = getattr(torch.ops.aten, name.split(".")[0])
+        forms = (getattr(packet, overload) for overload in packet.overloads())
+        arguments.setdefault(rule.harmless, set()).update(arg.name for form in forms for arg in form._schema.arguments)
+    assert [name for harmless, known in arguments.items() for name in harmless - known] == []
 
 
 def _on_images():

@@ -47,6 +47,18 @@ def test_language_model_reads_only_the_past(name):
     assert report["summary"]["reach"] == ["past"]
 
 
+def test_a_state_that_is_returned_is_a_head_of_its_own():
+    assert check("rwkv", "--arg", "use_cache=True", "--shape", "1,32")["passed"]
+
+
+def test_encodec_passes_at_a_length_that_it_pads():
+    assert check("encodec", "--arg", "pad_mode=constant", "--shape", "1,1,6500")["passed"]
+
+
+def test_a_mixture_of_experts_is_unknown_and_no_stated_leak():
+    assert {rule for rule, _ in errors(check("mixtral", "--shape", "1,32"))} == {"unknown-op"}
+
+
 def test_sliding_window_attention_has_an_exact_window():
     report = check("mistral", "--shape", "1,64")
     assert report["passed"]

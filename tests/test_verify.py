@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import run
+from mistakes import CASES, ThroughAnFFT
 from operations import OPERATIONS
 from torch import nn
 from traced import Apply, C, Left, module, seeded
@@ -110,3 +111,26 @@ def test_the_command_prints_both_sides_and_exits_1_on_disagreement(project):
     ran = run("verify", "net.py:net", "--shape", "1,1,32")
     assert ran.status == 1
     assert "DIFFERS" in ran.out
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "wanted"),
+    [
+        ("resized to a skip", "shape", lambda shape: shape[-1] % 4),
+        ("batch_first forgotten", "shape", lambda shape: shape[0] == 2),
+        ("a mask that loud scores outgrow", "scale", lambda scale: scale == 100),
+    ],
+)
+def test_tries_the_gates_lengths_rows_and_scales(name, key, wanted):
+    assert wanted(verified(CASES[name].model, (1, C, 64))["leak"][key])
+
+
+def test_takes_the_due_samples_from_the_measured_clock():
+    (check,) = verified(CASES["cut to a fixed length"].model, (1, C, 64))["checks"]
+    assert check["leak"] == {"output": 0, "input": 2}
+    assert check["leak_size"] > 0.1
+
+
+def test_rounding_is_no_leak():
+    result = verified(seeded(lambda: nn.Sequential(ThroughAnFFT(), Left(), nn.ReLU(), ThroughAnFFT(), Left())))
+    assert (result["leak"], result["checks"][0]["leak"]) == (None, None)

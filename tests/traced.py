@@ -5,12 +5,13 @@ import copy
 import numpy as np
 import torch
 import torch.nn.functional as F
-from helpers import checked, errors
+from helpers import errors
 from oracle import length_function, measure, reads_by_nudging
 from torch import nn
 
+import rfcli
 from rfcli.analysis import analyse
-from rfcli.trace import trace_model
+from rfcli.jobs import Job
 from rfcli.tracing_options import TraceOptions
 
 C = 4
@@ -47,46 +48,52 @@ def module(thing):
     return thing if isinstance(thing, nn.Module) else Apply(thing)
 
 
-def traced(model, *shapes, layout=(), dtype=()):
-    return trace_model(module(model), TraceOptions.of(shapes or (1, C, 64), layout, dtype))
+def traced(model, shape=(1, C, 64)):
+    return Job(module(model), TraceOptions.of(shape)).load().network
 
 
-def check_model(model, *shapes, **options):
-    return checked(traced(model, *shapes, **options))
+def check_model(model, *shapes, layout=None, **options):
+    shapes = shapes or [(1, C, 64)]
+    layout = layout or {2: "NT", 3: "NCT", 4: "NCHW", 5: "NCDHW"}[len(shapes[0])]
+    return rfcli.check(module(model), shapes, layout=layout, **options).to_dict()
 
 
 def assert_agrees(model, shape=(1, C, 64), period=12, axis=0, dim=-1):
-    """The analysis is right or unknown. Returns its summary, so that a test can rule out unknown."""
+    """Holds the numbers and the verdict against brute force. Returns the summary."""
     model = copy.deepcopy(module(model)).double().eval()
-    network = traced(model, shape)
-    report = checked(network)
-    summary = report["summary"]
-    reach = summary["reach"][axis]
-    if reach == "unknown":
-        assert not report["passed"]
-        return summary
-    reads = reads_by_nudging(model, shape, dim, dim)
-    middle = np.flatnonzero(reads[len(reads) // 2])
-    if reach == "global":
+    report = check_model(model, shape)
+    summary, shape = report["summary"], (shape[0], *report["input"])
+    assert summary["reach"][axis] != "unknown", report["findings"]
+    network, reads = traced(model, shape), reads_by_nudging(model, shape, dim, dim)
+    if summary["reach"][axis] == "global":
         assert reads[: len(reads) // 2 + 1, shape[dim] // 2 + FAR :].any(), "called global, but reads nothing far ahead"
         assert not report["passed"] or network.time_axis != axis
         return summary
-    length = length_function(model, shape, dim, dim)
-    measured = measure(reads, length, period)
-    assert summary["jump"][axis] == float(measured.jump)
-    if reach == "past":
-        assert middle[-1] - middle[0] > FAR, "called past, but reads nothing far back"
-    else:
-        assert (summary["rf"][axis], summary["holes"][axis]) == (measured.rf, measured.holes)
-        field = analyse(network).fields[network.outputs[0].layer][axis]
-        if middle.size:
-            taps = field.taps(len(reads) // 2)
-            assert (taps.first, taps.last) == (middle[0], middle[-1])
+    measured = measure(reads, length_function(model, shape, dim, dim), period)
+    assert_window_agrees(network, summary, reads, measured, axis)
+    if summary["reach"][axis] == "past":
+        assert np.ptp(np.flatnonzero(reads[len(reads) // 2])) > FAR, "called past, but reads nothing far back"
     if network.time_axis == axis:
-        assert summary["lookahead"] == measured.lookahead or (summary["lookahead"] is None and measured.lookahead > 1)
-        assert report["passed"] == (not measured.leaks)
+        assert report["passed"] == (not measured.leaks), report["findings"]
         assert bool(errors(report)) == measured.leaks
     return summary
+
+
+def assert_window_agrees(network, summary, reads, measured, axis=0):
+    """Behind a scan the window has no start to measure, but within it, just the taps are read."""
+    assert summary["jump"][axis] == float(measured.jump)
+    field = analyse(network).fields[network.outputs[0].layer][axis]
+    is_local = summary["reach"][axis] == "local"
+    if is_local:
+        assert (summary["rf"][axis], summary["holes"][axis]) == (measured.rf, measured.holes)
+    for n in range(len(reads) // 2, len(reads) // 2 + 4):
+        if (read := np.flatnonzero(reads[n])).size:
+            taps = field.taps(n)
+            window = [taps.first + i for i in range(taps.width) if not taps.gaps >> i & 1]
+            last = taps.last if summary["lookahead"] is None else read[-1]  # A scan may carry a border's leak on.
+            assert window == [t for t in read if is_local or taps.first <= t <= last]
+    if network.time_axis == axis:
+        assert summary["lookahead"] == measured.lookahead or (summary["lookahead"] is None and measured.lookahead > 1)
 
 
 def seeded(build):

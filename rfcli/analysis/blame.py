@@ -64,7 +64,7 @@ def _settle(timing: Lookahead, index: int, edge: Edge, lead: int, later: _Ledger
     assert step is not None and jump is not None
     lead_before = timing.lead[edge.source] or 0
     debt = later.phase_debt + lead - lead_before
-    if step.cycle[0] > 1 or step.cycle[1] * step.scale != 1:
+    if step.cycle[0] > 1 or step.cycle[1] * step.scale != 1 or timing.network.layers[index].measured_clocks:
         own, debt = debt, _NONE
     else:
         own = (max(step.sources(0)) + 1 - step.needs(1)) * jump

@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from fractions import Fraction
 from functools import cached_property, partial
+from math import ceil
 
 from rfcli.analysis.taps import Taps, union, unread_residues
-from rfcli.network import SAME, Global, Layer, Network, Scan, Step, Unknown, local_part
+from rfcli.network import SAME, Global, Layer, Network, Scan, Step, Unknown, Window, local_part
 from rfcli.network.clock import Clock, slowest
 from rfcli.network.cycle import Cycle, TooManyPhases, braid, common_period, value_at
 
@@ -44,6 +45,8 @@ class Field:
     """Recurrence or attention lies on the way."""
     unknown_because: str | None = None
     """Set on the very layer that cannot be modelled."""
+    scanned: bool = False
+    """A scan lies on the way."""
 
     @property
     def drifts(self) -> bool:
@@ -100,24 +103,48 @@ class Field:
 
 
 def fields_along(network: Network, axis: int) -> list[Field]:
+    fields = _recurrence(network, axis, 0)
+    widest = max((field.rf or 0 for field in fields if field.scanned and field.holes), default=0)
+    if not widest:
+        return fields
+    # A scan also reads what lies before its newest position, and that fills holes.
+    with_past = _recurrence(network, axis, widest)
+    return [_filled(own, long) if own.scanned and own.holes else own for own, long in zip(fields, with_past)]
+
+
+def _recurrence(network: Network, axis: int, history: int) -> list[Field]:
+    """A scan reads `history` samples before its newest position."""
     fields = [Field(Clock(), (Cycle((Taps(0, 0),), 1),), network.layers[0].size[axis])]
     room = MAX_STORED_BITS
     for index, layer in enumerate(network.layers[1:], 1):
-        fields.append(field := field_of(layer, index, axis, fields, room))
+        fields.append(field := field_of(layer, index, axis, fields, room, history))
         if field is not fields[layer.edges[0].source]:
             room -= sum(taps.width for strand in field.strands for taps in strand.phases if taps and taps.gaps)
     return fields
 
 
-def field_of(layer: Layer, index: int, axis: int, earlier: Sequence[Field], room: int) -> Field:
+def field_of(layer: Layer, index: int, axis: int, earlier: Sequence[Field], room: int, history: int = 0) -> Field:
     """Holes are counted while their sets fit in `room` bits."""
     try:
-        arrivals = [_through(earlier[edge.source], edge.steps[axis], index, room) for edge in layer.edges]
+        arrivals = [_through(earlier[edge.source], edge.steps[axis], index, room, history) for edge in layer.edges]
         field = _merged(arrivals, layer.size[axis], room)
+        if field.clock and (measured := layer.measured_clocks.get(axis)):
+            field = replace(field, clock=measured)
         _ = field.telling_outputs
     except TooManyPhases as limit:
         return _unknown(index, str(limit))
     return field
+
+
+def _filled(field: Field, with_past: Field) -> Field:
+    """The same windows, with only those holes that the longer ones have too."""
+
+    def filled(strand: Cycle[Taps]) -> Cycle[Taps]:
+        long = next((own for own in with_past.strands if own.jump == strand.jump), strand)
+        phases = (taps and (long.at(n) or taps).within(taps) for n, taps in enumerate(strand.phases))
+        return Cycle(tuple(phases), strand.advance)
+
+    return replace(field, strands=tuple(map(filled, field.strands)))
 
 
 def _unknown(origin: int | None, reason: str | None = None) -> Field:
@@ -125,7 +152,7 @@ def _unknown(origin: int | None, reason: str | None = None) -> Field:
     return Field(None, reach=Reach.UNKNOWN, reach_from=origin, unknown_because=reason)
 
 
-def _through(field: Field, step: Step, index: int, room: int) -> Field:
+def _through(field: Field, step: Step, index: int, room: int, history: int) -> Field:
     if isinstance(step, Unknown):
         return _unknown(field.reach_from if field.reach == Reach.UNKNOWN else index, step.reason)
     if field.reach == Reach.UNKNOWN:
@@ -136,9 +163,12 @@ def _through(field: Field, step: Step, index: int, room: int) -> Field:
         reach = Reach.PAST if isinstance(step, Scan) else Reach.GLOBAL
         if reach > field.reach:
             field = replace(field, reach=reach, reach_from=index)
-        field = replace(field, unbounded=field.unbounded or step.learned)
+        field = replace(field, unbounded=field.unbounded or step.learned, scanned=field.scanned or reach == Reach.PAST)
     local = local_part(step)
     combine = partial(union, widest=room // (_phase_count([field]) * (local.cycle[0] if local else 1)))
+    if history and isinstance(step, Scan):
+        pasts = (Window(ceil(history / own.jump) + 1, before=ceil(history / own.jump)) for own in field.strands)
+        field = replace(field, strands=tuple(own.through(past, combine) for own, past in zip(field.strands, pasts)))
     return replace(
         field,
         clock=field.clock and field.clock.through(step),
@@ -167,4 +197,5 @@ def _merged(arrivals: Sequence[Field], size: int | None, room: int) -> Field:
         widest.reach,
         widest.reach_from,
         any(field.unbounded for field in arrivals),
+        scanned=any(field.scanned for field in arrivals),
     )

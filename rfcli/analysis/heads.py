@@ -1,11 +1,11 @@
 """Which layers the summary and the gate describe: the outputs, or for a classifier what its head reads."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
 from rfcli.analysis.field import Field, Reach
-from rfcli.network import INPUT, Network, Output
+from rfcli.network import INPUT, SAME, Network, Output, Scan, Step, local_part
 
 
 @dataclass(frozen=True)
@@ -22,46 +22,77 @@ def reported_layers(network: Network, fields: Sequence[Sequence[Field]]) -> list
     found: dict[int, Reported] = {}
     for output in network.outputs:
         for reported in _before_head(network, fields, output) or [Reported(output.layer, output.name)]:
-            found.setdefault(reported.layer, reported)
+            first = found.setdefault(reported.layer, reported)
+            found[reported.layer] = replace(first, head=first.head or reported.head)
     return list(found.values())
 
 
 def _before_head(network: Network, fields: Sequence[Sequence[Field]], output: Output) -> list[Reported]:
+    """The layers that the output's head reads; none if it has no head."""
+
     def axes_are_gone(index: int) -> bool:
         # An unknown layer may well have kept its axes.
         return all(field.clock is None and field.reach != Reach.UNKNOWN for field in fields[index])
 
-    if not axes_are_gone(output.layer):
+    def only_pools_further(index: int) -> bool:
+        """Whether it has lost an axis, and runs no weights or scan along the others."""
+        layer = network.layers[index]
+        steps = [step for edge in layer.edges for step in edge.steps]
+        is_plain = all(map(_keeps_or_removes, steps)) or (
+            layer.macs == 0 and not any(isinstance(s, Scan) for s in steps)
+        )
+        return any(field.clock is None for field in fields[index]) and is_plain
+
+    if output.grows or not axes_are_gone(output.layer):
         return []
     head, read_by = {output.layer}, {}
     for index in reversed(network.feeding([output.layer])):
         layer = network.layers[index]
         if index not in head and index not in read_by:
             continue
-        partly_pooled = any(field.clock is None for field in fields[index])
-        if index in head or axes_are_gone(index) or layer.adaptive or partly_pooled:
+        if index in head or axes_are_gone(index) or layer.adaptive or only_pools_further(index):
             head.add(index)
             read_by.update({edge.source: index for edge in layer.edges})
-    if not _leaves_only_features(network, output.layer, head):
-        return []
     last_layers = sorted(set(read_by) - head, reverse=True)
+    # A final state or a loss comes beside the signal, and then needs no body of its own.
+    is_aside = not all(axes_are_gone(other.layer) for other in network.outputs)
+    has_body = any(
+        field.reach != Reach.LOCAL or (field.rf or 0) > 1 for index in last_layers for field in fields[index]
+    )
+    if any(_is_body(network, fields, index) for index in head) or not (has_body or is_aside):
+        return []
+    if not (is_aside and output.grows is False) and _may_be_a_signal(network, output, head):
+        return []
     return [Reported(index, output.name, read_by[index]) for index in last_layers]
 
 
-def _leaves_only_features(network: Network, output: int, head: set[int]) -> bool:
-    """False for an output that may well be a signal again, such as a dense layer as long as the input."""
-    lengths = [length for length in network.layers[output].shape or () if length != 1]
-    if len(lengths) > 1:
-        return False
-    if network.time_axis is None or all(_only_pools(network, index) for index in head):
+def _keeps_or_removes(step: Step) -> bool:
+    return step == SAME or local_part(step) is None
+
+
+def _is_body(network: Network, fields: Sequence[Sequence[Field]], index: int) -> bool:
+    """Whether the layer slides, scans or attends along what has been mixed already."""
+    layer = network.layers[index]
+    return layer.is_body or any(
+        field.clock is None and (isinstance(step, Scan) or getattr(step, "kernel", 1) > 1)
+        for edge in layer.edges
+        for field, step in zip(fields[edge.source], edge.steps)
+    )
+
+
+def _may_be_a_signal(network: Network, output: Output, head: set[int]) -> bool:
+    """Where the output's growth was not measured, its shape has to tell: a dense layer may make a signal again."""
+    lengths = [length for length in network.layers[output.layer].shape or () if length != 1]
+    if output.grows is None and len(lengths) > 1:
         return True
-    duration = network.layers[INPUT].size[network.time_axis]
-    return duration is None or lengths != [duration]
+    if network.time_axis is None or network.layers[INPUT].size[network.time_axis] not in lengths:
+        return False
+    # What only pools has channels, even if there are as many as the input has steps.
+    widening = [network.layers[index] for index in head if not _only_pools(network, index)]
+    return any(output.grows is None or layer.macs == 0 for layer in widening)
 
 
 def _only_pools(network: Network, index: int) -> bool:
-    """Then its outputs are channels, even if there are as many as the input has steps."""
-
     def elements(layer: int) -> int:
         return prod(length or 1 for length in network.layers[layer].shape or ())
 

@@ -1,10 +1,11 @@
 """Runs the recurrence over every axis of a network."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from rfcli.analysis.borders import BorderLeak, border_leaks
+from rfcli.analysis.evidence import NO_EVIDENCE, Evidence
 from rfcli.analysis.field import Field, Reach, fields_along
 from rfcli.analysis.heads import Reported, reported_layers
 from rfcli.analysis.lookahead import Lookahead
@@ -21,6 +22,7 @@ class Analysis:
     reported: list[Reported]
     chunk: int = 1
     """The signal arrives this many samples at a time."""
+    evidence: Evidence = NO_EVIDENCE
 
     @cached_property
     def timing(self) -> Lookahead | None:
@@ -37,6 +39,11 @@ class Analysis:
     def narrowest(self) -> list[tuple[int | None, ...]]:
         """By layer and axis, the window along the path that has the smallest one."""
         return list(zip(*(narrowest_windows(self.network, *along) for along in enumerate(zip(*self.fields)))))
+
+    @property
+    def heads(self) -> list[int]:
+        """The first layer of each head that the verdict leaves out."""
+        return sorted({end.head for end in self.reported if end.head is not None})
 
     @property
     def judged_axes(self) -> list[int]:
@@ -58,21 +65,47 @@ class Analysis:
         return self.local_lookahead(layer)
 
     def worst_lookahead(self, reported: int) -> int | None:
-        """Over all outputs, those at the border included. None where no bound is known."""
+        """Over all outputs, those at the border included, and over all variants. None where no bound is known."""
+        if self.evidence.has_unbounded_leak(reported):
+            return None
+        others = (variant.worst_lookahead(end) for variant, end in self._counterparts(reported))
+        return _most([self._own_worst(reported), *others])
+
+    def _own_worst(self, reported: int) -> int | None:
         if self.timing is None or self.timing.fields[reported].reach > Reach.PAST:
             return None
-        aheads = [self.local_lookahead(reported), *(leak.ahead for leak in self.border_leaks[reported])]
-        return None if None in aheads else max(ahead or 0 for ahead in aheads)
+        return _most([self.local_lookahead(reported), *(leak.ahead for leak in self.border_leaks[reported])])
 
     def is_causal(self, reported: int, budget: int = 0) -> bool | None:
         """Whether no output reads more than `budget` ahead. None without a time axis, and where that is unknown."""
-        if self.timing is None or self.timing.fields[reported].reach == Reach.UNKNOWN:
+        if self.timing is None:
             return None
-        worst = self.worst_lookahead(reported)
-        return worst is not None and worst <= budget
+        if self.evidence.has_unbounded_leak(reported):
+            return False
+        # A cross-check stops at its first witness, so it has cleared no other output.
+        if self.timing.fields[reported].reach == Reach.UNKNOWN or self.evidence.witness:
+            return None
+        worst = self._own_worst(reported)
+        each: list[bool | None] = [worst is not None and worst <= budget]
+        each += [variant.is_causal(end, budget) for variant, end in self._counterparts(reported)]
+        each += [None for remark in self.evidence.unknown if not remark.training]
+        return False if False in each else None if None in each else True
+
+    def _counterparts(self, reported: int) -> Iterator[tuple["Analysis", int]]:
+        """The reported layer as each variant has it. What is unknown only in training is left to a warning."""
+        position = [end.layer for end in self.reported].index(reported)
+        for variant in self.evidence.variants:
+            other = variant.analysis
+            for end in [other.reported[position]] if len(other.reported) == len(self.reported) else other.reported:
+                if not (variant.training and other.is_causal(end.layer) is None):
+                    yield other, end.layer
 
     def feeding_reported(self) -> list[int]:
         return self.network.feeding(reported.layer for reported in self.reported)
+
+    def of(self, network: Network) -> "Analysis":
+        """The analysis of a network with the same layers, but other steps or clocks."""
+        return self if network is self.network else Analysis(network, _fields(network), self.reported, self.chunk)
 
     def after(self, changes: Iterable[Change]) -> "Analysis":
         """The analysis of the changed network, with the same layers reported."""
@@ -86,6 +119,10 @@ def analyse(network: Network, layer: str | None = None, chunk: int = 1) -> Analy
     fields = _fields(network)
     reported = reported_layers(network, fields) if layer is None else [Reported(network.find(layer), layer)]
     return Analysis(network, fields, reported, chunk)
+
+
+def _most(aheads: list[int | None]) -> int | None:
+    return None if None in aheads else max(ahead or 0 for ahead in aheads)
 
 
 def _fields(network: Network) -> list[tuple[Field, ...]]:

@@ -37,6 +37,11 @@ class Taps:
                 step //= 2
         return length
 
+    def within(self, window: "Taps") -> "Taps":
+        """The part of this set from the first to the last position of a subset."""
+        gaps = None if self.gaps is None else self.gaps >> (window.first - self.first) & _ones(window.width)
+        return Taps(window.first, window.last, gaps)
+
     def __add__(self, distance: int) -> "Taps":
         return Taps(self.first + distance, self.last + distance, self.gaps)
 

@@ -14,7 +14,7 @@ from rfcli.config import find_config
 from rfcli.errors import Place, RfcliError
 from rfcli.expectations import Expectations, Ignore
 from rfcli.fixing import checked_after_fixes
-from rfcli.jobs import Job, report_on
+from rfcli.jobs import Job
 from rfcli.report import Report
 from rfcli.report.annotations import annotations, error_annotation
 from rfcli.report.data import to_json
@@ -76,7 +76,7 @@ def check(
 
     def work(job: Job) -> Report:
         if not (fix or diff):
-            return report_on(job.load(), enforced=True)
+            return job.report(enforced=True)
         outcome = checked_after_fixes(job, write=not diff)
         sys.stdout.write(outcome.patch * diff)
         remark(outcome.summary)

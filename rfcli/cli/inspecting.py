@@ -10,7 +10,6 @@ from rfcli.cli.running import remark, running
 from rfcli.errors import RfcliError, suggest
 from rfcli.expectations import Expectations
 from rfcli.files import check_writable, write_file
-from rfcli.jobs import report_on
 from rfcli.report import View
 from rfcli.report.data import to_json
 from rfcli.report.markdown import to_markdown
@@ -48,7 +47,7 @@ def analyze(
     flags = options.flagged(shape, layout, dtype, arg, rate, Expectations(layer, target=target))
     jobs, view = options.jobs_for(targets, flags), View(every_layer, depth)
     with running() as run:
-        done = run.each(jobs, lambda job: report_on(job.load(), enforced=False, object_size=object_size))
+        done = run.each(jobs, lambda job: job.report(enforced=False, object_size=object_size))
         if form is AnalyzeFormat.csv:
             found = [report for _, report in done]
             print(to_csv(found, view) if found else "", end="")

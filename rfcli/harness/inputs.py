@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from itertools import zip_longest
+from itertools import chain, zip_longest
 
 import torch
 from torch import nn
@@ -12,6 +12,7 @@ from rfcli.network import TIME
 from rfcli.tracing_options import TraceOptions
 
 _AXES = {"T": TIME, "D": "depth", "H": "height", "W": "width"}
+_NAMES = {"N": "batch"} | _AXES
 _LAYOUT_BY_RANK = {1: "T", 2: "NT", 3: "NCT", 4: "NCHW", 5: "NCDHW"}
 _GUESSED_SIZE = {1: (1920,), 2: (224, 224), 3: (32, 32, 32)}
 """1920 is a multiple of the usual hops, such as 128, 160, 320 and 480."""
@@ -26,6 +27,10 @@ class Input:
     """None for the model's own floating-point type."""
     mean_and_std: tuple[tuple[float, ...], tuple[float, ...]] | None = None
     """Per channel: how a stock model's images are normalised."""
+    is_length: bool = False
+    """It tells how long each row of the signal is."""
+    vocabulary: int | None = None
+    """The entries of the embedding that it is looked up in."""
 
     @property
     def axis_dims(self) -> list[int]:
@@ -39,21 +44,27 @@ class Input:
     def batch(self) -> int | None:
         return self.shape[self.layout.index("N")] if "N" in self.layout else None
 
-    def resized(self, lengths: Mapping[str, int]) -> "Input":
-        """`lengths` goes by the names of the axes."""
-        return replace(self, shape=tuple(lengths.get(_AXES.get(own, ""), n) for n, own in zip(self.shape, self.layout)))
+    def dim_of(self, name: str) -> int | None:
+        """The dimension of an axis, or of the "batch"."""
+        return next((dim for dim, letter in enumerate(self.layout) if _NAMES.get(letter) == name), None)
 
-    def sample(self, model: nn.Module, generator: torch.Generator) -> torch.Tensor:
-        """Seeded noise, or the token 1, which every vocabulary has and which no padding mask hides."""
-        weights = [tensor for tensor in (*model.parameters(), *model.buffers()) if tensor.is_floating_point()]
-        device = weights[0].device if weights else torch.device("cpu")
-        dtype = self.dtype or (weights[0].dtype if weights else torch.get_default_dtype())
-        if device.type == "meta" or not (dtype.is_floating_point or dtype.is_complex):
-            tokens = torch.ones(self.shape, dtype=dtype, device=device)
-            # Another seed must give another input. The last token is the one that a mask can best do without.
-            tokens[..., -1] = generator.initial_seed() == 0
-            return tokens
-        return torch.randn(self.shape, generator=generator, dtype=dtype).to(device)
+    def resized(self, lengths: Mapping[str, int]) -> "Input":
+        """`lengths` goes by the names of the axes, and "batch"."""
+        return replace(
+            self, shape=tuple(lengths.get(_NAMES.get(own, ""), n) for n, own in zip(self.shape, self.layout))
+        )
+
+    def sample(self, model: nn.Module, generator: torch.Generator, scale: float = 1) -> torch.Tensor:
+        """Seeded noise, or tokens. The middle of a vocabulary has no token that a padding mask hides."""
+        weight = next((own for own in chain(model.parameters(), model.buffers()) if own.is_floating_point()), None)
+        device = torch.device("cpu") if weight is None else weight.device
+        dtype = self.dtype or (torch.get_default_dtype() if weight is None else weight.dtype)
+        if device.type == "meta":
+            return torch.ones(self.shape, dtype=dtype, device=device)
+        if dtype.is_floating_point or dtype.is_complex:
+            return torch.randn(self.shape, generator=generator, dtype=dtype).mul_(scale).to(device)
+        low, high = (self.vocabulary // 4, self.vocabulary * 3 // 4 + 1) if self.vocabulary else (1, 2)
+        return torch.randint(low, high, self.shape, generator=generator).to(device, dtype)
 
     def __str__(self) -> str:
         return f"{','.join(map(str, self.shape))} ({self.layout})"
@@ -78,7 +89,9 @@ def inputs_from(options: TraceOptions, default: Input | None) -> list[Input]:
     main, *others = inputs
     if not main.axes:
         raise RfcliError(f"--layout {main.layout} names no axis; the first input needs a T, D, H or W")
-    for other in others:
+    for index, other in enumerate(others, 1):
+        whole_numbers = other.dtype in (torch.int16, torch.int32, torch.int64)
+        inputs[index] = replace(other, is_length=other.layout == "N" and whole_numbers and TIME in main.axes)
         if other.axes and other.axes != main.axes:
             raise RfcliError(
                 f"the inputs {main} and {other} differ in their axes. If the later one is no part of the signal, "

@@ -53,14 +53,15 @@ def loaded(target: object, options: TraceOptions, *, weightless: bool) -> Iterat
 
 
 def subject_of(model: nn.Module, name: str, options: TraceOptions, default: Input | None = None) -> Subject:
+    guesses_layout = not (default or options.layout)
     if default or options.shape:
-        return _ready(Subject(name, model, tuple(inputs_from(options, default))))
+        return _ready(Subject(name, model, tuple(inputs_from(options, default)), layout_is_guessed=guesses_layout))
     guess = guessed_input(model, next(iter(options.layout), None))
     if guess is None:
         raise RfcliError(f"{name}: its first layer does not tell the input's shape; give it, such as --shape 1,4,128")
     inputs = tuple(inputs_from(options, guess[0]))
     note = f"The input's shape, {inputs[0]}, is a guess from {guess[1]}; --shape sets it."
-    return _ready(Subject(name, model, inputs, (note,), guessed_from=guess[1]))
+    return _ready(Subject(name, model, inputs, (note,), guess[1], guesses_layout))
 
 
 def _ready(subject: Subject) -> Subject:

@@ -5,6 +5,8 @@ import sys
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache
+from itertools import chain
 from operator import is_
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -18,6 +20,7 @@ from rfcli.harness.operators import OperatorHook, written_by
 
 Protect = Callable[[torch.Tensor], None]
 _KINDS = (OrderedDict, dict, list, set, deque)
+_HOLD_NOTHING = {type(None), bool, int, float, str}
 _DEEPEST = 4
 _WRITTEN: WeakSet[torch.UntypedStorage] = WeakSet()
 """Parameters that some run has written to. A run without hooks sees no write coming, so it saves these first."""
@@ -70,6 +73,12 @@ def _seeded(seed: int, gpus: set[int]) -> Iterator[None]:
         np.random.set_state(numpy_state)
 
 
+def numpy_draws() -> tuple[int, int]:
+    """A mark that changes with each draw from numpy's global generator."""
+    state = np.random.get_state(legacy=False)["state"]
+    return int(state["key"][0]), int(state["pos"])
+
+
 def tensors_of(model: nn.Module) -> list[torch.Tensor]:
     """The tensors with memory that the model holds, in whatever container."""
     return _holdings(model)[1]
@@ -86,11 +95,10 @@ def _holdings(model: nn.Module) -> tuple[list[tuple[Any, Any, list[Any]]], list[
     for _ in range(_DEEPEST):
         below: list[Any] = []
         for value in level:
-            if value is None or isinstance(value, int | float | str) or id(value) in seen:
+            if type(value) in _HOLD_NOTHING or id(value) in seen:
                 continue
             seen.add(id(value))
-            if isinstance(value, _KINDS):
-                kind = next(kind for kind in _KINDS if isinstance(value, kind))
+            if kind := _kind_of(value.__class__):
                 containers.append((value, kind, contents := _contents(value, kind)))
                 below += contents
             elif isinstance(value, torch.Tensor):
@@ -104,6 +112,11 @@ def _holdings(model: nn.Module) -> tuple[list[tuple[Any, Any, list[Any]]], list[
     return containers, list(filter(has_memory, {id(tensor): tensor for tensor in tensors}.values()))
 
 
+@cache
+def _kind_of(own: Any) -> type | None:
+    return next((kind for kind in _KINDS if issubclass(own, kind)), None)
+
+
 def _holds_state(value: object) -> bool:
     """Whether it is a plain object, such as a cache. Loggers, locks and their like are not the model's to undo."""
     package = type(value).__module__.partition(".")[0]
@@ -113,9 +126,9 @@ def _holds_state(value: object) -> bool:
 
 def _contents(container: Any, kind: Any) -> list[Any]:
     """Keys and values in turn for a mapping. The built-in kind reads it, since a subclass may do anything."""
-    if issubclass(kind, dict):
-        return [part for item in kind.items(container) for part in item]
-    return list(kind.__iter__(container))
+    if not kind.__len__(container):  # As most of a module's tables of hooks are.
+        return []
+    return [*chain.from_iterable(kind.items(container))] if issubclass(kind, dict) else [*kind.__iter__(container)]
 
 
 def _restore(containers: list[tuple[Any, Any, list[Any]]], data: list[tuple[torch.Tensor, torch.Tensor]]) -> None:

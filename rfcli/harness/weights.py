@@ -9,18 +9,21 @@ import torch
 from torch import nn
 
 from rfcli.errors import Place, RfcliError
+from rfcli.harness.state import Protect, has_memory
 from rfcli.wording import counted
 
 _WRAPPERS = ("state_dict", "model_state_dict", "model")
 
 
-def wake(model: nn.Module) -> None:
-    """A weight that starts as all zeros, as the last norm of a residual branch may, would hide its branch."""
+def wake(model: nn.Module, protect: Protect = lambda tensor: None, *, biases: bool = True) -> None:
+    """Fills in the weights that are all zeros, such as the last norm of a residual branch: they hide their branch."""
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
-        if parameter.is_floating_point() and "bias" not in name and not parameter.any():
+        is_bias = "bias" in name
+        if parameter.is_floating_point() and has_memory(parameter) and (biases or not is_bias) and not parameter.any():
+            protect(parameter)
             random = torch.randn(parameter.shape, generator=generator) / 10
-            parameter.data.copy_(torch.ones(()) if parameter.dim() <= 1 else random)
+            parameter.data.copy_(torch.ones(()) if parameter.dim() <= 1 and not is_bias else random)
 
 
 def load_weights(model: nn.Module, path: Path) -> None:

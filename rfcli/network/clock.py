@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
+from math import ceil
 
 from rfcli.network.cycle import common_period, compose
 from rfcli.network.layers import INPUT, Layer
@@ -17,16 +18,24 @@ class Clock:
     shortest: tuple[int, ...] = (0,)
     """The shortest input for 0, 1, ... outputs, over one period."""
     advance: int = 1
+    eats: Fraction | None = None
+    """What unpadded layers use up, where that was measured and does not follow from `shortest`."""
+
+    @classmethod
+    def steady(cls, jump: Fraction, eaten: Fraction) -> "Clock":
+        """The clock whose outputs are due just at the samples that they stand for."""
+        return cls(tuple(ceil(count * jump + eaten) for count in range(jump.denominator)), jump.numerator, eaten)
 
     @cached_property
     def jump(self) -> Fraction:
         return Fraction(self.advance, len(self.shortest))
 
     @cached_property
-    def _eaten(self) -> int:
-        """The samples that unpadded layers use up, times the period so that it is whole."""
+    def eaten(self) -> Fraction:
+        """The samples that unpadded layers use up."""
         period = len(self.shortest)
-        return max(0, min(need * period - count * self.advance for count, need in enumerate(self.shortest)))
+        least = min(need * period - count * self.advance for count, need in enumerate(self.shortest))
+        return Fraction(max(0, least), period) if self.eats is None else self.eats
 
     def needs(self, count: int) -> int:
         turns, phase = divmod(count, len(self.shortest))
@@ -39,7 +48,8 @@ class Clock:
 
     def due(self, n: int, chunk: int = 1) -> int:
         """The earlier of the sample that lets output n exist and the sample that it stands for, at its chunk's end."""
-        stands_for = ceil_div((n + 1) * self.advance + self._eaten, len(self.shortest)) - 1
+        period, (eaten, parts) = len(self.shortest), self.eaten.as_integer_ratio()
+        stands_for = ceil_div((n + 1) * self.advance * parts + eaten * period, period * parts) - 1
         return ceil_div(min(self.needs(n + 1), stands_for + 1), chunk) * chunk - 1
 
     def through(self, step: Step) -> "Clock | None":
@@ -72,7 +82,7 @@ def clocks_after(layers: Sequence[Layer], axis: int, start: int = INPUT) -> dict
     for index in range(start + 1, len(layers)):
         known = (edge for edge in layers[index].edges if edge.source in clocks)
         if arrivals := [clock for edge in known if (clock := clocks[edge.source].through(edge.steps[axis]))]:
-            clocks[index] = slowest(arrivals)
+            clocks[index] = (start == INPUT and layers[index].measured_clocks.get(axis)) or slowest(arrivals)
     return clocks
 
 

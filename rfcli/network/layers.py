@@ -3,10 +3,13 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from rfcli.errors import Place, RfcliError, suggest
 from rfcli.network.steps import Step
+
+if TYPE_CHECKING:
+    from rfcli.network.clock import Clock
 
 INPUT = 0
 """The index of the layer that stands for the network's input."""
@@ -39,12 +42,20 @@ class Layer:
     place: Place | None = None
     adaptive: bool = False
     """Pools to a fixed size, so it belongs to a head that it feeds."""
+    sized: bool = False
+    """It was given its output's size, which may or may not follow the input's."""
+    is_body: bool = False
+    """It slides, scans or attends along something that is no axis, so no head has it."""
+    measured_clocks: Mapping[int, "Clock"] = field(default_factory=dict, hash=False)
+    """By axis, how its length really grows, where its steps say otherwise."""
 
 
 @dataclass(frozen=True)
 class Output:
     name: str
     layer: int
+    grows: bool | None = None
+    """Whether it gets longer as the input does in time; None if that was not measured."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +74,8 @@ class Network:
     rate: Fraction | None = None
     notes: tuple[str, ...] = ()
     """What the front end assumed, for the user to read."""
+    time_dim: int | None = None
+    """For a model, the dimension of its input that is taken for time."""
 
     @property
     def time_axis(self) -> int | None:

@@ -12,6 +12,7 @@ import torch
 from rfcli.analysis import Field, Reach
 from rfcli.analysis.influence import Influence
 from rfcli.errors import Place, RfcliError, listing
+from rfcli.harness.loading import loaded
 from rfcli.harness.weights import load_weights, wake
 from rfcli.harness.zoo import weights_argument
 from rfcli.jobs import Job
@@ -19,7 +20,6 @@ from rfcli.probe.recordings import Recording, recordings_in
 from rfcli.probe.specimen import Specimen
 from rfcli.probe.survey import Progress
 from rfcli.report.measurement import Measurement
-from rfcli.trace import loaded
 from rfcli.wording import counted
 
 _MOST_CELLS = 1 << 21
@@ -48,7 +48,7 @@ def measure(job: Job, setup: Setup, progress: Progress) -> Measurement:
         if in_file:
             load_weights(subject.model, Path(setup.weights or ""))
         elif stock and not trained:
-            wake(subject.model)
+            wake(subject.model, biases=False)
         recordings = recordings_in(setup.inputs, subject.inputs[0], setup.samples)
         specimen = Specimen.of(_at_rate_of(recordings, job), subject)
         specimen = specimen if job.tracing.shape else _large_enough(specimen, recordings)
@@ -120,8 +120,7 @@ def _mean_gradient(
     total = torch.zeros(specimen.size, dtype=torch.float64)
     if not specimen.samples()[0].is_floating_point():
         raise RfcliError(f"{specimen.subject.name} takes integers, which have no gradient; `rfcli verify` measures it")
-    with torch.no_grad():
-        example = specimen.run(specimen.samples())
+    example = specimen.run(specimen.samples())
     labels = [specimen.labels(axis, example) for axis in range(len(specimen.size))]
     output = tuple(map(_central, specimen.fields, specimen.size, (int(own.max()) + 1 for own in labels)))
     chosen = torch.stack([(own == n).expand(example.shape) for own, n in zip(labels, output)]).all(0)
@@ -129,15 +128,10 @@ def _mean_gradient(
         first, *others = specimen.samples(seed=seed)
         if recordings:
             first = recordings[seed % len(recordings)].cut_to(given, (seed + 0.5) / count).to(first).clone()
-        result = specimen.run([first.requires_grad_(), *others])[chosen]
         # Random signs: behind a norm over channels, the plain sum is a constant and has no gradient.
-        signs = torch.randint(2, result.shape, generator=torch.Generator().manual_seed(seed)).to(result) * 2 - 1
+        signs = torch.randint(2, (int(chosen.sum()),), generator=torch.Generator().manual_seed(seed)) * 2 - 1
         try:
-            (gradient,) = (
-                torch.autograd.grad(result, first, signs, materialize_grads=True)
-                if result.requires_grad
-                else (0 * first,)
-            )
+            (gradient,) = specimen.gradients([first, *others], chosen, [signs])
         except RuntimeError as error:
             raise RfcliError(f"{specimen.subject.name} gives no gradient: {str(error).splitlines()[0]}") from None
         total += (

@@ -4,17 +4,20 @@ A nudge proves a tap, but misses the weakest. A gradient proves weak ones too, b
 a ReLU or a maximum. NaN finds them all, but also crosses masks, since 0 × NaN is NaN.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 
 from rfcli.analysis.locate import Flags
+from rfcli.crosscheck.rounding import Difference, Outcome
+from rfcli.crosscheck.trials import unlike
 from rfcli.errors import RfcliError
+from rfcli.harness.runner import ModelRaised
 from rfcli.probe.specimen import Specimen
-from rfcli.trace.running import ModelRaised
 
 _NUDGE = 8.0
-_ROUNDING = 16
-"""A change of up to this many times the precision may come from the order of a sum."""
+_GRADIENT_SCALES = (1, 1.37, 2.91)
 
 
 class Prober:
@@ -24,23 +27,26 @@ class Prober:
         given = specimen.subject.inputs
         self.dims = {index: own.axis_dims[list(own.axes).index(name)] for index, own in enumerate(given) if own.axes}
         self.noise = specimen.samples(seed=1)
-        with torch.no_grad():
-            self.base = specimen.run(self.inputs).clone()
+        self.baseline = Outcome(lambda tensors: [self._run(tensors)], self.inputs, [specimen.run(self.inputs)])
+        (self.base,) = self.baseline.results
         self.labels = specimen.labels(axis, self.base).expand(self.base.shape)
         self.outputs = int(self.labels.max()) + 1
-        finite = self.base[self.base.isfinite()]
-        if not finite.numel():
+        if not self.base.isfinite().any():
             raise RfcliError(f"{specimen.subject.name} gives only NaN or infinity on noise, so nothing can be measured")
-        inexact = self.base.is_floating_point() or self.base.is_complex()
-        self.tolerance = _ROUNDING * torch.finfo(self.base.dtype).eps * float(finite.abs().max()) if inexact else 0.0
-        if self._moved(self._run(self.inputs)).any():
+        if not torch.isclose(self._run(self.inputs), self.base, 1e-3, 1e-4, equal_nan=True).all():
             raise RfcliError(f"{specimen.subject.name} gives another result each time it runs on the same input")
 
     def nudged(self, span: slice) -> Flags:
         """The outputs that change when the inputs in this span do."""
-        return self._moved(self._run(self._changed(span, _NUDGE))) | self._moved(
-            self._run(self._changed(span, -_NUDGE))
-        )
+        return self._by_position(self._change(span) > 0)
+
+    def change(self, output: int, position: int) -> float:
+        """By how much this output moves when this input is nudged."""
+        return float(self._change(slice(position, position + 1))[self.labels == output].max())
+
+    def _change(self, span: slice) -> torch.Tensor:
+        outcomes = (Outcome.of(self.baseline.run, self._changed(span, size)) for size in (_NUDGE, -_NUDGE))
+        return torch.maximum(*(Difference(self.baseline, outcome).change(0) for outcome in outcomes))
 
     def poisoned(self, span: slice) -> Flags | None:
         """The outputs that turn NaN; None if the model takes no NaN."""
@@ -53,14 +59,16 @@ class Prober:
 
     def gradient(self, output: int) -> Flags | None:
         """The inputs that have a gradient from this output; None if the model gives none."""
-        first = self.inputs[0].clone()
+        chosen = self.labels == output
+        weights = torch.randn(int(chosen.sum()), generator=torch.Generator().manual_seed(0))
         try:
-            result = self.specimen.run([first.requires_grad_(), *self.inputs[1:]])[self.labels == output]
-            weights = torch.randn(result.shape, generator=torch.Generator().manual_seed(0)).to(result)
-            (gradient,) = torch.autograd.grad(result, first, weights)
+            first, *others = self.specimen.gradients(self.inputs, chosen, [weights * own for own in _GRADIENT_SCALES])
         except (RuntimeError, ModelRaised):
             return None
-        moved = (gradient != 0) & gradient.isfinite()
+        # A true gradient, however weak, scales with the weights. A rounding error does not.
+        moved, precision = (first != 0) & first.isfinite(), max(1e-3, 8 * torch.finfo(first.dtype).eps)
+        for scale, other in zip(_GRADIENT_SCALES[1:], others):
+            moved &= (other / scale - first).abs() <= precision * first.abs()
         return np.asarray(moved.movedim(self.dims[0], 0).reshape(first.shape[self.dims[0]], -1).any(1).cpu())
 
     def _changed(self, span: slice, size: float) -> list[torch.Tensor]:
@@ -70,19 +78,14 @@ class Prober:
             if part.is_floating_point() or part.is_complex():
                 part += size * noise
             else:
-                part.zero_()  # Integers start as the token 1, and every vocabulary has a token 0.
+                part.copy_(unlike(self.specimen.subject.inputs[index], part, noise))
         return tensors
 
-    def _run(self, tensors: list[torch.Tensor]) -> torch.Tensor:
-        with torch.no_grad():
-            result = self.specimen.run(tensors)
+    def _run(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+        result = self.specimen.run(tensors)
         if result.shape != self.base.shape:
             raise RfcliError(f"the shape of the output of {self.specimen.subject.name} depends on its input's values")
         return result
-
-    def _moved(self, result: torch.Tensor) -> Flags:
-        changed = (result - self.base).abs() > self.tolerance if self.tolerance else result != self.base
-        return self._by_position(changed & ~result.isnan() & ~self.base.isnan())
 
     def _by_position(self, flags: torch.Tensor) -> Flags:
         labels = self.labels[flags]

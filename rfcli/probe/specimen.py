@@ -1,44 +1,38 @@
 """A model on an input of one shape, and the tensor in it that stands for a reported layer."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
 
 import torch
 
 from rfcli.analysis import Analysis, Field, analyse
 from rfcli.errors import RfcliError
-from rfcli.harness.outputs import Outlet, first_tensor, named_tensors
-from rfcli.harness.places import place_of
-from rfcli.harness.state import borrowed
+from rfcli.examine import Timed, timed_trace
+from rfcli.examine.watching import outlet_of
+from rfcli.harness.runner import ModelRaised, ModuleResult, Returned, quietly, run_untraced
+from rfcli.harness.subject import Subject
 from rfcli.jobs import Job
-from rfcli.network import SAME
 from rfcli.network.steps import ceil_div
-from rfcli.trace import Subject, full_trace
-from rfcli.trace.running import ModelRaised, Trace
-
-
-class _Reached(BaseException):
-    """Ends a run early. Not an `Exception`, so that the model does not catch it."""
+from rfcli.trace.outlets import Placed
 
 
 @dataclass(frozen=True)
 class Specimen:
     job: Job
-    trace: Trace
+    timed: Timed
     analysis: Analysis
     position: int = 0
     """Which of the reported layers it is about."""
 
     @classmethod
     def of(cls, job: Job, subject: Subject) -> "Specimen":
-        trace = full_trace(subject)
-        return cls(job, trace, analyse(job.adopted(trace.network), job.expected.layer))
+        timed = timed_trace(subject, job.expected.layer, always=True)
+        return cls(job, timed, analyse(job.adopted(timed.trace.network), job.expected.layer))
 
     @property
     def subject(self) -> Subject:
-        return self.trace.subject
+        return self.timed.trace.subject
 
     @property
     def layer(self) -> int:
@@ -62,7 +56,8 @@ class Specimen:
         if tuple(size) == self.size:
             return self
         try:
-            other = replace(Specimen.of(self.job, self._subject_at(size)), position=self.position)
+            with quietly():
+                other = replace(Specimen.of(self.job, self._subject_at(size)), position=self.position)
         except RfcliError:
             return None
         alike = len(other.analysis.reported) == len(self.analysis.reported) and other._measures == self._measures
@@ -73,55 +68,41 @@ class Specimen:
         return [(field.rf, field.jump, field.offset, field.reach) for field in self.fields]
 
     def _subject_at(self, size: Sequence[int]) -> Subject:
-        lengths = dict(zip(self.subject.inputs[0].axes, size))
-        return replace(self.subject, inputs=tuple(given.resized(lengths) for given in self.subject.inputs))
+        return self.subject.resized(dict(zip(self.subject.inputs[0].axes, size)))
 
     def samples(self, size: Sequence[int] | None = None, seed: int = 0) -> list[torch.Tensor]:
-        generator = torch.Generator().manual_seed(seed)
-        return [given.sample(self.subject.model, generator) for given in self._subject_at(size or self.size).inputs]
+        return self._subject_at(size or self.size).samples(seed)
 
     @cached_property
-    def outlet(self) -> Outlet:
-        found = next((self.trace.outlets[index] for index in self._twins() if index in self.trace.outlets), None)
+    def outlet(self) -> Placed:
+        found = outlet_of(self.timed.trace, self.layer, (Returned, ModuleResult))
         if found is None:
             name = self.analysis.network.layers[self.layer].name
             raise RfcliError(f"{name} is the output of no module, so it cannot be watched; name a module with --layer")
         return found
 
-    def _twins(self) -> Iterator[int]:
-        """The reported layer, then those that only pointwise layers part from it."""
-        layers = self.analysis.network.layers
-        roots = list(range(len(layers)))
-        for index, layer in enumerate(layers):
-            if len(layer.edges) == 1 and set(layer.edges[0].steps) == {SAME}:
-                roots[index] = roots[layer.edges[0].source]
-        yield self.layer
-        yield from (index for index, root in enumerate(roots) if root == roots[self.layer])
-
     def run(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-        """Every run starts from the same state, so only the input can change the result."""
-        model, outlet, caught = self.subject.model, self.outlet, []
+        return run_untraced(self.subject, tensors, [self.outlet[0]])[0]
 
-        def catch(module: Any, args: Any, output: Any) -> None:
-            caught.append(first_tensor(output))
-            raise _Reached
+    def gradients(
+        self, tensors: Sequence[torch.Tensor], chosen: torch.Tensor, weights: Sequence[torch.Tensor]
+    ) -> list[torch.Tensor]:
+        """For each of the weights, the gradient at the first input of the chosen outputs so weighted."""
+        first = tensors[0].clone().requires_grad_()
 
-        with borrowed(model):
-            torch.manual_seed(0)
-            if outlet.module is not None:
-                model.get_submodule(outlet.module).register_forward_hook(catch)
-            try:
-                return dict(named_tensors(model(*(tensor.clone() for tensor in tensors))))[outlet.output]
-            except _Reached:
-                return caught[0]  # type: ignore[return-value]
-            except (Exception, SystemExit) as error:
-                message = f"{self.subject.name} raised {type(error).__name__} on a probing input: {error}"
-                raise ModelRaised(message, place_of(error)) from None
+        def backward(found: list[torch.Tensor]) -> list[torch.Tensor]:
+            result = found[0][chosen]
+            if not result.requires_grad:
+                return [torch.zeros_like(first) for _ in weights]
+            grad = partial(torch.autograd.grad, result, first, retain_graph=True, materialize_grads=True)
+            return [grad(own.to(result))[0] for own in weights]
+
+        return run_untraced(self.subject, [first, *tensors[1:]], [self.outlet[0]], backward=backward)
 
     def labels(self, axis: int, output: torch.Tensor) -> torch.Tensor:
         """Each element's position on the axis; negative where it has none. It broadcasts to the output."""
-        if self.fields[axis].size and self.outlet.codes:
-            return torch.from_numpy(self.outlet.codes[axis].astype("int64")).to(output.device)
+        if self.fields[axis].size and (codes := self.outlet[1]):
+            return torch.from_numpy(codes[axis].astype("int64")).to(output.device)
         dim = self._guessed_dim(axis, output)
         shape = [length if own == dim else 1 for own, length in enumerate(output.shape)]
         return torch.arange(1 if dim is None else output.shape[dim], device=output.device).reshape(shape)
@@ -138,7 +119,6 @@ class Specimen:
     def shape_at(self, axis: int, length: int) -> torch.Size | None:
         """Of the output, when the input has this length on the axis. None if the model refuses it."""
         try:
-            with torch.no_grad():
-                return self.run(self.samples((*self.size[:axis], length, *self.size[axis + 1 :]))).shape
+            return self.run(self.samples((*self.size[:axis], length, *self.size[axis + 1 :]))).shape
         except ModelRaised:
             return None

@@ -9,6 +9,7 @@ import numpy as np
 
 from rfcli.analysis import Reach
 from rfcli.analysis.locate import Flags
+from rfcli.crosscheck.growth import Growth
 from rfcli.network.clock import Clock
 from rfcli.probe.probes import Prober
 from rfcli.probe.specimen import Specimen
@@ -17,7 +18,6 @@ from rfcli.report.verification import Measures
 Progress = Callable[[list[int]], Iterable[int]]
 _PROBED_IN_FULL = 256
 _MOST_GRADIENTS = 8
-_STEPS_TO_SEE = 5
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Survey:
         outputs, columns = np.nonzero(reads)
         inputs = positions[columns]
         middle = positions[reads[count // 2]]
-        far_ahead, far_back = (middle >= self.length * 7 / 8).any(), (middle < self.length / 8).any()
+        far_ahead, far_back = (middle >= self.length * 7 // 8).any(), (middle < self.length / 8).any()
         reach = Reach.GLOBAL if far_ahead else Reach.PAST if far_back else Reach.LOCAL
         if self.clock is None:
             return Measures(None, None, reach, None, None)
@@ -114,17 +114,7 @@ def outputs_at(prober: Prober, axis: int, length: int) -> int | None:
 
 def measured_clock(specimen: Specimen, prober: Prober, axis: int) -> Clock | None:
     """From how the output grows with the input. None if the model takes too few lengths to tell."""
-    length, count = specimen.size[axis], prober.outputs
-    shortest: list[int] = []
-    if outputs_at(prober, axis, 2 * length) in (None, count):
-        return None
-    for longer in range(length + 1, length * (_STEPS_TO_SEE + 1)):
-        if len(set(shortest)) == _STEPS_TO_SEE or (outputs := outputs_at(prober, axis, longer)) is None:
-            break
-        shortest += [longer] * (outputs - count - len(shortest))
-    for period in range(1, len(shortest) // 2 + 1):
-        advances = {later - earlier for earlier, later in zip(shortest, shortest[period:])}
-        if len(advances) == 1 and (advance := advances.pop()):
-            back = (divmod(outputs - count - 1, period) for outputs in range(period))
-            return Clock(tuple(shortest[phase] + turns * advance for turns, phase in back), advance)
-    return None
+    outlet, name = specimen.outlet[0], specimen.analysis.network.axes[axis]
+    growth = Growth(specimen.subject, [outlet], specimen.size[axis], 1, name)
+    dims = growth.growing_dims(outlet)
+    return growth.clock(outlet, dims[0], max(1, prober.base.shape[dims[0]] // prober.outputs), None) if dims else None

@@ -6,7 +6,11 @@ from fractions import Fraction
 import numpy as np
 
 from rfcli.analysis import Field, Reach
+from rfcli.analysis.evidence import Witness
 from rfcli.analysis.locate import Flags, Locator
+from rfcli.examine.variants import traced_evidence
+from rfcli.examine.witnesses import any_leak, cross_checked
+from rfcli.harness.loading import loaded
 from rfcli.harness.weights import wake
 from rfcli.jobs import Job
 from rfcli.network.clock import Clock
@@ -14,7 +18,6 @@ from rfcli.probe.probes import Prober
 from rfcli.probe.specimen import Specimen
 from rfcli.probe.survey import Progress, Survey, measured_clock, outputs_at, surveyed
 from rfcli.report.verification import AxisVerification, Measures, Pair, Verification
-from rfcli.trace import loaded
 
 _LONGEST_INPUT = 1 << 17
 _OTHER_AXES = 64
@@ -27,7 +30,19 @@ def verify(job: Job, progress: Progress) -> Verification:
         first = Specimen.of(job, subject)
         ends = (replace(first, position=position) for position in range(len(first.analysis.reported)))
         found = [_along(_roomy(end, axis), axis, progress) for end in ends for axis in range(len(first.size))]
-    return Verification(first.analysis.network, found)
+        return Verification(first.analysis, found, *_under_all_conditions(first))
+
+
+def _under_all_conditions(specimen: Specimen) -> tuple[Witness | None, Witness | None]:
+    """At the gate's scales, lengths and rows: a leak, and one that the analysis rules out."""
+    timed, analysis = specimen.timed, specimen.analysis
+    if timed.growth is None:
+        return None, None
+    if None in (analysis.is_causal(end.layer) for end in analysis.reported):
+        return any_leak(timed, analysis).witness, None
+    analysis = replace(analysis, evidence=traced_evidence(timed, analysis))
+    leak = any_leak(timed, analysis).witness
+    return leak, cross_checked(timed, analysis, thorough=True).witness if leak else None
 
 
 def _length_for(field: Field) -> int:
@@ -77,7 +92,7 @@ def _along(specimen: Specimen, axis: int, progress: Progress) -> AxisVerificatio
         shape=specimen.subject.inputs[0].shape,
         probed=len(survey.positions),
         length=length,
-        clipped=length < _length_for(field) or field.drifts,
+        clipped=length < _length_for(field) or field.drifts or bool(clock and clock.length(length) > prober.outputs),
         analysed=analysed,
         analysed_jump=field.jump,
         analysed_causal=analysis.is_causal(specimen.layer) if timed else None,
@@ -87,6 +102,8 @@ def _along(specimen: Specimen, axis: int, progress: Progress) -> AxisVerificatio
         confirmed=confirmed,
         unforeseen=unforeseen,
         unseen=unseen,
+        leak_size=prober.change(*low.leak) if timed and low.leak else None,
+        unforeseen_size=prober.change(*unforeseen) if unforeseen else None,
     )
 
 

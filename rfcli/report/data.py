@@ -6,8 +6,9 @@ from typing import Any
 
 from rfcli.analysis import Reported
 from rfcli.analysis.coverage import beyond_the_input
+from rfcli.analysis.evidence import Witness
 from rfcli.errors import Place
-from rfcli.network import INPUT
+from rfcli.network import INPUT, Network
 from rfcli.report.effective import object_record, structural_estimates
 from rfcli.report.json_form import SCHEMA, Json
 from rfcli.report.model import Report, View
@@ -30,6 +31,7 @@ def to_dict(report: Report, depth: int | None = None) -> Json:
         "axes": list(network.axes),
         "rate": number(network.rate),
         "input": _listed(network.layers[INPUT].shape),
+        "time_dim": network.time_dim,
         "layers": [layer_record(report, row) for row in rows_of(report, View(every_layer=True, depth=depth))],
         "summary": outputs[0],
         "outputs": outputs,
@@ -39,9 +41,23 @@ def to_dict(report: Report, depth: int | None = None) -> Json:
         "findings": list(map(_finding, report.findings)),
         "ignored": list(map(_finding, report.judged.ignored)),
         "notes": list(network.notes),
+        "cross_check": _cross_check(report),
         "checks": checks | {"chunk": report.analysis.chunk} if gate.enforced else None,
         "passed": report.passed if gate.enforced else None,
     }
+
+
+def _cross_check(report: Report) -> Json | None:
+    checked = report.analysis.evidence.cross_check
+    if checked is None:
+        return None
+    witness = checked.witness and witness_record(report.network, checked.witness)
+    return {"runs": checked.runs, "obstacle": checked.obstacle, "witness": witness}
+
+
+def witness_record(network: Network, witness: Witness) -> Json:
+    figures = {key: getattr(witness, key) for key in ("output", "input", "change", "scale")}
+    return {"layer": network.layers[witness.layer].name, **figures, "shape": list(witness.shape)}
 
 
 def _finding(finding: Finding) -> Json:
@@ -99,6 +115,7 @@ def _summary(report: Report, end: Reported) -> Json:
     return {
         "layer": report.network.layers[end.layer].name,
         "output": end.output,
+        "head": None if end.head is None else report.network.layers[end.head].name,
         **_field(report, end.layer),
         "causal": report.analysis.is_causal(end.layer),
         "first_due": clock.due(0) if clock else None,

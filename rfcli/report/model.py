@@ -7,7 +7,7 @@ from typing import Any
 from rfcli.analysis import Analysis, Field
 from rfcli.network import Network
 from rfcli.network.counts import total
-from rfcli.rules import LEAK_RULES, Finding, Findings, Gate
+from rfcli.rules import Finding, Findings, Gate
 
 
 @dataclass(frozen=True)
@@ -40,8 +40,7 @@ class Report:
         if any(finding.severity == "error" for finding in self.findings):
             return False
         # Passing takes proof of causality, or findings that account for the lack of it.
-        excused = any(finding.rule in LEAK_RULES for finding in self.judged.ignored)
-        return excused or not (self.gate.enforced and self.gate.causal) or bool(self.within_budget)
+        return self.judged.excuse_a_leak or not (self.gate.enforced and self.gate.causal) or bool(self.within_budget)
 
     @property
     def within_budget(self) -> bool | None:

@@ -1,9 +1,11 @@
 """A report in plain words: its title, its summary and the gate's verdict."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from rfcli.analysis import Analysis, Field, Reach, Reported
 from rfcli.analysis.coverage import beyond_the_input
+from rfcli.analysis.evidence import NO_EVIDENCE
 from rfcli.errors import listing
 from rfcli.network import INPUT, Network
 from rfcli.report.columns import shape_text
@@ -13,6 +15,7 @@ from rfcli.units import decimal
 from rfcli.wording import Line, abbreviated, counted, each_axis, length_on, lengths, unit_of
 
 _MOST_NAMES = 8
+_MOST_QUOTED = 3
 
 
 def title(network: Network) -> str:
@@ -71,7 +74,7 @@ def window_text(network: Network, fields: Sequence[Field]) -> str:
 
 def _which_layer(report: Report, end: Reported) -> str:
     name = report.network.layers[end.layer].name
-    if end.head is not None:
+    if end.head is not None and end.layer not in (output.layer for output in report.network.outputs):
         return f"{name}, the last layer before the head"
     return name if end.output in (None, name) else f"{name}, which gives {end.output}"
 
@@ -95,12 +98,21 @@ def lookahead_text(analysis: Analysis, layer: int) -> str:
     if ahead:
         words = f"{length_on(analysis.network, timing.axis, ahead)}: not causal"
     else:
-        words = "0: causal" if analysis.is_causal(layer) else "0, but outputs at the border read ahead: not causal"
+        words = _no_lookahead_text(analysis, layer)
     due = field.clock.due(0)
     if due >= field.clock.jump:
         start = length_on(analysis.network, timing.axis, due + 1)
         return f"{words}. Output 0 stands for input sample {due}, so the outputs start after {start}"
     return words
+
+
+def _no_lookahead_text(analysis: Analysis, layer: int) -> str:
+    causal = analysis.is_causal(layer)
+    if causal:
+        return "0: causal"
+    if analysis.border_leaks[layer]:
+        return "0, but outputs at the border read ahead: not causal"
+    return f"0 as traced here, but see the warnings: {'causality unknown' if causal is None else 'not causal'}"
 
 
 def _span(report: Report, length: int) -> str:
@@ -111,7 +123,7 @@ def verdict_line(report: Report) -> str:
     """What the gate checked, and how that went."""
     gate, analysis = report.gate, report.analysis
     layers = [end.layer for end in analysis.reported]
-    facts = [_causal_fact(report, layers)] if gate.causal else []
+    facts = [_causal_fact(report, layers), *_scope_facts(report)] if gate.causal else []
     if gate.target:
         facts.append(_target_fact(report, layers, gate.target))
     if gate.max_rf:
@@ -121,6 +133,8 @@ def verdict_line(report: Report) -> str:
         facts.append("has holes" if any(holes) else "holes unknown" if None in holes else "no holes")
     if not gate.causal:
         facts.append("causality not checked" + (" (--no-causal)" if analysis.timing else " (no time axis)"))
+    if (checked := analysis.evidence.cross_check) and report.passed:
+        facts.append(f"not cross-checked, since {checked.obstacle}" if checked.obstacle else "cross-checked")
     severities = [finding.severity for finding in report.findings]
     counts = [counted(severities.count(kind), kind) for kind in ("error", "warning") if kind in severities]
     counts += [f"{len(report.judged.ignored)} ignored"] if report.judged.ignored else []
@@ -132,14 +146,48 @@ def _causal_fact(report: Report, layers: list[int]) -> str:
     analysis, budget = report.analysis, report.gate.max_lookahead
     chunks = f" in chunks of {_span(report, analysis.chunk)}" if analysis.chunk > 1 else ""
     if report.causal is not False:
-        return f"causal{chunks}" if report.causal else "causality unknown"
+        return f"causal{chunks}{_extent(report)}" if report.causal else "causality unknown"
     aheads = [analysis.worst_lookahead(layer) for layer in layers]
     if None in aheads:
         return f"not causal{chunks}"
     reads = f"reads {_span(report, max(ahead or 0 for ahead in aheads))} ahead"
+    reads += _when_worst(analysis) + (_extent(report) if report.within_budget else "")
     if not budget:
         return f"not causal{chunks}, {reads}"
     return f"{reads}{chunks}, {'within' if report.within_budget else 'over'} the budget of {_span(report, budget)}"
+
+
+def _when_worst(analysis: Analysis) -> str:
+    """The condition under which the model reads furthest ahead, unless that is just as it was traced."""
+
+    def worst(of: Analysis) -> int:
+        return max(of.worst_lookahead(end.layer) or 0 for end in of.reported)
+
+    plain = worst(replace(analysis, evidence=NO_EVIDENCE))
+    further = (variant for variant in analysis.evidence.variants if plain < worst(variant.analysis) == worst(analysis))
+    return next((f" {variant.when}" for variant in further), "")
+
+
+def _extent(report: Report) -> str:
+    """How far into the network the verdict reaches, if to none of its outputs."""
+    ends = [end.layer for end in report.analysis.reported]
+    if any(output.layer in ends for output in report.network.outputs):
+        return ""
+    return f" up to {_quoted(report.network, ends)}"
+
+
+def _scope_facts(report: Report) -> Iterator[str]:
+    network, heads = report.network, report.analysis.heads
+    if heads and report.within_budget:
+        noun, verb = ("heads", "read") if heads[1:] else ("head", "reads")
+        yield f"the {noun} {_quoted(network, heads)} {verb} the whole input"
+    if network.time_dim is not None:
+        yield f"time is dimension {network.time_dim}"
+
+
+def _quoted(network: Network, layers: Sequence[int]) -> str:
+    names = [f"`{network.layers[index].name}`" for index in layers]
+    return listing(names if len(names) <= _MOST_QUOTED else [*names[:2], f"{len(names) - 2} more"])
 
 
 def _bound_fact(report: Report, layers: list[int], bound: int) -> str:

@@ -5,11 +5,14 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
-from rfcli.analysis import Reach
+from rfcli.analysis import Analysis, Reach
+from rfcli.analysis.evidence import Witness
 from rfcli.network import Network
+from rfcli.report.data import witness_record
 from rfcli.report.json_form import SCHEMA
 from rfcli.report.screen import Column, Screen
 from rfcli.report.terminal import print_heading
+from rfcli.rules.conditions import witness_text
 from rfcli.units import number
 
 Pair = tuple[int, int]
@@ -61,6 +64,9 @@ class AxisVerification:
     """NaN reaches nothing that the analysis does not name, so it has crossed no mask."""
     unforeseen: Pair | None
     unseen: Pair | None
+    leak_size: float | None
+    unforeseen_size: float | None
+    """By how much those outputs move; 0 if only the gradient shows it."""
 
     def rows(self, timed: bool) -> list[Row]:
         # An input that cuts the window short bounds nothing from above.
@@ -92,8 +98,15 @@ class AxisVerification:
 
 @dataclass(frozen=True)
 class Verification:
-    network: Network
+    analysis: Analysis
     axes: list[AxisVerification]
+    any_leak: Witness | None
+    """At any of the scales, lengths and rows that the gate tries."""
+    contradiction: Witness | None
+
+    @property
+    def network(self) -> Network:
+        return self.analysis.network
 
     def rows(self, one: AxisVerification) -> list[Row]:
         return one.rows(one.axis == self.network.time_axis)
@@ -104,6 +117,8 @@ class Verification:
     @property
     def agrees(self) -> bool | None:
         """None where the analysis is unknown and nothing speaks against it."""
+        if self.contradiction:
+            return False
         if any(one.unforeseen or one.unseen or False in [row.agrees for row in self.rows(one)] for one in self.axes):
             return False
         return None if any(one.analysed.reach == Reach.UNKNOWN for one in self.axes) else True
@@ -128,9 +143,12 @@ def verification_record(result: Verification) -> dict[str, Any]:
             for row in result.rows(one)
         }
         | {"leak": pair(result.leak(one)), "unforeseen": pair(one.unforeseen), "unseen": pair(one.unseen)}
+        | {"leak_size": one.leak_size}
         for one in result.axes
     ]
-    return {"schema": SCHEMA, "name": result.network.name, "agrees": result.agrees, "checks": checks}
+    witnesses = {"leak": result.any_leak, "contradiction": result.contradiction}
+    found = {key: witness_record(result.network, own) if own else None for key, own in witnesses.items()}
+    return {"schema": SCHEMA, "name": result.network.name, "agrees": result.agrees, "checks": checks, **found}
 
 
 def print_verification(screen: Screen, result: Verification) -> None:
@@ -152,6 +170,10 @@ def print_verification(screen: Screen, result: Verification) -> None:
         for remark in _remarks(result, one):
             screen.wrapped("", remark)
     screen.line()
+    if result.contradiction:
+        screen.wrapped("", f"The analysis rules this out: {witness_text(result.analysis, result.contradiction)}.")
+    elif result.any_leak and not any(map(result.leak, result.axes)):
+        screen.wrapped("", f"A leak: {witness_text(result.analysis, result.any_leak)}.")
     label, style, text = {
         True: ("AGREES ", "bold green", "the running model bears the analysis out"),
         None: (
@@ -178,11 +200,16 @@ def _measured(row: Row) -> str:
     return f"at least {row.least}" if row.most is None else f"{row.least} to {row.most}"
 
 
+def _change_text(pair: Pair, size: float | None) -> str:
+    amount = f"by {size:.3g}" if size else "by too little for all but the gradient to show"
+    return f"output {pair[0]} changes when input {pair[1]} does, {amount}"
+
+
 def _remarks(result: Verification, one: AxisVerification) -> Iterator[str]:
     if leak := result.leak(one):
-        yield "A leak: output {} changes when input {} does.".format(*leak)
+        yield f"A leak: {_change_text(leak, one.leak_size)}."
     if one.unforeseen:
-        yield "Output {} changes when input {} does, which the analysis rules out.".format(*one.unforeseen)
+        yield f"The analysis rules this out: {_change_text(one.unforeseen, one.unforeseen_size)}."
     if one.unseen:
         yield "Output {} does not read input {}, though the analysis says so.".format(*one.unseen)
     if one.clipped:

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from rfcli.analysis import Analysis
 from rfcli.analysis.blame import Overrun
 from rfcli.analysis.lookahead import Lookahead
-from rfcli.network import Resample, Step, Transposed, Window
+from rfcli.network import SAME, Resample, Step, Transposed, Window
 from rfcli.rules.leaks import leaks_of
 from rfcli.rules.rule import Example, Fault, Fix, Gate, Rule, Severity
 from rfcli.units import decimal
 from rfcli.wording import length_on
 
-_WHEN = "where causality is checked"
+WHEN_CAUSAL = "where causality is checked"
+_NO_STRETCHING = Fix("pad on the left where the length is lost, and upsample only by a fixed factor")
 
 
 def _overruns(analysis: Analysis, gate: Gate, *, upsampling: bool) -> Iterator[Fault]:
@@ -25,7 +26,13 @@ def _overruns(analysis: Analysis, gate: Gate, *, upsampling: bool) -> Iterator[F
         if gate.max_lookahead and analysis.chunk == 1:
             message += f". That is {decimal(float(100 * overrun.samples / gate.max_lookahead))}% of the budget"
         severity: Severity | None = "note" if total <= gate.max_lookahead else None
-        yield Fault(overrun.layer, message, leaks.fix("overrun", overrun.layer), severity)
+        fix = _NO_STRETCHING if _stretches(leaks.timing, overrun.layer) else leaks.fix("overrun", overrun.layer)
+        yield Fault(overrun.layer, message, fix, severity)
+
+
+def _stretches(timing: Lookahead, index: int) -> bool:
+    layer = timing.network.layers[index]
+    return layer.sized and (bool(layer.measured_clocks) or timing.fields[index].drifts)
 
 
 def _upsamples(step: Step) -> bool:
@@ -34,6 +41,10 @@ def _upsamples(step: Step) -> bool:
 
 def _because(timing: Lookahead, overrun: Overrun) -> str:
     step, jump = overrun.edge.steps[timing.axis], timing.fields[overrun.edge.source].jump
+    if _stretches(timing, overrun.layer):
+        return ": it stretches its input to another length, which moves later steps to earlier places"
+    if timing.network.layers[overrun.layer].measured_clocks and step == SAME:
+        return ": by how its length grows with the input's, its outputs stand for earlier samples than they read"
     if isinstance(step, Window) and step.after > 0:
         spacing = "" if jump == 1 else f", at a jump of {jump}"
         cropped = ", and only part of that is cropped" if overrun.samples < step.after * (jump or 1) else ""
@@ -71,20 +82,11 @@ def _edge_leaks(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
         yield Fault(leak.layer, message, leaks.fix("border", leak.layer), severity)
 
 
-def _training_leaks(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
-    leaks = leaks_of(analysis)
-    for index in analysis.feeding_reported():
-        layer = analysis.network.layers[index]
-        if layer.type == "batchnorm" and leaks.timing.fields[index].clock and index not in leaks.mixing:
-            message = f"{layer.name} takes its statistics over all time steps while it trains"
-            yield Fault(index, message, Fix("if training must be causal too, use LayerNorm over the channels"))
-
-
 RULES = (
     Rule(
         "future-padding",
         "error",
-        _WHEN,
+        WHEN_CAUSAL,
         what="A layer pads on the right of the time axis, or shifts it, so that its outputs read later samples.",
         why="Offline the model is shown the future and scores well. Live, those samples have yet to arrive.",
         example=Example(failing="- {kernel: 5, padding: same}", fixed="- {kernel: 5, padding: causal}"),
@@ -94,7 +96,7 @@ RULES = (
     Rule(
         "upsample-lookahead",
         "error",
-        _WHEN,
+        WHEN_CAUSAL,
         what="Upsampling makes outputs from a step that is complete only after the first of them are due.",
         why="No layer pads on the right, so the model looks causal, yet some phases of its output read ahead. "
         "If the signal arrives in whole frames, say so with --chunk.",
@@ -108,7 +110,7 @@ RULES = (
     Rule(
         "global-mixing",
         "error",
-        _WHEN,
+        WHEN_CAUSAL,
         what="A norm, a pool, unmasked attention or a backward recurrence spans the whole time axis.",
         why="Every output then depends on the end of the recording, however the convolutions are padded.",
         example=Example(
@@ -120,7 +122,7 @@ RULES = (
     Rule(
         "edge-leak",
         "error",
-        _WHEN,
+        WHEN_CAUSAL,
         what="Reflected or circular padding, or a roll, copies later samples to the start of the signal.",
         why="The interior is causal, so a test in the middle passes. The first outputs are not, and a recurrence "
         "carries what they saw onwards.",
@@ -130,19 +132,5 @@ RULES = (
         ),
         applies=lambda gate: gate.causal,
         find=_edge_leaks,
-    ),
-    Rule(
-        "training-leak",
-        "note",
-        _WHEN,
-        what="BatchNorm mixes time steps in training, though not in eval mode.",
-        why="The shipped model is causal. But with small batches it can learn to lean on statistics that "
-        "include the future, and then does worse live than in training.",
-        example=Example(
-            failing="- {kernel: 3, padding: causal}\n- batchnorm", fixed="- {kernel: 3, padding: causal}\n- layernorm"
-        ),
-        applies=lambda gate: gate.causal,
-        find=_training_leaks,
-        once=True,
     ),
 )

@@ -8,7 +8,7 @@ from rfcli.analysis import Analysis
 from rfcli.errors import Place, RfcliError, listing, suggest
 from rfcli.expectations import Ignore
 from rfcli.network import Layer
-from rfcli.rules import causality, gaps, width
+from rfcli.rules import causality, conditions, gaps, width
 from rfcli.rules.rule import Example, Fault, Finding, Gate, Rule
 from rfcli.wording import counted
 
@@ -25,8 +25,12 @@ UNUSED_IGNORE = Rule(
     applies=lambda gate: True,
     find=lambda analysis, gate: (),  # It is about the other rules' findings, so `findings_of` makes it.
 )
-RULES = (*causality.RULES, *width.RULES, *gaps.RULES, UNUSED_IGNORE)
-LEAK_RULES = {rule.name for rule in causality.RULES if rule.severity == "error"}
+RULES = (*map(conditions.at_every_length, causality.RULES), *conditions.RULES, *width.RULES, *gaps.RULES, UNUSED_IGNORE)
+_LEAK_RULES = {rule.name for rule in (*causality.RULES, *conditions.RULES)}
+_NEVER_IGNORED = {
+    width.UNKNOWN_OP.name: "no leak behind such a layer would be seen",
+    conditions.CROSS_CHECK.name: "the trace, and so every other finding, may be wrong",
+}
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,10 @@ class Findings:
     kept: tuple[Finding, ...]
     """In the order of the layers."""
     ignored: tuple[Finding, ...]
+
+    @property
+    def excuse_a_leak(self) -> bool:
+        return any(finding.rule in _LEAK_RULES and finding.severity != "note" for finding in self.ignored)
 
 
 def rule_named(name: str, place: Place | None = None) -> Rule:
@@ -53,15 +61,15 @@ def findings_of(analysis: Analysis, gate: Gate) -> Findings:
     for rule in (rule for rule in RULES if rule.applies(gate)):
         own = []
         for fault in _one_per_layer(rule, analysis, gate):
-            matching = [one for one in ignores if one.rule == rule.name and _matches(one, layers[fault.layer])]
+            matching = [one for one in ignores if one.rule == rule.name and _matches(one, _layer_of(fault, layers))]
             unused = [ignore for ignore in unused if ignore not in matching]
             if matching:
-                ignored.append(_finding(rule, fault, layers[fault.layer], gate))
+                ignored.append(_finding(rule, fault, layers, gate))
             else:
                 own.append(fault)
-        if rule.once and len(own) > 1:
-            own = [replace(own[0], message=f"{own[0].message}; so do {counted(len(own) - 1, 'more layer')}")]
-        kept += [(fault.layer, _finding(rule, fault, layers[fault.layer], gate)) for fault in own]
+        kept += [
+            (fault.layer, _finding(rule, fault, layers, gate)) for fault in (_rolled_up(own) if rule.once else own)
+        ]
     in_order = (finding for _, finding in sorted(kept, key=lambda pair: pair[0]))
     return Findings((*in_order, *(_unused(ignore, layers) for ignore in unused)), tuple(ignored))
 
@@ -69,13 +77,26 @@ def findings_of(analysis: Analysis, gate: Gate) -> Findings:
 def _one_per_layer(rule: Rule, analysis: Analysis, gate: Gate) -> Iterator[Fault]:
     seen = set()
     for fault in rule.find(analysis, gate):
-        if fault.layer not in seen:
-            seen.add(fault.layer)
+        key = _layer_of(fault, analysis.network.layers).name, fault.severity or rule.severity
+        if key not in seen:
+            seen.add(key)
             yield fault
 
 
-def _finding(rule: Rule, fault: Fault, layer: Layer, gate: Gate) -> Finding:
-    severity = fault.severity or rule.severity
+def _layer_of(fault: Fault, layers: tuple[Layer, ...]) -> Layer:
+    return fault.elsewhere or layers[fault.layer]
+
+
+def _rolled_up(faults: list[Fault]) -> Iterator[Fault]:
+    """The first of the faults that have the rule's own severity stands for the others."""
+    yield from (fault for fault in faults if fault.severity)
+    if plain := [fault for fault in faults if not fault.severity]:
+        more = f"; the same holds for {counted(len(plain) - 1, 'more layer')}" if plain[1:] else ""
+        yield replace(plain[0], message=plain[0].message + more)
+
+
+def _finding(rule: Rule, fault: Fault, layers: tuple[Layer, ...], gate: Gate) -> Finding:
+    layer, severity = _layer_of(fault, layers), fault.severity or rule.severity
     if severity == "error" and not gate.enforced:
         severity = "warning"
     return Finding(rule.name, severity, layer.name, fault.message, fault.fix.help, layer.place, fault.fix)
@@ -83,9 +104,9 @@ def _finding(rule: Rule, fault: Fault, layer: Layer, gate: Gate) -> Finding:
 
 def _checked(ignore: Ignore) -> Ignore:
     rule = rule_named(ignore.rule, ignore.place)
-    if rule is width.UNKNOWN_OP:
-        problem = "unknown-op cannot be ignored: no leak behind such a layer would be seen"
-        raise RfcliError(f"{problem}. `rfcli explain unknown-op` shows what to do", ignore.place)
+    if rule.name in _NEVER_IGNORED:
+        problem = f"{rule.name} cannot be ignored: {_NEVER_IGNORED[rule.name]}"
+        raise RfcliError(f"{problem}. `rfcli explain {rule.name}` shows what to do", ignore.place)
     return replace(ignore, rule=rule.name)
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import Literal
 
-from rfcli.analysis import Analysis
+from rfcli.analysis import Analysis, Reach
 from rfcli.analysis.blame import Overrun, overruns
 from rfcli.analysis.borders import BorderLeak
 from rfcli.errors import listing
@@ -43,7 +43,9 @@ class Leaks:
             )
             return any(isinstance(edge.steps[self.timing.axis], Global) for edge in placed)
 
-        return list(filter(mixes, self.analysis.feeding_reported()))
+        # An unknown layer may undo the mixing, as a scatter undoes a sort.
+        known = (end.layer for end in self.analysis.reported if self.timing.fields[end.layer].reach != Reach.UNKNOWN)
+        return list(filter(mixes, self.analysis.network.feeding(known)))
 
     @cached_property
     def borders(self) -> dict[int, BorderLeak]:

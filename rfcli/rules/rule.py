@@ -7,6 +7,7 @@ from typing import Literal
 from rfcli.analysis import Analysis
 from rfcli.errors import Place
 from rfcli.expectations import Ignore
+from rfcli.network import Layer
 from rfcli.network.editing import Change
 
 Severity = Literal["error", "warning", "note"]
@@ -45,6 +46,8 @@ class Fault:
     fix: Fix
     severity: Severity | None = None
     """In place of the rule's own."""
+    elsewhere: Layer | None = None
+    """The layer at fault, if it is one of another trace. Then `layer` only sets the order."""
 
 
 @dataclass(frozen=True)

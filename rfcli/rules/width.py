@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from rfcli.analysis import Analysis, Reach
 from rfcli.rules import rates
+from rfcli.rules.conditions import at_every_length
 from rfcli.rules.rule import Example, Fault, Fix, Gate, Rule
 from rfcli.wording import length_on, on_axes
 
@@ -12,6 +13,13 @@ def _unknown_ops(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
     help = "nothing after it is known; --layer reports on an earlier layer"
     if analysis.network.syntax == "python":
         help = "nothing after it is known. `rfcli verify` measures the model, and `rfcli.rule_for` declares a rule"
+    if analysis.evidence.witness:  # That finding tells why nothing is known.
+        return
+    for remark in (remark for remark in analysis.evidence.unknown if remark.layer and not remark.training):
+        message = (
+            f"with several rows in the batch, rfcli cannot model {remark.layer and remark.layer.name}: {remark.text}"
+        )
+        yield Fault(analysis.reported[0].layer, message, Fix(help), elsewhere=remark.layer)
     # The turns of a loop are one cause.
     causes: dict[object, Fault] = {}
     for index in analysis.feeding_reported():
@@ -84,7 +92,7 @@ UNKNOWN_OP = Rule(
     find=_unknown_ops,
 )
 RULES = (
-    UNKNOWN_OP,
+    at_every_length(UNKNOWN_OP),
     Rule(
         "short-field",
         "error",

@@ -1,25 +1,7 @@
-"""The PyTorch front end: runs a model under hooks and gives its layer list."""
+"""The PyTorch front end: runs a model under hooks, and follows what each element depends on."""
 
-from dataclasses import replace
+from rfcli.trace.batch import RowTrace, trace_rows
+from rfcli.trace.layers import Trace, trace_layers
+from rfcli.trace.settings import Settings
 
-from rfcli.harness.loading import loaded
-from rfcli.harness.subject import Subject
-from rfcli.network import Network
-from rfcli.trace.lengths import with_true_lengths
-from rfcli.trace.outgrown import without_outgrown_windows
-from rfcli.trace.running import Trace, trace_once
-from rfcli.tracing_options import TraceOptions
-
-
-def full_trace(subject: Subject) -> Trace:
-    first = trace_once(subject)
-    return replace(first, network=without_outgrown_windows(with_true_lengths(first)))
-
-
-def trace_model(model: object, options: TraceOptions) -> Network:
-    """`model` is a module, or a target that names one."""
-    with loaded(model, options, weightless=True) as subject:
-        return full_trace(subject).network
-
-
-__all__ = ["Subject", "full_trace", "loaded", "trace_model"]
+__all__ = ["RowTrace", "Settings", "Trace", "trace_layers", "trace_rows"]

@@ -1,8 +1,10 @@
 """Rules that users register for operations of their own."""
 
 from collections.abc import Callable, Sequence
-from inspect import getattr_static
+from inspect import Parameter, getattr_static, signature
 from typing import Any
+
+from torch import nn
 
 from rfcli.errors import RfcliError
 from rfcli.network import Gather, Step, Unknown, local_part
@@ -10,8 +12,10 @@ from rfcli.registry import CUSTOM_RULES
 from rfcli.trace.flow.shadow import Shadow, combined
 from rfcli.trace.ops import Call, Unmodelled
 
+UserRule = Callable[..., Step | Sequence[Step]]
 
-def custom_rule(subject: Any) -> Callable[..., Step | Sequence[Step]] | None:
+
+def custom_rule(subject: Any) -> UserRule | None:
     """For a module or an operator. A subclass with another `forward` is another operation."""
     if not CUSTOM_RULES:
         return None
@@ -22,12 +26,36 @@ def custom_rule(subject: Any) -> Callable[..., Step | Sequence[Step]] | None:
     return next(filter(None, map(CUSTOM_RULES.get, kinds)), None)
 
 
+def module_answer(rule: UserRule, module: nn.Module, args: Any, kwargs: dict[str, Any], call: Call) -> Any:
+    """What the rule says of this call. It gets those arguments of `forward` that it names, and must name all
+    that were given, but for the input and the signals that follow it by position."""
+    bound = signature(module.forward).bind(*args, **kwargs)
+    wanted = list(signature(rule).parameters)[1:]
+    for position, (name, value) in enumerate(bound.arguments.items()):
+        own = bound.signature.parameters[name]
+        each = value if own.kind is Parameter.VAR_POSITIONAL else [value]
+        is_signal = all(map(call.is_traced, each)) and (position == 0 or name not in kwargs)
+        at_default = value is own.default or (isinstance(value, int | float | str) and value == own.default)
+        if not (is_signal or at_default or name in wanted):
+            name = next(iter(value)) if own.kind is Parameter.VAR_KEYWORD else name
+            raise Unmodelled(f"its rule does not read the argument `{name}`; give the rule a parameter of that name")
+    bound.apply_defaults()
+    return rule(module, **{name: value for name, value in bound.arguments.items() if name in wanted})
+
+
 def apply_custom(call: Call, answer: Step | Sequence[Step]) -> Shadow:
-    """Each output reads all channels of the first input, and along each axis what its step says."""
-    first, *others = (call.shadow(value) for value in call.args.values() if call.is_traced(value))
+    """Each output reads all channels of the traced inputs, and along each axis what its step says."""
+    first, *others = (call.shadow(value) for value in call.leading().values() if call.is_traced(value))
     shadow = combined([first, *others], first.shape) if all(o.shape == first.shape for o in others) else None
     if shadow is None or not first.is_placed or first.rank != len(call.shape):
         raise Unmodelled("its rule needs inputs of one shape, with axes in order, and a result of the same rank")
+    by_dim = _steps_by_dim(call, first, answer) if not call.settler.follows_rows else {}
+    kept = [dim for dim in range(first.rank) if dim in by_dim or shadow.varies_along(dim)]
+    mixed = shadow.reduced(set(range(first.rank)) - set(kept))
+    return call.along(mixed.broadcast([first.shape[d] if d in kept else n for d, n in enumerate(call.shape)]), by_dim)
+
+
+def _steps_by_dim(call: Call, first: Shadow, answer: Step | Sequence[Step]) -> dict[int, Step]:
     (term,) = first.terms
     steps = list(answer) if isinstance(answer, Sequence) else [answer] * len(term.codes)
     if len(steps) != len(term.codes) or not all(isinstance(step, Step) for step in steps):
@@ -44,9 +72,7 @@ def apply_custom(call: Call, answer: Step | Sequence[Step]) -> Shadow:
             expected = None if local is None or isinstance(local, Gather) else local.length(first.shape[dim])
             if expected not in (None, call.shape[dim]):
                 raise _refusal(call, f"gives a length of {expected}, but the result has {call.shape[dim]}")
-    channels = [dim for dim in range(first.rank) if dim not in by_dim]
-    mixed = shadow.reduced(channels).broadcast([first.shape[d] if d in by_dim else n for d, n in enumerate(call.shape)])
-    return call.along(mixed, by_dim)
+    return by_dim
 
 
 def _refusal(call: Call, problem: str) -> RfcliError:

@@ -42,11 +42,25 @@ def named_layers(
             shape=_without_batch(draft.shape, batch),
             params=sum(done.params for done in work[index]),
             macs=sum(done.macs for done in work[index]),
-            groups=tuple(accumulate(filter(None, operation.caller.path.split(".")), "{}.{}".format)),
+            groups=_groups(operation),
             place=_place(operation, is_module),
             adaptive=operation.adaptive,
+            sized=draft.operation is not None and operation.sized,
+            is_body=draft.has_body,
         )
     return layers
+
+
+def layer_for(operation: Operation) -> Layer:
+    """A layer that only names an operation, for a finding about one that the layer list does not have."""
+    module = operation.caller.module
+    is_module = bool(operation.caller.path) and _is_stock(module) and not list(module.children())
+    name, place = _name(operation, is_module, helper=False), _place(operation, is_module)
+    return Layer(name, operation.type, (), (), groups=_groups(operation), place=place)
+
+
+def _groups(operation: Operation) -> tuple[str, ...]:
+    return tuple(accumulate(filter(None, operation.caller.path.split(".")), "{}.{}".format))
 
 
 def _worth_keeping(drafts: list[Draft], ends: Iterable[int]) -> list[int]:

@@ -1,119 +1,82 @@
-"""Runs a model once under the recorder, and gives its layer list."""
+"""Runs a model under the recorder, again if the first run shows that it was set up wrongly."""
 
-from collections.abc import Collection
+import random
 from dataclasses import dataclass, replace
 
 import torch
 
 from rfcli.errors import RfcliError
 from rfcli.harness.inputs import other_layout
-from rfcli.harness.outputs import Outlet, named_tensors
+from rfcli.harness.outputs import closed_parts, named_tensors
 from rfcli.harness.places import BUILT_AT, call_user, place_of
-from rfcli.harness.state import borrowed
+from rfcli.harness.runner import ModelRaised, quietly
+from rfcli.harness.state import borrowed, numpy_draws
 from rfcli.harness.subject import Subject
-from rfcli.network import INPUT, Global, Network, Output, Unknown
+from rfcli.trace.feeding import WrongInputs
 from rfcli.trace.flow.drafts import Operation
+from rfcli.trace.flow.shadow import Shadow
 from rfcli.trace.intercept import intercepted
-from rfcli.trace.naming import named_layers
-from rfcli.trace.recorder import Recorder, RuleCrashed, WantsTokens
-from rfcli.trace.strays import Strays, changed
-
-
-class ModelRaised(RfcliError):
-    pass
+from rfcli.trace.recorder import Recorder, RuleCrashed
+from rfcli.trace.settings import Settings
+from rfcli.trace.statistics import MOMENTS
 
 
 @dataclass(frozen=True)
-class Trace:
+class Recording:
     subject: Subject
-    """With the input types that worked."""
-    network: Network
-    operations: tuple[Operation | None, ...]
-    """By layer."""
-    outlets: dict[int, Outlet]
-    stray_checksums: list[int]
+    """With the inputs that worked."""
+    recorder: Recorder
+    results: dict[str, tuple[Shadow, Operation]]
+    """By output."""
+    draws_in_python: bool
+    """It drew from `random` or numpy, whose numbers cannot be followed."""
 
 
-def trace_once(subject: Subject) -> Trace:
+def record(subject: Subject, settings: Settings, *, follows_rows: bool = False) -> Recording:
+    lessons = settings.lessons
     try:
-        first_run = _trace(subject)
-        if not first_run.stray_checksums:
-            return first_run
-        suspects = changed(first_run.stray_checksums, _trace(subject, seed=1).stray_checksums)
-        return _trace(subject, suspects=suspects) if suspects else first_run
-    except WantsTokens:
-        first, *others = subject.inputs
-        if first.dtype is not None:
-            raise RfcliError(f"{subject.name} looks an input up in an embedding; give that one --dtype int64") from None
-        return trace_once(replace(subject, inputs=(replace(first, dtype=torch.int64), *others)))
+        first = _run(subject, settings, follows_rows)
+        ledger, strangers = first.recorder.ledger, first.recorder.unseen.strangers
+        news = ledger.updated - lessons.updated_buffers
+        lessons.updated_buffers |= news
+        lessons.strangers |= strangers
+        if not (strangers or news & ledger.relied_on or (news and settings.training and _has_moments(first))):
+            return first
+        with quietly():
+            return _run(first.subject, settings, follows_rows)
+    except WrongInputs as wrong:
+        return record(replace(subject, inputs=wrong.inputs), settings, follows_rows=follows_rows)
     except RuleCrashed as crash:
         raise RuntimeError(f"while tracing {subject.name}") from crash.__cause__
 
 
-def _trace(subject: Subject, seed: int = 0, suspects: Collection[int] = ()) -> Trace:
-    model, main = subject.model, subject.inputs[0]
-    with borrowed(model) as protect:
-        strays = Strays(model, suspects)
-        recorder = Recorder(model, tuple(main.axes.values()), protect, strays)
-        generator = torch.Generator().manual_seed(seed)
-        try:
-            with torch.inference_mode():
-                tensors = [given.sample(model, generator) for given in subject.inputs]
-        except (RuntimeError, MemoryError):
-            raise RfcliError(f"{subject.name}: an input of shape {main} does not fit in memory") from None
-        strays.made(tensors, "the caller")
-        for given, tensor in zip(subject.inputs, tensors):
-            if given.axes:
-                dims = dict(zip(given.axes, given.axis_dims))
-                recorder.feed(tensor, [dims[axis] for axis in main.axes])
-            else:
-                recorder.constants.mark_arbitrary(tensor)
+def _has_moments(recording: Recording) -> bool:
+    """Then it matters which modules keep running statistics."""
+    return any(operation.name in MOMENTS for operation in recording.recorder.operations)
+
+
+def _run(subject: Subject, settings: Settings, follows_rows: bool) -> Recording:
+    with borrowed(subject.model, training=settings.training, seed=settings.seed) as protect:
+        recorder = Recorder(subject, settings, protect, follows_rows=follows_rows)
+        tensors, before = recorder.feed.tensors(settings.scale), _python_random_state()
         try:
             with intercepted(recorder):
-                result = call_user(model, *tensors)
-        except (WantsTokens, RfcliError):
+                result = call_user(subject.model, *tensors)
+        except RfcliError:
             raise
         except (Exception, SystemExit) as error:
             raise _model_error(subject, recorder, error) from None
+        recorder.ledger.note_replaced_buffers()
+        for name, part in closed_parts(result).items():
+            recorder.give_up("output", f"{name} is a {type(part).__name__}, which cannot be searched for tensors")
         with torch.inference_mode():
-            ends = {name: recorder.output(name, tensor) for name, tensor in named_tensors(result)}
-    outputs = {name: layer for name, layer in ends.items() if layer is not None}
-    if not outputs and recorder.drafts.escape is not None:
-        outputs = {"output": recorder.drafts.escape}
-    if not outputs:
-        raise RfcliError(f"{subject.name} returns no tensor that depends on its input")
-    return _finished(subject, recorder, outputs, strays)
+            results = {name: recorder.result(tensor) for name, tensor in named_tensors(result).items()}
+        subject = replace(subject, inputs=tuple(recorder.feed.inputs))
+        return Recording(subject, recorder, results, _python_random_state() != before)
 
 
-def _finished(subject: Subject, recorder: Recorder, outputs: dict[str, int], strays: Strays) -> Trace:
-    main, drafts = subject.inputs[0], recorder.drafts.layers
-    shape = tuple(size for size, letter in zip(main.shape, main.layout) if letter != "N")
-    layers = named_layers(drafts, [*outputs.values(), *recorder.module_outputs.values()], shape, main.batch)
-    position = {draft: index for index, draft in enumerate(layers)}
-    network = Network(
-        name=subject.name,
-        axes=tuple(main.axes),
-        layers=tuple(layers.values()),
-        outputs=tuple(
-            Output(name if len(outputs) > 1 else layers[draft].name, position[draft]) for name, draft in outputs.items()
-        ),
-        params=sum(parameter.numel() for parameter in subject.model.parameters()),
-        syntax="python",
-        group_outputs={path: position[draft] for path, draft in recorder.module_outputs.items()},
-        notes=subject.notes,
-    )
-    if _mixes_time_at_once(network) and (hint := other_layout(main)):
-        network = replace(network, notes=(*network.notes, f"{network.layers[1].name} mixes the time axis away. {hint}"))
-    outlets = {position[draft]: outlet for draft, outlet in recorder.outlets.items()}
-    return Trace(subject, network, tuple(drafts[draft].operation for draft in layers), outlets, strays.checksums)
-
-
-def _mixes_time_at_once(network: Network) -> bool:
-    if network.time_axis is None or len(network.layers) == 1:
-        return False
-    first = network.layers[INPUT + 1]
-    mixes = any(isinstance(edge.steps[network.time_axis], Global | Unknown) for edge in first.edges)
-    return mixes and first.type in ("linear", "matmul", "conv", "layernorm", "lstm", "gru", "rnn")
+def _python_random_state() -> object:
+    return random.getstate(), numpy_draws()
 
 
 def _model_error(subject: Subject, recorder: Recorder, error: BaseException) -> RfcliError:

@@ -2,12 +2,15 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from math import gcd
 
 from torch import nn
 
 from rfcli.errors import Place
-from rfcli.network import SAME, Edge, Step, Unknown, Window
+from rfcli.network import SAME, Edge, Global, Resample, Step, Unknown, Window
 from rfcli.trace.flow.positions import Codebook
+
+UNREADABLE = "it may be masked by a tensor on the meta device, which holds no values"
 
 
 @dataclass(eq=False)
@@ -37,12 +40,21 @@ class Operation:
     """It weighs positions by parameters or by content, so it can carry a detail from far away."""
     slides: bool = False
     """It ran a window over positions that were no layer's own."""
+    is_body: bool = False
+    """It slides, scans or attends along something that is no axis, such as what a dense layer made of one."""
+    unreadable: bool = False
+    """It was given what may be a mask, on the meta device."""
+    mixes_rows: bool = False
+    soft_mask: tuple[float, float] | None = None
+    """A fill that masks only while the scores are small, and the largest score."""
     adaptive: bool = False
     sized: bool = False
     """It was given its output's size, which may or may not follow the input's."""
     earlier: tuple["Operation", ...] = ()
     counted: bool = False
     """Its cost is in some layer's."""
+    draft: int | None = None
+    """That layer."""
 
 
 @dataclass
@@ -55,6 +67,10 @@ class Draft:
     params: int = 0
     macs: int = 0
     unknown: bool = False
+    has_body: bool = False
+    """An operation in it is one that only a network's body has."""
+    repeats: tuple[int, ...] = ()
+    """Per axis, how many neighbouring positions are copies of one step, as far as what they read goes."""
     piece_of: int | None = None
     """The crop that cut out the short piece of the signal that this layer works on."""
     successor: int | None = None
@@ -81,7 +97,9 @@ class Drafts:
         absorbed: Iterable[Operation] = (),
     ) -> int:
         """`absorbed` are earlier operations that get no layer of their own; this one takes their cost."""
-        edges = tuple(dict.fromkeys(edges))
+        edges, done = tuple(dict.fromkeys(edges)), (*absorbed, operation) if operation else ()
+        if any(step.unreadable for step in done):
+            edges = tuple(map(_doubting_global, edges))
         sources = [self.layers[edge.source] for edge in edges]
         unknown = any(source.unknown for source in sources) or any(
             isinstance(step, Unknown) for edge in edges for step in edge.steps
@@ -93,15 +111,28 @@ class Drafts:
             draft.piece_of = len(self.layers)
         elif sources and all(source.piece_of for source in sources):
             draft.piece_of = sources[0].piece_of
-        for step in (*absorbed, operation) if operation else ():
+        draft.has_body = any(step.is_body for step in done)
+        draft.repeats = tuple(
+            gcd(*(_repeats(edge.steps[axis], source.repeats[axis]) for edge, source in zip(edges, sources)))
+            for axis in range(len(size))
+        )
+        for step in done:
             if not step.counted:
-                draft.params, draft.macs, step.counted = (
-                    draft.params + step.params,
-                    draft.macs + step.macs,
-                    True,
-                )
+                draft.params += step.params
+                draft.macs += step.macs
+                step.counted, step.draft = True, len(self.layers)
         self.layers.append(draft)
         return len(self.layers) - 1
+
+
+def _doubting_global(edge: Edge) -> Edge:
+    return Edge(edge.source, tuple(Unknown(UNREADABLE) if isinstance(step, Global) else step for step in edge.steps))
+
+
+def _repeats(step: Step, before: int) -> int:
+    if isinstance(step, Resample) and step.mode == "nearest" and step.scale.denominator == 1:
+        return before * step.scale.numerator
+    return before if step == SAME else 1
 
 
 def _keeps_little(steps: tuple[Step, ...], size: tuple[int | None, ...]) -> bool:

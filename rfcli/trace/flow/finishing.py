@@ -5,13 +5,13 @@ from math import prod
 
 import numpy as np
 
-from rfcli.network import SAME, Edge
-from rfcli.trace.flow.drafts import Operation, likeliest_cause, uncounted
+from rfcli.network import INPUT, SAME, Edge
+from rfcli.trace.flow.drafts import Drafts, Operation, likeliest_cause, uncounted
 from rfcli.trace.flow.planning import Urge
 from rfcli.trace.flow.positions import Codes
 from rfcli.trace.flow.settling import NO_PATTERN, Settler
 from rfcli.trace.flow.shadow import Shadow
-from rfcli.trace.flow.terms import Term, absent_as_nothing, varying
+from rfcli.trace.flow.terms import Term, absent_as_nothing, compact, varying
 
 
 def in_order(shadow: Shadow) -> bool:
@@ -42,6 +42,18 @@ def spreads_steps(shadow: Shadow) -> bool:
     )
 
 
+def unspread(shadow: Shadow, drafts: Drafts) -> Shadow | None:
+    """The shadow with one position per step, if a reshape has given the copies of each step a dimension again."""
+    if not shadow.is_placed:
+        return None
+    (term,) = shadow.terms
+    features: set[int] = set()
+    for codes, repeats in zip(term.codes, drafts.layers[term.layer].repeats):
+        if repeats > 1 and len(varying(codes)) > 1:
+            features |= set(varying(codes)) - set(varying(compact(codes // repeats)))
+    return replace(shadow.reduced(features), shape=shadow.shape) if features else None
+
+
 def module_output_layer(settler: Settler, shadow: Shadow, fallback: Operation) -> tuple[Shadow, int | None]:
     """What a module hands on is its own doing, so it becomes a layer now if it can."""
     if shadow.untried and shadow.trail and shadow.trail[-1].name != "last_state":
@@ -51,11 +63,25 @@ def module_output_layer(settler: Settler, shadow: Shadow, fallback: Operation) -
     return shadow, shadow.terms[0].layer if in_order(shadow) and not spreads_steps(shadow) else None
 
 
-def output_layer(settler: Settler, shadow: Shadow, fallback: Operation) -> tuple[int, tuple[Codes, ...]]:
-    """With each element's position in it. Nothing comes after an output, so what has no pattern by now is unknown."""
+def output_layer(
+    settler: Settler, shadow: Shadow, fallback: Operation, time: tuple[int, int] | None
+) -> tuple[int, tuple[Codes, ...]]:
+    """The layer behind a model's output, with each element's position in it. What has no pattern by now is unknown.
+
+    `time` is the time axis and the dimension that stands for it, if that is not where the positions lie.
+    """
     operation = shadow.trail[-1] if shadow.trail else fallback
     rearranged_only = not any(step.type in ("concat", "repeat") for step in shadow.trail)
-    if in_order(shadow) and not spreads_steps(shadow) and rearranged_only and not shadow.untried:
+    if time is not None:
+        axis, dim = time
+        others = {own for term in shadow.terms for own in varying(term.codes[axis])} - {dim}
+        along_dim = replace(shadow.reduced(others), shape=shadow.shape)
+        found = settler.settled(along_dim, operation, Urge.EVEN_A_PICK) if others else None
+        if found is None or found.terms[0].grid_dim(axis) != dim:
+            reason = f"dimension {dim} of the output grows with the input, but the steps do not lie along it in order"
+            found = settler.unknown([shadow], shadow.shape, operation, reason)
+        (term,) = found.terms
+    elif in_order(shadow) and not spreads_steps(shadow) and rearranged_only and not shadow.untried:
         (term,) = shadow.terms
     else:
         found = settler.settled(_one_dim_per_axis(shadow), operation, Urge.EVEN_A_PICK)
@@ -66,7 +92,7 @@ def output_layer(settler: Settler, shadow: Shadow, fallback: Operation) -> tuple
     drafts, draft = settler.drafts, settler.drafts.layers[term.layer]
     # A pooled value that is spread out again is no classifier's result, and only the shape tells.
     spread = not any(draft.size) and prod(shadow.shape) > prod(draft.shape)
-    if not spread and (drafts.escape is None or draft.unknown):
+    if not spread and term.layer != INPUT and (drafts.escape is None or draft.unknown):
         return term.layer, term.codes
     return drafts.add([Edge(term.layer, (SAME,) * len(draft.size))], draft.size, fallback), term.codes
 

@@ -11,6 +11,8 @@ from rfcli.trace.flow.positions import EMPTY, Positions, solid
 Table = Sequence[Positions]
 MAX_PERIOD = 4096
 MAX_CLIPPED_PERIOD = 128
+_LONGEST_START = 64
+"""Of the first steps that every output may read, as a baseline is; each is listed for each output."""
 
 
 @dataclass(frozen=True)
@@ -35,9 +37,10 @@ def fit(table: Table, length: int, learned: bool) -> Fit | None:
     active = reading(table)
     rows = [table[n] for n in active if table[n].bits]
     if len(set(rows)) == 1 and len(active) > max(1, len(table) // 2):
-        if rows[0] == solid(0, 1) and length > 1:
+        if rows[0].last < min(max(length // 4, 1), _LONGEST_START) and length > 1:
             return Fit(Scan(border_only(table), learned=False), active)
-        return Fit(Global(keeps_positions=False, learned=learned), active)
+        reads_the_end = 4 * (rows[0].last + 1) > 3 * length
+        return Fit(Global(keeps_positions=False, learned=learned), active) if reads_the_end else None
     if len(rows) < 2:
         return None
     quarter = max(1, len(rows) // 4)
@@ -53,6 +56,16 @@ def fit(table: Table, length: int, learned: bool) -> Fit | None:
         return Fit(Scan(step, learned), active) if step else None
     step = None if _may_go_on(table, length, active) else _repeating(table, length, active)
     return Fit(step, active) if step else None
+
+
+def without_pace(found: Fit, outputs: int, length: int) -> Fit:
+    """Takes the length out of a scan that gets through only a part of its axis, as fewer queries than keys do."""
+    if not isinstance(found.step, Scan) or 4 * outputs / found.step.newest.scale > 3 * length:
+        return found
+    newest = found.step.newest
+    phases = tuple(tuple(newest.sources(n)) for n in range(newest.cycle[0]))
+    unpaced = Gather(phases, newest.cycle[1], None, getattr(newest, "border", ()))
+    return replace(found, step=replace(found.step, newest=unpaced))
 
 
 def border_only(table: Table) -> Gather:

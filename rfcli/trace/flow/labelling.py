@@ -7,7 +7,7 @@ import numpy as np
 
 from rfcli.network import SAME, Global, Step
 from rfcli.trace.flow.drafts import Drafts
-from rfcli.trace.flow.fitting import Fit, border_only, fit, reading
+from rfcli.trace.flow.fitting import Fit, border_only, fit, reading, without_pace
 from rfcli.trace.flow.positions import EVERYTHING, NOTHING, Codes, Positions
 from rfcli.trace.flow.terms import Term, absent_as_nothing, along_dim, compact, same_codes, varying
 
@@ -108,7 +108,9 @@ class Labeller:
                 fits[index] = Fit(Global(False, self.learned), range(size))
             elif (table := self._table(term, labels, size)) is not None:
                 tables[index] = table
-                fits[index] = fit(table, term.books[self.axis].length, self.learned)
+                fits[index] = found = fit(table, term.books[self.axis].length, self.learned)
+                if found and any(known):
+                    fits[index] = without_pace(found, size, term.books[self.axis].length)
             else:
                 return None
         return _reconciled(fits, tables)

@@ -18,6 +18,8 @@ _MOST_HEAD_ROWS = 32
 
 
 class Settler:
+    follows_rows = False
+
     def __init__(self, drafts: Drafts) -> None:
         self.drafts = drafts
 

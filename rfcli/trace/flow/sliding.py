@@ -21,8 +21,11 @@ SHORTEST_PIECE = 16
 def slid(settler: Settler, shadow: Shadow, steps: Mapping[int, Step], shape: Shape, operation: Operation) -> Shadow:
     """Makes a layer where the dimensions are a layer's axes, and follows single elements where they are not."""
     steps = {dim % shadow.rank: step for dim, step in steps.items() if step != SAME}
+    if settler.follows_rows:
+        return _elementwise(shadow, steps, shape)
     owners = _owners(settler, shadow, steps)
     moving = [dim for dim in steps if shadow.varies_along(dim)]
+    operation.is_body |= not moving and any(shadow.shape[dim] > 1 and _slides(step) for dim, step in steps.items())
     if owners is None and moving:
         long_enough = min(shadow.shape[dim] for dim in moving) >= SHORTEST_PIECE
         cause = shadow.trail[-1] if shadow.trail else operation
@@ -38,6 +41,10 @@ def slid(settler: Settler, shadow: Shadow, steps: Mapping[int, Step], shape: Sha
     parts = telling_parts(shadow.parts or (), shadow.terms[0]) or ()
     slid_parts = [_slid_part(settler, Shadow(shadow.shape, (part,)), owners, steps, shape) for part in parts]
     return Shadow(shape, (whole,), tuple(filter(None, slid_parts)) if parts and all(slid_parts) else None)
+
+
+def _slides(step: Step) -> bool:
+    return isinstance(step, Scan) or getattr(step, "kernel", 1) > 1
 
 
 def _owners(settler: Settler, shadow: Shadow, steps: Mapping[int, Step]) -> dict[int, int] | None:

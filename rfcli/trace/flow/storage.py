@@ -83,6 +83,10 @@ class Shadows:
             contents.views[view] = contents.derive(view)
         return contents.views[view]
 
+    def known(self, tensor: torch.Tensor) -> Shadow | None:
+        """The shadow, if it is at hand without further work."""
+        return self._stored[tensor.untyped_storage()].views.get(_View.of(tensor)) if self.has(tensor) else None
+
     def anywhere_in(self, tensor: torch.Tensor) -> list[Shadow]:
         """All that was ever put into the tensor's storage."""
         contents = self._stored[tensor.untyped_storage()]

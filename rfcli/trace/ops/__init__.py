@@ -4,15 +4,11 @@ from typing import Any
 
 import torch
 
+from rfcli.trace.aten import plain_name
 from rfcli.trace.ops import elementwise, indexing, movement, products, reductions, sequences, windows
 from rfcli.trace.ops.call import RULES, Call, Rule, Unmodelled
 
 _POINTWISE = Rule(elementwise.pointwise)
-
-
-def plain_name(func: Any) -> str:
-    name: str = func.overloadpacket.__name__
-    return name.strip("_") if name.startswith("__") else name.rstrip("_")
 
 
 def rule_of(func: Any) -> Rule | None:
@@ -30,7 +26,6 @@ __all__ = [
     "elementwise",
     "indexing",
     "movement",
-    "plain_name",
     "products",
     "reductions",
     "rule_of",

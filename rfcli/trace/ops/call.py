@@ -4,18 +4,21 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 
+from rfcli.harness.operators import tensors_in
 from rfcli.network import SAME, Edge, Global, Step
-from rfcli.trace.constants import Constants
 from rfcli.trace.flow.drafts import Operation, uncounted
 from rfcli.trace.flow.planning import Urge
+from rfcli.trace.flow.positions import EVERYTHING
 from rfcli.trace.flow.settling import Settler
 from rfcli.trace.flow.shadow import Shadow, Shape
 from rfcli.trace.flow.sliding import slid
 from rfcli.trace.flow.storage import Shadows
 from rfcli.trace.flow.terms import Mask, compact, on_grid
+from rfcli.trace.values import FixedPart, Ledger
+
+_ALWAYS_HARMLESS = {"dtype", "out_dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "out"}
 
 
 class Unmodelled(Exception):
@@ -25,20 +28,50 @@ class Unmodelled(Exception):
 @dataclass
 class Call:
     func: Any
-    args: dict[str, Any]
+    _args: dict[str, Any]
     """By the names in the operator's schema, defaults included."""
     results: Sequence[torch.Tensor]
     operation: Operation
     settler: Settler
     shadows: Shadows
-    constants: Constants
-    overwritten: dict[int, torch.Tensor] = field(default_factory=dict)
-    """By id, what the arguments that were written to held before."""
+    ledger: Ledger
+    result_part: FixedPart | None = None
+    """What is fixed in the first result."""
     seen: set[int] = field(default_factory=set)
-    """Ids of the arguments that the rule has accounted for. Any other traced argument makes the call unknown."""
+    """Ids of the tensors whose shadows the rule has accounted for."""
+    read: set[str] = field(default_factory=set)
+    """Names of the arguments that the rule has looked at."""
 
     def __getitem__(self, name: str) -> Any:
-        return self.args[name]
+        self.read.add(name)
+        return self._args[name]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._args
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401 - this is that method
+
+    def leading(self, count: int | None = None) -> dict[str, Any]:
+        """The first so many arguments, or all of them."""
+        return {name: self[name] for name in list(self._args)[:count]}
+
+    @property
+    def traced(self) -> list[torch.Tensor]:
+        return list(filter(self.shadows.has, tensors_in(self._args.values())))
+
+    def overlooked(self, rule: "Rule") -> str | None:
+        """Why the rule's answer cannot be trusted: it has passed over an argument that may bear on the result."""
+        self.seen.add(id(self._args.get("out")))
+        for name, value in self._args.items():
+            if any(id(tensor) not in self.seen and self.shadows.has(tensor) for tensor in tensors_in([value])):
+                return f"its `{name}` depends on the input"
+        for arg in self.func._schema.arguments if self.func else ():
+            value = self._args[arg.name]
+            at_default = value is None or (not tensors_in([value]) and value == arg.default_value)
+            if not (at_default or arg.name in self.read or arg.name in rule.harmless or arg.name in _ALWAYS_HARMLESS):
+                return f"its rule does not cover the argument `{arg.name}`"
+        return None
 
     @property
     def shape(self) -> Shape:
@@ -46,7 +79,7 @@ class Call:
 
     @property
     def first(self) -> torch.Tensor:
-        return next(iter(self.args.values()))  # type: ignore[no-any-return]
+        return next(iter(self.leading(1).values()))  # type: ignore[no-any-return]
 
     def forked(self, result: torch.Tensor) -> "Call":
         """The call as it concerns one of several results, each of which may become a layer."""
@@ -71,25 +104,20 @@ class Call:
             self.shadows.note(tensor, shadow)
         return shadow
 
-    def fixed_where(
-        self, tensor: Any, test: Callable[[torch.Tensor], torch.Tensor], *, trust_weights: bool = False
-    ) -> Mask | None:
+    def fixed_where(self, tensor: Any, test: Callable[[torch.Tensor], torch.Tensor]) -> Mask | None:
         """The elements that pass the test whatever the input and the weights are; None if there are none."""
-        if not isinstance(tensor, torch.Tensor) or tensor.is_meta:
-            return None
-        shadow = self.viewed(tensor)
-        constant = ~shadow.present
-        values = tensor if shadow.terms or trust_weights else self.constants.structure(tensor)
-        if values is None or not constant.any():
-            return None
-        values = self.overwritten.get(id(values), values)
-        mask = compact(np.asarray(constant & compact(test(values).cpu().numpy())))
-        return mask if mask.any() else None
+        part = self.ledger.fixed_part(tensor) if isinstance(tensor, torch.Tensor) else None
+        return as_mask(part.fixed_where(test)) if part else None
 
     def layer(self, shadow: Shadow, urge: Urge = Urge.ANY_ARRANGEMENT) -> Shadow:
         """The result of a computation: a new layer if it can be one, otherwise a step on the trail."""
         settled = self.settler.settled(shadow, self.operation, urge)
-        return self._flattened(settled) if settled else self.pending(shadow)
+        if settled:
+            return self._flattened(settled)
+        # Weights that work on stretches of an axis belong to a body, even if no pattern shows in them.
+        stretches = (codes.size > 1 and codes.min() < EVERYTHING for term in shadow.terms for codes in term.codes)
+        self.operation.slides |= bool(self.operation.macs) and any(stretches)
+        return self.pending(shadow)
 
     def view(self, shadow: Shadow) -> Shadow:
         """The result of a rearrangement, which becomes a layer only if it has to."""
@@ -123,6 +151,11 @@ class Call:
         return self.settler.spread(pooled, shadow.shape)
 
 
+def as_mask(flags: torch.Tensor) -> Mask | None:
+    """None if no flag is set."""
+    return compact(flags.numpy()) if flags.any() else None
+
+
 Handler = Callable[[Call], Shadow | Sequence[Shadow]]
 H = TypeVar("H", bound=Handler)
 
@@ -132,17 +165,21 @@ class Rule:
     handler: Handler
     type: str | None = None
     """The layer's type in reports; by default the operator's name."""
+    harmless: frozenset[str] = frozenset()
+    """The arguments that it need not read: they change only values, or show in the result's shape."""
 
 
 RULES: dict[str, Rule] = {}
 """By ATen name, or by `name.overload` where overloads differ. In-place forms share the plain form's rule."""
 
 
-def rule(names: str, type: str | None = None) -> Callable[[H], H]:
+def rule(names: str, type: str | None = None, harmless: str = "") -> Callable[[H], H]:
     """`{n}` in a name stands for 1, 2 and 3."""
 
     def register(handler: H) -> H:
-        RULES.update({name.format(n=n): Rule(handler, type) for name in names.split() for n in (1, 2, 3)})
+        for name in {name.format(n=n) for name in names.split() for n in (1, 2, 3)}:
+            assert name not in RULES, f"two rules for {name}"
+            RULES[name] = Rule(handler, type, frozenset(harmless.split()))
         return handler
 
     return register

@@ -10,17 +10,19 @@ _ARBITRARY = "its indices depend on the input, on weights or on chance"
 
 
 def _indices(call: Call) -> list[torch.Tensor]:
-    given = call["indices"] if "indices" in call.args else [call["index"]]
+    given = call["indices"] if "indices" in call else [call["index"]]
     return [index for index in given if index is not None]
 
 
 def _are_fixed(call: Call) -> bool:
-    return all(call.constants.is_fixed(index) and not call.shadows.has(index) for index in _indices(call))
+    return all(map(call.ledger.is_fixed, _indices(call)))
 
 
-@rule("embedding one_hot")
+@rule("embedding one_hot", harmless="weight padding_idx scale_grad_by_freq sparse")
 def embedding(call: Call) -> Shadow:
-    tokens = call["indices"] if "indices" in call.args else call["self"]
+    if call.get("num_classes", 0) < 0:
+        raise Unmodelled("without `num_classes`, its width depends on the largest value in the whole input")
+    tokens = call["indices"] if "indices" in call else call["self"]
     return call.layer(call.shadow(tokens).unsqueezed(-1).broadcast(call.shape))
 
 
@@ -32,7 +34,7 @@ def index(call: Call) -> Shadow:
     chosen, *more = _indices(call)
     if more or chosen.dtype in (torch.bool, torch.uint8):
         raise Unmodelled(_ARBITRARY)
-    dim = call["dim"] % table.rank if "dim" in call.args else [i is not None for i in call["indices"]].index(True)
+    dim = call["dim"] % table.rank if "dim" in call else [i is not None for i in call["indices"]].index(True)
     if table.varies_along(dim):
         raise Unmodelled(_ARBITRARY)
     before, after = call.shape[:dim], table.shape[dim + 1 :]
@@ -42,7 +44,7 @@ def index(call: Call) -> Shadow:
     return call.layer(combined([rows, lookups], call.shape))
 
 
-@rule("gather")
+@rule("gather", harmless="sparse_grad")
 def gather(call: Call) -> Shadow:
     source = call.shadow(call.first)
     if _are_fixed(call):
@@ -70,9 +72,9 @@ def scatter_view(call: Call) -> Shadow:
     return _written_over(call, "src")
 
 
-@rule("index_put _index_put_impl", type="index_put")
+@rule("index_put _index_put_impl", type="index_put", harmless="unsafe")
 def index_put(call: Call) -> Shadow:
-    if _are_fixed(call) and not call["accumulate"]:
+    if not call["accumulate"] and _are_fixed(call):
         return _written_over(call, "values")
     mask, *more = call["indices"]
     if more or mask.dtype != torch.bool or call["values"].numel() != 1:
@@ -82,10 +84,10 @@ def index_put(call: Call) -> Shadow:
     return call.layer(combined([call.shadow(call.first), where, call.shadow(call["values"]).reshaped(())], call.shape))
 
 
-@rule("scatter scatter_add scatter_reduce index_copy index_add index_fill")
+@rule("scatter scatter_add scatter_reduce index_copy index_add index_fill", harmless="reduce include_self alpha")
 def scatter(call: Call) -> Shadow:
-    name = next(name for name in ("src", "source", "value") if name in call.args)
-    accumulates = "reduce" in call.args or "add" in call.func.overloadpacket.__name__
+    name = next(name for name in ("src", "source", "value") if name in call)
+    accumulates = "reduce" in call or "add" in call.func.overloadpacket.__name__
     if _are_fixed(call) and not accumulates:
         return _written_over(call, name)
     dim = call["dim"]

@@ -9,29 +9,36 @@ import numpy as np
 import torch
 
 from rfcli.network import Window
+from rfcli.trace.aten import call_by_name, out_of_place
+from rfcli.trace.flow.finishing import unspread
 from rfcli.trace.flow.planning import Urge
 from rfcli.trace.flow.shadow import Shadow, concatenated
 from rfcli.trace.flow.terms import compact, on_grid, varying
 from rfcli.trace.ops.call import Call, Unmodelled, rule
 
 
-@rule("view reshape _unsafe_view _reshape_alias squeeze unsqueeze flatten unflatten")
+@rule(
+    "view reshape _unsafe_view _reshape_alias squeeze unsqueeze flatten unflatten",
+    harmless="size sizes shape stride dim start_dim end_dim",
+)
 def reshape(call: Call) -> Shadow:
     if call.first.dtype != call.results[0].dtype:
         raise Unmodelled("it reads the bytes as another type")
-    return call.view(call.viewed(call.first).reshaped(call.shape))
+    shadow = call.viewed(call.first).reshaped(call.shape)
+    folded = unspread(shadow, call.settler.drafts)
+    return call.layer(folded, Urge.ON_A_GRID) if folded else call.view(shadow)
 
 
 @rule("permute transpose t")
 def permute(call: Call) -> Shadow:
-    order = list(call.args.get("dims") or range(len(call.shape)))
-    if "dims" not in call.args and order:
-        first, second = call.args.get("dim0", 0), call.args.get("dim1", -1)
+    order = list(call.get("dims") or range(len(call.shape)))
+    if "dims" not in call and order:
+        first, second = call.get("dim0", 0), call.get("dim1", -1)
         order[first], order[second] = order[second], order[first]
     return call.view(call.viewed(call.first).permuted([dim % len(order) for dim in order]))
 
 
-@rule("expand")
+@rule("expand", harmless="size implicit")
 def expand(call: Call) -> Shadow:
     return call.viewed(call.first).broadcast(call.shape)
 
@@ -55,7 +62,7 @@ def slice_(call: Call) -> Shadow:
     return _sliced(call, shadow, dim, range(taken.start, taken.stop, call["step"]), call.shape)
 
 
-@rule("split split_with_sizes unsafe_split unsafe_split_with_sizes", type="crop")
+@rule("split split_with_sizes unsafe_split unsafe_split_with_sizes", type="crop", harmless="split_size split_sizes")
 def split(call: Call) -> Sequence[Shadow]:
     shadow, dim = call.viewed(call.first), call["dim"] % call.first.dim()
     starts = accumulate((piece.shape[dim] for piece in call.results), initial=0)
@@ -82,14 +89,15 @@ def unbind(call: Call) -> Sequence[Shadow]:
 
 def rerun(call: Call, shadow: Shadow, name: str, **others: Any) -> Shadow:
     """Moves the shadow with the very operator that moved the data. `others` replace further arguments."""
-    plain = getattr(getattr(torch.ops.aten, call.func.overloadpacket.__name__.rstrip("_")), call.func._overloadname)
+    plain, given = out_of_place(call.func), call.leading()
+    if plain is None:
+        raise Unmodelled(f"it has no rule for {call.func}")
 
     def move(array: Any) -> Any:
         # Every operator takes doubles, and they hold any position exactly.
         moved = torch.from_numpy(compact(array).astype(np.float64)).expand(array.shape)
-        args = {key: _on_cpu(value) for key, value in (call.args | others | {name: moved}).items()}
-        positional = [args.pop(arg.name) for arg in call.func._schema.arguments if not arg.kwarg_only]
-        return compact(plain(*positional, **args).numpy()).astype(array.dtype)
+        args = {key: _on_cpu(value) for key, value in (given | others | {name: moved}).items()}
+        return compact(call_by_name(plain, args).numpy()).astype(array.dtype)
 
     return shadow.moved(call.shape, move)
 

@@ -10,7 +10,7 @@ from rfcli.trace.flow import terms as on_terms
 from rfcli.trace.flow.shadow import Shadow, combined
 from rfcli.trace.flow.terms import Mask, compact
 from rfcli.trace.ops.call import Call, rule
-from rfcli.trace.ops.elementwise import masked_scores
+from rfcli.trace.ops.masks import masked_scores, without
 
 _FEWEST_ZEROS_IN_A_MASK = 0.2
 """A fixed matrix with fewer zeros, such as a Fourier basis, has them by accident."""
@@ -36,25 +36,22 @@ def _contracted(call: Call, left: torch.Tensor, right: torch.Tensor) -> Shadow:
     for side, other, arranged in ((rows, right, as_columns), (columns, left, as_rows)):
         side = side.broadcast(shape)
         zeros = call.fixed_where(other, lambda values: values == 0) if side.varies_along(-2) else None
-        if zeros is not None and (call.shadows.has(other) or _FEWEST_ZEROS_IN_A_MASK <= zeros.mean() < 1):
-            kept = ~arranged(zeros)
-            side = side.only_where(kept[(None,) * (len(shape) - kept.ndim)])
+        if zeros is not None and (call.ledger.has_part(other) or _FEWEST_ZEROS_IN_A_MASK <= zeros.mean() < 1):
+            side = without(side, arranged(zeros))
         sides.append(side.reduced([-2]))
     return combined(sides, (*shape[:-2], 1, shape[-1])).reshaped(call.shape)
 
 
 @rule("matmul mm bmm mv dot vdot", type="matmul")
 def matmul(call: Call) -> Shadow:
-    left, right = list(call.args.values())[:2]
+    left, right = call.leading(2).values()
     return call.layer(_contracted(call, left, right))
 
 
-@rule("addmm baddbmm addmv", type="matmul")
+@rule("addmm baddbmm addmv", type="matmul", harmless="alpha beta")
 def matmul_and_add(call: Call) -> Shadow:
-    added, left, right = list(call.args.values())[:3]
-    shadow = combined([_contracted(call, left, right), call.shadow(added)], call.shape)
-    mask = masked_scores(call, added, call["beta"]) if not shadow.is_placed else None
-    return call.layer(shadow if mask is None else shadow.only_where(~mask[(None,) * (shadow.rank - mask.ndim)]))
+    added, left, right = call.leading(3).values()
+    return call.layer(combined([_contracted(call, left, right), call.shadow(added)], call.shape))
 
 
 @rule("linear")
@@ -64,18 +61,21 @@ def linear(call: Call) -> Shadow:
     return call.layer(combined([_contracted(call, call["input"], weight.t()), call.shadow(call["bias"])], call.shape))
 
 
-@rule("cdist")
+@rule("cdist", harmless="p compute_mode")
 def distances(call: Call) -> Shadow:
     rows, columns = (call.shadow(call[name]).reduced([-1]) for name in ("x1", "x2"))
     return call.layer(combined([rows, columns.transposed()], call.shape))
 
 
-@rule("scaled_dot_product_attention", type="attention")
+@rule("scaled_dot_product_attention", type="attention", harmless="dropout_p scale enable_gqa")
 def attention(call: Call) -> Shadow:
     query, key, value = (call[name] for name in ("query", "key", "value"))
     queries, keys = query.shape[-2], key.shape[-2]
     call.operation.macs = prod(call.shape[:-1]) * keys * (query.shape[-1] + value.shape[-1])
     call.operation.learned = True
+    # A few queries that read a whole axis are a way to pool it.
+    pools = call.shadow(key).varies_along(-2) and not call.shadow(query).varies_along(-2)
+    call.operation.is_body = min(queries, keys) > 1 and not pools
     pairs = (*call.shape[:-1], keys)
 
     def per_key(tensor: torch.Tensor) -> Shadow:
@@ -96,12 +96,15 @@ def _allowed(call: Call, queries: int, keys: int, rank: int) -> Mask:
     allowed = np.tri(queries, keys, dtype=bool) if call["is_causal"] else np.ones((1, 1), bool)
     mask = call["attn_mask"]
     if mask is not None and mask.dtype == torch.bool:
-        hidden = call.fixed_where(mask, lambda values: ~values)
+        hidden = call.fixed_where(mask, torch.logical_not)
     else:
-        hidden = masked_scores(call, mask)
-        finite = call.fixed_where(mask, torch.isfinite, trust_weights=True)
-        if hidden is not None and finite is not None:
-            # A row that is masked throughout by finite scores weighs every position alike.
-            hidden = hidden & ~(hidden.all(-1, keepdims=True) & finite)
+        hidden = masked_scores(call, mask, [-1], lambda: _scores(call))
     allowed = allowed if hidden is None else allowed & ~hidden
     return compact(allowed[(None,) * (rank - allowed.ndim)])
+
+
+def _scores(call: Call) -> torch.Tensor:
+    query, key = call["query"], call["key"]
+    if call["enable_gqa"]:
+        key = key.repeat_interleave(query.shape[-3] // key.shape[-3], -3)
+    return torch.zeros(1) if query.is_meta else query @ key.mT * (call["scale"] or query.shape[-1] ** -0.5)

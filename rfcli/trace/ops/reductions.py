@@ -3,29 +3,36 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-import numpy as np
-import torch
-
 from rfcli.network import Scan
 from rfcli.trace.flow.shadow import Shadow, combined
-from rfcli.trace.flow.terms import compact
 from rfcli.trace.ops.call import Call, Unmodelled, rule
+from rfcli.trace.ops.masks import masked_scores, without
 
 
 def _dims(call: Call) -> Sequence[int]:
-    dim = call.args.get("dim")
+    dim = call.get("dim")
     return [dim] if isinstance(dim, int) else dim or range(call.first.dim())
 
 
 @rule(
-    "sum nansum mean nanmean prod amax amin aminmax max min argmax argmin median nanmedian mode kthvalue "
-    "std var std_mean var_mean norm linalg_vector_norm logsumexp any all count_nonzero"
+    "sum nansum mean nanmean prod amin aminmax min argmax argmin median nanmedian mode kthvalue "
+    "std var std_mean var_mean norm linalg_vector_norm any all count_nonzero",
+    harmless="keepdim k unbiased correction p ord",
 )
 def reduction(call: Call) -> Shadow:
     return call.layer(call.shadow(call.first).reduced(_dims(call)).reshaped(call.shape))
 
 
-@rule("sort argsort topk _fft_r2c _fft_c2c _fft_c2r")
+@rule("amax max logsumexp", harmless="keepdim")
+def largest(call: Call) -> Shadow:
+    """A softmax that is written out takes this off its scores, so a mask on their positions holds here too."""
+    scores, dims = call.shadow(call.first), _dims(call)
+    hidden = masked_scores(call, call.first, dims) if any(map(scores.varies_along, dims)) else None
+    return call.layer(without(scores, hidden).reduced(dims).reshaped(call.shape))
+
+
+@rule("sort argsort topk", harmless="stable descending k largest sorted")
+@rule("_fft_r2c _fft_c2c _fft_c2r", harmless="normalization onesided forward last_dim_size")
 def mixing(call: Call) -> Shadow:
     return call.layer(call.shadow(call.first).reduced(_dims(call)).broadcast(call.shape))
 
@@ -45,8 +52,8 @@ def running(call: Call) -> Shadow:
 
 def _normalised(call: Call, shadow: Shadow, statistic: Shadow) -> Shadow:
     """A scale or a shift that depends on the input is a further operand."""
-    others = [call.shadow(call.args.get(name)) for name in ("weight", "bias")]
-    if any(other.terms for other in others) and "normalized_shape" not in call.args:
+    others = [call.shadow(call.get(name)) for name in ("weight", "bias")]
+    if any(other.terms for other in others) and "normalized_shape" not in call:
         raise Unmodelled("its scale or shift depends on the input")
     return call.layer(combined([shadow, statistic.broadcast(call.shape), *others], call.shape))
 
@@ -56,42 +63,38 @@ def _normalised_over(call: Call, dims: Iterable[int]) -> Shadow:
     return _normalised(call, shadow, shadow.reduced(dims))
 
 
-@rule("layer_norm", type="layernorm")
-@rule("rms_norm", type="rmsnorm")
+@rule("layer_norm", type="layernorm", harmless="eps cudnn_enable")
+@rule("rms_norm", type="rmsnorm", harmless="eps")
 def layer_norm(call: Call) -> Shadow:
     return _normalised_over(call, range(-len(call["normalized_shape"]), 0))
 
 
-@rule("batch_norm", type="batchnorm")
+@rule("batch_norm", type="batchnorm", harmless="weight bias running_mean running_var momentum eps cudnn_enabled")
 def batch_norm(call: Call) -> Shadow:
     if not call["training"]:
         return call.layer(call.shadow(call.first))
     return _normalised_over(call, [0, *range(2, len(call.shape))])
 
 
-@rule("instance_norm", type="instancenorm")
+@rule("instance_norm", type="instancenorm", harmless="running_mean running_var momentum eps cudnn_enabled")
 def instance_norm(call: Call) -> Shadow:
     return _normalised_over(call, range(2, len(call.shape)) if call["use_input_stats"] else ())
 
 
-@rule("group_norm", type="groupnorm")
+@rule("group_norm", type="groupnorm", harmless="eps cudnn_enabled")
 def group_norm(call: Call) -> Shadow:
     shadow = call.shadow(call.first)
     per_channel = shadow.reduced(range(2, shadow.rank))
     return _normalised(call, shadow, per_channel.reduced_in_groups(1, call["num_groups"], shadow.shape[1]))
 
 
-@rule("softmax _softmax _safe_softmax log_softmax _log_softmax", type="softmax")
+@rule("softmax _softmax _safe_softmax log_softmax _log_softmax", type="softmax", harmless="half_to_float")
 def softmax(call: Call) -> Shadow:
     scores, dim = call.shadow(call.first), call["dim"]
+    hidden = masked_scores(call, call.first, [dim])
     if not scores.varies_along(dim) and scores.present.shape[dim] == 1:
         return call.layer(scores.reduced([dim]).broadcast(call.shape))
-    if scores.is_placed and scores.present.size == 1:
+    if hidden is None and scores.is_placed and scores.present.size == 1:
         return _normalised_over(call, [dim])
-    weights = scores.reduced([dim]).broadcast(call.shape)
-    constant = ~scores.present
-    if constant.any() and not call.results[0].is_meta:
-        # A row that is masked throughout is not all zeros: it weighs every position alike.
-        nothing = call.results[0] == 0 if "log" not in call.operation.name else torch.isneginf(call.results[0])
-        weights = weights.only_where(compact(np.asarray(~(constant & compact(nothing.cpu().numpy())))))
+    weights = without(without(scores, hidden).reduced([dim]).broadcast(call.shape), hidden)
     return call.pending(replace(weights, held=True))

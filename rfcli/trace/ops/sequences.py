@@ -15,13 +15,17 @@ def _states(call: Call) -> list[torch.Tensor]:
     return [call["hx"]] if isinstance(call["hx"], torch.Tensor) else list(call["hx"])
 
 
-@rule("lstm.input", type="lstm")
-@rule("gru.input", type="gru")
-@rule("rnn_tanh.input rnn_relu.input", type="rnn")
+_SETTINGS = "has_biases num_layers dropout train"
+
+
+@rule("lstm.input", type="lstm", harmless=_SETTINGS)
+@rule("gru.input", type="gru", harmless=_SETTINGS)
+@rule("rnn_tanh.input rnn_relu.input", type="rnn", harmless=_SETTINGS)
 def recurrent(call: Call) -> Sequence[Shadow]:
     steps = int(call["batch_first"])
     call.operation.learned = True
     call.operation.macs = prod(call.shape[:2]) * sum(w.numel() for w in call["params"] if w.dim() == 2)
+    call.operation.is_body = call.shape[steps] > 1 and not call.shadow(call["input"]).varies_along(steps)
     features = call.shadow(call["input"]).reduced([2]).broadcast(call.shape)
     both_ways = Global(keeps_positions=True, learned=True)
     output = call.along(features, {steps: both_ways if call["bidirectional"] else Scan()})
@@ -38,7 +42,7 @@ def recurrent(call: Call) -> Sequence[Shadow]:
     return [output, *(last.broadcast(state.shape) for state in call.results[1:])]
 
 
-@rule("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
+@rule("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell", harmless="b_ih b_hh")
 def cell(call: Call) -> Shadow:
     call.operation.learned = True
     call.operation.macs = call.shape[0] * (call["w_ih"].numel() + call["w_hh"].numel())

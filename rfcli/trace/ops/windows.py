@@ -6,8 +6,11 @@ from fractions import Fraction
 from math import prod
 from typing import Any
 
+import torch
+
 from rfcli.network import SAME, Gather, Global, PaddingMode, Resample, Step, Transposed, Window
 from rfcli.network.steps import ResampleMode
+from rfcli.trace.flow.drafts import UNREADABLE
 from rfcli.trace.flow.shadow import Shadow
 from rfcli.trace.ops.call import Call, Unmodelled, rule
 
@@ -37,9 +40,13 @@ def _convolved(call: Call, steps: Sequence[Step], slides_over: Sequence[int]) ->
     return call.along(shadow.reduced_in_groups(channel, call["groups"], call.shape[channel]), _last(steps))
 
 
-@rule("conv{n}d convolution _convolution", type="conv")
+@rule(
+    "conv{n}d convolution _convolution",
+    type="conv",
+    harmless="bias output_padding benchmark deterministic cudnn_enabled allow_tf32",
+)
 def conv(call: Call) -> Shadow:
-    if call.args.get("transposed"):
+    if call.get("transposed"):
         call.operation.type = "conv_transpose"
         return conv_transpose(call)
     kernels = call["weight"].shape[2:]
@@ -56,7 +63,11 @@ def conv(call: Call) -> Shadow:
 def _unmasked(call: Call, windows: list[Window]) -> Iterator[Step]:
     """Drops the taps that a fixed mask on the weight removes. A fixed weight's own zeros are only values."""
     weight = call["weight"]
-    structure = None if call.constants.is_fixed(weight) else call.constants.structure(weight)
+    origin = call.ledger.origin(weight)
+    if origin.free and origin.unreadable:
+        raise Unmodelled(UNREADABLE)
+    part = call.ledger.fixed_part(weight) if origin.free else None
+    structure = ~part.fixed_where(torch.logical_not).expand(weight.shape) if part else None
     for dim, window in enumerate(windows, 2):
         kept = [] if structure is None else structure.movedim(dim, 0).flatten(1).any(1).nonzero().flatten().tolist()
         if len(kept) in (0, window.kernel):
@@ -69,7 +80,7 @@ def _unmasked(call: Call, windows: list[Window]) -> Iterator[Step]:
             yield Gather((tuple(window.sources(0)[tap] for tap in kept),), window.stride, (1, window.needs(1)))
 
 
-@rule("conv_transpose{n}d", type="conv_transpose")
+@rule("conv_transpose{n}d", type="conv_transpose", harmless="bias")
 def conv_transpose(call: Call) -> Shadow:
     kernels = call["weight"].shape[2:]
     columns = (_each(call[name], len(kernels)) for name in ("stride", "dilation", "padding", "output_padding"))
@@ -77,25 +88,30 @@ def conv_transpose(call: Call) -> Shadow:
     return _convolved(call, [SAME if step == Transposed(1) else step for step in steps], call.first.shape)
 
 
-@rule("max_pool{n}d max_pool{n}d_with_indices avg_pool{n}d", type="pool")
+@rule("max_pool{n}d max_pool{n}d_with_indices avg_pool{n}d", type="pool", harmless="count_include_pad divisor_override")
 def pool(call: Call) -> Shadow:
     rank = _rank_in_name(call)
     given = (
         call["kernel_size"],
         call["stride"] or call["kernel_size"],
-        call.args.get("dilation", 1),
+        call.get("dilation", 1),
         call["padding"],
     )
+    ceil_mode = call["ceil_mode"]
     steps: list[Step] = []
     for length, k, s, d, p in zip(call.first.shape[-rank:], *(_each(value, rank) for value in given)):
         if k == length > _WIDEST_ORDINARY_POOL and not p:
             steps.append(Global(keeps_positions=False))
         else:
-            steps.append(Window(k, s, d, p, p, ceil_mode=call["ceil_mode"] and s > 1))
+            steps.append(Window(k, s, d, p, p, ceil_mode=ceil_mode and s > 1))
     return call.along(call.shadow(call.first), _last(steps))
 
 
-@rule("adaptive_avg_pool{n}d adaptive_max_pool{n}d _adaptive_avg_pool{n}d", type="pool")
+@rule(
+    "adaptive_avg_pool{n}d adaptive_max_pool{n}d _adaptive_avg_pool2d _adaptive_avg_pool3d",
+    type="pool",
+    harmless="output_size",
+)
 def adaptive_pool(call: Call) -> Shadow:
     def step(length: int, outputs: int) -> Step:
         if outputs == 1:
@@ -118,16 +134,17 @@ _PADDING_MODES: dict[str, PaddingMode] = {
 }
 
 
-@rule("pad constant_pad_nd reflection_pad{n}d replication_pad{n}d", type="pad")
+@rule("pad constant_pad_nd reflection_pad{n}d replication_pad{n}d", type="pad", harmless="value")
 def pad(call: Call) -> Shadow:
-    amounts = call["pad"] if "pad" in call.args else call["padding"]
-    mode = _PADDING_MODES[call.args.get("mode") or call.func.overloadpacket.__name__.split("_")[0]]
+    amounts = call["pad"] if "pad" in call else call["padding"]
+    mode = _PADDING_MODES[call.get("mode") or call.func.overloadpacket.__name__.split("_")[0]]
     pairs = list(zip(amounts[::2], amounts[1::2]))[::-1]
     steps = [Window(before=before, after=after, mode=mode) if before or after else SAME for before, after in pairs]
     shadow = call.shadow(call.first)
     return call.along(shadow, _last(steps)) if any(amounts) else shadow
 
 
+_SCALES = ("scales", "scales_d", "scales_h", "scales_w")
 _RESAMPLE_MODES: dict[str, ResampleMode] = {
     "nearest_exact": "nearest-exact",
     "nearest": "nearest",
@@ -140,20 +157,22 @@ _RESAMPLE_MODES: dict[str, ResampleMode] = {
     "upsample_nearest{n}d _upsample_nearest_exact{n}d upsample_linear1d upsample_bilinear2d upsample_trilinear3d "
     "upsample_bicubic2d",
     type="upsample",
+    harmless="output_size",
 )
 def resize(call: Call) -> Shadow:
     rank = _rank_in_name(call)
     mode = next(mode for word, mode in _RESAMPLE_MODES.items() if word in call.func.overloadpacket.__name__)
-    factors = call.args.get("scale_factors") or [v for name, v in call.args.items() if name.startswith("scales")]
+    factors = call.get("scale_factors") or [call[name] for name in _SCALES if name in call]
+    aligned = call.get("align_corners")
     call.operation.sized = not any(factors)
     steps: list[Step] = []
     for length, outputs, factor in zip(call.first.shape[-rank:], call.shape[-rank:], factors or [None] * rank):
         scale = Fraction(factor).limit_denominator(10_000) if factor else Fraction(outputs, length)
         if length == outputs and (scale == 1 or mode != "cubic"):
             steps.append(SAME)
-        elif call.args.get("align_corners") and min(length, outputs) > 1:
+        elif aligned and min(length, outputs) > 1:
             steps.append(Resample(scale, mode, Fraction(length - 1, outputs - 1)))
-        elif call.args.get("align_corners") and outputs == 1:
+        elif aligned and outputs == 1:
             steps.append(Window(stride=length))
         else:
             steps.append(Resample(scale, "nearest" if length == 1 else mode))
@@ -166,7 +185,7 @@ def _frame(call: Call) -> tuple[int, int, int, int]:
     return width, call["hop_length"] or size // 4, (size - width) // 2, size - width - (size - width) // 2
 
 
-@rule("stft.default")
+@rule("stft.default", harmless="window normalized onesided return_complex")
 def stft(call: Call) -> Shadow:
     width, hop, before, after = _frame(call)
     signal = call.shadow(call.first)
@@ -176,7 +195,7 @@ def stft(call: Call) -> Shadow:
     return (spectra if call.results[0].is_complex() else spectra.unsqueezed(-1)).broadcast(call.shape)
 
 
-@rule("istft")
+@rule("istft", harmless="window normalized onesided length return_complex")
 def istft(call: Call) -> Shadow:
     width, hop, before, _ = _frame(call)
     spectra = call.shadow(call.first)
@@ -186,7 +205,7 @@ def istft(call: Call) -> Shadow:
     return call.along(frames, {-1: Transposed(width, hop, 1, start, end)})
 
 
-@rule("col2im")
+@rule("col2im", harmless="output_size")
 def fold(call: Call) -> Shadow:
     blocks = call.shadow(call.first)
     if blocks.varies_along(-2):

@@ -1,0 +1,78 @@
+"""Sets the clocks and sizes of a trace right, from how the model's lengths really grow."""
+
+from dataclasses import replace
+
+from rfcli.analysis import analyse
+from rfcli.analysis.retiming import clock_without_crops, eaten_without_crops
+from rfcli.crosscheck.growth import Growth
+from rfcli.examine.retracing import trace_again
+from rfcli.examine.watching import arrangement
+from rfcli.harness.runner import Returned
+from rfcli.network import Edge, Global, Network
+from rfcli.network.clock import Clock
+from rfcli.trace import Trace
+
+
+def true_clock(trace: Trace, end: int, traced: Clock, measured: Clock | None, base: int) -> Clock:
+    network = trace.network
+    if measured is None:  # There is no other length to go by.
+        if traced.jump != 1 and network.layers[end].size[network.time_axis or 0] == trace.subject.length:
+            return Clock()
+        eaten = eaten_without_crops(network, end)
+        return replace(traced, eats=eaten) if eaten < traced.eaten else traced
+    if measured is traced or measured.jump != traced.jump:
+        return measured
+    if measured.eats is None and not _pads_by_length(trace, end, traced, measured, base):
+        return measured
+    # Outputs that exist early only because the last hop is padded are not due early.
+    return replace(traced, eats=measured.eaten)
+
+
+def _pads_by_length(trace: Trace, end: int, traced: Clock, measured: Clock, base: int) -> bool:
+    """Whether the model pads more at a length that gives more outputs than its trace foretells."""
+    lengths = (measured.needs(measured.length(base) + count) for count in range(1, len(measured.shortest) + 1))
+    length = next((own for own in lengths if measured.length(own) > traced.length(own)), None)
+    other = trace_again(trace, length) if length else None
+    if other is None:
+        return False
+    ours = clock_without_crops(trace.network, end)
+    analysis = analyse(other.network)
+    ends = (own.layer for own in analysis.reported if analysis.timing and analysis.timing.fields[own.layer].clock)
+    theirs = [clock_without_crops(other.network, own) for own in ends]
+    return any(own.jump == ours.jump for own in theirs) and ours not in theirs
+
+
+def along_growing_dims(trace: Trace, growth: Growth) -> Trace:
+    """Traces again if an output's steps do not lie along the dimension that grows."""
+    time, wrong = trace.network.time_axis or 0, {}
+    for output, (outlet, codes) in zip(trace.network.outputs, trace.returned):
+        dims, size = growth.growing_dims(outlet), trace.network.layers[output.layer].size[time]
+        if dims and codes and size and size > 1 and isinstance(outlet, Returned):
+            found = arrangement(codes[time], size)
+            if found is None or found[0] not in dims or found[2] not in (1, trace.subject.rows):
+                wrong[outlet.name] = dims[0]
+    return (trace_again(trace, trace.subject.length, time_dims=wrong) if wrong else None) or trace
+
+
+def with_fixed_sizes(trace: Trace, growth: Growth) -> Network:
+    """A pool or a resize to a size that stays as the input grows reads by the whole length, so it is global."""
+    network, time = trace.network, trace.network.time_axis or 0
+
+    def resizes(of: Network) -> list[int]:
+        return [index for index, layer in enumerate(of.layers) if layer.sized]
+
+    other = trace_again(trace, growth.other_length) if resizes(network) and growth.other_length else None
+    if other is None or len(resizes(other.network)) != len(resizes(network)):
+        return network
+
+    def sizes(of: Network, index: int) -> tuple[int | None, int | None]:
+        return of.layers[of.layers[index].edges[0].source].size[time], of.layers[index].size[time]
+
+    layers = list(network.layers)
+    for index, twin in zip(resizes(network), resizes(other.network)):
+        (read, made), (twin_read, twin_made) = sizes(network, index), sizes(other.network, twin)
+        if made and made == twin_made and read != twin_read:
+            first = layers[index].edges[0]
+            steps = tuple(Global(False) if axis == time else step for axis, step in enumerate(first.steps))
+            layers[index] = replace(layers[index], edges=(*layers[index].edges, Edge(first.source, steps)))
+    return replace(network, layers=tuple(layers))

@@ -1,0 +1,52 @@
+"""Gathers what one trace cannot show: other lengths, other rows, training mode, and the running model."""
+
+from dataclasses import replace
+
+from rfcli.analysis import Analysis, analyse
+from rfcli.analysis.evidence import NO_EVIDENCE
+from rfcli.examine.timing import Timed, timed_trace
+from rfcli.examine.variants import traced_evidence
+from rfcli.examine.witnesses import cross_checked, windows_checked, without_unconfirmed_mixing
+from rfcli.harness.runner import quietly
+from rfcli.network import INPUT, Edge, Unknown
+
+_CONTRADICTED = "the running model contradicts the trace"
+
+
+def with_evidence(timed: Timed, analysis: Analysis, *, may_pass: bool, windows: bool) -> Analysis:
+    """Puts the analysis to the test before a verdict rests on it.
+
+    `may_pass` says that the trace alone would pass as causal, or within its budget. With `windows`, the verdict
+    rests on the width of the field.
+    """
+    evidence = NO_EVIDENCE
+    if timed.growth and not may_pass:
+        analysis = without_unconfirmed_mixing(timed, analysis)
+    elif timed.growth:
+        evidence = traced_evidence(timed, analysis)
+        if timed.trace.relied_on & timed.trace.settings.lessons.updated_buffers:
+            return _with_updated_buffers_free(timed, analysis, windows)
+        evidence = replace(evidence, cross_check=cross_checked(timed, replace(analysis, evidence=evidence)))
+    if windows and not evidence.witness:
+        evidence = replace(evidence, cross_check=windows_checked(timed, analysis, evidence.cross_check))
+    if (witness := evidence.witness) and (witness.input is not None or witness.axis is not None):
+        analysis = _contradicted(analysis, witness.layer)
+    return analysis if evidence is NO_EVIDENCE else replace(analysis, evidence=evidence)
+
+
+def _contradicted(analysis: Analysis, index: int) -> Analysis:
+    """The analysis without numbers for this layer, since nothing that the trace says of it can be trusted."""
+    network, layers = analysis.network, list(analysis.network.layers)
+    layers[index] = replace(
+        layers[index], edges=(*layers[index].edges, Edge(INPUT, (Unknown(_CONTRADICTED),) * len(network.axes)))
+    )
+    return analysis.of(replace(network, layers=tuple(layers)))
+
+
+def _with_updated_buffers_free(timed: Timed, analysis: Analysis, windows: bool) -> Analysis:
+    """Starts again, since training has changed a buffer that the trace took as fixed."""
+    with quietly():
+        again = timed_trace(timed.trace.subject, timed.layer, timed.trace.settings)
+    network = replace(again.trace.network, name=analysis.network.name, rate=analysis.network.rate)
+    again = replace(again, trace=replace(again.trace, relied_on=frozenset()))
+    return with_evidence(again, analyse(network, timed.layer, analysis.chunk), may_pass=True, windows=windows)

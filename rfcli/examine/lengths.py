@@ -1,0 +1,58 @@
+"""Chooses the input lengths at which a model is run, besides the one that was given."""
+
+from math import lcm
+
+from rfcli.analysis import Analysis, Field
+from rfcli.network import INPUT
+from rfcli.network.steps import ceil_div
+
+FEWEST_STEPS = 8
+"""A layer with fewer positions than this shows too little of its pattern."""
+_BRIEF = 256
+
+
+def _time_fields(analysis: Analysis) -> list[Field]:
+    assert analysis.timing is not None
+    ends = [*(output.layer for output in analysis.network.outputs), *(end.layer for end in analysis.reported)]
+    return [field for index in analysis.network.feeding(ends) if (field := analysis.timing.fields[index]).clock]
+
+
+def hop_of(analysis: Analysis) -> int:
+    """The change of length after which every stride and block leaves the same remainder."""
+    fields = _time_fields(analysis)
+    # A fractional jump may come from a resize to a given size, whose period is the whole input.
+    whole = [field for field in fields if field.jump and field.jump.denominator == 1 and not field.drifts]
+    periods = [own.advance for field in whole for own in (field.clock, *field.strands) if own]
+    return lcm(*periods, *(own.advance for layer in analysis.network.layers for own in layer.measured_clocks.values()))
+
+
+def _length(analysis: Analysis) -> int:
+    return _time_fields(analysis)[INPUT].size or 0
+
+
+def with_room(analysis: Analysis, least: int = 0) -> int:
+    """The least length from `least` up that has the given one's remainder, and enough positions in every layer."""
+    hop, length = hop_of(analysis), _length(analysis)
+    wanted = max(least, *(field.clock.needs(FEWEST_STEPS) for field in _time_fields(analysis) if field.clock))
+    return length + ceil_div(wanted - length, hop) * hop
+
+
+def brief_length(analysis: Analysis) -> int:
+    """For the many runs that need not be as long as the given input."""
+    ahead = max((analysis.local_lookahead(end.layer) or 0) for end in analysis.reported)
+    return min(_length(analysis), with_room(analysis, max(_BRIEF, 4 * ahead, 4 * hop_of(analysis))))
+
+
+def worst_lengths(analysis: Analysis, base: int, chunk: int) -> list[int]:
+    """Multiples of `chunk` near `base` that leave the least and the most of a hop over, and nothing."""
+    hop, length = hop_of(analysis), _length(analysis)
+    coarsest = max((field.clock for field in _time_fields(analysis) if field.clock), key=lambda clock: clock.jump)
+    gain, whole = coarsest.needs(1), int(coarsest.eaten)
+    span = max(hop, 2 * chunk if hop == 1 else min(hop, 8) * chunk if chunk > 1 else 0)
+    # Shorter inputs first, since many models have a longest one.
+    start = base - span if base >= 4 * span else base + 1
+    near = range(ceil_div(start, chunk) * chunk, start + span, chunk)
+    remainders = ((whole + 1, 1), (whole - 1, -1), (gain, 1), (gain - 1, -1), (whole, 1))
+    found = [min(near, key=lambda own: ((own - wanted) * way % hop, -own)) for wanted, way in remainders]
+    found = [own for own in found if hop == 1 or base != length or (own - length) % hop]
+    return [own for own in dict.fromkeys([*found, (base // chunk + 1) * chunk]) if own != length]

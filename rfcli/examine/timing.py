@@ -1,0 +1,151 @@
+"""Traces a model, and holds the layer list against how the lengths of its outputs really grow."""
+
+from dataclasses import dataclass, field, replace
+from math import lcm
+
+from rfcli.analysis import Analysis, Reach, analyse
+from rfcli.analysis.retiming import retimed
+from rfcli.crosscheck.growth import Growth
+from rfcli.crosscheck.trials import Signal
+from rfcli.examine.clocks import along_growing_dims, true_clock, with_fixed_sizes
+from rfcli.examine.lengths import brief_length, hop_of, with_room
+from rfcli.examine.retracing import has_layer, trace_again
+from rfcli.examine.watching import outlet_of, signal_for
+from rfcli.harness.runner import ModelRaised
+from rfcli.harness.subject import Subject
+from rfcli.trace import Settings, Trace, trace_layers
+
+
+@dataclass(frozen=True)
+class Timed:
+    trace: Trace
+    """With the measured clocks in its network."""
+    layer: str | None
+    """The layer or module that is reported in place of the outputs."""
+    given_length: int = 0
+    growth: Growth | None = None
+    """Of the model's outputs; None without a time axis, or if nothing is known."""
+    signals: dict[int, Signal] = field(default_factory=dict)
+    """The reported layers that can be watched in the untraced model."""
+    whole_hops: int | None = None
+    """The longest input that gives the first of them no more outputs."""
+
+    def analysis(self) -> Analysis:
+        return analyse(self.trace.network, self.layer)
+
+
+def timed_trace(
+    subject: Subject, layer: str | None, settings: Settings | None = None, *, always: bool = False
+) -> Timed:
+    """Unless `always`, a model of which nothing is known is not measured."""
+    trace = _first_trace(subject, settings or Settings())
+    if trace.network.time_axis is None:
+        ends = analyse(trace.network, layer).reported
+        found = {end.layer: outlet_of(trace, end.layer) for end in ends}
+        return Timed(trace, layer, signals={index: Signal(index, own[0]) for index, own in found.items() if own})
+    trace = _long_enough(trace, layer)
+    analysis = analyse(trace.network, layer)
+    if not always and all(analysis.fields[end.layer][0].reach == Reach.UNKNOWN for end in analysis.reported):
+        return Timed(trace, layer, subject.length)
+    return replace(_in_whole_hops(_measured(trace, layer)), given_length=subject.length)
+
+
+def _first_trace(subject: Subject, settings: Settings) -> Trace:
+    try:
+        trace = trace_layers(subject, settings)
+    except ModelRaised as error:
+        if not any(given.is_length for given in subject.inputs):
+            raise
+        try:  # What was taken for a length may be the number of a speaker or a class.
+            labels = tuple(replace(given, is_length=False) for given in subject.inputs)
+            return trace_layers(replace(subject, inputs=labels), settings)
+        except ModelRaised:
+            raise error from None
+    for number, given in enumerate(trace.subject.inputs, 1):
+        if given.is_length:
+            trace = _noting(trace, f"Input {number} is taken for the length of each row, and holds the full length.")
+    return trace
+
+
+def _noting(trace: Trace, note: str) -> Trace:
+    notes = (*trace.network.notes, note)
+    subject = replace(trace.subject, notes=(*trace.subject.notes, note))
+    return replace(trace, subject=subject, network=replace(trace.network, notes=notes))
+
+
+def _long_enough(trace: Trace, layer: str | None) -> Trace:
+    """A longer trace in place of a short one, if it shows more."""
+    analysis, given = analyse(trace.network, layer), trace.subject.length
+    length = with_room(analysis)
+    longer = trace_again(trace, length) if length > given else None
+    if longer is None or not has_layer(longer.network, layer):
+        return trace
+    if given > 1 and not _shows_more(analyse(longer.network, layer), analysis):
+        return trace
+    return _noting(longer, f"A length of {given} is too short to show the field, so {length} was traced.")
+
+
+def _shows_more(longer: Analysis, short: Analysis) -> bool:
+    """A field that only stretches with the input, as after a resize to a given size, shows nothing new."""
+    theirs, ours = ([own.timing.fields[end.layer] for end in own.reported if own.timing] for own in (longer, short))
+    return len(theirs) != len(ours) or any(
+        (new.reach != old.reach and (new.reach != Reach.UNKNOWN or old.reach <= Reach.PAST))
+        or (new.jump == old.jump and new.rf != old.rf and not new.drifts)
+        for new, old in zip(theirs, ours)
+    )
+
+
+def _in_whole_hops(timed: Timed) -> Timed:
+    """The trace at a whole number of hops, if some of the lookahead is only padding that completes the last hop."""
+
+    def lookahead(analysis: Analysis) -> float:
+        aheads = [analysis.local_lookahead(end.layer) for end in analysis.reported]
+        return max((ahead for ahead in aheads if ahead is not None), default=float("inf"))
+
+    trace, ours = timed.trace, lookahead(timed.analysis())
+    if not 0 < ours < float("inf") or timed.whole_hops in (None, trace.subject.length):
+        return timed
+    other = trace_again(trace, timed.whole_hops or 0)
+    if (
+        other is None
+        or not has_layer(other.network, timed.layer)
+        or lookahead(analyse(other.network, timed.layer)) >= ours
+    ):
+        return timed
+    note = f"The model pads its input up to a whole number of hops, so a length of {timed.whole_hops} was traced."
+    whole = _measured(_noting(other, note), timed.layer)
+    return whole if lookahead(whole.analysis()) < ours else timed
+
+
+def _measured(trace: Trace, layer: str | None) -> Timed:
+    analysis = analyse(trace.network, layer)
+    time, returned = trace.network.time_axis, [outlet for outlet, _ in trace.returned]
+    assert time is not None
+    clocks = (analysis.fields[end.layer][time].clock for end in analysis.reported)
+    hop = lcm(hop_of(analysis), *(clock.advance for clock in clocks if clock))
+    growth = Growth(trace.subject, returned, brief_length(analysis), hop)
+    trace = along_growing_dims(trace, growth)
+    dims = map(growth.growing_dims, returned)
+    outputs = (
+        replace(own, grows=None if found is None else bool(found)) for own, found in zip(trace.network.outputs, dims)
+    )
+    network = with_fixed_sizes(replace(trace, network=replace(trace.network, outputs=tuple(outputs))), growth)
+
+    analysis, signals, whole_hops = analyse(network, layer), {}, None
+    placed = {end.layer: outlet_of(trace, end.layer) for end in analysis.reported}
+    inner = [own[0] for own in placed.values() if own and own[0] not in returned]
+    inner_growth = Growth(trace.subject, inner, growth.base, hop) if inner else growth
+    for end, own in sorted(placed.items()):
+        traced, size = analysis.fields[end][time].clock, network.layers[end].size[time]
+        watched = inner_growth if own and own[0] in inner else growth
+        signal = own and signal_for(end, own, size if traced else None, time, watched)
+        measured = None
+        if signal and signal.dim is not None:
+            measured = watched.clock(signal.outlet, signal.dim, signal.inner * signal.outer, traced)
+        if traced and size:
+            whole_hops = whole_hops or (measured if measured and measured.eats is None else traced).needs(size + 1) - 1
+            measured = true_clock(trace, end, traced, measured, watched.base)
+            network = retimed(network, end, measured)
+        if signal:
+            signals[end] = replace(signal, clock=measured)
+    return Timed(replace(trace, network=network), layer, trace.subject.length, growth, signals, whole_hops)

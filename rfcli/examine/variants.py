@@ -1,0 +1,152 @@
+"""Traces a model at other lengths, across its rows, in training and on other random draws."""
+
+import random
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+
+from rfcli.analysis import Analysis, Reach, analyse
+from rfcli.analysis.evidence import Evidence, Remark, SoftMask, Variant
+from rfcli.analysis.retiming import retimed
+from rfcli.errors import RfcliError
+from rfcli.examine.lengths import hop_of, worst_lengths
+from rfcli.examine.plan import SCALES, rows_to_try, signals_of
+from rfcli.examine.retracing import has_layer, trace_again
+from rfcli.examine.timing import Timed
+from rfcli.harness.runner import ModuleResult, Outlet, quietly
+from rfcli.network import INPUT
+from rfcli.network.clock import Clock
+from rfcli.trace import Trace, trace_layers, trace_rows
+
+
+def traced_evidence(timed: Timed, analysis: Analysis) -> Evidence:
+    """All that further traces show."""
+    assert timed.growth is not None
+    trace, base = timed.trace, timed.growth.base
+    rows = rows_to_try(timed)
+    remarks = [remark for training in (False, True) for remark in _row_remarks(timed, rows, training)]
+    mixing = next((remark for remark in remarks if not remark.text), None)
+    unknown = [remark for remark in remarks if remark.text]
+    variants = _at_other_lengths(timed, analysis)
+    variants += _with_other_draws(timed, analysis, trace)
+    in_training = _in_training(trace, base, rows)
+    if isinstance(in_training, str):
+        unknown.append(Remark(None, in_training, training=True))
+    elif variant := _variant(timed, analysis, in_training, "in training mode"):
+        variants += [variant, *_with_other_draws(timed, analysis, in_training)]
+    statistics = () if isinstance(in_training, str) else in_training.training_statistics
+    return Evidence(tuple(variants), mixing, tuple(unknown), statistics, _soft_masks(timed, analysis))
+
+
+def _in_training(trace: Trace, length: int, rows: int | None) -> Trace | str:
+    """The trace in training mode, or else why there is none. BatchNorm may refuse a single row."""
+    for count in dict.fromkeys([trace.subject.rows, rows or trace.subject.rows]):
+        try:
+            with quietly():
+                return trace_layers(trace.subject.at(length, count), replace(trace.settings, training=True))
+        except RfcliError as error:
+            problem = error.message.splitlines()[0]
+    return problem
+
+
+def _row_remarks(timed: Timed, rows: int | None, training: bool) -> Iterator[Remark]:
+    """One without a text says that the layer mixes the rows."""
+    trace, growth = timed.trace, timed.growth
+    if rows is None or growth is None:
+        return
+    dims: dict[Outlet, int | None] = {outlet: growth.row_dim(outlet, rows) for outlet in growth.outlets}
+    if timed.layer is not None:  # What comes after that layer is not to be judged.
+        signals = signals_of(timed, timed.analysis(), rows)
+        dims = {
+            own.outlet: own.row_dim for own in signals if own.outlet in dims or isinstance(own.outlet, ModuleResult)
+        }
+    try:
+        with quietly():
+            subject, settings = trace.subject.at(growth.base, rows), replace(trace.settings, training=training)
+            found = trace_rows(subject, settings, {outlet: dim for outlet, dim in dims.items() if dim is not None})
+    except RfcliError:
+        return
+    if found.mixed_at:
+        yield Remark(found.mixed_at, training=training)
+    elif found.unknown and timed.layer is None:
+        yield Remark(*found.unknown, training=training)
+
+
+def _at_other_lengths(timed: Timed, analysis: Analysis) -> list[Variant]:
+    assert timed.growth is not None
+    trace, base, hop, chunk = timed.trace, timed.growth.base, hop_of(analysis), analysis.chunk
+
+    def at(length: int) -> Variant | None:
+        other = trace_again(trace, length)
+        found = _variant(timed, analysis, other, f"at a length of {length}") if other else None
+        return replace(found, other_length=True) if found else None
+
+    def at_or_beyond(length: int) -> Variant | None:
+        """A pattern may need more periods to show than this length has."""
+        variant = at(length)
+        if variant is None or _widest_reach(variant.analysis) <= max(Reach.PAST, _widest_reach(analysis)):
+            return variant
+        longer = at(length + max(trace.subject.length - length, 3 * length) // (hop * chunk) * hop * chunk)
+        return longer if longer and _widest_reach(longer.analysis) <= Reach.PAST else variant
+
+    lengths = worst_lengths(analysis, base, chunk)
+    if timed.given_length not in (1, trace.subject.length) and timed.given_length % chunk == 0:
+        lengths.append(timed.given_length)
+    variants = list(filter(None, map(at_or_beyond, lengths)))
+    if base < trace.subject.length and not any(hop_of(variant.analysis) == hop for variant in variants):
+        # The model takes another path on a brief input, so that says nothing of the remainders on this one.
+        variants += filter(None, map(at_or_beyond, worst_lengths(analysis, trace.subject.length, chunk)))
+    return variants
+
+
+def _widest_reach(analysis: Analysis) -> Reach:
+    assert analysis.timing is not None
+    return max(analysis.timing.fields[end.layer].reach for end in analysis.reported)
+
+
+def _with_other_draws(timed: Timed, analysis: Analysis, trace: Trace) -> Iterator[Variant]:
+    """A number from `random` or numpy cannot be followed, so a low one and a high one are tried."""
+    for seed in _extreme_seeds() if trace.draws_in_python else ():
+        other = trace_again(trace, trace.subject.length, seed=seed)
+        when = "in training mode, on another random draw" if trace.settings.training else "on another random draw"
+        if other and (variant := _variant(timed, analysis, other, when)):
+            yield variant
+
+
+@cache
+def _extreme_seeds() -> tuple[int, int]:
+    draws = {seed: (random.Random(seed).random(), np.random.RandomState(seed).random()) for seed in range(256)}
+    return min(draws, key=lambda seed: max(draws[seed])), max(draws, key=lambda seed: min(draws[seed]))
+
+
+def _variant(timed: Timed, analysis: Analysis, trace: Trace, when: str) -> Variant | None:
+    """The other trace, with its outputs due when the first one's are."""
+    ours, time = analysis.network, analysis.network.time_axis or 0
+    if not has_layer(trace.network, timed.layer):
+        return None
+    grows = {outlet: output.grows for (outlet, _), output in zip(timed.trace.returned, ours.outputs)}
+    outputs = (replace(own, grows=grows.get(outlet)) for (outlet, _), own in zip(trace.returned, trace.network.outputs))
+    network = replace(trace.network, name=ours.name, rate=ours.rate, outputs=tuple(outputs))
+    theirs = analyse(network, timed.layer, analysis.chunk)
+    same_remainder = (trace.subject.length - timed.trace.subject.length) % hop_of(analysis) == 0
+    for own, end in zip(analysis.reported, theirs.reported) if len(analysis.reported) == len(theirs.reported) else ():
+        clock = analysis.fields[own.layer][time].clock
+        if clock and theirs.fields[end.layer][time].clock:
+            is_alike = same_remainder and (
+                trace.settings.training or trace.subject.length == timed.trace.subject.length
+            )
+            network = retimed(network, end.layer, clock if is_alike else Clock.steady(clock.jump, clock.eaten))
+    return Variant(theirs.of(network), when, trace.settings.training)
+
+
+def _soft_masks(timed: Timed, analysis: Analysis) -> tuple[SoftMask, ...]:
+    """With the largest score that each meets on loud input."""
+    trace, judged = timed.trace, {INPUT, *analysis.feeding_reported()}
+    found = {layer: own for layer, own in trace.soft_masks.items() if layer in judged}
+    loud = trace_again(trace, trace.subject.length, scale=max(SCALES)) if found else None
+    louder = loud.soft_masks if loud else {}
+    return tuple(
+        SoftMask(layer, fill, max(score, louder.get(layer, (0, 0))[1])) for layer, (fill, score) in found.items()
+    )

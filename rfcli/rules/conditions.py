@@ -1,0 +1,214 @@
+"""Leaks that show only under some conditions: another length, several rows, training, or loud input."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+
+from rfcli.analysis import Analysis
+from rfcli.analysis.evidence import Variant, Witness
+from rfcli.network import Layer
+from rfcli.rules import causality
+from rfcli.rules.causality import WHEN_CAUSAL
+from rfcli.rules.leaks import leaks_of
+from rfcli.rules.rule import Example, Fault, Fix, Gate, Rule, Severity
+
+Find = Callable[[Analysis, Gate], Iterable[Fault]]
+_BY_LENGTH = (
+    "upsample by a fixed factor, and crop any surplus off the end; or, if the signal always comes in whole hops, "
+    "say so with --chunk"
+)
+
+
+def at_every_length(rule: Rule) -> Rule:
+    """The rule, applied to the eval-mode variants too."""
+
+    def find(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
+        yield from rule.find(analysis, gate)
+        for variant in (variant for variant in analysis.evidence.variants if not variant.training):
+            yield from _in_variant(analysis, variant, rule.find, gate)
+
+    return replace(rule, find=find)
+
+
+def _in_variant(analysis: Analysis, variant: Variant, find: Find, gate: Gate) -> Iterator[Fault]:
+    """What spends no more than the budget there is not worth a word."""
+    end = variant.analysis.reported[0].layer
+    for fault in (fault for fault in find(variant.analysis, gate) if fault.severity != "note"):
+        layer = variant.analysis.network.layers[fault.layer]
+        help = _BY_LENGTH if variant.other_length and variant.analysis.is_causal(end) is False else fault.fix.help
+        yield _at(analysis, layer, f"{variant.when}, {fault.message}", help)
+
+
+def _at(analysis: Analysis, layer: Layer | None, message: str, help: str, severity: Severity | None = None) -> Fault:
+    """A fault at a layer of another trace, or of the model as a whole."""
+    return Fault(analysis.reported[0].layer, message, Fix(help), severity, layer)
+
+
+def witness_text(analysis: Analysis, witness: Witness) -> str:
+    name, amount = analysis.network.layers[witness.layer].name, f"moves by {witness.change:.3g}"
+    noise = f"on noise of scale {witness.scale:g} and shape {','.join(map(str, witness.shape))}"
+    if witness.axis is not None:
+        where = f"two places along {analysis.network.axes[witness.axis]} that lie further apart than its traced window"
+        return f"an output of {name} {amount} when the input changes at either of {where}, {noise}"
+    if witness.input is None:
+        return f"a row of {name} {amount} when another row of the batch changes, {noise}"
+    return f"output {witness.output} of {name} {amount} when input {witness.input} changes, {noise}"
+
+
+def _batch_mixing(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
+    remark, witness = analysis.evidence.row_mixing, analysis.evidence.witness
+    help = "keep the batch apart: look for a missing `batch_first=True`, or a `view` that should be a `transpose`"
+    if remark and remark.layer:
+        when = "in training mode, " * remark.training
+        message = f"{when}{remark.layer.name} ({remark.layer.type}) lets a row of the batch read another row"
+        yield _at(analysis, remark.layer, message, help)
+    elif witness and _is_across_rows(witness):
+        yield Fault(witness.layer, f"in the running model, {witness_text(analysis, witness)}", Fix(help))
+
+
+def _is_across_rows(witness: Witness) -> bool:
+    return witness.input is None and witness.axis is None
+
+
+def _gave_way(analysis: Analysis) -> Witness | None:
+    """The witness, if a soft mask explains it."""
+    witness, masks = analysis.evidence.witness, analysis.evidence.soft_masks
+    return witness if witness and witness.input is not None and not all(mask.is_safe for mask in masks) else None
+
+
+def _soft_masks(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
+    witness = _gave_way(analysis)
+    for mask in sorted(analysis.evidence.soft_masks, key=lambda mask: mask.is_safe):
+        message = f"{analysis.network.layers[mask.layer].name} is masked with {mask.fill:.3g}, "
+        if mask.is_safe:
+            message += "which holds only while the scores stay far below that"
+        else:
+            message += f"but on loud input its scores reach {mask.score:.3g}"
+            message += f": {witness_text(analysis, witness)}" if witness else ""
+        yield Fault(mask.layer, message, Fix("mask with `-torch.inf`"), None if mask.is_safe else "error")
+
+
+def _contradictions(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
+    witness = analysis.evidence.witness
+    if witness and not _is_across_rows(witness) and not (gate.causal and _gave_way(analysis)):
+        help = (
+            "the trace does not show this. Look for a mask that disagrees with `is_causal`, a wrong custom rule, "
+            "or work in a C extension; `--layer` narrows it down"
+        )
+        yield Fault(witness.layer, f"in the running model, {witness_text(analysis, witness)}", Fix(help))
+
+
+def _training_leaks(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
+    leaks, evidence, layers = leaks_of(analysis), analysis.evidence, analysis.network.layers
+    each_rule = ((rule, at_every_length(rule).find(analysis, gate)) for rule in causality.RULES)
+    in_eval = {(rule.name, (own.elsewhere or layers[own.layer]).name) for rule, faults in each_rule for own in faults}
+    unknown = [(remark.layer, remark.text) for remark in evidence.unknown if remark.training]
+    for variant in (variant for variant in evidence.variants if variant.training):
+        for rule in causality.RULES:
+            faults = _in_variant(analysis, variant, rule.find, gate)
+            new = (own for own in faults if own.elsewhere and (rule.name, own.elsewhere.name) not in in_eval)
+            yield from (replace(own, severity="error") for own in new)
+        other = variant.analysis
+        each = ((other.network.layers[index], own) for index in other.feeding_reported() for own in other.fields[index])
+        unknown = [*((layer, own.unknown_because) for layer, own in each if own.unknown_because), *unknown]
+    if unknown and all(analysis.is_causal(end.layer) is not None for end in analysis.reported):
+        layer, reason = unknown[0]
+        problem = f"rfcli cannot model {layer.name}: {reason}" if layer else reason
+        message = f"training mode is not checked, since {problem}"
+        yield _at(analysis, layer, message, "the verdict holds for eval mode alone", "warning")
+    stock = (index for index in analysis.feeding_reported() if layers[index].type == "batchnorm")
+    norms = [
+        (index, layers[index]) for index in stock if leaks.timing.fields[index].clock and index not in leaks.mixing
+    ]
+    for index, layer in [*norms, *((analysis.reported[0].layer, layer) for layer in evidence.training_statistics)]:
+        message = f"{layer.name} takes its statistics over all time steps while it trains"
+        yield Fault(index, message, Fix("if training must be causal too, use LayerNorm over the channels"), None, layer)
+
+
+_NET = """import torch
+
+
+class Net(torch.nn.Module):
+"""
+
+
+def _example(template: str, failing: str, fixed: str, options: str = "--shape 1,64,4 --layout NTC") -> Example:
+    return Example(_NET + template.format(failing), _NET + template.format(fixed), options, "python")
+
+
+CROSS_CHECK = Rule(
+    "cross-check",
+    "error",
+    when="before a model passes; it cannot be ignored",
+    what="The untraced model reads something that the trace rules out.",
+    why="The trace follows the operators that PyTorch shows it. A fast path, a C extension or a wrong custom rule "
+    "can do other work, and only the running model shows that.",
+    example=_example(
+        """    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.TransformerEncoderLayer(4, 2, batch_first=True)
+
+    def forward(self, x):
+        hidden = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool).triu({})
+        return self.layer(x, hidden, is_causal=True)""",
+        "2",
+        "1",
+    ),
+    applies=lambda gate: True,
+    find=_contradictions,
+)
+RULES = (
+    Rule(
+        "batch-mixing",
+        "error",
+        WHEN_CAUSAL,
+        what="A row of the batch reads another row.",
+        why="Then a result depends on what it is batched with. Mostly a layer has taken the batch for time, "
+        "which a batch of one row hides.",
+        example=_example(
+            """    def __init__(self):
+        super().__init__()
+        self.rnn = torch.nn.GRU(4, 4{})
+
+    def forward(self, x):
+        return self.rnn(x)[0]""",
+            "",
+            ", batch_first=True",
+        ),
+        applies=lambda gate: gate.causal,
+        find=_batch_mixing,
+    ),
+    Rule(
+        "soft-mask",
+        "warning",
+        when=f"{WHEN_CAUSAL}; an error if the scores come within a hundredth of the fill",
+        what="Scores are masked with a fill between −10⁴ and −10⁹.",
+        why="A masked score still gets weight once it exceeds the others by that much. Loud input or long "
+        "training can take it there.",
+        example=_example(
+            """    def forward(self, x):
+        hidden = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool).triu(1)
+        return (x @ x.mT).tanh().masked_fill(hidden, {}).softmax(-1) @ x""",
+            "-1e4",
+            "-torch.inf",
+        ),
+        applies=lambda gate: gate.causal,
+        find=_soft_masks,
+        once=True,
+    ),
+    Rule(
+        "training-leak",
+        "note",
+        when=f"{WHEN_CAUSAL}; an error unless it is a norm's statistics",
+        what="The model reads later steps in training, though not in eval mode. Most often that is BatchNorm. "
+        "If training mode cannot be modelled, this is a warning.",
+        why="The shipped model is causal. But it can learn to lean on what it is shown of the future, and then "
+        "does worse live than in training.",
+        example=Example(
+            failing="- {kernel: 3, padding: causal}\n- batchnorm", fixed="- {kernel: 3, padding: causal}\n- layernorm"
+        ),
+        applies=lambda gate: gate.causal,
+        find=_training_leaks,
+        once=True,
+    ),
+    CROSS_CHECK,
+)

@@ -1,0 +1,217 @@
+"""Rows for the operators that operations.py does not call. Each acts along time if it can."""
+
+import torch
+import torch.nn.functional as F
+from operations import recurrence, steps_apart
+from torch import nn
+from traced import Apply, C, over_steps, seeded
+
+aten = torch.ops.aten
+
+
+def ahead(x):
+    return F.pad(x, (-1, 1))
+
+
+def as_image(function):
+    """Runs `function` with the channels as the height."""
+    return lambda x: function(x[:, None]).flatten(1, -2)
+
+
+def as_volume(function):
+    return lambda x: function(x.unflatten(1, (1, 2, 2))).flatten(1, -2)
+
+
+def each_window(function):
+    """Runs `function` on the last dimension of windows of three steps."""
+
+    def windowed(x):
+        result = function(F.pad(x, (1, 1)).unfold(-1, 3, 1))
+        return (sum(result) if isinstance(result, tuple) else result).to(x.dtype)
+
+    return windowed
+
+
+def written(change):
+    return lambda x: change(x.clone(), x)
+
+
+def even(x):
+    return torch.arange(0, x.shape[-1] - 1, 2)
+
+
+def halves(x):
+    return x.shape[-1] // 2
+
+
+def complex_of(x):
+    return torch.complex(x, ahead(x))
+
+
+def masked_scores(x):
+    return torch.tanh(x.mT @ x).masked_fill(steps_apart(x, 2) < 0, -torch.inf)
+
+
+def weigh(x, weights):
+    return x @ weights.mT
+
+
+def ones(x, *shape):
+    return torch.arange(1.0, 1 + torch.Size(shape).numel(), dtype=x.dtype).view(shape)
+
+
+def blanks(x):
+    made = [torch.empty_like(x).zero_(), x.new_empty(1).fill_(1), x.new_empty_strided((1,), (1,)).zero_()]
+    made += [torch.ones_like(x), torch.full_like(x, 2), x.new_ones(1), x.new_full((1,), 2)]
+    made += [0 * noise for noise in (torch.rand_like(x), torch.randn_like(x), torch.randint_like(x, 5))]
+    return ahead(x) + sum(made)
+
+
+def seeded_draw(function):
+    return lambda x: seeded(lambda: function(x))
+
+
+def _local():
+    windowed = {
+        **{name: (lambda w, name=name: getattr(w, name)(-1)) for name in ("amin", "argmax", "argmin", "logsumexp")},
+        **{name: (lambda w, name=name: getattr(w, name)(-1)) for name in ("min", "median", "nanmedian", "mode")},
+        **{name: (lambda w, name=name: getattr(w, name)(-1)) for name in ("nanmean", "nansum", "prod", "var")},
+        "aminmax": lambda w: w.aminmax(dim=-1),
+        "all": lambda w: (w > -1).all(-1),
+        "any": lambda w: (w > 1).any(-1),
+        "count_nonzero": lambda w: w.relu().count_nonzero(-1),
+        "kthvalue": lambda w: w.kthvalue(2, -1).values,
+        "norm": lambda w: aten.norm(w, 3, [-1]),
+        "std_mean": lambda w: torch.std_mean(w, -1),
+        "var_mean": lambda w: torch.var_mean(w, -1),
+        "topk": lambda w: w.topk(2).values.sum(-1),
+        "argsort": lambda w: w.argsort(-1)[..., 0],
+    }
+    pointwise = {
+        **{name: getattr(F, name) for name in ("celu", "gelu", "silu", "hardshrink", "softshrink", "hardsigmoid")},
+        **{name: getattr(F, name) for name in ("hardtanh", "leaky_relu", "softplus")},
+        "threshold": lambda x: F.threshold(x, 0.1, 2),
+        "rrelu": lambda x: aten.rrelu_with_noise(x, torch.zeros_like(x)),
+        "detach": lambda x: x.detach(),
+        "lift": lambda x: aten.lift_fresh_copy(aten.lift_fresh(x)),
+        "negated view": lambda x: aten._neg_view(x).resolve_neg(),
+        "bucketize": lambda x: torch.bucketize(x, torch.linspace(-2, 2, 9, dtype=x.dtype)).to(x.dtype),
+        "floor_divide": lambda x: x // 0.1,
+        "isin": lambda x: torch.isin(x.sign(), 1).to(x.dtype),
+        "max and min of two": lambda x: torch.max(x, ahead(x)) + 2 * torch.min(x, ahead(x)),
+        "quantize": lambda x: torch.fake_quantize_per_tensor_affine(x, 0.1, 0, -99, 99),
+        "quantize per channel": lambda x: torch.fake_quantize_per_channel_affine(
+            x, torch.full((C,), 0.1), torch.zeros(C, dtype=torch.int32), 1, -99, 99
+        ),
+        "bernoulli": seeded_draw(lambda x: x.sigmoid().bernoulli()),
+        "normal": seeded_draw(lambda x: torch.normal(x, 1)),
+        "dropout": seeded_draw(lambda x: torch.native_dropout(x, 0.01, True)[0]),
+        "polar": lambda x: torch.polar(x.abs(), ahead(x)).real,
+        "conjugate": lambda x: complex_of(x).conj().resolve_conj().abs(),
+        "view_as_complex": lambda x: torch.view_as_complex(torch.stack([x, ahead(x)], -1)).abs(),
+        "one_hot": lambda x: F.one_hot((x[:, 0] > 0).long(), 2).mT.to(x.dtype),
+        "embedding": lambda x: F.embedding((x[:, 0] > 0).long(), ones(x, 2, 3)).mT,
+        "blank tensors": blanks,
+    }
+    pads = {
+        f"{mode}_pad{rank}d": wrap(
+            lambda x, name=f"{mode}_pad{rank}d", n=rank: getattr(aten, name)(x, [2] + [0] * (2 * n - 1))
+        )
+        for mode in ("reflection", "replication")
+        for rank, wrap in enumerate((lambda function: function, as_image, as_volume), 1)
+    }
+    return {
+        **{name: each_window(function) for name, function in windowed.items()},
+        **pointwise,
+        **pads,
+        "constant_pad_nd": lambda x: torch.constant_pad_nd(x, (2, -1)),
+        "convolution": lambda x: torch.convolution(x, ones(x, 2, C, 3), None, [2], [1], [1], False, [0], 1),
+        "_convolution": lambda x: aten._convolution(
+            x, ones(x, C, 2, 3), None, [2], [1], [1], True, [1], 1, False, False, False, False
+        ),
+        "max_pool1d_with_indices": lambda x: F.max_pool1d(x, 3, 2, return_indices=True)[0],
+        "max_pool2d_with_indices": as_image(lambda x: F.max_pool2d(x, (1, 3), 2, return_indices=True)[0]),
+        "max_pool3d_with_indices": as_volume(lambda x: F.max_pool3d(x, (1, 1, 3), 2, return_indices=True)[0]),
+        "avg_pool3d": as_volume(lambda x: F.avg_pool3d(x, (1, 2, 3), 1)),
+        **{
+            name: wrap(
+                lambda x, name=name: first(getattr(aten, name)(x[..., : 2 * halves(x)], [*x.shape[2:-1], halves(x)]))
+            )
+            for rank, wrap in ((2, as_image), (3, as_volume))
+            for name in (f"adaptive_avg_pool{rank}d", f"_adaptive_avg_pool{rank}d", f"adaptive_max_pool{rank}d")
+        },
+        **{
+            f"{mode} {rank}-D": wrap(lambda x, mode=mode: F.interpolate(x, scale_factor=1.5, mode=mode))
+            for mode in ("nearest", "nearest-exact")
+            for rank, wrap in ((2, as_image), (3, as_volume))
+        },
+        "addmm": lambda x: torch.addmm(ahead(x)[0], ones(x, C, C), x[0])[None],
+        "mm and t": lambda x: torch.mm(x[0].t(), ones(x, C, 2)).t()[None],
+        "mv": lambda x: torch.mv(x[0].T, ones(x, C))[None, None],
+        "addmv": lambda x: torch.addmv(ahead(x)[0, 0], x[0].T, ones(x, C))[None, None],
+        "cdist": lambda x: torch.cdist(x.mT, ones(x, 1, 3, C)).mT,
+        "diagonal": lambda x: (x.mT @ ahead(x)).diagonal(0, 1, 2)[:, None],
+        "channel_shuffle": lambda x: F.channel_shuffle(torch.cat([x, ahead(x)], 1), 2)[:, :2],
+        "native_channel_shuffle": lambda x: F.native_channel_shuffle(torch.cat([x, ahead(x)], 1), 2)[:, :1],
+        "unsafe views": lambda x: aten._reshape_alias(
+            aten._unsafe_view(ahead(x), [-1, x.shape[2]]), x.shape, x.stride()
+        ),
+        "split_with_sizes": lambda x: x.split_with_sizes([1, x.shape[2] - 3, 2], 2)[1],
+        "unsafe_split": lambda x: torch.cat([x, ahead(x)], 1).unsafe_split(C, 1)[1],
+        "unsafe_split_with_sizes": lambda x: x.unsafe_split_with_sizes([2, x.shape[2] - 2], 2)[1],
+        "_unsafe_index": lambda x: aten._unsafe_index(x, [None, None, even(x)]),
+        "_index_put_impl": written(lambda y, x: aten._index_put_impl_(y, [None, None, even(x)], x[..., 1::2])),
+        "scatter": lambda x: x.scatter(2, even(x).expand(len(x), C, -1), x[..., 1::2]),
+        "scatter_add": lambda x: x.scatter_add(1, torch.zeros(x.shape, dtype=torch.long), ahead(x)),
+        "scatter_reduce": lambda x: x.scatter_reduce(1, torch.zeros(x.shape, dtype=torch.long), ahead(x), "mean"),
+        "index_add": lambda x: x.index_add(1, torch.arange(C).flip(0), ahead(x)),
+        "index_fill": lambda x: F.avg_pool1d(x.index_fill(2, even(x), 0), 3, 2, 1),
+        "select_scatter": lambda x: x.select_scatter(ahead(x)[:, 0], 1, 2),
+        "slice_scatter": lambda x: x.slice_scatter(x[..., :-2], 2, 2),
+        "zero and fill": written(lambda y, x: (y[:, 0].zero_(), y[:, 1].fill_(2), ahead(y))[2]),
+    }
+
+
+def first(result):
+    return result[0] if isinstance(result, tuple) else result
+
+
+def _past():
+    return {
+        "cummin": lambda x: x.cummin(-1).values,
+        "cumprod": lambda x: (1 + x / 1000).cumprod(-1),
+        "logcumsumexp": lambda x: x.logcumsumexp(-1),
+        "triu": lambda x: x @ (x.mT @ x).triu(),
+        "_softmax": lambda x: weigh(x, aten._softmax(masked_scores(x), -1, False)),
+        "_safe_softmax": lambda x: weigh(x, aten._safe_softmax(masked_scores(x), -1)),
+        "log_softmax": lambda x: weigh(x, masked_scores(x).log_softmax(-1).exp()),
+        "_log_softmax": lambda x: weigh(x, aten._log_softmax(masked_scores(x), -1, False).exp()),
+        "baddbmm": lambda x: weigh(
+            x, torch.baddbmm((steps_apart(x, 2) < 0) * x.new_tensor(-1e30), x.mT.tanh(), x.tanh()).softmax(-1)
+        ),
+        "rnn_relu": over_steps(lambda x, rnn: rnn(x)[0], steady(nn.RNN(C, C, nonlinearity="relu", batch_first=True))),
+        "rnn_relu_cell": Apply(recurrence, steady(nn.RNNCell(C, C, nonlinearity="relu"))),
+        "rnn_tanh_cell": Apply(recurrence, nn.RNNCell(C, C)),
+    }
+
+
+def steady(rnn):
+    """With positive weights, a ReLU never forgets."""
+    for weight in rnn.parameters():
+        nn.init.uniform_(weight, 0.1, 0.25) if weight.dim() == 2 else nn.init.constant_(weight, 3)
+    return rnn
+
+
+def _global():
+    return {
+        "dot": lambda x: x * torch.dot(x[0, 0], x[0, 1]),
+        "vdot": lambda x: x * torch.vdot(x[0, 0], x[0, 1]),
+        "complex fft": lambda x: torch.fft.fft(complex_of(x)).abs(),
+    }
+
+
+SINGLE_OPERATORS = {
+    (reach, name): operation
+    for reach, table in (("local", _local), ("past", _past), ("global", _global))
+    for name, operation in seeded(table).items()
+}

@@ -15,7 +15,7 @@ test: $(INSTALLED)
 	$(BIN)/pytest -q
 
 docs: $(INSTALLED)
-	$(BIN)/python -c "from rfcli.report.explain import rules_page; print(rules_page(), end='')" > docs/rules.md
+	$(BIN)/python tests/rules_page.py > docs/rules.md
 	$(BIN)/rfcli plot configs/detector_centered.yaml --kind taps -o docs/images/taps.png
 	$(BIN)/rfcli plot resnet50 --kind field -o docs/images/field.png
 

@@ -4,32 +4,22 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rfcli.api import analyze, assert_causal, check
+    from rfcli.api import Report, analyze, assert_causal, check
     from rfcli.errors import RfcliError
+    from rfcli.frontends.pytorch.registry import rule_for
     from rfcli.network import Global, Resample, Scan, Transposed, Window
-    from rfcli.registry import rule_for
-    from rfcli.report import Report
     from rfcli.rules import Finding
 
-__all__ = [
-    "Finding",
-    "Global",
-    "Report",
-    "Resample",
-    "RfcliError",
-    "Scan",
-    "Transposed",
-    "Window",
-    "analyze",
-    "assert_causal",
-    "check",
-    "rule_for",
-]
+__version__ = "0.2.0"
+__all__ = ["Finding", "Report", "RfcliError", "analyze", "assert_causal", "check", "rule_for"]
+__all__ += ["Global", "Resample", "Scan", "Transposed", "Window"]
 
 
 def __getattr__(name: str) -> Any:
     """Imports on first use, so that a model file which registers a rule pays for nothing else."""
-    homes = (import_module(f"rfcli.{home}") for home in ("errors", "network", "registry", "rules", "api"))
+    homes = (
+        import_module(f"rfcli.{home}") for home in ("errors", "network", "frontends.pytorch.registry", "rules", "api")
+    )
     if name not in __all__:
         raise AttributeError(f"module 'rfcli' has no attribute {name!r}")
     return next(getattr(home, name) for home in homes if hasattr(home, name))

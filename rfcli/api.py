@@ -1,14 +1,20 @@
 """The Python API. Each argument means what the command line's option of that name does."""
 
 from collections.abc import Callable, Mapping, Sequence
+from fractions import Fraction
 from os import PathLike
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
+from rfcli.analysis import Field
 from rfcli.errors import RfcliError
 from rfcli.expectations import Expectations, Ignore
-from rfcli.jobs import Job
-from rfcli.report import Report
-from rfcli.tracing_options import Shapes, TraceOptions
+from rfcli.frontends.pytorch.options import Shapes, TraceOptions
+from rfcli.project.jobs import Job
+from rfcli.report.data import to_dict
+from rfcli.report.markdown import to_markdown
+from rfcli.report.rows import View
+from rfcli.report.terminal import as_text
+from rfcli.rules import Verdict
 from rfcli.units import parse_budget, parse_length, parse_rate
 
 if TYPE_CHECKING:
@@ -23,6 +29,47 @@ Span: TypeAlias = int | str
 T = TypeVar("T")
 
 
+class Report(Verdict):
+    """What `analyze` and `check` return. A tuple has one value per axis, for the first reported layer."""
+
+    @property
+    def _fields(self) -> tuple[Field, ...]:
+        return self.analysis.fields[self.analysis.reported[0].layer]
+
+    @property
+    def rf(self) -> tuple[int | None, ...]:
+        return tuple(field.rf for field in self._fields)
+
+    @property
+    def jump(self) -> tuple[Fraction | None, ...]:
+        return tuple(field.jump for field in self._fields)
+
+    @property
+    def holes(self) -> tuple[int | None, ...]:
+        return tuple(field.holes for field in self._fields)
+
+    @property
+    def reach(self) -> tuple[str, ...]:
+        return tuple(str(field.reach) for field in self._fields)
+
+    @property
+    def lookahead(self) -> int | None:
+        return self.analysis.lookahead(self.analysis.reported[0].layer)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Gives what `--format json` prints."""
+        return to_dict(self)
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __repr__(self) -> str:
+        return as_text(self)
+
+    def _repr_markdown_(self) -> str:
+        return to_markdown(self, View())
+
+
 def analyze(
     model: Model,
     shape: Shapes | None = None,
@@ -35,10 +82,10 @@ def analyze(
     target: Span | None = None,
     object_size: Span | None = None,
 ) -> Report:
-    """Each layer's receptive field, jump, holes and lookahead. Nothing that it finds is an error."""
+    """Reports each layer's receptive field, jump, holes and lookahead. Nothing that it finds is an error."""
     expected = Expectations(layer, target=_parsed("target", target, parse_length))
     job = Job(model, TraceOptions.of(shape, layout, dtype, args), _parsed("rate", rate, parse_rate), expected)
-    return job.report(enforced=False, object_size=_parsed("object_size", object_size, parse_length))
+    return Report(**vars(job.verdict(enforced=False, object_size=_parsed("object_size", object_size, parse_length))))
 
 
 def check(
@@ -58,7 +105,7 @@ def check(
     no_holes: bool | None = None,
     ignore: Mapping[str, str | Sequence[str]] | None = None,
 ) -> Report:
-    """The gate. The report is true if it passed. `ignore` maps a rule to layer names."""
+    """Runs the gate. The report is true if it passed. `ignore` maps a rule to layer names."""
     named = {rule: [layers] if isinstance(layers, str) else layers for rule, layers in (ignore or {}).items()}
     expected = Expectations(
         layer,
@@ -71,7 +118,7 @@ def check(
         tuple(Ignore(rule, name) for rule, names in named.items() for name in names),
     )
     job = Job(model, TraceOptions.of(shape, layout, dtype, args), _parsed("rate", rate, parse_rate), expected)
-    return job.report(enforced=True)
+    return Report(**vars(job.verdict(enforced=True)))
 
 
 def assert_causal(model: Model, shape: Shapes | None = None, **options: Any) -> None:

@@ -23,7 +23,7 @@ class RfcliError(Exception):
 
 
 def suggest(typed: str, known: Iterable[str], most: int = 3) -> str:
-    """A sentence, with a leading space, that offers the nearest known names; empty if none is near."""
+    """Gives a sentence, with a leading space, that offers the nearest known names; empty if none is near."""
     spellings = {name.lower(): name for name in known}
     nearest = [repr(spellings[name]) for name in get_close_matches(typed.lower(), spellings, most)]
     return f" Did you mean {listing(nearest, 'or')}?" if nearest else ""

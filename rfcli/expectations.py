@@ -28,6 +28,6 @@ class Expectations:
     ignore: tuple[Ignore, ...] = ()
 
     def over(self, weaker: "Expectations") -> "Expectations":
-        """What this leaves unsaid comes from `weaker`. Ignores add up."""
+        """Fills what this leaves unsaid from `weaker`. Ignores add up."""
         unsaid = {key.name: getattr(weaker, key.name) for key in fields(self) if getattr(self, key.name) is None}
         return replace(self, **unsaid, ignore=(*weaker.ignore, *self.ignore))

@@ -1,4 +1,4 @@
-"""Rates and lengths as people type them, and lengths as milliseconds."""
+"""Rates and lengths as people type them, and numbers as they read them."""
 
 import re
 from dataclasses import dataclass
@@ -38,7 +38,7 @@ def parse_length(text: str) -> Length:
 
 
 def parse_budget(text: str) -> Length:
-    """A length that may be 0."""
+    """Parses a length that may be 0."""
     amount, unit = _split(text)
     return Length(Fraction(0)) if amount == 0 and unit in {*_SECONDS, *_POSITIONS} else parse_length(text)
 
@@ -54,7 +54,7 @@ def number(value: Fraction | None) -> int | float | None:
 
 
 def decimal(value: float) -> str:
-    """Three significant digits or more, and never an exponent or a rounded whole part."""
+    """Writes three significant digits or more, and never an exponent or a rounded whole part."""
     places = 2
     while 0 < abs(value) < 10 ** (2 - places):
         places += 1
@@ -66,3 +66,7 @@ def _split(text: str) -> tuple[Fraction | None, str]:
     if not match:
         return None, ""
     return Fraction(match[1]) * Fraction(10) ** int(match[2] or 0), match[3].lower()
+
+
+def counted(count: int | Fraction, noun: str) -> str:
+    return f"{count} {noun}{'' if -1 <= count <= 1 and count else 's'}"

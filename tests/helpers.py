@@ -8,7 +8,7 @@ from unittest import mock
 
 import rfcli
 from rfcli.cli import main
-from rfcli.spec import read_spec, spec_text
+from rfcli.frontends.spec import read_spec, spec_text
 
 ROOT = Path(__file__).parent.parent
 CONFIGS = ROOT / "configs"

@@ -5,10 +5,10 @@ import yaml
 from helpers import run
 
 import rfcli
-from rfcli.design.brief import Brief
-from rfcli.design.exact import exact_stacks
-from rfcli.design.proposals import proposals, spec_of
-from rfcli.design.search import reaching_stacks
+from rfcli.tools.design.brief import Brief
+from rfcli.tools.design.exact import exact_stacks
+from rfcli.tools.design.proposals import proposals, spec_of
+from rfcli.tools.design.search import reaching_stacks
 
 
 def every_cost(brief, taps=frozenset([0]), jump=1, cost=(0, 0, 0)):
@@ -76,7 +76,7 @@ def test_every_proposal_passes_its_check_at_the_promised_cost(limits):
         assert report.passed
         assert {finding.severity for finding in report.findings} <= {"note"}
         assert (report.rf[0], report.jump[0], report.network.params) == (stack.rf, stack.jump, stack.cost.params)
-        assert report.macs == stack.cost.macs * 1440**brief.axes // brief.block
+        assert report.network.macs == stack.cost.macs * 1440**brief.axes // brief.block
 
 
 def test_the_written_spec_passes_with_the_same_target(project):

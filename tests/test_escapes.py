@@ -10,7 +10,7 @@ from torch import nn
 from traced import Apply, C, Left, check_model
 
 import rfcli
-from rfcli.registry import CUSTOM_RULES
+from rfcli.frontends.pytorch.registry import CUSTOM_RULES
 
 
 def unseen(work):

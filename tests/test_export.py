@@ -10,9 +10,9 @@ from traced import C, traced
 
 import rfcli
 from rfcli.analysis import analyse
-from rfcli.export.to_module import module_source
-from rfcli.export.to_spec import exported_spec
-from rfcli.jobs import Job
+from rfcli.project.jobs import Job
+from rfcli.tools.export.to_module import module_source
+from rfcli.tools.export.to_spec import exported_spec
 
 MEASURES = ("rf", "jump", "offset", "holes", "reach", "lookahead", "causal")
 

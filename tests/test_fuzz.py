@@ -7,7 +7,8 @@ import re
 import pytest
 from helpers import CONFIGS, run
 
-from rfcli.spec import schema
+from rfcli.frontends.spec import schema
+from rfcli.frontends.spec.entries import BLOCKS, TYPES
 
 SEEDS = range(int(os.environ.get("RFCLI_FUZZ", 150)))
 SPECS = [
@@ -71,7 +72,7 @@ VALUES = [
         '"\\ud800"',
     ),
 ]
-MODELS = (*schema.TYPES.values(), *schema.BLOCKS.values(), schema.Header, schema.Checks)
+MODELS = (*TYPES.values(), *BLOCKS.values(), schema.Header, schema.Checks)
 KEYS = sorted({"type", "from", "<<", *(key for model in MODELS for key in model.model_fields)})
 LENGTHS = ["--target", "--object", "--rate", "--layer"]
 COMMANDS = {
@@ -99,10 +100,7 @@ COMMANDS = {
 def mangled(rng):
     text = re.sub("#.*\n", "", rng.choice(SPECS))
     for _ in range(rng.randint(1, 3)):
-        entry = (
-            f"{{type: {rng.choice(list(schema.TYPES))}"
-            + f", {rng.choice(KEYS)}: {rng.choice(VALUES)}" * rng.randint(0, 1)
-        )
+        entry = f"{{type: {rng.choice(list(TYPES))}" + f", {rng.choice(KEYS)}: {rng.choice(VALUES)}" * rng.randint(0, 1)
         pattern, replacement = rng.choice(
             [
                 *[(r"\b\d+\b|same|causal", rng.choice(VALUES[:7])), (r"(?<=\n)(?=  - )|\Z", f"  - {entry}}}\n")] * 3,

@@ -2,9 +2,9 @@ import shlex
 
 import pytest
 from helpers import CONFIGS, ROOT, check_spec, errors, run
+from rules_page import rules_page
 
 import rfcli
-from rfcli.report.explain import rules_page
 from rfcli.rules import RULES
 
 CENTERED = CONFIGS / "detector_centered.yaml"

@@ -9,7 +9,7 @@ from torch import nn
 from traced import Apply, C, Left, assert_agrees, check_model
 
 import rfcli
-from rfcli.registry import CUSTOM_RULES
+from rfcli.frontends.pytorch.registry import CUSTOM_RULES
 
 NETS = """
     from helper import WIDTH

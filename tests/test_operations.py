@@ -7,9 +7,9 @@ from single_operators import SINGLE_OPERATORS
 from torch import nn
 from traced import Apply, C, Left, assert_agrees, check_model, module, seeded, traced
 
-from rfcli.trace.aten import plain_name
-from rfcli.trace.ops.call import RULES, Call
-from rfcli.trace.values.parts import DERIVATIONS
+from rfcli.frontends.pytorch.harness.operators import plain_name
+from rfcli.frontends.pytorch.trace.ops.call import OPERATOR_RULES, Call
+from rfcli.frontends.pytorch.trace.values.parts import DERIVATIONS
 
 ROWS = OPERATIONS | SINGLE_OPERATORS
 
@@ -46,7 +46,7 @@ def test_every_rule_has_a_row(monkeypatch):
     for table, shape in ((ROWS, (1, C, 48)), (IMAGES, (1, C, 20, 24)), (VOLUMES, (1, 1, 16, 16, 16))):
         for row in table.values():
             traced(row, shape)
-    assert sorted(set(RULES) - used) == []
+    assert sorted(set(OPERATOR_RULES) - used) == []
 
 
 def test_every_name_is_an_operator_and_every_harmless_argument_is_one_of_its_family():
@@ -54,7 +54,7 @@ def test_every_name_is_an_operator_and_every_harmless_argument_is_one_of_its_fam
         name for name in DERIVATIONS if not any(hasattr(torch.ops.aten, own) for own in (name, f"__{name}__"))
     ] == []
     arguments = {}
-    for name, rule in RULES.items():
+    for name, rule in OPERATOR_RULES.items():
         packet = getattr(torch.ops.aten, name.split(".")[0])
         forms = (getattr(packet, overload) for overload in packet.overloads())
         arguments.setdefault(rule.harmless, set()).update(arg.name for form in forms for arg in form._schema.arguments)

@@ -5,10 +5,10 @@ import pytest
 from helpers import CONFIGS, run
 from PIL import Image
 
-from rfcli.jobs import Job
-from rfcli.pictures.fan import fan_of
-from rfcli.pictures.field import structure_figure
-from rfcli.pictures.growth import growth_figure
+from rfcli.project.jobs import Job
+from rfcli.tools.plot.fan import fan_of
+from rfcli.tools.plot.field import structure_figure
+from rfcli.tools.plot.growth import growth_figure
 
 EXAMPLES = ["resnet50", "detector", "detector_centered", "gridding", "aspp", "eeg"]
 

@@ -17,7 +17,7 @@ from traced import Apply, C, Left, assert_window_agrees, check_model, module, ov
 
 import rfcli
 from rfcli.analysis.evidence import CrossCheck
-from rfcli.registry import CUSTOM_RULES
+from rfcli.frontends.pytorch.registry import CUSTOM_RULES
 
 SEEDS = range(80)
 LEAST_SHARE_WITH_A_VERDICT = 0.9

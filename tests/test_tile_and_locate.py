@@ -13,8 +13,8 @@ from torch import nn
 from traced import Apply, Left, seeded, traced
 
 from rfcli.analysis import analyse
-from rfcli.analysis.locate import Locator
-from rfcli.report.tiles import Tiles, tiles_record
+from rfcli.analysis.connections import Locator
+from rfcli.tools.tile.sizes import tiles_record
 
 
 def u_net(x, first, down, middle, up, last):
@@ -70,7 +70,7 @@ def test_pieces_give_the_whole_result_and_no_smaller_margin_does(name):
     build, shape = MODELS[name]
     model, x = seeded(build).double().requires_grad_(False), seeded(lambda: torch.randn(shape, dtype=torch.float64))
     analysis = analyse(traced(model, shape))
-    figures = tiles_record(Tiles(analysis, [48] * (len(shape) - 2)))["axes"][-1]
+    figures = tiles_record(analysis, [48] * (len(shape) - 2))["axes"][-1]
     before, after, align, step = (figures[key] for key in ("before", "after", "align", "step"))
     jump, whole = analysis.fields[analysis.reported[0].layer][-1].jump, model(x)
     in_pieces = partial(stitched, model, x, figures, jump, step=step)
@@ -87,7 +87,7 @@ def test_pieces_give_the_whole_result_and_no_smaller_margin_does(name):
 def test_a_random_spec_in_pieces(seed):
     layers = random_spec(random.Random(seed))
     analysis = analyse(spec_network(layers))
-    (figures,) = tiles_record(Tiles(analysis, None))["axes"]
+    (figures,) = tiles_record(analysis, None)["axes"]
     if figures["obstacle"]:
         assert "circular" in str(layers)
         return

@@ -12,7 +12,7 @@ from torch import nn
 from traced import Apply, C, Left, check_model, over_steps
 
 import rfcli
-from rfcli.registry import CUSTOM_RULES
+from rfcli.frontends.pytorch.registry import CUSTOM_RULES
 
 SHAPE = (1, C, 64)
 

@@ -10,11 +10,11 @@ from torch import nn
 from traced import Apply, C, Left, module, seeded
 
 import rfcli
-from rfcli.jobs import Job
-from rfcli.probe.verify import verify
-from rfcli.registry import CUSTOM_RULES
-from rfcli.report.verification import verification_record
-from rfcli.tracing_options import TraceOptions
+from rfcli.frontends.pytorch.options import TraceOptions
+from rfcli.frontends.pytorch.registry import CUSTOM_RULES
+from rfcli.project.jobs import Job
+from rfcli.tools.verify.measuring import verify
+from rfcli.tools.verify.text import verification_record
 
 
 def verified(model, shape=(1, C, 48)):

@@ -11,8 +11,8 @@ from torch import nn
 
 import rfcli
 from rfcli.analysis import analyse
-from rfcli.jobs import Job
-from rfcli.tracing_options import TraceOptions
+from rfcli.frontends.pytorch.options import TraceOptions
+from rfcli.project.jobs import Job
 
 C = 4
 FAR = 16

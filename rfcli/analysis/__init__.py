@@ -1,7 +1,6 @@
 """The recurrence over a layer list: taps, reach and lookahead. Pure functions, no torch."""
 
-from rfcli.analysis.field import Field, Reach
+from rfcli.analysis.evidence import NO_EVIDENCE, CrossCheck, Evidence, Remark, SoftMask, Variant, Witness
+from rfcli.analysis.field import MAX_STORED_BITS, Field, field_of
 from rfcli.analysis.heads import Reported
 from rfcli.analysis.run import Analysis, analyse
-
-__all__ = ["Analysis", "Field", "Reach", "Reported", "analyse"]

@@ -5,7 +5,7 @@ from fractions import Fraction
 from math import ceil
 
 from rfcli.analysis.lookahead import Lookahead
-from rfcli.network import Edge, local_part
+from rfcli.network import Edge
 
 _NONE = Fraction(0)
 
@@ -19,7 +19,7 @@ class Overrun:
     samples: Fraction
 
     def delay_to_cancel(self, timing: Lookahead, *, of_output: bool) -> int:
-        """By how many of its own steps to delay the layer's output, or else its input."""
+        """Counts by how many of its own steps to delay the layer's output, or else its input."""
         jump = timing.fields[self.layer if of_output else self.edge.source].jump
         assert jump is not None
         return ceil(self.samples / jump)
@@ -59,12 +59,12 @@ def overruns(timing: Lookahead, reported: int) -> list[Overrun]:
 
 
 def _settle(timing: Lookahead, index: int, edge: Edge, lead: int, later: _Ledger) -> tuple[Fraction, _Ledger]:
-    """This edge's share, and the ledger that it hands to its source."""
-    step, jump = local_part(edge.steps[timing.axis]), timing.fields[edge.source].jump
+    """Splits the lookahead on an edge into the edge's own share, and the ledger that it hands to its source."""
+    step, jump = edge.steps[timing.axis].local, timing.fields[edge.source].jump
     assert step is not None and jump is not None
     lead_before = timing.lead[edge.source] or 0
     debt = later.phase_debt + lead - lead_before
-    if step.cycle[0] > 1 or step.cycle[1] * step.scale != 1 or timing.network.layers[index].measured_clocks:
+    if step.cycle[0] > 1 or step.cycle[1] * step.rate != 1 or timing.network.layers[index].measured_clocks:
         own, debt = debt, _NONE
     else:
         own = (max(step.sources(0)) + 1 - step.needs(1)) * jump

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import count
 
 from rfcli.analysis.lookahead import Lookahead
-from rfcli.network import INPUT, Edge, LocalStep, Scan, local_part
+from rfcli.network import INPUT, Edge, LocalStep, Reach
 
 ENDLESS = 1 << 900
 """The length taken for an axis of unknown size: its far end is later than any due sample."""
@@ -74,12 +74,12 @@ def _early_outputs(lookahead: Lookahead, index: int, live: dict[int, dict[int, E
 def _arrivals(
     lookahead: Lookahead, index: int, edge: Edge, upstream: dict[int, Early]
 ) -> Iterator[tuple[int, int, int]]:
-    """Triples of the layer at fault, an output, and a sample that this output reads."""
+    """Yields triples of the layer at fault, an output, and a sample that this output reads."""
     step = edge.steps[lookahead.axis]
-    local = local_part(step)
+    local = step.local
     if local is None:
         return
-    if isinstance(step, Scan):
+    if step.reach == Reach.PAST:
         upstream = {cause: _carried_on(lookahead, edge.source, early) for cause, early in upstream.items()}
     for cause, early in upstream.items():
         yield from ((cause, n, early[source]) for source, n in _readers(local, early))
@@ -91,7 +91,7 @@ def _arrivals(
 
 
 def _readers(step: LocalStep, early: Early) -> Iterator[tuple[int, int]]:
-    """Pairs of an early source and an output that reads it."""
+    """Pairs each early source with the outputs that read it."""
     outputs, advance = step.cycle
     by_remainder: dict[int, list[tuple[int, int]]] = {}
     for phase in range(outputs):
@@ -103,7 +103,7 @@ def _readers(step: LocalStep, early: Early) -> Iterator[tuple[int, int]]:
 
 
 def _carried_on(lookahead: Lookahead, layer: int, early: Early) -> Early:
-    """A scan hands an early sample on, until the interior catches up with it."""
+    """Follows an early sample through a scan, which hands it on until the interior catches up with it."""
     carried: Early = {}
     newest, last = -1, max(early)
     for n in count(min(early)):

@@ -4,9 +4,8 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Literal
 
-from rfcli.analysis.field import Reach
 from rfcli.analysis.run import Analysis
-from rfcli.network import INPUT
+from rfcli.network import INPUT, Reach, Role
 
 EFFECTIVE_SHARE = Fraction(471, 1000)
 """A rule of thumb for the part of the window that carries most of the influence."""
@@ -47,8 +46,10 @@ def beyond_the_input(analysis: Analysis) -> list[int]:
 
     def adds_nothing(index: int) -> bool:
         edge = layers[index].edges[0]
-        widened = [axis for axis, step in enumerate(edge.steps) if getattr(step, "kernel", 1) > 1]
+        widened = [axis for axis, step in enumerate(edge.steps) if step.kernel_size > 1]
         seen, size = analysis.narrowest[edge.source], layers[INPUT].size
         return bool(widened) and all((seen[axis] or 0) > (size[axis] or float("inf")) for axis in widened)
 
-    return [index for index in analysis.feeding_reported() if layers[index].type == "conv" and adds_nothing(index)]
+    return [
+        index for index in analysis.feeding_reported() if layers[index].role == Role.CONVOLUTION and adds_nothing(index)
+    ]

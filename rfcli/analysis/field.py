@@ -2,33 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from enum import IntEnum
 from fractions import Fraction
 from functools import cached_property, partial
 from math import ceil
 
 from rfcli.analysis.taps import Taps, union, unread_residues
-from rfcli.network import SAME, Global, Layer, Network, Scan, Step, Unknown, Window, local_part
-from rfcli.network.clock import Clock, slowest
+from rfcli.network import SAME, Clock, Layer, Network, Reach, Step, Window, slowest
 from rfcli.network.cycle import Cycle, TooManyPhases, braid, common_period, value_at
 
 MAX_STORED_BITS = 1 << 30
 """For the sets with holes of all the layers on one axis."""
-
-
-class Reach(IntEnum):
-    LOCAL = 0
-    PAST = 1
-    GLOBAL = 2
-    UNKNOWN = 3
-
-    def __str__(self) -> str:
-        return self.name.lower()
-
-    @property
-    def extent(self) -> str:
-        """What an output with this reach reads."""
-        return ("only its window", "all earlier steps", "the whole axis", "what cannot be told")[self]
 
 
 @dataclass(frozen=True)
@@ -113,7 +96,7 @@ def fields_along(network: Network, axis: int) -> list[Field]:
 
 
 def _recurrence(network: Network, axis: int, history: int) -> list[Field]:
-    """A scan reads `history` samples before its newest position."""
+    """Computes each layer's field from its sources'. A scan reads `history` samples before its newest one."""
     fields = [Field(Clock(), (Cycle((Taps(0, 0),), 1),), network.layers[0].size[axis])]
     room = MAX_STORED_BITS
     for index, layer in enumerate(network.layers[1:], 1):
@@ -124,7 +107,7 @@ def _recurrence(network: Network, axis: int, history: int) -> list[Field]:
 
 
 def field_of(layer: Layer, index: int, axis: int, earlier: Sequence[Field], room: int, history: int = 0) -> Field:
-    """Holes are counted while their sets fit in `room` bits."""
+    """Computes one layer's field on one axis. Holes are counted while their sets fit in `room` bits."""
     try:
         arrivals = [_through(earlier[edge.source], edge.steps[axis], index, room, history) for edge in layer.edges]
         field = _merged(arrivals, layer.size[axis], room)
@@ -137,7 +120,7 @@ def field_of(layer: Layer, index: int, axis: int, earlier: Sequence[Field], room
 
 
 def _filled(field: Field, with_past: Field) -> Field:
-    """The same windows, with only those holes that the longer ones have too."""
+    """Gives the same windows, with only those holes that the longer ones have too."""
 
     def filled(strand: Cycle[Taps]) -> Cycle[Taps]:
         long = next((own for own in with_past.strands if own.jump == strand.jump), strand)
@@ -153,20 +136,20 @@ def _unknown(origin: int | None, reason: str | None = None) -> Field:
 
 
 def _through(field: Field, step: Step, index: int, room: int, history: int) -> Field:
-    if isinstance(step, Unknown):
-        return _unknown(field.reach_from if field.reach == Reach.UNKNOWN else index, step.reason)
+    if step.unknown_because:
+        return _unknown(field.reach_from if field.reach == Reach.UNKNOWN else index, step.unknown_because)
     if field.reach == Reach.UNKNOWN:
         return _unknown(field.reach_from)
     if step == SAME:
         return field
-    if isinstance(step, Scan | Global):
-        reach = Reach.PAST if isinstance(step, Scan) else Reach.GLOBAL
-        if reach > field.reach:
-            field = replace(field, reach=reach, reach_from=index)
-        field = replace(field, unbounded=field.unbounded or step.learned, scanned=field.scanned or reach == Reach.PAST)
-    local = local_part(step)
+    if step.reach > field.reach:
+        field = replace(field, reach=step.reach, reach_from=index)
+    if step.reach:
+        scanned = field.scanned or step.reach == Reach.PAST
+        field = replace(field, unbounded=field.unbounded or step.is_learned, scanned=scanned)
+    local = step.local
     combine = partial(union, widest=room // (_phase_count([field]) * (local.cycle[0] if local else 1)))
-    if history and isinstance(step, Scan):
+    if history and step.reach == Reach.PAST:
         pasts = (Window(ceil(history / own.jump) + 1, before=ceil(history / own.jump)) for own in field.strands)
         field = replace(field, strands=tuple(own.through(past, combine) for own, past in zip(field.strands, pasts)))
     return replace(

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import prod
 
-from rfcli.analysis.field import Field, Reach
-from rfcli.network import INPUT, SAME, Network, Output, Scan, Step, local_part
+from rfcli.analysis.field import Field
+from rfcli.network import INPUT, SAME, Network, Output, Reach, Step
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Reported:
 
 
 def reported_layers(network: Network, fields: Sequence[Sequence[Field]]) -> list[Reported]:
-    """`fields` holds each layer's field per axis."""
+    """Picks the layers that the summary and the gate describe. `fields` holds each layer's field per axis."""
     found: dict[int, Reported] = {}
     for output in network.outputs:
         for reported in _before_head(network, fields, output) or [Reported(output.layer, output.name)]:
@@ -28,7 +28,7 @@ def reported_layers(network: Network, fields: Sequence[Sequence[Field]]) -> list
 
 
 def _before_head(network: Network, fields: Sequence[Sequence[Field]], output: Output) -> list[Reported]:
-    """The layers that the output's head reads; none if it has no head."""
+    """Gives the layers that the output's head reads; none if it has no head."""
 
     def axes_are_gone(index: int) -> bool:
         # An unknown layer may well have kept its axes.
@@ -39,7 +39,7 @@ def _before_head(network: Network, fields: Sequence[Sequence[Field]], output: Ou
         layer = network.layers[index]
         steps = [step for edge in layer.edges for step in edge.steps]
         is_plain = all(map(_keeps_or_removes, steps)) or (
-            layer.macs == 0 and not any(isinstance(s, Scan) for s in steps)
+            layer.macs == 0 and not any(s.reach == Reach.PAST for s in steps)
         )
         return any(field.clock is None for field in fields[index]) and is_plain
 
@@ -67,21 +67,21 @@ def _before_head(network: Network, fields: Sequence[Sequence[Field]], output: Ou
 
 
 def _keeps_or_removes(step: Step) -> bool:
-    return step == SAME or local_part(step) is None
+    return step == SAME or step.local is None
 
 
 def _is_body(network: Network, fields: Sequence[Sequence[Field]], index: int) -> bool:
     """Whether the layer slides, scans or attends along what has been mixed already."""
     layer = network.layers[index]
     return layer.is_body or any(
-        field.clock is None and (isinstance(step, Scan) or getattr(step, "kernel", 1) > 1)
+        field.clock is None and step.slides
         for edge in layer.edges
         for field, step in zip(fields[edge.source], edge.steps)
     )
 
 
 def _may_be_a_signal(network: Network, output: Output, head: set[int]) -> bool:
-    """Where the output's growth was not measured, its shape has to tell: a dense layer may make a signal again."""
+    """Whether an output whose growth was not measured has a signal's shape: a dense layer may make one again."""
     lengths = [length for length in network.layers[output.layer].shape or () if length != 1]
     if output.grows is None and len(lengths) > 1:
         return True

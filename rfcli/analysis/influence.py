@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rfcli.analysis.run import Analysis
-from rfcli.network import INPUT, SAME, LocalStep, local_part
+from rfcli.network import INPUT, SAME, LocalStep
 from rfcli.network.tables import NO_SOURCE, endless_table
 
 MAX_CELLS = 1 << 25
@@ -31,12 +31,12 @@ class Influence:
     """Of the largest count, which would overflow in a deep network."""
 
     def profile(self, axis: int) -> Weights:
-        """Summed over the other axes; the largest is 1."""
+        """Sums the weights over the other axes, and scales the largest to 1."""
         sums: Weights = self.weights.sum(tuple(other for other in range(self.weights.ndim) if other != axis))
         return sums / (sums.max() or 1)
 
     def half_peak(self, axis: int) -> range:
-        """From the first position above half the peak to the last."""
+        """Gives the span from the first position above half the peak to the last."""
         above = np.flatnonzero(self.profile(axis) > 0.5 + 1e-12) + self.first[axis]
         return range(above[0], above[-1] + 1) if above.size else range(0)
 
@@ -45,13 +45,13 @@ class Influence:
         return float(np.sqrt(np.cov(np.arange(len(profile)), aweights=profile, ddof=0))) if profile.any() else 0.0
 
     def area_holding(self, share: float) -> int:
-        """The fewest positions that hold this share of the influence."""
+        """Gives the fewest positions that hold this share of the influence."""
         running = np.cumsum(np.sort(self.weights, None)[::-1])
         return int(np.searchsorted(running, share * running[-1] * (1 - 1e-12))) + 1
 
 
 def widest_output(analysis: Analysis, layer: int) -> tuple[int, ...]:
-    """Per axis, the phase that the reported RF comes from; on a time axis, one that reads furthest ahead."""
+    """Picks, per axis, the phase that the reported RF comes from; on a time axis, one that reads furthest ahead."""
 
     def best(axis: int) -> int:
         field, timed = analysis.fields[layer][axis], axis == analysis.network.time_axis
@@ -66,7 +66,7 @@ def widest_output(analysis: Analysis, layer: int) -> tuple[int, ...]:
 
 
 def path_counts(analysis: Analysis, layer: int, output: tuple[int, ...] | None = None) -> Influence | None:
-    """Through the local window, far from any border. None without a window, or with more than MAX_CELLS in it."""
+    """Counts the paths through the local window, far from any border. None without one, or above MAX_CELLS."""
     widths = [field.rf or 0 for field in analysis.fields[layer]]
     if not 0 < prod(widths) <= MAX_CELLS:
         return None
@@ -75,7 +75,7 @@ def path_counts(analysis: Analysis, layer: int, output: tuple[int, ...] | None =
     for index in reversed(analysis.network.feeding([layer])[1:]):
         later = maps.pop(index, None)
         for edge in analysis.network.layers[index].edges if later else ():
-            steps = [step for step in map(local_part, edge.steps) if step]
+            steps = [step for step in (own.local for own in edge.steps) if step]
             placed = len(steps) == len(widths) and all(field.clock for field in analysis.fields[edge.source])
             earlier = later if placed else None
             for axis, step in enumerate(steps):

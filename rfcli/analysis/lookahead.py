@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from math import gcd
 
 from rfcli.analysis.field import Field
-from rfcli.network import SAME, Network, Scan, Step, local_part
+from rfcli.network import SAME, Network, Reach, Step
 from rfcli.network.cycle import Cycle, braid, value_at
 
 Newest = tuple[Cycle[int], ...]
@@ -27,7 +27,7 @@ class Lookahead:
             self.edge_leads.append(leads)
 
     def lead_in_chunks(self, layer: int, chunk: int) -> int | None:
-        """The lead when each output is due only at the end of the chunk that holds its due sample."""
+        """Gives the lead when each output is due only at the end of the chunk that holds its due sample."""
         field = self.fields[layer]
         if chunk == 1 or field.clock is None:
             return self.lead[layer]
@@ -40,10 +40,10 @@ class Lookahead:
 
 
 def _through(newest: Newest, step: Step) -> Newest:
-    local = local_part(step)
+    local = step.local
     if local is None:
         return ()
-    if isinstance(step, Scan):
+    if step.reach == Reach.PAST:
         newest = tuple(map(_running_maximum, newest))
     return newest if local == SAME else tuple(strand.through(local, max) for strand in newest)
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from rfcli.analysis.field import Field
 from rfcli.analysis.taps import Taps
-from rfcli.network import SAME, Network, local_part
+from rfcli.network import SAME, Network
 from rfcli.network.cycle import Cycle
 
 
@@ -13,7 +13,7 @@ def narrowest_windows(network: Network, axis: int, fields: Sequence[Field]) -> l
     for layer, field in zip(network.layers[1:], fields[1:]):
         arrivals = []
         for edge in layer.edges if field.rf else ():
-            path, step = paths[edge.source], local_part(edge.steps[axis])
+            path, step = paths[edge.source], edge.steps[axis].local
             if path and step:
                 arrivals.append(path if step == SAME else path.through(step, _hull))
         paths.append(min(filter(_width, arrivals), key=_width, default=None))

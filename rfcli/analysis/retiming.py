@@ -8,14 +8,14 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
 from fractions import Fraction
+from math import ceil
 
-from rfcli.network import INPUT, Edge, Gather, Layer, LocalStep, Network, Scan, Step, Transposed, Window, local_part
-from rfcli.network.clock import Clock, clocks_after
+from rfcli.network import INPUT, Clock, Layer, LocalStep, Network, clocks_after
 from rfcli.network.cycle import common_period
 
 
 def retimed(network: Network, end: int, clock: Clock) -> Network:
-    """The network in which the layer `end` has this clock in time.
+    """Gives the network in which the layer `end` has this clock in time.
 
     The crops and the resize that explain the difference are changed too, so that the blame falls on the right layers.
     """
@@ -36,13 +36,13 @@ def retimed(network: Network, end: int, clock: Clock) -> Network:
 
 
 def clock_without_crops(network: Network, end: int) -> Clock:
-    """It differs between two traces of a model only if the padding does."""
+    """Gives a layer's clock with the crops undone. It differs between two traces only if the padding does."""
     assert network.time_axis is not None
     return _clock_of([_cropping(layer, network.time_axis, 0) for layer in network.layers], network.time_axis, end)
 
 
 def eaten_without_crops(network: Network, end: int) -> Fraction:
-    """What unpadded layers use up. A crop may take surplus padding back, and counts for no more than that."""
+    """Gives what unpadded layers use up. A crop may take surplus padding back, and counts for no more than that."""
     time = network.time_axis
     assert time is not None
     clocks = clocks_after(network.layers, time)
@@ -51,12 +51,11 @@ def eaten_without_crops(network: Network, end: int) -> Fraction:
     for index in (index for index in network.feeding([end])[1:] if index in clocks):
         arrivals = []
         for edge in network.layers[index].edges:
-            step = local_part(edge.steps[time])
+            step = edge.steps[time].local
             if step and edge.source in delays and clocks[edge.source].through(step):
                 (delay, most), jump = delays[edge.source], clocks[edge.source].jump
-                delay += min(step.needs(count) - count / step.scale for count in range(step.scale.numerator)) * jump
-                pitch = jump / step.stride if isinstance(step, Transposed) else jump
-                uncropped = delay - (_cropped_at_end(step) + _cropped_at_start(step)) * pitch
+                delay += min(step.needs(count) - count / step.rate for count in range(step.rate.numerator)) * jump
+                uncropped = delay - sum(step.crops) * jump
                 arrivals.append((max(uncropped, min(delay, most)), max(uncropped, most)))
         delays[index] = max(delay for delay, _ in arrivals), max(most for _, most in arrivals)
     return max(Fraction(0), delays[end][0])
@@ -67,7 +66,7 @@ def _clock_of(layers: Sequence[Layer], time: int, end: int) -> Clock:
 
 
 def _lateness(clock: Clock, other: Clock) -> list[int]:
-    """For each phase, how much later the first clock's output is due. They share a jump."""
+    """Gives, for each phase, how much later the first clock's output is due. They share a jump."""
     return [clock.due(n) - other.due(n) for n in range(common_period([len(clock.shortest), len(other.shortest)]))]
 
 
@@ -105,45 +104,14 @@ def _with_earned_crops(layers: list[Layer], order: list[int], time: int, clock: 
 
 
 def _crop(layer: Layer, time: int) -> int:
-    return max((_cropped_at_end(local_part(edge.steps[time])) for edge in layer.edges), default=0)
-
-
-def _cropped_at_end(step: LocalStep | None) -> int:
-    """How many steps an output waits for beyond the last one that it reads, or how many outputs are trimmed off."""
-    if isinstance(step, Transposed):
-        return max(0, step.after)
-    if isinstance(step, Window):
-        return max(0, -step.after)
-    if isinstance(step, Gather) and step.fit:
-        waits = (step.needs(n + 1) - 1 - max(step.sources(n)) for n in range(len(step.phases)) if step.phases[n])
-        return max(0, min(waits, default=0))
-    return 0
-
-
-def _cropped_at_start(step: LocalStep) -> int:
-    if isinstance(step, Transposed):
-        return max(0, step.before)
-    return max(0, min(step.sources(0), default=0)) if isinstance(step, Window | Gather) else 0
+    return max((ceil(step.local.crops[1]) for step in layer.along(time) if step.local), default=0)
 
 
 def _cropping(layer: Layer, time: int, most: int) -> Layer:
-    """The layer with its crop cut down to `most`."""
+    """Gives the layer with at most `most` positions cropped off the end."""
 
-    def eased(step: Step) -> Step:
-        local = local_part(step)
-        excess = _cropped_at_end(local) - most
-        if isinstance(local, Window) and excess > 0:
-            local = replace(local, after=-most)
-        elif isinstance(local, Transposed) and excess > 0:
-            local = replace(local, after=most)
-        elif isinstance(local, Gather) and local.fit and excess > 0:
-            local = replace(local, fit=(local.fit[0], local.fit[1] - excess))
-        else:
-            return step
-        return replace(step, newest=local) if isinstance(step, Scan) else local
+    def eased(step: LocalStep) -> LocalStep:
+        return step.with_less_crop(step.crops[1] - most) if step.crops[1] > most else step
 
-    edges = (
-        Edge(edge.source, tuple(eased(s) if axis == time else s for axis, s in enumerate(edge.steps)))
-        for edge in layer.edges
-    )
+    edges = (edge.with_step(time, edge.steps[time].with_local(eased)) for edge in layer.edges)
     return replace(layer, edges=tuple(edges))

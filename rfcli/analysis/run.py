@@ -6,12 +6,11 @@ from functools import cached_property
 
 from rfcli.analysis.borders import BorderLeak, border_leaks
 from rfcli.analysis.evidence import NO_EVIDENCE, Evidence
-from rfcli.analysis.field import Field, Reach, fields_along
+from rfcli.analysis.field import Field, fields_along
 from rfcli.analysis.heads import Reported, reported_layers
 from rfcli.analysis.lookahead import Lookahead
 from rfcli.analysis.narrowest import narrowest_windows
-from rfcli.network import Network
-from rfcli.network.editing import Change, edited
+from rfcli.network import Change, Network, Reach, edited
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +30,7 @@ class Analysis:
 
     @cached_property
     def border_leaks(self) -> dict[int, list[BorderLeak]]:
-        """By reported layer."""
+        """The leaks at the border, by reported layer."""
         timing = self.timing
         return {end.layer: border_leaks(timing, end.layer, self.chunk) if timing else [] for end in self.reported}
 
@@ -52,12 +51,12 @@ class Analysis:
         return list(range(len(self.network.axes))) if time is None else [time]
 
     def local_lookahead(self, layer: int) -> int | None:
-        """Of the window, whatever else the layer reads."""
+        """Gives the lookahead of the layer's window, whatever else the layer reads."""
         lead = self.timing.lead_in_chunks(layer, self.chunk) if self.timing else None
         return None if lead is None else max(lead, 0)
 
     def lookahead(self, layer: int) -> int | None:
-        """None without a time axis, and where the layer may read any distance ahead."""
+        """Gives the layer's lookahead; None without a time axis, and where it may read any distance ahead."""
         if self.timing is None or self.timing.fields[layer].reach > Reach.PAST:
             return None
         if any(leak.widespread for leak in self.border_leaks.get(layer, ())):
@@ -65,7 +64,7 @@ class Analysis:
         return self.local_lookahead(layer)
 
     def worst_lookahead(self, reported: int) -> int | None:
-        """Over all outputs, those at the border included, and over all variants. None where no bound is known."""
+        """Gives the largest lookahead over all outputs, borders and variants; None where no bound is known."""
         if self.evidence.has_unbounded_leak(reported):
             return None
         others = (variant.worst_lookahead(end) for variant, end in self._counterparts(reported))
@@ -92,7 +91,7 @@ class Analysis:
         return False if False in each else None if None in each else True
 
     def _counterparts(self, reported: int) -> Iterator[tuple["Analysis", int]]:
-        """The reported layer as each variant has it. What is unknown only in training is left to a warning."""
+        """Gives the reported layer as each variant has it. What is unknown only in training is left to a warning."""
         position = [end.layer for end in self.reported].index(reported)
         for variant in self.evidence.variants:
             other = variant.analysis
@@ -104,18 +103,18 @@ class Analysis:
         return self.network.feeding(reported.layer for reported in self.reported)
 
     def of(self, network: Network) -> "Analysis":
-        """The analysis of a network with the same layers, but other steps or clocks."""
+        """Gives the analysis of a network with the same layers, but other steps or clocks."""
         return self if network is self.network else Analysis(network, _fields(network), self.reported, self.chunk)
 
     def after(self, changes: Iterable[Change]) -> "Analysis":
-        """The analysis of the changed network, with the same layers reported."""
+        """Gives the analysis of the changed network, with the same layers reported."""
         network, moved = edited(self.network, changes)
         reported = [replace(end, layer=moved[end.layer], head=None) for end in self.reported]
         return Analysis(network, _fields(network), reported, self.chunk)
 
 
 def analyse(network: Network, layer: str | None = None, chunk: int = 1) -> Analysis:
-    """`layer` names the layer or module to report in place of the outputs."""
+    """Analyses a network. `layer` names the layer or module to report in place of the outputs."""
     fields = _fields(network)
     reported = reported_layers(network, fields) if layer is None else [Reported(network.find(layer), layer)]
     return Analysis(network, fields, reported, chunk)

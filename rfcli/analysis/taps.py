@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rfcli.network.steps import ceil_div
+from rfcli.network import ceil_div
 
 MAX_COUNTED_WIDTH = 1 << 27
 """A set with holes takes one bit per position, so wider ones keep only their ends."""
@@ -38,7 +38,7 @@ class Taps:
         return length
 
     def within(self, window: "Taps") -> "Taps":
-        """The part of this set from the first to the last position of a subset."""
+        """Gives the part of this set from the first to the last position of a subset."""
         gaps = None if self.gaps is None else self.gaps >> (window.first - self.first) & _ones(window.width)
         return Taps(window.first, window.last, gaps)
 
@@ -61,7 +61,7 @@ def union(sets: Sequence[Taps], widest: int = MAX_COUNTED_WIDTH) -> Taps:
 
 
 def unread_residues(sets: Sequence[Taps], period: int) -> int | None:
-    """How many positions of one period stay unread when the sets repeat with it; None if too many to count."""
+    """Counts the positions of one period that stay unread when the sets repeat with it; None if too many."""
     if any(taps.gaps == 0 and taps.width >= period for taps in sets):
         return 0
     if period >= MAX_COUNTED_WIDTH:
@@ -76,7 +76,7 @@ def unread_residues(sets: Sequence[Taps], period: int) -> int | None:
 
 
 def _solid_sets_cover(sets: Sequence[Taps], first: int, last: int) -> bool:
-    """The usual case, settled without bits however wide the field is."""
+    """Whether sets without holes cover the period. That is the usual case, and needs no bits."""
     covered = first - 1
     for start, end in sorted((taps.first, taps.last) for taps in sets if taps.gaps == 0):
         if start > covered + 1:

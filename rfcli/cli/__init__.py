@@ -1,4 +1,4 @@
-"""The command line: options and exit status, no logic."""
+"""The command line: one file per command, with its options and its exit status."""
 
 import atexit
 import gc
@@ -12,6 +12,7 @@ from rfcli.errors import RfcliError
 CHECK_FAILED = 1
 CANNOT_ANALYSE = 2
 INTERRUPTED = 130
+_LARGE_BLOCK = 31 << 20
 
 
 class Finished(BaseException):
@@ -28,6 +29,8 @@ def main() -> None:
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
     # PyTorch's idle threads would spin while the tracer works between two operators, and double the CPU time.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    # Once it has freed a block this large, glibc keeps freed tensors' memory, which saves a tenth of a model's check.
+    bytes(_LARGE_BLOCK)
     for stream in (sys.stdout, sys.stderr):
         with suppress(AttributeError):
             stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]

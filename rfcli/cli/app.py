@@ -6,25 +6,14 @@ from typing import Annotated
 
 import typer
 
-from rfcli.cli.running import running
-from rfcli.version import VERSION
+from rfcli import __version__
+from rfcli.cli.running import with_status
 
-_COMMANDS = {
-    "analyze": "inspecting.analyze",
-    "check": "gating.check",
-    "verify": "measuring.verify",
-    "show": "drawing.show",
-    "plot": "drawing.plot",
-    "erf": "measuring.erf",
-    "design": "deciding.design",
-    "compare": "deciding.compare",
-    "tile": "deciding.tile",
-    "locate": "deciding.locate",
-    "export": "inspecting.export",
-    "explain": "gating.explain",
-    "schema": "gating.schema",
-    "list": "inspecting.list_models",
-}
+_COMMANDS = (
+    *("analyze", "check", "verify", "show", "plot", "erf", "design"),
+    *("compare", "tile", "locate", "export", "explain", "schema", "list"),
+)
+"""Each is the function `command` in the file of its name."""
 _EXAMPLES = """\b
 Examples:
   rfcli analyze resnet50
@@ -35,8 +24,7 @@ Examples:
 
 def _print_version(asked: bool) -> None:
     if asked:
-        with running():
-            print(f"rfcli {VERSION}")
+        with_status(lambda: print(f"rfcli {__version__}"))()
 
 
 def _rfcli(
@@ -55,7 +43,6 @@ def run_command() -> None:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     # Building a command takes time, so the others are left out when one is named.
-    for name in _COMMANDS.keys() & set(sys.argv[1:2]) or _COMMANDS:
-        module, function = _COMMANDS[name].split(".")
-        app.command(name)(getattr(import_module(f"rfcli.cli.{module}"), function))
+    for name in set(_COMMANDS) & set(sys.argv[1:2]) or _COMMANDS:
+        app.command(name)(with_status(import_module(f"rfcli.cli.{name}").command))
     app(prog_name="rfcli")

@@ -5,17 +5,20 @@ import re
 from collections.abc import Callable
 from enum import StrEnum
 from fractions import Fraction
+from functools import wraps
+from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import typer
 
-from rfcli.config import find_config
 from rfcli.errors import RfcliError, listing
 from rfcli.expectations import Expectations
-from rfcli.jobs import Job, positions
+from rfcli.frontends.pytorch.options import TraceOptions
 from rfcli.network import Network
-from rfcli.tracing_options import TraceOptions
+from rfcli.project.config import find_config
+from rfcli.project.jobs import Job, positions
+from rfcli.project.targets import is_spec
 from rfcli.units import Length, parse_budget, parse_length, parse_rate
 
 T = TypeVar("T")
@@ -39,7 +42,7 @@ def whole_numbers(text: str, option: str, least: int = 1) -> tuple[int, ...]:
 
 
 def per_axis(text: str | None, option: str, network: Network, *, durations: bool = True) -> list[int] | None:
-    """One position or length per axis, or one for all."""
+    """Parses one position or length per axis, or one for all."""
     if text is None:
         return None
     parts = [parser(parse_budget)(part) for part in re.split(r"[,×]|(?<=\d)[xX]", text.strip("()[] "))]
@@ -52,7 +55,7 @@ def per_axis(text: str | None, option: str, network: Network, *, durations: bool
 
 
 def _parse_arg(text: str) -> tuple[str, object]:
-    """A Python literal, or else plain text, so that `norm=layer` needs no quotes."""
+    """Parses NAME=VALUE. The value is a Python literal, or else plain text, so `norm=layer` needs no quotes."""
     key, equals, value = (part.strip() for part in text.partition("="))
     if not equals or not key.isidentifier():
         raise typer.BadParameter(f"expected NAME=VALUE, such as channels=4, got {text!r}", param_hint="--arg")
@@ -62,24 +65,17 @@ def _parse_arg(text: str) -> tuple[str, object]:
         return key, value
 
 
-def flagged(
-    shape: list[str] | None,
-    layout: list[str] | None,
-    dtype: list[str] | None,
-    arg: list[str] | None,
-    rate: Fraction | None,
-    expected: Expectations,
-) -> Job:
-    """All that the flags say, for a target that is yet to be named."""
-    return Job(None, TraceOptions.of(shape, layout, dtype, dict(map(_parse_arg, arg or ()))), rate, expected)
-
-
 def jobs_for(targets: list[str], flags: Job) -> list[Job]:
     return find_config().completed(targets, flags)
 
 
 def job_for(target: str, flags: Job) -> Job:
     return jobs_for([target], flags)[0]
+
+
+def require_model(target: str, command: str) -> None:
+    if is_spec(target):
+        raise RfcliError(f"{command} runs a PyTorch model; `rfcli export {target} -o model.py` makes one of a spec")
 
 
 def length_option(help: str, *names: str, parse: Callable[[str], Length] = parse_length) -> Any:
@@ -99,7 +95,6 @@ TARGET_HELP = "A spec file, - for standard input, a torchvision name, timm:NAME,
 Targets = Annotated[list[str], typer.Argument(metavar="TARGET", help=TARGET_HELP)]
 OneTarget = Annotated[str, typer.Argument(metavar="TARGET", help=TARGET_HELP)]
 Format = Annotated[TextOrJson, format_option()]
-Layer = Annotated[str | None, typer.Option(metavar="NAME", help="Report this layer or module in place of the output.")]
 Rate = Annotated[
     Fraction | None,
     typer.Option(parser=parser(parse_rate), metavar="HZ", help="Samples per second, such as 1000 or 16kHz."),
@@ -110,12 +105,40 @@ MaxLookahead = Annotated[Length | None, length_option("Allow this latency, such 
 Output = Annotated[Path | None, typer.Option("-o", "--output", metavar="FILE", help="Write to this file.")]
 Force = Annotated[bool, typer.Option("--force", help="Overwrite the file if it exists.")]
 
-Shape = Annotated[
-    list[str] | None, typer.Option(metavar="SIZES", help="A model's whole input shape, such as 1,4,128. One per input.")
-]
-Layout = Annotated[
-    list[str] | None,
-    typer.Option(metavar="LETTERS", help="Its dimensions: N batch, C channel, T time, D H W space. Such as NTC."),
-]
-Dtype = Annotated[list[str] | None, typer.Option(metavar="TYPE", help="Its element type, such as int64.")]
-Arg = Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="An argument for the model's constructor.")]
+_TARGET_OPTIONS = {
+    "layer": Annotated[
+        str | None, typer.Option(metavar="NAME", help="Report this layer or module in place of the output.")
+    ],
+    "rate": Rate,
+    **{
+        name: Annotated[list[str] | None, typer.Option(metavar=metavar, help=help)]
+        for name, metavar, help in (
+            ("shape", "SIZES", "A model's whole input shape, such as 1,4,128. One per input."),
+            ("layout", "LETTERS", "Its dimensions: N batch, C channel, T time, D H W space. Such as NTC."),
+            ("dtype", "TYPE", "Its element type, such as int64."),
+            ("arg", "NAME=VALUE", "An argument for the model's constructor."),
+        )
+    },
+}
+
+
+def for_targets(without: str = "") -> Callable[[Callable[..., T]], Callable[..., T]]:
+    """Gives a command the options that describe a target. It gets them as its first argument: a job with no model."""
+
+    def extend(command: Callable[..., T]) -> Callable[..., T]:
+        @wraps(command)
+        def extended(**given: Any) -> T:
+            layer, rate, shape, layout, dtype, arg = (given.pop(name, None) for name in _TARGET_OPTIONS)
+            tracing = TraceOptions.of(shape, layout, dtype, dict(map(_parse_arg, arg or ())))
+            return command(Job(None, tracing, rate, Expectations(layer)), **given)
+
+        added = (
+            Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=kind)
+            for name, kind in _TARGET_OPTIONS.items()
+            if name != without
+        )
+        _, *own = signature(command).parameters.values()
+        vars(extended)["__signature__"] = Signature([*own, *added])
+        return extended
+
+    return extend

@@ -3,5 +3,3 @@
 from rfcli.examine.evidence import with_evidence
 from rfcli.examine.timing import Timed, timed_trace
 from rfcli.examine.vacuity import require_something_to_check
-
-__all__ = ["Timed", "require_something_to_check", "timed_trace", "with_evidence"]

@@ -4,13 +4,12 @@ from dataclasses import replace
 
 from rfcli.analysis import analyse
 from rfcli.analysis.retiming import clock_without_crops, eaten_without_crops
-from rfcli.crosscheck.growth import Growth
+from rfcli.examine.crosscheck.growth import Growth
 from rfcli.examine.retracing import trace_again
 from rfcli.examine.watching import arrangement
-from rfcli.harness.runner import Returned
-from rfcli.network import Edge, Global, Network
-from rfcli.network.clock import Clock
-from rfcli.trace import Trace
+from rfcli.frontends.pytorch.harness.runner import Returned
+from rfcli.frontends.pytorch.trace import Trace
+from rfcli.network import Clock, Global, Network
 
 
 def true_clock(trace: Trace, end: int, traced: Clock, measured: Clock | None, base: int) -> Clock:
@@ -55,7 +54,7 @@ def along_growing_dims(trace: Trace, growth: Growth) -> Trace:
 
 
 def with_fixed_sizes(trace: Trace, growth: Growth) -> Network:
-    """A pool or a resize to a size that stays as the input grows reads by the whole length, so it is global."""
+    """Marks as global each pool or resize whose size stays as the input grows, since it reads by the length."""
     network, time = trace.network, trace.network.time_axis or 0
 
     def resizes(of: Network) -> list[int]:
@@ -72,7 +71,6 @@ def with_fixed_sizes(trace: Trace, growth: Growth) -> Network:
     for index, twin in zip(resizes(network), resizes(other.network)):
         (read, made), (twin_read, twin_made) = sizes(network, index), sizes(other.network, twin)
         if made and made == twin_made and read != twin_read:
-            first = layers[index].edges[0]
-            steps = tuple(Global(False) if axis == time else step for axis, step in enumerate(first.steps))
-            layers[index] = replace(layers[index], edges=(*layers[index].edges, Edge(first.source, steps)))
+            whole = layers[index].edges[0].with_step(time, Global(keeps_positions=False))
+            layers[index] = replace(layers[index], edges=(*layers[index].edges, whole))
     return replace(network, layers=tuple(layers))

@@ -2,12 +2,11 @@
 
 from dataclasses import replace
 
-from rfcli.analysis import Analysis, analyse
-from rfcli.analysis.evidence import NO_EVIDENCE
+from rfcli.analysis import NO_EVIDENCE, Analysis, analyse
 from rfcli.examine.timing import Timed, timed_trace
 from rfcli.examine.variants import traced_evidence
 from rfcli.examine.witnesses import cross_checked, windows_checked, without_unconfirmed_mixing
-from rfcli.harness.runner import quietly
+from rfcli.frontends.pytorch.harness.runner import quietly
 from rfcli.network import INPUT, Edge, Unknown
 
 _CONTRADICTED = "the running model contradicts the trace"
@@ -35,7 +34,7 @@ def with_evidence(timed: Timed, analysis: Analysis, *, may_pass: bool, windows: 
 
 
 def _contradicted(analysis: Analysis, index: int) -> Analysis:
-    """The analysis without numbers for this layer, since nothing that the trace says of it can be trusted."""
+    """Makes this layer unknown, since nothing that the trace says of it can be trusted."""
     network, layers = analysis.network, list(analysis.network.layers)
     layers[index] = replace(
         layers[index], edges=(*layers[index].edges, Edge(INPUT, (Unknown(_CONTRADICTED),) * len(network.axes)))

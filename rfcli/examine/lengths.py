@@ -3,8 +3,7 @@
 from math import lcm
 
 from rfcli.analysis import Analysis, Field
-from rfcli.network import INPUT
-from rfcli.network.steps import ceil_div
+from rfcli.network import INPUT, ceil_div
 
 FEWEST_STEPS = 8
 """A layer with fewer positions than this shows too little of its pattern."""
@@ -18,7 +17,7 @@ def _time_fields(analysis: Analysis) -> list[Field]:
 
 
 def hop_of(analysis: Analysis) -> int:
-    """The change of length after which every stride and block leaves the same remainder."""
+    """Gives the change of length after which every stride and block leaves the same remainder."""
     fields = _time_fields(analysis)
     # A fractional jump may come from a resize to a given size, whose period is the whole input.
     whole = [field for field in fields if field.jump and field.jump.denominator == 1 and not field.drifts]
@@ -31,14 +30,14 @@ def _length(analysis: Analysis) -> int:
 
 
 def with_room(analysis: Analysis, least: int = 0) -> int:
-    """The least length from `least` up that has the given one's remainder, and enough positions in every layer."""
+    """Finds the least length from `least` up with the given one's remainder, and enough positions in each layer."""
     hop, length = hop_of(analysis), _length(analysis)
     wanted = max(least, *(field.clock.needs(FEWEST_STEPS) for field in _time_fields(analysis) if field.clock))
     return length + ceil_div(wanted - length, hop) * hop
 
 
 def brief_length(analysis: Analysis) -> int:
-    """For the many runs that need not be as long as the given input."""
+    """Picks a short length for the many runs that need not be as long as the given input."""
     ahead = max((analysis.local_lookahead(end.layer) or 0) for end in analysis.reported)
     return min(_length(analysis), with_room(analysis, max(_BRIEF, 4 * ahead, 4 * hop_of(analysis))))
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 from itertools import cycle
 
 from rfcli.analysis import Analysis
-from rfcli.crosscheck.growth import Growth
-from rfcli.crosscheck.trials import Signal, Trial
+from rfcli.examine.crosscheck.growth import Growth
+from rfcli.examine.crosscheck.trials import Signal, Trial
 from rfcli.examine.timing import Timed
 
 SCALES = (1, 100, 0.01)
@@ -16,7 +16,7 @@ _THOROUGH_CUTS = 5
 
 
 def rows_to_try(timed: Timed) -> int | None:
-    """The size of a batch whose rows can be held against each other; None if the model takes only one row."""
+    """Picks a batch size whose rows can be held against each other; None if the model takes only one row."""
     growth, given = timed.growth, timed.trace.subject.rows
     if growth is None or given is None:
         return None
@@ -34,8 +34,7 @@ def signals_of(timed: Timed, analysis: Analysis, rows: int | None) -> list[Signa
 
 
 def trials_for(timed: Timed, lengths: Sequence[int], rows: int | None, *, thorough: bool = False) -> list[Trial]:
-    """Each scale at each length for a model that is cheap to run. Any other runs twice at its full length,
-    and about ten times at a brief one."""
+    """Plans the runs: each scale at each length if the model is cheap, else a dozen, most of them brief."""
     assert timed.growth is not None
     given, base = timed.trace.subject.length, timed.growth.base
     others = [length for length in dict.fromkeys(lengths) if length not in (given, base)]

@@ -3,13 +3,13 @@
 from dataclasses import replace
 
 from rfcli.errors import RfcliError
-from rfcli.harness.runner import quietly
+from rfcli.frontends.pytorch.harness.runner import quietly
+from rfcli.frontends.pytorch.trace import Trace, trace_layers
 from rfcli.network import Network
-from rfcli.trace import Trace, trace_layers
 
 
 def trace_again(trace: Trace, length: int, rows: int | None = None, **changes: object) -> Trace | None:
-    """None if the model refuses such an input."""
+    """Traces the model at this length, with these settings changed; None if it refuses such an input."""
     try:
         with quietly():
             return trace_layers(trace.subject.at(length, rows), replace(trace.settings, **changes))  # type: ignore[arg-type]

@@ -3,17 +3,18 @@
 from dataclasses import dataclass, field, replace
 from math import lcm
 
-from rfcli.analysis import Analysis, Reach, analyse
+from rfcli.analysis import Analysis, analyse
 from rfcli.analysis.retiming import retimed
-from rfcli.crosscheck.growth import Growth
-from rfcli.crosscheck.trials import Signal
 from rfcli.examine.clocks import along_growing_dims, true_clock, with_fixed_sizes
+from rfcli.examine.crosscheck.growth import Growth
+from rfcli.examine.crosscheck.trials import Signal
 from rfcli.examine.lengths import brief_length, hop_of, with_room
 from rfcli.examine.retracing import has_layer, trace_again
 from rfcli.examine.watching import outlet_of, signal_for
-from rfcli.harness.runner import ModelRaised
-from rfcli.harness.subject import Subject
-from rfcli.trace import Settings, Trace, trace_layers
+from rfcli.frontends.pytorch.harness.runner import ModelRaised
+from rfcli.frontends.pytorch.harness.subject import Subject
+from rfcli.frontends.pytorch.trace import Settings, Trace, trace_layers
+from rfcli.network import Reach
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ def _noting(trace: Trace, note: str) -> Trace:
 
 
 def _long_enough(trace: Trace, layer: str | None) -> Trace:
-    """A longer trace in place of a short one, if it shows more."""
+    """Swaps a short trace for a longer one, if that shows more."""
     analysis, given = analyse(trace.network, layer), trace.subject.length
     length = with_room(analysis)
     longer = trace_again(trace, length) if length > given else None
@@ -86,7 +87,7 @@ def _long_enough(trace: Trace, layer: str | None) -> Trace:
 
 
 def _shows_more(longer: Analysis, short: Analysis) -> bool:
-    """A field that only stretches with the input, as after a resize to a given size, shows nothing new."""
+    """Whether the longer trace shows more. A field that only stretches with the input shows nothing new."""
     theirs, ours = ([own.timing.fields[end.layer] for end in own.reported if own.timing] for own in (longer, short))
     return len(theirs) != len(ours) or any(
         (new.reach != old.reach and (new.reach != Reach.UNKNOWN or old.reach <= Reach.PAST))
@@ -96,7 +97,7 @@ def _shows_more(longer: Analysis, short: Analysis) -> bool:
 
 
 def _in_whole_hops(timed: Timed) -> Timed:
-    """The trace at a whole number of hops, if some of the lookahead is only padding that completes the last hop."""
+    """Traces at a whole number of hops, if some of the lookahead is only padding that completes the last hop."""
 
     def lookahead(analysis: Analysis) -> float:
         aheads = [analysis.local_lookahead(end.layer) for end in analysis.reported]

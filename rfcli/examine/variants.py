@@ -7,22 +7,20 @@ from functools import cache
 
 import numpy as np
 
-from rfcli.analysis import Analysis, Reach, analyse
-from rfcli.analysis.evidence import Evidence, Remark, SoftMask, Variant
+from rfcli.analysis import Analysis, Evidence, Remark, SoftMask, Variant, analyse
 from rfcli.analysis.retiming import retimed
 from rfcli.errors import RfcliError
 from rfcli.examine.lengths import hop_of, worst_lengths
 from rfcli.examine.plan import SCALES, rows_to_try, signals_of
 from rfcli.examine.retracing import has_layer, trace_again
 from rfcli.examine.timing import Timed
-from rfcli.harness.runner import ModuleResult, Outlet, quietly
-from rfcli.network import INPUT
-from rfcli.network.clock import Clock
-from rfcli.trace import Trace, trace_layers, trace_rows
+from rfcli.frontends.pytorch.harness.runner import ModuleResult, Outlet, quietly
+from rfcli.frontends.pytorch.trace import Trace, trace_layers, trace_rows
+from rfcli.network import INPUT, Clock, Reach
 
 
 def traced_evidence(timed: Timed, analysis: Analysis) -> Evidence:
-    """All that further traces show."""
+    """Gathers all that further traces show."""
     assert timed.growth is not None
     trace, base = timed.trace, timed.growth.base
     rows = rows_to_try(timed)
@@ -41,7 +39,7 @@ def traced_evidence(timed: Timed, analysis: Analysis) -> Evidence:
 
 
 def _in_training(trace: Trace, length: int, rows: int | None) -> Trace | str:
-    """The trace in training mode, or else why there is none. BatchNorm may refuse a single row."""
+    """Traces in training mode, or else says why that fails. BatchNorm may refuse a single row."""
     for count in dict.fromkeys([trace.subject.rows, rows or trace.subject.rows]):
         try:
             with quietly():
@@ -52,7 +50,7 @@ def _in_training(trace: Trace, length: int, rows: int | None) -> Trace | str:
 
 
 def _row_remarks(timed: Timed, rows: int | None, training: bool) -> Iterator[Remark]:
-    """One without a text says that the layer mixes the rows."""
+    """Traces across the rows. A remark without a text says that the layer mixes them."""
     trace, growth = timed.trace, timed.growth
     if rows is None or growth is None:
         return
@@ -84,7 +82,7 @@ def _at_other_lengths(timed: Timed, analysis: Analysis) -> list[Variant]:
         return replace(found, other_length=True) if found else None
 
     def at_or_beyond(length: int) -> Variant | None:
-        """A pattern may need more periods to show than this length has."""
+        """Traces at this length, or at a longer one if the pattern needs more periods to show."""
         variant = at(length)
         if variant is None or _widest_reach(variant.analysis) <= max(Reach.PAST, _widest_reach(analysis)):
             return variant
@@ -107,7 +105,7 @@ def _widest_reach(analysis: Analysis) -> Reach:
 
 
 def _with_other_draws(timed: Timed, analysis: Analysis, trace: Trace) -> Iterator[Variant]:
-    """A number from `random` or numpy cannot be followed, so a low one and a high one are tried."""
+    """Traces on a low and a high draw, since a number from `random` or numpy cannot be followed."""
     for seed in _extreme_seeds() if trace.draws_in_python else ():
         other = trace_again(trace, trace.subject.length, seed=seed)
         when = "in training mode, on another random draw" if trace.settings.training else "on another random draw"
@@ -122,7 +120,7 @@ def _extreme_seeds() -> tuple[int, int]:
 
 
 def _variant(timed: Timed, analysis: Analysis, trace: Trace, when: str) -> Variant | None:
-    """The other trace, with its outputs due when the first one's are."""
+    """Analyses another trace, with its outputs due when the first one's are."""
     ours, time = analysis.network, analysis.network.time_axis or 0
     if not has_layer(trace.network, timed.layer):
         return None
@@ -142,7 +140,7 @@ def _variant(timed: Timed, analysis: Analysis, trace: Trace, when: str) -> Varia
 
 
 def _soft_masks(timed: Timed, analysis: Analysis) -> tuple[SoftMask, ...]:
-    """With the largest score that each meets on loud input."""
+    """Lists the soft masks, each with the largest score that it meets on loud input."""
     trace, judged = timed.trace, {INPUT, *analysis.feeding_reported()}
     found = {layer: own for layer, own in trace.soft_masks.items() if layer in judged}
     loud = trace_again(trace, trace.subject.length, scale=max(SCALES)) if found else None

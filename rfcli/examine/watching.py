@@ -2,15 +2,17 @@
 
 import numpy as np
 
-from rfcli.crosscheck.growth import Growth
-from rfcli.crosscheck.trials import Signal
+from rfcli.examine.crosscheck.growth import Growth
+from rfcli.examine.crosscheck.trials import Signal
+from rfcli.frontends.pytorch.trace import Trace
+from rfcli.frontends.pytorch.trace.flow.positions import runs_of
+from rfcli.frontends.pytorch.trace.flow.terms import varying
+from rfcli.frontends.pytorch.trace.outlets import Placed
 from rfcli.network import SAME
-from rfcli.trace import Trace
-from rfcli.trace.outlets import Placed
 
 
 def outlet_of(trace: Trace, layer: int, kinds: type | tuple[type, ...] = object) -> Placed | None:
-    """Where the layer can be watched, or else one that only pointwise layers part from it."""
+    """Finds where the layer can be watched, or else one that only pointwise layers part from it."""
     layers = trace.network.layers
     roots = list(range(len(layers)))
     for index, own in enumerate(layers):
@@ -30,11 +32,7 @@ def signal_for(end: int, placed: Placed, size: int | None, time: int, growth: Gr
 
 
 def arrangement(codes: np.ndarray, size: int) -> tuple[int, int, int] | None:
-    """The one dimension along which the steps lie, the elements of each step, and how often all the steps come."""
-    dims = [dim for dim, length in enumerate(codes.shape) if length > 1]
-    if len(dims) != 1:
-        return None
-    line = codes.ravel()
-    inner = int((line != line[0]).argmax()) or line.size
-    in_order = line.size % (inner * size) == 0 and np.array_equal(line, np.arange(line.size) // inner % size)
-    return (dims[0], inner, line.size // (inner * size)) if in_order else None
+    """Finds the dimension of the steps, the elements of each step, and how often all the steps come."""
+    dims = varying(codes)
+    runs = runs_of(codes.ravel(), size) if len(dims) == 1 else None
+    return runs and (dims[0], *runs)

@@ -2,12 +2,11 @@
 
 from dataclasses import replace
 
-from rfcli.analysis import Analysis, Reach, analyse
-from rfcli.analysis.evidence import CrossCheck, Evidence
-from rfcli.crosscheck.trials import cross_check, cross_check_windows
+from rfcli.analysis import Analysis, CrossCheck, Evidence, analyse
+from rfcli.examine.crosscheck.trials import cross_check, cross_check_windows
 from rfcli.examine.plan import rows_to_try, signals_of, trials_for
 from rfcli.examine.timing import Timed
-from rfcli.network import INPUT, Edge, Global, Network, Unknown
+from rfcli.network import INPUT, Edge, Network, Reach, Unknown
 
 _UNCONFIRMED = "it may read the whole time axis, but in the running model no output reads ahead"
 
@@ -55,7 +54,7 @@ def windows_checked(timed: Timed, analysis: Analysis, earlier: CrossCheck | None
 
 
 def without_unconfirmed_mixing(timed: Timed, analysis: Analysis) -> Analysis:
-    """Where the tracer cannot follow, it takes everything as read. That is stated only if the model shows it."""
+    """Makes unknown the mixing that the tracer only assumed, unless the running model shows it."""
     assert analysis.timing is not None
     time, network = analysis.timing.axis, analysis.network
     mixed = {end.layer for end in analysis.reported if analysis.timing.fields[end.layer].reach == Reach.GLOBAL}
@@ -70,7 +69,7 @@ def without_unconfirmed_mixing(timed: Timed, analysis: Analysis) -> Analysis:
 
 def _doubting(network: Network, doubted: set[int], time: int) -> Network:
     def doubt(edge: Edge) -> Edge:
-        is_global = isinstance(edge.steps[time], Global)
+        is_global = edge.steps[time].reach == Reach.GLOBAL
         return Edge(edge.source, (Unknown(_UNCONFIRMED),) * len(edge.steps)) if is_global else edge
 
     layers = (

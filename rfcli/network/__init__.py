@@ -1,38 +1,23 @@
-"""The layer list: what both front ends make, and all that the analysis knows of a network."""
+"""The layer list: what every front end makes, and all that the analysis knows of a network."""
 
-from rfcli.network.layers import INPUT, TIME, Edge, Layer, Network, Output
+from rfcli.network.clock import Clock, can_agree, clocks_after, slowest
+from rfcli.network.counts import product, total
+from rfcli.network.editing import Change, edited
+from rfcli.network.layers import INPUT, TIME, Edge, Layer, Network, Output, Role
 from rfcli.network.steps import (
     SAME,
     Gather,
     Global,
+    Kernel,
     LocalStep,
     PaddingMode,
+    Reach,
     Resample,
+    ResampleMode,
     Scan,
     Step,
     Transposed,
     Unknown,
     Window,
-    local_part,
+    ceil_div,
 )
-
-__all__ = [
-    "INPUT",
-    "SAME",
-    "TIME",
-    "Edge",
-    "Gather",
-    "Global",
-    "Layer",
-    "LocalStep",
-    "Network",
-    "Output",
-    "PaddingMode",
-    "Resample",
-    "Scan",
-    "Step",
-    "Transposed",
-    "Unknown",
-    "Window",
-    "local_part",
-]

@@ -8,7 +8,7 @@ from math import ceil
 
 from rfcli.network.cycle import common_period, compose
 from rfcli.network.layers import INPUT, Layer
-from rfcli.network.steps import SAME, Gather, Step, ceil_div, local_part
+from rfcli.network.steps import SAME, Step, ceil_div
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Clock:
 
     @classmethod
     def steady(cls, jump: Fraction, eaten: Fraction) -> "Clock":
-        """The clock whose outputs are due just at the samples that they stand for."""
+        """Gives the clock whose outputs are due just at the samples that they stand for."""
         return cls(tuple(ceil(count * jump + eaten) for count in range(jump.denominator)), jump.numerator, eaten)
 
     @cached_property
@@ -42,30 +42,30 @@ class Clock:
         return self.shortest[phase] + turns * self.advance
 
     def length(self, available: int) -> int:
-        """The outputs that an input of this length gives."""
+        """Gives the outputs that an input of this length gives."""
         period = len(self.shortest)
         return max(count + (available - need) // self.advance * period for count, need in enumerate(self.shortest))
 
     def due(self, n: int, chunk: int = 1) -> int:
-        """The earlier of the sample that lets output n exist and the sample that it stands for, at its chunk's end."""
+        """Gives the sample at which output n is due: when it can exist or what it stands for, at its chunk's end."""
         period, (eaten, parts) = len(self.shortest), self.eaten.as_integer_ratio()
         stands_for = ceil_div((n + 1) * self.advance * parts + eaten * period, period * parts) - 1
         return ceil_div(min(self.needs(n + 1), stands_for + 1), chunk) * chunk - 1
 
     def through(self, step: Step) -> "Clock | None":
-        """None if the step's outputs take no length from this input."""
-        local = local_part(step)
-        if local is None or (isinstance(local, Gather) and local.fit is None):
+        """Gives the clock after this step; None if the step's outputs take no length from this input."""
+        local = step.local
+        if local is None or not local.sets_length:
             return None
         if local == SAME:
             return self
-        period = (local.scale.numerator, local.scale.denominator)
+        period = (local.rate.numerator, local.rate.denominator)
         count, advance = compose((len(self.shortest), self.advance), period)
         return Clock(tuple(self.needs(local.needs(outputs)) for outputs in range(count)), advance)
 
 
 def slowest(clocks: Sequence[Clock]) -> Clock:
-    """The clock of a merge: the shorter length holds."""
+    """Gives the clock of a merge: the shorter length holds."""
     distinct = list(dict.fromkeys(clocks))
     # A branch that was resized to match another has an awkward jump; the other one sets the pace.
     jump = min((clock.jump for clock in distinct), key=lambda j: (j.denominator, j))
@@ -77,7 +77,7 @@ def slowest(clocks: Sequence[Clock]) -> Clock:
 
 
 def clocks_after(layers: Sequence[Layer], axis: int, start: int = INPUT) -> dict[int, Clock]:
-    """The clocks of the layers that follow from `start`, as if that were the input."""
+    """Gives the clocks of the layers that follow from `start`, as if that were the input."""
     clocks = {start: Clock()}
     for index in range(start + 1, len(layers)):
         known = (edge for edge in layers[index].edges if edge.source in clocks)

@@ -58,7 +58,7 @@ class Cycle(Generic[T]):
 
 
 def compose(first: tuple[int, int], then: tuple[int, int]) -> tuple[int, int]:
-    """The (outputs, inputs) of the period that two periodic maps have in a row."""
+    """Gives the (outputs, inputs) of the period that two periodic maps have in a row."""
     shared = gcd(first[0], then[1])
     return _allowed(first[0] // shared * then[0]), then[1] // shared * first[1]
 
@@ -94,7 +94,7 @@ def _combined(values: Iterable[T | None], combine: Combine[T]) -> T | None:
 
 
 def _repeated(value: T, count: int, distance: int, combine: Combine[T]) -> T:
-    """By doubling. The two halves may overlap, which a union or a maximum does not mind."""
+    """Combines `count` shifted copies of a value, by doubling. The halves may overlap, which does no harm."""
     if count == 1:
         return value
     half = _repeated(value, (count + 1) // 2, distance, combine)

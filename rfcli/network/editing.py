@@ -18,7 +18,7 @@ class Change:
 
 
 def edited(network: Network, changes: Iterable[Change]) -> tuple[Network, list[int]]:
-    """Also gives, for each old layer, the index of the layer whose output takes the place of its own."""
+    """Applies the changes. Also gives, for each old layer, the layer whose output takes the place of its own."""
     by_layer: dict[int, list[Change]] = {}
     for change in changes:
         by_layer.setdefault(change.layer, []).append(change)

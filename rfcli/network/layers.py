@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from enum import Enum
 from fractions import Fraction
 from typing import TYPE_CHECKING, Literal
 
 from rfcli.errors import Place, RfcliError, suggest
+from rfcli.network.counts import total
 from rfcli.network.steps import Step
 
 if TYPE_CHECKING:
@@ -16,12 +18,34 @@ INPUT = 0
 TIME = "time"
 
 
+class Role(Enum):
+    """What a layer is for, where advice or a report depends on that. The values are the layer types that have it."""
+
+    CONVOLUTION = ("conv",)
+    POOL = ("pool",)
+    PADDING = ("pad",)
+    BATCH_NORM = ("batchnorm",)
+    NORM = ("layernorm", "rmsnorm", "groupnorm", "instancenorm")
+    ATTENTION = ("attention", "softmax")
+    PRODUCT = ("matmul",)
+    DENSE = ("linear",)
+    RECURRENCE = ("rnn", "gru", "lstm")
+    OTHER = ()
+
+    @classmethod
+    def of(cls, type: str) -> "Role":
+        return next((role for role in cls if type in role.value), cls.OTHER)
+
+
 @dataclass(frozen=True)
 class Edge:
     """How a layer reads one earlier layer: one step per axis."""
 
     source: int
     steps: tuple[Step, ...]
+
+    def with_step(self, axis: int, step: Step) -> "Edge":
+        return Edge(self.source, (*self.steps[:axis], step, *self.steps[axis + 1 :]))
 
 
 @dataclass(frozen=True)
@@ -30,6 +54,7 @@ class Layer:
 
     name: str
     type: str
+    """As reports show it. Code asks for the `role`."""
     edges: tuple[Edge, ...]
     size: tuple[int | None, ...]
     """Outputs along each axis; None where that is not known or the axis is gone."""
@@ -48,6 +73,14 @@ class Layer:
     """It slides, scans or attends along something that is no axis, so no head has it."""
     measured_clocks: Mapping[int, "Clock"] = field(default_factory=dict, hash=False)
     """By axis, how its length really grows, where its steps say otherwise."""
+
+    @property
+    def role(self) -> Role:
+        return Role.of(self.type)
+
+    def along(self, axis: int) -> list[Step]:
+        """Gives the step of each edge on this axis."""
+        return [edge.steps[axis] for edge in self.edges]
 
 
 @dataclass(frozen=True)
@@ -81,8 +114,12 @@ class Network:
     def time_axis(self) -> int | None:
         return self.axes.index(TIME) if TIME in self.axes else None
 
+    @property
+    def macs(self) -> int | None:
+        return total(*(layer.macs for layer in self.layers))
+
     def find(self, name: str) -> int:
-        """The layer of this name, or the one that gives the output of the module of this name."""
+        """Gives the layer of this name, or the one that gives the output of the module of this name."""
         known = {layer.name: index for index, layer in enumerate(self.layers)} | dict(self.group_outputs)
         if name not in known:
             hint = suggest(name, known) or " `rfcli analyze --all` lists them."
@@ -90,7 +127,7 @@ class Network:
         return known[name]
 
     def feeding(self, ends: Iterable[int]) -> list[int]:
-        """These layers and all that they read, directly or not, in running order."""
+        """Gives these layers and all that they read, directly or not, in running order."""
         found = set(ends)
         for index in range(max(found, default=INPUT), INPUT, -1):
             if index in found:

@@ -1,15 +1,13 @@
-"""What a layer does along one axis. Every operation lowers to one of these steps.
+"""What a layer does along one axis. Every operation becomes one of these steps.
 
-A local step answers four questions, and the analysis asks nothing else of it:
-
-- `sources(n)`: the input positions that output n reads, as if the axis had no ends;
-- `cycle`: the pair (p, q) for which output n + p reads what output n does, q positions later;
-- `needs(count)`: the shortest input that gives `count` outputs, which grows at 1 / `scale`;
-- `copies(length)`: what outputs at the border read in place of padding.
+Code outside this package asks a step the questions of `Step` and `LocalStep`. Only what writes a step out again, as
+a spec entry or as a fix, needs to know its class.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from enum import IntEnum
 from fractions import Fraction
 from math import ceil, floor, gcd
 from typing import Literal
@@ -24,8 +22,142 @@ def ceil_div(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)
 
 
+class Reach(IntEnum):
+    LOCAL = 0
+    PAST = 1
+    GLOBAL = 2
+    UNKNOWN = 3
+
+    def __str__(self) -> str:
+        return self.name.lower()
+
+    @property
+    def extent(self) -> str:
+        """What an output with this reach reads."""
+        return ("only its window", "all earlier steps", "the whole axis", "what cannot be told")[self]
+
+
+class Step:
+    reach = Reach.LOCAL
+
+    @property
+    def local(self) -> "LocalStep | None":
+        """The window that the step has besides its wider reach; None if its outputs have no place on the axis."""
+        return None
+
+    @property
+    def kernel_size(self) -> int:
+        return 1
+
+    @property
+    def slides(self) -> bool:
+        """Whether it runs a window or a scan along the axis."""
+        return self.kernel_size > 1 or self.reach == Reach.PAST
+
+    @property
+    def is_learned(self) -> bool:
+        """Whether it is a recurrence or attention, which carry a detail from any distance. A statistic cannot."""
+        return False
+
+    @property
+    def unknown_because(self) -> str | None:
+        return None
+
+    def with_local(self, change: "Callable[[LocalStep], LocalStep]") -> "Step":
+        """Gives the step with its window changed, if it has one of its own."""
+        return self
+
+
+class LocalStep(Step, ABC):
+    @property
+    @abstractmethod
+    def cycle(self) -> tuple[int, int]:
+        """The pair (p, q) for which output n + p reads what output n does, q positions later."""
+
+    @abstractmethod
+    def sources(self, n: int) -> Sequence[int]:
+        """Gives the input positions that output n reads, as if the axis had no ends."""
+
+    @abstractmethod
+    def needs(self, count: int) -> int:
+        """Gives the shortest input that makes `count` outputs."""
+
+    def length(self, available: int) -> int | None:
+        """Gives the outputs that an input of this length makes; None if the step does not say."""
+        return None
+
+    def copies(self, length: int) -> Copies:
+        """Gives, for each output at the border, what it reads in place of padding."""
+        return {}
+
+    @property
+    def local(self) -> "LocalStep":
+        return self
+
+    @property
+    def rate(self) -> Fraction:
+        """Outputs per input."""
+        return Fraction(*self.cycle)
+
+    @property
+    def sets_length(self) -> bool:
+        return True
+
+    @property
+    def upsamples(self) -> bool:
+        return self.rate > 1
+
+    @property
+    def padding_mode(self) -> PaddingMode:
+        return "zeros"
+
+    @property
+    def shortest_input(self) -> int:
+        """The least that its padding can be copied from."""
+        return 0
+
+    @property
+    def crops(self) -> tuple[Fraction, Fraction]:
+        """How much it cuts off the start and off the end, in input positions."""
+        return Fraction(0), Fraction(0)
+
+    @property
+    def depends_on_the_ends(self) -> str | None:
+        """Why the step gives another result on a piece of the axis than on all of it; None if it does not."""
+        return None
+
+    def with_less_crop(self, by: Fraction) -> "LocalStep":
+        """Gives the step with `by` positions fewer cut off the end. It reads what it did."""
+        return self
+
+    def zero_filled(self) -> "LocalStep":
+        """Gives the step with zeros at the border in place of copies."""
+        return self
+
+    def with_local(self, change: "Callable[[LocalStep], LocalStep]") -> Step:
+        return change(self)
+
+
+class Kernel(LocalStep):
+    """What a window and a transposed convolution share."""
+
+    kernel: int
+    stride: int
+    dilation: int
+    before: int
+    after: int
+
+    @property
+    def kernel_size(self) -> int:
+        return self.kernel
+
+    @property
+    def span(self) -> int:
+        return (self.kernel - 1) * self.dilation + 1
+
+
 @dataclass(frozen=True)
-class Window:
+class Window(Kernel):
     """A sliding window over a padded axis. Negative padding crops; with kernel 1 it only pads or crops."""
 
     kernel: int = 1
@@ -37,16 +169,8 @@ class Window:
     ceil_mode: bool = False
 
     @property
-    def span(self) -> int:
-        return (self.kernel - 1) * self.dilation + 1
-
-    @property
     def cycle(self) -> tuple[int, int]:
         return 1, self.stride
-
-    @property
-    def scale(self) -> Fraction:
-        return Fraction(1, self.stride)
 
     def sources(self, n: int) -> Sequence[int]:
         first = n * self.stride - self.before
@@ -71,15 +195,38 @@ class Window:
         return {n: sources for n, sources in copied.items() if sources}
 
     def _original(self, source: int, length: int) -> int:
-        """For a source in the padding on the left."""
+        """Gives the position that a place in the left padding is a copy of."""
         return {"circular": source % length, "reflect": -source, "replicate": 0}[self.mode]
+
+    @property
+    def padding_mode(self) -> PaddingMode:
+        return self.mode
+
+    @property
+    def shortest_input(self) -> int:
+        return max(self.before, self.after) + (self.mode == "reflect") if self.mode in ("reflect", "circular") else 0
+
+    @property
+    def crops(self) -> tuple[Fraction, Fraction]:
+        return Fraction(max(0, -self.before)), Fraction(max(0, -self.after))
+
+    @property
+    def depends_on_the_ends(self) -> str | None:
+        wraps = self.mode == "circular" and max(self.before, self.after) > 0
+        return "wraps around to the other end of the input" if wraps else None
+
+    def with_less_crop(self, by: Fraction) -> "Window":
+        return replace(self, after=self.after + ceil(by))
+
+    def zero_filled(self) -> "Window":
+        return replace(self, mode="zeros")
 
 
 SAME = Window()
 
 
 @dataclass(frozen=True)
-class Transposed:
+class Transposed(Kernel):
     """A transposed convolution, with `before` and `after` outputs trimmed off and `extra` added back."""
 
     kernel: int
@@ -90,16 +237,8 @@ class Transposed:
     extra: int = 0
 
     @property
-    def span(self) -> int:
-        return (self.kernel - 1) * self.dilation + 1
-
-    @property
     def cycle(self) -> tuple[int, int]:
         return self.stride, 1
-
-    @property
-    def scale(self) -> Fraction:
-        return Fraction(self.stride)
 
     def sources(self, n: int) -> Sequence[int]:
         place = n + self.before
@@ -115,12 +254,20 @@ class Transposed:
     def length(self, available: int) -> int:
         return (available - 1) * self.stride + self.span - self.before - self.after + self.extra
 
-    def copies(self, length: int) -> Copies:
-        return {}
+    @property
+    def upsamples(self) -> bool:
+        return True
+
+    @property
+    def crops(self) -> tuple[Fraction, Fraction]:
+        return Fraction(max(0, self.before), self.stride), Fraction(max(0, self.after), self.stride)
+
+    def with_less_crop(self, by: Fraction) -> "Transposed":
+        return replace(self, after=self.after - ceil(by * self.stride))
 
 
 @dataclass(frozen=True)
-class Resample:
+class Resample(LocalStep):
     """Interpolation to `scale` outputs per input. A tap whose weight is exactly 0 is not a source."""
 
     scale: Fraction
@@ -154,12 +301,25 @@ class Resample:
     def length(self, available: int) -> int:
         return floor(available * self.scale)
 
-    def copies(self, length: int) -> Copies:
-        return {}
+    @property
+    def rate(self) -> Fraction:
+        return self.scale
+
+    @property
+    def upsamples(self) -> bool:
+        return True
+
+    @property
+    def padding_mode(self) -> PaddingMode:
+        return "replicate"
+
+    @property
+    def depends_on_the_ends(self) -> str | None:
+        return "aligns its corners, so its taps depend on the input's size" if self.corner_pitch else None
 
 
 @dataclass(frozen=True)
-class Gather:
+class Gather(LocalStep):
     """Any other repeating pattern, written out: a mask, constant indices, a loop over steps."""
 
     phases: tuple[tuple[int, ...], ...]
@@ -174,10 +334,6 @@ class Gather:
     def cycle(self) -> tuple[int, int]:
         return len(self.phases), self.advance
 
-    @property
-    def scale(self) -> Fraction:
-        return Fraction(len(self.phases), self.advance)
-
     def sources(self, n: int) -> Sequence[int]:
         turns, phase = divmod(n, len(self.phases))
         return [source + turns * self.advance for source in self.phases[phase]]
@@ -185,45 +341,75 @@ class Gather:
     def needs(self, count: int) -> int:
         assert self.fit is not None
         outputs, inputs = self.fit
-        return inputs + ceil((count - outputs) / self.scale)
+        return inputs + ceil((count - outputs) / self.rate)
 
     def copies(self, length: int) -> Copies:
         return dict(self.border)
 
+    @property
+    def sets_length(self) -> bool:
+        return self.fit is not None
 
-LocalStep = Window | Transposed | Resample | Gather
+    @property
+    def crops(self) -> tuple[Fraction, Fraction]:
+        """At the end, that is how long an output waits beyond the last position that it reads."""
+        waits = (self.needs(n + 1) - 1 - max(own) for n, own in enumerate(self.phases) if own and self.fit)
+        return Fraction(max(0, min(self.phases[0], default=0))), Fraction(max(0, min(waits, default=0)))
+
+    @property
+    def depends_on_the_ends(self) -> str | None:
+        return "treats the ends of its input apart, as a roll does" if self.border else None
+
+    def with_less_crop(self, by: Fraction) -> "Gather":
+        return replace(self, fit=self.fit and (self.fit[0], self.fit[1] - ceil(by)))
+
+    def zero_filled(self) -> "Gather":
+        return replace(self, border=())
 
 
 @dataclass(frozen=True)
-class Scan:
+class Scan(Step):
     """Reads what `newest` reads, and every position before that."""
 
     newest: LocalStep = SAME
     learned: bool = True
-    """Recurrence and attention can carry a detail from any distance; a running statistic cannot."""
+    reach = Reach.PAST
+
+    @property
+    def local(self) -> LocalStep:
+        return self.newest
+
+    @property
+    def is_learned(self) -> bool:
+        return self.learned
+
+    def with_local(self, change: Callable[[LocalStep], LocalStep]) -> Step:
+        return replace(self, newest=change(self.newest))
 
 
 @dataclass(frozen=True)
-class Global:
+class Global(Step):
     """Reads the whole axis. Unless it `keeps_positions`, its outputs have no place on the axis."""
 
     keeps_positions: bool
     learned: bool = False
+    reach = Reach.GLOBAL
+
+    @property
+    def local(self) -> LocalStep | None:
+        return SAME if self.keeps_positions else None
+
+    @property
+    def is_learned(self) -> bool:
+        return self.learned
 
 
 @dataclass(frozen=True)
-class Unknown:
+class Unknown(Step):
     reason: str
     """Completes the sentence "rfcli cannot model this layer: ..."."""
+    reach = Reach.UNKNOWN
 
-
-Step = LocalStep | Scan | Global | Unknown
-
-
-def local_part(step: Step) -> LocalStep | None:
-    """The window that a step has besides its wider reach."""
-    if isinstance(step, Scan):
-        return step.newest
-    if isinstance(step, Global):
-        return SAME if step.keeps_positions else None
-    return None if isinstance(step, Unknown) else step
+    @property
+    def unknown_because(self) -> str:
+        return self.reason

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rfcli.errors import RfcliError
-from rfcli.network.steps import SAME, Gather, Global, LocalStep, Resample, Step, Unknown, Window
+from rfcli.network.steps import SAME, Gather, LocalStep, Reach, Step
 
 Table = NDArray[np.int64]
 MAX_TABLE = 1 << 27
@@ -12,12 +12,12 @@ NO_SOURCE = np.iinfo(np.int64).min
 
 
 def reads_all(step: Step, length: int) -> bool:
-    """An axis of one position, or one that was pooled away, is spread over all the outputs."""
-    return isinstance(step, Global | Unknown) or (step == SAME and length == 1)
+    """Whether each output reads the whole axis, as it does if the axis has one position."""
+    return step.reach >= Reach.GLOBAL or (step == SAME and length == 1)
 
 
 def endless_table(step: LocalStep, outputs: Table) -> Table:
-    """The sources of each of these outputs, as a row that is filled up with NO_SOURCE."""
+    """Lists the sources of each of these outputs, as a row that is filled up with NO_SOURCE."""
     period, advance = step.cycle
     turns, phases = np.divmod(outputs, period)
     distinct, inverse = np.unique(phases, return_inverse=True)
@@ -29,12 +29,11 @@ def endless_table(step: LocalStep, outputs: Table) -> Table:
 
 
 def source_table(step: LocalStep, length: int, outputs: int) -> Table:
-    """What each output reads of `length` positions, padding resolved, as a row that is filled up with -1."""
+    """Lists what each output reads of `length` positions, padding resolved, as a row filled up with -1."""
     table = endless_table(step, np.arange(outputs))
-    if isinstance(step, Gather) and step.border:
-        border = dict(step.border)
+    if isinstance(step, Gather) and (border := step.copies(length)):
         table = np.hstack([table, _filled([list(border.get(n, ())) for n in range(outputs)])])
-    mode = step.mode if isinstance(step, Window) else "replicate" if isinstance(step, Resample) else "zeros"
+    mode = step.padding_mode
     if mode == "circular":
         table = table % length
     elif mode == "reflect":

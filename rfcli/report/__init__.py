@@ -1,5 +1,1 @@
-"""A report, and the forms in which it prints."""
-
-from rfcli.report.model import Report, View
-
-__all__ = ["Report", "View"]
+"""The forms in which a verdict prints: a table, JSON, CSV, Markdown, SARIF and annotations."""

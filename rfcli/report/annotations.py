@@ -4,17 +4,17 @@ from collections.abc import Iterator
 
 from rfcli.errors import Place, RfcliError
 from rfcli.report import prose
-from rfcli.report.model import Report
+from rfcli.rules import Verdict
 
 _LEVELS = {"error": "error", "warning": "warning", "note": "notice"}
 
 
-def annotations(report: Report, fallback: Place | None) -> Iterator[str]:
-    for finding in report.findings:
+def annotations(verdict: Verdict, fallback: Place | None) -> Iterator[str]:
+    for finding in verdict.findings:
         message = f"{finding.message}\nhelp: {finding.help}"
         yield _command(_LEVELS[finding.severity], f"rfcli ({finding.rule})", message, finding.place or fallback)
     # Escaped as well, and led by a word, so that no name can start a command of its own.
-    yield _escaped(prose.verdict_line(report)).replace("##[", "## [")
+    yield _escaped(prose.verdict_line(verdict)).replace("##[", "## [")
 
 
 def error_annotation(error: RfcliError, fallback: Place | None) -> str:

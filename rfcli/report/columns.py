@@ -3,16 +3,17 @@
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 
-from rfcli.analysis import Field, Reach
-from rfcli.report.model import Report
+from rfcli.analysis import Field
+from rfcli.network import Reach
 from rfcli.report.rows import Row
 from rfcli.report.screen import Column
+from rfcli.rules import Verdict
+from rfcli.rules.wording import per_axis
 from rfcli.units import decimal, milliseconds
-from rfcli.wording import per_axis
 
 
-def columns_of(report: Report, rows: Sequence[Row], *, with_cost: bool) -> list[Column]:
-    analysis, network = report.analysis, report.network
+def columns_of(verdict: Verdict, rows: Sequence[Row], *, with_cost: bool) -> list[Column]:
+    analysis, network = verdict.analysis, verdict.network
     fields = [analysis.fields[row.layer] for row in rows]
     shapes = [network.layers[row.layer].shape for row in rows]
     geometries = [row.geometry for row in rows]
@@ -57,7 +58,7 @@ def columns_of(report: Report, rows: Sequence[Row], *, with_cost: bool) -> list[
         columns.append(Column("reach", reach, numeric=False))
     if with_cost and network.params is not None:
         columns.append(Column("params", [_count(row.params) for row in rows]))
-    if with_cost and report.macs is not None:
+    if with_cost and verdict.network.macs is not None:
         columns.append(Column("multiply-adds", [_count(row.macs) for row in rows], "MACs"))
     return columns
 

@@ -4,26 +4,24 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from rfcli.analysis import Reported
+from rfcli.analysis import Reported, Witness
 from rfcli.analysis.coverage import beyond_the_input
-from rfcli.analysis.evidence import Witness
 from rfcli.errors import Place
 from rfcli.network import INPUT, Network
 from rfcli.report.effective import object_record, structural_estimates
 from rfcli.report.json_form import SCHEMA, Json
-from rfcli.report.model import Report, View
-from rfcli.report.rows import Row, rows_of
-from rfcli.rules import Finding
+from rfcli.report.rows import Row, View, rows_of
+from rfcli.rules import Finding, Verdict
 from rfcli.units import milliseconds, number
 
 
-def to_json(report: Report, depth: int | None = None) -> str:
-    return json.dumps(to_dict(report, depth))
+def to_json(verdict: Verdict, depth: int | None = None) -> str:
+    return json.dumps(to_dict(verdict, depth))
 
 
-def to_dict(report: Report, depth: int | None = None) -> Json:
-    network, gate = report.network, report.gate
-    outputs = [_summary(report, end) for end in report.analysis.reported]
+def to_dict(verdict: Verdict, depth: int | None = None) -> Json:
+    network, gate = verdict.network, verdict.gate
+    outputs = [_summary(verdict, end) for end in verdict.analysis.reported]
     checks = {key: getattr(gate, key) for key in ("causal", "max_lookahead", "target", "max_rf", "no_holes")}
     return {
         "schema": SCHEMA,
@@ -32,26 +30,26 @@ def to_dict(report: Report, depth: int | None = None) -> Json:
         "rate": number(network.rate),
         "input": _listed(network.layers[INPUT].shape),
         "time_dim": network.time_dim,
-        "layers": [layer_record(report, row) for row in rows_of(report, View(every_layer=True, depth=depth))],
+        "layers": [layer_record(verdict, row) for row in rows_of(verdict, View(every_layer=True, depth=depth))],
         "summary": outputs[0],
         "outputs": outputs,
         "params": network.params,
-        "macs": report.macs,
-        "beyond_input": [network.layers[index].name for index in beyond_the_input(report.analysis)],
-        "findings": list(map(_finding, report.findings)),
-        "ignored": list(map(_finding, report.judged.ignored)),
+        "macs": verdict.network.macs,
+        "beyond_input": [network.layers[index].name for index in beyond_the_input(verdict.analysis)],
+        "findings": list(map(_finding, verdict.findings)),
+        "ignored": list(map(_finding, verdict.judged.ignored)),
         "notes": list(network.notes),
-        "cross_check": _cross_check(report),
-        "checks": checks | {"chunk": report.analysis.chunk} if gate.enforced else None,
-        "passed": report.passed if gate.enforced else None,
+        "cross_check": _cross_check(verdict),
+        "checks": checks | {"chunk": verdict.analysis.chunk} if gate.enforced else None,
+        "passed": verdict.passed if gate.enforced else None,
     }
 
 
-def _cross_check(report: Report) -> Json | None:
-    checked = report.analysis.evidence.cross_check
+def _cross_check(verdict: Verdict) -> Json | None:
+    checked = verdict.analysis.evidence.cross_check
     if checked is None:
         return None
-    witness = checked.witness and witness_record(report.network, checked.witness)
+    witness = checked.witness and witness_record(verdict.network, checked.witness)
     return {"runs": checked.runs, "obstacle": checked.obstacle, "witness": witness}
 
 
@@ -66,8 +64,8 @@ def _finding(finding: Finding) -> Json:
     )
 
 
-def layer_record(report: Report, row: Row) -> Json:
-    layers, geometry = report.network.layers, row.geometry
+def layer_record(verdict: Verdict, row: Row) -> Json:
+    layers, geometry = verdict.network.layers, row.geometry
     layer = layers[row.layer]
     return {
         "name": row.name,
@@ -77,7 +75,7 @@ def layer_record(report: Report, row: Row) -> Json:
         "stride": geometry and [number(stride) for stride in geometry.stride],
         "dilation": geometry and geometry.dilation,
         "padding": geometry and [_listed(pair) for pair in geometry.padding],
-        **_field(report, row.layer),
+        **_field(verdict, row.layer),
         "shape": _listed(layer.shape),
         "params": row.params,
         "macs": row.macs,
@@ -85,9 +83,9 @@ def layer_record(report: Report, row: Row) -> Json:
     }
 
 
-def _field(report: Report, layer: int) -> Json:
-    network, fields = report.network, report.analysis.fields[layer]
-    lookahead = report.analysis.lookahead(layer)
+def _field(verdict: Verdict, layer: int) -> Json:
+    network, fields = verdict.network, verdict.analysis.fields[layer]
+    lookahead = verdict.analysis.lookahead(layer)
     in_milliseconds = None
     if network.rate and network.time_axis is not None:
         time = fields[network.time_axis]
@@ -98,7 +96,7 @@ def _field(report: Report, layer: int) -> Json:
         }
     return {
         "rf": [field.rf for field in fields],
-        "min_rf": list(report.analysis.narrowest[layer]),
+        "min_rf": list(verdict.analysis.narrowest[layer]),
         "jump": [number(field.jump) for field in fields],
         "offset": [field.offset for field in fields],
         "holes": [field.holes for field in fields],
@@ -109,15 +107,15 @@ def _field(report: Report, layer: int) -> Json:
     }
 
 
-def _summary(report: Report, end: Reported) -> Json:
-    analysis, size = report.analysis, report.object_size
+def _summary(verdict: Verdict, end: Reported) -> Json:
+    analysis, size = verdict.analysis, verdict.gate.object_size
     clock = analysis.timing and analysis.timing.fields[end.layer].clock
     return {
-        "layer": report.network.layers[end.layer].name,
+        "layer": verdict.network.layers[end.layer].name,
         "output": end.output,
-        "head": None if end.head is None else report.network.layers[end.head].name,
-        **_field(report, end.layer),
-        "causal": report.analysis.is_causal(end.layer),
+        "head": None if end.head is None else verdict.network.layers[end.head].name,
+        **_field(verdict, end.layer),
+        "causal": verdict.analysis.is_causal(end.layer),
         "first_due": clock.due(0) if clock else None,
         "object": size and object_record(analysis, end.layer, size, structural_estimates(analysis, end.layer)),
     }

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 from rfcli.analysis import Analysis
 from rfcli.analysis.coverage import EFFECTIVE_SHARE, Sight
 from rfcli.report.json_form import Json
+from rfcli.rules.wording import Line, length_on, lengths, per_axis
 from rfcli.units import decimal
-from rfcli.wording import Line, length_on, lengths, per_axis
 
 if TYPE_CHECKING:
     from rfcli.analysis.influence import Influence

@@ -5,29 +5,29 @@ from collections.abc import Iterable
 
 from rfcli.report import prose
 from rfcli.report.columns import columns_of
-from rfcli.report.model import Report, View
-from rfcli.report.rows import rows_of
+from rfcli.report.rows import View, rows_of
+from rfcli.rules import Verdict
 
 
-def to_markdown(report: Report, view: View) -> str:
-    rows = rows_of(report, view)
-    names, *others = columns_of(report, rows, with_cost=True)
-    lines = [f"## {_escaped(prose.title(report.network))}", ""]
-    for text in [*([prose.verdict_line(report)] if report.gate.enforced else []), *report.network.notes]:
+def to_markdown(verdict: Verdict, view: View) -> str:
+    rows = rows_of(verdict, view)
+    names, *others = columns_of(verdict, rows, with_cost=True)
+    lines = [f"## {_escaped(prose.title(verdict.network))}", ""]
+    for text in [*([prose.verdict_line(verdict)] if verdict.gate.enforced else []), *verdict.network.notes]:
         lines += [_escaped(text), ""]
     lines.append(_table_line(column.title for column in (names, *others)))
     lines.append(_table_line("--:" if column.numeric else ":--" for column in (names, *others)))
     for index, row in enumerate(rows):
         name = f"**{_escaped(row.name)}** (!)" if row.at_fault else _escaped(row.name)
         lines.append(_table_line([name, *(column.cells[index] for column in others)]))
-    for paragraph in prose.summary(report):
+    for paragraph in prose.summary(verdict):
         lines += ["", *(f"- **{label}:** {_escaped(text)}" for label, text in paragraph)]
-    if report.findings:
+    if verdict.findings:
         lines += ["", "### Findings", ""]
-    for finding in report.findings:
+    for finding in verdict.findings:
         where = f" ({_escaped(str(finding.place))})" if finding.place else ""
         help = _escaped(finding.help)
-        if not any("`" in layer.name for layer in report.network.layers):  # Then every code span is rfcli's own.
+        if not any("`" in layer.name for layer in verdict.network.layers):  # Then every code span is rfcli's own.
             help = "`".join(part if index % 2 else _escaped(part) for index, part in enumerate(finding.help.split("`")))
         lines.append(f"- **{finding.rule}**{where}: {_escaped(finding.message)}. Help: {help}.")
     return "\n".join(lines) + "\n"
@@ -38,6 +38,6 @@ def _table_line(cells: Iterable[str]) -> str:
 
 
 def _escaped(text: str) -> str:
-    """Also keeps `:100:` from becoming an emoji. An underscore inside a word is plain already."""
+    """Escapes Markdown, and `:100:` lest it become an emoji. An underscore inside a word is plain already."""
     special = r"[\\`*\[\]<>|~&$#@]|:(?! )|(?<![^\W_])_|_(?![^\W_])"
     return re.sub(special, lambda match: "\\" + match[0], " ".join(text.splitlines()))

@@ -5,9 +5,16 @@ from fractions import Fraction
 from itertools import groupby
 
 from rfcli.analysis import Analysis
-from rfcli.network import SAME, Layer, Resample, Transposed, Window
-from rfcli.network.counts import total
-from rfcli.report.model import Report, View
+from rfcli.network import SAME, Kernel, Layer, Resample, Role, total
+from rfcli.rules import Verdict
+
+
+@dataclass(frozen=True)
+class View:
+    """Which rows a table has. By default, the layers that shape the field."""
+
+    every_layer: bool = False
+    depth: int | None = None
 
 
 @dataclass(frozen=True)
@@ -32,10 +39,10 @@ class Row:
     at_fault: bool
 
 
-def rows_of(report: Report, view: View) -> list[Row]:
-    layers = report.network.layers
-    blamed = {finding.layer for finding in report.findings if finding.severity != "note"}
-    reported = {end.layer for end in report.analysis.reported}
+def rows_of(verdict: Verdict, view: View) -> list[Row]:
+    layers = verdict.network.layers
+    blamed = {finding.layer for finding in verdict.findings if finding.severity != "note"}
+    reported = {end.layer for end in verdict.analysis.reported}
 
     def rolled_into(index: int) -> str | int:
         groups = layers[index].groups
@@ -45,13 +52,13 @@ def rows_of(report: Report, view: View) -> list[Row]:
     for group, indices in groupby(range(1, len(layers)), rolled_into):
         members = list(indices)
         at_fault = any(layers[index].name in blamed for index in members)
-        shaping = [index for index in members if _shapes_the_field(report.analysis, index)]
+        shaping = [index for index in members if _shapes_the_field(verdict.analysis, index)]
         if not (view.every_layer or at_fault or shaping or reported.intersection(members)):
             continue
         last = layers[members[-1]]
         alone = len(members) == 1
         telling = members if alone else shaping
-        output = report.network.group_outputs.get(str(group))
+        output = verdict.network.group_outputs.get(str(group))
         rows.append(
             Row(
                 name=group if isinstance(group, str) else last.name,
@@ -79,14 +86,13 @@ def _measures(analysis: Analysis, index: int) -> list[tuple[object, ...]]:
 
 def _geometry(layer: Layer) -> Geometry | None:
     steps = layer.edges[0].steps if len(layer.edges) == 1 else ()
-    sliding = [step for step in steps if isinstance(step, Window | Transposed | Resample)]
-    convolves = layer.type == "conv" and len(sliding) == len(steps)
-    if not convolves and all(step == SAME for step in sliding):
+    sliding = [step if isinstance(step, Kernel | Resample) else None for step in steps]
+    if set(sliding) <= {SAME, None} and not (layer.role == Role.CONVOLUTION and steps and all(sliding)):
         return None
-    windows = [step if isinstance(step, Window | Transposed) else None for step in steps]
+    windows = [step if isinstance(step, Kernel) else None for step in steps]
     return Geometry(
         kernel=[window.kernel if window else None for window in windows],
-        stride=[1 / step.scale if isinstance(step, Window | Transposed | Resample) else None for step in steps],
+        stride=[1 / step.rate if step else None for step in sliding],
         dilation=[window.dilation if window else None for window in windows],
         padding=[(window.before, window.after) if window else None for window in windows],
     )

@@ -5,16 +5,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import quote
 
+from rfcli import __version__
 from rfcli.errors import Place, RfcliError
 from rfcli.report.json_form import Json
-from rfcli.report.model import Report
-from rfcli.rules import RULES, Finding, Rule
-from rfcli.version import VERSION
+from rfcli.rules import RULES, Finding, Rule, Verdict
 
 
-def to_sarif(reports: Sequence[tuple[Report, Place]], errors: Sequence[tuple[RfcliError, Place]]) -> str:
-    """Each comes with a place for what has none: one result without a location would fail a whole upload."""
-    driver = {"name": "rfcli", "version": VERSION, "rules": list(map(_rule, RULES))}
+def to_sarif(verdicts: Sequence[tuple[Verdict, Place]], errors: Sequence[tuple[RfcliError, Place]]) -> str:
+    """Writes verdicts and errors as SARIF. Each comes with a place, since a result without one fails an upload."""
+    driver = {"name": "rfcli", "version": __version__, "rules": list(map(_rule, RULES))}
     notifications = [
         {"level": "error", "message": _text(error.message), "locations": [_location(error.place or fallback)]}
         for error, fallback in errors
@@ -22,7 +21,7 @@ def to_sarif(reports: Sequence[tuple[Report, Place]], errors: Sequence[tuple[Rfc
     run = {
         "tool": {"driver": driver},
         "invocations": [{"executionSuccessful": not errors, "toolExecutionNotifications": notifications}],
-        "results": [_result(report, one, fallback) for report, fallback in reports for one in report.findings],
+        "results": [_result(verdict, one, fallback) for verdict, fallback in verdicts for one in verdict.findings],
     }
     log = {"$schema": "https://json.schemastore.org/sarif-2.1.0.json", "version": "2.1.0", "runs": [run]}
     return json.dumps(log, indent=2)
@@ -38,19 +37,19 @@ def _rule(rule: Rule) -> Json:
     }
 
 
-def _result(report: Report, finding: Finding, fallback: Place) -> Json:
+def _result(verdict: Verdict, finding: Finding, fallback: Place) -> Json:
     layer = {"logicalLocations": [{"name": finding.layer}]} if finding.layer else {}
     return {
         "ruleId": finding.rule,
         "ruleIndex": [rule.name for rule in RULES].index(finding.rule),
         "level": finding.severity,
-        "message": _text(f"{report.network.name}: {finding.message}. Help: {finding.help}."),
+        "message": _text(f"{verdict.network.name}: {finding.message}. Help: {finding.help}."),
         "locations": [_location(finding.place or fallback) | layer],
     }
 
 
 def _text(message: str) -> Json:
-    """In a SARIF message, `[words](target)` is a link and `{0}` a placeholder."""
+    """Escapes a SARIF message, in which `[words](target)` is a link and `{0}` a placeholder."""
     return {"text": message.replace("](", "] (").replace("{", "{{").replace("}", "}}")}
 
 

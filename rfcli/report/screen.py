@@ -1,6 +1,5 @@
 """Lines, labelled paragraphs and tables on a terminal. Users' text is never read as markup or obeyed as a control."""
 
-import io
 import os
 import re
 import textwrap
@@ -12,7 +11,7 @@ from typing import TextIO
 
 from rich.cells import cell_len
 
-from rfcli.wording import Line
+from rfcli.rules.wording import Line
 
 _LABEL_WIDTH = 17
 _NARROWEST_NAMES = 16
@@ -34,7 +33,7 @@ class Column:
 
 
 class Screen:
-    """rich is imported only for a table or for colour: loading it would add a quarter to the time of a check."""
+    """Writes to a terminal or a file. rich's styles are imported only for colour, since they are slow to load."""
 
     def __init__(self, file: TextIO) -> None:
         self.file, self.width = file, get_terminal_size().columns
@@ -83,25 +82,18 @@ class Screen:
                 break
         if excess > 0 and self.is_terminal:
             columns = [_folded(column, excess) if column.foldable else column for column in columns]
-        self._draw(columns, gap, row_styles)
+        widths = [column.width() for column in columns]
 
-    def _draw(self, columns: Sequence[Column], gap: int, row_styles: Sequence[str]) -> None:
-        from rich import box
-        from rich.console import Console
-        from rich.table import Table
-        from rich.text import Text
+        def row(cells: Iterable[str], style: str) -> None:
+            for parts in zip_longest(*(cell.split("\n") for cell in cells), fillvalue=""):
+                filled = ((part, " " * (width - cell_len(part))) for part, width in zip(parts, widths))
+                aligned = (fill + part if own.numeric else part + fill for (part, fill), own in zip(filled, columns))
+                self.line((" " * gap).join(aligned).rstrip(), style)
 
-        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, gap - 1, 0, 0))
-        for column in columns:
-            table.add_column(Text(column.title), justify="right" if column.numeric else "left", no_wrap=True)
-        for cells, style in zip_longest(zip(*(column.cells for column in columns)), row_styles):
-            table.add_row(*map(Text, cells), style=style)
-        # On a console as wide as the table needs, rich cuts nothing.
-        console = Console(
-            file=io.StringIO(), width=sum(column.width() + gap for column in columns), legacy_windows=False
-        )
-        for line in console.render_lines(table, pad=False):
-            self.write(*((piece.text, str(piece.style or "")) for piece in line))
+        row((column.title for column in columns), "bold")
+        self.line("─" * (sum(widths) + gap * (len(widths) - 1)))
+        for cells, style in zip_longest(zip(*(column.cells for column in columns)), row_styles, fillvalue=""):
+            row(cells, style)
 
 
 def _folded(column: Column, excess: int) -> Column:

@@ -5,8 +5,8 @@ import io
 from collections.abc import Iterable
 
 from rfcli.report.data import layer_record
-from rfcli.report.model import Report, View
-from rfcli.report.rows import rows_of
+from rfcli.report.rows import View, rows_of
+from rfcli.rules import Verdict
 
 _PER_AXIS = ("kernel", "stride", "dilation", "rf", "jump", "offset", "holes", "reach")
 _IN_MILLISECONDS = ("rf", "jump", "offset", "holes", "lookahead")
@@ -18,14 +18,14 @@ _HEADER = (
 )
 
 
-def to_csv(reports: Iterable[Report], view: View) -> str:
+def to_csv(verdicts: Iterable[Verdict], view: View) -> str:
     text = io.StringIO()
     writer = csv.DictWriter(text, _HEADER, lineterminator="\n")
     writer.writeheader()
-    for report in reports:
-        network = report.network
-        for row in rows_of(report, view):
-            record = layer_record(report, row)
+    for verdict in verdicts:
+        network = verdict.network
+        for row in rows_of(verdict, view):
+            record = layer_record(verdict, row)
             for axis, axis_name in enumerate(network.axes):
                 line = {key: record[key] and record[key][axis] for key in _PER_AXIS}
                 line |= {"network": _inert(network.name), "layer": _inert(row.name), "type": row.type}

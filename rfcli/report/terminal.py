@@ -6,52 +6,51 @@ from collections.abc import Iterable
 from rfcli.network import Network
 from rfcli.report import prose
 from rfcli.report.columns import columns_of
-from rfcli.report.model import Report, View
-from rfcli.report.rows import rows_of
+from rfcli.report.rows import View, rows_of
 from rfcli.report.screen import Column, Screen
-from rfcli.rules import Finding
+from rfcli.rules import Finding, Verdict
 
 STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
 _MARK = "!"
 
 
-def as_text(report: Report) -> str:
+def as_text(verdict: Verdict) -> str:
     screen = Screen(text := io.StringIO())
     screen.has_colour = False
-    if report.gate.enforced:
-        print_check(screen, report)
+    if verdict.gate.enforced:
+        print_check(screen, verdict)
     else:
-        print_analysis(screen, report, View())
+        print_analysis(screen, verdict, View())
     return text.getvalue().rstrip()
 
 
-def print_analysis(screen: Screen, report: Report, view: View) -> None:
-    rows = rows_of(report, view)
-    print_heading(screen, report.network)
+def print_analysis(screen: Screen, verdict: Verdict, view: View) -> None:
+    rows = rows_of(verdict, view)
+    print_heading(screen, verdict.network)
     screen.line()
     marks = Column("", [_MARK * row.at_fault for row in rows])
-    columns = columns_of(report, rows, with_cost=view.every_layer or view.depth is not None)
+    columns = columns_of(verdict, rows, with_cost=view.every_layer or view.depth is not None)
     screen.table([marks, *columns], ["yellow" * row.at_fault for row in rows])
     notes = [f"{_MARK} marks a layer with a warning."] if any(marks.cells) else []
     if any(column.title == "min RF" for column in columns):
         notes.append("min RF is the window along the shortest path.")
-    if view.depth is None and (hidden := len(report.network.layers) - 1 - len(rows)):
+    if view.depth is None and (hidden := len(verdict.network.layers) - 1 - len(rows)):
         notes.append(f"--all shows {hidden} more, which leave{'s' * (hidden == 1)} the field as it is.")
     screen.wrapped("", " ".join(notes), "dim")
-    for paragraph in prose.summary(report):
+    for paragraph in prose.summary(verdict):
         screen.paragraph(paragraph)
-    if report.findings:
+    if verdict.findings:
         screen.line()
-    for finding in report.findings:
+    for finding in verdict.findings:
         _print_finding(screen, finding)
 
 
-def print_check(screen: Screen, report: Report) -> None:
-    print_notes(screen, report.network.notes)
-    for finding in report.findings:
+def print_check(screen: Screen, verdict: Verdict) -> None:
+    print_notes(screen, verdict.network.notes)
+    for finding in verdict.findings:
         _print_finding(screen, finding)
-    label, verdict = prose.verdict_line(report).split(" ", 1)
-    screen.wrapped(f"{label} ", verdict, label_style="bold green" if report.passed else "bold red")
+    label, words = prose.verdict_line(verdict).split(" ", 1)
+    screen.wrapped(f"{label} ", words, label_style="bold green" if verdict.passed else "bold red")
 
 
 def print_heading(screen: Screen, network: Network) -> None:

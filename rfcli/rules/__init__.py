@@ -1,6 +1,5 @@
-"""Findings from an analysis: one record per rule, and one finding per cause."""
+"""Findings from an analysis, one per cause, and the gate's verdict. Each rule is one record."""
 
-from rfcli.rules.judging import RULES, Findings, findings_of, rule_named
-from rfcli.rules.rule import Finding, Gate, Rule, Severity
-
-__all__ = ["RULES", "Finding", "Findings", "Gate", "Rule", "Severity", "findings_of", "rule_named"]
+from rfcli.rules.judging import RULES, rule_named
+from rfcli.rules.rule import Finding, Fix, Gate, Rule
+from rfcli.rules.verdict import Verdict

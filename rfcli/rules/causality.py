@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from rfcli.analysis import Analysis
 from rfcli.analysis.blame import Overrun
 from rfcli.analysis.lookahead import Lookahead
-from rfcli.network import SAME, Resample, Step, Transposed, Window
+from rfcli.network import SAME, Resample, Step, Window
 from rfcli.rules.leaks import leaks_of
 from rfcli.rules.rule import Example, Fault, Fix, Gate, Rule, Severity
+from rfcli.rules.wording import length_on
 from rfcli.units import decimal
-from rfcli.wording import length_on
 
 WHEN_CAUSAL = "where causality is checked"
 _NO_STRETCHING = Fix("pad on the left where the length is lost, and upsample only by a fixed factor")
@@ -36,7 +36,7 @@ def _stretches(timing: Lookahead, index: int) -> bool:
 
 
 def _upsamples(step: Step) -> bool:
-    return isinstance(step, Resample | Transposed) or getattr(step, "scale", 1) > 1
+    return bool(step.local and step.local.upsamples)
 
 
 def _because(timing: Lookahead, overrun: Overrun) -> str:
@@ -72,8 +72,8 @@ def _edge_leaks(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
     leaks = leaks_of(analysis)
     for leak in leaks.borders.values():
         layer = analysis.network.layers[leak.layer]
-        steps = (edge.steps[leaks.timing.axis] for edge in layer.edges)
-        mode = next((step.mode for step in steps if isinstance(step, Window) and step.mode != "zeros"), None)
+        steps = filter(None, (step.local for step in layer.along(leaks.timing.axis)))
+        mode = next((step.padding_mode for step in steps if step.padding_mode != "zeros"), None)
         cause = f"the {mode} padding of {layer.name}" if mode else layer.name
         sample = "the end of the input" if leak.sample is None else f"sample {leak.sample}"
         witness = "" if leak.output is None else f": output {leak.output} reads {sample}"

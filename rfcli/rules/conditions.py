@@ -3,9 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
-from rfcli.analysis import Analysis
-from rfcli.analysis.evidence import Variant, Witness
-from rfcli.network import Layer
+from rfcli.analysis import Analysis, Variant, Witness
+from rfcli.network import Layer, Role
 from rfcli.rules import causality
 from rfcli.rules.causality import WHEN_CAUSAL
 from rfcli.rules.leaks import leaks_of
@@ -19,7 +18,7 @@ _BY_LENGTH = (
 
 
 def at_every_length(rule: Rule) -> Rule:
-    """The rule, applied to the eval-mode variants too."""
+    """Extends a rule to the eval-mode variants."""
 
     def find(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
         yield from rule.find(analysis, gate)
@@ -30,7 +29,7 @@ def at_every_length(rule: Rule) -> Rule:
 
 
 def _in_variant(analysis: Analysis, variant: Variant, find: Find, gate: Gate) -> Iterator[Fault]:
-    """What spends no more than the budget there is not worth a word."""
+    """Finds the rule's faults in one variant, unless it stays within the budget."""
     end = variant.analysis.reported[0].layer
     for fault in (fault for fault in find(variant.analysis, gate) if fault.severity != "note"):
         layer = variant.analysis.network.layers[fault.layer]
@@ -39,7 +38,7 @@ def _in_variant(analysis: Analysis, variant: Variant, find: Find, gate: Gate) ->
 
 
 def _at(analysis: Analysis, layer: Layer | None, message: str, help: str, severity: Severity | None = None) -> Fault:
-    """A fault at a layer of another trace, or of the model as a whole."""
+    """Places a fault at a layer of another trace, or at the model as a whole."""
     return Fault(analysis.reported[0].layer, message, Fix(help), severity, layer)
 
 
@@ -70,7 +69,7 @@ def _is_across_rows(witness: Witness) -> bool:
 
 
 def _gave_way(analysis: Analysis) -> Witness | None:
-    """The witness, if a soft mask explains it."""
+    """Gives the witness, if a soft mask explains it."""
     witness, masks = analysis.evidence.witness, analysis.evidence.soft_masks
     return witness if witness and witness.input is not None and not all(mask.is_safe for mask in masks) else None
 
@@ -115,7 +114,7 @@ def _training_leaks(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
         problem = f"rfcli cannot model {layer.name}: {reason}" if layer else reason
         message = f"training mode is not checked, since {problem}"
         yield _at(analysis, layer, message, "the verdict holds for eval mode alone", "warning")
-    stock = (index for index in analysis.feeding_reported() if layers[index].type == "batchnorm")
+    stock = (index for index in analysis.feeding_reported() if layers[index].role == Role.BATCH_NORM)
     norms = [
         (index, layers[index]) for index in stock if leaks.timing.fields[index].clock and index not in leaks.mixing
     ]

@@ -5,15 +5,14 @@ from dataclasses import replace
 
 from rfcli.analysis import Analysis, Field
 from rfcli.errors import listing
-from rfcli.network import Window
-from rfcli.network.editing import Change
-from rfcli.rules import rates
+from rfcli.network import Change, Window
+from rfcli.rules import dilations
 from rfcli.rules.rule import Example, Fault, Fix, Gate, Rule, Severity
-from rfcli.wording import on_axes
+from rfcli.rules.wording import on_axes
 
 
 def _by_cause(analysis: Analysis, layer: int, has_it: Callable[[Field], object]) -> dict[int, list[int]]:
-    """The axes that have a fault, by the layer where it starts. What a later layer makes good is not the cause."""
+    """Groups the axes that have a fault by the layer where it starts. What is made good later is no cause."""
     layers = analysis.network.layers
     by_cause: dict[int, list[int]] = {}
     for axis in (axis for axis, field in enumerate(analysis.fields[layer]) if has_it(field)):
@@ -38,7 +37,7 @@ def _holes(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
                 f"{name} never reads {counts} positions in its window{on_axes(network, axes)}; "
                 f"the holes open at {network.layers[cause].name}"
             )
-            yield Fault(cause, message, rates.closing_holes(analysis, position, axes), severity)
+            yield Fault(cause, message, dilations.closing_holes(analysis, position, axes), severity)
 
 
 def _skipped_inputs(analysis: Analysis, gate: Gate) -> Iterator[Fault]:

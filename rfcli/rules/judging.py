@@ -10,7 +10,7 @@ from rfcli.expectations import Ignore
 from rfcli.network import Layer
 from rfcli.rules import causality, conditions, gaps, width
 from rfcli.rules.rule import Example, Fault, Finding, Gate, Rule
-from rfcli.wording import counted
+from rfcli.units import counted
 
 UNUSED_IGNORE = Rule(
     "unused-ignore",
@@ -88,7 +88,7 @@ def _layer_of(fault: Fault, layers: tuple[Layer, ...]) -> Layer:
 
 
 def _rolled_up(faults: list[Fault]) -> Iterator[Fault]:
-    """The first of the faults that have the rule's own severity stands for the others."""
+    """Lets the first of the faults that have the rule's own severity stand for the others."""
     yield from (fault for fault in faults if fault.severity)
     if plain := [fault for fault in faults if not fault.severity]:
         more = f"; the same holds for {counted(len(plain) - 1, 'more layer')}" if plain[1:] else ""

@@ -5,11 +5,11 @@ from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import Literal
 
-from rfcli.analysis import Analysis, Reach
+from rfcli.analysis import Analysis
 from rfcli.analysis.blame import Overrun, overruns
 from rfcli.analysis.borders import BorderLeak
 from rfcli.errors import listing
-from rfcli.network import Global
+from rfcli.network import Reach
 from rfcli.rules import repairs
 from rfcli.rules.rule import Fix
 
@@ -41,7 +41,7 @@ class Leaks:
             placed = (
                 edge for edge in self.analysis.network.layers[index].edges if self.timing.fields[edge.source].clock
             )
-            return any(isinstance(edge.steps[self.timing.axis], Global) for edge in placed)
+            return any(edge.steps[self.timing.axis].reach == Reach.GLOBAL for edge in placed)
 
         # An unknown layer may undo the mixing, as a scatter undoes a sort.
         known = (end.layer for end in self.analysis.reported if self.timing.fields[end.layer].reach != Reach.UNKNOWN)
@@ -91,5 +91,5 @@ class Leaks:
 
 @lru_cache(maxsize=1)
 def leaks_of(analysis: Analysis) -> Leaks:
-    """The causal rules run in a row on one analysis, and share this."""
+    """Gives the leaks of an analysis. The causal rules run in a row on one, and share them."""
     return Leaks(analysis)

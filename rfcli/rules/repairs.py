@@ -5,53 +5,46 @@ from dataclasses import replace
 from rfcli.analysis import Analysis
 from rfcli.analysis.blame import Overrun
 from rfcli.analysis.lookahead import Lookahead
-from rfcli.network import SAME, Gather, Global, Network, Scan, Step, Transposed, Window
-from rfcli.network.editing import Change
+from rfcli.network import SAME, Change, Network, Reach, Role, Scan, Step, Transposed, Window
 from rfcli.rules.rule import Fix
-from rfcli.wording import counted
+from rfcli.units import counted
 
 _MASK = "mask it, so that each step attends only to itself and to earlier steps"
-_FORWARDS = ("set `bidirectional: false`", "run it forwards only")
+_PER_STEP = ("use `type: layernorm`, which takes each step on its own", "use LayerNorm over the channels of each step")
 _STAND_INS = {
-    "norm": ("use `type: layernorm`, which takes each step on its own", "use LayerNorm over the channels of each step"),
-    "attention": ("set `causal: true`", _MASK),
-    "softmax": (_MASK, _MASK),
-    "matmul": (_MASK, f"if this is attention, {_MASK}"),
-    **dict.fromkeys(["rnn", "gru", "lstm"], _FORWARDS),
+    Role.NORM: _PER_STEP,
+    Role.BATCH_NORM: _PER_STEP,
+    Role.ATTENTION: ("set `causal: true`", _MASK),
+    Role.PRODUCT: (_MASK, f"if this is attention, {_MASK}"),
+    Role.RECURRENCE: ("set `bidirectional: false`", "run it forwards only"),
 }
-"""By a part of the layer's type: the help for a spec, and for Python."""
+"""The help for a spec, and for Python."""
 _RUNNING = ("use a running statistic: `type: cumsum`", "use a running statistic, such as one made with cumsum")
 
 
 def for_mixing(timing: Lookahead, index: int) -> Fix:
     layer = timing.network.layers[index]
-    helps = next((helps for kind, helps in _STAND_INS.items() if kind in layer.type), _RUNNING)
-    causal: Step = SAME if "norm" in layer.type else Scan()
-    steps = (edge.steps[timing.axis] for edge in layer.edges)
-    changes = tuple(Change(index, timing.axis, causal, step) for step in steps if isinstance(step, Global))
+    helps = _STAND_INS.get(layer.role, _RUNNING)
+    causal: Step = SAME if helps is _PER_STEP else Scan()
+    steps = layer.along(timing.axis)
+    changes = tuple(Change(index, timing.axis, causal, step) for step in steps if step.reach == Reach.GLOBAL)
     return Fix(helps[timing.network.syntax == "python"], changes)
 
 
 def for_border(timing: Lookahead, index: int) -> Fix:
     layer = timing.network.layers[index]
-    steps = (edge.steps[timing.axis] for edge in layer.edges)
-    changes = tuple(Change(index, timing.axis, _zero_filled(step), step) for step in steps)
+    steps = layer.along(timing.axis)
+    changes = tuple(
+        Change(index, timing.axis, step.with_local(lambda local: local.zero_filled()), step) for step in steps
+    )
     if timing.network.syntax == "python":
         return Fix("fill the border with zeros", changes)
-    key = _mode_key(layer.type)
+    key = _mode_key(layer.role)
     return Fix(f"use `{key}: zeros`", changes, {key: "zeros"})
 
 
-def _zero_filled(step: Step) -> Step:
-    if isinstance(step, Scan) and isinstance(newest := _zero_filled(step.newest), Window | Gather):
-        return replace(step, newest=newest)
-    if isinstance(step, Gather):
-        return replace(step, border=())
-    return replace(step, mode="zeros") if isinstance(step, Window) else step
-
-
 def bypassed_layers(analysis: Analysis) -> set[int]:
-    """The layers that a skip connection passes by. They must keep their length, to merge with it."""
+    """Gives the layers that a skip connection passes by. They must keep their length, to merge with it."""
     bypassed, earliest = set(), len(analysis.network.layers)
     for index in reversed(analysis.feeding_reported()):
         if earliest < index:
@@ -83,7 +76,7 @@ def delayed(timing: Lookahead, overrun: Overrun) -> Fix:
 
 
 def _cropped(timing: Lookahead, overrun: Overrun, fixed: Window, surplus: int) -> Fix:
-    """The left side has all the padding that it needs, so the output is too long by the right side's."""
+    """Proposes a crop. The left side has all the padding it needs, so the output is too long by the right side's."""
     fix = _repadded(timing, overrun, fixed)
     missing = f"crop {counted(surplus, 'more step' if fixed.after else 'step')} off the end of its output"
     if timing.network.syntax == "yaml":
@@ -94,42 +87,42 @@ def _cropped(timing: Lookahead, overrun: Overrun, fixed: Window, surplus: int) -
 
 
 def _repadded(timing: Lookahead, overrun: Overrun, fixed: Window | Transposed) -> Fix:
-    step, kind = overrun.edge.steps[timing.axis], timing.network.layers[overrun.layer].type
+    step, role = overrun.edge.steps[timing.axis], timing.network.layers[overrun.layer].role
     keys = {}
     if timing.network.syntax == "yaml":
         steps = [fixed if axis == timing.axis else other for axis, other in enumerate(overrun.edge.steps)]
-        key = "amount" if kind == "pad" else "padding"
-        keys[key] = _yaml_padding(kind, steps, timing.axis)
+        key = "amount" if role == Role.PADDING else "padding"
+        keys[key] = _yaml_padding(role, steps, timing.axis)
         help = f"use `{key}: {keys[key]}`"
     else:
-        help = _python_padding(timing, kind, fixed)
+        help = _python_padding(timing, role, fixed)
     if isinstance(step, Window) and isinstance(fixed, Window) and step.mode != fixed.mode:
         help += f", and pad with zeros: {step.mode} padding on the left reads ahead too"
-        keys |= {_mode_key(kind): "zeros"} if keys else {}
+        keys |= {_mode_key(role): "zeros"} if keys else {}
     return Fix(help, (Change(overrun.layer, timing.axis, fixed, step),), keys)
 
 
-def _mode_key(kind: str) -> str:
-    return "mode" if kind == "pad" else "padding_mode"
+def _mode_key(role: Role) -> str:
+    return "mode" if role == Role.PADDING else "padding_mode"
 
 
-def _yaml_padding(kind: str, steps: list[Step], time: int) -> str:
+def _yaml_padding(role: Role, steps: list[Step], time: int) -> str:
     padded = [step for step in steps if isinstance(step, Window | Transposed)]
     pairs = [[step.before, step.after] for step in padded]
     fixed = padded[time]
     causal = [fixed.span - 1, 0] if isinstance(fixed, Window) else [0, fixed.span - fixed.stride + fixed.extra]
     words = [str(before) if before == after else str([before, after]) for before, after in pairs]
-    if kind != "pad" and pairs[time] == causal:
+    if role != Role.PADDING and pairs[time] == causal:
         words[time] = "causal"
     others_unpadded = words[time] == "causal" and words.count("0") == len(words) - 1
     return words[time] if len(words) == 1 or others_unpadded else f"[{', '.join(words)}]"
 
 
-def _python_padding(timing: Lookahead, kind: str, fixed: Window | Transposed) -> str:
+def _python_padding(timing: Lookahead, role: Role, fixed: Window | Transposed) -> str:
     if isinstance(fixed, Transposed):
         return f"use no padding on the time axis, then crop {fixed.before} before and {fixed.after} after"
     amounts = f"pad the time axis with {fixed.before} before and {fixed.after} after"
-    if fixed.kernel == 1 and kind != "conv":
+    if fixed.kernel == 1 and role != Role.CONVOLUTION:
         return amounts
     return f"{amounts}: {_pad_code(timing, fixed.before, fixed.after)}, and no padding on it here"
 

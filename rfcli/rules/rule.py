@@ -7,8 +7,7 @@ from typing import Literal
 from rfcli.analysis import Analysis
 from rfcli.errors import Place
 from rfcli.expectations import Ignore
-from rfcli.network import Layer
-from rfcli.network.editing import Change
+from rfcli.network import Change, Layer
 
 Severity = Literal["error", "warning", "note"]
 
@@ -25,6 +24,8 @@ class Gate:
     ignore: tuple[Ignore, ...] = ()
     enforced: bool = True
     """False when only inspecting: nothing fails, so every error is a warning."""
+    object_size: int | None = None
+    """Of an object that should be seen. The report says whether it is, and nothing fails."""
 
     @property
     def asks_nothing(self) -> bool:

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
-from rfcli.analysis import Analysis, Reach
-from rfcli.rules import rates
+from rfcli.analysis import Analysis
+from rfcli.network import Reach
+from rfcli.rules import dilations
 from rfcli.rules.conditions import at_every_length
 from rfcli.rules.rule import Example, Fault, Fix, Gate, Rule
-from rfcli.wording import length_on, on_axes
+from rfcli.rules.wording import length_on, on_axes
 
 
 def _unknown_ops(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
@@ -46,7 +47,7 @@ def _short_fields(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
         message = f"{name} sees {seen}{where}, short of the target of {length_on(network, axis, gate.target)}"
         if field.reach != Reach.LOCAL:
             message += "; a pooled statistic does not count"
-        yield Fault(end.layer, message, rates.widening(analysis, position, short, gate.target))
+        yield Fault(end.layer, message, dilations.widening(analysis, position, short, gate.target))
 
 
 def _long_fields(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
@@ -64,7 +65,7 @@ def _long_fields(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
                 yield Fault(field.reach_from, message, Fix("put a layer with a window in its place"))
             elif field.rf and axis in wide:
                 message = f"{name} sees {length_on(network, axis, field.rf)}{on_axes(network, wide)}, more than {bound}"
-                yield Fault(end.layer, message, rates.narrowing(analysis, position, wide, gate.max_rf))
+                yield Fault(end.layer, message, dilations.narrowing(analysis, position, wide, gate.max_rf))
 
 
 _NET = """import torch

@@ -1,0 +1,68 @@
+"""Which inputs one output reads, and which outputs one input moves, on an input of a real length."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rfcli.analysis.run import Analysis
+from rfcli.network import INPUT, Reach, Step
+from rfcli.network.tables import reads_all, source_table
+
+Flags = NDArray[np.bool_]
+_MOST_PIECES = 256
+"""A kernel is taken in pieces, to bound the memory."""
+
+
+class Locator:
+    """For one axis of one layer. An axis that is pooled away has one position, and unknown layers read all."""
+
+    def __init__(self, analysis: Analysis, layer: int, axis: int, length: int) -> None:
+        self.layers, self.layer, self.axis = analysis.network.layers, layer, axis
+        self.order = analysis.network.feeding([layer])
+        self.lengths = {}
+        for index in self.order:
+            field = analysis.fields[index][axis]
+            size = field.size if length == self.layers[INPUT].size[axis] else None
+            self.lengths[index] = size or (max(field.clock.length(length), 0) if field.clock else 1)
+
+    def moved_by(self, positions: Sequence[int]) -> Flags:
+        """Gives a matrix that says at [n, i] whether output n reads input positions[i]."""
+        flags: dict[int, Flags] = {INPUT: np.arange(self.lengths[INPUT])[:, None] == np.array(positions)}
+        last_reader = {edge.source: index for index in self.order for edge in self.layers[index].edges}
+        for index in self.order[1:]:
+            flags[index] = np.zeros((self.lengths[index], len(positions)), bool)
+            for edge in self.layers[index].edges:
+                flags[index] |= _forward(flags[edge.source], edge.steps[self.axis], self.lengths[index])
+            flags = {own: value for own, value in flags.items() if last_reader.get(own, index + 1) > index}
+        return flags[self.layer]
+
+    def read_by(self, output: int) -> dict[int, Flags]:
+        """Gives the positions that this output reads in each layer on the way, the input included."""
+        flags = {index: np.zeros(length, bool) for index, length in self.lengths.items()}
+        flags[self.layer][output] = True
+        for index in reversed(self.order):
+            for edge in self.layers[index].edges:
+                flags[edge.source] |= _backward(flags[index], edge.steps[self.axis], self.lengths[edge.source])
+        return flags
+
+
+def _forward(flags: Flags, step: Step, outputs: int) -> Flags:
+    if step.local is None or reads_all(step, len(flags)):
+        return np.asarray(flags.any(0, keepdims=True))
+    if step.reach == Reach.PAST:
+        flags = np.logical_or.accumulate(flags)
+    padded = np.vstack([flags, np.zeros(flags.shape[1], bool)])
+    result = np.zeros((outputs, flags.shape[1]), bool)
+    table = source_table(step.local, len(flags), outputs)
+    for sources in np.array_split(table, min(table.shape[1], _MOST_PIECES), 1):
+        result |= padded[sources].any(1)
+    return result
+
+
+def _backward(flags: Flags, step: Step, length: int) -> Flags:
+    if step.local is None or reads_all(step, length):
+        return np.full(length, flags.any())
+    read = np.zeros(length + 1, bool)
+    read[source_table(step.local, length, len(flags))[flags]] = True
+    return np.logical_or.accumulate(read[-2::-1])[::-1] if step.reach == Reach.PAST else read[:-1]

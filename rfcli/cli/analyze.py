@@ -1,0 +1,60 @@
+"""`rfcli analyze`: what each layer sees."""
+
+import sys
+from dataclasses import replace
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from rfcli.cli import options
+from rfcli.cli.running import Run
+from rfcli.project.jobs import Job
+from rfcli.report.data import to_json
+from rfcli.report.markdown import to_markdown
+from rfcli.report.rows import View
+from rfcli.report.screen import Screen
+from rfcli.report.spreadsheet import to_csv
+from rfcli.report.terminal import print_analysis
+
+
+class AnalyzeFormat(StrEnum):
+    text = "text"
+    json = "json"
+    csv = "csv"
+    markdown = "markdown"
+
+
+@options.for_targets()
+def command(
+    flags: Job,
+    targets: options.Targets,
+    every_layer: Annotated[bool, typer.Option("--all", help="Show every layer, with its cost.")] = False,
+    depth: Annotated[int | None, typer.Option(min=1, metavar="N", help="Roll rows up to modules N deep.")] = None,
+    object_size: options.ObjectSize = None,
+    target: options.Target = None,
+    form: Annotated[AnalyzeFormat, options.format_option()] = AnalyzeFormat.text,
+) -> int:
+    """Show each layer's field, jump, holes and lookahead.
+
+    \b
+    rfcli analyze vgg16 --object 150
+    rfcli analyze model.py:Net --shape 1,4,1024 --rate 16kHz --depth 2
+    """
+    flags = replace(flags, expected=replace(flags.expected, target=target))
+    jobs, view = options.jobs_for(targets, flags), View(every_layer, depth)
+    run = Run()
+    done = run.each(jobs, lambda job: job.verdict(enforced=False, object_size=object_size))
+    if form is AnalyzeFormat.csv:
+        found = [verdict for _, verdict in done]
+        print(to_csv(found, view) if found else "", end="")
+    for index, (_, verdict) in enumerate(done):
+        if form is AnalyzeFormat.json:
+            print(to_json(verdict, depth))
+            continue
+        print(end="\n" * bool(index))
+        if form is AnalyzeFormat.markdown:
+            print(to_markdown(verdict, view), end="")
+        else:
+            print_analysis(Screen(sys.stdout), verdict, view)
+    return run.status

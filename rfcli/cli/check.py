@@ -1,0 +1,122 @@
+"""`rfcli check`: the gate."""
+
+import sys
+from dataclasses import replace
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rfcli.cli import CHECK_FAILED, options
+from rfcli.cli.running import Run, remark
+from rfcli.errors import Place, RfcliError
+from rfcli.expectations import Expectations, Ignore
+from rfcli.project.config import find_config
+from rfcli.project.jobs import Job
+from rfcli.project.targets import file_of
+from rfcli.report.annotations import annotations, error_annotation
+from rfcli.report.data import to_json
+from rfcli.report.screen import Screen
+from rfcli.report.terminal import print_check
+from rfcli.rules import Verdict
+from rfcli.tools.fix import checked_after_fixes
+from rfcli.units import Length
+
+
+class CheckFormat(StrEnum):
+    text = "text"
+    json = "json"
+    github = "github"
+    sarif = "sarif"
+
+
+@options.for_targets()
+def command(
+    flags: Job,
+    targets: Annotated[list[str] | None, typer.Argument(metavar="TARGET", help=options.TARGET_HELP)] = None,
+    target: options.Target = None,
+    max_rf: Annotated[Length | None, options.length_option("The largest receptive field.")] = None,
+    causal: Annotated[
+        bool | None,
+        typer.Option("--causal/--no-causal", help="Fail on reading the future. On where there is a time axis."),
+    ] = None,
+    max_lookahead: options.MaxLookahead = None,
+    chunk: Annotated[Length | None, options.length_option("The signal arrives this much at a time.")] = None,
+    no_holes: Annotated[
+        bool | None, typer.Option("--no-holes/--allow-holes", help="Fail on holes in the field.")
+    ] = None,
+    ignore: Annotated[list[str] | None, typer.Option(metavar="RULE:LAYER", help="Ignore a rule at a layer.")] = None,
+    fix: Annotated[bool, typer.Option("--fix", help="Write the padding fixes into each spec.")] = False,
+    diff: Annotated[bool, typer.Option("--diff", help="Show what --fix would change, and write nothing.")] = False,
+    config: Annotated[Path | None, typer.Option(metavar="FILE", help="Use this in place of pyproject.toml.")] = None,
+    form: Annotated[CheckFormat, options.format_option()] = CheckFormat.text,
+) -> int:
+    """Exit 1 if a network reads the future or sees too little.
+
+    With no TARGET, it checks those that [tool.rfcli] in pyproject.toml lists.
+
+    \b
+    rfcli check detector.yaml --target 300ms
+    rfcli check model.py:Net --shape 1,1,16000 --rate 16kHz --max-lookahead 20ms
+    """
+    if diff and form is not CheckFormat.text:
+        raise RfcliError("--diff prints a patch, so it takes no --format")
+    ignores = tuple(map(_ignore, ignore or ()))
+    expected = Expectations(flags.expected.layer, causal, max_lookahead, chunk, target, max_rf, no_holes, ignores)
+    flags, found = replace(flags, expected=expected), find_config(config)
+    jobs = found.completed(targets, flags) if targets else [flags.over(job) for job in found.jobs]
+    if not jobs:
+        raise RfcliError("nothing to check: name a TARGET, or list targets under [tool.rfcli] in pyproject.toml")
+
+    def work(job: Job) -> Verdict:
+        if not (fix or diff):
+            return job.verdict(enforced=True)
+        outcome = checked_after_fixes(job, write=not diff)
+        sys.stdout.write(outcome.patch * diff)
+        remark(outcome.summary)
+        return outcome.verdict
+
+    run = Run()
+    verdicts = []
+    for job, verdict in run.each(jobs, work):
+        verdicts.append((verdict, _place(job)))
+        run.status = max(run.status, 0 if verdict.passed else CHECK_FAILED)
+        if not diff:
+            _print(form, *verdicts[-1])
+    _finish(run, form, verdicts)
+    if not targets and not run.status and all(verdict.gate.asks_nothing for verdict, _ in verdicts):
+        problem = "nothing was checked: no target has a time axis, a target, a max-rf or no-holes"
+        raise RfcliError(problem, Place(found.file or "pyproject.toml"))
+    return run.status
+
+
+def _ignore(text: str) -> Ignore:
+    rule, _, layers = text.partition(":")
+    if not layers:
+        raise typer.BadParameter(f"expected RULE:LAYER, such as holes:aspp, got {text!r}", param_hint="--ignore")
+    return Ignore(rule, layers)
+
+
+def _place(job: Job) -> Place:
+    """Gives a place for the findings that have no line of their own."""
+    return job.entry_at or Place(file_of(job.model) or job.model)
+
+
+def _print(form: CheckFormat, verdict: Verdict, place: Place) -> None:
+    if form is CheckFormat.text:
+        print_check(Screen(sys.stdout), verdict)
+    elif form is CheckFormat.json:
+        print(to_json(verdict))
+    elif form is CheckFormat.github:
+        print("\n".join(annotations(verdict, place)))
+
+
+def _finish(run: Run, form: CheckFormat, verdicts: list[tuple[Verdict, Place]]) -> None:
+    errors = [(error, _place(job)) for job, error in run.broken]
+    if form is CheckFormat.sarif:
+        from rfcli.report.sarif import to_sarif
+
+        print(to_sarif(verdicts, errors))
+    for error, place in errors if form is CheckFormat.github else ():
+        print(error_annotation(error, place))

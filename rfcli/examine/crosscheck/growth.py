@@ -1,0 +1,143 @@
+"""Measures how tensors grow with the input's length. That gives their time dimension and their clock."""
+
+from collections.abc import Callable, Iterator, Sequence
+from fractions import Fraction
+from functools import cached_property
+
+from rfcli.frontends.pytorch.harness.runner import ModelRaised, Outlet, run_untraced
+from rfcli.frontends.pytorch.harness.subject import Subject
+from rfcli.network import TIME, Clock, ceil_div
+
+Shape = tuple[int, ...]
+Count = Callable[[int], int | None]
+"""The outputs that an input of some length gives; None if the model refuses it."""
+_LEAST_CHANGE = 8
+_MOST_RISES = 12
+
+
+class Growth:
+    def __init__(self, subject: Subject, outlets: Sequence[Outlet], base: int, hop: int, axis: str = TIME) -> None:
+        """Measures near the length `base`. `hop` is a change of length that the model is likely to take."""
+        self.subject, self.outlets, self.base, self.hop = subject, list(outlets), base, hop
+        self._axis = axis
+        self._shapes: dict[tuple[int, int | None], list[Shape] | None] = {}
+        if self.shapes(base) is None:
+            self.base = subject.inputs[0].axes[axis]
+
+    def shapes(self, length: int, rows: int | None = None) -> list[Shape] | None:
+        """Runs the model for the shape at each outlet; None if it refuses such an input."""
+        key = length, rows or self.subject.rows
+        if key not in self._shapes:
+            subject = self.subject.resized({self._axis: length} | ({"batch": rows} if rows else {}))
+            try:
+                found = run_untraced(subject, subject.samples(), self.outlets) if length > 0 else None
+            except ModelRaised:
+                found = None
+            self._shapes[key] = [tuple(tensor.shape) for tensor in found] if found else None
+        return self._shapes[key]
+
+    def shape(self, outlet: Outlet, length: int, rows: int | None = None) -> Shape | None:
+        shapes = self.shapes(length, rows)
+        return shapes[self.outlets.index(outlet)] if shapes else None
+
+    def _other_lengths(self) -> Iterator[int]:
+        change = self.hop * ceil_div(_LEAST_CHANGE, self.hop)
+        lengths = (self.base + change, self.base - change, 2 * self.base, self.base // 2)
+        return filter(self.shapes, lengths if self.shapes(self.base) else ())
+
+    @cached_property
+    def other_length(self) -> int | None:
+        """A length that the model takes besides the base, with the same remainder if it can be."""
+        return next(self._other_lengths(), None)
+
+    def _changes(self, outlet: Outlet) -> tuple[int, list[int]] | None:
+        """Finds a length at which the tensor has another shape, and the dimensions that differ."""
+        here = self.shape(outlet, self.base) or ()
+        for length in self._other_lengths():
+            there = self.shape(outlet, length) or ()
+            if here != there and len(here) == len(there):
+                return length, [dim for dim in range(len(here)) if here[dim] != there[dim]]
+        return None
+
+    def growing_dims(self, outlet: Outlet) -> list[int] | None:
+        """Finds the dimensions that grow with the input; None if the model takes only one length."""
+        return (self._changes(outlet) or (0, []))[1] if self.other_length else None
+
+    def row_dim(self, outlet: Outlet, rows: int) -> int | None:
+        """Finds the dimension that has the rows of a batch; None if the tensor has none, as a loss has not."""
+        many, one = self.shape(outlet, self.base, rows), self.shape(outlet, self.base, 1)
+        if many is None or many == one:
+            return None
+        if one and len(one) == len(many):
+            return next((dim for dim in range(len(one)) if many[dim] == rows * one[dim]), None)
+        return many.index(rows) if rows in many else None
+
+    def clock(self, outlet: Outlet, dim: int, per_step: int, guess: Clock | None) -> Clock | None:
+        """Measures how the tensor grows along `dim`: `guess` itself if that fits, and None if it does not grow.
+
+        Where the model refuses most lengths, the result has only the jump and what is eaten.
+        """
+        rank = len(self.shape(outlet, self.base) or ())
+        seen: dict[int, int] = {}
+
+        def count(length: int) -> int | None:
+            shape = self.shape(outlet, length)
+            if shape is None or len(shape) != rank:
+                return None
+            return seen.setdefault(length, shape[dim] // per_step)
+
+        far, dims = self._changes(outlet) or (0, [])
+        if dim not in dims:
+            return None
+        if guess:
+            gain = guess.needs(guess.length(self.base) + 1)
+            tried = (self.base, far, self.base + 1, self.base - 1, gain, gain - 1)
+            if all(count(length) in (None, guess.length(length)) for length in tried):
+                return guess
+        low, high = sorted((self.base, far))
+        fewest, most = count(low) or 0, count(high) or 0
+        if most <= fewest:
+            return None
+        if exact := _from_rises(count, low, seen):
+            return exact
+        jump = Fraction(high - low, most - fewest)
+        return Clock.steady(jump, max(Fraction(0), min(length - outputs * jump for length, outputs in seen.items())))
+
+
+def _from_rises(count: Count, start: int, seen: dict[int, int]) -> Clock | None:
+    """Finds the lengths at which outputs are gained, until they repeat in a way that fits all that was seen."""
+    rises: list[tuple[int, int]] = []
+    length, gap = start, 1
+    while len(rises) < _MOST_RISES and (rise := _next_rise(count, length, gap, 2 * start + _LEAST_CHANGE)):
+        length, gap = rise, rise - length
+        rises.append((rise, count(rise) or 0))
+        for period in range(1, len(rises) // 2 + 1):
+            clock, cap = _repeating(rises[: period + 1]), max(seen.values())
+            # An output that is cut to a fixed length stops growing, but keeps its clock.
+            if len(rises) > 2 and all(outputs == min(clock.length(own), cap) for own, outputs in seen.items()):
+                return clock
+    return None
+
+
+def _next_rise(count: Count, start: int, likely: int, furthest: int) -> int | None:
+    """Gives the next length with more outputs; None if the model refuses one on the way, or stops growing."""
+    before, low, step = count(start), start, likely
+    while (after := count(low + step)) == before and step <= furthest:
+        low, step = low + step, 2 * step
+    high, middle = low + step, low + step - 1
+    while after is not None and after != before and high - low > 1:
+        if (between := count(middle)) is None:
+            return None
+        low, high = (middle, high) if between == before else (low, middle)
+        middle = (low + high) // 2
+    return high if after is not None and before is not None and (count(high) or 0) > before else None
+
+
+def _repeating(rises: list[tuple[int, int]]) -> Clock:
+    """Gives the clock that repeats what lies between the first rise and the last."""
+    (start, fewest), (stop, most) = rises[0], rises[-1]
+    shortest = []
+    for count in range(most - fewest):
+        turns, phase = divmod(count - fewest - 1, most - fewest)
+        shortest.append(next(length for length, outputs in rises if outputs > fewest + phase) + turns * (stop - start))
+    return Clock(tuple(shortest), stop - start)

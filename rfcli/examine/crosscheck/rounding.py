@@ -1,0 +1,86 @@
+"""Tells a change in a model's result from rounding.
+
+Most kernels leave an output untouched, to the last bit, if only what it does not read changes. Some do not: an
+FFT spreads its rounding errors over the whole axis. Those are small, and do not shrink when the change does.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+Run = Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]
+_ULPS = 16
+"""A change of up to this many times an element's own precision may come from the order of a sum."""
+_SPREAD = 0.7
+"""The precision to this power, of the largest change, is rounding too: 10⁻⁵ of it in single precision."""
+_MOST_ROUNDING = 30
+"""Times the root of the precision, of the largest output: a hundredth of it in single precision."""
+_SMALL_PARTS = (1e-3, -1e-3, 7e-4, -7e-4, 4e-4)
+_ENOUGH_ELEMENTS = 100
+_SHRINKS_BY = 64
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A model's results on some inputs."""
+
+    run: Run
+    inputs: Sequence[torch.Tensor]
+    results: list[torch.Tensor]
+
+    @classmethod
+    def of(cls, run: Run, inputs: Sequence[torch.Tensor]) -> "Outcome":
+        return cls(run, inputs, run(inputs))
+
+
+@dataclass(frozen=True)
+class Difference:
+    before: Outcome
+    after: Outcome
+
+    @property
+    def exists(self) -> bool:
+        """Whether anything finite differs at all."""
+        return any(_distance(*pair).any() for pair in zip(self.before.results, self.after.results))
+
+    def change(self, index: int, where: torch.Tensor | None = None) -> torch.Tensor:
+        """Measures how far each element of a result has moved: 0 for rounding, an overflow, and outside `where`."""
+        base = self.before.results[index]
+        where = torch.ones((), dtype=torch.bool, device=base.device) if where is None else where
+        distance = _distance(base, self.after.results[index])
+        change = distance * where
+        if not (precision := _precision(base)) or not change.any():
+            return change
+        size = _size(base)
+        typical = max(_ULPS * float(size[size > 0].nanmedian().nan_to_num()), float(size.max()))
+        noise = max(precision**_SPREAD * float(distance.max()), precision * typical)
+        change *= (change > noise) & (change > _ULPS * precision * size)
+        is_small = change < _MOST_ROUNDING * precision**0.5 * size.max()
+        for gently in self._gentler() if change[is_small].any() else ():
+            noise = _SHRINKS_BY * float(_distance(base, gently[index])[is_small & where].max())
+            change = change.masked_fill(is_small & (change <= noise), 0)
+            # Among many elements, one run shows the rounding. A few may all round the same way again by chance.
+            if not change[is_small].any() or (is_small & where).sum() > _ENOUGH_ELEMENTS:
+                break
+        return change
+
+    def _gentler(self) -> Iterator[list[torch.Tensor]]:
+        """Runs the model on small parts of the same change. Tokens have no such thing."""
+        pairs = list(zip(self.before.inputs, self.after.inputs))
+        for part in _SMALL_PARTS if _precision(pairs[0][0]) else ():
+            yield self.before.run([old + (new - old) * part if _precision(old) else old for old, new in pairs])
+
+
+def _precision(tensor: torch.Tensor) -> float:
+    return torch.finfo(tensor.dtype).eps if tensor.is_floating_point() or tensor.is_complex() else 0.0
+
+
+def _size(tensor: torch.Tensor) -> torch.Tensor:
+    return (tensor.abs() if _precision(tensor) else tensor.float().abs()).nan_to_num(0, 0, 0)
+
+
+def _distance(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    if first.shape != second.shape:
+        return torch.zeros(first.shape, device=first.device)
+    return _size(first - second if _precision(first) else first.long() - second.long())

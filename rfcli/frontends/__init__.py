@@ -1,0 +1,1 @@
+"""Each front end turns one kind of target into a layer list."""

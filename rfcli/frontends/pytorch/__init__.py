@@ -1,0 +1,1 @@
+"""The PyTorch front end. Only its subpackages import torch."""

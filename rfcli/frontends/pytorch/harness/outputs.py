@@ -1,0 +1,64 @@
+"""Finds the tensors in whatever a model returns."""
+
+from collections import deque
+from collections.abc import Iterator, Mapping
+from enum import Enum
+from inspect import ismemberdescriptor
+from numbers import Number
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+_DEEPEST = 12
+_HOLD_NO_RESULT = (
+    *(type(None), Number, str, bytes, Enum, range, slice, type, np.ndarray, np.generic),
+    *(torch.dtype, torch.device, nn.Module, torch.distributions.constraints.Constraint),
+)
+"""A number or an array that depends on the input has left PyTorch, and is noticed there."""
+_WRITTEN_IN_PYTHON = 1 << 9
+
+
+def first_tensor(value: Any) -> torch.Tensor | None:
+    plain = isinstance(value, torch.Tensor | list | tuple | dict)
+    return next(iter(named_tensors(value).values()), None) if plain else None
+
+
+def named_tensors(result: Any) -> dict[str, torch.Tensor]:
+    return {name: leaf for name, leaf in _leaves(result, "output", ()) if isinstance(leaf, torch.Tensor)}
+
+
+def closed_parts(result: Any) -> dict[str, Any]:
+    """Gives the parts that may hold a tensor but cannot be opened, such as a generator or a closure."""
+    return {name: leaf for name, leaf in _leaves(result, "output", ()) if not isinstance(leaf, torch.Tensor)}
+
+
+def _leaves(value: Any, name: str, around: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
+    # A key-value cache is the model's state for its next call, not a result.
+    if isinstance(value, _HOLD_NO_RESULT) or type(value).__name__.endswith("Cache") or id(value) in around:
+        return
+    parts = None if isinstance(value, torch.Tensor) or len(around) == _DEEPEST else _parts(value)
+    if parts is None:
+        yield name, value
+    for suffix, part in parts or ():
+        yield from _leaves(part, name + suffix, (*around, id(value)))
+
+
+def _parts(value: Any) -> list[tuple[str, Any]] | None:
+    if isinstance(value, Mapping):
+        return [(f"[{key!r}]", part) for key, part in value.items()]
+    if isinstance(value, list | tuple | deque | set | frozenset):
+        return [(f"[{index}]", part) for index, part in enumerate(value)]
+    kinds = type(value).__mro__[:-1]
+    if not isinstance(value, SimpleNamespace) and not all(map(_is_plain_class, kinds)):
+        return None
+    slots = [name for kind in kinds for name, member in vars(kind).items() if ismemberdescriptor(member)]
+    names = [*getattr(value, "__dict__", ()), *(name for name in slots if name != "__dict__")]
+    return [(f".{name}", getattr(value, name, None)) for name in names]
+
+
+def _is_plain_class(kind: type) -> bool:
+    """Whether all that its instances hold is in their attributes. An extension's class has its own `__new__`."""
+    return bool(kind.__flags__ & _WRITTEN_IN_PYTHON) and isinstance(vars(kind).get("__new__"), staticmethod | None)

@@ -1,0 +1,88 @@
+"""Finds the line of the user's code behind an operation, a module or an error."""
+
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from traceback import walk_stack, walk_tb
+from types import FrameType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import nn
+
+import rfcli
+from rfcli.errors import Place
+
+BUILT_AT: WeakKeyDictionary[nn.Module, Place] = WeakKeyDictionary()
+_RFCLI = str(Path(rfcli.__file__).parent) + os.sep
+_PLUMBING = (_RFCLI, str(Path(torch.__file__).parent) + os.sep, "<")
+_STANDARD_LIBRARY = str(Path(os.__file__).parent) + os.sep
+
+
+def call_user(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """Calls the function, and so marks the top of the user's code on the stack."""
+    return function(*args, **kwargs)
+
+
+def current_place() -> Place | None:
+    def frames() -> Iterator[tuple[FrameType, int]]:
+        for frame, line in walk_stack(sys._getframe(1)):
+            if frame.f_code is call_user.__code__:
+                return
+            yield frame, line
+
+    return _best(frames())
+
+
+def place_of(error: BaseException) -> Place | None:
+    if isinstance(error, SyntaxError) and error.filename:
+        return Place(_shown(error.filename), error.lineno)
+    return _best(reversed(list(walk_tb(error.__traceback__))))
+
+
+def _best(innermost_first: Iterable[tuple[FrameType, int]]) -> Place | None:
+    """Picks the user's own line, or failing that one in a library other than torch."""
+    in_library = None
+    for frame, line in innermost_first:
+        file = frame.f_code.co_filename
+        installed = is_installed(file)
+        if file.startswith(_PLUMBING) or (file.startswith(_STANDARD_LIBRARY) and not installed):
+            continue
+        if not installed:
+            return Place(_shown(file), line)
+        in_library = in_library or Place(file, line)
+    return in_library
+
+
+def is_installed(file: str) -> bool:
+    return "site-packages" in file or "dist-packages" in file
+
+
+def _shown(file: str) -> str:
+    return _relative(file, os.getcwd())
+
+
+@cache
+def _relative(file: str, folder: str) -> str:
+    return str(Path(file).relative_to(folder)) if Path(file).is_relative_to(folder) else file
+
+
+@contextmanager
+def noting_where_modules_are_built() -> Iterator[None]:
+    """Records the line that builds each module, since that is where a stock layer's padding is written."""
+    plain_init = nn.Module.__init__
+
+    def noting_init(module: nn.Module, *args: Any, **kwargs: Any) -> None:
+        plain_init(module, *args, **kwargs)
+        if type(module).__hash__ is object.__hash__ and (place := current_place()):
+            BUILT_AT[module] = place
+
+    nn.Module.__init__ = noting_init  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        nn.Module.__init__ = plain_init  # type: ignore[method-assign]

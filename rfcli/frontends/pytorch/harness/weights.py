@@ -1,0 +1,17 @@
+"""Fills in the weights that would hide a branch from a measurement."""
+
+import torch
+from torch import nn
+
+from rfcli.frontends.pytorch.harness.state import Protect, has_memory
+
+
+def wake(model: nn.Module, protect: Protect = lambda tensor: None, *, biases: bool = True) -> None:
+    """Fills in the weights that are all zeros, such as the last norm of a residual branch: they hide their branch."""
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        is_bias = "bias" in name
+        if parameter.is_floating_point() and has_memory(parameter) and (biases or not is_bias) and not parameter.any():
+            protect(parameter)
+            random = torch.randn(parameter.shape, generator=generator) / 10
+            parameter.data.copy_(torch.ones(()) if parameter.dim() <= 1 and not is_bias else random)

@@ -1,0 +1,94 @@
+"""torchvision's and timm's models by name. Nothing is downloaded unless an argument asks for weights."""
+
+import inspect
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from rfcli.errors import RfcliError, listing, suggest
+from rfcli.frontends.pytorch.harness.inputs import Input
+
+_VIDEO_FRAMES = 16
+_DETECTION_SIZE = 800
+
+
+def model_names() -> list[str]:
+    from torchvision import models
+
+    families = (models, models.segmentation, models.detection, models.video)
+    return sorted(name for family in families for name in models.list_models(family))
+
+
+def torchvision_model(name: str, args: dict[str, Any], *, weightless: bool) -> tuple[nn.Module, Input, tuple[str, ...]]:
+    """Builds a torchvision model, and gives it with its own input and notes on what of it is analysed."""
+    from torchvision import models
+
+    if name not in model_names():
+        hint = suggest(name, model_names()) or " `rfcli list` shows the names."
+        raise RfcliError(f"{name!r} is neither a file nor a torchvision model.{hint}")
+    builder = models.get_model_builder(name)
+    if "weights_backbone" in inspect.signature(builder).parameters:
+        args = {"weights_backbone": None} | args
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)
+        try:
+            with _without_memory() if weightless and not args.get("weights") else nullcontext():
+                model = builder(**args)
+        except RuntimeError:  # SSDlite runs its backbone while it is being built.
+            model = builder(**args)
+    if ".detection." in builder.__module__:
+        size = model.transform.fixed_size or (_DETECTION_SIZE,) * 2
+        normalised = (tuple(model.transform.image_mean), tuple(model.transform.image_std))
+        note = "This is the detector's backbone, level by level."
+        return model.backbone, Input((1, 3, *size), "NCHW", None, normalised), (note,)
+    preset = models.get_model_weights(name).DEFAULT.transforms()
+    side = getattr(model, "image_size", None) or getattr(preset, "crop_size", preset.resize_size)[0]
+    if ".video." in builder.__module__:
+        return model, Input((1, 3, _VIDEO_FRAMES, side, side), "NCTHW"), ()
+    return model, Input((1, 3, side, side), "NCHW", None, (tuple(preset.mean), tuple(preset.std))), ()
+
+
+def timm_model(name: str, args: dict[str, Any]) -> tuple[nn.Module, Input]:
+    try:
+        import timm
+    except ModuleNotFoundError:
+        raise RfcliError(f"timm:{name} needs timm: pip install timm") from None
+    if not timm.is_model(name):
+        raise RfcliError(f"timm has no model {name!r}.{suggest(name, timm.list_models())}")
+    model: Any = timm.create_model(name, **args)
+    channels, *size = model.pretrained_cfg["input_size"]
+    size = [args["img_size"]] * 2 if isinstance(args.get("img_size"), int) else args.get("img_size", size)
+    normalised = (model.pretrained_cfg["mean"], model.pretrained_cfg["std"])
+    return model, Input((1, args.get("in_chans", channels), *size), "NCHW", None, normalised)
+
+
+def weights_argument(target: str, name: str) -> dict[str, Any]:
+    """Gives the constructor argument that loads a stock model's published weights."""
+    default = name.lower() in ("default", "pretrained")
+    if target.startswith("timm:"):
+        if not default:
+            raise RfcliError(f"--weights {name}: for timm give a file or `pretrained`; a tag goes in the model's name")
+        return {"pretrained": True}
+    from torchvision import models
+
+    known = models.get_model_weights(target).__members__ if target in model_names() else {"DEFAULT": None}
+    member = "DEFAULT" if default else name.rpartition(".")[2].upper()
+    if member not in known and target in model_names():
+        raise RfcliError(f"--weights {name}: {target} has {listing(known)}")
+    return {"weights": member}
+
+
+@contextmanager
+def _without_memory() -> Iterator[None]:
+    """Builds parameters on the meta device. Other tensors stay real: RegNet computes its widths with them."""
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
+        return nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
+
+    with register_module_parameter_registration_hook(to_meta):
+        yield

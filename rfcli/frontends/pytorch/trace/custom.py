@@ -1,0 +1,81 @@
+"""Rules that users register for operations of their own."""
+
+from collections.abc import Callable, Sequence
+from inspect import Parameter, getattr_static, signature
+from typing import Any
+
+from torch import nn
+
+from rfcli.errors import RfcliError
+from rfcli.frontends.pytorch.registry import CUSTOM_RULES
+from rfcli.frontends.pytorch.trace.flow.shadow import Shadow, combined
+from rfcli.frontends.pytorch.trace.ops import Call, Unmodelled
+from rfcli.network import Step
+
+UserRule = Callable[..., Step | Sequence[Step]]
+
+
+def custom_rule(subject: Any) -> UserRule | None:
+    """Finds the user's rule for a module or an operator. A subclass with another `forward` has none."""
+    if not CUSTOM_RULES:
+        return None
+    if hasattr(subject, "overloadpacket"):
+        return CUSTOM_RULES.get(subject) or CUSTOM_RULES.get(subject.overloadpacket)
+    forward = getattr_static(type(subject), "forward")
+    kinds = (kind for kind in type(subject).__mro__ if getattr_static(kind, "forward", None) is forward)
+    return next(filter(None, map(CUSTOM_RULES.get, kinds)), None)
+
+
+def module_answer(rule: UserRule, module: nn.Module, args: Any, kwargs: dict[str, Any], call: Call) -> Any:
+    """Asks a module's rule about this call.
+
+    The rule must name all the arguments of `forward` that were given, but for the signals that come by position.
+    """
+    bound = signature(module.forward).bind(*args, **kwargs)
+    wanted = list(signature(rule).parameters)[1:]
+    for position, (name, value) in enumerate(bound.arguments.items()):
+        own = bound.signature.parameters[name]
+        each = value if own.kind is Parameter.VAR_POSITIONAL else [value]
+        is_signal = all(map(call.is_traced, each)) and (position == 0 or name not in kwargs)
+        at_default = value is own.default or (isinstance(value, int | float | str) and value == own.default)
+        if not (is_signal or at_default or name in wanted):
+            name = next(iter(value)) if own.kind is Parameter.VAR_KEYWORD else name
+            raise Unmodelled(f"its rule does not read the argument `{name}`; give the rule a parameter of that name")
+    bound.apply_defaults()
+    return rule(module, **{name: value for name, value in bound.arguments.items() if name in wanted})
+
+
+def apply_custom(call: Call, answer: Step | Sequence[Step]) -> Shadow:
+    """Applies a user's steps. Each output reads all channels of the traced inputs, and what its steps say."""
+    first, *others = (call.shadow(value) for value in call.leading().values() if call.is_traced(value))
+    shadow = combined([first, *others], first.shape) if all(o.shape == first.shape for o in others) else None
+    if shadow is None or not first.is_placed or first.rank != len(call.shape):
+        raise Unmodelled("its rule needs inputs of one shape, with axes in order, and a result of the same rank")
+    by_dim = _steps_by_dim(call, first, answer) if not call.maker.follows_rows else {}
+    kept = [dim for dim in range(first.rank) if dim in by_dim or shadow.varies_along(dim)]
+    mixed = shadow.reduced(set(range(first.rank)) - set(kept))
+    return call.along(mixed.broadcast([first.shape[d] if d in kept else n for d, n in enumerate(call.shape)]), by_dim)
+
+
+def _steps_by_dim(call: Call, first: Shadow, answer: Step | Sequence[Step]) -> dict[int, Step]:
+    (term,) = first.terms
+    steps = list(answer) if isinstance(answer, Sequence) else [answer] * len(term.codes)
+    if len(steps) != len(term.codes) or not all(isinstance(step, Step) for step in steps):
+        raise _refusal(call, f"must return a step, or a list of {len(term.codes)}; it returned {answer!r}")
+    by_dim: dict[int, Step] = {}
+    for axis, step in enumerate(steps):
+        if step.unknown_because:
+            raise Unmodelled(step.unknown_because)
+        dim, local = term.grid_dim(axis), step.local
+        if dim is None and term.books[axis].length > 1:
+            raise Unmodelled("its rule needs each axis along a dimension of its own")
+        if dim is not None:
+            by_dim[dim] = step
+            expected = local.length(first.shape[dim]) if local else None
+            if expected not in (None, call.shape[dim]):
+                raise _refusal(call, f"gives a length of {expected}, but the result has {call.shape[dim]}")
+    return by_dim
+
+
+def _refusal(call: Call, problem: str) -> RfcliError:
+    return RfcliError(f"the rule for {call.operation.name} {problem}", call.operation.place)

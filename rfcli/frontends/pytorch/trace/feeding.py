@@ -1,0 +1,74 @@
+"""Makes a model's inputs for a trace, and learns from their use what they are."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from rfcli.errors import RfcliError
+from rfcli.frontends.pytorch.harness.inputs import Input
+from rfcli.frontends.pytorch.harness.operators import shares
+from rfcli.frontends.pytorch.harness.subject import Subject
+from rfcli.frontends.pytorch.trace.flow.layering import LayerMaker
+from rfcli.frontends.pytorch.trace.flow.shadow import Shadow
+from rfcli.frontends.pytorch.trace.flow.storage import Shadows
+from rfcli.frontends.pytorch.trace.flow.terms import Term, along_dim, everywhere
+from rfcli.frontends.pytorch.trace.values.ledger import FREE, Ledger, Origin
+from rfcli.network import INPUT
+
+
+class WrongInputs(BaseException):
+    """The model wants other inputs than it was given. Not an `Exception`, so that the model does not catch it."""
+
+    def __init__(self, inputs: tuple[Input, ...]) -> None:
+        self.inputs = inputs
+
+
+class Feed:
+    def __init__(self, subject: Subject, maker: LayerMaker, shadows: Shadows, ledger: Ledger) -> None:
+        self.inputs = list(subject.inputs)
+        """With what the run has shown of them."""
+        self.shadows: list[Shadow] = []
+        self._subject, self._maker, self._stored, self._ledger = subject, maker, shadows, ledger
+        self._tensors: list[torch.Tensor] = []
+
+    def tensors(self, scale: float) -> list[torch.Tensor]:
+        main = self.inputs[0]
+        try:
+            with torch.inference_mode():
+                self._tensors = self._subject.samples(scale=scale)
+        except (RuntimeError, MemoryError):
+            raise RfcliError(f"{self._subject.name}: an input of shape {main} does not fit in memory") from None
+        for index, (given, tensor) in enumerate(zip(self.inputs, self._tensors)):
+            self._ledger.mark(tensor, Origin(rests_on=frozenset([_label(index)])) if given.is_length else FREE)
+            if self._maker.follows_rows:
+                dims = [given.layout.index("N")] if given.batch == main.batch and not given.is_length else []
+            else:
+                dims = [dict(zip(given.axes, given.axis_dims))[axis] for axis in main.axes] if given.axes else []
+            if dims:
+                self._trace(tensor, dims)
+        return self._tensors
+
+    def _trace(self, tensor: torch.Tensor, dims: list[int]) -> None:
+        codes = tuple(along_dim(np.arange(tensor.shape[dim], dtype=np.int32), dim, tensor.dim()) for dim in dims)
+        term = Term(INPUT, self._maker.drafts.books(INPUT), codes, everywhere(tensor.dim()))
+        self.shadows.append(Shadow(tuple(tensor.shape), (term,)))
+        self._stored.write(tensor, self.shadows[-1])
+
+    def looked_up(self, indices: torch.Tensor, entries: int) -> None:
+        """Notes that these indices go into an embedding with so many entries."""
+        if indices.is_floating_point() and self._stored.has(indices):
+            if self.inputs[0].dtype is not None:
+                name = self._subject.name
+                raise RfcliError(f"{name} looks an input up in an embedding; give that one --dtype int64")
+            raise WrongInputs((replace(self.inputs[0], dtype=torch.int64), *self.inputs[1:]))
+        for index, (given, tensor) in enumerate(zip(self.inputs, self._tensors)):
+            if _label(index) in self._ledger.origin(indices).rests_on and indices.numel() == tensor.numel():
+                self.inputs[index] = replace(given, is_length=False)
+                raise WrongInputs(tuple(self.inputs))
+            if shares(indices, tensor):
+                self.inputs[index] = replace(given, vocabulary=min(entries, given.vocabulary or entries))
+
+
+def _label(index: int) -> str:
+    return f"input {index}"

@@ -1,0 +1,160 @@
+"""Layers while the model still runs: they have no names yet, and some will turn out unused."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from math import gcd
+
+from torch import nn
+
+from rfcli.errors import Place
+from rfcli.frontends.pytorch.trace.flow.positions import Codebook
+from rfcli.network import SAME, Edge, Reach, Resample, Role, Step, Unknown, Window
+
+UNREADABLE = "it may be masked by a tensor on the meta device, which holds no values"
+
+
+@dataclass(eq=False)
+class ModuleCall:
+    module: nn.Module
+    path: str
+    turn: int
+    """1 for the module's first call."""
+
+
+@dataclass(eq=False)
+class Operation:
+    """One operator call on tensors that depend on the input."""
+
+    name: str
+    type: str
+    caller: ModuleCall
+    place: Place | None
+    order: int
+    shape: tuple[int, ...] = ()
+    params: int = 0
+    macs: int = 0
+    weighted: bool = False
+    whole_module: bool = False
+    """A user's rule speaks for all that the module does."""
+    learned: bool = False
+    """It weighs positions by parameters or by content, so it can carry a detail from far away."""
+    slides: bool = False
+    """It ran a window over positions that were no layer's own."""
+    is_body: bool = False
+    """It slides, scans or attends along something that is no axis, such as what a dense layer made of one."""
+    unreadable: bool = False
+    """It was given what may be a mask, on the meta device."""
+    mixes_rows: bool = False
+    soft_mask: tuple[float, float] | None = None
+    """A fill that masks only while the scores are small, and the largest score."""
+    adaptive: bool = False
+    sized: bool = False
+    """It was given its output's size, which may or may not follow the input's."""
+    earlier: tuple["Operation", ...] = ()
+    counted: bool = False
+    """Its cost is in some layer's."""
+    draft: int | None = None
+    """That layer."""
+
+
+@dataclass
+class Draft:
+    edges: tuple[Edge, ...]
+    size: tuple[int | None, ...]
+    operation: Operation | None
+    """None for a helper layer, which is kept only if a real one reads it."""
+    shape: tuple[int, ...] = ()
+    params: int = 0
+    macs: int = 0
+    unknown: bool = False
+    has_body: bool = False
+    """An operation in it is one that only a network's body has."""
+    repeats: tuple[int, ...] = ()
+    """Per axis, how many neighbouring positions are copies of one step, as far as what they read goes."""
+    piece_of: int | None = None
+    """The crop that cut out the short piece of the signal that this layer works on."""
+    successor: int | None = None
+    """The layer that has taken over its work, as the end of a loop does for every turn."""
+
+
+@dataclass
+class Drafts:
+    layers: list[Draft]
+    escape: int | None = None
+    """The last layer through which a value left for Python. Anything after it may depend on that value."""
+    _books: dict[int, Codebook] = field(default_factory=dict)
+
+    def books(self, layer: int) -> tuple[Codebook, ...]:
+        lengths = [length or 1 for length in self.layers[layer].size]
+        self._books.update({length: Codebook(length) for length in lengths if length not in self._books})
+        return tuple(self._books[length] for length in lengths)
+
+    def add(
+        self,
+        edges: Iterable[Edge],
+        size: tuple[int | None, ...],
+        operation: Operation | None,
+        absorbed: Iterable[Operation] = (),
+    ) -> int:
+        """Adds a layer. `absorbed` are earlier operations that get no layer of their own; it takes their cost."""
+        edges, done = tuple(dict.fromkeys(edges)), (*absorbed, operation) if operation else ()
+        if any(step.unreadable for step in done):
+            edges = tuple(map(_doubting_global, edges))
+        sources = [self.layers[edge.source] for edge in edges]
+        unknown = any(source.unknown for source in sources) or any(
+            step.unknown_because for edge in edges for step in edge.steps
+        )
+        if self.escape is not None and not unknown:
+            edges, unknown = (*edges, Edge(self.escape, (SAME,) * len(size))), True
+        draft = Draft(edges, size, operation, operation.shape if operation else (), unknown=unknown)
+        if any(_keeps_little(edge.steps, source.size) for edge, source in zip(edges, sources)):
+            draft.piece_of = len(self.layers)
+        elif sources and all(source.piece_of for source in sources):
+            draft.piece_of = sources[0].piece_of
+        draft.has_body = any(step.is_body for step in done)
+        draft.repeats = tuple(
+            gcd(*(_repeats(edge.steps[axis], source.repeats[axis]) for edge, source in zip(edges, sources)))
+            for axis in range(len(size))
+        )
+        for step in done:
+            if not step.counted:
+                draft.params += step.params
+                draft.macs += step.macs
+                step.counted, step.draft = True, len(self.layers)
+        self.layers.append(draft)
+        return len(self.layers) - 1
+
+
+def _doubting_global(edge: Edge) -> Edge:
+    return Edge(edge.source, tuple(Unknown(UNREADABLE) if step.reach == Reach.GLOBAL else step for step in edge.steps))
+
+
+def _repeats(step: Step, before: int) -> int:
+    if isinstance(step, Resample) and step.mode == "nearest" and step.rate.denominator == 1:
+        return before * step.rate.numerator
+    return before if step == SAME else 1
+
+
+def _keeps_little(steps: tuple[Step, ...], size: tuple[int | None, ...]) -> bool:
+    return any(
+        isinstance(step, Window) and length and -4 * (step.before + step.after) > length
+        for step, length in zip(steps, size)
+    )
+
+
+def likeliest_cause(operations: list[Operation]) -> Operation | None:
+    """Picks, of operations that led to no pattern, the attention if there is one, or else the first."""
+    attending = (step for step in operations if Role.of(step.type) == Role.ATTENTION)
+    return next(attending, next(iter(operations), None))
+
+
+def uncounted(trail: Iterable[Operation]) -> list[Operation]:
+    """Gives the operations on a trail, back to the last layers, in running order."""
+    found: set[Operation] = set()
+    pending = list(trail)
+    while pending:
+        step = pending.pop()
+        if step not in found and not step.counted:
+            found.add(step)
+            pending.extend(step.earlier)
+    return sorted(found, key=lambda step: step.order)

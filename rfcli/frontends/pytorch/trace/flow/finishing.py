@@ -1,0 +1,119 @@
+"""The layer that a tensor stands for, at the end of a module or of the model."""
+
+from dataclasses import replace
+from math import prod
+
+import numpy as np
+
+from rfcli.frontends.pytorch.trace.flow.drafts import Drafts, Operation, likeliest_cause, uncounted
+from rfcli.frontends.pytorch.trace.flow.layering import NO_PATTERN, LayerMaker
+from rfcli.frontends.pytorch.trace.flow.planning import Urge
+from rfcli.frontends.pytorch.trace.flow.positions import Codes, runs_of
+from rfcli.frontends.pytorch.trace.flow.shadow import Shadow
+from rfcli.frontends.pytorch.trace.flow.terms import Term, absent_as_nothing, compact, varying
+from rfcli.network import INPUT, SAME, Edge
+
+
+def in_order(shadow: Shadow) -> bool:
+    """Whether it is one layer's output with every axis in order, even if flattened or folded into the batch."""
+    return shadow.is_placed and all(_counts_up(shadow.terms[0], axis) for axis in range(len(shadow.terms[0].codes)))
+
+
+def _counts_up(term: Term, axis: int) -> bool:
+    codes = term.present_codes(axis).ravel()
+    return len(varying(term.codes[axis])) < 2 and runs_of(codes[codes >= 0], term.books[axis].length) is not None
+
+
+def spreads_steps(shadow: Shadow) -> bool:
+    """Whether a reshape has put several elements per step along one dimension, as sub-pixel upsampling does."""
+    if not shadow.trail or not shadow.is_placed:
+        return False
+    (term,) = shadow.terms
+    dims = [varying(codes) for codes in term.codes]
+    if any(len(own) > 1 for own in dims) or len({own[0] for own in dims if own}) < sum(map(bool, dims)):
+        return False
+    return any(
+        codes.size > book.length > 1 and bool((np.diff(codes.ravel()) >= 0).all())
+        for codes, book in zip(term.codes, term.books)
+    )
+
+
+def unspread(shadow: Shadow, drafts: Drafts) -> Shadow | None:
+    """Gives the shadow with one position per step, if a reshape has given the copies of each step a dimension again."""
+    if not shadow.is_placed:
+        return None
+    (term,) = shadow.terms
+    features: set[int] = set()
+    for codes, repeats in zip(term.codes, drafts.layers[term.layer].repeats):
+        if repeats > 1 and len(varying(codes)) > 1:
+            features |= set(varying(codes)) - set(varying(compact(codes // repeats)))
+    return replace(shadow.reduced(features), shape=shadow.shape) if features else None
+
+
+def module_output_layer(maker: LayerMaker, shadow: Shadow, fallback: Operation) -> tuple[Shadow, int | None]:
+    """Makes a layer of a module's result if it can be one, since what a module hands on is its own doing."""
+    if shadow.untried and shadow.trail and shadow.trail[-1].name != "last_state":
+        shadow = maker.tried(shadow, fallback)
+    elif shadow.rank >= 3 and spreads_steps(shadow):
+        shadow = maker.as_layer(shadow, shadow.trail[-1], Urge.ON_A_GRID) or shadow
+    return shadow, shadow.terms[0].layer if in_order(shadow) and not spreads_steps(shadow) else None
+
+
+def output_layer(
+    maker: LayerMaker, shadow: Shadow, fallback: Operation, time: tuple[int, int] | None
+) -> tuple[int, tuple[Codes, ...]]:
+    """Makes the layer behind a model's output, and gives each element's position in it. No pattern means unknown.
+
+    `time` is the time axis and the dimension that stands for it, if that is not where the positions lie.
+    """
+    operation = shadow.trail[-1] if shadow.trail else fallback
+    rearranged_only = not any(step.type in ("concat", "repeat") for step in shadow.trail)
+    if time is not None:
+        axis, dim = time
+        others = {own for term in shadow.terms for own in varying(term.codes[axis])} - {dim}
+        along_dim = replace(shadow.reduced(others), shape=shadow.shape)
+        found = maker.as_layer(along_dim, operation, Urge.EVEN_A_PICK) if others else None
+        if found is None or found.terms[0].grid_dim(axis) != dim:
+            reason = f"dimension {dim} of the output grows with the input, but the steps do not lie along it in order"
+            found = maker.unknown([shadow], shadow.shape, operation, reason)
+        (term,) = found.terms
+    elif in_order(shadow) and not spreads_steps(shadow) and rearranged_only and not shadow.untried:
+        (term,) = shadow.terms
+    else:
+        found = maker.as_layer(_one_dim_per_axis(shadow), operation, Urge.EVEN_A_PICK)
+        if found is None or not in_order(found):
+            cause = likeliest_cause(uncounted(shadow.trail)) or operation
+            found = maker.unknown([shadow], shadow.shape, cause, _why_not(shadow))
+        (term,) = found.terms
+    drafts, draft = maker.drafts, maker.drafts.layers[term.layer]
+    # A pooled value that is spread out again is no classifier's result, and only the shape tells.
+    spread = not any(draft.size) and prod(shadow.shape) > prod(draft.shape)
+    if not spread and term.layer != INPUT and (drafts.escape is None or draft.unknown):
+        return term.layer, term.codes
+    return drafts.add([Edge(term.layer, (SAME,) * len(draft.size))], draft.size, fallback), term.codes
+
+
+def _one_dim_per_axis(shadow: Shadow) -> Shadow:
+    """Keeps one dimension for each axis: of frames and the samples in them, the frames."""
+    features: set[int] = set()
+    for axis in range(len(shadow.terms[0].codes)):
+        spans: dict[int, int] = {}
+        for term in shadow.terms:
+            for dim in varying(term.codes[axis]):
+                spans[dim] = max(spans.get(dim, 0), _travel(term, axis, dim))
+        features |= set(sorted(spans, key=lambda dim: (-spans[dim], dim))[1:])
+    return replace(shadow.reduced(features), shape=shadow.shape) if features else shadow
+
+
+def _travel(term: Term, axis: int, dim: int) -> int:
+    """Measures how far along the axis the elements of one line along `dim` lie apart."""
+    codes = absent_as_nothing(term, axis)
+    distinct, inverse = np.unique(codes, return_inverse=True)
+    newest = np.array([term.books[axis].positions(code).last for code in distinct.tolist()])[inverse]
+    return int(np.ma.masked_less(newest.reshape(codes.shape), 0).ptp(dim).max())
+
+
+def _why_not(shadow: Shadow) -> str:
+    if any(step.name == "flip" for step in (*shadow.trail, *uncounted(shadow.trail))):
+        return "it reverses an axis, so the first outputs read the last inputs"
+    return NO_PATTERN

@@ -1,0 +1,158 @@
+"""Finds the step behind a table of what each output reads."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+from rfcli.frontends.pytorch.trace.flow.positions import EMPTY, Positions, solid
+from rfcli.network import SAME, Gather, Global, LocalStep, Resample, Scan, Step, Window, ceil_div
+
+Table = Sequence[Positions]
+MAX_PERIOD = 4096
+MAX_CLIPPED_PERIOD = 128
+_LONGEST_START = 64
+"""Of the first steps that every output may read, as a baseline is; each is listed for each output."""
+
+
+@dataclass(frozen=True)
+class Fit:
+    step: Step
+    reads: range
+    """The outputs at which the pattern reads something."""
+
+    @property
+    def has_border(self) -> bool:
+        return bool(self.step.local and self.step.local.copies(0))
+
+
+def reading(table: Table) -> range:
+    active = [n for n, positions in enumerate(table) if positions.bits]
+    return range(active[0], active[-1] + 1) if active else range(0)
+
+
+def fit(table: Table, length: int, learned: bool) -> Fit | None:
+    """Fits a step to a table of sources on an axis of this length; None if no pattern repeats."""
+    active = reading(table)
+    rows = [table[n] for n in active if table[n].bits]
+    if len(set(rows)) == 1 and len(active) > max(1, len(table) // 2):
+        if rows[0].last < min(max(length // 4, 1), _LONGEST_START) and length > 1:
+            return Fit(Scan(border_only(table), learned=False), active)
+        reads_the_end = 4 * (rows[0].last + 1) > 3 * length
+        return Fit(Global(keeps_positions=False, learned=learned), active) if reads_the_end else None
+    if len(rows) < 2:
+        return None
+    quarter = max(1, len(rows) // 4)
+    early, late = rows[:quarter], rows[-quarter:]
+    if all(row.is_solid and row.last == length - 1 for row in rows):
+        # Rows that grow belong to a scan over a reversed axis, which has yet to be turned back.
+        whole = Global(keeps_positions=len(table) == length, learned=learned)
+        return Fit(whole, active) if rows[0].first <= rows[-1].first else None
+    reaches_back = max(row.first for row in late) == max(row.first for row in early) < length // 4
+    if reaches_back and min(row.last for row in late) > min(row.last for row in early):
+        newest = [solid(row.last, 1) if row.bits else row for row in table]
+        step = _repeating(newest, length, active)
+        return Fit(Scan(step, learned), active) if step else None
+    step = None if _may_go_on(table, length, active) else _repeating(table, length, active)
+    return Fit(step, active) if step else None
+
+
+def without_pace(found: Fit, outputs: int, length: int) -> Fit:
+    """Takes the length out of a scan that gets through only a part of its axis, as fewer queries than keys do."""
+    if not isinstance(found.step, Scan) or 4 * outputs / found.step.newest.rate > 3 * length:
+        return found
+    newest = found.step.newest
+    phases = tuple(tuple(newest.sources(n)) for n in range(newest.cycle[0]))
+    unpaced = Gather(phases, newest.cycle[1], None, newest.border if isinstance(newest, Gather) else ())
+    return replace(found, step=replace(found.step, newest=unpaced))
+
+
+def border_only(table: Table) -> Gather:
+    return Gather(((),), 1, None, tuple((n, row.listed()) for n, row in enumerate(table) if row.bits))
+
+
+def _repeating(table: Table, length: int, active: range) -> LocalStep | None:
+    """Finds a pattern that holds around the middle and for three quarters of the outputs. The rest is border."""
+    middle = next(n for n in active[len(active) // 2 :] if table[n].bits)
+    best: tuple[int, LocalStep] | None = None
+    for phases, advance in _candidates(table, length, active, middle):
+
+        def expected(n: int) -> Positions:
+            turns, phase = divmod(n, len(phases))  # noqa: B023
+            return phases[phase].shifted(turns * advance).clipped(length)  # noqa: B023
+
+        if best and len(phases) > len(getattr(best[1], "phases", "1")):
+            break
+        start = next((n + 1 for n in range(middle, active.start - 1, -1) if table[n] != expected(n)), active.start)
+        stop = next((n for n in range(middle, active.stop) if table[n] != expected(n)), active.stop)
+        regular = stop - start
+        if 4 * regular < 3 * len(active) or regular < 2 * len(phases) or (best and best[0] >= regular):
+            continue
+        outside = (*range(active.start, start), *range(stop, active.stop))
+        border = tuple((n, table[n].listed()) for n in outside if table[n].joined(expected(n)) != expected(n))
+        listed = tuple(phase.listed() for phase in phases)
+        # With a stride, the last few inputs may or may not be needed. The earlier due time is the safe one.
+        slack = ceil_div(advance, len(phases)) - 1
+        shortest = max(
+            length - slack, min(length, max(expected(n).last for n in range(len(table))[-len(phases) :]) + 1)
+        )
+        best = regular, _plainest(Gather(listed, advance, (len(table), shortest), border))
+    return best and best[1]
+
+
+def _may_go_on(table: Table, length: int, active: range) -> bool:
+    """Whether even the outermost outputs read as far as the axis goes, so that the window's end is never seen."""
+
+    def reach_the_end(rows: Table, mirrored: bool) -> bool:
+        taps = [sorted(length - 1 - tap if mirrored else tap for tap in row.listed()) for row in rows]
+        return all(len(own) >= 3 and own[0] < own[1] - own[0] for own in taps)
+
+    # Two outputs at each end: a single one may wrap around or be reflected.
+    last_two, first_two = table[active.stop - 2 : active.stop], table[active.start : active.start + 2]
+    return reach_the_end(last_two, mirrored=False) or reach_the_end(first_two, mirrored=True)
+
+
+def _candidates(table: Table, length: int, active: range, middle: int) -> Iterator[tuple[list[Positions], int]]:
+    here = table[middle]
+    clipped = here.first == 0 or here.last == length - 1
+    for period in range(1, min(len(active) // 2, MAX_PERIOD) + 1):
+        before, after = (middle - period, middle) if middle + period >= active.stop else (middle, middle + period)
+        if before < 0 or not (table[before].bits and table[after].bits):
+            continue
+        advances = {table[after].first - table[before].first, table[after].last - table[before].last}
+        for advance in sorted(advance for advance in advances if advance > 0):
+            if len(advances) == 1 and _seems_to_repeat(table, before, period, advance):
+                yield _folded(table, range(before, before + period), period, advance), advance
+            if clipped and period <= MAX_CLIPPED_PERIOD:
+                # No single output shows the whole window, but between them they do.
+                yield _folded(table, active, period, advance), advance
+
+
+def _seems_to_repeat(table: Table, start: int, period: int, advance: int) -> bool:
+    samples = (n for n in {start, start + period // 2, start + period - 1} if n + period < len(table))
+    return all(table[n + period].last - table[n].last in (advance, 0) for n in samples)
+
+
+def _folded(table: Table, outputs: range, period: int, advance: int) -> list[Positions]:
+    phases = [EMPTY] * period
+    for n in outputs:
+        turns, phase = divmod(n, period)
+        phases[phase] = phases[phase].joined(table[n].shifted(-turns * advance))
+    return phases
+
+
+def _plainest(gather: Gather) -> LocalStep:
+    """Restates the pattern as a window or an upsampling if it is one, since those read better in a table."""
+    first, *others = gather.phases
+    if gather.border or not first:
+        return gather
+    plain: LocalStep
+    if others:
+        plain = Resample(gather.rate)
+        alike = all(tuple(plain.sources(n)) == phase for n, phase in enumerate(gather.phases))
+        return plain if alike and plain.needs(1) == gather.needs(1) and gather.advance == 1 else gather
+    gaps = {later - earlier for earlier, later in pairwise(first)}
+    if len(gaps) > 1:
+        return gather
+    plain = replace(SAME, kernel=len(first), stride=gather.advance, dilation=max(gaps, default=1), before=-first[0])
+    assert isinstance(plain, Window)
+    return replace(plain, after=plain.needs(1) - gather.needs(1))

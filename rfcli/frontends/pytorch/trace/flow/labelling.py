@@ -1,0 +1,154 @@
+"""Numbers a tensor's elements along one axis, and finds the steps that lead to those numbers."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from rfcli.frontends.pytorch.trace.flow.drafts import Drafts
+from rfcli.frontends.pytorch.trace.flow.fitting import Fit, border_only, fit, reading, without_pace
+from rfcli.frontends.pytorch.trace.flow.positions import EVERYTHING, NOTHING, Codes, Positions
+from rfcli.frontends.pytorch.trace.flow.terms import Term, absent_as_nothing, along_dim, compact, same_codes, varying
+from rfcli.network import SAME, Global, Reach, Step
+
+
+@dataclass(frozen=True)
+class Labelling:
+    """A new layer, as seen on one axis."""
+
+    codes: Codes
+    size: int | None
+    steps: tuple[Step, ...]
+    """One per term."""
+    on_grid: bool = False
+    has_border: bool = False
+
+
+@dataclass(frozen=True)
+class Labeller:
+    terms: Sequence[Term]
+    axis: int
+    shape: tuple[int, ...]
+    drafts: Drafts
+    learned: bool
+
+    def best(self, *, grid_first: bool, picks: bool) -> Labelling | None:
+        """Picks the labels that fit best. With `picks`, a few positions of an axis may count as all of it."""
+        dims = self.dims(self.axis)
+        if not dims:
+            return self._unplaced(picks)
+        exclusive = len(dims) == 1 and not any(dims & self.dims(other) for other in self._other_axes())
+        if exclusive and grid_first:
+            return self._by_grid(min(dims))
+        by_anchor = next(filter(None, map(self._by_anchor, self._anchors())), None)
+        return by_anchor or (self._by_grid(min(dims)) if exclusive else None)
+
+    def dims(self, axis: int) -> set[int]:
+        return {dim for term in self.terms for dim in varying(term.codes[axis])}
+
+    def _other_axes(self) -> Iterator[int]:
+        return (axis for axis in range(len(self.terms[0].codes)) if axis != self.axis)
+
+    def _size_of(self, term: Term) -> int | None:
+        return self.drafts.layers[term.layer].size[self.axis]
+
+    def _unplaced(self, picks: bool) -> Labelling | None:
+        """Handles an axis on which every element reads the same: it is pooled away, or has one position left."""
+        steps: list[Step] = []
+        for term in self.terms:
+            whole = term.codes[self.axis].item() == EVERYTHING
+            if (self._size_of(term) or 1) > 1 and not (whole or picks):
+                return None
+            steps.append(SAME if (self._size_of(term) or 1) == 1 else Global(False, self.learned and whole))
+        size = 1 if any(self._size_of(term) == 1 for term in self.terms) else None
+        return Labelling(np.zeros((1,) * len(self.shape), np.int32), size, tuple(steps))
+
+    def _anchors(self) -> list[Term]:
+        anchors = [term for term in self.terms if term.labels_axis[self.axis] and term.codes[self.axis].size > 1]
+        return sorted(anchors, key=lambda term: -term.books[self.axis].length)[:3]
+
+    def _by_grid(self, dim: int) -> Labelling | None:
+        size = self.shape[dim]
+        labels = along_dim(np.arange(size, dtype=np.int32), dim, len(self.shape))
+        known = [term.grid_dim(self.axis) == dim for term in self.terms]
+        found = self._steps(labels, size, known)
+        return found and Labelling(labels, size, found[0], on_grid=True, has_border=found[1])
+
+    def _by_anchor(self, anchor: Term) -> Labelling | None:
+        """Takes the numbers from a term that has them, in whatever arrangement: folded, flattened, reversed."""
+        axis, size = self.axis, anchor.books[self.axis].length
+        alike = [
+            term.books[axis] is anchor.books[axis] and same_codes(term, anchor, axis) and term.labels_axis[axis]
+            for term in self.terms
+        ]
+        if all(same or self._size_of(term) is None for same, term in zip(alike, self.terms)):
+            steady = all(term.present.shape[dim] == 1 for term in self.terms for dim in self.dims(axis))
+            if steady or len(self.terms) == 1:
+                return Labelling(anchor.codes[axis], size, (SAME,) * len(self.terms))
+        labels = absent_as_nothing(anchor, axis)
+        for term in self.terms:
+            # Only a class token, which reads everything, may go without a number.
+            theirs = absent_as_nothing(term, axis)
+            if ((labels < 0) & (theirs != NOTHING) & (theirs != EVERYTHING)).any():
+                return None
+            labels = np.where((labels < 0) & (theirs == EVERYTHING), np.int32(EVERYTHING), labels)
+        labels = compact(labels)
+        found = self._steps(labels, size, [term is anchor for term in self.terms])
+        return found and Labelling(labels, size, found[0], has_border=found[1])
+
+    def _steps(self, labels: Codes, size: int, known: list[bool]) -> tuple[tuple[Step, ...], bool] | None:
+        """Fits a step to each term. `known` marks the terms that just pass the labels on."""
+        fits: dict[int, Fit | None] = {}
+        tables: dict[int, list[Positions]] = {}
+        for index, term in enumerate(self.terms):
+            spread_evenly = term.codes[self.axis].size == 1 and not set(varying(term.present)) & set(varying(labels))
+            if known[index] or (spread_evenly and self._size_of(term) is None):
+                fits[index] = Fit(SAME, range(size))
+            elif spread_evenly and term.codes[self.axis].item() == EVERYTHING:
+                fits[index] = Fit(Global(False, self.learned), range(size))
+            elif (table := self._table(term, labels, size)) is not None:
+                tables[index] = table
+                fits[index] = found = fit(table, term.books[self.axis].length, self.learned)
+                if found and any(known):
+                    fits[index] = without_pace(found, size, term.books[self.axis].length)
+            else:
+                return None
+        return _reconciled(fits, tables)
+
+    def _table(self, term: Term, labels: Codes, size: int) -> list[Positions] | None:
+        """Tabulates what each label reads of the term; None if elements with one label disagree."""
+        labels, codes = np.broadcast_arrays(labels, compact(absent_as_nothing(term, self.axis)))
+        counted = (labels >= 0) & (codes != NOTHING)
+        labels, codes = labels[counted], codes[counted]
+        table = np.full(size, NOTHING, np.int32)
+        table[labels] = codes
+        if (table[labels] != codes).any():
+            return None
+        return list(map(term.books[self.axis].positions, table.tolist()))
+
+
+def _reconciled(
+    fits: dict[int, Fit | None], tables: dict[int, list[Positions]]
+) -> tuple[tuple[Step, ...], bool] | None:
+    """Gives one step per term, if the patterns overlap. A term that lies apart is a border, if it is short."""
+    spans = {index: found.reads if found else reading(tables[index]) for index, found in fits.items()}
+    start, stop = min(span.start for span in spans.values()), max(span.stop for span in spans.values())
+    shared = range(start, stop)
+    steps: dict[int, Step] = {}
+    bordering: set[int] = set()
+    for index in sorted(fits, key=lambda index: -len(spans[index])):
+        found = fits[index]
+        overlap = range(max(shared.start, spans[index].start), min(shared.stop, spans[index].stop))
+        if found and len(overlap) > 1:
+            steps[index], shared = found.step, overlap
+        elif steps and index in tables:
+            steps[index] = border_only(tables[index])
+            bordering.update(n for n, row in enumerate(tables[index]) if row.bits)
+        else:
+            return None
+    has_length = any(found and index in steps and found.step.reach != Reach.GLOBAL for index, found in fits.items())
+    keeps = any(step.reach == Reach.GLOBAL and step.local for step in steps.values())
+    if 4 * len(bordering) > stop - start or (start + stop) // 2 in bordering or not (has_length or keeps):
+        return None
+    has_border = bool(bordering) or any(found.has_border for found in fits.values() if found)
+    return tuple(steps[index] for index in sorted(steps)), has_border

@@ -1,0 +1,139 @@
+"""Turns a shadow into a layer, once what its elements read forms a pattern."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from rfcli.frontends.pytorch.trace.flow.drafts import Drafts, Operation, likeliest_cause, uncounted
+from rfcli.frontends.pytorch.trace.flow.labelling import Labelling
+from rfcli.frontends.pytorch.trace.flow.planning import Urge, plan_layer
+from rfcli.frontends.pytorch.trace.flow.shadow import Shadow, Shape
+from rfcli.frontends.pytorch.trace.flow.terms import Term, any_present, everywhere, on_grid, tidied, varying
+from rfcli.frontends.pytorch.trace.flow.unrolling import traced_back
+from rfcli.network import INPUT, SAME, Edge, Global, Reach, Role, Step, Unknown
+
+NO_PATTERN = "the positions that its outputs read follow no repeating pattern at this input size"
+_MOST_HEAD_ROWS = 32
+
+
+class LayerMaker:
+    follows_rows = False
+
+    def __init__(self, drafts: Drafts) -> None:
+        self.drafts = drafts
+
+    def as_layer(self, shadow: Shadow, operation: Operation | None, urge: Urge = Urge.ANY_ARRANGEMENT) -> Shadow | None:
+        """Makes the shadow the output of a new layer; None if it is not ready to be one."""
+        if not shadow.terms or (shadow.held and urge < Urge.EVEN_A_PIECE):
+            return None
+        learned = any(step.learned for step in (*shadow.trail, *filter(None, [operation])))
+        plan = plan_layer(shadow, self.drafts, urge, learned)
+        if plan is None or (urge < Urge.EVEN_A_PIECE and plan.is_short_piece):
+            return None
+        terms, labellings = plan.terms, plan.labellings
+        absorbed = uncounted(shadow.trail) if operation else []
+        size = tuple(labelling.size for labelling in labellings)
+        edges = _edges(terms, labellings)
+        if operation and not any(size) and any(step != SAME for edge in edges for step in edge.steps):
+            layer = self._pooled(edges, [step for step in absorbed if step is not operation], operation)
+        else:
+            layer = self.drafts.add(self._blaming_attention(edges, size, absorbed), size, operation, absorbed)
+        for bypassed in plan.bypassed:
+            self.drafts.layers[bypassed].successor = layer
+        present = any_present(terms, shadow.rank)
+        grid = tuple(dim for labelling in labellings if labelling.on_grid for dim in varying(labelling.codes))
+        codes = tuple(labelling.codes for labelling in labellings)
+        whole = Term(layer, self.drafts.books(layer), codes, present)
+        if present.size > 1:
+            whole = tidied(replace(whole, present=np.asarray(present.any(grid, keepdims=True)))) or whole
+        if operation and not operation.shape:
+            self.drafts.layers[layer].shape = shadow.shape
+        # What took the positions off their grid stays on record, to be blamed if they never return.
+        trail = () if on_grid(whole) else shadow.trail
+        return Shadow(shadow.shape, (whole,), telling_parts(shadow.parts or terms, whole), trail)
+
+    def tried(self, shadow: Shadow, reader: Operation) -> Shadow:
+        """Makes the layer, if any, that a write is to blame for in the shadow that it left behind."""
+        if shadow.is_placed and on_grid(shadow.terms[0]):
+            return replace(shadow, trail=(), untried=False)
+        made = self.as_layer(shadow, shadow.trail[-1] if shadow.trail else reader, Urge.ON_A_GRID)
+        return made or replace(shadow, untried=False)
+
+    def unknown(self, shadows: Iterable[Shadow], shape: Shape, operation: Operation, reason: str) -> Shadow:
+        shadows = list(shadows)
+        sources = dict.fromkeys(term.layer for shadow in shadows for term in shadow.terms)
+        axes = len(self.drafts.layers[INPUT].size)
+        edges = [Edge(source, (Unknown(reason),) * axes) for source in sources]
+        absorbed = uncounted(step for shadow in shadows for step in shadow.trail)
+        return self.spread(self.drafts.add(edges, (None,) * axes, operation, absorbed), shape)
+
+    def spread(self, layer: int, shape: Shape) -> Shadow:
+        """Gives the shadow of a tensor whose every element is the one position of a layer without axes."""
+        books = self.drafts.books(layer)
+        zero = np.zeros((1,) * len(shape), np.int32)
+        return Shadow(shape, (Term(layer, books, (zero,) * len(books), everywhere(len(shape))),))
+
+    def without_pieces(self, terms: tuple[Term, ...]) -> tuple[Term, ...]:
+        while pieces := [term.layer for term in terms if self.drafts.layers[term.layer].piece_of]:
+            self.drafts.layers[max(pieces)].successor = len(self.drafts.layers)
+            terms = traced_back(terms, max(pieces), self.drafts)
+        return terms
+
+    def _blaming_attention(
+        self, edges: list[Edge], size: tuple[int | None, ...], absorbed: list[Operation]
+    ) -> list[Edge]:
+        """Moves the blame to attention among every other position, which spans the axis once a window follows."""
+        attention = next(
+            (step for step in absorbed if Role.of(step.type) == Role.ATTENTION and step.learned and step.macs), None
+        )
+        spanning = [edge for edge in edges if all(step.reach == Reach.GLOBAL for step in edge.steps)]
+        if attention is None or not spanning:
+            return edges
+        pooled = (Global(keeps_positions=False, learned=True),) * len(size)
+        layer = self.drafts.add([Edge(edge.source, pooled) for edge in spanning], (None,) * len(size), attention)
+        others = [edge for edge in edges if edge not in spanning]
+        kept = [edge for edge in spanning if any(step.local for step in edge.steps)]
+        return [*others, *(Edge(edge.source, (SAME,) * len(size)) for edge in kept), Edge(layer, (SAME,) * len(size))]
+
+    def _pooled(self, edges: list[Edge], earlier: list[Operation], operation: Operation) -> int:
+        """Gives a pick and what follows it rows of their own, as a pooling head has."""
+        size = (None,) * len(edges[0].steps)
+        if any(step.slides for step in earlier):
+            # Windows that never became layers would be mistaken for a part of the head.
+            edges = [Edge(edge.source, (Unknown(NO_PATTERN),) * len(size)) for edge in edges]
+            edges = [Edge(self.drafts.add(edges, size, likeliest_cause(earlier), earlier), (SAME,) * len(size))]
+            earlier = []
+        rows = [step for index, step in enumerate(earlier) if step.macs or (index == 0 and not operation.macs)]
+        for step in rows if len(earlier) <= _MOST_HEAD_ROWS else ():
+            edges = [Edge(self.drafts.add(edges, size, step), (SAME,) * len(size))]
+        return self.drafts.add(edges, size, operation, earlier)
+
+
+def _edges(terms: Sequence[Term], labellings: Sequence[Labelling]) -> list[Edge]:
+    edges = [Edge(term.layer, tuple(l.steps[index] for l in labellings)) for index, term in enumerate(terms)]  # noqa: E741
+    # A norm reads each position and a statistic of them all: that is one edge, which keeps its positions.
+    passed_on = {edge.source for edge in edges if all(step == SAME for step in edge.steps)}
+    statistics = {
+        edge.source: tuple(replace(s, keeps_positions=True) if isinstance(s, Global) else s for s in edge.steps)
+        for edge in edges
+        if edge.source in passed_on and _only_pools(edge.steps)
+    }
+    return [
+        Edge(edge.source, statistics[edge.source])
+        if edge.source in statistics
+        and (edge.steps == (SAME,) * len(edge.steps) or _only_pools(edge.steps))
+        and sum(other.source == edge.source for other in edges) == 2
+        else edge
+        for edge in edges
+    ]
+
+
+def _only_pools(steps: tuple[Step, ...]) -> bool:
+    return any(step != SAME for step in steps) and all(step == SAME or step.reach == Reach.GLOBAL for step in steps)
+
+
+def telling_parts(parts: Sequence[Term], whole: Term) -> tuple[Term, ...] | None:
+    """Gives the parts, if they differ between elements at one position; otherwise the whole says it all."""
+    placed = {dim for codes in whole.codes for dim in varying(codes)}
+    return tuple(parts) if len(parts) > 1 and any(set(varying(part.present)) - placed for part in parts) else None

@@ -1,0 +1,116 @@
+"""Decides which layers a new layer reads, and how."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+
+from rfcli.frontends.pytorch.trace.flow.drafts import Draft, Drafts
+from rfcli.frontends.pytorch.trace.flow.labelling import Labeller, Labelling
+from rfcli.frontends.pytorch.trace.flow.positions import EVERYTHING
+from rfcli.frontends.pytorch.trace.flow.shadow import Shadow
+from rfcli.frontends.pytorch.trace.flow.terms import Term, varying
+from rfcli.frontends.pytorch.trace.flow.unrolling import traced_back
+from rfcli.network import SAME, Reach, Window
+
+_MOST_TERMS_TO_TRY = 12
+_FEWEST_TURNS_OF_A_LOOP = 8
+
+
+class Urge(IntEnum):
+    """How badly a layer is needed. Each level accepts what the one before does not."""
+
+    ANY_ARRANGEMENT = 0
+    """Positions may stay folded, flattened or reversed."""
+    ON_A_GRID = 1
+    """Positions are numbered along the dimension that they run along."""
+    EVEN_A_PIECE = 2
+    """A short piece of the axis does not wait for the other turns of a loop."""
+    EVEN_A_PICK = 3
+    """A few picked positions count as the whole axis."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    terms: tuple[Term, ...]
+    labellings: list[Labelling]
+    """Per axis."""
+    bypassed: tuple[int, ...]
+    """Layers whose work the new one takes over."""
+
+    @property
+    def has_border(self) -> bool:
+        return any(labelling.has_border for labelling in self.labellings)
+
+    @property
+    def is_short_piece(self) -> bool:
+        """Whether the new layer would read less than half of an axis, as one turn of a loop does."""
+        return any(
+            max(_share_read(term, axis) for term in self.terms) < 0.5
+            for axis, labelling in enumerate(self.labellings)
+            if labelling.on_grid and SAME not in labelling.steps and not labelling.has_border
+        )
+
+
+def _share_read(term: Term, axis: int) -> float:
+    book = term.books[axis]
+    ends = [book.positions(code) for code in term.present_codes(axis).ravel()[[0, -1]].tolist()]
+    return (max(end.last for end in ends) - min(end.first for end in ends) + 1) / book.length
+
+
+def plan_layer(shadow: Shadow, drafts: Drafts, urge: Urge, learned: bool) -> Plan | None:
+    """Plans a layer for the shadow. Stretches of different layers may show a pattern only in what those read."""
+    terms = shadow.terms
+    bypassed: list[int] = []
+
+    def attempt() -> Plan | None:
+        labellings = []
+        for axis in range(len(terms[0].codes)):
+            labeller = Labeller(terms, axis, shadow.shape, drafts, learned)
+            labelling = labeller.best(
+                grid_first=urge >= Urge.ON_A_GRID, picks=urge == Urge.EVEN_A_PICK and not bypassed
+            )
+            if labelling is None:
+                return None
+            labellings.append(labelling)
+        return Plan(terms, labellings, tuple(bypassed))
+
+    with_border = None
+    while terms:
+        pieced = _has_stretches(terms) or _picks_from_many_layers(terms)
+        plan = attempt() if len(terms) <= _MOST_TERMS_TO_TRY or not pieced else None
+        if plan and not plan.has_border:
+            return plan
+        with_border = with_border or plan
+        latest = max(term.layer for term in terms)
+        if not pieced or all(term.layer == latest for term in terms) or drafts.layers[latest].unknown:
+            break
+        if with_border and _has_window(drafts.layers[latest]):
+            break
+        bypassed.append(latest)
+        terms = traced_back(terms, latest, drafts)
+    return with_border
+
+
+def _has_stretches(terms: Sequence[Term]) -> bool:
+    """Whether some term is present along only a part of an axis that has a dimension to itself."""
+    for axis in range(len(terms[0].codes)):
+        dims = {dim for term in terms for dim in varying(term.codes[axis])}
+        if len(dims) == 1 and any(term.present.shape[min(dims)] > 1 for term in terms):
+            return True
+    return False
+
+
+def _picks_from_many_layers(terms: Sequence[Term]) -> bool:
+    """Whether the shadow takes a few positions each from many layers, as a loop over the steps does."""
+    picks = {
+        (term.layer, codes.item())
+        for term in terms
+        for codes, book in zip(term.codes, term.books)
+        if term.present.size > 1 and codes.size == 1 and book.length > 1 and codes.item() != EVERYTHING
+    }
+    return min(len(set(column)) for column in zip(*picks)) >= _FEWEST_TURNS_OF_A_LOOP if picks else False
+
+
+def _has_window(draft: Draft) -> bool:
+    steps = (step for edge in draft.edges for step in edge.steps)
+    return not all(step.reach == Reach.GLOBAL or (isinstance(step, Window) and step.kernel == 1) for step in steps)

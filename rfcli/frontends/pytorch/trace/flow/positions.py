@@ -1,0 +1,115 @@
+"""Sets of positions along one axis, and the integer codes that let arrays hold them."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Codes = NDArray[np.int32]
+"""A code from 0 up is that single position. Other sets get codes below 0."""
+NOTHING = -1
+EVERYTHING = -2
+
+
+class Positions(NamedTuple):
+    first: int
+    bits: int
+    """Bit i stands for position first + i. Bit 0 is set, unless the set is empty."""
+
+    @property
+    def last(self) -> int:
+        return self.first + self.bits.bit_length() - 1
+
+    @property
+    def is_solid(self) -> bool:
+        return self.bits & (self.bits + 1) == 0
+
+    def shifted(self, distance: int) -> "Positions":
+        return Positions(self.first + distance, self.bits) if self.bits else self
+
+    def joined(self, other: "Positions") -> "Positions":
+        if not (self.bits and other.bits):
+            return self if self.bits else other
+        first = min(self.first, other.first)
+        return Positions(first, self.bits << (self.first - first) | other.bits << (other.first - first))
+
+    def clipped(self, length: int) -> "Positions":
+        if self.first >= 0 and self.last < length:
+            return self
+        start = max(self.first, 0)
+        bits = (self.bits >> (start - self.first)) & ((1 << max(length - start, 0)) - 1)
+        skipped = (bits & -bits).bit_length() - 1
+        return Positions(start + skipped, bits >> skipped) if bits else EMPTY
+
+    def listed(self) -> tuple[int, ...]:
+        return tuple(self.first + i for i, bit in enumerate(reversed(bin(self.bits))) if bit == "1")
+
+
+EMPTY = Positions(0, 0)
+
+
+def solid(first: int, count: int) -> Positions:
+    return Positions(first, (1 << count) - 1) if count > 0 else EMPTY
+
+
+def positions_of(members: Iterable[int]) -> Positions:
+    array = members if isinstance(members, np.ndarray) else np.fromiter(members, np.int64)
+    if not array.size:
+        return EMPTY
+    first = int(array.min())
+    flags = np.zeros(int(array.max()) - first + 1, bool)
+    flags[array - first] = True
+    return Positions(first, int.from_bytes(np.packbits(flags, bitorder="little").tobytes(), "little"))
+
+
+def runs_of(line: Codes, length: int) -> tuple[int, int] | None:
+    """Counts how often each position stands in a row, and how often they all come; None if they are out of order."""
+    inner = int((line != line[0]).argmax()) or line.size
+    in_order = line.size % (inner * length) == 0 and np.array_equal(line, np.arange(line.size) // inner % length)
+    return (inner, line.size // (inner * length)) if in_order else None
+
+
+class Codebook:
+    """The codes for the sets on an axis of one length."""
+
+    def __init__(self, length: int) -> None:
+        self.length = length
+        self._sets = [EMPTY, solid(0, length)]
+        self._codes = {positions: -1 - index for index, positions in enumerate(self._sets)}
+
+    def code(self, positions: Positions) -> int:
+        if positions.bits == 1:
+            return positions.first
+        if positions not in self._codes:
+            self._sets.append(positions)
+            self._codes[positions] = -len(self._sets)
+        return self._codes[positions]
+
+    def positions(self, code: int) -> Positions:
+        return Positions(code, 1) if code >= 0 else self._sets[-1 - code]
+
+    def union(self, codes: Codes, dims: tuple[int, ...]) -> Codes:
+        """Gives the union along `dims`, which stay with size 1."""
+        kept = tuple(1 if dim in dims else size for dim, size in enumerate(codes.shape))
+        rows = np.moveaxis(codes, dims, range(-len(dims), 0)).reshape(int(np.prod(kept)), -1)
+        return np.array([self._union_of(row) for row in rows], np.int32).reshape(kept)
+
+    def running_union(self, codes: Codes, dim: int) -> Codes:
+        lines = np.moveaxis(codes, dim, -1)
+        running = np.empty(lines.shape, np.int32)
+        for line in np.ndindex(lines.shape[:-1]):
+            so_far = EMPTY
+            for index, code in enumerate(lines[line].tolist()):
+                so_far = so_far.joined(self.positions(code))
+                running[(*line, index)] = self.code(so_far)
+        return np.moveaxis(running, -1, dim)
+
+    def _union_of(self, row: Codes) -> int:
+        if len(row) > 16:
+            total, others = positions_of(row[row >= 0]), row[row < NOTHING]
+        else:
+            total, others = EMPTY, row
+        for code in set(others.tolist()):
+            total = total.joined(self.positions(code))
+        return self.code(total)

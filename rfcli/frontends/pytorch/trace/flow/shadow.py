@@ -1,0 +1,144 @@
+"""A tensor's shadow: all that its elements depend on, and what tensor operations do to that."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from rfcli.frontends.pytorch.trace.flow import terms as on_terms
+from rfcli.frontends.pytorch.trace.flow.drafts import Operation
+from rfcli.frontends.pytorch.trace.flow.terms import Mask, Term, along_dim, any_present, merged, tidied
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Shadow:
+    """A constant's shadow has no terms."""
+
+    shape: Shape
+    terms: tuple[Term, ...] = ()
+    parts: tuple[Term, ...] | None = None
+    """After a concatenation, what each channel depends on, in case only some channels are taken later."""
+    trail: tuple[Operation, ...] = ()
+    """The last operations that led here without making a layer."""
+    held: bool = False
+    """Attention weights: they make one layer together with the values that they will weigh."""
+    untried: bool = False
+    """Nothing has tried yet to make a layer of it."""
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def is_placed(self) -> bool:
+        """Whether it is just one layer's output, in whatever arrangement."""
+        return len(self.terms) == 1 and all(self.terms[0].labels_axis)
+
+    @property
+    def present(self) -> Mask:
+        return any_present(self.terms, self.rank)
+
+    def varies_along(self, dim: int) -> bool:
+        return any(term.varies_along(dim) for term in self.terms)
+
+    def mapped(self, shape: Shape, change: Callable[[Term], Term | None]) -> "Shadow":
+        terms = self.terms
+        if self.parts is not None:
+            parts = [change(part) for part in self.parts]
+            if all(parts):
+                return replace(self, shape=shape, terms=merged(map(change, terms)), parts=merged(parts))
+            return replace(self, shape=shape, terms=merged(parts), parts=None, untried=True)
+        return replace(self, shape=shape, terms=merged(map(change, terms)))
+
+    def moved(self, shape: Shape, move: Callable[[Any], Any]) -> "Shadow":
+        """Rearranges the shadow. `move` does so to an array of the tensor's shape, with zeros for new elements."""
+        done: dict[int, Any] = {}
+
+        def once(array: Any) -> Any:
+            if id(array) not in done:
+                done[id(array)] = on_terms.compact(move(np.broadcast_to(array, self.shape)))
+            return done[id(array)]
+
+        return self.mapped(shape, lambda term: tidied(term.mapped(once)))
+
+    def reshaped(self, shape: Sequence[int]) -> "Shadow":
+        return self if tuple(shape) == self.shape else self.moved(tuple(shape), lambda array: array.reshape(shape))
+
+    def permuted(self, order: Sequence[int]) -> "Shadow":
+        shape = tuple(self.shape[dim] for dim in order)
+        return self.mapped(shape, lambda term: term.mapped(lambda array: array.transpose(order)))
+
+    def transposed(self) -> "Shadow":
+        return self.permuted([*range(self.rank - 2), self.rank - 1, self.rank - 2])
+
+    def unsqueezed(self, dim: int) -> "Shadow":
+        dim %= self.rank + 1
+        shape = (*self.shape[:dim], 1, *self.shape[dim:])
+        return self.mapped(shape, lambda term: term.mapped(lambda array: np.expand_dims(array, dim)))
+
+    def broadcast(self, shape: Sequence[int]) -> "Shadow":
+        extra = (None,) * (len(shape) - self.rank)
+        if not extra:
+            return self if tuple(shape) == self.shape else replace(self, shape=tuple(shape))
+        return self.mapped(tuple(shape), lambda term: term.mapped(lambda array: array[extra]))
+
+    def reduced(self, dims: Iterable[int]) -> "Shadow":
+        """Joins the elements along `dims`, which stay with size 1."""
+        chosen = sorted({dim % self.rank for dim in dims}) if self.rank else []
+        shape = tuple(1 if dim in chosen else size for dim, size in enumerate(self.shape))
+        return replace(self.mapped(shape, lambda term: on_terms.reduced(term, chosen)), held=False)
+
+    def reduced_in_groups(self, dim: int, groups: int, size: int) -> "Shadow":
+        """Mixes the channels within each group, and gives `size` channels."""
+        before, after = self.shape[:dim], self.shape[dim + 1 :]
+        uniform = not any(term.varies_along(dim) or term.present.shape[dim] > 1 for term in self.parts or self.terms)
+        if uniform or groups == 1:
+            return self.reduced([dim]).broadcast((*before, size, *after))
+        table = np.arange(self.shape[dim]).reshape(groups, -1).repeat(size // groups, 0)
+        return self.mapped((*before, size, *after), lambda term: on_terms.gathered(term, dim, table))
+
+    def only_where(self, mask: Mask) -> "Shadow":
+        return self.mapped(self.shape, lambda term: term.only_where(mask))
+
+
+def combined(shadows: Iterable[Shadow], shape: Sequence[int]) -> Shadow:
+    """Joins shadows, so that every element reads what the same element of each reads."""
+    operands = [shadow.broadcast(shape) for shadow in shadows if shadow.terms]
+    if len(operands) == 1:
+        return operands[0]
+    has_parts = any(operand.parts for operand in operands)
+    return Shadow(
+        tuple(shape),
+        merged(term for operand in operands for term in operand.terms),
+        merged(part for operand in operands for part in operand.parts or operand.terms) if has_parts else None,
+        tuple(dict.fromkeys(step for operand in operands for step in operand.trail)),
+        any(operand.held for operand in operands),
+    )
+
+
+def concatenated(shadows: Sequence[Shadow], dim: int, shape: Shape) -> Shadow:
+    def placed(term: Term, start: int, size: int) -> Term:
+        def spread(array: Any) -> Any:
+            if array.shape[dim] == 1:
+                return array
+            padding = [(0, 0)] * len(shape)
+            padding[dim] = (start, shape[dim] - start - size)
+            return np.pad(array, padding, "edge")
+
+        own = np.zeros(shape[dim], bool)
+        own[start : start + size] = True
+        wide = term.mapped(spread)
+        return replace(wide, present=wide.present & along_dim(own, dim, len(shape)))
+
+    starts = accumulate((shadow.shape[dim] for shadow in shadows), initial=0)
+    return combined(
+        (
+            shadow.mapped(shape, lambda term: placed(term, start, shadow.shape[dim]))  # noqa: B023
+            for shadow, start in zip(shadows, starts)
+        ),
+        shape,
+    )

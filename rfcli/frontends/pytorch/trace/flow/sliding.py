@@ -1,0 +1,110 @@
+"""Applies steps along a tensor's dimensions: a convolution, a pad, a resize, a scan."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from rfcli.frontends.pytorch.trace.flow import terms as on_terms
+from rfcli.frontends.pytorch.trace.flow.drafts import Operation, uncounted
+from rfcli.frontends.pytorch.trace.flow.layering import LayerMaker, telling_parts
+from rfcli.frontends.pytorch.trace.flow.planning import Urge
+from rfcli.frontends.pytorch.trace.flow.shadow import Shadow, Shape
+from rfcli.frontends.pytorch.trace.flow.terms import Term, along_dim, varying
+from rfcli.network import SAME, Edge, Reach, Step
+from rfcli.network.tables import source_table
+
+SHORTEST_PIECE = 16
+"""A window over fewer positions than this, cut from a longer axis, is taken for one turn of a loop."""
+
+
+def slid(maker: LayerMaker, shadow: Shadow, steps: Mapping[int, Step], shape: Shape, operation: Operation) -> Shadow:
+    """Makes a layer where the dimensions are a layer's axes, and follows single elements where they are not."""
+    steps = {dim % shadow.rank: step for dim, step in steps.items() if step != SAME}
+    if maker.follows_rows:
+        return _elementwise(shadow, steps, shape)
+    owners = _owners(maker, shadow, steps)
+    moving = [dim for dim in steps if shadow.varies_along(dim)]
+    operation.is_body |= not moving and any(shadow.shape[dim] > 1 and step.slides for dim, step in steps.items())
+    if owners is None and moving:
+        long_enough = min(shadow.shape[dim] for dim in moving) >= SHORTEST_PIECE
+        cause = shadow.trail[-1] if shadow.trail else operation
+        shadow = maker.as_layer(shadow, cause, Urge.EVEN_A_PIECE if long_enough else Urge.ON_A_GRID) or shadow
+        owners = _owners(maker, shadow, steps)
+    if not owners:
+        operation.slides |= bool(moving) and any(getattr(steps[dim], "kernel", 2) > 1 for dim in moving)
+        return _elementwise(shadow, steps, shape)
+
+    others = {dim: step for dim, step in steps.items() if dim not in owners.values()}
+    shadow = _elementwise(shadow, others, tuple(shape[d] if d in others else n for d, n in enumerate(shadow.shape)))
+    whole = _layered(maker, shadow, owners, steps, shape, operation)
+    parts = telling_parts(shadow.parts or (), shadow.terms[0]) or ()
+    slid_parts = [_slid_part(maker, Shadow(shadow.shape, (part,)), owners, steps, shape) for part in parts]
+    return Shadow(shape, (whole,), tuple(filter(None, slid_parts)) if parts and all(slid_parts) else None)
+
+
+def _owners(maker: LayerMaker, shadow: Shadow, steps: Mapping[int, Step]) -> dict[int, int] | None:
+    """Finds the dimension of each axis that the steps run along; None if they run across positions otherwise."""
+    if not shadow.is_placed:
+        return None
+    (term,) = shadow.terms
+    owners: dict[int, int] = {}
+    for axis, codes in enumerate(term.codes):
+        if set(varying(codes)) & steps.keys():
+            dim = term.grid_dim(axis)
+            if dim is None or dim in owners.values():
+                return None
+            owners[axis] = dim
+    # An axis that has shrunk to one position no longer shows where it is, so such axes pair up in order.
+    shrunk = [axis for axis, size in enumerate(maker.drafts.layers[term.layer].size) if size == 1]
+    if shrunk and any(shadow.shape[dim] == 1 for dim in steps):
+        free = [dim for dim in range(min(2, shadow.rank - 1), shadow.rank) if shadow.shape[dim] == 1]
+        owners |= {axis: dim for axis, dim in zip(reversed(shrunk), reversed(free)) if dim in steps}
+    return owners
+
+
+def _layered(
+    maker: LayerMaker,
+    shadow: Shadow,
+    owners: Mapping[int, int],
+    steps: Mapping[int, Step],
+    shape: Shape,
+    operation: Operation | None,
+) -> Term:
+    (term,) = shadow.terms
+    codes, size = list(term.codes), list(maker.drafts.layers[term.layer].size)
+    for axis, dim in owners.items():
+        size[axis] = shape[dim] if steps[dim].local else None
+        codes[axis] = along_dim(np.arange(size[axis] or 1, dtype=np.int32), dim, len(shape))
+    edge = Edge(term.layer, tuple(steps[owners[axis]] if axis in owners else SAME for axis in range(len(codes))))
+    layer = maker.drafts.add([edge], tuple(size), operation, uncounted(shadow.trail))
+    return Term(layer, maker.drafts.books(layer), tuple(codes), term.present)
+
+
+def _slid_part(
+    maker: LayerMaker, part: Shadow, owners: Mapping[int, int], steps: Mapping[int, Step], shape: Shape
+) -> Term | None:
+    (term,) = part.terms
+    pooled = {axis for axis in owners if maker.drafts.layers[term.layer].size[axis] is None}
+    if not part.is_placed or any(
+        term.grid_dim(a) != owners[a] for a in owners if a not in pooled and part.shape[owners[a]] > 1
+    ):
+        part = maker.as_layer(part, None, Urge.EVEN_A_PIECE) or replace(part, terms=())
+        if not part.terms:
+            return None
+        pooled = {axis for axis in owners if maker.drafts.layers[part.terms[0].layer].size[axis] is None}
+    return _layered(maker, part, {a: dim for a, dim in owners.items() if a not in pooled}, steps, shape, None)
+
+
+def _elementwise(shadow: Shadow, steps: Mapping[int, Step], shape: Shape) -> Shadow:
+    for dim, step in steps.items():
+        after = (*shadow.shape[:dim], shape[dim], *shadow.shape[dim + 1 :])
+        uniform = not any(t.varies_along(dim) or t.present.shape[dim] > 1 for t in shadow.parts or shadow.terms)
+        if step.local is None or step.reach == Reach.GLOBAL or (uniform and not shadow.trail):
+            shadow = shadow.reduced([dim]).broadcast(after)
+            continue
+        if step.reach == Reach.PAST:
+            shadow = shadow.mapped(shadow.shape, lambda term: on_terms.scanned(term, dim))  # noqa: B023
+        table = source_table(step.local, shadow.shape[dim], shape[dim])
+        shadow = shadow.mapped(after, lambda term: on_terms.gathered(term, dim, table))  # noqa: B023
+    return shadow.broadcast(shape)

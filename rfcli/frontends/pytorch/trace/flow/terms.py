@@ -1,0 +1,204 @@
+"""A term says which positions of one layer each element of a tensor reads.
+
+Its arrays have the tensor's rank but size 1 wherever they do not vary, so a term for a plain
+feature map is one row of positions per axis, however large the map is.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rfcli.frontends.pytorch.trace.flow.positions import EVERYTHING, NOTHING, Codebook, Codes
+
+Mask = NDArray[np.bool_]
+Array = TypeVar("Array", bound=NDArray[Any])
+_LOWEST = np.iinfo(np.int32).min
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    layer: int
+    books: tuple[Codebook, ...]
+    codes: tuple[Codes, ...]
+    """Per axis. Meaningless where the term is not present."""
+    present: Mask
+
+    @cached_property
+    def labels_axis(self) -> tuple[bool, ...]:
+        """Per axis, whether every position is there and no element mixes several, but for a class token."""
+        return tuple(_labels(self.present_codes(axis), book) for axis, book in enumerate(self.books))
+
+    def present_codes(self, axis: int) -> Codes:
+        codes = self.codes[axis]
+        if self.present.size == 1:
+            return codes
+        present = self.present.any(tuple(set(range(codes.ndim)) - set(varying(codes))), keepdims=True)
+        return codes[np.broadcast_to(present, codes.shape)]
+
+    def grid_dim(self, axis: int) -> int | None:
+        """Gives the dimension along which this axis runs 0, 1, 2, ... if there is one."""
+        codes, length = self.codes[axis], self.books[axis].length
+        dims = varying(codes)
+        if len(dims) != 1 or codes.size != length or self.present.shape[dims[0]] != 1:
+            return None
+        return dims[0] if np.array_equal(codes.ravel(), np.arange(length)) else None
+
+    def varies_along(self, dim: int) -> bool:
+        return any(codes.shape[dim] > 1 for codes in self.codes)
+
+    def mapped(self, change: Callable[[Any], Any]) -> "Term":
+        """Makes the same change of shape to each array."""
+        return Term(self.layer, self.books, tuple(map(change, self.codes)), change(self.present))
+
+    def only_where(self, mask: Mask) -> "Term | None":
+        return tidied(replace(self, present=self.present & mask))
+
+
+def _labels(codes: Codes, book: Codebook) -> bool:
+    singles = codes[codes != EVERYTHING]
+    return bool(singles.size and singles.min() >= 0 and np.bincount(singles, minlength=book.length).all())
+
+
+def on_grid(term: Term) -> bool:
+    """Whether each axis runs in order along a dimension of its own, or has only one position."""
+    dims = [term.grid_dim(axis) for axis, book in enumerate(term.books) if book.length > 1]
+    return None not in dims and len(set(dims)) == len(dims)
+
+
+def varying(array: NDArray[Any]) -> list[int]:
+    return [dim for dim, size in enumerate(array.shape) if size > 1]
+
+
+def along_dim(values: Array, dim: int, rank: int) -> Array:
+    return values.reshape([-1 if other == dim else 1 for other in range(rank)])  # type: ignore[return-value]
+
+
+def everywhere(rank: int) -> Mask:
+    return np.ones((1,) * rank, bool)
+
+
+def compact(array: Array) -> Array:
+    """Cuts each dimension along which the array does not vary down to size 1."""
+    small: Any = array[tuple(slice(None) if stride else slice(1) for stride in array.strides) or ...]
+    for dim in varying(small):
+        first = small.take([0], dim)
+        if (small.take([-1], dim) == first).all() and (small == first).all():
+            small = first
+    return small.copy()  # type: ignore[no-any-return]
+
+
+def tidied(term: Term) -> Term | None:
+    """Gives the same term in its smallest form; None if it is present nowhere."""
+    present = compact(term.present)
+    if not present.any():
+        return None
+    if present.size == 1:
+        return Term(term.layer, term.books, tuple(map(compact, term.codes)), present)
+    return Term(term.layer, term.books, tuple(_compact_where(codes, present) for codes in term.codes), present)
+
+
+def _compact_where(codes: Codes, present: Mask) -> Codes:
+    codes = compact(codes)
+    for dim in varying(codes):
+        steady = tuple(other for other in varying(present) if codes.shape[other] == 1)
+        counted = present.any(steady, keepdims=True)
+        highest = np.where(counted, codes, _LOWEST).max(dim, keepdims=True)
+        if ((codes == highest) | ~counted).all():
+            codes = np.where(highest == _LOWEST, NOTHING, highest).astype(np.int32)
+    return codes
+
+
+def absent_as_nothing(term: Term, axis: int) -> Codes:
+    return np.where(term.present, term.codes[axis], np.int32(NOTHING))
+
+
+def reduced(term: Term, dims: Sequence[int]) -> Term:
+    """Makes every element read what the elements along `dims` read between them."""
+    steady = tuple(dim for dim in dims if not term.varies_along(dim) and term.present.shape[dim] > 1)
+    if steady:
+        term = replace(term, present=compact(np.asarray(term.present.any(steady, keepdims=True))))
+    mixed = tuple(dim for dim in dims if term.varies_along(dim))
+    if not mixed:
+        return term
+    codes = tuple(
+        book.union(absent_as_nothing(term, axis), mixed) if any(own.shape[dim] > 1 for dim in mixed) else own
+        for axis, (book, own) in enumerate(zip(term.books, term.codes))
+    )
+    result = tidied(Term(term.layer, term.books, codes, np.asarray(term.present.any(mixed, keepdims=True))))
+    assert result is not None
+    return result
+
+
+def gathered(term: Term, dim: int, table: NDArray[np.int64]) -> Term | None:
+    """Makes element i along `dim` read the elements that row i of the table lists; -1 lists nothing."""
+    rank = term.present.ndim
+
+    def spread(array: Any) -> Any:
+        if array.shape[dim] == 1:
+            return array[..., None]
+        return np.moveaxis(array.take(np.maximum(table, 0), dim), dim + 1, -1)
+
+    listed = np.moveaxis(np.expand_dims(table >= 0, tuple(range(2, rank + 1))), (0, 1), (dim, -1))
+    wide = term.mapped(spread).only_where(listed)
+    return wide and reduced(wide, [rank]).mapped(lambda array: array[..., 0])
+
+
+def scanned(term: Term, dim: int) -> Term | None:
+    codes = tuple(
+        book.running_union(absent_as_nothing(term, axis), dim) if own.shape[dim] > 1 else own
+        for axis, (book, own) in enumerate(zip(term.books, term.codes))
+    )
+    return tidied(Term(term.layer, term.books, codes, np.logical_or.accumulate(term.present, dim)))
+
+
+def merged(terms: Iterable[Term | None]) -> tuple[Term, ...]:
+    """Joins terms of one layer where that keeps them small, so that loops do not pile them up."""
+    by_layer: dict[int, list[Term]] = {}
+    for term in filter(None, terms):
+        kept = by_layer.setdefault(term.layer, [])
+        for index, other in enumerate(kept):
+            if joined := _joined(other, term):
+                kept[index] = joined
+                break
+        else:
+            kept.append(term)
+    return tuple(term for kept in by_layer.values() for term in kept)
+
+
+def same_codes(first: Term, second: Term, axis: int) -> bool:
+    return first.codes[axis] is second.codes[axis] or np.array_equal(first.codes[axis], second.codes[axis])
+
+
+def any_present(terms: Iterable[Term], rank: int) -> Mask:
+    return compact(np.asarray(reduce(np.logical_or, (term.present for term in terms), ~everywhere(rank))))
+
+
+def _joined(first: Term, second: Term) -> Term | None:
+    axes = range(len(first.books))
+    present = np.asarray(first.present | second.present)
+    if all(same_codes(first, second, axis) for axis in axes):
+        return replace(first, present=compact(present))
+    if not (first.present & second.present).any():
+        codes = tuple(np.where(first.present, a, b) for a, b in zip(first.codes, second.codes))
+        return tidied(Term(first.layer, first.books, codes, present))
+    for whole, part in ((first, second), (second, first)):
+        if _is_piece_of(whole, part):
+            return whole
+    # The rows and the columns of an attention matrix stay apart, and so does a term that names the positions.
+    same_dims = all(a.shape == b.shape for a, b in zip(first.codes, second.codes))
+    if not same_dims or all(first.labels_axis) != all(second.labels_axis):
+        return None
+    pairs = (np.stack(np.broadcast_arrays(*(absent_as_nothing(t, axis) for t in (first, second)))) for axis in axes)
+    codes = tuple(book.union(pair, (0,))[0, ...] for book, pair in zip(first.books, pairs))
+    return tidied(Term(first.layer, first.books, codes, present))
+
+
+def _is_piece_of(whole: Term, part: Term) -> bool:
+    """Whether `part` is one turn of a loop that `whole` already holds."""
+    if any(codes.size > 1 for codes in part.codes) or (part.present & ~whole.present).any():
+        return False
+    return all(((ours == theirs) | ~part.present).all() for ours, theirs in zip(whole.codes, part.codes))

@@ -1,0 +1,40 @@
+"""Terms traced back through layers."""
+
+import numpy as np
+
+from rfcli.frontends.pytorch.trace.flow.drafts import Drafts
+from rfcli.frontends.pytorch.trace.flow.positions import EMPTY, NOTHING, Codebook, Codes, Positions, positions_of, solid
+from rfcli.frontends.pytorch.trace.flow.terms import Term, merged, tidied
+from rfcli.network import SAME, Reach, Step
+from rfcli.network.tables import reads_all, source_table
+
+
+def traced_back(terms: tuple[Term, ...], layer: int, drafts: Drafts) -> tuple[Term, ...]:
+    """Gives the same dependence, with that on `layer` replaced by that on the layers which it reads."""
+    earlier: list[Term | None] = []
+    for term in (term for term in terms if term.layer == layer):
+        for edge in drafts.layers[layer].edges:
+            books = drafts.books(edge.source)
+            codes = tuple(map(_codes_before, term.codes, edge.steps, term.books, books))
+            present = term.present
+            for axis_codes in codes:
+                present = present & (axis_codes != NOTHING)
+            earlier.append(tidied(Term(edge.source, books, codes, np.asarray(present))))
+    return merged([*(term for term in terms if term.layer != layer), *earlier])
+
+
+def _codes_before(codes: Codes, step: Step, book: Codebook, earlier: Codebook) -> Codes:
+    if step == SAME and book is earlier:
+        return codes
+    local = None if reads_all(step, earlier.length) else step.local
+    table = None if local is None else source_table(local, earlier.length, book.length)
+
+    def read_by(outputs: Positions) -> Positions:
+        if table is None or not outputs.bits:
+            return solid(0, earlier.length) if outputs.bits else EMPTY
+        sources = table[list(outputs.listed())]
+        return solid(0, int(sources.max()) + 1) if step.reach == Reach.PAST else positions_of(sources[sources >= 0])
+
+    distinct, inverse = np.unique(codes, return_inverse=True)
+    read = (earlier.code(read_by(book.positions(code))) for code in distinct.tolist())
+    return np.array(list(read), np.int32)[inverse].reshape(codes.shape)

@@ -1,0 +1,65 @@
+"""Hooks on operators, on tensor methods and on modules. They only report to a recorder."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.overrides import TorchFunctionMode
+
+from rfcli.frontends.pytorch.harness.operators import (
+    OperatorHook,
+    after_each_module,
+    tensors_in,
+    uncompiled,
+    without_method_hooks,
+)
+from rfcli.frontends.pytorch.trace.recorder import Recorder
+
+_HAND_OVER_VALUES = {"numpy", "tolist", "__array__", "__float__", "__int__", "__index__", "__complex__"}
+_HAND_OVER_MEMORY = {
+    *("__dlpack__", "__deepcopy__", "__reduce_ex__", "__cuda_array_interface__"),
+    *("data_ptr", "storage", "untyped_storage", "apply_", "map_"),
+}
+_READ_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor", "new"}
+
+
+class _Methods(TorchFunctionMode):
+    """Sees the ways out of torch that are no operators. Being active, it also keeps attention off its fused path."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name == "__index__" and args[0].is_floating_point():
+            pass  # It raises. The old tensor constructors try it before float().
+        elif name in _HAND_OVER_VALUES or name in _HAND_OVER_MEMORY:
+            self.recorder.escape(name, tensors_in(args[:1]), values=name in _HAND_OVER_VALUES)
+        elif name in _READ_LISTS:
+            self.recorder.escape(name, tensors_in([arg for arg in args if isinstance(arg, list | tuple)]))
+        elif name in ("__repr__", "__format__"):
+            with self.recorder.paused():
+                return func(*args, **(kwargs or {}))
+        return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def intercepted(recorder: Recorder) -> Iterator[None]:
+    """Sends operators, tensor methods and modules to the recorder. The hooks are global: the model gets none."""
+
+    def enter(module: torch.nn.Module, args: Any) -> None:
+        with without_method_hooks():
+            recorder.enter(module, args)
+
+    def leave(module: torch.nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+        with without_method_hooks():
+            recorder.leave(module, args, kwargs, output)
+
+    operators: OperatorHook = OperatorHook(lambda invoked: recorder.operator(invoked, operators))
+    # In inference mode whole operators arrive, such as lstm and stft, not their pieces.
+    with register_module_forward_pre_hook(enter), after_each_module(leave), uncompiled(), torch.inference_mode():  # noqa: SIM117
+        with _Methods(recorder), operators:
+            yield

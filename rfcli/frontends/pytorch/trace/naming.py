@@ -1,0 +1,130 @@
+"""Turns the drafts of a finished trace into named layers."""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+from inspect import getattr_static
+from itertools import accumulate
+
+from torch import nn
+
+from rfcli.errors import Place
+from rfcli.frontends.pytorch.harness.places import BUILT_AT, is_installed
+from rfcli.frontends.pytorch.trace.flow.drafts import Draft, ModuleCall, Operation
+from rfcli.network import INPUT, Layer
+
+_ASSEMBLIES = (nn.Sequential, nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
+
+
+def named_layers(
+    drafts: list[Draft], ends: Iterable[int], input_shape: tuple[int, ...], batch: int | None
+) -> dict[int, Layer]:
+    """Names the layers, by draft index. Edges point to positions in the returned order."""
+    kept = _worth_keeping(drafts, ends)
+    renumbered = {old: new for new, old in enumerate(kept)}
+    principals = _principals(drafts, kept)
+    work: dict[int, list[Draft]] = {index: [] for index in kept}
+    for index, draft in enumerate(drafts):
+        heir = index if index in work else kept[min(bisect_left(kept, draft.successor or index), len(kept) - 1)]
+        work[heir].append(draft)
+    uses: Counter[str] = Counter({"input": 1})
+    layers = {INPUT: Layer("input", "input", (), drafts[INPUT].size, input_shape)}
+    for index in kept[1:]:
+        draft = drafts[index]
+        operation = draft.operation or _nearest_operation(drafts, index)
+        is_module = principals.get(operation.caller) == index
+        layers[index] = Layer(
+            name=_unique(_name(operation, is_module, helper=draft.operation is None), uses),
+            type=operation.type,
+            edges=tuple(replace(edge, source=renumbered[edge.source]) for edge in draft.edges),
+            size=draft.size,
+            shape=_without_batch(draft.shape, batch),
+            params=sum(done.params for done in work[index]),
+            macs=sum(done.macs for done in work[index]),
+            groups=_groups(operation),
+            place=_place(operation, is_module),
+            adaptive=operation.adaptive,
+            sized=draft.operation is not None and operation.sized,
+            is_body=draft.has_body,
+        )
+    return layers
+
+
+def layer_for(operation: Operation) -> Layer:
+    """Makes a layer that only names an operation, for a finding about one that the layer list does not have."""
+    module = operation.caller.module
+    is_module = bool(operation.caller.path) and _is_stock(module) and not list(module.children())
+    name, place = _name(operation, is_module, helper=False), _place(operation, is_module)
+    return Layer(name, operation.type, (), (), groups=_groups(operation), place=place)
+
+
+def _groups(operation: Operation) -> tuple[str, ...]:
+    return tuple(accumulate(filter(None, operation.caller.path.split(".")), "{}.{}".format))
+
+
+def _worth_keeping(drafts: list[Draft], ends: Iterable[int]) -> list[int]:
+    kept = {INPUT, *ends}
+    for index in reversed(range(len(drafts))):
+        if index in kept or (drafts[index].operation and drafts[index].successor is None):
+            kept.add(index)
+            kept.update(edge.source for edge in drafts[index].edges)
+    return sorted(kept)
+
+
+def _nearest_operation(drafts: list[Draft], index: int) -> Operation:
+    """Finds the operation behind a helper layer, which repeats an earlier layer's work for some channels."""
+    return next(draft.operation for draft in reversed(drafts[:index]) if draft.operation)
+
+
+def _principals(drafts: list[Draft], kept: list[int]) -> dict[ModuleCall, int]:
+    """Finds, for each call of a stock layer or of a subclass of one, the draft that is that layer."""
+    by_call: dict[ModuleCall, list[int]] = {}
+    for index in kept:
+        if (operation := drafts[index].operation) and operation.caller.path and operation.name != "last_state":
+            by_call.setdefault(operation.caller, []).append(index)
+    principals = {}
+    for call, indices in by_call.items():
+        operations = {index: operation for index in indices if (operation := drafts[index].operation)}
+        weighted = [index for index, operation in operations.items() if operation.weighted]
+        if any(operation.whole_module for operation in operations.values()):
+            principals[call] = indices[-1]
+        elif _is_stock(call.module) and (weighted or not list(call.module.children())):
+            principals[call] = (weighted or indices)[-1]
+    return principals
+
+
+def _is_stock(module: nn.Module) -> bool:
+    layer_kinds = (kind for kind in type(module).__mro__[:-2] if "forward" in vars(kind))
+    return not isinstance(module, _ASSEMBLIES) and any(k.__module__.startswith("torch.nn.") for k in layer_kinds)
+
+
+def _name(operation: Operation, is_module: bool, helper: bool) -> str:
+    call = operation.caller
+    if is_module:
+        return call.path if call.turn == 1 else f"{call.path}.call_{call.turn}"
+    return ".".join(filter(None, [call.path, operation.name + "_part" * helper]))
+
+
+def _unique(name: str, uses: Counter[str]) -> str:
+    candidate = name
+    while uses[candidate]:
+        uses[name] += 1
+        candidate = f"{name}_{uses[name]}"
+    uses[candidate] = max(uses[candidate], 1)
+    return candidate
+
+
+def _place(operation: Operation, is_module: bool) -> Place | None:
+    module = operation.caller.module
+    built = BUILT_AT.get(module) if type(module).__hash__ is object.__hash__ else None
+    runs_in_torch = str(getattr_static(type(module), "forward").__module__).startswith("torch.")
+    places = (built, operation.place) if is_module or runs_in_torch else (operation.place, built)
+    return min(filter(None, places), key=lambda place: is_installed(place.file), default=None)
+
+
+def _without_batch(shape: tuple[int, ...], batch: int | None) -> tuple[int, ...] | None:
+    if batch in shape[:2]:
+        dim = shape.index(batch)
+        shape = shape[:dim] + shape[dim + 1 :]
+    return shape or None

@@ -1,0 +1,19 @@
+"""What each PyTorch operator does to the positions that a tensor depends on. One file per family."""
+
+from importlib import import_module
+
+import torch
+
+from rfcli.frontends.pytorch.harness.operators import Invocation
+from rfcli.frontends.pytorch.trace.ops import elementwise
+from rfcli.frontends.pytorch.trace.ops.call import OPERATOR_RULES, Call, OperatorRule, Unmodelled
+
+for family in ("indexing", "movement", "products", "reductions", "sequences", "windows"):
+    import_module(f"{__name__}.{family}")  # Each registers its rules.
+_POINTWISE = OperatorRule(elementwise.pointwise)
+
+
+def rule_of(invoked: Invocation) -> OperatorRule | None:
+    found = OPERATOR_RULES.get(invoked.overload) or OPERATOR_RULES.get(invoked.name)
+    pointwise = _POINTWISE if torch.Tag.pointwise in invoked.func.tags else None
+    return found or pointwise if invoked.func.namespace == "aten" else None

@@ -1,0 +1,102 @@
+"""Operations element by element."""
+
+from dataclasses import replace
+
+import torch
+
+from rfcli.frontends.pytorch.harness.operators import tensors_in
+from rfcli.frontends.pytorch.trace.flow.finishing import spreads_steps
+from rfcli.frontends.pytorch.trace.flow.planning import Urge
+from rfcli.frontends.pytorch.trace.flow.shadow import Shadow, combined
+from rfcli.frontends.pytorch.trace.ops.call import Call, Unmodelled, rule
+from rfcli.frontends.pytorch.trace.ops.masks import layer_under_mask, masked_scores, relates_dimensions, without
+
+SHAPE_ONLY = (
+    "empty_like zeros_like ones_like full_like rand_like randn_like randint_like "
+    "new_empty new_empty_strided new_zeros new_ones new_full"
+)
+
+
+def _operand(call: Call, tensor: object) -> Shadow:
+    shadow = call.shadow(tensor)
+    if shadow.rank >= 3 and spreads_steps(shadow) and isinstance(tensor, torch.Tensor):
+        shadow = call.maker.as_layer(shadow, shadow.trail[-1], Urge.ON_A_GRID) or shadow
+        call.shadows.note(tensor, shadow)
+    return shadow.broadcast(call.shape) if shadow.terms else shadow
+
+
+@rule(
+    "hardswish hardsigmoid hardtanh hardshrink softshrink leaky_relu rrelu_with_noise elu celu gelu silu mish "
+    "softplus threshold log_sigmoid _prelu_kernel complex polar native_dropout floor_divide bernoulli "
+    "normal fake_quantize_per_tensor_affine max.other min.other isin.Tensor_Scalar"
+)
+def pointwise(call: Call) -> Shadow:
+    operands = [_operand(call, value) for name, value in call.leading().items() if name != "out"]
+    # With one operand, what is fixed was cut off already.
+    finish = layer_under_mask if len(tensors_in(call.leading().values())) > 1 else Call.layer
+    return finish(call, combined(operands, call.shape))
+
+
+@rule("bucketize", harmless="boundaries out_int32 right")
+@rule("fake_quantize_per_channel_affine", harmless="scale zero_point axis quant_min quant_max")
+def against_a_table(call: Call) -> Shadow:
+    """Follows an operator that holds each element against a table, which must be constant."""
+    return call.layer(call.shadow(call.first))
+
+
+@rule("exp")
+def exponential(call: Call) -> Shadow:
+    masked_scores(call, call.first, ())
+    return layer_under_mask(call, _operand(call, call.first))
+
+
+@rule("clone contiguous _to_copy detach alias lift_fresh lift_fresh_copy _conj _neg_view resolve_conj resolve_neg")
+def unchanged(call: Call) -> Shadow:
+    return call.viewed(call.first)
+
+
+@rule("copy")
+def copy(call: Call) -> Shadow:
+    call.seen.add(id(call["self"]))
+    return call.viewed(call["src"]).broadcast(call.shape)
+
+
+@rule(f"{SHAPE_ONLY} zero fill", harmless="size stride fill_value low high generator")
+def fill(call: Call) -> Shadow:
+    call.seen.add(id(call.first))
+    return call.shadow(call.get("value")).broadcast(call.shape)
+
+
+def _chosen(call: Call, condition: torch.Tensor, if_true: object, if_false: object) -> Shadow:
+    true, false = (call.fixed_where(condition, test) for test in (lambda c: c != 0, lambda c: c == 0))
+    branches = [_operand(call, if_true), _operand(call, if_false)]
+    # With an input-dependent value on both sides, even a mask along one dimension is structure.
+    splices = all(branch.terms for branch in branches)
+    kept = [
+        without(branch, never) if branch.terms and (splices or relates_dimensions(never, branch)) else branch
+        for branch, never in zip(branches, (false, true))
+    ]
+    return layer_under_mask(call, combined([*kept, _operand(call, condition)], call.shape))
+
+
+@rule("where")
+def where(call: Call) -> Shadow:
+    if "self" not in call:
+        raise Unmodelled("the size of its result depends on the input's values")
+    return _chosen(call, call["condition"], call["self"], call["other"])
+
+
+@rule("masked_fill")
+def masked_fill(call: Call) -> Shadow:
+    return _chosen(call, call["mask"], call["value"], call["self"])
+
+
+@rule("view_as_real")
+def split_complex(call: Call) -> Shadow:
+    return call.viewed(call.first).unsqueezed(-1).broadcast(call.shape)
+
+
+@rule("view_as_complex")
+def join_complex(call: Call) -> Shadow:
+    shadow = call.viewed(call.first)
+    return call.view(replace(shadow.reduced([-1]).reshaped(call.shape), held=shadow.held))

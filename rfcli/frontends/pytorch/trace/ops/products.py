@@ -1,0 +1,110 @@
+"""Matrix products and attention."""
+
+from dataclasses import replace
+from math import prod
+
+import numpy as np
+import torch
+
+from rfcli.frontends.pytorch.trace.flow import terms as on_terms
+from rfcli.frontends.pytorch.trace.flow.shadow import Shadow, combined
+from rfcli.frontends.pytorch.trace.flow.terms import Mask, compact
+from rfcli.frontends.pytorch.trace.ops.call import Call, rule
+from rfcli.frontends.pytorch.trace.ops.masks import masked_scores, without
+
+_FEWEST_ZEROS_IN_A_MASK = 0.2
+"""A fixed matrix with fewer zeros, such as a Fourier basis, has them by accident."""
+
+
+def _contracted(call: Call, left: torch.Tensor, right: torch.Tensor) -> Shadow:
+    """Follows `left @ right`. A fixed zero on one side hides the element that it meets on the other."""
+    rows, columns = call.shadow(left), call.shadow(right)
+    call.operation.macs = prod(call.shape) * left.shape[-1]
+    call.operation.learned = call.operation.weighted or bool(rows.terms and columns.terms)
+
+    # Both sides get the dimensions [..., row, inner, column].
+    def as_rows(array: Mask) -> Mask:
+        return np.atleast_2d(array)[..., None]
+
+    def as_columns(array: Mask) -> Mask:
+        return (array[:, None] if array.ndim == 1 else array)[..., None, :, :]
+
+    rows = (rows.unsqueezed(0) if rows.rank == 1 else rows).unsqueezed(-1)
+    columns = (columns.unsqueezed(1) if columns.rank == 1 else columns).unsqueezed(-3)
+    shape = tuple(np.broadcast_shapes(rows.shape, columns.shape))
+    sides = []
+    for side, other, arranged in ((rows, right, as_columns), (columns, left, as_rows)):
+        side = side.broadcast(shape)
+        zeros = call.fixed_where(other, lambda values: values == 0) if side.varies_along(-2) else None
+        if zeros is not None and (call.ledger.has_part(other) or _FEWEST_ZEROS_IN_A_MASK <= zeros.mean() < 1):
+            side = without(side, arranged(zeros))
+        sides.append(side.reduced([-2]))
+    return combined(sides, (*shape[:-2], 1, shape[-1])).reshaped(call.shape)
+
+
+@rule("matmul mm bmm mv dot vdot", type="matmul")
+def matmul(call: Call) -> Shadow:
+    left, right = call.leading(2).values()
+    return call.layer(_contracted(call, left, right))
+
+
+@rule("addmm baddbmm addmv", type="matmul", harmless="alpha beta")
+def matmul_and_add(call: Call) -> Shadow:
+    added, left, right = call.leading(3).values()
+    return call.layer(combined([_contracted(call, left, right), call.shadow(added)], call.shape))
+
+
+@rule("linear")
+def linear(call: Call) -> Shadow:
+    weight = call["weight"]
+    call.seen.add(id(weight))
+    return call.layer(combined([_contracted(call, call["input"], weight.t()), call.shadow(call["bias"])], call.shape))
+
+
+@rule("cdist", harmless="p compute_mode")
+def distances(call: Call) -> Shadow:
+    rows, columns = (call.shadow(call[name]).reduced([-1]) for name in ("x1", "x2"))
+    return call.layer(combined([rows, columns.transposed()], call.shape))
+
+
+@rule("scaled_dot_product_attention", type="attention", harmless="dropout_p scale enable_gqa")
+def attention(call: Call) -> Shadow:
+    query, key, value = (call[name] for name in ("query", "key", "value"))
+    queries, keys = query.shape[-2], key.shape[-2]
+    call.operation.macs = prod(call.shape[:-1]) * keys * (query.shape[-1] + value.shape[-1])
+    call.operation.learned = True
+    # A few queries that read a whole axis are a way to pool it.
+    pools = call.shadow(key).varies_along(-2) and not call.shadow(query).varies_along(-2)
+    call.operation.is_body = min(queries, keys) > 1 and not pools
+    pairs = (*call.shape[:-1], keys)
+
+    def per_key(tensor: torch.Tensor) -> Shadow:
+        shared_heads = [-3] if tensor.dim() > 2 and tensor.shape[-3] != query.shape[-3] else []
+        return call.shadow(tensor).reduced([-1, *shared_heads]).transposed().broadcast(pairs)
+
+    read = combined([per_key(key), per_key(value), call.shadow(call["attn_mask"])], pairs)
+    if call["is_causal"] and call["attn_mask"] is None and queries == keys and not read.varies_along(-2):
+        # The same as a triangular mask, without its square array.
+        last = read.rank - 1
+        read = read.mapped((*pairs[:-2], 1, keys), lambda term: on_terms.scanned(term, last)).transposed()
+    else:
+        read = read.only_where(_allowed(call, queries, keys, len(pairs))).reduced([-1])
+    return call.layer(replace(combined([call.shadow(query).reduced([-1]), read], call.shape), held=False))
+
+
+def _allowed(call: Call, queries: int, keys: int, rank: int) -> Mask:
+    allowed = np.tri(queries, keys, dtype=bool) if call["is_causal"] else np.ones((1, 1), bool)
+    mask = call["attn_mask"]
+    if mask is not None and mask.dtype == torch.bool:
+        hidden = call.fixed_where(mask, torch.logical_not)
+    else:
+        hidden = masked_scores(call, mask, [-1], lambda: _scores(call))
+    allowed = allowed if hidden is None else allowed & ~hidden
+    return compact(allowed[(None,) * (rank - allowed.ndim)])
+
+
+def _scores(call: Call) -> torch.Tensor:
+    query, key = call["query"], call["key"]
+    if call["enable_gqa"]:
+        key = key.repeat_interleave(query.shape[-3] // key.shape[-3], -3)
+    return torch.zeros(1) if query.is_meta else query @ key.mT * (call["scale"] or query.shape[-1] ** -0.5)

@@ -1,0 +1,212 @@
+"""Operations that slide along the last dimensions: convolution, pooling, padding, resizing, STFT."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from fractions import Fraction
+from math import prod
+from typing import Any
+
+import torch
+
+from rfcli.frontends.pytorch.trace.flow.drafts import UNREADABLE
+from rfcli.frontends.pytorch.trace.flow.shadow import Shadow
+from rfcli.frontends.pytorch.trace.ops.call import Call, Unmodelled, rule
+from rfcli.network import SAME, Gather, Global, PaddingMode, Resample, ResampleMode, Step, Transposed, Window
+
+_WIDEST_ORDINARY_POOL = 3
+"""A wider pool that covers its whole input is a global pool with its size written out."""
+
+
+def _each(value: Any, count: int) -> list[int]:
+    values = [value] if isinstance(value, int) else list(value)
+    return values * count if len(values) == 1 else values
+
+
+def _last(steps: Sequence[Step]) -> dict[int, Step]:
+    return dict(zip(range(-len(steps), 0), steps))
+
+
+def _rank_in_name(call: Call) -> int:
+    name = call.func.overloadpacket.__name__
+    return next(rank for rank in (1, 2, 3) if f"{rank}d" in name)
+
+
+def _convolved(call: Call, steps: Sequence[Step], slides_over: Sequence[int]) -> Shadow:
+    shadow, weight = call.shadow(call.first), call["weight"]
+    channel = shadow.rank - len(steps) - 1
+    call.operation.macs = prod(slides_over) * prod(weight.shape[1:])
+    call.operation.learned = True
+    return call.along(shadow.reduced_in_groups(channel, call["groups"], call.shape[channel]), _last(steps))
+
+
+@rule(
+    "conv{n}d convolution _convolution",
+    type="conv",
+    harmless="bias output_padding benchmark deterministic cudnn_enabled allow_tf32",
+)
+def conv(call: Call) -> Shadow:
+    if call.get("transposed"):
+        call.operation.type = "conv_transpose"
+        return conv_transpose(call)
+    kernels = call["weight"].shape[2:]
+    strides, dilations = _each(call["stride"], len(kernels)), _each(call["dilation"], len(kernels))
+    reaches = [(k - 1) * d for k, d in zip(kernels, dilations)]
+    if call["padding"] == "same":
+        sides = [(reach // 2, reach - reach // 2) for reach in reaches]
+    else:
+        sides = [(p, p) for p in _each(0 if call["padding"] == "valid" else call["padding"], len(kernels))]
+    windows = [Window(k, s, d, *pair) for k, s, d, pair in zip(kernels, strides, dilations, sides)]
+    return _convolved(call, list(_unmasked(call, windows)), call.shape)
+
+
+def _unmasked(call: Call, windows: list[Window]) -> Iterator[Step]:
+    """Drops the taps that a fixed mask on the weight removes. A fixed weight's own zeros are only values."""
+    weight = call["weight"]
+    origin = call.ledger.origin(weight)
+    if origin.free and origin.unreadable:
+        raise Unmodelled(UNREADABLE)
+    part = call.ledger.fixed_part(weight) if origin.free else None
+    structure = ~part.fixed_where(torch.logical_not).expand(weight.shape) if part else None
+    for dim, window in enumerate(windows, 2):
+        kept = [] if structure is None else structure.movedim(dim, 0).flatten(1).any(1).nonzero().flatten().tolist()
+        if len(kept) in (0, window.kernel):
+            yield window
+        elif kept[-1] - kept[0] + 1 == len(kept):
+            before = window.before - kept[0] * window.dilation
+            after = window.after - (window.kernel - 1 - kept[-1]) * window.dilation
+            yield replace(window, kernel=len(kept), before=before, after=after)
+        else:
+            yield Gather((tuple(window.sources(0)[tap] for tap in kept),), window.stride, (1, window.needs(1)))
+
+
+@rule("conv_transpose{n}d", type="conv_transpose", harmless="bias")
+def conv_transpose(call: Call) -> Shadow:
+    kernels = call["weight"].shape[2:]
+    columns = (_each(call[name], len(kernels)) for name in ("stride", "dilation", "padding", "output_padding"))
+    steps = [Transposed(k, s, d, p, p, extra) for k, s, d, p, extra in zip(kernels, *columns)]
+    return _convolved(call, [SAME if step == Transposed(1) else step for step in steps], call.first.shape)
+
+
+@rule("max_pool{n}d max_pool{n}d_with_indices avg_pool{n}d", type="pool", harmless="count_include_pad divisor_override")
+def pool(call: Call) -> Shadow:
+    rank = _rank_in_name(call)
+    given = (call["kernel_size"], call["stride"] or call["kernel_size"], call.get("dilation", 1), call["padding"])
+    ceil_mode = call["ceil_mode"]
+    steps: list[Step] = []
+    for length, k, s, d, p in zip(call.first.shape[-rank:], *(_each(value, rank) for value in given)):
+        if k == length > _WIDEST_ORDINARY_POOL and not p:
+            steps.append(Global(keeps_positions=False))
+        else:
+            steps.append(Window(k, s, d, p, p, ceil_mode=ceil_mode and s > 1))
+    return call.along(call.shadow(call.first), _last(steps))
+
+
+@rule(
+    "adaptive_avg_pool{n}d adaptive_max_pool{n}d _adaptive_avg_pool2d _adaptive_avg_pool3d",
+    type="pool",
+    harmless="output_size",
+)
+def adaptive_pool(call: Call) -> Shadow:
+    def step(length: int, outputs: int) -> Step:
+        if outputs == 1:
+            return Global(keeps_positions=False)
+        share, rest = divmod(length, outputs)
+        return Resample(Fraction(outputs, length), "area") if rest else Window(share, share)
+
+    rank = _rank_in_name(call)
+    call.operation.adaptive = call.operation.sized = True
+    return call.along(call.shadow(call.first), _last(list(map(step, call.first.shape[-rank:], call.shape[-rank:]))))
+
+
+_PADDING_MODES: dict[str, PaddingMode] = {
+    "constant": "zeros",
+    "reflect": "reflect",
+    "reflection": "reflect",
+    "replicate": "replicate",
+    "replication": "replicate",
+    "circular": "circular",
+}
+
+
+@rule("pad constant_pad_nd reflection_pad{n}d replication_pad{n}d", type="pad", harmless="value")
+def pad(call: Call) -> Shadow:
+    amounts = call["pad"] if "pad" in call else call["padding"]
+    mode = _PADDING_MODES[call.get("mode") or call.func.overloadpacket.__name__.split("_")[0]]
+    pairs = list(zip(amounts[::2], amounts[1::2]))[::-1]
+    steps = [Window(before=before, after=after, mode=mode) if before or after else SAME for before, after in pairs]
+    shadow = call.shadow(call.first)
+    return call.along(shadow, _last(steps)) if any(amounts) else shadow
+
+
+_SCALES = ("scales", "scales_d", "scales_h", "scales_w")
+_RESAMPLE_MODES: dict[str, ResampleMode] = {
+    "nearest_exact": "nearest-exact",
+    "nearest": "nearest",
+    "linear": "linear",
+    "cubic": "cubic",
+}
+
+
+@rule(
+    "upsample_nearest{n}d _upsample_nearest_exact{n}d upsample_linear1d upsample_bilinear2d upsample_trilinear3d "
+    "upsample_bicubic2d",
+    type="upsample",
+    harmless="output_size",
+)
+def resize(call: Call) -> Shadow:
+    rank = _rank_in_name(call)
+    mode = next(mode for word, mode in _RESAMPLE_MODES.items() if word in call.func.overloadpacket.__name__)
+    factors = call.get("scale_factors") or [call[name] for name in _SCALES if name in call]
+    aligned = call.get("align_corners")
+    call.operation.sized = not any(factors)
+    steps: list[Step] = []
+    for length, outputs, factor in zip(call.first.shape[-rank:], call.shape[-rank:], factors or [None] * rank):
+        scale = Fraction(factor).limit_denominator(10_000) if factor else Fraction(outputs, length)
+        if length == outputs and (scale == 1 or mode != "cubic"):
+            steps.append(SAME)
+        elif aligned and min(length, outputs) > 1:
+            steps.append(Resample(scale, mode, Fraction(length - 1, outputs - 1)))
+        elif aligned and outputs == 1:
+            steps.append(Window(stride=length))
+        else:
+            steps.append(Resample(scale, "nearest" if length == 1 else mode))
+    return call.along(call.shadow(call.first), _last(steps))
+
+
+def _frame(call: Call) -> tuple[int, int, int, int]:
+    """Gives the window's length, the hop, and the unused samples of a frame before and after the window."""
+    size, width = call["n_fft"], call["win_length"] or call["n_fft"]
+    return width, call["hop_length"] or size // 4, (size - width) // 2, size - width - (size - width) // 2
+
+
+@rule("stft.default", harmless="window normalized onesided return_complex")
+def stft(call: Call) -> Shadow:
+    width, hop, before, after = _frame(call)
+    signal = call.shadow(call.first)
+    frames = call.shape[signal.rank]
+    framed = call.along(signal, {-1: Window(width, hop, 1, -before, -after)}, (*signal.shape[:-1], frames))
+    spectra = framed.unsqueezed(-2)
+    return (spectra if call.results[0].is_complex() else spectra.unsqueezed(-1)).broadcast(call.shape)
+
+
+@rule("istft", harmless="window normalized onesided length return_complex")
+def istft(call: Call) -> Shadow:
+    width, hop, before, _ = _frame(call)
+    spectra = call.shadow(call.first)
+    frames = spectra.reduced([-2]).reshaped((*spectra.shape[:-2], spectra.shape[-1]))
+    start = (call["n_fft"] // 2 if call["center"] else 0) - before
+    end = (spectra.shape[-1] - 1) * hop + width - start - call.shape[-1]
+    return call.along(frames, {-1: Transposed(width, hop, 1, start, end)})
+
+
+@rule("col2im", harmless="output_size")
+def fold(call: Call) -> Shadow:
+    blocks = call.shadow(call.first)
+    if blocks.varies_along(-2):
+        raise Unmodelled("it folds back patches whose elements come from different positions")
+    columns = [_each(call[name], 2) for name in ("kernel_size", "stride", "dilation", "padding")]
+    counts = [Window(k, s, d, p, p).length(n) for n, k, s, d, p in zip(call.shape[-2:], *columns)]
+    steps = [Transposed(k, s, d, p, p) for k, s, d, p in zip(*columns)]
+    steps = [replace(step, extra=n - step.length(count)) for step, n, count in zip(steps, call.shape[-2:], counts)]
+    grid = blocks.reduced([-2]).reshaped((*blocks.shape[:-2], 1, *counts)).broadcast((*call.shape[:-2], *counts))
+    return call.along(grid, _last([SAME if step == Transposed(1) else step for step in steps]))

@@ -1,0 +1,252 @@
+"""Where each tensor's values come from. It goes by storage, so that views and writes through them are covered."""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import nn
+
+from rfcli.frontends.pytorch.harness.operators import (
+    Invocation,
+    call_by_name,
+    map_only,
+    out_of_place,
+    plain_name,
+    shares,
+    tensors_in,
+)
+from rfcli.frontends.pytorch.harness.state import tensors_of
+from rfcli.frontends.pytorch.trace.values.parts import DERIVATIONS, MAKE_PARTS, FixedPart, of_any_pointwise
+
+
+@dataclass(frozen=True)
+class Origin:
+    free: bool = False
+    """A weight, an input, a random draw or a running statistic went into it."""
+    parameters: frozenset[nn.Parameter] = frozenset()
+    rests_on: frozenset[str] = frozenset()
+    """The buffers and lengths that went into it. They are fixed only until shown otherwise."""
+    unreadable: bool = False
+    """A fixed value went into it that lies on the meta device."""
+
+
+FREE = Origin(free=True)
+
+
+class _StoredPart:
+    """A storage's fixed part. It is spread over the whole storage only once another view needs it."""
+
+    def __init__(self, tensor: torch.Tensor, part: FixedPart) -> None:
+        self.layout, self.part, self.dtype = _layout(tensor), part, tensor.dtype
+        self.elements = tensor.untyped_storage().nbytes() // tensor.element_size()
+        self.flat: tuple[torch.Tensor, torch.Tensor] | None = None
+
+    def read(self, tensor: torch.Tensor) -> FixedPart:
+        if self.flat is None and _layout(tensor) == self.layout:
+            return self.part
+        if self.flat is None:
+            self.flat = torch.zeros(self.elements, dtype=self.dtype), torch.ones(self.elements, dtype=torch.bool)
+            self._put(self.layout, self.part)
+        value, free = (flat.as_strided(*_layout(tensor)) for flat in self.flat)
+        return FixedPart(tuple(tensor.shape), value, free)
+
+    def write(self, tensor: torch.Tensor, part: FixedPart) -> None:
+        self.read(tensor.as_strided((1,), (1,), 0))
+        self._put(_layout(tensor), FixedPart(part.shape, part.value.clone(), part.free.clone()))
+
+    def _put(self, layout: Any, part: FixedPart) -> None:
+        for flat, values in zip(self.flat or (), (part.value, part.free)):
+            flat.as_strided(*layout).copy_(values)
+
+
+def _layout(tensor: torch.Tensor) -> Any:
+    return tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
+
+
+class Ledger:
+    def __init__(self, model: nn.Module, changing: Collection[str]) -> None:
+        """Starts a ledger. `changing` names the buffers that the model is known to update."""
+        self.relied_on: set[str] = set()
+        """The buffers whose values have been taken as fixed."""
+        self.updated: set[str] = set()
+        self._origins: WeakKeyDictionary[torch.UntypedStorage, Origin] = WeakKeyDictionary()
+        self._parts: WeakKeyDictionary[torch.UntypedStorage, _StoredPart] = WeakKeyDictionary()
+        self._counted: set[nn.Parameter] = set()
+        self._model, self._buffers = model, _buffers_of(model)
+        self._names = {tensor.untyped_storage(): name for name, tensor in self._buffers.items()}
+        for tensor in tensors_of(model):
+            self.admit(tensor)
+        for name, tensor in self._buffers.items():
+            is_free = name in changing or tensor.requires_grad or name.rpartition(".")[2].startswith("running_")
+            self.mark(tensor, FREE if is_free else Origin(rests_on=frozenset([name])))
+        for parameter in model.parameters():
+            self.mark(parameter, Origin(True, self.parameters_in([parameter]) | {parameter}))
+
+    def knows(self, tensor: torch.Tensor) -> bool:
+        return tensor.layout != torch.strided or not tensor.numel() or tensor.untyped_storage() in self._origins
+
+    def admit(self, tensor: torch.Tensor) -> None:
+        """Takes a tensor that was there before the run for a buffer, or for a weight if it can be trained."""
+        self.mark(tensor, FREE if tensor.requires_grad or isinstance(tensor, nn.Parameter) else Origin())
+
+    def mark(self, tensor: torch.Tensor, origin: Origin = FREE) -> None:
+        if tensor.layout == torch.strided:
+            unreadable = tensor.is_meta and not origin.free
+            self._origins[tensor.untyped_storage()] = replace(origin, unreadable=True) if unreadable else origin
+            self._parts.pop(tensor.untyped_storage(), None)
+
+    def origin(self, tensor: torch.Tensor) -> Origin:
+        if tensor.layout != torch.strided:
+            return FREE
+        return self._origins.get(tensor.untyped_storage(), FREE) if tensor.numel() else Origin()
+
+    def is_fixed(self, tensor: torch.Tensor) -> bool:
+        """Whether all its values are fixed, and can be read."""
+        origin = self.origin(tensor)
+        if origin.free or origin.unreadable or tensor.is_meta:
+            return False
+        self.relied_on |= origin.rests_on
+        return True
+
+    def has_part(self, tensor: torch.Tensor) -> bool:
+        stored = self._parts.get(tensor.untyped_storage()) if tensor.layout == torch.strided else None
+        return stored is not None and stored.dtype == tensor.dtype
+
+    def fixed_part(self, tensor: torch.Tensor) -> FixedPart | None:
+        if self.has_part(tensor):
+            return self._parts[tensor.untyped_storage()].read(tensor)
+        return FixedPart.all_of(tensor) if self.is_fixed(tensor) and not tensor.is_quantized else None
+
+    def parameters_in(self, tensors: Iterable[torch.Tensor]) -> frozenset[nn.Parameter]:
+        return frozenset(parameter for tensor in tensors for parameter in self.origin(tensor).parameters)
+
+    def first_use(self, tensors: Iterable[torch.Tensor]) -> int:
+        """Gives the size of the parameters behind these tensors that no earlier layer has used."""
+        fresh = self.parameters_in(tensors) - self._counted
+        self._counted |= fresh
+        return sum(parameter.numel() for parameter in fresh)
+
+    def needs_pieces(self, invoked: Invocation) -> bool:
+        """Whether something fixed could get lost unless the operator is split up, as in `mask.type_as(weight)`."""
+        is_mixed = len({self.origin(tensor).free for tensor in invoked.inputs}) > 1
+        return (is_mixed or any(map(self.has_part, invoked.inputs))) and _derivation(invoked.func) is None
+
+    def part_of_result(self, invoked: Invocation) -> FixedPart | None:
+        """Works out what will be fixed in the operator's first result. Ask before it runs: it may write in place."""
+        func, named = invoked.func, invoked.named
+        inputs = tensors_in(value for name, value in named.items() if name != "out")
+        derive = _derivation(func)
+        if (
+            all(not self.origin(tensor).free for tensor in inputs)
+            and torch.Tag.nondeterministic_seeded not in func.tags
+        ):
+            return None
+        part = None
+        if derive and (any(map(self.has_part, inputs)) or self._may_make_part(invoked.name, named, inputs)):
+            args = map_only(torch.Tensor, self._part_or_nothing, named)
+            try:
+                part = derive(lambda plain: call_by_name(out_of_place(func), plain), args)
+            except (RuntimeError, IndexError):  # The operator is about to raise, or has no kernel for a stand-in.
+                part = None
+        for tensor in invoked.written:
+            # What a write through a view leaves alone stays as fixed as it was.
+            if not _is_whole(tensor) and not self.has_part(tensor) and self.is_fixed(tensor):
+                whole = tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.element_size(),), (1,), 0)
+                self._parts[tensor.untyped_storage()] = _StoredPart(whole, FixedPart.all_of(whole.clone()))
+        return part
+
+    def _may_make_part(self, name: str, named: dict[str, Any], inputs: list[torch.Tensor]) -> bool:
+        if name in ("pad", "constant_pad_nd"):  # A signal's padding is a step, and not worth an array of its size.
+            return bool(self.parameters_in(inputs) or named["value"])
+        by_itself = name in ("tril", "triu", "diag_embed", "fill", "zero")
+        return name in MAKE_PARTS and (by_itself or any(map(self.is_fixed, inputs)))
+
+    def _part_or_nothing(self, tensor: torch.Tensor) -> FixedPart:
+        return self.fixed_part(tensor) or FixedPart.none_of(tensor)
+
+    def joint_origin(self, func: Any, inputs: Sequence[torch.Tensor]) -> Origin:
+        """Gives the origin of a result that is computed from these."""
+        origins = [self.origin(tensor) for tensor in inputs]
+        return Origin(
+            torch.Tag.nondeterministic_seeded in func.tags or any(origin.free for origin in origins),
+            frozenset().union(*(origin.parameters for origin in origins)),
+            frozenset().union(*(origin.rests_on for origin in origins)),
+            any(origin.unreadable for origin in origins),
+        )
+
+    def record(
+        self,
+        origin: Origin,
+        part: FixedPart | None,
+        inputs: Sequence[torch.Tensor],
+        results: Sequence[torch.Tensor],
+        written: Sequence[torch.Tensor],
+    ) -> None:
+        """Notes the results of an operator that has run."""
+        for tensor in (*written, *(one for one in results if not any(shares(one, own) for own in inputs))):
+            if tensor.layout != torch.strided or tensor.is_nested or not tensor.numel():
+                continue
+            storage, own = tensor.untyped_storage(), _fitted(part, tensor) if results and tensor is results[0] else None
+            if storage in self._names:
+                self.updated.add(self._names[storage])
+            if _is_whole(tensor) or storage not in self._origins:
+                self.mark(tensor, origin)
+                if own and own.tells_something:
+                    self._parts[storage] = _StoredPart(tensor, own)
+            else:
+                self._record_in_view(tensor, origin, own)
+
+    def _record_in_view(self, tensor: torch.Tensor, origin: Origin, part: FixedPart | None) -> None:
+        storage, before = tensor.untyped_storage(), self.origin(tensor)
+        stored = self._parts[storage] if self.has_part(tensor) else None
+        parameters, rests_on = before.parameters | origin.parameters, before.rests_on | origin.rests_on
+        self.mark(
+            tensor, Origin(before.free or origin.free, parameters, rests_on, before.unreadable or origin.unreadable)
+        )
+        if stored:
+            stored.write(tensor, part or FixedPart.none_of(tensor))
+            self._parts[storage] = stored
+        elif part and part.tells_something:
+            self._parts[storage] = _StoredPart(tensor, part)
+
+    def note_replaced_buffers(self) -> None:
+        """Notes the buffers that a run has replaced. One built from literals and shapes does not count."""
+        for name, tensor in _buffers_of(self._model).items():
+            origin = self.origin(tensor)
+            if name in self._buffers and not shares(tensor, self._buffers[name]) and (origin.free or origin.rests_on):
+                self.updated.update([name] if origin.free else origin.rests_on & {name})
+
+
+def _buffers_of(model: nn.Module) -> dict[str, torch.Tensor]:
+    """Lists a model's buffers, with the tensors that are plain attributes, which serve as buffers too."""
+    plain = {
+        f"{path}.{name}".lstrip("."): value
+        for path, module in model.named_modules()
+        for name, value in vars(module).items()
+        if isinstance(value, torch.Tensor)
+    }
+    return {name: own for name, own in (plain | dict(model.named_buffers())).items() if own.layout == torch.strided}
+
+
+@cache
+def _derivation(func: Any) -> Any:
+    if func.namespace != "aten" or out_of_place(func) is None:
+        return None
+    is_pointwise = torch.Tag.pointwise in func.tags and torch.Tag.nondeterministic_seeded not in func.tags
+    return DERIVATIONS.get(plain_name(func), of_any_pointwise if is_pointwise else None)
+
+
+def _is_whole(tensor: torch.Tensor) -> bool:
+    return tensor.untyped_storage().nbytes() == tensor.numel() * tensor.element_size() and 0 not in tensor.stride()
+
+
+def _fitted(part: FixedPart | None, tensor: torch.Tensor) -> FixedPart | None:
+    """Gives the part in the result's own type and rank."""
+    if part is None or part.shape != tuple(tensor.shape) or tensor.is_quantized or part.value.is_complex():
+        return None
+    value = part.value if tensor.is_floating_point() else torch.where(part.free, part.value.new_zeros(()), part.value)
+    value, free = (own[(None,) * (tensor.dim() - own.dim())] for own in (value.to(tensor.dtype, copy=True), part.free))
+    return FixedPart(part.shape, value, free.clone())

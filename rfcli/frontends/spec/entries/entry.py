@@ -1,0 +1,65 @@
+"""What every type of entry has to say of itself."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from pydantic import Field
+
+from rfcli.frontends.spec.axes import Axes
+from rfcli.frontends.spec.items import Item
+from rfcli.frontends.spec.schema import Keys
+from rfcli.frontends.spec.torch_source import Code, Site
+from rfcli.frontends.spec.values import Count, Name, Names
+from rfcli.network import Step, product
+
+
+@dataclass(frozen=True)
+class Incoming:
+    axes: Axes
+    channels: int | None
+    size: tuple[int | None, ...]
+
+    @property
+    def positions(self) -> int | None:
+        return product(*self.size)
+
+    def on_every_axis(self, step: Step) -> tuple[Step, ...]:
+        return (step,) * len(self.size)
+
+
+@dataclass(frozen=True)
+class Lowered:
+    steps: tuple[Step, ...]
+    channels: int | None
+    params: int | None = 0
+    macs_per_output: int | None = 0
+    macs_per_input: int | None = 0
+    flat: bool = False
+    """Its shape lists no axes any more."""
+
+
+class Entry(Keys):
+    """One subclass is the whole record of a type: its names, its keys, what it reads, and its PyTorch source."""
+
+    names: ClassVar[str] = ""
+    """Its types, with spaces between."""
+    synonyms: ClassVar[dict[str, str]] = {}
+    """Further spellings, in lower case and without underscores, each with the type that it means."""
+    torch_names: ClassVar[str] = ""
+    """PyTorch's spellings, for editors to offer. `{n}` stands for 1, 2 and 3."""
+    name: Name | None = None
+    source: Names | None = Field(None, alias="from")
+
+    def lower(self, item: Item, incoming: Incoming) -> Lowered:
+        """Gives its steps, its output channels and its cost. The builder does this for merges and blocks."""
+        raise NotImplementedError
+
+    def code(self, site: Site) -> Code:
+        """Writes it as PyTorch source."""
+        raise NotImplementedError
+
+
+class Weighted(Entry):
+    channels: Count | None = None
+    in_channels: Count | None = None
+    bias: bool = True

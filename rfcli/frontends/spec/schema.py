@@ -1,0 +1,63 @@
+"""The keys of a spec's header, of its checks, and of a config file."""
+
+from typing import Annotated, Any, ClassVar
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from rfcli.frontends.spec.values import Budget, Count, Name, Names, PerAxis, Rate, Span
+
+Layers = list[Any]
+"""Entries are checked one by one, so that each fault is reported at its own line."""
+LAYER_LISTS = ("layers", "residual", "shortcut")
+
+
+class Keys(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+    spellings: ClassVar[dict[str, str]] = {}
+    """Other names for its keys."""
+    inert: ClassVar[tuple[str, ...]] = ()
+    """PyTorch arguments that change neither the field nor the cost."""
+
+
+class Input(Keys):
+    spellings = {"in_channels": "channels", "length": "size"}
+    channels: Count | None = None
+    size: PerAxis[Count] | None = None
+
+
+class Checks(Keys):
+    """What a spec or a config file expects. The keys are those of `Expectations`."""
+
+    spellings = {"max-lookahead": "max_lookahead", "max-rf": "max_rf", "no-holes": "no_holes"}
+    layer: Name | None = None
+    causal: bool | None = None
+    max_lookahead: Budget | None = None
+    chunk: Span | None = None
+    target: Span | None = None
+    max_rf: Span | None = None
+    no_holes: bool | None = None
+    ignore: dict[str, Names] = Field(default_factory=dict)
+
+
+class TargetKeys(Checks):
+    model: Name
+    name: Name | None = None
+    rate: Rate | None = None
+    shape: Any = None
+    layout: Names | None = None
+    dtype: Names | None = None
+    args: dict[str, Any] | None = None
+
+
+class Config(Keys):
+    targets: list[Any]
+
+
+class Header(Keys):
+    spellings = {"sample_rate": "rate"}
+    name: Name | None = None
+    rate: Rate | None = None
+    axes: Annotated[Names, Field(max_length=3)] | None = None
+    input: Input = Field(default_factory=Input)
+    check: dict[str, Any] | None = None
+    layers: Annotated[Layers, Field(min_length=1)]

@@ -1,0 +1,67 @@
+"""The targets of a config file. They take a spec's `check` keys, so the spec's parser checks them."""
+
+import glob
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from rfcli.errors import Place, RfcliError
+from rfcli.frontends.pytorch.options import TraceOptions
+from rfcli.frontends.spec import schema
+from rfcli.frontends.spec.document import Node
+from rfcli.frontends.spec.parse import Parser
+from rfcli.project.jobs import Job
+from rfcli.project.targets import file_of
+
+_TRACING_KEYS = ("shape", "layout", "dtype", "args")
+
+
+def config_targets(table: Any, text: str, file: str) -> Iterator[Job]:
+    parser = Parser(file)
+    root = _Lines(text).node(table)
+    if not isinstance(root.value, dict):
+        raise parser.error("[tool.rfcli] must be a table", root)
+    config, _ = parser.checked(schema.Config, root.value, root, "[tool.rfcli]")
+    folder = os.path.dirname(file)
+    for node, raw in zip(config.targets, table["targets"]):
+        given = node.value if isinstance(node.value, dict) else {"model": node}
+        keys, _ = parser.checked(schema.TargetKeys, given, node, "a target")
+        expected, place = parser.expectations(keys, given), Place(file, given["model"].line)
+        try:  # `raw` has TOML's own types, which a constructor's arguments need.
+            tracing = TraceOptions.of(*map(raw.get, _TRACING_KEYS)) if isinstance(raw, dict) else TraceOptions()
+        except RfcliError as error:
+            raise RfcliError(error.message, place) from None
+        for model in _models(keys.model, folder):
+            yield Job(model, replace(tracing, project=Path(folder).resolve()), keys.rate, expected, keys.name, place)
+
+
+def _models(target: str, folder: str) -> list[str]:
+    """Expands a target, relative to the config file. A pattern that matches nothing is a missing file."""
+    if not file_of(target):
+        return [target]
+    if "*" not in target:
+        return [os.path.normpath(os.path.join(folder, target))]
+    found = sorted(glob.glob(os.path.join(glob.escape(folder), target), recursive=True))
+    return found or [os.path.join(folder, target)]
+
+
+class _Lines:
+    """Gives TOML's values their lines. tomllib keeps only their order, so each key is looked for after the last."""
+
+    def __init__(self, text: str) -> None:
+        self.lines, self.at = [line.partition("#")[0] for line in text.splitlines()], 0
+        self._find("tool.rfcli")
+
+    def _find(self, word: str) -> int:
+        self.at = next((at for at in range(self.at, len(self.lines)) if word in self.lines[at]), self.at)
+        return self.at + 1
+
+    def node(self, value: Any, line: int | None = None) -> Node:
+        if isinstance(value, dict):
+            parts = {key: self.node(part, self._find(key)) for key, part in value.items()}
+            return Node(parts, line or min((part.line for part in parts.values()), default=self.at + 1))
+        if isinstance(value, list):
+            return Node([self.node(part) for part in value], line or self.at + 1)
+        return Node(str(value), line or self._find(str(value)))

@@ -1,0 +1,78 @@
+"""Reads and writes users' files, and words what goes wrong."""
+
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rfcli.errors import Place, RfcliError, listing, suggest
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+SPEC_SUFFIXES = (".yaml", ".yml", ".json")
+PICTURE_SUFFIXES = (".png", ".svg", ".pdf")
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".webp", ".tif", ".tiff", ".gif")
+MAX_FILE_BYTES = 128 << 20
+
+
+def read_file(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+    except FileNotFoundError:
+        neighbours = (str(other) for other in path.parent.glob("*") if other.suffix in (path.suffix, *SPEC_SUFFIXES))
+        raise RfcliError(f"no such file.{suggest(str(path), neighbours, most=1)}", Place(str(path))) from None
+    except OSError as error:
+        raise RfcliError(f"cannot read it: {error.strerror}", Place(str(path))) from None
+    if len(content) > MAX_FILE_BYTES:
+        raise RfcliError(f"it is larger than the limit of {MAX_FILE_BYTES >> 20} MiB", Place(str(path)))
+    return content
+
+
+def read_image(path: Path) -> "Image":
+    """Reads an image upright, and with 8 bits to a channel."""
+    from PIL import Image, ImageOps
+
+    try:
+        with Image.open(path) as file:
+            image = ImageOps.exif_transpose(file)
+    except (OSError, ValueError, Image.DecompressionBombError) as error:
+        problem = getattr(error, "strerror", None) or error
+        raise RfcliError(f"cannot read it as an image: {problem}", Place(str(path))) from None
+    # Converting a 16-bit image would clip it to white.
+    return image.convert("I").point(lambda value: value / 257) if image.mode.startswith("I;16") else image
+
+
+def check_writable(path: Path, *, overwrite: bool, endings: Sequence[str] = (), inputs: Sequence[Path] = ()) -> None:
+    """Refuses a path that cannot or must not be written. Call it before the work, so that none is lost."""
+    place = Place(str(path))
+    if endings and path.suffix.lower() not in endings:
+        raise RfcliError(f"the file's name must end in {listing(endings, 'or')}", place)
+    if os.path.exists(path) and any(map(Path(os.path.realpath(path)).is_relative_to, map(os.path.realpath, inputs))):
+        raise RfcliError("it is one of the inputs, and would be lost", place)
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise RfcliError("cannot write it: it is not a plain file", place)
+    if os.path.exists(path) and not overwrite:
+        raise RfcliError("it exists already; --force overwrites it", place)
+    if not os.path.isdir(path.parent):
+        raise RfcliError(f"cannot write it: there is no folder {path.parent}", place)
+    if not os.access(path if os.path.exists(path) else path.parent, os.W_OK):
+        raise RfcliError("cannot write it: permission denied", place)
+
+
+def write_file(path: Path, content: bytes) -> None:
+    """Writes atomically: the file holds either all the old content or all the new."""
+    real = Path(os.path.realpath(path))
+    draft = real.with_name(f".{os.getpid()}.rfcli")
+    try:
+        try:
+            draft.write_bytes(content)
+            if real.exists():
+                shutil.copymode(real, draft)
+            draft.replace(real)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise RfcliError(f"cannot write it: {error.strerror}", Place(str(path))) from None

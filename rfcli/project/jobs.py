@@ -1,0 +1,118 @@
+"""From a target, and all that is said of it, to a verdict. The command line and the Python API both call this."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from math import ceil, floor
+from typing import Any
+
+from rfcli.analysis import Analysis, analyse
+from rfcli.errors import Place, RfcliError, listing
+from rfcli.expectations import Expectations
+from rfcli.frontends.pytorch.options import TraceOptions
+from rfcli.network import Network
+from rfcli.project.targets import Loaded, opened
+from rfcli.rules import Gate, Verdict
+from rfcli.units import Length
+
+
+@dataclass(frozen=True)
+class Job:
+    model: Any
+    tracing: TraceOptions = field(default_factory=TraceOptions)
+    rate: Fraction | None = None
+    expected: Expectations = field(default_factory=Expectations)
+    name: str | None = None
+    entry_at: Place | None = None
+    """Its entry in a config file."""
+
+    def over(self, listed: "Job") -> "Job":
+        """Fills what this leaves unsaid from the config file's entry."""
+        tracing, expected = self.tracing.over(listed.tracing), self.expected.over(listed.expected)
+        return replace(listed, tracing=tracing, rate=self.rate or listed.rate, expected=expected)
+
+    @contextmanager
+    def opened(self) -> Iterator[Loaded]:
+        with opened(self.model, self.tracing, self.expected.layer) as loaded:
+            yield replace(loaded, network=self.adopted(loaded.network), expected=self.expected.over(loaded.expected))
+
+    def load(self) -> Loaded:
+        with self.opened() as loaded:
+            return loaded
+
+    def verdict(self, *, enforced: bool, object_size: Length | None = None) -> Verdict:
+        with self.opened() as loaded:
+            return verdict_on(loaded, enforced=enforced, object_size=object_size)
+
+    def adopted(self, network: Network) -> Network:
+        if self.rate:
+            _require_time_axis(network, "--rate")
+        return replace(network, name=self.name or network.name, rate=self.rate or network.rate)
+
+    def analysis(self) -> Analysis:
+        loaded = self.load()
+        return analyse(loaded.network, loaded.expected.layer)
+
+
+def verdict_on(loaded: Loaded, *, enforced: bool, object_size: Length | None = None) -> Verdict:
+    """Analyses and judges a target. A model that may pass is examined further. Unless `enforced`, nothing fails."""
+    network, expected = loaded.network, loaded.expected
+    gate = replace(_gate(network, expected, enforced), object_size=at_least(network, object_size, "--object"))
+    chunk = positions(network, expected.chunk, "--chunk") or Fraction(1)
+    if chunk.denominator > 1:
+        raise RfcliError(f"{network.name}: --chunk must be a whole number of samples, but is {float(chunk):g}")
+    analysis = analyse(network, expected.layer, int(chunk))
+    verdict = Verdict.on(analysis, gate)
+    if loaded.timed is None:
+        return verdict
+    from rfcli.examine import require_something_to_check, with_evidence
+
+    if enforced:
+        require_something_to_check(loaded.timed, analysis, causal=gate.causal, asks_nothing=gate.asks_nothing)
+    may_pass = bool(verdict.within_budget) or verdict.judged.excuse_a_leak
+    rests_on_width = enforced and verdict.passed and bool(gate.max_rf or not (gate.causal or gate.asks_nothing))
+    examined = with_evidence(loaded.timed, analysis, may_pass=may_pass, windows=rests_on_width)
+    return verdict if examined is analysis else Verdict.on(examined, gate)
+
+
+def _gate(network: Network, expected: Expectations, enforced: bool) -> Gate:
+    asked = {"--causal": expected.causal, "--max-lookahead": expected.max_lookahead, "--chunk": expected.chunk}
+    for option in (option for option, value in asked.items() if value):
+        _require_time_axis(network, option)
+    max_rf = positions(network, expected.max_rf, "--max-rf")
+    return Gate(
+        causal=network.time_axis is not None and expected.causal is not False,
+        max_lookahead=floor(positions(network, expected.max_lookahead, "--max-lookahead") or 0),
+        target=at_least(network, expected.target, "--target"),
+        max_rf=None if max_rf is None else max(1, floor(max_rf)),
+        no_holes=bool(expected.no_holes),
+        ignore=expected.ignore,
+        enforced=enforced,
+    )
+
+
+def at_least(network: Network, length: Length | None, option: str) -> int | None:
+    """Gives the fewest positions that cover the length."""
+    exact = positions(network, length, option)
+    return None if exact is None else ceil(exact)
+
+
+def positions(network: Network, length: Length | None, option: str) -> Fraction | None:
+    if length and length.in_seconds:
+        _require_time_axis(network, f"a duration for {option}")
+        if network.rate is None:
+            where = "--rate, or `rate:` in the spec" if network.syntax == "yaml" else "--rate"
+            raise RfcliError(f"{network.name}: a duration for {option} needs a sample rate; give {where}")
+    return length.positions(network.rate) if length else None
+
+
+def _require_time_axis(network: Network, what: str) -> None:
+    if network.time_axis is not None:
+        return
+    if network.syntax == "yaml":
+        how = f"in the spec, such as `axes: [{', '.join([*network.axes[:-1], 'time'])}]`"
+    else:
+        how = "with a T in --layout, such as --layout NCHT"
+    has = f"{network.name} has only {listing(network.axes)}"
+    raise RfcliError(f"{what} needs a time axis, but {has}; name one {how}")

@@ -1,0 +1,77 @@
+"""Tells which front end a target needs. A spec never imports torch."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rfcli.errors import Place, RfcliError
+from rfcli.expectations import Expectations
+from rfcli.frontends.pytorch.options import TraceOptions
+from rfcli.network import Network
+from rfcli.project.files import MAX_FILE_BYTES, SPEC_SUFFIXES, read_file
+
+if TYPE_CHECKING:
+    from rfcli.examine import Timed
+    from rfcli.frontends.spec import SpecFile
+
+
+@dataclass(frozen=True)
+class Loaded:
+    network: Network
+    expected: Expectations = field(default_factory=Expectations)
+    """What a spec asks of itself."""
+    spec: "SpecFile | None" = None
+    timed: "Timed | None" = None
+    """For a model, what is needed to run it again."""
+
+
+@contextmanager
+def opened(model: Any, options: TraceOptions, layer: str | None = None) -> Iterator[Loaded]:
+    """Opens a target as the command line takes it, a path, a spec as Python data, or a module.
+
+    A model can run while this lasts. Its clock is measured at `layer`, or else at its outputs.
+    """
+    model = os.fspath(model) if isinstance(model, os.PathLike) else model
+    if isinstance(model, Network):
+        yield Loaded(model)
+    elif is_spec(model):
+        yield _spec(model, options)
+    else:
+        from rfcli.examine import timed_trace
+        from rfcli.frontends.pytorch.harness.loading import loaded
+
+        with loaded(model, options, weightless=True) as subject:
+            timed = timed_trace(subject, layer)
+            yield Loaded(timed.trace.network, timed=timed)
+
+
+def _spec(model: Any, options: TraceOptions) -> Loaded:
+    file = "<spec>" if not isinstance(model, str) else "<stdin>" if model == "-" else model
+    if given := options.first_given():
+        raise RfcliError(f"{given} is for PyTorch models; a spec states its own `input` and `axes`", Place(file))
+    from rfcli.frontends.spec import read_spec, spec_text
+
+    if isinstance(model, str):
+        spec = read_spec(sys.stdin.buffer.read(MAX_FILE_BYTES) if model == "-" else read_file(Path(model)), file)
+    else:
+        spec = read_spec(spec_text(model).encode(), file)
+    return Loaded(spec.network, spec.expected, spec)
+
+
+def is_spec(model: object) -> bool:
+    if not isinstance(model, str):
+        return isinstance(model, dict | list)
+    if model == "-" or model.lower().endswith(SPEC_SUFFIXES):
+        return True
+    looks_like_a_path = ":" not in model and (os.sep in model or "." in model)
+    return not model.endswith(".py") and (os.path.isfile(model) or looks_like_a_path)
+
+
+def file_of(target: str) -> str | None:
+    """Gives the file that a target names, if it names one."""
+    source = target.rpartition(":")[0]
+    return source if source.endswith(".py") else target if target != "-" and is_spec(target) else None

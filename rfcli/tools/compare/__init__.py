@@ -1,0 +1,1 @@
+"""`rfcli compare`: networks or saved reports, side by side."""

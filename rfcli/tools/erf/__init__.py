@@ -1,0 +1,1 @@
+"""`rfcli erf`: measures the effective field on the real model."""

@@ -1,0 +1,111 @@
+"""A spec as the source of a plain `nn.Module`."""
+
+import keyword
+import re
+from dataclasses import replace
+
+from rfcli.frontends.spec.build import build_network
+from rfcli.frontends.spec.entries import TYPES
+from rfcli.frontends.spec.entries.blocks import Merge
+from rfcli.frontends.spec.entries.entry import Weighted
+from rfcli.frontends.spec.items import Origin
+from rfcli.frontends.spec.reading import SpecFile
+from rfcli.frontends.spec.torch_source import Code, Site
+from rfcli.network import INPUT, TIME, Network, clocks_after
+
+_TAKEN = (
+    "x self torch nn F input training forward apply to type float double half cpu cuda train eval modules children "
+    "parameters buffers compile state_dict zero_grad shortest"
+)
+_SHORTEST = '''\
+def shortest(*branches):
+    """Crops branches whose lengths differ by a stride's remainder."""
+    sizes = [min(lengths) for lengths in zip(*(branch.shape[2:] for branch in branches))]
+    return [branch[(..., *map(slice, sizes))] for branch in branches]'''
+
+
+def module_source(spec: SpecFile) -> str:
+    network, origins = _with_channels(spec)
+    names = _identifiers([layer.name for layer in network.layers])
+    readers: dict[int, list[int]] = {}
+    for index, layer in enumerate(network.layers):
+        for edge in layer.edges:
+            readers.setdefault(edge.source, []).append(index)
+    ends = [output.layer for output in network.outputs]
+    # A value keeps a name of its own only if something other than the next layer needs it.
+    passing = {index for index in range(len(names)) if readers.get(index) == [index + 1] or [index] == ends}
+    values = ["x" if index in passing else name for index, name in enumerate(names)]
+    clocks = [clocks_after(network.layers, axis) for axis in range(len(network.axes))]
+    built, run = [], [] if values[INPUT] == "x" else [f"{values[INPUT]} = x"]
+    for index, layer in enumerate(network.layers[1:], 1):
+        sources = [edge.source for edge in layer.edges]
+        if TYPES[layer.type] is Merge:
+            uneven = any(len({own[source] for source in sources if source in own}) > 1 for own in clocks)
+            code = Code(None, _merge(layer.type, [values[source] for source in sources], uneven))
+        else:
+            x, me = values[sources[0]], f"self.{names[index]}"
+            site = Site(layer, origins[index], origins[sources[0]], network.time_axis, x, me)
+            code = origins[index].item.keys.code(site)
+        built += [f"self.{names[index]} = {code.module}"] if code.module else []
+        run += [*code.before, f"{values[index]} = {code.call}"]
+    run.append(f"return {', '.join(values[end] for end in ends)}")
+    return _file(network, origins[INPUT].channels, built, run)
+
+
+def _with_channels(spec: SpecFile) -> tuple[Network, list[Origin]]:
+    """Builds the network with a count of input channels. Where the spec gives none, the first it states serves."""
+    header = spec.parsed.header
+    weighted = (item.keys for item in spec.parsed.distinct_items() if isinstance(item.keys, Weighted))
+    stated = (keys.in_channels or keys.channels or getattr(keys, "groups", 1) for keys in weighted)
+    channels = header.input.channels or next((count for count in stated if count > 1), 1)
+    header = header.model_copy(update={"input": header.input.model_copy(update={"channels": channels})})
+    return build_network(replace(spec.parsed, header=header), spec.network.name)
+
+
+def _identifiers(names: list[str]) -> list[str]:
+    found, taken = ["signal"], {"signal", *_TAKEN.split()}
+    for name in names[1:]:
+        word = re.sub(r"\W+", "_", name, flags=re.ASCII).strip("_")
+        word = word if word[:1].isalpha() else f"layer_{word}"
+        while word in taken or keyword.iskeyword(word):
+            word += "_"
+        taken.add(word)
+        found.append(word)
+    return found
+
+
+def _merge(kind: str, values: list[str], uneven: bool) -> str:
+    listed = f"shortest({', '.join(values)})" if uneven else f"[{', '.join(values)}]"
+    if kind == "concat":
+        return f"torch.cat({listed}, 1)"
+    if uneven:
+        return f"sum({listed})" if kind == "add" else f"torch.stack(torch.broadcast_tensors(*{listed})).prod(0)"
+    return (" + " if kind == "add" else " * ").join(values)
+
+
+def _file(network: Network, channels: int | None, built: list[str], run: list[str]) -> str:
+    letters = iter("DHW"[3 - len(network.axes) + (TIME in network.axes) :])
+    layout = "NC" + "".join("T" if axis == TIME else next(letters) for axis in network.axes)
+    shape = ",".join(str(size or "LENGTH") for size in (1, channels, *network.layers[INPUT].size))
+    body = "\n".join([*built, *run])
+    imports = ["import torch"] * ("torch." in body) + ["import torch.nn.functional as F"] * ("F." in body)
+    title = re.sub(r'["\\\x00-\x1f\ud800-\udfff]', " ", network.name)
+    lines = [
+        f'"""{title}: written by `rfcli export`.',
+        "",
+        f"rfcli analyze FILE.py:Net --shape {shape} --layout {layout}",
+        '"""',
+        "",
+        *imports,
+        "from torch import nn",
+        *(["", "", _SHORTEST] if "shortest(" in body else []),
+        "",
+        "",
+        "class Net(nn.Module):",
+        "    def __init__(self):",
+        *(f"        {line}" for line in ("super().__init__()", *built)),
+        "",
+        "    def forward(self, x):",
+        *(f"        {line}" for line in run),
+    ]
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,83 @@
+"""One output's influence map, and what every picture of it marks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rfcli.analysis import Analysis
+from rfcli.analysis.influence import MAX_CELLS, Influence, Weights, path_counts, widest_output
+from rfcli.errors import RfcliError
+from rfcli.network import Network, Reach
+from rfcli.report.prose import reach_text
+
+
+@dataclass(frozen=True)
+class FieldView:
+    analysis: Analysis
+    layer: int
+    output: tuple[int, ...]
+    influence: Influence
+
+    @classmethod
+    def by_paths(cls, analysis: Analysis, output: Sequence[int] | None = None) -> "FieldView":
+        layer = require_window(analysis)
+        at = tuple(output or widest_output(analysis, layer))
+        if influence := path_counts(analysis, layer, at):
+            return cls(analysis, layer, at, influence)
+        cells = prod(field.rf or 0 for field in analysis.fields[layer])
+        too_many = f"has {cells:,} positions in its window, over the limit of {MAX_CELLS:,}"
+        problem = too_many if cells > MAX_CELLS else "reads no input at that output"
+        raise RfcliError(f"{analysis.network.layers[layer].name} {problem}")
+
+    @property
+    def network(self) -> Network:
+        return self.analysis.network
+
+    @property
+    def layer_name(self) -> str:
+        return self.network.layers[self.layer].name
+
+    @property
+    def map_axes(self) -> list[int]:
+        """The axes that a flat picture shows, the horizontal one last. Of three, time or the first is summed over."""
+        axes = sorted(range(len(self.network.axes)), key=lambda axis: axis == self.network.time_axis)
+        return axes if len(axes) < 3 else axes[:2] if self.network.time_axis is not None else axes[1:]
+
+    def projected(self, axes: Sequence[int]) -> tuple[Weights, NDArray[np.bool_]]:
+        others = [axis for axis in range(len(self.network.axes)) if axis not in axes]
+        order, summed = (*others, *axes), tuple(range(len(others)))
+        weights = self.influence.weights.transpose(order).sum(summed)
+        return weights / (weights.max() or 1), np.asarray(self.influence.read.transpose(order).any(summed))
+
+    def origin(self, axis: int) -> int:
+        """Gives the input position that pictures call 0: on a time axis "now", elsewhere the window's centre."""
+        return origin_of(self.analysis, self.layer, axis, self.output[axis], self.influence.weights.shape[axis] // 2)
+
+    def beyond_the_window(self) -> str:
+        return beyond_the_window(self.analysis, self.layer)
+
+
+def origin_of(analysis: Analysis, layer: int, axis: int, output: int, fallback: int = 0) -> int:
+    field = analysis.fields[layer][axis]
+    if field.clock and axis == analysis.network.time_axis:
+        return field.clock.due(output)
+    taps = field.taps(output)
+    return (taps.first + taps.last) // 2 if taps else fallback
+
+
+def beyond_the_window(analysis: Analysis, layer: int) -> str:
+    """Says what a picture of the local window leaves out; empty if nothing."""
+    field = max(analysis.fields[layer], key=lambda field: field.reach)
+    note = f"Only the local window is drawn. The reach is {reach_text(analysis.network, field)}."
+    return "" if field.reach == Reach.LOCAL else note
+
+
+def require_window(analysis: Analysis) -> int:
+    layer = analysis.reported[0].layer
+    if bare := next((field for field in analysis.fields[layer] if not field.rf), None):
+        name, why = analysis.network.layers[layer].name, reach_text(analysis.network, bare)
+        raise RfcliError(f"{name} has no window to draw; its reach is {why}. --layer picks an earlier layer")
+    return layer

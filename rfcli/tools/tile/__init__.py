@@ -1,0 +1,1 @@
+"""`rfcli tile`: how to run a network in pieces, or live."""

@@ -1,0 +1,1 @@
+"""`rfcli verify`: holds the analysis against the running model, position by position."""

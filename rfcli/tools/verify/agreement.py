@@ -1,0 +1,117 @@
+"""Sets the analysis beside the measurement, and decides whether they agree."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+from rfcli.analysis import Analysis, Witness
+from rfcli.network import Network, Reach
+
+Pair = tuple[int, int]
+"""An output and an input."""
+
+
+@dataclass(frozen=True)
+class Measures:
+    rf: int | None
+    holes: int | None
+    reach: Reach
+    lookahead: int | None
+    leak: Pair | None
+
+
+@dataclass(frozen=True)
+class Row:
+    measure: str
+    analysed: Any
+    least: Any
+    most: Any
+    """None where the measurement sets no bound."""
+
+    @property
+    def agrees(self) -> bool | None:
+        if self.analysed is None or self.least is None:
+            return None
+        return bool(self.least <= self.analysed and (self.most is None or self.analysed <= self.most))
+
+
+@dataclass(frozen=True)
+class AxisVerification:
+    layer: str
+    axis: int
+    shape: tuple[int, ...]
+    probed: int
+    length: int
+    clipped: bool
+    """The input could not be made long enough to hold the window."""
+    analysed: Measures
+    analysed_jump: Fraction | None
+    analysed_causal: bool | None
+    jump: Fraction | None
+    low: Measures
+    """From the taps that a nudge or a gradient proves."""
+    high: Measures | None
+    """From the taps that NaN reaches."""
+    confirmed: bool
+    """NaN reaches nothing that the analysis does not name, so it has crossed no mask."""
+    unforeseen: Pair | None
+    unseen: Pair | None
+    leak_size: float | None
+    unforeseen_size: float | None
+    """By how much those outputs move; 0 if only the gradient shows it."""
+
+    def rows(self, timed: bool) -> list[Row]:
+        # An input that cuts the window short bounds nothing from above.
+        high = None if self.clipped else self.high
+        low = high if high and self.confirmed else self.low
+        return [*self._field_rows(low, high), *(self._time_rows(low, high) if timed else ())]
+
+    def _field_rows(self, low: Measures, high: Measures | None) -> Iterator[Row]:
+        ours = self.analysed
+        reach = None if ours.reach == Reach.UNKNOWN else ours.reach
+        # A wider reach hides the local window from any probe.
+        window_shows = (self.clipped or low.reach == Reach.LOCAL) if reach is None else reach == Reach.LOCAL
+        widest = high if high and high.reach == Reach.LOCAL else None
+        holes = low.holes if window_shows and widest and (widest.rf, widest.holes) == (low.rf, low.holes) else None
+        yield Row("RF", ours.rf, low.rf if window_shows else None, widest and widest.rf)
+        yield Row("jump", self.analysed_jump, self.jump, self.jump)
+        yield Row("holes", ours.holes, holes, holes)
+        yield Row("reach", reach, None if self.clipped else low.reach, high and high.reach)
+
+    def _time_rows(self, low: Measures, high: Measures | None) -> Iterator[Row]:
+        bounded = self.clipped or Reach.GLOBAL not in (low.reach, self.analysed.reach)
+        most = high.lookahead if high and high.reach != Reach.GLOBAL else None
+        yield Row("lookahead", self.analysed.lookahead, low.lookahead if bounded else None, most)
+        if low.lookahead is not None:
+            leaks = None if self.analysed_causal is None else not self.analysed_causal
+            made = high is not None and bool(high.leak) == bool(low.leak)
+            yield Row("reads ahead", leaks, bool(low.leak), bool(low.leak) if made else None)
+
+
+@dataclass(frozen=True)
+class Verification:
+    analysis: Analysis
+    axes: list[AxisVerification]
+    any_leak: Witness | None
+    """At any of the scales, lengths and rows that the gate tries."""
+    contradiction: Witness | None
+
+    @property
+    def network(self) -> Network:
+        return self.analysis.network
+
+    def rows(self, one: AxisVerification) -> list[Row]:
+        return one.rows(one.axis == self.network.time_axis)
+
+    def leak(self, one: AxisVerification) -> Pair | None:
+        return one.low.leak if one.axis == self.network.time_axis else None
+
+    @property
+    def agrees(self) -> bool | None:
+        """Whether the two agree. None where the analysis is unknown and nothing speaks against it."""
+        if self.contradiction:
+            return False
+        if any(one.unforeseen or one.unseen or False in [row.agrees for row in self.rows(one)] for one in self.axes):
+            return False
+        return None if any(one.analysed.reach == Reach.UNKNOWN for one in self.axes) else True

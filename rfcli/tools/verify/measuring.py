@@ -1,0 +1,112 @@
+"""Holds the analysis against the running model."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from rfcli.analysis import Field, Witness
+from rfcli.analysis.connections import Flags, Locator
+from rfcli.examine.variants import traced_evidence
+from rfcli.examine.witnesses import any_leak, cross_checked
+from rfcli.frontends.pytorch.harness.loading import loaded
+from rfcli.frontends.pytorch.harness.weights import wake
+from rfcli.network import Clock, Reach
+from rfcli.project.jobs import Job
+from rfcli.tools.verify.agreement import AxisVerification, Measures, Pair, Verification
+from rfcli.tools.verify.probes import Prober
+from rfcli.tools.verify.sweep import Sweep, swept
+from rfcli.tools.watched_model import Progress, WatchedModel
+
+_LONGEST_INPUT = 1 << 17
+_OTHER_AXES = 64
+"""Shorter other axes save time and hide nothing, since a probe changes a whole row."""
+
+
+def verify(job: Job, progress: Progress) -> Verification:
+    with loaded(job.model, job.tracing, weightless=False) as subject:
+        wake(subject.model)
+        first = WatchedModel.of(job, subject)
+        ends = (replace(first, position=position) for position in range(len(first.analysis.reported)))
+        found = [_along(_roomy(end, axis), axis, progress) for end in ends for axis in range(len(first.size))]
+        return Verification(first.analysis, found, *_under_all_conditions(first))
+
+
+def _under_all_conditions(watched: WatchedModel) -> tuple[Witness | None, Witness | None]:
+    """Looks for a leak, and for one that the analysis rules out, at the gate's scales, lengths and rows."""
+    timed, analysis = watched.timed, watched.analysis
+    if timed.growth is None:
+        return None, None
+    if None in (analysis.is_causal(end.layer) for end in analysis.reported):
+        return any_leak(timed, analysis).witness, None
+    analysis = replace(analysis, evidence=traced_evidence(timed, analysis))
+    leak = any_leak(timed, analysis).witness
+    return leak, cross_checked(timed, analysis, thorough=True).witness if leak else None
+
+
+def _length_for(field: Field) -> int:
+    """Picks a length at which no window in the middle comes near a border."""
+    if field.rf is None or field.clock is None or field.drifts:
+        return 0
+    offset = field.offset or 0
+    return 3 * max(field.rf + offset, -offset, field.clock.needs(1)) + 6 * field.strands[0].advance
+
+
+def _roomy(watched: WatchedModel, axis: int) -> WatchedModel:
+    wanted = _length_for(watched.fields[axis])
+    longer = max(watched.size[axis], watched.length_near(axis, wanted) if wanted <= _LONGEST_INPUT else 0)
+    narrow = [min(length, watched.length_near(own, _OTHER_AXES)) for own, length in enumerate(watched.size)]
+    sizes = ((*others[:axis], longer, *others[axis + 1 :]) for others in (narrow, watched.size))
+    return next(filter(None, map(watched.resized, sizes)), watched)
+
+
+def _along(watched: WatchedModel, axis: int, progress: Progress) -> AxisVerification:
+    analysis, field, length = watched.analysis, watched.fields[axis], watched.size[axis]
+    prober = Prober(watched, axis)
+    known = field.reach != Reach.UNKNOWN
+    growth, (outlet, _) = watched.growth(axis), watched.outlet
+    measured = None
+    for dim in (growth.growing_dims(outlet) or ())[:1]:
+        measured = growth.clock(outlet, dim, max(1, prober.base.shape[dim] // prober.outputs), field.clock)
+    clock = field.clock or measured
+    if clock is None and prober.outputs > 1 and length % prober.outputs == 0:
+        # With nothing to go by, each output is due as early as it could be.
+        step = length // prober.outputs
+        clock = Clock((1 - step,), step)
+    sweep = swept(prober, axis, clock, progress)
+    folded = not sweep.is_complete or (known and not field.drifts)
+    low = sweep.measures(sweep.certain, folded=folded)
+    high = None if sweep.possible is None else sweep.measures(sweep.possible, folded=folded)
+    analysed = Measures(field.rf, field.holes, field.reach, analysis.lookahead(watched.layer), None)
+    unforeseen = unseen = None
+    confirmed = False
+    if known and field.clock:
+        foreseen = Locator(analysis, watched.layer, axis, length).moved_by(sweep.positions)
+        unforeseen = _first_pair(sweep, sweep.certain & ~foreseen)
+        if sweep.possible is not None:
+            confirmed = not (sweep.possible & ~foreseen).any()
+            unseen = _first_pair(sweep, foreseen & ~sweep.possible) if field.reach == Reach.LOCAL else None
+    timed = axis == analysis.network.time_axis
+    return AxisVerification(
+        layer=analysis.network.layers[watched.layer].name,
+        axis=axis,
+        shape=watched.subject.inputs[0].shape,
+        probed=len(sweep.positions),
+        length=length,
+        clipped=length < _length_for(field) or field.drifts or bool(clock and clock.length(length) > prober.outputs),
+        analysed=analysed,
+        analysed_jump=field.jump,
+        analysed_causal=analysis.is_causal(watched.layer) if timed else None,
+        jump=measured.jump if measured else None,
+        low=low,
+        high=high,
+        confirmed=confirmed,
+        unforeseen=unforeseen,
+        unseen=unseen,
+        leak_size=prober.change(*low.leak) if timed and low.leak else None,
+        unforeseen_size=prober.change(*unforeseen) if unforeseen else None,
+    )
+
+
+def _first_pair(sweep: Sweep, flags: Flags) -> Pair | None:
+    found = np.argwhere(flags)
+    return (int(found[0, 0]), sweep.positions[found[0, 1]]) if len(found) else None

@@ -1,0 +1,92 @@
+"""Three ways to see which outputs an input moves. Each alone misses some, or finds too many.
+
+A nudge proves a tap, but misses the weakest. A gradient proves weak ones too, but misses those behind
+a ReLU or a maximum. NaN finds them all, but also crosses masks, since 0 × NaN is NaN.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from rfcli.analysis.connections import Flags
+from rfcli.errors import RfcliError
+from rfcli.examine.crosscheck.rounding import Difference, Outcome
+from rfcli.examine.crosscheck.trials import unlike
+from rfcli.frontends.pytorch.harness.runner import ModelRaised
+from rfcli.tools.watched_model import WatchedModel
+
+_NUDGE = 8.0
+_GRADIENT_SCALES = (1, 1.37, 2.91)
+
+
+class Prober:
+    def __init__(self, watched: WatchedModel, axis: int) -> None:
+        self.watched, self.inputs = watched, watched.subject.samples()
+        name = watched.analysis.network.axes[axis]
+        given = watched.subject.inputs
+        self.dims = {index: own.axis_dims[list(own.axes).index(name)] for index, own in enumerate(given) if own.axes}
+        self.noise = watched.subject.samples(seed=1)
+        self.baseline = Outcome(lambda tensors: [self._run(tensors)], self.inputs, [watched.run(self.inputs)])
+        (self.base,) = self.baseline.results
+        self.labels = watched.labels(axis, self.base).expand(self.base.shape)
+        self.outputs = int(self.labels.max()) + 1
+        if not self.base.isfinite().any():
+            raise RfcliError(f"{watched.subject.name} gives only NaN or infinity on noise, so nothing can be measured")
+        if not torch.isclose(self._run(self.inputs), self.base, 1e-3, 1e-4, equal_nan=True).all():
+            raise RfcliError(f"{watched.subject.name} gives another result each time it runs on the same input")
+
+    def nudged(self, span: slice) -> Flags:
+        """Gives the outputs that change when the inputs in this span do."""
+        return self._by_position(self._change(span) > 0)
+
+    def change(self, output: int, position: int) -> float:
+        """Measures by how much this output moves when this input is nudged."""
+        return float(self._change(slice(position, position + 1))[self.labels == output].max())
+
+    def _change(self, span: slice) -> torch.Tensor:
+        outcomes = (Outcome.of(self.baseline.run, self._changed(span, size)) for size in (_NUDGE, -_NUDGE))
+        return torch.maximum(*(Difference(self.baseline, outcome).change(0) for outcome in outcomes))
+
+    def poisoned(self, span: slice) -> Flags | None:
+        """Gives the outputs that turn NaN; None if the model takes no NaN."""
+        if not all(self.inputs[index].is_floating_point() for index in self.dims):
+            return None
+        try:
+            return self._by_position(self._run(self._changed(span, float("nan"))).isnan() & ~self.base.isnan())
+        except ModelRaised:
+            return None
+
+    def gradient(self, output: int) -> Flags | None:
+        """Gives the inputs that have a gradient from this output; None if the model gives none."""
+        chosen = self.labels == output
+        weights = torch.randn(int(chosen.sum()), generator=torch.Generator().manual_seed(0))
+        try:
+            first, *others = self.watched.gradients(self.inputs, chosen, [weights * own for own in _GRADIENT_SCALES])
+        except (RuntimeError, ModelRaised):
+            return None
+        # A true gradient, however weak, scales with the weights. A rounding error does not.
+        moved, precision = (first != 0) & first.isfinite(), max(1e-3, 8 * torch.finfo(first.dtype).eps)
+        for scale, other in zip(_GRADIENT_SCALES[1:], others):
+            moved &= (other / scale - first).abs() <= precision * first.abs()
+        return np.asarray(moved.movedim(self.dims[0], 0).reshape(first.shape[self.dims[0]], -1).any(1).cpu())
+
+    def _changed(self, span: slice, size: float) -> list[torch.Tensor]:
+        tensors = [tensor.clone() for tensor in self.inputs]
+        for index, dim in self.dims.items():
+            part, noise = (tensor.movedim(dim, 0)[span] for tensor in (tensors[index], self.noise[index]))
+            if part.is_floating_point() or part.is_complex():
+                part += size * noise
+            else:
+                part.copy_(unlike(self.watched.subject.inputs[index], part, noise))
+        return tensors
+
+    def _run(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+        result = self.watched.run(tensors)
+        if result.shape != self.base.shape:
+            raise RfcliError(f"the shape of the output of {self.watched.subject.name} depends on its input's values")
+        return result
+
+    def _by_position(self, flags: torch.Tensor) -> Flags:
+        labels = self.labels[flags]
+        return np.asarray(torch.bincount(labels[labels >= 0], minlength=self.outputs).cpu() > 0)

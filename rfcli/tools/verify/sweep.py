@@ -1,0 +1,87 @@
+"""Probes one axis over every phase and at both borders, and reads the field off the results."""
+
+from dataclasses import dataclass
+from math import lcm
+
+import numpy as np
+
+from rfcli.analysis.connections import Flags
+from rfcli.network import Clock, Reach
+from rfcli.tools.verify.agreement import Measures
+from rfcli.tools.verify.probes import Prober
+from rfcli.tools.watched_model import Progress
+
+_PROBED_IN_FULL = 256
+_MOST_GRADIENTS = 8
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """Its matrices say, at [n, i], whether output n reads input positions[i]."""
+
+    length: int
+    clock: Clock | None
+    period: range
+    """Inputs in the middle that between them have every phase."""
+    positions: list[int]
+    certain: Flags
+    possible: Flags | None
+    """None if NaN got lost on the way, so that it bounds nothing."""
+
+    def measures(self, reads: Flags, *, folded: bool) -> Measures:
+        """Reads the measures off a matrix: from the one period if `folded`, else from the outputs in the middle."""
+        positions, count = np.array(self.positions), len(reads)
+        outputs, columns = np.nonzero(reads)
+        inputs = positions[columns]
+        middle = positions[reads[count // 2]]
+        far_ahead, far_back = (middle >= self.length * 7 // 8).any(), (middle < self.length / 8).any()
+        reach = Reach.GLOBAL if far_ahead else Reach.PAST if far_back else Reach.LOCAL
+        if self.clock is None:
+            return Measures(None, None, reach, None, None)
+        ahead = inputs - np.array([self.clock.due(n) for n in range(count)])[outputs]
+        leaks = np.flatnonzero((ahead > 0) & (inputs > 0))
+        first_leaks = leaks[outputs[leaks] == outputs[leaks].min()] if leaks.size else leaks
+        witness = (int(outputs[first_leaks[-1]]), int(inputs[first_leaks[-1]])) if leaks.size else None
+        if folded:
+            inner = (inputs >= self.period.start) & (inputs < self.period.stop)
+            turns, groups = np.divmod(outputs[inner], int(len(self.period) / self.clock.jump))
+            taps = inputs[inner] - turns * len(self.period)
+        else:
+            inner = abs(outputs - count // 2) <= count // 8
+            groups, taps = outputs[inner], inputs[inner]
+        sets = [taps[groups == group] for group in np.unique(groups)]
+        rf = max((int(np.ptp(own)) + 1 for own in sets), default=0)
+        holes = max((int(np.ptp(own)) + 1 - len(own) for own in sets), default=0)
+        return Measures(rf, holes, reach, int(ahead[inner & (outputs >= count // 8)].max(initial=0)), witness)
+
+    @property
+    def is_complete(self) -> bool:
+        return len(self.positions) == self.length
+
+
+def swept(prober: Prober, axis: int, clock: Clock | None, progress: Progress) -> Sweep:
+    watched, count = prober.watched, prober.outputs
+    length, field = watched.size[axis], watched.fields[axis]
+    advance = lcm(clock.advance if clock else 1, *(strand.advance for strand in field.strands if not field.drifts))
+    start = max(0, length - advance) // 2
+    period = range(start, start + advance)
+    chosen = set(range(length) if length <= _PROBED_IN_FULL else (*period, *_ladder(length)))
+    rows = {0, count - 1, *range(count // 2, count)[:_MOST_GRADIENTS]}
+    gradients = {n: found for n in rows if (found := prober.gradient(n)) is not None and found.any()}
+    chosen.update(int(end) for found in gradients.values() for end in np.flatnonzero(found)[[0, -1]])
+    positions = sorted(position for position in chosen if position < length)
+    nudged, poisoned = zip(
+        *((prober.nudged(at), prober.poisoned(at)) for at in (slice(t, t + 1) for t in progress(positions)))
+    )
+    certain = np.stack(nudged, 1)
+    for n, found in gradients.items():
+        certain[n] |= found[positions]
+    possible = None if any(column is None for column in poisoned) else np.stack(poisoned, 1)
+    lost = possible is None or (certain & ~possible).any()
+    return Sweep(length, clock, period, positions, certain, None if lost else possible)
+
+
+def _ladder(length: int) -> list[int]:
+    """Gives positions that lie dense at both borders and thin out towards the middle."""
+    steps = [0, *(1 << power for power in range(length.bit_length() - 1))]
+    return [*steps, *(length - 1 - step for step in steps)]

@@ -1,0 +1,114 @@
+"""A model on an input of one shape, and the tensor in it that stands for a reported layer."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from math import prod
+
+import torch
+
+from rfcli.analysis import Analysis, Field, analyse
+from rfcli.errors import RfcliError
+from rfcli.examine import Timed, timed_trace
+from rfcli.examine.crosscheck.growth import Growth
+from rfcli.examine.watching import outlet_of
+from rfcli.frontends.pytorch.harness.runner import ModuleResult, Returned, quietly, run_untraced
+from rfcli.frontends.pytorch.harness.subject import Subject
+from rfcli.frontends.pytorch.trace.outlets import Placed
+from rfcli.network import ceil_div
+from rfcli.project.jobs import Job
+
+Progress = Callable[[list[int]], Iterable[int]]
+"""Wraps the steps of a long measurement, to show how far it has come."""
+
+
+@dataclass(frozen=True)
+class WatchedModel:
+    job: Job
+    timed: Timed
+    analysis: Analysis
+    position: int = 0
+    """Which of the reported layers it is about."""
+
+    @classmethod
+    def of(cls, job: Job, subject: Subject) -> "WatchedModel":
+        timed = timed_trace(subject, job.expected.layer, always=True)
+        return cls(job, timed, analyse(job.adopted(timed.trace.network), job.expected.layer))
+
+    @property
+    def subject(self) -> Subject:
+        return self.timed.trace.subject
+
+    @property
+    def layer(self) -> int:
+        return self.analysis.reported[self.position].layer
+
+    @property
+    def fields(self) -> tuple[Field, ...]:
+        return self.analysis.fields[self.layer]
+
+    @property
+    def size(self) -> tuple[int, ...]:
+        return tuple(self.subject.inputs[0].axes.values())
+
+    def length_near(self, axis: int, wanted: int) -> int:
+        """Gives the least length from `wanted` up at which every stride leaves the remainder that it does now."""
+        clock, length = self.fields[axis].clock, self.size[axis]
+        return length + ceil_div(wanted - length, clock.advance) * clock.advance if clock else length
+
+    def resized(self, size: Sequence[int]) -> "WatchedModel | None":
+        """Watches the model at another size; None if it does not take that size, or has another field at it."""
+        if tuple(size) == self.size:
+            return self
+        try:
+            with quietly():
+                subject = self.subject.resized(dict(zip(self.analysis.network.axes, size)))
+                other = replace(WatchedModel.of(self.job, subject), position=self.position)
+        except RfcliError:
+            return None
+        alike = len(other.analysis.reported) == len(self.analysis.reported) and other._measures == self._measures
+        return other if alike else None
+
+    @property
+    def _measures(self) -> list[tuple[object, ...]]:
+        return [(field.rf, field.jump, field.offset, field.reach) for field in self.fields]
+
+    @cached_property
+    def outlet(self) -> Placed:
+        found = outlet_of(self.timed.trace, self.layer, (Returned, ModuleResult))
+        if found is None:
+            name = self.analysis.network.layers[self.layer].name
+            raise RfcliError(f"{name} is the output of no module, so it cannot be watched; name a module with --layer")
+        return found
+
+    def run(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+        return run_untraced(self.subject, tensors, [self.outlet[0]])[0]
+
+    def gradients(
+        self, tensors: Sequence[torch.Tensor], chosen: torch.Tensor, weights: Sequence[torch.Tensor]
+    ) -> list[torch.Tensor]:
+        """Computes, for each of the weights, the gradient at the first input of the chosen outputs so weighted."""
+        first = tensors[0].clone().requires_grad_()
+
+        def backward(found: list[torch.Tensor]) -> list[torch.Tensor]:
+            result = found[0][chosen]
+            if not result.requires_grad:
+                return [torch.zeros_like(first) for _ in weights]
+            grad = partial(torch.autograd.grad, result, first, retain_graph=True, materialize_grads=True)
+            return [grad(own.to(result))[0] for own in weights]
+
+        return run_untraced(self.subject, [first, *tensors[1:]], [self.outlet[0]], backward=backward)
+
+    def labels(self, axis: int, output: torch.Tensor) -> torch.Tensor:
+        """Gives each element's position on the axis; negative where it has none. It broadcasts to the output."""
+        if self.fields[axis].size and (codes := self.outlet[1]):
+            return torch.from_numpy(codes[axis].astype("int64")).to(output.device)
+        own, dims = self.subject.inputs[0], self.growth(axis).growing_dims(self.outlet[0])
+        if dims is None:  # It takes only one length, so the shape has to tell.
+            alike = [dim for dim, length in enumerate(output.shape) if length == self.size[axis]]
+            dims = [own.axis_dims[axis]] if output.dim() == len(own.shape) else alike
+        shape = [length if dim in dims[:1] else 1 for dim, length in enumerate(output.shape)]
+        return torch.arange(prod(shape), device=output.device).reshape(shape)
+
+    def growth(self, axis: int) -> Growth:
+        return Growth(self.subject, [self.outlet[0]], self.size[axis], 1, self.analysis.network.axes[axis])

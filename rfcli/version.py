@@ -1,3 +1,0 @@
-"""The version. pyproject.toml reads it from here."""
-
-VERSION = "0.2.0"

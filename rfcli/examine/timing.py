@@ -30,6 +30,8 @@ class Timed:
     """The reported layers that can be watched in the untraced model."""
     whole_hops: int | None = None
     """The longest input that gives the first of them no more outputs."""
+    untimed: Analysis | None = None
+    """Without a time axis no clock is measured, so the first analysis stands."""
 
     def analysis(self) -> Analysis:
         return analyse(self.trace.network, self.layer)
@@ -41,9 +43,10 @@ def timed_trace(
     """Unless `always`, a model of which nothing is known is not measured."""
     trace = _first_trace(subject, settings or Settings())
     if trace.network.time_axis is None:
-        ends = analyse(trace.network, layer).reported
-        found = {end.layer: outlet_of(trace, end.layer) for end in ends}
-        return Timed(trace, layer, signals={index: Signal(index, own[0]) for index, own in found.items() if own})
+        analysis = analyse(trace.network, layer)
+        found = {end.layer: outlet_of(trace, end.layer) for end in analysis.reported}
+        signals = {index: Signal(index, own[0]) for index, own in found.items() if own}
+        return Timed(trace, layer, signals=signals, untimed=analysis)
     trace = _long_enough(trace, layer)
     analysis = analyse(trace.network, layer)
     if not always and all(analysis.fields[end.layer][0].reach == Reach.UNKNOWN for end in analysis.reported):

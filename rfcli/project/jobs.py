@@ -62,7 +62,8 @@ def verdict_on(loaded: Loaded, *, enforced: bool, object_size: Length | None = N
     chunk = positions(network, expected.chunk, "--chunk") or Fraction(1)
     if chunk.denominator > 1:
         raise RfcliError(f"{network.name}: --chunk must be a whole number of samples, but is {float(chunk):g}")
-    analysis = analyse(network, expected.layer, int(chunk))
+    ready = loaded.timed.untimed if loaded.timed else None
+    analysis = replace(ready, network=network) if ready else analyse(network, expected.layer, int(chunk))
     verdict = Verdict.on(analysis, gate)
     if loaded.timed is None:
         return verdict

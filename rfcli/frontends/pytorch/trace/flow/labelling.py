@@ -44,7 +44,8 @@ class Labeller:
         return by_anchor or (self._by_grid(min(dims)) if exclusive else None)
 
     def dims(self, axis: int) -> set[int]:
-        return {dim for term in self.terms for dim in varying(term.codes[axis])}
+        shapes = {term.codes[axis].shape for term in self.terms}
+        return {dim for shape in shapes for dim, size in enumerate(shape) if size > 1}
 
     def _other_axes(self) -> Iterator[int]:
         return (axis for axis in range(len(self.terms[0].codes)) if axis != self.axis)

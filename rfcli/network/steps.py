@@ -1,7 +1,7 @@
 """What a layer does along one axis. Every operation becomes one of these steps.
 
-Code outside this package asks a step the questions of `Step` and `LocalStep`. Only what writes a step out again, as
-a spec entry or as a fix, needs to know its class.
+Code outside this package asks a step the questions of `Step` and `LocalStep`. Only what fits, changes or describes
+a step needs to know its class.
 """
 
 from abc import ABC, abstractmethod

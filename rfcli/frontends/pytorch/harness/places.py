@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from traceback import walk_stack, walk_tb
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -29,13 +29,7 @@ def call_user(function: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def current_place() -> Place | None:
-    def frames() -> Iterator[tuple[FrameType, int]]:
-        for frame, line in walk_stack(sys._getframe(1)):
-            if frame.f_code is call_user.__code__:
-                return
-            yield frame, line
-
-    return _best(frames())
+    return _best(walk_stack(sys._getframe(1)), until=call_user.__code__)
 
 
 def place_of(error: BaseException) -> Place | None:
@@ -44,18 +38,23 @@ def place_of(error: BaseException) -> Place | None:
     return _best(reversed(list(walk_tb(error.__traceback__))))
 
 
-def _best(innermost_first: Iterable[tuple[FrameType, int]]) -> Place | None:
+def _best(innermost_first: Iterable[tuple[FrameType, int]], until: CodeType | None = None) -> Place | None:
     """Picks the user's own line, or failing that one in a library other than torch."""
     in_library = None
     for frame, line in innermost_first:
-        file = frame.f_code.co_filename
-        installed = is_installed(file)
-        if file.startswith(_PLUMBING) or (file.startswith(_STANDARD_LIBRARY) and not installed):
+        if frame.f_code is until:
+            break
+        if _is_plumbing(file := frame.f_code.co_filename):
             continue
-        if not installed:
+        if not is_installed(file):
             return Place(_shown(file), line)
         in_library = in_library or Place(file, line)
     return in_library
+
+
+@cache
+def _is_plumbing(file: str) -> bool:
+    return file.startswith(_PLUMBING) or (file.startswith(_STANDARD_LIBRARY) and not is_installed(file))
 
 
 def is_installed(file: str) -> bool:

@@ -94,12 +94,12 @@ def _holdings(model: nn.Module) -> tuple[list[tuple[Any, Any, list[Any]]], list[
     level: list[Any] = [vars(module) for module in model.modules()]
     for _ in range(_DEEPEST):
         below: list[Any] = []
-        for value in level:
-            if type(value) in _HOLD_NOTHING or id(value) in seen:
-                continue
-            seen.add(id(value))
+        new = {id(value): value for value in level if type(value) not in _HOLD_NOTHING and id(value) not in seen}
+        seen.update(new)
+        for value in new.values():
             if kind := _kind_of(value.__class__):
-                containers.append((value, kind, contents := _contents(value, kind)))
+                contents = _contents(value, kind) if kind.__len__(value) else []  # Most tables of hooks are empty.
+                containers.append((value, kind, contents))
                 below += contents
             elif isinstance(value, torch.Tensor):
                 tensors.append(value)
@@ -113,7 +113,7 @@ def _holdings(model: nn.Module) -> tuple[list[tuple[Any, Any, list[Any]]], list[
 
 
 @cache
-def _kind_of(own: Any) -> type | None:
+def _kind_of(own: Any) -> Any:
     return next((kind for kind in _KINDS if issubclass(own, kind)), None)
 
 
@@ -126,13 +126,13 @@ def _holds_state(value: object) -> bool:
 
 def _contents(container: Any, kind: Any) -> list[Any]:
     """Keys and values in turn for a mapping. The built-in kind reads it, since a subclass may do anything."""
-    if not kind.__len__(container):  # As most of a module's tables of hooks are.
-        return []
     return [*chain.from_iterable(kind.items(container))] if issubclass(kind, dict) else [*kind.__iter__(container)]
 
 
 def _restore(containers: list[tuple[Any, Any, list[Any]]], data: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
     for container, kind, contents in containers:
+        if not (contents or kind.__len__(container)):
+            continue
         now = _contents(container, kind)
         if len(now) == len(contents) and all(map(is_, now, contents)):
             continue

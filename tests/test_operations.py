@@ -58,7 +58,8 @@ def test_every_name_is_an_operator_and_every_harmless_argument_is_one_of_its_fam
         packet = getattr(torch.ops.aten, name.split(".")[0])
         forms = (getattr(packet, overload) for overload in packet.overloads())
         arguments.setdefault(rule.harmless, set()).update(arg.name for form in forms for arg in form._schema.arguments)
-    assert [name for harmless, known in arguments.items() for name in harmless - known] == []
+    newer = {"generator"}  # In torch 2.9, randn_like and its kin do not take it yet.
+    assert [name for harmless, known in arguments.items() for name in harmless - known - newer] == []
 
 
 def _on_images():

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from rfcli.analysis import NO_EVIDENCE, Analysis, analyse
+from rfcli.analysis import NO_EVIDENCE, Analysis
 from rfcli.examine.timing import Timed, timed_trace
 from rfcli.examine.variants import traced_evidence
 from rfcli.examine.witnesses import cross_checked, windows_checked, without_unconfirmed_mixing
@@ -48,4 +48,6 @@ def _with_updated_buffers_free(timed: Timed, analysis: Analysis, windows: bool) 
         again = timed_trace(timed.trace.subject, timed.layer, timed.trace.settings)
     network = replace(again.trace.network, name=analysis.network.name, rate=analysis.network.rate)
     again = replace(again, trace=replace(again.trace, relied_on=frozenset()))
-    return with_evidence(again, analyse(network, timed.layer, analysis.chunk), may_pass=True, windows=windows)
+    return with_evidence(
+        again, replace(again.analysis, network=network, chunk=analysis.chunk), may_pass=True, windows=windows
+    )

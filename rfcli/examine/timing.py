@@ -23,6 +23,8 @@ class Timed:
     """With the measured clocks in its network."""
     layer: str | None
     """The layer or module that is reported in place of the outputs."""
+    analysis: Analysis
+    """Of the trace alone."""
     given_length: int = 0
     growth: Growth | None = None
     """Of the model's outputs; None without a time axis, or if nothing is known."""
@@ -30,28 +32,24 @@ class Timed:
     """The reported layers that can be watched in the untraced model."""
     whole_hops: int | None = None
     """The longest input that gives the first of them no more outputs."""
-    untimed: Analysis | None = None
-    """Without a time axis no clock is measured, so the first analysis stands."""
 
-    def analysis(self) -> Analysis:
-        return analyse(self.trace.network, self.layer)
+    @classmethod
+    def unmeasured(cls, trace: Trace, layer: str | None) -> "Timed":
+        return cls(trace, layer, analyse(trace.network, layer))
 
 
 def timed_trace(
     subject: Subject, layer: str | None, settings: Settings | None = None, *, always: bool = False
 ) -> Timed:
     """Unless `always`, a model of which nothing is known is not measured."""
-    trace = _first_trace(subject, settings or Settings())
-    if trace.network.time_axis is None:
-        analysis = analyse(trace.network, layer)
-        found = {end.layer: outlet_of(trace, end.layer) for end in analysis.reported}
-        signals = {index: Signal(index, own[0]) for index, own in found.items() if own}
-        return Timed(trace, layer, signals=signals, untimed=analysis)
-    trace = _long_enough(trace, layer)
-    analysis = analyse(trace.network, layer)
-    if not always and all(analysis.fields[end.layer][0].reach == Reach.UNKNOWN for end in analysis.reported):
-        return Timed(trace, layer, subject.length)
-    return replace(_in_whole_hops(_measured(trace, layer)), given_length=subject.length)
+    timed = Timed.unmeasured(_first_trace(subject, settings or Settings()), layer)
+    if timed.trace.network.time_axis is None:
+        found = {end.layer: outlet_of(timed.trace, end.layer) for end in timed.analysis.reported}
+        return replace(timed, signals={index: Signal(index, own[0]) for index, own in found.items() if own})
+    timed = _long_enough(timed)
+    if always or any(timed.analysis.fields[end.layer][0].reach != Reach.UNKNOWN for end in timed.analysis.reported):
+        timed = _in_whole_hops(_measured(timed))
+    return replace(timed, given_length=subject.length)
 
 
 def _first_trace(subject: Subject, settings: Settings) -> Trace:
@@ -77,16 +75,20 @@ def _noting(trace: Trace, note: str) -> Trace:
     return replace(trace, subject=subject, network=replace(trace.network, notes=notes))
 
 
-def _long_enough(trace: Trace, layer: str | None) -> Trace:
+def _long_enough(timed: Timed) -> Timed:
     """Swaps a short trace for a longer one, if that shows more."""
-    analysis, given = analyse(trace.network, layer), trace.subject.length
-    length = with_room(analysis)
-    longer = trace_again(trace, length) if length > given else None
-    if longer is None or not has_layer(longer.network, layer):
-        return trace
-    if given > 1 and not _shows_more(analyse(longer.network, layer), analysis):
-        return trace
-    return _noting(longer, f"A length of {given} is too short to show the field, so {length} was traced.")
+    given, length = timed.trace.subject.length, with_room(timed.analysis)
+    note = f"A length of {given} is too short to show the field, so {length} was traced."
+    longer = _at_length(timed, length, note) if length > given else None
+    return longer if longer and (given == 1 or _shows_more(longer.analysis, timed.analysis)) else timed
+
+
+def _at_length(timed: Timed, length: int, note: str) -> Timed | None:
+    """Traces at another length; None if the model refuses it, or then lacks the reported layer."""
+    other = trace_again(timed.trace, length)
+    if other is None or not has_layer(other.network, timed.layer):
+        return None
+    return Timed.unmeasured(_noting(other, note), timed.layer)
 
 
 def _shows_more(longer: Analysis, short: Analysis) -> bool:
@@ -106,23 +108,19 @@ def _in_whole_hops(timed: Timed) -> Timed:
         aheads = [analysis.local_lookahead(end.layer) for end in analysis.reported]
         return max((ahead for ahead in aheads if ahead is not None), default=float("inf"))
 
-    trace, ours = timed.trace, lookahead(timed.analysis())
+    trace, ours = timed.trace, lookahead(timed.analysis)
     if not 0 < ours < float("inf") or timed.whole_hops in (None, trace.subject.length):
         return timed
-    other = trace_again(trace, timed.whole_hops or 0)
-    if (
-        other is None
-        or not has_layer(other.network, timed.layer)
-        or lookahead(analyse(other.network, timed.layer)) >= ours
-    ):
-        return timed
     note = f"The model pads its input up to a whole number of hops, so a length of {timed.whole_hops} was traced."
-    whole = _measured(_noting(other, note), timed.layer)
-    return whole if lookahead(whole.analysis()) < ours else timed
+    other = _at_length(timed, timed.whole_hops or 0, note)
+    if other is None or lookahead(other.analysis) >= ours:
+        return timed
+    whole = _measured(other)
+    return whole if lookahead(whole.analysis) < ours else timed
 
 
-def _measured(trace: Trace, layer: str | None) -> Timed:
-    analysis = analyse(trace.network, layer)
+def _measured(timed: Timed) -> Timed:
+    trace, layer, analysis = timed.trace, timed.layer, timed.analysis
     time, returned = trace.network.time_axis, [outlet for outlet, _ in trace.returned]
     assert time is not None
     clocks = (analysis.fields[end.layer][time].clock for end in analysis.reported)
@@ -152,4 +150,5 @@ def _measured(trace: Trace, layer: str | None) -> Timed:
             network = retimed(network, end, measured)
         if signal:
             signals[end] = replace(signal, clock=measured)
-    return Timed(replace(trace, network=network), layer, trace.subject.length, growth, signals, whole_hops)
+    analysis = analysis if network is analysis.network else analyse(network, layer)
+    return Timed(replace(trace, network=network), layer, analysis, trace.subject.length, growth, signals, whole_hops)

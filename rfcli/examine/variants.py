@@ -56,7 +56,7 @@ def _row_remarks(timed: Timed, rows: int | None, training: bool) -> Iterator[Rem
         return
     dims: dict[Outlet, int | None] = {outlet: growth.row_dim(outlet, rows) for outlet in growth.outlets}
     if timed.layer is not None:  # What comes after that layer is not to be judged.
-        signals = signals_of(timed, timed.analysis(), rows)
+        signals = signals_of(timed, timed.analysis, rows)
         dims = {
             own.outlet: own.row_dim for own in signals if own.outlet in dims or isinstance(own.outlet, ModuleResult)
         }

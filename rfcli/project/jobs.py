@@ -7,7 +7,7 @@ from fractions import Fraction
 from math import ceil, floor
 from typing import Any
 
-from rfcli.analysis import Analysis, analyse
+from rfcli.analysis import Analysis
 from rfcli.errors import Place, RfcliError, listing
 from rfcli.expectations import Expectations
 from rfcli.frontends.pytorch.options import TraceOptions
@@ -51,8 +51,7 @@ class Job:
         return replace(network, name=self.name or network.name, rate=self.rate or network.rate)
 
     def analysis(self) -> Analysis:
-        loaded = self.load()
-        return analyse(loaded.network, loaded.expected.layer)
+        return self.load().analysis()
 
 
 def verdict_on(loaded: Loaded, *, enforced: bool, object_size: Length | None = None) -> Verdict:
@@ -62,8 +61,7 @@ def verdict_on(loaded: Loaded, *, enforced: bool, object_size: Length | None = N
     chunk = positions(network, expected.chunk, "--chunk") or Fraction(1)
     if chunk.denominator > 1:
         raise RfcliError(f"{network.name}: --chunk must be a whole number of samples, but is {float(chunk):g}")
-    ready = loaded.timed.untimed if loaded.timed else None
-    analysis = replace(ready, network=network) if ready else analyse(network, expected.layer, int(chunk))
+    analysis = replace(loaded.analysis(), chunk=int(chunk))
     verdict = Verdict.on(analysis, gate)
     if loaded.timed is None:
         return verdict

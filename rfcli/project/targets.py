@@ -4,10 +4,11 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from rfcli.analysis import Analysis, analyse
 from rfcli.errors import Place, RfcliError
 from rfcli.expectations import Expectations
 from rfcli.frontends.pytorch.options import TraceOptions
@@ -27,6 +28,12 @@ class Loaded:
     spec: "SpecFile | None" = None
     timed: "Timed | None" = None
     """For a model, what is needed to run it again."""
+
+    def analysis(self) -> Analysis:
+        """Analyses a spec. A model was analysed when it was traced, and may only have been given a name or a rate."""
+        if self.timed:
+            return replace(self.timed.analysis, network=self.network)
+        return analyse(self.network, self.expected.layer)
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from math import prod
 
 import torch
 
-from rfcli.analysis import Analysis, Field, analyse
+from rfcli.analysis import Analysis, Field
 from rfcli.errors import RfcliError
 from rfcli.examine import Timed, timed_trace
 from rfcli.examine.crosscheck.growth import Growth
@@ -33,7 +33,7 @@ class WatchedModel:
     @classmethod
     def of(cls, job: Job, subject: Subject) -> "WatchedModel":
         timed = timed_trace(subject, job.expected.layer, always=True)
-        return cls(job, timed, analyse(job.adopted(timed.trace.network), job.expected.layer))
+        return cls(job, timed, replace(timed.analysis, network=job.adopted(timed.trace.network)))
 
     @property
     def subject(self) -> Subject:

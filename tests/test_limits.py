@@ -135,7 +135,7 @@ def test_a_crash_is_no_verdict(crash, monkeypatch):
     def crashing(*_):
         raise crash
 
-    monkeypatch.setattr("rfcli.project.jobs.analyse", crashing)
+    monkeypatch.setattr("rfcli.project.targets.analyse", crashing)
     assert run("check", CONFIGS / "tcn.yaml").status == 2
 
 

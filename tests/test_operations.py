@@ -58,7 +58,7 @@ def test_every_name_is_an_operator_and_every_harmless_argument_is_one_of_its_fam
         packet = getattr(torch.ops.aten, name.split(".")[0])
         forms = (getattr(packet, overload) for overload in packet.overloads())
         arguments.setdefault(rule.harmless, set()).update(arg.name for form in forms for arg in form._schema.arguments)
-    newer = {"generator"}  # In torch 2.9, randn_like and its kin do not take it yet.
+    newer = {"generator"} if torch.__version__ < "2.10" else set()  # There randn_like and its kin lack it.
     assert [name for harmless, known in arguments.items() for name in harmless - known - newer] == []
 
 

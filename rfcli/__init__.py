@@ -6,20 +6,20 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from rfcli.api import Report, analyze, assert_causal, check
     from rfcli.errors import RfcliError
+    from rfcli.frontends.pytorch.harness.weights import without_weights
     from rfcli.frontends.pytorch.registry import rule_for
     from rfcli.network import Global, Resample, Scan, Transposed, Window
     from rfcli.rules import Finding
 
 __version__ = "0.2.0"
-__all__ = ["Finding", "Report", "RfcliError", "analyze", "assert_causal", "check", "rule_for"]
+__all__ = ["Finding", "Report", "RfcliError", "analyze", "assert_causal", "check", "rule_for", "without_weights"]
 __all__ += ["Global", "Resample", "Scan", "Transposed", "Window"]
+_HOMES = ("errors", "network", "frontends.pytorch.registry", "rules", "api", "frontends.pytorch.harness.weights")
 
 
 def __getattr__(name: str) -> Any:
     """Imports on first use, so that a model file which registers a rule pays for nothing else."""
-    homes = (
-        import_module(f"rfcli.{home}") for home in ("errors", "network", "frontends.pytorch.registry", "rules", "api")
-    )
+    homes = (import_module(f"rfcli.{home}") for home in _HOMES)
     if name not in __all__:
         raise AttributeError(f"module 'rfcli' has no attribute {name!r}")
     return next(getattr(home, name) for home in homes if hasattr(home, name))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 from rfcli.analysis import Field
 from rfcli.errors import RfcliError
 from rfcli.expectations import Expectations, Ignore
-from rfcli.frontends.pytorch.options import Shapes, TraceOptions
+from rfcli.frontends.pytorch.options import TraceOptions
 from rfcli.project.jobs import Job
 from rfcli.report.data import to_dict
 from rfcli.report.markdown import to_markdown
@@ -18,12 +18,15 @@ from rfcli.rules import Verdict
 from rfcli.units import parse_budget, parse_length, parse_rate
 
 if TYPE_CHECKING:
+    from torch import Tensor, nn
     from torch import dtype as Dtype
-    from torch import nn
+    from torch.export import ExportedProgram
 
-Model: TypeAlias = "nn.Module | str | PathLike[str] | dict[str, Any] | list[Any]"
+Model: TypeAlias = "nn.Module | ExportedProgram | str | PathLike[str] | dict[str, Any] | list[Any]"
 """A module, a target as the command line takes it, or a spec as Python data."""
-Dtypes: TypeAlias = "Dtype | str | Sequence[Dtype | str]"
+Inputs: TypeAlias = "str | Tensor | Sequence[Any] | Mapping[str, Any]"
+"""A shape or an example tensor; or one for each input, in order or by name."""
+Dtypes: TypeAlias = "Dtype | str | Sequence[Dtype | str] | Mapping[str, Dtype | str]"
 Span: TypeAlias = int | str
 """Positions, or a duration such as "300ms"."""
 T = TypeVar("T")
@@ -72,11 +75,13 @@ class Report(Verdict):
 
 def analyze(
     model: Model,
-    shape: Shapes | None = None,
+    shape: "Inputs | None" = None,
     *,
-    layout: str | Sequence[str] | None = None,
+    layout: str | Sequence[str] | Mapping[str, str] | None = None,
     dtype: "Dtypes | None" = None,
     args: Mapping[str, object] | None = None,
+    call_args: Mapping[str, object] | None = None,
+    pick: str | int | None = None,
     layer: str | None = None,
     rate: float | str | None = None,
     target: Span | None = None,
@@ -84,17 +89,20 @@ def analyze(
 ) -> Report:
     """Reports each layer's receptive field, jump, holes and lookahead. Nothing that it finds is an error."""
     expected = Expectations(layer, target=_parsed("target", target, parse_length))
-    job = Job(model, TraceOptions.of(shape, layout, dtype, args), _parsed("rate", rate, parse_rate), expected)
+    tracing = TraceOptions.of(shape, layout, dtype, args, call_args, pick)
+    job = Job(model, tracing, _parsed("rate", rate, parse_rate), expected)
     return Report(**vars(job.verdict(enforced=False, object_size=_parsed("object_size", object_size, parse_length))))
 
 
 def check(
     model: Model,
-    shape: Shapes | None = None,
+    shape: "Inputs | None" = None,
     *,
-    layout: str | Sequence[str] | None = None,
+    layout: str | Sequence[str] | Mapping[str, str] | None = None,
     dtype: "Dtypes | None" = None,
     args: Mapping[str, object] | None = None,
+    call_args: Mapping[str, object] | None = None,
+    pick: str | int | None = None,
     layer: str | None = None,
     rate: float | str | None = None,
     causal: bool | None = None,
@@ -103,10 +111,13 @@ def check(
     target: Span | None = None,
     max_rf: Span | None = None,
     no_holes: bool | None = None,
+    segments: Sequence[int] | None = None,
     ignore: Mapping[str, str | Sequence[str]] | None = None,
 ) -> Report:
     """Runs the gate. The report is true if it passed. `ignore` maps a rule to layer names."""
     named = {rule: [layers] if isinstance(layers, str) else layers for rule, layers in (ignore or {}).items()}
+    if not all(isinstance(length, int) and length > 0 for length in segments or ()):
+        raise RfcliError(f"segments: expected whole numbers from 1 up, such as [20, 12, 32], got {segments!r}")
     expected = Expectations(
         layer,
         causal,
@@ -116,12 +127,14 @@ def check(
         _parsed("max_rf", max_rf, parse_length),
         no_holes,
         tuple(Ignore(rule, name) for rule, names in named.items() for name in names),
+        None if segments is None else tuple(segments),
     )
-    job = Job(model, TraceOptions.of(shape, layout, dtype, args), _parsed("rate", rate, parse_rate), expected)
+    tracing = TraceOptions.of(shape, layout, dtype, args, call_args, pick)
+    job = Job(model, tracing, _parsed("rate", rate, parse_rate), expected)
     return Report(**vars(job.verdict(enforced=True)))
 
 
-def assert_causal(model: Model, shape: Shapes | None = None, **options: Any) -> None:
+def assert_causal(model: Model, shape: "Inputs | None" = None, **options: Any) -> None:
     """Raises AssertionError, with the findings as its message, unless `check` with these options passes."""
     __tracebackhide__ = True  # pytest then shows the caller's line.
     report = check(model, shape, causal=True, **options)

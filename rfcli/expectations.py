@@ -26,6 +26,7 @@ class Expectations:
     max_rf: Length | None = None
     no_holes: bool | None = None
     ignore: tuple[Ignore, ...] = ()
+    segments: tuple[int, ...] | None = None
 
     def over(self, weaker: "Expectations") -> "Expectations":
         """Fills what this leaves unsaid from `weaker`. Ignores add up."""

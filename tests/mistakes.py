@@ -144,7 +144,7 @@ def _values():
             lambda x: attend(x, (scores(x).masked_fill(later(x), -1e4) / 4000).softmax(-1)), "global-mixing"
         ),
         "a mask with the wrong sign": Case(
-            lambda x: attend(x, (scores(x) - later(x) * -1e9).softmax(-1)), "unknown-op"
+            lambda x: attend(x, (scores(x) - later(x) * -1e9).softmax(-1)), "global-mixing"
         ),
         "a mask into a sum": Case(lambda x: (scores(x) - 1e9 * later(x)).sum(-1)[:, None], "global-mixing"),
         "a mask that loud scores outgrow": Case(
@@ -389,6 +389,6 @@ def _arguments():
     }
 
 
-CASES = {
+MISTAKES = {
     name: case for table in (_values, _lengths, _modes, _heads, _arguments) for name, case in seeded(table).items()
 }

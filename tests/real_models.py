@@ -21,8 +21,9 @@ def wav2vec2(norm):
     return Wav2Vec2FeatureEncoder(hf.Wav2Vec2Config(feat_extract_norm=norm, conv_dim=[4] * 7))
 
 
-def gpt2():
-    return hf.GPT2Model(hf.GPT2Config(vocab_size=32, n_embd=16, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0))
+def gpt2(pad_token_id=None):
+    tokens = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": pad_token_id}
+    return hf.GPT2Model(hf.GPT2Config(vocab_size=32, n_embd=16, n_layer=2, n_head=2, **tokens))
 
 
 def llama():
@@ -33,8 +34,8 @@ def mistral():
     return hf.MistralModel(hf.MistralConfig(**TINY, **HEADS, sliding_window=8))
 
 
-def mixtral():
-    return hf.MixtralModel(hf.MixtralConfig(**TINY, **HEADS, num_local_experts=4))
+def mixtral(experts):
+    return hf.MixtralModel(hf.MixtralConfig(**TINY, **HEADS, num_local_experts=4, experts_implementation=experts))
 
 
 def mamba():

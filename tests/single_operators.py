@@ -172,6 +172,91 @@ def _local():
     }
 
 
+def _per_step():
+    """Losses, draws and norms that work on each step by itself, or on it and the next."""
+
+    def chances(x):
+        return (x / 400).sigmoid()
+
+    def classes(x):
+        return (ahead(x)[:, 0] * 1009).long() % C
+
+    losses = ("mse_loss", "smooth_l1_loss", "huber_loss", "soft_margin_loss", "binary_cross_entropy_with_logits")
+    statistics = (torch.zeros(C, dtype=torch.float64), torch.ones(C, dtype=torch.float64))
+    return {
+        **{name: lambda x, name=name: getattr(F, name)(x, ahead(x), reduction="none") for name in losses},
+        "binary_cross_entropy": lambda x: F.binary_cross_entropy(chances(x), chances(ahead(x)), reduction="none"),
+        "nll_loss": lambda x: F.nll_loss(x[0].T, classes(x)[0], reduction="none")[None, None],
+        "cross_entropy": lambda x: F.cross_entropy(x, classes(x), reduction="none")[:, None],
+        "bilinear": over_steps(lambda x, layer: layer(x, ahead(x.mT).mT), nn.Bilinear(C, C, 2)),
+        "_cdist_forward": lambda x: aten._cdist_forward(x.mT, ones(x, 1, 3, C), 2, None).mT,
+        "_grouped_mm": lambda x: (
+            torch._grouped_mm(
+                x[0].T.float().contiguous(), ones(x, 2, C, C).float(), torch.tensor([8, x.shape[-1]], dtype=torch.int32)
+            )
+            .T[None]
+            .to(x.dtype)
+        ),
+        "searchsorted": lambda x: torch.searchsorted(ones(x, 9) / 2 - 2, x.contiguous()).to(x.dtype),
+        "isin a table": lambda x: torch.isin(x.sign(), ones(x, 2)).to(x.dtype),
+        "where with numbers": lambda x: (
+            (x > 0).where(ahead(x) > 0, x < 9) + torch.where(x > 0, 1, 0) + torch.where(x > 0, 1, x)
+        ),
+        "native_layer_norm": over_steps(lambda x: sum(torch.native_layer_norm(x, [C], None, None, 1e-5))),
+        "native_batch_norm": lambda x: torch.native_batch_norm(
+            x, None, None, *(own.to(x) for own in statistics), False, 0, 1e-5
+        )[0],
+        "_native_batch_norm_legit_no_training": lambda x: aten._native_batch_norm_legit_no_training(
+            x, None, None, *(own.to(x) for own in statistics), 0, 1e-5
+        )[0],
+    }
+
+
+def _moves():
+    def unpooled(pool, unpool, kernel):
+        return lambda x: unpool(*pool(x, kernel, return_indices=True), kernel, output_size=x.shape[2:])
+
+    def in_pairs(add):
+        return lambda x: add(x[..., 1::2], torch.arange(2 * halves(x)) // 2, x[..., : 2 * halves(x)])
+
+    def shrunk(mode, factor):
+        return as_image(lambda x: F.interpolate(x, None, (1, factor), mode, antialias=True))
+
+    return {
+        "max_unpool1d": unpooled(F.max_pool1d, F.max_unpool1d, 2),
+        "max_unpool2d": as_image(unpooled(F.max_pool2d, F.max_unpool2d, (1, 3))),
+        "max_unpool3d": as_volume(unpooled(F.max_pool3d, F.max_unpool3d, (1, 2, 2))),
+        **{
+            f"antialiased {mode} by {factor}": shrunk(mode, factor)
+            for mode in ("bilinear", "bicubic")
+            for factor in (0.25, 0.5, 0.75, 2)
+        },
+        "index_add along time": in_pairs(lambda y, places, x: y.index_add(2, places, x)),
+        "index_reduce": in_pairs(lambda y, places, x: y.index_reduce(2, places, x, "mean")),
+        "scatter_add along time": in_pairs(lambda y, places, x: y.scatter_add(2, places.expand(x.shape), x)),
+        "index_put that adds": in_pairs(lambda y, places, x: aten.index_put(y, [None, None, places], x, True)),
+        "diagonal_scatter": over_steps(lambda x: x.diag_embed().diagonal_scatter(ahead(x.mT).mT, 0, 2, 3).sum(-1)),
+        "take": lambda x: x.take(torch.arange(x.numel()).view(x.shape)[..., 1::2]),
+        "masked_scatter": lambda x: x.masked_scatter(torch.arange(C)[:, None] == 0, ahead(x)),
+        "a masked transposed kernel": Apply(
+            lambda x, conv: F.conv_transpose1d(x, conv.weight * x.new_tensor([1, 0, 0, 1, 1]), stride=2),
+            nn.ConvTranspose1d(C, C, 5),
+        ),
+    }
+
+
+def packed(rnn):
+    def run(x, rnn):
+        sequence = nn.utils.rnn.pack_padded_sequence(x, [x.shape[1]] * len(x), batch_first=True)
+        return nn.utils.rnn.pad_packed_sequence(rnn(sequence)[0], batch_first=True)[0]
+
+    return over_steps(run, rnn)
+
+
+def near_identity(x):
+    return (x @ x.mT).tanh() / 64 + torch.eye(x.shape[1])
+
+
 def first(result):
     return result[0] if isinstance(result, tuple) else result
 
@@ -192,6 +277,13 @@ def _past():
         "rnn_relu": over_steps(lambda x, rnn: rnn(x)[0], steady(nn.RNN(C, C, nonlinearity="relu", batch_first=True))),
         "rnn_relu_cell": Apply(recurrence, steady(nn.RNNCell(C, C, nonlinearity="relu"))),
         "rnn_tanh_cell": Apply(recurrence, nn.RNNCell(C, C)),
+        **{f"packed {kind.__name__}": packed(kind(C, C)) for kind in (nn.LSTM, nn.GRU, nn.RNN)},
+        "packed rnn_relu": packed(steady(nn.RNN(C, C, nonlinearity="relu"))),
+        "solve_triangular": over_steps(lambda x: torch.linalg.solve_triangular(near_identity(x), x, upper=False)),
+        "solve_triangular from the right": lambda x: torch.linalg.solve_triangular(
+            near_identity(x.mT), x, upper=True, left=False
+        ),
+        "triangular_solve": over_steps(lambda x: aten.triangular_solve(x, near_identity(x), True, True)[0]),
     }
 
 
@@ -206,12 +298,24 @@ def _global():
     return {
         "dot": lambda x: x * torch.dot(x[0, 0], x[0, 1]),
         "vdot": lambda x: x * torch.vdot(x[0, 0], x[0, 1]),
+        "a mean loss": lambda x: x * F.mse_loss(x, x.tanh()),
+        "histc": lambda x: x * x.histc(4, -900, 900).std(),
+        "bincount": lambda x: x * (x[0, 0] > 0).long().bincount(minlength=2)[0],
+        "all and any": lambda x: x * (1 + torch._is_all_true(x < 5) + 2 * torch._is_any_true(x < -5)),
+        "native_group_norm": lambda x: torch.native_group_norm(x, None, None, *x.shape, 2, 1e-5)[0],
+        "_native_batch_norm_legit": lambda x: aten._native_batch_norm_legit(x, None, None, True, 0, 1e-5)[0],
         "complex fft": lambda x: torch.fft.fft(complex_of(x)).abs(),
     }
 
 
 SINGLE_OPERATORS = {
     (reach, name): operation
-    for reach, table in (("local", _local), ("past", _past), ("global", _global))
+    for reach, table in (
+        ("local", _local),
+        ("local", _per_step),
+        ("local", _moves),
+        ("past", _past),
+        ("global", _global),
+    )
     for name, operation in seeded(table).items()
 }

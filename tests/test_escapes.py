@@ -101,7 +101,7 @@ ESCAPES = {
     "if": lambda x: x if x.sum() > 0 else -x,
     "a list": lambda x: x * torch.tensor([x[0, 0, -1]]),
     "an old constructor": lambda x: x * torch.Tensor([x.max()]),
-    "indices": lambda x: x[..., x[0, 0].argsort()],
+    "indices": lambda x: x[..., (x[0, 0].abs() * 9).long().clamp(max=x.shape[-1] - 1)],
     "text to a number": lambda x: x / float(f"{x.max():.3f}"),
     "text to a tensor": lambda x: x / torch.tensor([float(str(x.max())[7:12])]),
     "an assertion": on_a_failed_assertion,

@@ -2,9 +2,12 @@ from math import ceil
 
 import pytest
 from helpers import errors
-from mistakes import CASES
+from idioms import IDIOMS
+from mistakes import MISTAKES
 from oracle import mixes_rows, reads_ahead, with_weights
 from traced import C, check_model
+
+CASES = MISTAKES | IDIOMS
 
 
 def brute_force(case, scale=1, length=None, weights=None, training=False, rows=False):

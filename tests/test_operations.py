@@ -1,14 +1,19 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from idioms import IDIOMS
 from operations import OPERATIONS
 from oracle import length_function, measure, reads_by_nudging
 from single_operators import SINGLE_OPERATORS
 from torch import nn
 from traced import Apply, C, Left, assert_agrees, check_model, module, seeded, traced
 
-from rfcli.frontends.pytorch.harness.operators import plain_name
+from rfcli.analysis import analyse
+from rfcli.frontends.pytorch.harness.operators import Invocation, plain_name
+from rfcli.frontends.pytorch.trace.ops import rule_of
 from rfcli.frontends.pytorch.trace.ops.call import OPERATOR_RULES, Call
+from rfcli.frontends.pytorch.trace.ops.rewrites import RESTATED
+from rfcli.frontends.pytorch.trace.ops.unmodelled import REASONS
 from rfcli.frontends.pytorch.trace.values.parts import DERIVATIONS
 
 ROWS = OPERATIONS | SINGLE_OPERATORS
@@ -46,7 +51,44 @@ def test_every_rule_has_a_row(monkeypatch):
     for table, shape in ((ROWS, (1, C, 48)), (IMAGES, (1, C, 20, 24)), (VOLUMES, (1, 1, 16, 16, 16))):
         for row in table.values():
             traced(row, shape)
+    for row in (*DRAWS.values(), IDIOMS["an embedding with a largest norm"].model):
+        traced(row)
     assert sorted(set(OPERATOR_RULES) - used) == []
+
+
+DRAWS = {
+    "poisson": lambda x: torch.poisson(x.abs()),
+    "binomial": lambda x: torch.binomial(x.abs().ceil(), x.sigmoid()),
+    "categorical": lambda x: torch.distributions.Categorical(logits=x.mT).sample(),
+    "gamma": lambda x: torch.distributions.Gamma(x.abs() + 1, 1).sample(),
+    "dirichlet": lambda x: torch.distributions.Dirichlet(x.mT.abs() + 1).sample().mT,
+}
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_a_draw_reads_only_its_own_step(name):
+    """By their definitions. Brute force cannot show it, since each takes as many random numbers as it needs."""
+    assert analyse(traced(DRAWS[name])).fields[-1][0].rf == 1
+
+
+def test_every_core_operator_has_a_rule_or_a_stated_reason():
+    names = (
+        name.removeprefix("aten::").partition(".")
+        for name in torch._C._dispatch_get_all_op_names()
+        if name.startswith("aten::")
+    )
+    operators = (getattr(getattr(torch.ops.aten, name), overload or "default") for name, _, overload in names)
+    core = [Invocation(own, (), {}) for own in operators if torch.Tag.core in own.tags]
+    with_tensors = [own for own in core if any("Tensor" in str(arg.type) for arg in own.func._schema.arguments)]
+    # These move no element, or hand a value to Python, which the tests of escapes cover.
+    left = [
+        own
+        for own in with_tensors
+        if not (own.is_view or own.name.startswith("sym_") or own.name in ("resize", "_local_scalar_dense"))
+    ]
+    assert len(left) > 120
+    assert [own.overload for own in left if not (rule_of(own) or own.name in REASONS or own.name in RESTATED)] == []
+    assert [name for name in REASONS if not hasattr(torch.ops.aten, name)] == []
 
 
 def test_every_name_is_an_operator_and_every_harmless_argument_is_one_of_its_family():

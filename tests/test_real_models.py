@@ -55,8 +55,31 @@ def test_encodec_passes_at_a_length_that_it_pads():
     assert check("encodec", "--arg", "pad_mode=constant", "--shape", "1,1,6500")["passed"]
 
 
-def test_a_mixture_of_experts_is_unknown_and_no_stated_leak():
-    assert {rule for rule, _ in errors(check("mixtral", "--shape", "1,32"))} == {"unknown-op"}
+@pytest.mark.parametrize("experts", ["eager", "grouped_mm", "batched_mm"])
+def test_a_mixture_of_experts_passes_however_it_is_run(experts):
+    assert check("mixtral", "--arg", f"experts={experts}", "--shape", "1,32")["passed"]
+
+
+def test_the_cost_of_a_mixture_counts_only_the_experts_that_a_token_chooses():
+    costs = [check("mixtral", "--arg", f"experts={own}", "--shape", "1,32")["macs"] for own in ("eager", "batched_mm")]
+    assert costs[0] == costs[1]
+
+
+def test_gpt2_may_look_for_padding_in_order_to_warn():
+    ran = run("check", f"{MODELS}:gpt2", "--arg", "pad_token_id=0", "--shape", "1,32")
+    assert (ran.status, ran.err) == (0, "")
+
+
+def test_llama_passes_with_an_attention_mask():
+    assert check("llama", "--shape", "input_ids=1,32", "--shape", "attention_mask=1,32")["passed"]
+
+
+@pytest.mark.parametrize(
+    ("name", "jump"), [("naflexvit_base_patch16_gap", 16), ("hiera_tiny_224", 32), ("botnet26t_256", 32)]
+)
+def test_attention_over_a_list_of_patches_is_global(name, jump):
+    summary = run("analyze", f"timm:{name}", "--format", "json").json["summary"]
+    assert (summary["reach"], summary["jump"]) == (["global"] * 2, [jump] * 2)
 
 
 def test_sliding_window_attention_has_an_exact_window():

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import errors, run
-from mistakes import CASES, ThroughAnFFT, With, attend, centered, later, scores
+from mistakes import MISTAKES, ThroughAnFFT, With, attend, centered, later, scores
 from oracle import reads_by_nudging
 from torch import nn
 from traced import Apply, C, Left, check_model, over_steps
@@ -75,15 +75,14 @@ def test_a_recurrence_after_a_pool_over_frequency_is_no_part_of_the_head():
 @pytest.mark.parametrize("name", ["naflexvit_base_patch16_gap", "hiera_tiny_224"])
 def test_a_transformer_is_not_taken_for_a_head(name):
     report = rfcli.analyze(f"timm:{name}")
-    assert report.rf == (None, None)
-    assert "local" not in report.reach
+    assert report.reach == ("global", "global")
 
 
 # Lengths
 
 
 def test_a_leak_at_other_lengths_names_one_that_brute_force_confirms():
-    model = CASES["resized to a skip"].model
+    model = MISTAKES["resized to a skip"].model
     length, ahead = map(int, re.search(r"at a length of (\d+), \S+ reads (\d) samples", words(model)).groups())
     reads = reads_by_nudging(model.double(), (1, C, length))
     assert max(row.nonzero()[0][-1] - n for n, row in enumerate(reads)) == ahead
@@ -172,7 +171,7 @@ def test_a_padding_mask_of_either_sense_is_no_leak(padded):
 
 @pytest.mark.parametrize(
     "norm",
-    [nn.BatchNorm1d(C), nn.InstanceNorm1d(C, track_running_stats=True), CASES["a batch norm by hand"].model],
+    [nn.BatchNorm1d(C), nn.InstanceNorm1d(C, track_running_stats=True), MISTAKES["a batch norm by hand"].model],
     ids=["batch", "instance", "by hand"],
 )
 def test_statistics_that_only_training_takes_are_a_note(norm):
@@ -186,12 +185,12 @@ def test_training_that_cannot_be_modelled_is_a_warning(in_training):
 
 
 def test_an_ignored_leak_in_training_passes_but_is_not_called_causal():
-    text = words(CASES["padded for training"].model, ignore={"training-leak": "*"})
+    text = words(MISTAKES["padded for training"].model, ignore={"training-leak": "*"})
     assert "PASS With: not causal, reads 1 sample ahead in training mode" in text
 
 
 def test_an_ignored_leak_does_not_hide_a_leak_across_rows():
-    model = nn.Sequential(nn.GroupNorm(1, C), CASES["batch_first forgotten"].model)
+    model = nn.Sequential(nn.GroupNorm(1, C), MISTAKES["batch_first forgotten"].model)
     assert [rule for rule, _ in errors(check_model(model, ignore={"global-mixing": "0"}))] == ["batch-mixing"]
 
 
@@ -199,7 +198,7 @@ def test_an_ignored_leak_does_not_hide_a_leak_across_rows():
 
 
 def test_the_witness_is_one_that_brute_force_confirms():
-    model = CASES["a hint against the mask"].model
+    model = MISTAKES["a hint against the mask"].model
     witness = check_model(model)["cross_check"]["witness"]
     assert witness["input"] == witness["output"] + 1
     assert reads_by_nudging(model.double().eval(), SHAPE)[witness["output"], witness["input"]]
@@ -207,7 +206,7 @@ def test_the_witness_is_one_that_brute_force_confirms():
 
 
 def test_a_contradiction_cannot_be_ignored_nor_turned_off():
-    model = CASES["a hint against the mask"].model
+    model = MISTAKES["a hint against the mask"].model
     assert not rfcli.check(model, SHAPE, causal=False, target=1)
     assert rfcli.analyze(model, SHAPE).causal is False
     with pytest.raises(rfcli.RfcliError, match="cannot be ignored"):
@@ -238,23 +237,26 @@ def test_a_model_that_cannot_run_is_not_cross_checked():
 # Unsure is unknown
 
 
-def test_a_mask_on_the_meta_device_is_unknown():
-    def masked(m, x):
-        hidden = torch.ones(64, 64, dtype=torch.bool, device=x.device).triu(1)
-        return attend(x, scores(m.conv(x)).masked_fill(hidden, -torch.inf).softmax(-1))
+def masked(m, x):
+    hidden = getattr(m, "hidden", torch.ones(64, 64, dtype=torch.bool, device=x.device).triu(m.start))
+    return attend(x, scores(m.conv(x)).masked_fill(hidden, -torch.inf).softmax(-1))
 
-    report = check_model(With(masked, conv=Left()).to("meta"))
+
+def test_a_buffer_on_the_meta_device_holds_no_mask():
+    report = check_model(With(masked, conv=Left(), start=1, hidden=later(torch.empty(1, C, 64))).to("meta"))
     assert ([rule for rule, _ in errors(report)], report["summary"]["causal"]) == (["unknown-op"], None)
 
 
-def sorted_and_back(x):
-    order = x[0, 0].argsort()
-    return x[..., order].tanh()[..., order.argsort()]
+@pytest.mark.parametrize(("start", "lookahead"), [(1, 0), (3, 2)])
+def test_a_mask_that_is_made_in_a_model_without_weights_is_read(start, lookahead):
+    with rfcli.without_weights():
+        model = With(masked, conv=Left(), start=start)
+    assert model.conv.weight.is_meta
+    assert check_model(model)["summary"]["lookahead"] == lookahead
 
 
-@pytest.mark.parametrize("model", [sorted_and_back, ThroughAnFFT()])
-def test_mixing_that_is_undone_is_not_stated_as_a_leak(model):
-    report = check_model(model)
+def test_mixing_that_is_undone_is_not_stated_as_a_leak():
+    report = check_model(lambda x: torch.fft.ifft(torch.fft.fft(x).roll(1, -1)).abs())
     assert ({rule for rule, _ in errors(report)}, report["summary"]["causal"]) == ({"unknown-op"}, None)
 
 

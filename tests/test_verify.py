@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import run
-from mistakes import CASES, ThroughAnFFT
+from mistakes import MISTAKES, ThroughAnFFT
 from operations import OPERATIONS
 from torch import nn
 from traced import Apply, C, Left, module, seeded
@@ -122,11 +122,11 @@ def test_the_command_prints_both_sides_and_exits_1_on_disagreement(project):
     ],
 )
 def test_tries_the_gates_lengths_rows_and_scales(name, key, wanted):
-    assert wanted(verified(CASES[name].model, (1, C, 64))["leak"][key])
+    assert wanted(verified(MISTAKES[name].model, (1, C, 64))["leak"][key])
 
 
 def test_takes_the_due_samples_from_the_measured_clock():
-    (check,) = verified(CASES["cut to a fixed length"].model, (1, C, 64))["checks"]
+    (check,) = verified(MISTAKES["cut to a fixed length"].model, (1, C, 64))["checks"]
     assert check["leak"] == {"output": 0, "input": 2}
     assert check["leak_size"] > 0.1
 

@@ -55,11 +55,16 @@ def test_names_the_layer_where_reach_becomes_global(name, first):
     assert summary["reach_from"][0].startswith(first)
 
 
-@pytest.mark.parametrize("name", ["swin_t", "maxvit_t"])
-def test_a_window_that_cannot_be_measured_is_unknown_and_fails(name):
-    ran = run("check", name, "--format", "json")
-    assert ran.status == 1
-    assert (ran.json["summary"]["reach"], ran.json["summary"]["rf"]) == (["unknown"] * 2, [None] * 2)
+def test_a_window_that_covers_the_map_is_traced_on_a_larger_one():
+    report = analyzed("swin_t")
+    assert (report["summary"]["rf"], report["summary"]["reach"]) == ([1288] * 2, ["local"] * 2)
+    assert "448×448 was traced" in report["notes"][0]
+
+
+def test_a_model_of_one_size_is_reported_at_that_size():
+    report = analyzed("maxvit_t")
+    assert report["summary"]["reach"] == ["global"] * 2
+    assert "hold at this size" in report["notes"][0]
 
 
 def test_segmentation_model_is_judged_at_its_output():

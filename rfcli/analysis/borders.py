@@ -63,9 +63,10 @@ def _early_outputs(lookahead: Lookahead, index: int, live: dict[int, dict[int, E
     field = lookahead.fields[index]
     found: dict[int, Early] = {}
     for edge in lookahead.network.layers[index].edges if field.clock else ():
+        first = local.first_reader if (local := edge.steps[lookahead.axis].local) else 0
         for cause, n, sample in _arrivals(lookahead, index, edge, live[edge.source]):
             interior = lookahead.newest_sample(index, n)
-            if 0 <= n < (field.size or ENDLESS) and (interior is None or sample > interior):
+            if first <= n < (field.size or ENDLESS) and (interior is None or sample > interior):
                 early = found.setdefault(cause, {})
                 early[n] = max(sample, early.get(n, sample))
     return found

@@ -1,6 +1,6 @@
 """Which inputs one output reads, and which outputs one input moves, on an input of a real length."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,14 +31,19 @@ class Locator:
         flags: dict[int, Flags] = {INPUT: np.arange(self.lengths[INPUT])[:, None] == np.array(positions)}
         last_reader = {edge.source: index for index in self.order for edge in self.layers[index].edges}
         for index in self.order[1:]:
-            flags[index] = np.zeros((self.lengths[index], len(positions)), bool)
-            for edge in self.layers[index].edges:
-                flags[index] |= _forward(flags[edge.source], edge.steps[self.axis], self.lengths[index])
+            flags[index] = self.passed_on(index, flags)
             flags = {own: value for own, value in flags.items() if last_reader.get(own, index + 1) > index}
         return flags[self.layer]
 
-    def read_by(self, output: int) -> dict[int, Flags]:
-        """Gives the positions that this output reads in each layer on the way, the input included."""
+    def passed_on(self, index: int, flags: Mapping[int, Flags]) -> Flags:
+        """Gives each position of a layer the flags of all the positions that it reads."""
+        result = np.zeros((self.lengths[index], flags[self.layers[index].edges[0].source].shape[1]), bool)
+        for edge in self.layers[index].edges:
+            result |= _forward(flags[edge.source], edge.steps[self.axis], self.lengths[index])
+        return result
+
+    def read_by(self, output: int | Flags) -> dict[int, Flags]:
+        """Gives the positions that this output, or these, read in each layer on the way, the input included."""
         flags = {index: np.zeros(length, bool) for index, length in self.lengths.items()}
         flags[self.layer][output] = True
         for index in reversed(self.order):

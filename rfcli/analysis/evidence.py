@@ -29,6 +29,7 @@ class Remark:
     layer: Layer | None
     text: str = ""
     training: bool = False
+    when: str = "with several rows in the batch"
 
 
 @dataclass(frozen=True)

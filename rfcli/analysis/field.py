@@ -14,6 +14,11 @@ MAX_STORED_BITS = 1 << 30
 """For the sets with holes of all the layers on one axis."""
 
 
+class _NoSteadyPace(Exception):
+    def __init__(self) -> None:
+        super().__init__("it joins steps that advance at different rates")
+
+
 @dataclass(frozen=True)
 class Field:
     """Its measures are the worst over all phases, and None where there is no local window to measure."""
@@ -30,6 +35,10 @@ class Field:
     """Set on the very layer that cannot be modelled."""
     scanned: bool = False
     """A scan lies on the way."""
+    lost_window: bool = False
+    input_size: int | None = None
+    at_one_size: bool = False
+    """A step without a pattern lies on the way, so the axis has ends, and the measures hold at this size alone."""
 
     @property
     def drifts(self) -> bool:
@@ -43,12 +52,16 @@ class Field:
             return range(0)
         if not self.drifts:
             return range(common_period([len(self.clock.shortest), len(self.strands[0].phases)]))
-        assert self.size is not None, "only a resize to a given size makes strands drift"
+        if self.size is None:
+            raise _NoSteadyPace
         return range(self.size)
 
     @cached_property
     def _phases(self) -> list[Taps]:
-        return [taps for n in self.telling_outputs if (taps := self.taps(n))]
+        each = (taps for n in self.telling_outputs if (taps := self.taps(n)))
+        if self.at_one_size and self.input_size:
+            return [inside for taps in each if (inside := taps.clipped(self.input_size))]
+        return list(each)
 
     @cached_property
     def rf(self) -> int | None:
@@ -97,7 +110,8 @@ def fields_along(network: Network, axis: int) -> list[Field]:
 
 def _recurrence(network: Network, axis: int, history: int) -> list[Field]:
     """Computes each layer's field from its sources'. A scan reads `history` samples before its newest one."""
-    fields = [Field(Clock(), (Cycle((Taps(0, 0),), 1),), network.layers[0].size[axis])]
+    size = network.layers[0].size[axis]
+    fields = [Field(Clock(), (Cycle((Taps(0, 0),), 1),), size, input_size=size)]
     room = MAX_STORED_BITS
     for index, layer in enumerate(network.layers[1:], 1):
         fields.append(field := field_of(layer, index, axis, fields, room, history))
@@ -114,7 +128,14 @@ def field_of(layer: Layer, index: int, axis: int, earlier: Sequence[Field], room
         if field.clock and (measured := layer.measured_clocks.get(axis)):
             field = replace(field, clock=measured)
         _ = field.telling_outputs
-    except TooManyPhases as limit:
+    except (TooManyPhases, _NoSteadyPace) as limit:
+        sources = {edge.source: earlier[edge.source] for edge in layer.edges}
+        if any(own.strands for own in sources.values()) and any(own.reach == Reach.GLOBAL for own in sources.values()):
+            # It reads the whole axis anyway. Only the window around that is lost.
+            bare = [
+                replace(own, strands=(), lost_window=True) if n in sources else own for n, own in enumerate(earlier)
+            ]
+            return field_of(layer, index, axis, bare, room, history)
         return _unknown(index, str(limit))
     return field
 
@@ -155,6 +176,7 @@ def _through(field: Field, step: Step, index: int, room: int, history: int) -> F
     return replace(
         field,
         clock=field.clock and field.clock.through(step),
+        at_one_size=field.at_one_size or bool(local and not local.repeats),
         strands=tuple(strand.through(local, combine) for strand in field.strands) if local else (),
     )
 
@@ -172,7 +194,8 @@ def _merged(arrivals: Sequence[Field], size: int | None, room: int) -> Field:
         return _unknown(widest.reach_from, next(reasons, None))
     clocks = [field.clock for field in arrivals if field.clock]
     combine = partial(union, widest=room // _phase_count(arrivals))
-    strands = braid((strand for field in arrivals for strand in field.strands), combine) if clocks else ()
+    lost = any(field.lost_window for field in arrivals)
+    strands = braid((strand for field in arrivals for strand in field.strands), combine) if clocks and not lost else ()
     return Field(
         slowest(clocks) if clocks else None,
         strands,
@@ -181,4 +204,7 @@ def _merged(arrivals: Sequence[Field], size: int | None, room: int) -> Field:
         widest.reach_from,
         any(field.unbounded for field in arrivals),
         scanned=any(field.scanned for field in arrivals),
+        lost_window=lost,
+        input_size=widest.input_size,
+        at_one_size=any(field.at_one_size for field in arrivals),
     )

@@ -19,7 +19,7 @@ class Lookahead:
         """Per layer, the newest sample less the due one. Negative where a crop has left time in hand."""
         self.edge_leads: list[list[int | None]] = [[]]
         for layer, field in zip(network.layers[1:], fields[1:]):
-            edges = layer.edges if field.clock else ()
+            edges = layer.edges if field.clock and not field.lost_window else ()
             arrivals = [_through(self.newest[edge.source], edge.steps[axis]) for edge in edges]
             leads = [_lead(newest, field) for newest in arrivals]
             self.newest.append(braid((strand for newest in arrivals for strand in newest), max))

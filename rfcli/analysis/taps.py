@@ -42,6 +42,14 @@ class Taps:
         gaps = None if self.gaps is None else self.gaps >> (window.first - self.first) & _ones(window.width)
         return Taps(window.first, window.last, gaps)
 
+    def clipped(self, length: int) -> "Taps | None":
+        """Gives the part of this set that lies on an axis of this length."""
+        first, last = max(self.first, 0), min(self.last, length - 1)
+        if self.gaps and first <= last:
+            read = ~self.gaps >> (first - self.first) & _ones(last - first + 1)
+            first, last = (first + (read & -read).bit_length() - 1, first + read.bit_length() - 1) if read else (1, 0)
+        return self.within(Taps(first, last)) if first <= last else None
+
     def __add__(self, distance: int) -> "Taps":
         return Taps(self.first + distance, self.last + distance, self.gaps)
 

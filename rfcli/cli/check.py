@@ -46,6 +46,9 @@ def command(
     no_holes: Annotated[
         bool | None, typer.Option("--no-holes/--allow-holes", help="Fail on holes in the field.")
     ] = None,
+    segments: Annotated[
+        str | None, typer.Option(metavar="LENGTHS", help="The input packs documents or clips, such as 20,12,32.")
+    ] = None,
     ignore: Annotated[list[str] | None, typer.Option(metavar="RULE:LAYER", help="Ignore a rule at a layer.")] = None,
     fix: Annotated[bool, typer.Option("--fix", help="Write the padding fixes into each spec.")] = False,
     diff: Annotated[bool, typer.Option("--diff", help="Show what --fix would change, and write nothing.")] = False,
@@ -63,7 +66,9 @@ def command(
     if diff and form is not CheckFormat.text:
         raise RfcliError("--diff prints a patch, so it takes no --format")
     ignores = tuple(map(_ignore, ignore or ()))
-    expected = Expectations(flags.expected.layer, causal, max_lookahead, chunk, target, max_rf, no_holes, ignores)
+    lengths = None if segments is None else options.whole_numbers(segments, "--segments")
+    asked = (causal, max_lookahead, chunk, target, max_rf, no_holes, ignores, lengths)
+    expected = Expectations(flags.expected.layer, *asked)
     flags, found = replace(flags, expected=expected), find_config(config)
     jobs = found.completed(targets, flags) if targets else [flags.over(job) for job in found.jobs]
     if not jobs:

@@ -54,14 +54,17 @@ def per_axis(text: str | None, option: str, network: Network, *, durations: bool
     return [int(positions(network, part, option) or 0) for part in parts]
 
 
-def _parse_arg(text: str) -> tuple[str, object]:
+def _parse_arg(text: str, option: str) -> tuple[str, object]:
     """Parses NAME=VALUE. The value is a Python literal, or else plain text, so `norm=layer` needs no quotes."""
     key, equals, value = (part.strip() for part in text.partition("="))
     if not equals or not key.isidentifier():
-        raise typer.BadParameter(f"expected NAME=VALUE, such as channels=4, got {text!r}", param_hint="--arg")
+        raise typer.BadParameter(f"expected NAME=VALUE, such as channels=4, got {text!r}", param_hint=option)
     try:
         return key, ast.literal_eval(re.sub(r"\b(true|false)\b(?!['\"])", lambda word: word[0].title(), value))
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        if re.fullmatch(r"[\w.]+\(.*\)|[\[({].*[\w.]\(.*", value, re.DOTALL):
+            problem = f"{value} looks like a call, and only literals are read. Write a function that builds the model"
+            raise typer.BadParameter(f"{problem}, or put the text in quotes", param_hint=option) from None
         return key, value
 
 
@@ -91,7 +94,10 @@ def format_option() -> Any:
     return typer.Option("--format", case_sensitive=False)
 
 
-TARGET_HELP = "A spec file, - for standard input, a torchvision name, timm:NAME, file.py:NAME or package.module:NAME."
+TARGET_HELP = (
+    "A spec file, - for standard input, a torchvision name, timm:NAME, hf:NAME, a .pt2 file, file.py:NAME or "
+    "package.module:NAME."
+)
 Targets = Annotated[list[str], typer.Argument(metavar="TARGET", help=TARGET_HELP)]
 OneTarget = Annotated[str, typer.Argument(metavar="TARGET", help=TARGET_HELP)]
 Format = Annotated[TextOrJson, format_option()]
@@ -110,13 +116,19 @@ _TARGET_OPTIONS = {
         str | None, typer.Option(metavar="NAME", help="Report this layer or module in place of the output.")
     ],
     "rate": Rate,
+    "pick": Annotated[str | None, typer.Option(metavar="KEY", help="Judge only this key or index of the result.")],
     **{
         name: Annotated[list[str] | None, typer.Option(metavar=metavar, help=help)]
         for name, metavar, help in (
-            ("shape", "SIZES", "A model's whole input shape, such as 1,4,128. One per input."),
-            ("layout", "LETTERS", "Its dimensions: N batch, C channel, T time, D H W space. Such as NTC."),
-            ("dtype", "TYPE", "Its element type, such as int64."),
+            ("shape", "[NAME=]SIZES", "A model's whole input shape, such as 1,4,128. One per input."),
+            (
+                "layout",
+                "[NAME=]LETTERS",
+                "Such as NTC: N batch, C channel, T time, F frequency, D H W space.",
+            ),
+            ("dtype", "[NAME=]TYPE", "Its element type, such as int64."),
             ("arg", "NAME=VALUE", "An argument for the model's constructor."),
+            ("call_arg", "NAME=VALUE", "A plain value for its forward."),
         )
     },
 }
@@ -128,8 +140,10 @@ def for_targets(without: str = "") -> Callable[[Callable[..., T]], Callable[...,
     def extend(command: Callable[..., T]) -> Callable[..., T]:
         @wraps(command)
         def extended(**given: Any) -> T:
-            layer, rate, shape, layout, dtype, arg = (given.pop(name, None) for name in _TARGET_OPTIONS)
-            tracing = TraceOptions.of(shape, layout, dtype, dict(map(_parse_arg, arg or ())))
+            layer, rate, pick, shape, layout, dtype, arg, call_arg = (given.pop(name, None) for name in _TARGET_OPTIONS)
+            args = dict(_parse_arg(text, "--arg") for text in arg or ())
+            call_args = dict(_parse_arg(text, "--call-arg") for text in call_arg or ())
+            tracing = TraceOptions.of(shape, layout, dtype, args, call_args, pick)
             return command(Job(None, tracing, rate, Expectations(layer)), **given)
 
         added = (

@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
-from rfcli.analysis import NO_EVIDENCE, Analysis
+from rfcli.analysis import NO_EVIDENCE, Analysis, Evidence
+from rfcli.analysis.segments import crossings
 from rfcli.examine.timing import Timed, timed_trace
-from rfcli.examine.variants import traced_evidence
-from rfcli.examine.witnesses import cross_checked, windows_checked, without_unconfirmed_mixing
+from rfcli.examine.variants import in_training, traced_evidence
+from rfcli.examine.witnesses import cross_checked, segments_checked, windows_checked, without_unconfirmed_leaks
 from rfcli.frontends.pytorch.harness.runner import quietly
 from rfcli.network import INPUT, Edge, Unknown
 
@@ -20,12 +21,16 @@ def with_evidence(timed: Timed, analysis: Analysis, *, may_pass: bool, windows: 
     """
     evidence = NO_EVIDENCE
     if timed.growth and not may_pass:
-        analysis = without_unconfirmed_mixing(timed, analysis)
+        analysis = without_unconfirmed_leaks(timed, analysis)
     elif timed.growth:
         evidence = traced_evidence(timed, analysis)
         if timed.trace.relied_on & timed.trace.settings.lessons.updated_buffers:
             return _with_updated_buffers_free(timed, analysis, windows)
         evidence = replace(evidence, cross_check=cross_checked(timed, replace(analysis, evidence=evidence)))
+    if (segments := timed.trace.subject.segments) and timed.growth and not evidence.witness:
+        evidence = evidence if may_pass else Evidence(tuple(in_training(timed, analysis)))
+        if not any(crossings(analysis, end.layer, segments) for end in analysis.reported):
+            evidence = replace(evidence, cross_check=segments_checked(timed, evidence.cross_check))
     if windows and not evidence.witness:
         evidence = replace(evidence, cross_check=windows_checked(timed, analysis, evidence.cross_check))
     if (witness := evidence.witness) and (witness.input is not None or witness.axis is not None):

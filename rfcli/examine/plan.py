@@ -13,6 +13,7 @@ SCALES = (1, 100, 0.01)
 _CHEAP_MACS = 10**7
 _CHEAP_CALLS = 200
 _THOROUGH_CUTS = 5
+_FEW_STEPS = (3, 8)
 
 
 def rows_to_try(timed: Timed) -> int | None:
@@ -44,4 +45,6 @@ def trials_for(timed: Timed, lengths: Sequence[int], rows: int | None, *, thorou
         trials += [Trial(length, scale, _THOROUGH_CUTS) for length in (base, *others) for scale in SCALES]
     else:
         trials += [Trial(length, scale, 2) for length, scale in zip(cycle((base, *others)), SCALES)]
+    if timed.trace.routes:  # Only on few steps do experts go without any, and may be skipped for it.
+        trials += [Trial(length, 1, _THOROUGH_CUTS) for length in _FEW_STEPS if length < base]
     return [*trials, Trial(base, cuts=0, rows=rows)] if rows else trials

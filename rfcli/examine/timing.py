@@ -5,7 +5,9 @@ from math import lcm
 
 from rfcli.analysis import Analysis, analyse
 from rfcli.analysis.retiming import retimed
+from rfcli.errors import listing
 from rfcli.examine.clocks import along_growing_dims, true_clock, with_fixed_sizes
+from rfcli.examine.covering_windows import covered_axes
 from rfcli.examine.crosscheck.growth import Growth
 from rfcli.examine.crosscheck.trials import Signal
 from rfcli.examine.lengths import brief_length, hop_of, with_room
@@ -14,7 +16,9 @@ from rfcli.examine.watching import outlet_of, signal_for
 from rfcli.frontends.pytorch.harness.runner import ModelRaised
 from rfcli.frontends.pytorch.harness.subject import Subject
 from rfcli.frontends.pytorch.trace import Settings, Trace, trace_layers
-from rfcli.network import Reach
+from rfcli.network import Global, Reach
+
+_LARGER = (2, 4)
 
 
 @dataclass(frozen=True)
@@ -42,14 +46,74 @@ def timed_trace(
     subject: Subject, layer: str | None, settings: Settings | None = None, *, always: bool = False
 ) -> Timed:
     """Unless `always`, a model of which nothing is known is not measured."""
-    timed = Timed.unmeasured(_first_trace(subject, settings or Settings()), layer)
+    timed = _beyond_its_windows(Timed.unmeasured(_first_trace(subject, settings or Settings()), layer))
     if timed.trace.network.time_axis is None:
+        timed = _noting_one_size(timed)
         found = {end.layer: outlet_of(timed.trace, end.layer) for end in timed.analysis.reported}
         return replace(timed, signals={index: Signal(index, own[0]) for index, own in found.items() if own})
     timed = _long_enough(timed)
     if always or any(timed.analysis.fields[end.layer][0].reach != Reach.UNKNOWN for end in timed.analysis.reported):
-        timed = _in_whole_hops(_measured(timed))
-    return replace(timed, given_length=subject.length)
+        timed = _without_growing_lookahead(_in_whole_hops(_measured(timed)))
+    return replace(_noting_one_size(timed), given_length=subject.length)
+
+
+def _with_note(timed: Timed, note: str) -> Timed:
+    trace = _noting(timed.trace, note)
+    return replace(timed, trace=trace, analysis=replace(timed.analysis, network=trace.network))
+
+
+def _beyond_its_windows(timed: Timed) -> Timed:
+    """Swaps a trace in which an attention window covers the whole map for one on a larger input."""
+    covered, sizes = covered_axes(timed.trace.network), timed.trace.subject.inputs[0].axes
+    if not covered:
+        return timed
+    problem = f"At this size the window of {next(iter(covered.values()))} covers the whole map"
+    for factor in _LARGER:
+        larger = timed.trace.subject.resized({axis: sizes[axis] * factor for axis in covered})
+        other = trace_again(replace(timed.trace, subject=larger), larger.length)
+        if other is None:
+            break
+        if (
+            not covered_axes(other.network)
+            and other.settings.fitting == timed.trace.settings.fitting
+            and has_layer(other.network, timed.layer)
+        ):
+            size = "×".join(map(str, larger.inputs[0].axes.values()))
+            note = f"{problem}, so {size} was traced. The shapes and the cost are those of that size."
+            return Timed.unmeasured(_noting(other, note), timed.layer)
+    return _with_note(timed, f"{problem}, and the model shows no more at a larger one. The figures hold at this size.")
+
+
+def _noting_one_size(timed: Timed) -> Timed:
+    analysis = timed.analysis
+    fields = zip(analysis.network.axes, zip(*(analysis.fields[end.layer] for end in analysis.reported)))
+    axes = [axis for axis, own in fields if any(field.at_one_size for field in own)]
+    if not axes:
+        return timed
+    note = f"Along {listing(axes)}, what the outputs read follows no pattern. The figures are exact at this size only."
+    return timed if note in analysis.network.notes else _with_note(timed, note)
+
+
+def _without_growing_lookahead(timed: Timed) -> Timed:
+    """Makes global the steps without a pattern that read ahead, unless the model has only one length.
+
+    Their lookahead holds at this length alone, so no budget can cover it.
+    """
+    network, timing = timed.analysis.network, timed.analysis.timing
+    assert timing is not None
+    ahead = [end.layer for end in timed.analysis.reported if timed.analysis.local_lookahead(end.layer)]
+    if not (timed.growth and timed.growth.other_length and any(timing.fields[end].at_one_size for end in ahead)):
+        return timed
+    layers = list(network.layers)
+    for index in network.feeding(ahead):
+        for edge, lead in zip(layers[index].edges, timing.edge_leads[index]):
+            step = edge.steps[timing.axis].local
+            if step and not step.repeats and (lead or 0) > max(0, timing.lead[edge.source] or 0):
+                keeps = step.rate == 1
+                others = (own for own in layers[index].edges if own is not edge or not keeps)
+                layers[index] = replace(layers[index], edges=(*others, edge.with_step(timing.axis, Global(keeps))))
+    network = replace(network, layers=tuple(layers))
+    return replace(timed, trace=replace(timed.trace, network=network), analysis=analyse(network, timed.layer))
 
 
 def _first_trace(subject: Subject, settings: Settings) -> Trace:

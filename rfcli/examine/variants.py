@@ -18,27 +18,40 @@ from rfcli.frontends.pytorch.harness.runner import ModuleResult, Outlet, quietly
 from rfcli.frontends.pytorch.trace import Trace, trace_layers, trace_rows
 from rfcli.network import INPUT, Clock, Reach
 
+_MOST_QUESTIONS = 4
+
 
 def traced_evidence(timed: Timed, analysis: Analysis) -> Evidence:
     """Gathers all that further traces show."""
     assert timed.growth is not None
     trace, base = timed.trace, timed.growth.base
     rows = rows_to_try(timed)
-    remarks = [remark for training in (False, True) for remark in _row_remarks(timed, rows, training)]
+    remarks = [remark for mode in (False, True) for remark in _row_remarks(timed, rows, mode)]
     mixing = next((remark for remark in remarks if not remark.text), None)
     unknown = [remark for remark in remarks if remark.text]
     variants = _at_other_lengths(timed, analysis)
     variants += _with_other_draws(timed, analysis, trace)
-    in_training = _in_training(trace, base, rows)
-    if isinstance(in_training, str):
-        unknown.append(Remark(None, in_training, training=True))
-    elif variant := _variant(timed, analysis, in_training, "in training mode"):
-        variants += [variant, *_with_other_draws(timed, analysis, in_training)]
-    statistics = () if isinstance(in_training, str) else in_training.training_statistics
+    for other in _with_other_padding(trace):
+        if isinstance(other, Remark):
+            unknown.append(other)
+        elif variant := _variant(timed, analysis, other, "with other values in its padding mask"):
+            variants.append(variant)
+    training = _trace_in_training(trace, base, rows)
+    if isinstance(training, str):
+        unknown.append(Remark(None, training, training=True))
+    elif variant := _variant(timed, analysis, training, "in training mode"):
+        variants += [variant, *_with_other_draws(timed, analysis, training)]
+    statistics = () if isinstance(training, str) else training.training_statistics
     return Evidence(tuple(variants), mixing, tuple(unknown), statistics, _soft_masks(timed, analysis))
 
 
-def _in_training(trace: Trace, length: int, rows: int | None) -> Trace | str:
+def in_training(timed: Timed, analysis: Analysis) -> Iterator[Variant]:
+    trace = _trace_in_training(timed.trace, timed.trace.subject.length, rows_to_try(timed))
+    if not isinstance(trace, str) and (variant := _variant(timed, analysis, trace, "in training mode")):
+        yield variant
+
+
+def _trace_in_training(trace: Trace, length: int, rows: int | None) -> Trace | str:
     """Traces in training mode, or else says why that fails. BatchNorm may refuse a single row."""
     for count in dict.fromkeys([trace.subject.rows, rows or trace.subject.rows]):
         try:
@@ -47,6 +60,28 @@ def _in_training(trace: Trace, length: int, rows: int | None) -> Trace | str:
         except RfcliError as error:
             problem = error.message.splitlines()[0]
     return problem
+
+
+def _with_other_padding(trace: Trace, depth: int = 0) -> Iterator[Trace | Remark]:
+    """Traces every other way that the model goes on what a further input of flags holds."""
+    answers = dict(trace.settings.answers)
+    for site, answer in (
+        (site, own) for site, own in trace.padding_answers.items() if site not in trace.settings.answers
+    ):
+        problem = "it asks too many questions about its padding mask to try every answer"
+        try:
+            with quietly():
+                other = trace_layers(trace.subject, replace(trace.settings, answers=answers | {site: not answer}))
+        except RfcliError as error:
+            problem = "" if getattr(error, "is_refusal", False) else error.message.splitlines()[0]
+        else:
+            if depth < _MOST_QUESTIONS:
+                problem = ""
+                yield other
+                yield from _with_other_padding(other, depth + 1)
+        if problem:
+            yield Remark(trace.network.layers[trace.network.outputs[0].layer], problem, when="with padding in its mask")
+        answers[site] = answer
 
 
 def _row_remarks(timed: Timed, rows: int | None, training: bool) -> Iterator[Remark]:

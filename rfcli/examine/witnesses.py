@@ -3,12 +3,14 @@
 from dataclasses import replace
 
 from rfcli.analysis import Analysis, CrossCheck, Evidence, analyse
-from rfcli.examine.crosscheck.trials import cross_check, cross_check_windows
-from rfcli.examine.plan import rows_to_try, signals_of, trials_for
+from rfcli.analysis.blame import overruns
+from rfcli.examine.crosscheck.trials import Trial, cross_check, cross_check_segments, cross_check_windows
+from rfcli.examine.plan import SCALES, rows_to_try, signals_of, trials_for
 from rfcli.examine.timing import Timed
-from rfcli.network import INPUT, Edge, Network, Reach, Unknown
+from rfcli.network import INPUT, Edge, Layer, Network, Reach, Unknown
 
-_UNCONFIRMED = "it may read the whole time axis, but in the running model no output reads ahead"
+_UNCONFIRMED = "it may {}, but in the running model no output reads ahead"
+_AIMED_CUTS = 3
 
 
 def cross_checked(timed: Timed, analysis: Analysis, *, thorough: bool = False) -> CrossCheck:
@@ -49,31 +51,74 @@ def windows_checked(timed: Timed, analysis: Analysis, earlier: CrossCheck | None
     sizes = analysis.network.layers[INPUT].size
     if not any(rf and 4 * rf <= (size or 0) for own in windows for rf, size in zip(own, sizes)):
         return earlier or CrossCheck(0, obstacle="the input has no room around the field")
-    found = cross_check_windows(timed.trace.subject, signals, windows)
+    return _after(earlier, cross_check_windows(timed.trace.subject, signals, windows))
+
+
+def segments_checked(timed: Timed, earlier: CrossCheck | None) -> CrossCheck:
+    signals = [own for own in timed.signals.values() if own.clock and own.dim is not None]
+    if not signals:
+        return CrossCheck(earlier.runs if earlier else 0, obstacle="no output can be watched along time")
+    return _after(earlier, cross_check_segments(timed.trace.subject, signals))
+
+
+def _after(earlier: CrossCheck | None, found: CrossCheck) -> CrossCheck:
     return replace(found if found.witness else earlier or found, runs=found.runs + (earlier.runs if earlier else 0))
 
 
-def without_unconfirmed_mixing(timed: Timed, analysis: Analysis) -> Analysis:
-    """Makes unknown the mixing that the tracer only assumed, unless the running model shows it."""
+def without_unconfirmed_leaks(timed: Timed, analysis: Analysis) -> Analysis:
+    """Makes unknown the leaks that the tracer only assumed or fitted, unless the running model shows them."""
     assert analysis.timing is not None
-    time, network = analysis.timing.axis, analysis.network
-    mixed = {end.layer for end in analysis.reported if analysis.timing.fields[end.layer].reach == Reach.GLOBAL}
+    timing, network = analysis.timing, analysis.network
+    suspects = {end.layer: own for end in analysis.reported if (own := _assumed_leaks(analysis, end.layer))}
     cleared = set()
-    for signal in (own for own in timed.signals.values() if own.layer in mixed and own.clock and own.dim is not None):
-        found = cross_check(timed.trace.subject, [signal], trials_for(timed, [], None, thorough=True))
+    for signal in (
+        own for own in timed.signals.values() if own.layer in suspects and own.clock and own.dim is not None
+    ):
+        trials = trials_for(timed, [], None, thorough=True)
+        if timing.fields[signal.layer].reach != Reach.GLOBAL:
+            aimed = _samples_read_early(analysis, signal.layer)
+            trials = [*(Trial(timed.trace.subject.length, scale, 0, aimed=aimed) for scale in SCALES), *trials]
+        found = cross_check(timed.trace.subject, [signal], trials)
         if not (found.witness or found.obstacle):
             cleared.add(signal.layer)
-    doubted = set(network.feeding(cleared)) - set(network.feeding(mixed - cleared))
-    return analyse(_doubting(network, doubted, time), timed.layer, analysis.chunk) if cleared else analysis
+    confirmed = {index for end, own in suspects.items() if end not in cleared for index in own}
+    doubted = {index for end in cleared for index in suspects[end]} - confirmed
+    return analyse(_doubting(network, doubted, timing.axis), timed.layer, analysis.chunk) if doubted else analysis
+
+
+def _assumed_leaks(analysis: Analysis, end: int) -> list[int]:
+    """Gives the layers at fault for this one's leak, where the fault may lie in the trace."""
+    timing, layers = analysis.timing, analysis.network.layers
+    assert timing is not None
+    if timing.fields[end].reach == Reach.GLOBAL:
+        unsized = (index for index in analysis.network.feeding([end]) if not layers[index].sized)
+        return [
+            index for index in unsized if any(own.reach == Reach.GLOBAL for own in layers[index].along(timing.axis))
+        ]
+    faults = [own.layer for own in overruns(timing, end)] if timing.fields[end].clock else []
+    return faults if any(layers[index].is_fitted for index in analysis.network.feeding([end])) else []
+
+
+def _samples_read_early(analysis: Analysis, end: int) -> tuple[int, ...]:
+    """Gives the newest samples of the outputs that read furthest ahead, the middle ones first."""
+    assert analysis.timing is not None
+    timing, field = analysis.timing, analysis.timing.fields[end]
+    clock, size, length = field.clock, field.size or 0, timing.fields[INPUT].size or 0
+    newest = ((n, timing.newest_sample(end, n)) for n in range(size))
+    early = [(clock.due(n) - own, abs(2 * n - size), own) for n, own in newest if clock and own and 0 < own < length]
+    return tuple(dict.fromkeys(sample for *_, sample in sorted(early)))[:_AIMED_CUTS]
 
 
 def _doubting(network: Network, doubted: set[int], time: int) -> Network:
-    def doubt(edge: Edge) -> Edge:
-        is_global = edge.steps[time].reach == Reach.GLOBAL
-        return Edge(edge.source, (Unknown(_UNCONFIRMED),) * len(edge.steps)) if is_global else edge
+    def doubt(layer: Layer) -> Layer:
+        mixes = any(step.reach == Reach.GLOBAL for step in layer.along(time))
+        unsure = (Unknown(_UNCONFIRMED.format("read the whole time axis" if mixes else "read ahead")),) * len(
+            network.axes
+        )
+        edges = (
+            Edge(own.source, unsure) if own.steps[time].reach == Reach.GLOBAL or not mixes else own
+            for own in layer.edges
+        )
+        return replace(layer, edges=tuple(edges))
 
-    layers = (
-        replace(layer, edges=tuple(map(doubt, layer.edges))) if index in doubted and not layer.sized else layer
-        for index, layer in enumerate(network.layers)
-    )
-    return replace(network, layers=tuple(layers))
+    return replace(network, layers=tuple(doubt(own) if n in doubted else own for n, own in enumerate(network.layers)))

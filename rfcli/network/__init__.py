@@ -9,6 +9,7 @@ from rfcli.network.steps import (
     Gather,
     Global,
     Kernel,
+    Listed,
     LocalStep,
     PaddingMode,
     Reach,

@@ -71,6 +71,8 @@ class Layer:
     """It was given its output's size, which may or may not follow the input's."""
     is_body: bool = False
     """It slides, scans or attends along something that is no axis, so no head has it."""
+    is_fitted: bool = False
+    """Its steps are a pattern that was found in what it reads, not what an operator states."""
     measured_clocks: Mapping[int, "Clock"] = field(default_factory=dict, hash=False)
     """By axis, how its length really grows, where its steps say otherwise."""
 

@@ -91,6 +91,16 @@ class LocalStep(Step, ABC):
         return {}
 
     @property
+    def first_reader(self) -> int:
+        """The first output that reads anything. Those before it are set to a constant."""
+        return 0
+
+    @property
+    def repeats(self) -> bool:
+        """Whether its pattern would go on along a longer axis. If not, it holds at one size only."""
+        return True
+
+    @property
     def local(self) -> "LocalStep":
         return self
 
@@ -329,6 +339,12 @@ class Gather(LocalStep):
     """A count of outputs and the shortest input that gives it; None if this step sets no length."""
     border: tuple[tuple[int, tuple[int, ...]], ...] = ()
     """Outputs that read more than the pattern says, each with those sources."""
+    blank: int = 0
+    """So many outputs at the start read nothing."""
+
+    @property
+    def first_reader(self) -> int:
+        return self.blank
 
     @property
     def cycle(self) -> tuple[int, int]:
@@ -358,13 +374,26 @@ class Gather(LocalStep):
 
     @property
     def depends_on_the_ends(self) -> str | None:
-        return "treats the ends of its input apart, as a roll does" if self.border else None
+        return "treats the ends of its input apart, as a roll does" if self.border or self.blank else None
 
     def with_less_crop(self, by: Fraction) -> "Gather":
         return replace(self, fit=self.fit and (self.fit[0], self.fit[1] - ceil(by)))
 
     def zero_filled(self) -> "Gather":
         return replace(self, border=())
+
+
+@dataclass(frozen=True)
+class Listed(Gather):
+    """A table without a pattern. Its one period is the whole axis."""
+
+    @property
+    def repeats(self) -> bool:
+        return False
+
+    @property
+    def depends_on_the_ends(self) -> str:
+        return "follows no repeating pattern"
 
 
 @dataclass(frozen=True)

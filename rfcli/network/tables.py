@@ -40,6 +40,7 @@ def source_table(step: LocalStep, length: int, outputs: int) -> Table:
         table = np.minimum(abs(table), 2 * (length - 1) - table)
     elif mode == "replicate":
         table = np.where(table == NO_SOURCE, -1, table.clip(0, length - 1))
+    table[: step.first_reader] = -1
     return np.where((table >= 0) & (table < length), table, -1)
 
 

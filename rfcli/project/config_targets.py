@@ -15,7 +15,7 @@ from rfcli.frontends.spec.parse import Parser
 from rfcli.project.jobs import Job
 from rfcli.project.targets import file_of
 
-_TRACING_KEYS = ("shape", "layout", "dtype", "args")
+_TRACING_KEYS = ("shape", "layout", "dtype", "args", "call_args", "pick")
 
 
 def config_targets(table: Any, text: str, file: str) -> Iterator[Job]:
@@ -29,8 +29,9 @@ def config_targets(table: Any, text: str, file: str) -> Iterator[Job]:
         given = node.value if isinstance(node.value, dict) else {"model": node}
         keys, _ = parser.checked(schema.TargetKeys, given, node, "a target")
         expected, place = parser.expectations(keys, given), Place(file, given["model"].line)
-        try:  # `raw` has TOML's own types, which a constructor's arguments need.
-            tracing = TraceOptions.of(*map(raw.get, _TRACING_KEYS)) if isinstance(raw, dict) else TraceOptions()
+        typed = {key.replace("-", "_"): value for key, value in raw.items()} if isinstance(raw, dict) else {}
+        try:  # A model's arguments need TOML's own types.
+            tracing = TraceOptions.of(*map(typed.get, _TRACING_KEYS))
         except RfcliError as error:
             raise RfcliError(error.message, place) from None
         for model in _models(keys.model, folder):

@@ -16,6 +16,9 @@ from rfcli.project.targets import Loaded, opened
 from rfcli.rules import Gate, Verdict
 from rfcli.units import Length
 
+_MOST_SEGMENTS = 64
+_LONGEST_PACKING = 1 << 20
+
 
 @dataclass(frozen=True)
 class Job:
@@ -34,7 +37,7 @@ class Job:
 
     @contextmanager
     def opened(self) -> Iterator[Loaded]:
-        with opened(self.model, self.tracing, self.expected.layer) as loaded:
+        with opened(self.model, self.tracing, self.expected) as loaded:
             yield replace(loaded, network=self.adopted(loaded.network), expected=self.expected.over(loaded.expected))
 
     def load(self) -> Loaded:
@@ -77,8 +80,12 @@ def verdict_on(loaded: Loaded, *, enforced: bool, object_size: Length | None = N
 
 def _gate(network: Network, expected: Expectations, enforced: bool) -> Gate:
     asked = {"--causal": expected.causal, "--max-lookahead": expected.max_lookahead, "--chunk": expected.chunk}
-    for option in (option for option, value in asked.items() if value):
+    for option in (option for option, value in (asked | {"--segments": expected.segments}).items() if value):
         _require_time_axis(network, option)
+    if expected.segments is not None and not 1 < len(expected.segments) <= _MOST_SEGMENTS:
+        raise RfcliError(f"{network.name}: --segments takes 2 to {_MOST_SEGMENTS} lengths, such as 20,12,32")
+    if sum(expected.segments or ()) > _LONGEST_PACKING:
+        raise RfcliError(f"{network.name}: --segments may add up to at most {_LONGEST_PACKING:,}")
     max_rf = positions(network, expected.max_rf, "--max-rf")
     return Gate(
         causal=network.time_axis is not None and expected.causal is not False,
@@ -88,6 +95,7 @@ def _gate(network: Network, expected: Expectations, enforced: bool) -> Gate:
         no_holes=bool(expected.no_holes),
         ignore=expected.ignore,
         enforced=enforced,
+        segments=expected.segments or (),
     )
 
 

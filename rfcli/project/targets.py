@@ -37,10 +37,10 @@ class Loaded:
 
 
 @contextmanager
-def opened(model: Any, options: TraceOptions, layer: str | None = None) -> Iterator[Loaded]:
+def opened(model: Any, options: TraceOptions, expected: Expectations) -> Iterator[Loaded]:
     """Opens a target as the command line takes it, a path, a spec as Python data, or a module.
 
-    A model can run while this lasts. Its clock is measured at `layer`, or else at its outputs.
+    A model can run while this lasts. Its clock is measured at the expected layer, or else at its outputs.
     """
     model = os.fspath(model) if isinstance(model, os.PathLike) else model
     if isinstance(model, Network):
@@ -51,8 +51,8 @@ def opened(model: Any, options: TraceOptions, layer: str | None = None) -> Itera
         from rfcli.examine import timed_trace
         from rfcli.frontends.pytorch.harness.loading import loaded
 
-        with loaded(model, options, weightless=True) as subject:
-            timed = timed_trace(subject, layer)
+        with loaded(model, options, weightless=True, segments=expected.segments or ()) as subject:
+            timed = timed_trace(subject, expected.layer)
             yield Loaded(timed.trace.network, timed=timed)
 
 
@@ -72,6 +72,8 @@ def _spec(model: Any, options: TraceOptions) -> Loaded:
 def is_spec(model: object) -> bool:
     if not isinstance(model, str):
         return isinstance(model, dict | list)
+    if model.startswith("hf:") or model.endswith(".pt2"):
+        return False
     if model == "-" or model.lower().endswith(SPEC_SUFFIXES):
         return True
     looks_like_a_path = ":" not in model and (os.sep in model or "." in model)
@@ -81,4 +83,5 @@ def is_spec(model: object) -> bool:
 def file_of(target: str) -> str | None:
     """Gives the file that a target names, if it names one."""
     source = target.rpartition(":")[0]
-    return source if source.endswith(".py") else target if target != "-" and is_spec(target) else None
+    is_a_file = target.endswith(".pt2") or (target != "-" and is_spec(target))
+    return source if source.endswith(".py") else target if is_a_file else None

@@ -23,6 +23,7 @@ def to_dict(verdict: Verdict, depth: int | None = None) -> Json:
     network, gate = verdict.network, verdict.gate
     outputs = [_summary(verdict, end) for end in verdict.analysis.reported]
     checks = {key: getattr(gate, key) for key in ("causal", "max_lookahead", "target", "max_rf", "no_holes")}
+    checks |= {"chunk": verdict.analysis.chunk, "segments": list(gate.segments) or None}
     return {
         "schema": SCHEMA,
         "name": network.name,
@@ -40,7 +41,7 @@ def to_dict(verdict: Verdict, depth: int | None = None) -> Json:
         "ignored": list(map(_finding, verdict.judged.ignored)),
         "notes": list(network.notes),
         "cross_check": _cross_check(verdict),
-        "checks": checks | {"chunk": verdict.analysis.chunk} if gate.enforced else None,
+        "checks": checks if gate.enforced else None,
         "passed": verdict.passed if gate.enforced else None,
     }
 

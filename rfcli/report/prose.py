@@ -10,6 +10,7 @@ from rfcli.network import INPUT, Network, Reach
 from rfcli.report.columns import shape_text
 from rfcli.report.effective import object_record, object_text, structural_estimates
 from rfcli.rules import Verdict
+from rfcli.rules.packing import SEGMENT_LEAK
 from rfcli.rules.wording import Line, abbreviated, each_axis, length_on, lengths, unit_of
 from rfcli.units import counted, decimal
 
@@ -133,6 +134,8 @@ def verdict_line(verdict: Verdict) -> str:
     if gate.no_holes:
         holes = [field.holes for layer in layers for field in analysis.fields[layer]]
         facts.append("has holes" if any(holes) else "holes unknown" if None in holes else "no holes")
+    if gate.segments:
+        facts.append(_segments_fact(verdict))
     if not gate.causal:
         facts.append("causality not checked" + (" (--no-causal)" if analysis.timing else " (no time axis)"))
     if (checked := analysis.evidence.cross_check) and verdict.passed:
@@ -190,6 +193,14 @@ def _scope_facts(verdict: Verdict) -> Iterator[str]:
 def _quoted(network: Network, layers: Sequence[int]) -> str:
     names = [f"`{network.layers[index].name}`" for index in layers]
     return listing(names if len(names) <= _MOST_QUOTED else [*names[:2], f"{len(names) - 2} more"])
+
+
+def _segments_fact(verdict: Verdict) -> str:
+    analysis, count = verdict.analysis, len(verdict.gate.segments)
+    if any(finding.rule == SEGMENT_LEAK.name for finding in (*verdict.findings, *verdict.judged.ignored)):
+        return f"reads across the borders of {count} segments"
+    is_unknown = any(field.reach == Reach.UNKNOWN for end in analysis.reported for field in analysis.fields[end.layer])
+    return "segments unknown" if is_unknown else f"keeps {count} segments apart"
 
 
 def _bound_fact(verdict: Verdict, layers: list[int], bound: int) -> str:

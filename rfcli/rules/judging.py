@@ -8,7 +8,7 @@ from rfcli.analysis import Analysis
 from rfcli.errors import Place, RfcliError, listing, suggest
 from rfcli.expectations import Ignore
 from rfcli.network import Layer
-from rfcli.rules import causality, conditions, gaps, width
+from rfcli.rules import causality, conditions, gaps, packing, width
 from rfcli.rules.rule import Example, Fault, Finding, Gate, Rule
 from rfcli.units import counted
 
@@ -25,7 +25,14 @@ UNUSED_IGNORE = Rule(
     applies=lambda gate: True,
     find=lambda analysis, gate: (),  # It is about the other rules' findings, so `findings_of` makes it.
 )
-RULES = (*map(conditions.at_every_length, causality.RULES), *conditions.RULES, *width.RULES, *gaps.RULES, UNUSED_IGNORE)
+RULES = (
+    *map(conditions.at_every_length, causality.RULES),
+    *conditions.RULES,
+    packing.SEGMENT_LEAK,
+    *width.RULES,
+    *gaps.RULES,
+    UNUSED_IGNORE,
+)
 _LEAK_RULES = {rule.name for rule in (*causality.RULES, *conditions.RULES)}
 _NEVER_IGNORED = {
     width.UNKNOWN_OP.name: "no leak behind such a layer would be seen",

@@ -26,10 +26,12 @@ class Gate:
     """False when only inspecting: nothing fails, so every error is a warning."""
     object_size: int | None = None
     """Of an object that should be seen. The report says whether it is, and nothing fails."""
+    segments: tuple[int, ...] = ()
+    """The lengths of the documents or clips that the input packs."""
 
     @property
     def asks_nothing(self) -> bool:
-        return not (self.causal or self.target or self.max_rf or self.no_holes)
+        return not (self.causal or self.target or self.max_rf or self.no_holes or self.segments)
 
 
 @dataclass(frozen=True)

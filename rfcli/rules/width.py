@@ -17,9 +17,7 @@ def _unknown_ops(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
     if analysis.evidence.witness:  # That finding tells why nothing is known.
         return
     for remark in (remark for remark in analysis.evidence.unknown if remark.layer and not remark.training):
-        message = (
-            f"with several rows in the batch, rfcli cannot model {remark.layer and remark.layer.name}: {remark.text}"
-        )
+        message = f"{remark.when}, rfcli cannot model {remark.layer and remark.layer.name}: {remark.text}"
         yield Fault(analysis.reported[0].layer, message, Fix(help), elsewhere=remark.layer)
     # The turns of a loop are one cause.
     causes: dict[object, Fault] = {}
@@ -109,18 +107,20 @@ RULES = (
         applies=lambda gate: gate.target,
         find=_short_fields,
     ),
-    Rule(
-        "long-field",
-        "error",
-        when="with --max-rf",
-        what="The receptive field is longer than the bound, or has no end.",
-        why="The model needs more history than the device keeps, or sees past the patch that it should judge.",
-        example=Example(
-            failing="- {kernel: 5}\n- {kernel: 5, dilation: 4}",
-            fixed="- {kernel: 5}\n- {kernel: 5, dilation: 2}",
-            options="--max-rf 16",
-        ),
-        applies=lambda gate: gate.max_rf,
-        find=_long_fields,
+    at_every_length(
+        Rule(
+            "long-field",
+            "error",
+            when="with --max-rf",
+            what="The receptive field is longer than the bound, or has no end.",
+            why="The model needs more history than the device keeps, or sees past the patch that it should judge.",
+            example=Example(
+                failing="- {kernel: 5}\n- {kernel: 5, dilation: 4}",
+                fixed="- {kernel: 5}\n- {kernel: 5, dilation: 2}",
+                options="--max-rf 16",
+            ),
+            applies=lambda gate: gate.max_rf,
+            find=_long_fields,
+        )
     ),
 )

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 import torch
 
@@ -51,6 +52,8 @@ class Trial:
     cuts: int = 1
     rows: int | None = None
     """If set, the batch has so many rows, and they are held against each other."""
+    aimed: tuple[int, ...] = ()
+    """Further cuts."""
 
 
 def cross_check(subject: Subject, signals: Sequence[Signal], trials: Sequence[Trial], chunk: int = 1) -> CrossCheck:
@@ -62,7 +65,7 @@ def cross_check(subject: Subject, signals: Sequence[Signal], trials: Sequence[Tr
                 # At another length only the sample that an output stands for counts.
                 is_given = trial.length == subject.length
                 found = probe.across_rows() if trial.rows else None
-                if found := found or probe.along_time(trial.cuts, chunk, is_given):
+                if found := found or probe.along_time(trial, chunk, is_given):
                     return found
         return None
 
@@ -83,11 +86,21 @@ def cross_check_windows(
     return _searched(subject, signals, search)
 
 
+def cross_check_segments(subject: Subject, signals: Sequence[Signal]) -> CrossCheck:
+    """Looks for an output that moves when another segment of a packed input is replaced."""
+
+    def search(probe: _Probe) -> Witness | None:
+        started = (probe.start(subject, scale, seed) for seed, scale in enumerate((1, 100)))
+        return next(filter(None, (probe.across_segments() for works in started if works)), None)
+
+    return _searched(subject, signals, search)
+
+
 def _searched(subject: Subject, signals: Sequence[Signal], search: Callable[["_Probe"], Witness | None]) -> CrossCheck:
     """Searches on plain noise, and again on another form of input if the model has no use for that."""
-    if any(parameter.is_meta for parameter in subject.model.parameters()):
+    if subject.is_weightless:
         return CrossCheck(0, obstacle="it has no weights to run with")
-    has_flags = any(map(_holds_flags, subject.inputs[1:]))
+    has_flags = any(given.holds_flags for given in subject.inputs[1:])
     runs, witness, problem = 0, None, None
     with borrowed(subject.model) as protect:
         wake(subject.model, protect)
@@ -104,22 +117,17 @@ def _searched(subject: Subject, signals: Sequence[Signal], search: Callable[["_P
     return CrossCheck(runs, witness, None if witness else problem or "its output overflows on noise, or does not move")
 
 
-def _holds_flags(given: Input) -> bool:
-    is_whole = given.dtype is not None and not (given.dtype.is_floating_point or given.dtype.is_complex)
-    return is_whole and bool(given.axes) and not given.vocabulary
-
-
 def _as_drawn(given: Input, tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
 def _flags_off(given: Input, tensor: torch.Tensor) -> torch.Tensor:
-    return torch.zeros_like(tensor) if _holds_flags(given) else tensor
+    return torch.zeros_like(tensor) if given.holds_flags else tensor
 
 
 def _positive(given: Input, tensor: torch.Tensor) -> torch.Tensor:
     """Makes the input positive, for a model that takes a logarithm or a root of it."""
-    return tensor.abs() if tensor.is_floating_point() else tensor
+    return tensor.abs() if tensor.is_floating_point() and not given.is_fixed else tensor
 
 
 class _Probe:
@@ -149,7 +157,7 @@ class _Probe:
         """Finds what changes when this span of an axis, or of the batch, is replaced in every input that has it."""
         tensors = [tensor.clone() for tensor in self.base.inputs]
         for given, tensor, other in zip(self.subject.inputs, tensors, self.others):
-            if (dim := given.dim_of(name)) is not None:
+            if (dim := given.dim_of(name)) is not None and not given.is_fixed:
                 tensor.movedim(dim, 0)[span] = other.movedim(dim, 0)[span]
         try:
             difference = Difference(self.base, Outcome.of(self._run, tensors))
@@ -161,7 +169,7 @@ class _Probe:
     def _witness(self, signal: Signal, output: int | None, sample: int | None, change: torch.Tensor) -> Witness:
         return Witness(signal.layer, output, sample, float(change.max()), self.subject.inputs[0].shape, self.scale)
 
-    def along_time(self, cuts: int, chunk: int, is_given: bool) -> Witness | None:
+    def along_time(self, trial: Trial, chunk: int, is_given: bool) -> Witness | None:
         timed, tight = {}, set[int]()
         for index, (signal, base) in enumerate(zip(self.signals, self.base.results)):
             if signal.clock and signal.dim is not None and signal.dim < base.dim():
@@ -169,7 +177,7 @@ class _Probe:
                 steps = signal.steps(base)
                 timed[index] = steps, (dues := _dues(clock, int(steps.max()) + 1, chunk))
                 tight.update((dues + signal.ahead + 1).tolist())
-        for cut in _chosen(sorted(tight.intersection(range(self.subject.length))), cuts, self.seed):
+        for cut in (*trial.aimed, *_chosen(sorted(tight.intersection(range(trial.length))), trial.cuts, self.seed)):
             difference = self._with_replaced("time", slice(cut, None))
             for index, (steps, dues) in timed.items():
                 early = (dues + self.signals[index].ahead < cut).to(steps.device)[steps]
@@ -202,6 +210,18 @@ class _Probe:
                 return self._witness(signal, None, None, change)
         return None
 
+    def across_segments(self) -> Witness | None:
+        ends = list(accumulate(self.subject.segments))
+        for start, stop in zip([0, *ends], ends):
+            difference = self._with_replaced("time", slice(start, stop))
+            for index, (signal, base) in enumerate(zip(self.signals, self.base.results)):
+                assert signal.clock is not None
+                steps = signal.steps(base)
+                dues = _dues(signal.clock, int(steps.max()) + 1, 1).clamp(max=ends[-1] - 1).to(steps.device)
+                if (change := difference.change(index, ((dues < start) | (dues >= stop))[steps])).any():
+                    return self._witness(signal, int(steps.expand(change.shape)[change > 0].min()), start, change)
+        return None
+
     def beyond_window(self, index: int, axis: int, window: int | None) -> Witness | None:
         name, length = list(self.subject.inputs[0].axes.items())[axis]
         if window is None or 4 * window > length:  # Padding may bring the two ends of a short axis together.
@@ -228,7 +248,7 @@ def _dues(clock: Clock, count: int, chunk: int) -> torch.Tensor:
 
 def unlike(given: Input, tensor: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
     """Gives the other tensor, with each whole number that came out the same changed to a neighbour."""
-    if given.is_length or tensor.is_floating_point() or tensor.is_complex():
+    if given.is_fixed or tensor.is_floating_point() or tensor.is_complex():
         return other
     neighbours = (tensor.long() - 1).abs().clamp(max=(given.vocabulary or 2) - 1).to(tensor.dtype)
     return torch.where(other == tensor, neighbours, other)

@@ -1,52 +1,97 @@
 """How to call a PyTorch model. Apart from the tracer, so that reading options does not import torch."""
 
 import re
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, TypeVar
 
 from rfcli.errors import RfcliError
 
-Shapes = str | Sequence[int] | Sequence[str | Sequence[int]]
-"""One shape, or one per input."""
+T = TypeVar("T")
+PerInput = tuple[tuple[str | None, T], ...]
+"""Values in the order of the inputs, or with the name of the argument that each is for."""
+Examples = tuple[Sequence[Any], Mapping[str, Any]]
+"""Arguments for `forward`, by position and by name."""
 
 
 @dataclass(frozen=True)
 class TraceOptions:
-    shape: tuple[tuple[int, ...], ...] = ()
-    """This and the next two hold one entry per input."""
-    layout: tuple[str, ...] = ()
-    dtype: tuple[str, ...] = ()
+    shape: PerInput[tuple[int, ...]] = ()
+    layout: PerInput[str] = ()
+    dtype: PerInput[str] = ()
     arg: Mapping[str, object] = field(default_factory=dict)
     """Keyword arguments for the model's constructor."""
+    call_arg: Mapping[str, object] = field(default_factory=dict)
+    """Plain values for `forward`."""
+    pick: str | None = None
+    """The part of the model's result that is judged."""
+    examples: Examples | None = None
     project: Path | None = None
     """A further folder to import from."""
 
     @classmethod
     def of(
         cls,
-        shape: Shapes | None = None,
-        layout: str | Sequence[str] | None = None,
+        shape: object = None,
+        layout: object = None,
         dtype: object = None,
         arg: Mapping[str, object] | None = None,
+        call_arg: Mapping[str, object] | None = None,
+        pick: str | int | None = None,
     ) -> "TraceOptions":
-        """Reads the options from the forms that people give."""
-        shapes = _each(shape)
-        if shapes and all(isinstance(size, int) for size in shapes):
-            shapes = [shapes]
-        layouts = tuple(str(letters).upper() for letters in _each(layout))
-        return cls(tuple(map(_shape, shapes)), layouts, tuple(map(str, _each(dtype))), arg or {})
+        """Reads the options from the forms that people give. Example tensors may stand in place of `shape`."""
+        examples = _examples(shape) if _holds_tensor(shape) else None
+        if isinstance(shape, list | tuple) and shape and all(isinstance(size, int) for size in shape):
+            shape = [shape]
+        return cls(
+            () if examples else _per_input(shape, _shape),
+            _per_input(layout, lambda letters: str(letters).upper()),
+            _per_input(dtype, str),
+            arg or {},
+            call_arg or {},
+            None if pick is None else str(pick),
+            examples,
+        )
 
     def first_given(self) -> str | None:
-        return next((f"--{name}" for name in ("shape", "layout", "dtype", "arg") if getattr(self, name)), None)
+        given = (name for name in ("shape", "layout", "dtype", "arg", "call_arg", "pick") if getattr(self, name))
+        return next((f"--{name.replace('_', '-')}" for name in given), None)
 
     def over(self, weaker: "TraceOptions") -> "TraceOptions":
         per_input = (self.shape or weaker.shape, self.layout or weaker.layout, self.dtype or weaker.dtype)
-        return TraceOptions(*per_input, {**weaker.arg, **self.arg}, self.project or weaker.project)
+        args = ({**weaker.arg, **self.arg}, {**weaker.call_arg, **self.call_arg})
+        return TraceOptions(*per_input, *args, self.pick or weaker.pick, self.examples, self.project or weaker.project)
+
+
+def _holds_tensor(value: object) -> bool:
+    if isinstance(value, Mapping | list | tuple):
+        return any(map(_holds_tensor, value.values() if isinstance(value, Mapping) else value))
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def _examples(given: object) -> Examples:
+    match given:
+        case Mapping():
+            return (), given
+        case (list() | tuple() as args, Mapping() as kwargs):
+            return args, kwargs
+    return _each(given), {}
 
 
 def _each(value: object) -> list[object]:
     return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
+
+
+def _per_input(given: object, read: Callable[[object], T]) -> PerInput[T]:
+    def named(value: object) -> tuple[str | None, T]:
+        found = re.fullmatch(r"\s*([^\W\d]\w*)\s*=\s*(.*)", value) if isinstance(value, str) else None
+        return (found[1], read(found[2])) if found else (None, read(value))
+
+    if isinstance(given, Mapping):
+        return tuple((name, read(value)) for name, value in given.items())
+    return tuple(map(named, _each(given)))
 
 
 def _shape(given: object) -> tuple[int, ...]:

@@ -110,8 +110,8 @@ class Parser:
             for rule, names in keys.ignore.items()
             for name in names
         )
-        plain = {key: getattr(keys, key) for key in schema.Checks.model_fields if key != "ignore"}
-        return Expectations(**plain, ignore=ignore)
+        plain = {key: getattr(keys, key) for key in schema.Checks.model_fields if key not in ("ignore", "segments")}
+        return Expectations(**plain, ignore=ignore, segments=tuple(keys.segments) if keys.segments else None)
 
     def respelled(self, model: type[schema.Keys], given: dict[str, Node]) -> dict[str, Node]:
         keys: dict[str, Node] = {}

@@ -36,17 +36,21 @@ class Checks(Keys):
     target: Span | None = None
     max_rf: Span | None = None
     no_holes: bool | None = None
+    segments: Annotated[list[Count], Field(min_length=2)] | None = None
     ignore: dict[str, Names] = Field(default_factory=dict)
 
 
 class TargetKeys(Checks):
+    spellings = Checks.spellings | {"call-args": "call_args"}
     model: Name
     name: Name | None = None
     rate: Rate | None = None
     shape: Any = None
-    layout: Names | None = None
-    dtype: Names | None = None
+    layout: Names | dict[str, Name] | None = None
+    dtype: Names | dict[str, Name] | None = None
     args: dict[str, Any] | None = None
+    call_args: dict[str, Any] | None = None
+    pick: Name | None = None
 
 
 class Config(Keys):

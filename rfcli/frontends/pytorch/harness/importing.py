@@ -14,6 +14,7 @@ from typing import Any
 from torch import nn
 
 from rfcli.errors import Place, RfcliError, listing, suggest
+from rfcli.frontends.pytorch.harness.built import Built, is_model
 from rfcli.frontends.pytorch.harness.places import call_user, is_installed
 
 
@@ -45,24 +46,25 @@ def _import_root(file: Path) -> Path:
     return next(folder for folder in file.parents if not (folder / "__init__.py").exists())
 
 
-def import_model(source: str, name: str, args: dict[str, Any]) -> nn.Module:
+def import_model(source: str, name: str, args: dict[str, Any]) -> Built:
     found: Any = _import_file(Path(source)) if source.endswith(".py") else _import_package(source)
     for part in name.split("."):
         if not hasattr(found, part):
             public = [known for known in dir(found) if not known.startswith("_")]
             raise RfcliError(f"{source} has no {name!r}.{suggest(part, public) or _offer(found)}")
         found = getattr(found, part)
-    if isinstance(found, nn.Module):
+    if is_model(found):
         if args:
             raise RfcliError(f"{source}:{name} is built already, so it takes no --arg")
-        return found
+        return Built.of(found)
     if not callable(found):
         raise RfcliError(f"{source}:{name} is a {type(found).__name__}, not a module, a class or a factory")
     _check_arguments(f"{source}:{name}", found, args)
     model = call_user(found, **args)
-    if not isinstance(model, nn.Module):
-        raise RfcliError(f"{source}:{name} returned a {type(model).__name__}, not a torch.nn.Module")
-    return model
+    if not is_model(model):
+        wanted = "a torch.nn.Module, (model, args) or (model, args, kwargs)"
+        raise RfcliError(f"{source}:{name} returned a {type(model).__name__}, not {wanted}")
+    return Built.of(model)
 
 
 def _import_file(file: Path) -> ModuleType:
@@ -91,13 +93,13 @@ def _import_package(name: str) -> ModuleType:
 
 
 def _offer(module: Any) -> str:
-    def is_model(value: Any) -> bool:
+    def is_offered(value: Any) -> bool:
         defined_here = getattr(value, "__module__", None) == getattr(module, "__name__", "")
         return isinstance(value, nn.Module) or (
             defined_here and isinstance(value, type) and issubclass(value, nn.Module)
         )
 
-    names = [name for name, value in vars(module).items() if is_model(value)]
+    names = [name for name, value in vars(module).items() if is_offered(value)]
     return f" It has {listing(names[:8])}." if names else ""
 
 

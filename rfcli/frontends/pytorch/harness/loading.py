@@ -1,7 +1,7 @@
 """From a target's name to a model with its inputs."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, redirect_stdout
 from copy import deepcopy
 from dataclasses import replace
@@ -10,69 +10,107 @@ import torch
 from torch import nn
 
 from rfcli.errors import Place, RfcliError
+from rfcli.frontends.pytorch.harness.built import Built, exported_file, is_model
+from rfcli.frontends.pytorch.harness.describing import described, guessed_input
+from rfcli.frontends.pytorch.harness.hugging_face import transformers_model
 from rfcli.frontends.pytorch.harness.importing import import_model, importable
-from rfcli.frontends.pytorch.harness.inputs import Input, guessed_input, inputs_from
-from rfcli.frontends.pytorch.harness.places import noting_where_modules_are_built, place_of
+from rfcli.frontends.pytorch.harness.inputs import Input
+from rfcli.frontends.pytorch.harness.packing import packed
+from rfcli.frontends.pytorch.harness.places import call_user, noting_where_modules_are_built, place_of
 from rfcli.frontends.pytorch.harness.subject import Subject
 from rfcli.frontends.pytorch.harness.zoo import timm_model, torchvision_model
 from rfcli.frontends.pytorch.options import TraceOptions
+from rfcli.network import TIME
 
 
 @contextmanager
-def loaded(target: object, options: TraceOptions, *, weightless: bool) -> Iterator[Subject]:
+def loaded(
+    target: object, options: TraceOptions, *, weightless: bool, segments: Sequence[int] = ()
+) -> Iterator[Subject]:
     """Loads a model. Meanwhile its code can import its neighbours, and what it prints goes to standard error."""
-    if isinstance(target, nn.Module):
+    with _built(target, options, weightless, segments) as built:
+        name = target if isinstance(target, str) else type(target).__name__
+        subject = _ready(_subject(built, name, options, sum(segments)))
+        if subject.is_weightless and not weightless:
+            raise RfcliError(f"{name} has no weights in memory, so it cannot be measured; `analyze` needs none")
+        yield packed(subject, segments) if segments else subject
+
+
+@contextmanager
+def _built(target: object, options: TraceOptions, weightless: bool, segments: Sequence[int]) -> Iterator[Built]:
+    if is_model(target):
         if options.arg:
             raise RfcliError("the model is built already, so it takes no arguments")
-        yield subject_of(target, type(target).__name__, options)
+        yield Built.of(target)
         return
     if not isinstance(target, str):
         raise RfcliError(f"expected a torch.nn.Module, a target's name or a spec, got {target!r}")
-    if target.endswith(".py"):
+    source, _, name = target.partition(":") if target.startswith("hf:") else target.rpartition(":")
+    if target.endswith(".py") and source != "hf":
         raise RfcliError(f"name the model in it, as in {target}:MyModel", Place(target))
-    source, _, name = target.rpartition(":")
-    own_code = source not in ("", "timm")
+    own_code, args = source not in ("", "timm", "hf") and not target.endswith(".pt2"), dict(options.arg)
     with redirect_stdout(sys.stderr), importable(source, options.project) if own_code else nullcontext():
-        default: Input | None = None
-        notes: tuple[str, ...] = ()
         try:
             with noting_where_modules_are_built(), torch.random.fork_rng([]):
                 torch.manual_seed(0)
                 if own_code:
-                    model = import_model(source, name, dict(options.arg))
+                    built = import_model(source, name, args)
+                elif source == "hf":
+                    built = call_user(transformers_model, name, args, options.project, is_packed=bool(segments))
+                elif target.endswith(".pt2"):
+                    built = exported_file(target, args)
                 elif source:
-                    model, default = timm_model(name, dict(options.arg))
+                    built = call_user(timm_model, name, args)
                 else:
-                    model, default, notes = torchvision_model(name, dict(options.arg), weightless=weightless)
+                    built = call_user(torchvision_model, name, args, weightless=weightless)
         except RfcliError:
             raise
         except (Exception, SystemExit) as error:
             raise RfcliError(f"loading {target} raised {type(error).__name__}: {error}", place_of(error)) from None
-        subject = subject_of(model, target, options, default)
-        yield replace(subject, notes=notes + subject.notes)
+        yield built
 
 
-def subject_of(model: nn.Module, name: str, options: TraceOptions, default: Input | None = None) -> Subject:
-    guesses_layout = not (default or options.layout)
-    if default or options.shape:
-        return _ready(Subject(name, model, tuple(inputs_from(options, default)), layout_is_guessed=guesses_layout))
-    guess = guessed_input(model, next(iter(options.layout), None))
-    if guess is None:
-        raise RfcliError(f"{name}: its first layer does not tell the input's shape; give it, such as --shape 1,4,128")
-    inputs = tuple(inputs_from(options, guess[0]))
-    note = f"The input's shape, {inputs[0]}, is a guess from {guess[1]}; --shape sets it."
-    return _ready(Subject(name, model, inputs, (note,), guess[1], guesses_layout))
+def _subject(built: Built, name: str, options: TraceOptions, length: int) -> Subject:
+    """Gives the model its inputs. `length`, unless 0, is that of a time axis which no option sizes."""
+    call_args = {**built.call_args, **options.call_arg}
+    options = replace(options, examples=options.examples or built.examples, call_arg=call_args)
+    defaults, guessed_from = built.inputs, None
+    if not (defaults or options.shape or options.examples):
+        guess = guessed_input(built.model, next((letters for _, letters in options.layout), None))
+        if guess is None:
+            problem = "its first layer does not tell the input's shape; give it, such as --shape 1,4,128"
+            raise RfcliError(f"{name}: {problem}")
+        defaults, guessed_from = guess[:1], guess[1]
+    defaults = tuple(own.resized({TIME: length} if length else {}) for own in defaults)
+    inputs, arguments = described(built.model, options, defaults)
+    notes = [*built.notes, *_roles(inputs, options, bool(length))]
+    if guessed_from:
+        notes.append(f"The input's shape, {inputs[0]}, is a guess from {guessed_from}; --shape sets it.")
+    guesses_layout = not (built.inputs or any(own in (None, inputs[0].name) for own, _ in options.layout))
+    return Subject(name, built.model, inputs, arguments, tuple(notes), guessed_from, guesses_layout, options.pick)
+
+
+def _roles(inputs: Sequence[Input], options: TraceOptions, is_packed: bool) -> Iterator[str]:
+    """Words what was assumed of the inputs besides the signal."""
+    for number, given in enumerate(inputs[1:], 2):
+        which = f"Input {number}" + (f" ({given.name})" if given.name else "")
+        if given.is_constant:
+            yield f"{which} is taken for a fixed mask."
+        elif given.counts_steps and not is_packed:
+            yield f"{which} holds 0, 1, 2 and so on, and counts as fixed."
+        elif given.example is not None and not (given.axes or given.is_length or options.layout[1:]):
+            yield f"{which} is taken for no part of the signal; --layout sets that."
 
 
 def _ready(subject: Subject) -> Subject:
     """Runs a copy of a model with lazy layers once, so that they take their shapes."""
     if not any(map(nn.parameter.is_lazy, (*subject.model.parameters(), *subject.model.buffers()))):
         return subject
-    model = deepcopy(subject.model).eval()
+    subject = replace(subject, model=deepcopy(subject.model).eval())
     try:
         with torch.no_grad(), torch.random.fork_rng([]):
-            model(*(torch.zeros(given.shape, dtype=given.dtype) for given in subject.inputs))
+            subject.run([torch.zeros(given.shape, dtype=given.dtype) for given in subject.inputs])
     except Exception as error:
         message = f"{subject.name} raised {type(error).__name__} on an input of shape {subject.inputs[0]}: {error}"
         raise RfcliError(message, place_of(error)) from None
-    return replace(subject, model=model)
+    return subject

@@ -11,11 +11,16 @@ from typing import Any
 
 import torch
 from torch.nn.modules.module import register_module_forward_hook
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_map_only as map_only
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 without_method_hooks = torch._C.DisableTorchFunction
+SHAPE_ONLY = {
+    *("empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "randint_like"),
+    *("new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full"),
+}
+"""The operators that read only the shape of their argument."""
 
 
 class Invocation:
@@ -23,23 +28,33 @@ class Invocation:
 
     def __init__(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
         self.func, self.args, self.kwargs, self.name = func, args, kwargs, plain_name(func)
-        self.overload = f"{self.name}.{func._overloadname}"
+        self.overload = f"{self.name}.{(out_of_place(func) or func)._overloadname}"
         schema = func._schema.arguments
         self.defaults = {arg.name: arg.default_value for arg in schema}
         self.named = self.defaults | dict(zip(self.defaults, args)) | kwargs
         self.inputs = tensors_in(self.named.values())
         self.written = tensors_in(self.named[arg.name] for arg in schema if arg.alias_info and arg.alias_info.is_write)
+        self.outs = [arg.name for arg in schema if arg.is_out]
         self.is_view = bool(func.is_view) and func.namespace == "aten"
         self.has_pieces = bool(func.has_kernel_for_dispatch_key(_COMPOSITE))
         """PyTorch can run it as a series of simpler operators."""
 
     def run(self) -> Any:
-        """Runs it. A model whose parameters take no memory may still have real buffers and masks."""
-        args, kwargs = self.args, self.kwargs
-        if len({tensor.is_meta for tensor in self.inputs}) > 1:
+        """Runs it. In a model whose parameters take no memory, what needs none of them keeps its values."""
+        args, kwargs, on_meta = self.args, self.kwargs, {tensor.is_meta for tensor in self.inputs}
+        if "device" in self.named and (True not in on_meta or self.name in SHAPE_ONLY):
+            device = self.named["device"] or (self.inputs[0].device if self.inputs else None)
+            if device == torch.device("meta"):
+                return call_by_name(self.func, self.named | {"device": torch.device("cpu")})
+        if len(on_meta) > 1:
             args, kwargs = map_only(torch.Tensor, lambda tensor: tensor.to("meta"), (args, kwargs))
+            if len(self.written) == 1:
+                self.func(*args, **kwargs)
+                return self.written[0]
         if self.func is torch.ops.aten.batch_norm.default and args[0].is_meta:
             return torch.empty_like(args[0])  # PyTorch's own way to this shape takes a third of a DenseNet's trace.
+        if self.name == "_grouped_mm" and args[1].is_meta and args[0].dim() == 2 < args[1].dim():
+            return args[0].new_empty(len(args[0]), args[1].shape[-1])  # There PyTorch takes only 16-bit types.
         return self.func(*args, **kwargs)
 
     def run_in_pieces(self) -> Any:
@@ -48,6 +63,8 @@ class Invocation:
 
 class OperatorHook(TorchDispatchMode):
     """While it is entered, `handler` runs in place of each operator."""
+
+    supports_higher_order_operators = True
 
     def __init__(self, handler: Callable[[Invocation], Any]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -59,7 +76,47 @@ class OperatorHook(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with without_method_hooks():
+            if is_higher_order(func):
+                return func(*args, **(kwargs or {}))
             return self.handler(Invocation(func, args, kwargs or {}))
+
+
+def is_higher_order(func: Any) -> bool:
+    """Whether it is an operator that takes functions, such as flex_attention."""
+    return isinstance(func, torch._ops.HigherOrderOperator)
+
+
+def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """Gives the whole batch behind a tensor that `vmap` hands to a function, and any other tensor as it is."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def indexing_under_vmap() -> AbstractContextManager[Any]:
+    """Lets `table[i]` work where `vmap` has made `i` a tensor without dimensions."""
+    from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+
+    return TransformGetItemToIndex()
+
+
+@contextmanager
+def constructing_bias_objects() -> Iterator[None]:
+    """Lets a `CausalBias` be made. Under an operator hook, no subclass of Tensor can be."""
+    kind = getattr(sys.modules.get("torch.nn.attention.bias"), "CausalBias", None)
+    if kind is None or "__new__" in vars(kind):
+        yield
+        return
+
+    def unhooked(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        with _disable_current_modes():
+            return torch.Tensor._make_subclass(cls, torch.empty(0))
+
+    kind.__new__ = staticmethod(unhooked)
+    try:
+        yield
+    finally:
+        del kind.__new__
 
 
 def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
@@ -119,6 +176,10 @@ def after_each_module(hook: Callable[..., None]) -> Iterator[None]:
             torch.nn.modules.module._global_forward_hooks_with_kwargs.pop(handle.id, None)
 
 
+def has_compiler() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
 def uncompiled() -> AbstractContextManager[Any]:
     """Runs compiled modules as they were written, without importing the compiler if nothing has."""
-    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+    return torch.compiler.set_stance("force_eager") if has_compiler() else nullcontext()

@@ -1,5 +1,6 @@
 """Finds the tensors in whatever a model returns."""
 
+import re
 from collections import deque
 from collections.abc import Iterator, Mapping
 from enum import Enum
@@ -11,6 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+
+from rfcli.errors import RfcliError, listing
 
 _DEEPEST = 12
 _HOLD_NO_RESULT = (
@@ -28,6 +31,22 @@ def first_tensor(value: Any) -> torch.Tensor | None:
 
 def named_tensors(result: Any) -> dict[str, torch.Tensor]:
     return {name: leaf for name, leaf in _leaves(result, "output", ()) if isinstance(leaf, torch.Tensor)}
+
+
+def picked(result: Any, path: str) -> Any:
+    """Gives the part of a result that a path of keys, attributes and indices names, such as `hidden_states.-1`."""
+    for key in filter(None, re.split(r"[].\[\'\"]", path)):
+        parts = {} if isinstance(result, torch.Tensor) else dict(_parts(result) or ())
+        parts = {name.strip(".[]'"): part for name, part in parts.items()}
+        fields = dict(zip(getattr(result, "_fields", ()), parts.values()))
+        if key in parts or key in fields:
+            result = (parts | fields)[key]
+        elif re.fullmatch(r"-?[0-9]+", key) and -len(parts) <= int(key) < len(parts):
+            result = list(parts.values())[int(key)]
+        else:
+            has = f"has {listing(list(fields or parts)[:12])}" if parts else f"is a single {type(result).__name__}"
+            raise RfcliError(f"--pick {path}: the result has no {key!r}; it {has}")
+    return result
 
 
 def closed_parts(result: Any) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 from traceback import walk_stack, walk_tb
 from types import CodeType, FrameType
@@ -17,19 +18,26 @@ from torch import nn
 import rfcli
 from rfcli.errors import Place
 
+Site = tuple[tuple[CodeType, int], ...]
 BUILT_AT: WeakKeyDictionary[nn.Module, Place] = WeakKeyDictionary()
 _RFCLI = str(Path(rfcli.__file__).parent) + os.sep
 _PLUMBING = (_RFCLI, str(Path(torch.__file__).parent) + os.sep, "<")
 _STANDARD_LIBRARY = str(Path(os.__file__).parent) + os.sep
 
 
-def call_user(function: Any, *args: Any, **kwargs: Any) -> Any:
+def call_user(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Calls the function, and so marks the top of the user's code on the stack."""
     return function(*args, **kwargs)
 
 
 def current_place() -> Place | None:
     return _best(walk_stack(sys._getframe(1)), until=call_user.__code__)
+
+
+def current_site() -> Site:
+    """Tells apart the points that a run can be at: the same line is another site if it was called from another."""
+    frames = takewhile(lambda frame: frame.f_code is not call_user.__code__, (own for own, _ in walk_stack(None)))
+    return tuple((own.f_code, own.f_lasti) for own in frames if not own.f_code.co_filename.startswith(_RFCLI))
 
 
 def place_of(error: BaseException) -> Place | None:

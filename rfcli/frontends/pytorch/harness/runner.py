@@ -1,10 +1,11 @@
 """Runs the untraced model as inference does, and catches the tensors that are asked for."""
 
 import io
+import logging
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +13,9 @@ import torch
 from torch.nn.modules.module import register_module_forward_hook
 
 from rfcli.errors import Place, RfcliError
-from rfcli.frontends.pytorch.harness.operators import Invocation, OperatorHook, uncompiled
+from rfcli.frontends.pytorch.harness.operators import Invocation, OperatorHook, constructing_bias_objects, uncompiled
 from rfcli.frontends.pytorch.harness.outputs import first_tensor, named_tensors
-from rfcli.frontends.pytorch.harness.places import call_user, current_place, place_of
+from rfcli.frontends.pytorch.harness.places import current_place, place_of
 from rfcli.frontends.pytorch.harness.state import borrowed
 from rfcli.frontends.pytorch.harness.subject import Subject
 
@@ -60,9 +61,14 @@ class _AllCaught(BaseException):
 @contextmanager
 def quietly() -> Iterator[None]:
     """Silences a repeated run: what the model has to say, it has said in the first."""
-    with redirect_stdout(io.StringIO()), warnings.catch_warnings():
+    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        yield
+        level = logging.root.manager.disable
+        logging.disable()
+        try:
+            yield
+        finally:
+            logging.disable(level)
 
 
 def run_untraced(
@@ -109,9 +115,11 @@ def run_untraced(
             hooks.enter_context(register_module_forward_hook(after_module))
         if operands:  # Only in inference mode do operators arrive whole, as they did when the outlet was chosen.
             hooks.enter_context(torch.inference_mode())
+        if operands or subject.is_weightless:
             hooks.enter_context(OperatorHook(at_operator))
+            hooks.enter_context(constructing_bias_objects())
         try:
-            for name, tensor in named_tensors(call_user(model, *(tensor.clone() for tensor in tensors))).items():
+            for name, tensor in named_tensors(subject.run([tensor.clone() for tensor in tensors])).items():
                 if Returned(name) in outlets:
                     catch(Returned(name), tensor)
         except _AllCaught:

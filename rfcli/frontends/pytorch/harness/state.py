@@ -16,7 +16,9 @@ import numpy as np
 import torch
 from torch import nn
 
+from rfcli.errors import RfcliError
 from rfcli.frontends.pytorch.harness.operators import Invocation, OperatorHook
+from rfcli.frontends.pytorch.harness.places import place_of
 
 Protect = Callable[[torch.Tensor], None]
 _KINDS = (OrderedDict, dict, list, set, deque)
@@ -54,8 +56,20 @@ def borrowed(model: nn.Module, *, training: bool = False, seed: int = 0) -> Iter
                 protect(tensor)
         undo.enter_context(_seeded(seed, {tensor.device.index for tensor in held if tensor.is_cuda}))
         with OperatorHook(before_writes):  # A change of mode may merge an adapter into its weights.
-            model.train() if training else model.eval()
+            _set_mode(model, training)
         yield protect
+
+
+def _set_mode(model: nn.Module, training: bool) -> None:
+    for module in model.modules():
+        if isinstance(module, torch.fx.GraphModule):  # An exported graph has one mode, and raises on being told of any.
+            vars(module).pop("train", None)
+            vars(module).pop("eval", None)
+    try:
+        model.train() if training else model.eval()
+    except Exception as error:
+        what = f"{type(model).__name__}.{'train' if training else 'eval'}()"
+        raise RfcliError(f"{what} raised {type(error).__name__}: {error}", place_of(error)) from None
 
 
 @contextmanager

@@ -1,13 +1,32 @@
 """A model that is ready to run, whatever kind of target named it."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import nn
 
 from rfcli.frontends.pytorch.harness.inputs import Input
+from rfcli.frontends.pytorch.harness.operators import map_only
+from rfcli.frontends.pytorch.harness.outputs import picked
+from rfcli.frontends.pytorch.harness.places import call_user
 from rfcli.network import TIME
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Stands for the input with this index."""
+
+    index: int
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """What `forward` is given, with a slot in place of each tensor."""
+
+    args: tuple[Any, ...] = (Slot(0),)
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -15,10 +34,27 @@ class Subject:
     name: str
     model: nn.Module
     inputs: tuple[Input, ...]
+    arguments: Arguments = field(default_factory=Arguments)
     notes: tuple[str, ...] = ()
     guessed_from: str | None = None
     """The layer from which the input's shape was guessed."""
     layout_is_guessed: bool = False
+    pick: str | None = None
+    segments: tuple[int, ...] = ()
+    """The lengths of the documents or clips that the input packs."""
+
+    @property
+    def is_weightless(self) -> bool:
+        return any(parameter.is_meta for parameter in self.model.parameters())
+
+    def run(self, tensors: Sequence[torch.Tensor]) -> Any:
+        """Calls the model with one tensor for each input, and gives the part of its result that is judged."""
+        if self.segments and self.length not in (0, sum(self.segments)):
+            raise ValueError("the segments fix the input's length")
+        given = (self.arguments.args, dict(self.arguments.kwargs))
+        args, kwargs = map_only(Slot, lambda slot: tensors[slot.index], given)
+        result = call_user(self.model, *args, **kwargs)
+        return result if self.pick is None else picked(result, self.pick)
 
     @property
     def length(self) -> int:

@@ -1,7 +1,12 @@
-"""Fills in the weights that would hide a branch from a measurement."""
+"""Builds a model without weights, and fills in the weights that would hide a branch from a measurement."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from rfcli.frontends.pytorch.harness.state import Protect, has_memory
 
@@ -15,3 +20,16 @@ def wake(model: nn.Module, protect: Protect = lambda tensor: None, *, biases: bo
             protect(parameter)
             random = torch.randn(parameter.shape, generator=generator) / 10
             parameter.data.copy_(torch.ones(()) if parameter.dim() <= 1 and not is_bias else random)
+
+
+@contextmanager
+def without_weights() -> Iterator[None]:
+    """Builds parameters on the meta device, where they take no memory. Buffers stay real, since masks are read."""
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
+        if parameter.is_meta:  # A tied weight must stay one and the same.
+            return parameter
+        return nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
+
+    with register_module_parameter_registration_hook(to_meta):
+        yield

@@ -2,16 +2,13 @@
 
 import inspect
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
-import torch
-from torch import nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
-
 from rfcli.errors import RfcliError, listing, suggest
+from rfcli.frontends.pytorch.harness.built import Built
 from rfcli.frontends.pytorch.harness.inputs import Input
+from rfcli.frontends.pytorch.harness.weights import without_weights
 
 _VIDEO_FRAMES = 16
 _DETECTION_SIZE = 800
@@ -24,8 +21,7 @@ def model_names() -> list[str]:
     return sorted(name for family in families for name in models.list_models(family))
 
 
-def torchvision_model(name: str, args: dict[str, Any], *, weightless: bool) -> tuple[nn.Module, Input, tuple[str, ...]]:
-    """Builds a torchvision model, and gives it with its own input and notes on what of it is analysed."""
+def torchvision_model(name: str, args: dict[str, Any], *, weightless: bool) -> Built:
     from torchvision import models
 
     if name not in model_names():
@@ -37,7 +33,7 @@ def torchvision_model(name: str, args: dict[str, Any], *, weightless: bool) -> t
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)
         try:
-            with _without_memory() if weightless and not args.get("weights") else nullcontext():
+            with without_weights() if weightless and not args.get("weights") else nullcontext():
                 model = builder(**args)
         except RuntimeError:  # SSDlite runs its backbone while it is being built.
             model = builder(**args)
@@ -45,15 +41,15 @@ def torchvision_model(name: str, args: dict[str, Any], *, weightless: bool) -> t
         size = model.transform.fixed_size or (_DETECTION_SIZE,) * 2
         normalised = (tuple(model.transform.image_mean), tuple(model.transform.image_std))
         note = "This is the detector's backbone, level by level."
-        return model.backbone, Input((1, 3, *size), "NCHW", None, normalised), (note,)
+        return Built(model.backbone, (Input((1, 3, *size), "NCHW", None, normalised),), (note,))
     preset = models.get_model_weights(name).DEFAULT.transforms()
     side = getattr(model, "image_size", None) or getattr(preset, "crop_size", preset.resize_size)[0]
     if ".video." in builder.__module__:
-        return model, Input((1, 3, _VIDEO_FRAMES, side, side), "NCTHW"), ()
-    return model, Input((1, 3, side, side), "NCHW", None, (tuple(preset.mean), tuple(preset.std))), ()
+        return Built(model, (Input((1, 3, _VIDEO_FRAMES, side, side), "NCTHW"),))
+    return Built(model, (Input((1, 3, side, side), "NCHW", None, (tuple(preset.mean), tuple(preset.std))),))
 
 
-def timm_model(name: str, args: dict[str, Any]) -> tuple[nn.Module, Input]:
+def timm_model(name: str, args: dict[str, Any]) -> Built:
     try:
         import timm
     except ModuleNotFoundError:
@@ -64,7 +60,7 @@ def timm_model(name: str, args: dict[str, Any]) -> tuple[nn.Module, Input]:
     channels, *size = model.pretrained_cfg["input_size"]
     size = [args["img_size"]] * 2 if isinstance(args.get("img_size"), int) else args.get("img_size", size)
     normalised = (model.pretrained_cfg["mean"], model.pretrained_cfg["std"])
-    return model, Input((1, args.get("in_chans", channels), *size), "NCHW", None, normalised)
+    return Built(model, (Input((1, args.get("in_chans", channels), *size), "NCHW", None, normalised),))
 
 
 def weights_argument(target: str, name: str) -> dict[str, Any]:
@@ -81,14 +77,3 @@ def weights_argument(target: str, name: str) -> dict[str, Any]:
     if member not in known and target in model_names():
         raise RfcliError(f"--weights {name}: {target} has {listing(known)}")
     return {"weights": member}
-
-
-@contextmanager
-def _without_memory() -> Iterator[None]:
-    """Builds parameters on the meta device. Other tensors stay real: RegNet computes its widths with them."""
-
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
-        return nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
-
-    with register_module_parameter_registration_hook(to_meta):
-        yield

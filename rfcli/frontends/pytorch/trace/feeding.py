@@ -9,11 +9,12 @@ from rfcli.errors import RfcliError
 from rfcli.frontends.pytorch.harness.inputs import Input
 from rfcli.frontends.pytorch.harness.operators import shares
 from rfcli.frontends.pytorch.harness.subject import Subject
+from rfcli.frontends.pytorch.trace.branches.fingerprints import Fingerprints
 from rfcli.frontends.pytorch.trace.flow.layering import LayerMaker
 from rfcli.frontends.pytorch.trace.flow.shadow import Shadow
 from rfcli.frontends.pytorch.trace.flow.storage import Shadows
 from rfcli.frontends.pytorch.trace.flow.terms import Term, along_dim, everywhere
-from rfcli.frontends.pytorch.trace.values.ledger import FREE, Ledger, Origin
+from rfcli.frontends.pytorch.trace.values.ledger import Ledger, Origin
 from rfcli.network import INPUT
 
 
@@ -25,11 +26,14 @@ class WrongInputs(BaseException):
 
 
 class Feed:
-    def __init__(self, subject: Subject, maker: LayerMaker, shadows: Shadows, ledger: Ledger) -> None:
+    def __init__(
+        self, subject: Subject, maker: LayerMaker, shadows: Shadows, ledger: Ledger, prints: Fingerprints
+    ) -> None:
         self.inputs = list(subject.inputs)
         """With what the run has shown of them."""
         self.shadows: list[Shadow] = []
         self._subject, self._maker, self._stored, self._ledger = subject, maker, shadows, ledger
+        self._prints = prints
         self._tensors: list[torch.Tensor] = []
 
     def tensors(self, scale: float) -> list[torch.Tensor]:
@@ -40,9 +44,13 @@ class Feed:
         except (RuntimeError, MemoryError):
             raise RfcliError(f"{self._subject.name}: an input of shape {main} does not fit in memory") from None
         for index, (given, tensor) in enumerate(zip(self.inputs, self._tensors)):
-            self._ledger.mark(tensor, Origin(rests_on=frozenset([_label(index)])) if given.is_length else FREE)
+            self._prints.name(tensor, _label(index))
+            if given.is_fixed:
+                self._ledger.mark(tensor, Origin(rests_on=frozenset([_label(index)])))
+                continue
+            self._ledger.mark(tensor, Origin(free=True, only_flags=index > 0 and given.holds_flags))
             if self._maker.follows_rows:
-                dims = [given.layout.index("N")] if given.batch == main.batch and not given.is_length else []
+                dims = [given.layout.index("N")] if given.batch == main.batch else []
             else:
                 dims = [dict(zip(given.axes, given.axis_dims))[axis] for axis in main.axes] if given.axes else []
             if dims:
@@ -63,11 +71,14 @@ class Feed:
                 raise RfcliError(f"{name} looks an input up in an embedding; give that one --dtype int64")
             raise WrongInputs((replace(self.inputs[0], dtype=torch.int64), *self.inputs[1:]))
         for index, (given, tensor) in enumerate(zip(self.inputs, self._tensors)):
-            if _label(index) in self._ledger.origin(indices).rests_on and indices.numel() == tensor.numel():
+            rests_on_it = _label(index) in self._ledger.origin(indices).rests_on
+            if given.is_length and rests_on_it and indices.numel() == tensor.numel():
                 self.inputs[index] = replace(given, is_length=False)
                 raise WrongInputs(tuple(self.inputs))
             if shares(indices, tensor):
                 self.inputs[index] = replace(given, vocabulary=min(entries, given.vocabulary or entries))
+                if index and given.holds_flags:
+                    raise WrongInputs(tuple(self.inputs))
 
 
 def _label(index: int) -> str:

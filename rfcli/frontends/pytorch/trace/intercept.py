@@ -11,10 +11,14 @@ from torch.overrides import TorchFunctionMode
 from rfcli.frontends.pytorch.harness.operators import (
     OperatorHook,
     after_each_module,
+    constructing_bias_objects,
+    is_higher_order,
     tensors_in,
     uncompiled,
     without_method_hooks,
 )
+from rfcli.frontends.pytorch.trace.branches.readings import Reading
+from rfcli.frontends.pytorch.trace.higher_order import WRITTEN_OUT
 from rfcli.frontends.pytorch.trace.recorder import Recorder
 
 _HAND_OVER_VALUES = {"numpy", "tolist", "__array__", "__float__", "__int__", "__index__", "__complex__"}
@@ -22,6 +26,7 @@ _HAND_OVER_MEMORY = {
     *("__dlpack__", "__deepcopy__", "__reduce_ex__", "__cuda_array_interface__"),
     *("data_ptr", "storage", "untyped_storage", "apply_", "map_"),
 }
+_ONLY_SET_A_MODE = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
 _READ_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor", "new"}
 
 
@@ -34,16 +39,35 @@ class _Methods(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
+        if is_higher_order(func) and name in WRITTEN_OUT:
+            with self:
+                return WRITTEN_OUT[name](*args, **(kwargs or {}))
+        if is_higher_order(func):
+            return self._unfollowed(func, args, kwargs or {})
+        if func is torch.Tensor.item and self.recorder.stands_in_for(args[0]):
+            return Reading(args[0])
         if name == "__index__" and args[0].is_floating_point():
             pass  # It raises. The old tensor constructors try it before float().
         elif name in _HAND_OVER_VALUES or name in _HAND_OVER_MEMORY:
             self.recorder.escape(name, tensors_in(args[:1]), values=name in _HAND_OVER_VALUES)
         elif name in _READ_LISTS:
+            if str((kwargs or {}).get("device")) == "meta" and not tensors_in(args):
+                kwargs = kwargs | {"device": "cpu"}  # A literal keeps its values in a model without weights.
             self.recorder.escape(name, tensors_in([arg for arg in args if isinstance(arg, list | tuple)]))
         elif name in ("__repr__", "__format__"):
             with self.recorder.paused():
                 return func(*args, **(kwargs or {}))
         return func(*args, **(kwargs or {}))
+
+    def _unfollowed(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Runs an operator that takes a function. Most only set a mode around it, and then its work can be followed."""
+        name = func.__name__
+        if name in _ONLY_SET_A_MODE:
+            start = next(index for index, arg in enumerate(args) if callable(arg))
+            with self:
+                return args[start](*args[start + 1 :], **kwargs)
+        self.recorder.give_up(name, f"it has no rule for the higher-order operator {name}")
+        return func(*args, **kwargs)
 
 
 @contextmanager
@@ -61,5 +85,5 @@ def intercepted(recorder: Recorder) -> Iterator[None]:
     operators: OperatorHook = OperatorHook(lambda invoked: recorder.operator(invoked, operators))
     # In inference mode whole operators arrive, such as lstm and stft, not their pieces.
     with register_module_forward_pre_hook(enter), after_each_module(leave), uncompiled(), torch.inference_mode():  # noqa: SIM117
-        with _Methods(recorder), operators:
+        with constructing_bias_objects(), _Methods(recorder), operators:
             yield

@@ -1,17 +1,21 @@
 """Traces a model along its axes, and gives its layer list."""
 
+from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from rfcli.errors import RfcliError
 from rfcli.frontends.pytorch.harness.inputs import other_layout
-from rfcli.frontends.pytorch.harness.runner import Returned
+from rfcli.frontends.pytorch.harness.runner import Returned, quietly
 from rfcli.frontends.pytorch.harness.subject import Subject
-from rfcli.frontends.pytorch.trace.covering_windows import with_covering_windows_unknown
-from rfcli.frontends.pytorch.trace.flow.drafts import Operation
-from rfcli.frontends.pytorch.trace.flow.finishing import output_layer
+from rfcli.frontends.pytorch.trace.branches.questions import About, Answers
+from rfcli.frontends.pytorch.trace.flow.drafts import Fitting, Operation
+from rfcli.frontends.pytorch.trace.flow.finishing import joined_levels, output_layer
+from rfcli.frontends.pytorch.trace.flow.layering import NO_PATTERN
 from rfcli.frontends.pytorch.trace.flow.positions import Codes
 from rfcli.frontends.pytorch.trace.naming import layer_for, named_layers
 from rfcli.frontends.pytorch.trace.outlets import Placed
+from rfcli.frontends.pytorch.trace.recorder import Recorder
 from rfcli.frontends.pytorch.trace.running import Recording, record
 from rfcli.frontends.pytorch.trace.settings import Settings
 from rfcli.network import INPUT, TIME, Layer, Network, Output, Reach, Role
@@ -35,15 +39,48 @@ class Trace:
     draws_in_python: bool
     calls: int
     """Of operators on tensors that depend on the input."""
+    padding_answers: Answers
+    """To the questions that it asked about a padding mask."""
+    routes: bool
+    """It sorts or picks rows by their values, and puts them back."""
+    works_in_pieces: bool
+    """It loops over pieces of the signal, and has made layers of single pieces."""
 
 
 def trace_layers(subject: Subject, settings: Settings) -> Trace:
+    """Traces a model; and again with a more patient fitting, if the usual one finds no pattern."""
+    axes = list(subject.inputs[0].axes)
+    every, time = frozenset(range(len(axes))), frozenset([axes.index(TIME)] if TIME in axes else [])
+    if subject.segments:
+        settings = replace(settings, fitting=Fitting(lists=every, exact=time))
+    first = _traced(subject, settings)
+    fittings = [Fitting(every - time), Fitting(every - time, waits=time), Fitting(every), Fitting(every, waits=time)]
+    if first.works_in_pieces and not subject.segments:
+        fittings = [fitting for fitting in fittings if fitting.waits]
+    elif subject.segments or not _lacks_a_pattern(first.network):
+        return first
+    for fitting in (own for own in dict.fromkeys(fittings) if own != settings.fitting):
+        with quietly():
+            other = _traced(first.subject, replace(settings, fitting=fitting))
+        if not _lacks_a_pattern(other.network):
+            return other
+    return first
+
+
+def _lacks_a_pattern(network: Network) -> bool:
+    layers = (network.layers[index] for index in network.feeding(output.layer for output in network.outputs))
+    return any(step.unknown_because == NO_PATTERN for layer in layers for edge in layer.edges for step in edge.steps)
+
+
+def _traced(subject: Subject, settings: Settings) -> Trace:
     recording = record(subject, settings)
     subject, recorder, main = recording.subject, recording.recorder, recording.subject.inputs[0]
     ends, drafts = _ends(recording, settings), recorder.drafts.layers
     shape = tuple(size for size, letter in zip(main.shape, main.layout) if letter != "N")
     kept = [*(draft for draft, _ in ends.values()), *recorder.module_outputs.values()]
     layers = named_layers(drafts, kept, shape, main.batch)
+    if not recorder.routing.costs_are_known:
+        layers[INPUT] = replace(layers[INPUT], macs=None)
     position = {draft: index for index, draft in enumerate(layers)}
     network = Network(
         name=subject.name,
@@ -61,7 +98,11 @@ def trace_layers(subject: Subject, settings: Settings) -> Trace:
     if subject.layout_is_guessed and _mixes_time_at_once(network) and (hint := other_layout(main)):
         network = replace(network, notes=(*network.notes, f"{network.layers[1].name} mixes the time axis away. {hint}"))
     outlets: dict[int, Placed] = {position[at]: own for at, own in recorder.outlets.by_layer.items() if at in position}
-    outlets |= {position[draft]: (Returned(name), codes) for name, (draft, codes) in ends.items()}
+    outlets |= {
+        position[draft]: (Returned(name), codes)
+        for name, (draft, codes) in ends.items()
+        if name in recording.results or not codes
+    }
 
     def layer_of(operation: Operation) -> int:
         """Gives the layer that has its work, or the next that was kept."""
@@ -74,7 +115,7 @@ def trace_layers(subject: Subject, settings: Settings) -> Trace:
     return Trace(
         subject,
         settings,
-        with_covering_windows_unknown(network),
+        network,
         tuple((Returned(name), codes) for name, (_, codes) in ends.items()),
         outlets,
         {layer_of(one): one.soft_mask for one in sorted(soft, key=_closeness) if one.soft_mask},
@@ -82,7 +123,18 @@ def trace_layers(subject: Subject, settings: Settings) -> Trace:
         frozenset(recorder.ledger.relied_on),
         recording.draws_in_python,
         len(recorder.operations),
+        {site: max(own.answers) for site, own in recorder.questions.asked.items() if own.about is About.PADDING},
+        any(order.is_put_back for order in recorder.routing.orders.all),
+        _works_in_pieces(recorder, layers),
     )
+
+
+def _works_in_pieces(recorder: Recorder, kept: Collection[int]) -> bool:
+    """Whether some weights ran on several pieces of the signal, and a single piece has become a layer."""
+    turns = Counter((own.caller.path, own.place) for own in recorder.operations if own.on_a_piece)
+    looped = {key for key, count in turns.items() if count > 1}
+    drafts = (recorder.drafts.layers[index] for index in kept)
+    return any(own.operation and (own.operation.caller.path, own.operation.place) in looped for own in drafts)
 
 
 def _closeness(operation: Operation) -> float:
@@ -95,7 +147,11 @@ def _ends(recording: Recording, settings: Settings) -> dict[str, tuple[int, tupl
     recorder, axes = recording.recorder, list(recording.subject.inputs[0].axes)
     ends: dict[str, tuple[int, tuple[Codes, ...] | None]] = {}
     for name, (shadow, operation) in recording.results.items():
-        if shadow.terms:
+        if shadow.terms and TIME not in axes and (levels := joined_levels(shadow)):
+            ends |= {
+                f"{name}[{own}]": output_layer(recorder.maker, level, operation, None) for own, level in levels.items()
+            }
+        elif shadow.terms:
             time = (axes.index(TIME), settings.time_dims[name]) if name in settings.time_dims else None
             ends[name] = output_layer(recorder.maker, shadow, operation, time)
         elif recorder.drafts.escape is not None:

@@ -47,6 +47,7 @@ def named_layers(
             adaptive=operation.adaptive,
             sized=draft.operation is not None and operation.sized,
             is_body=draft.has_body,
+            is_fitted=draft.is_fitted,
         )
     return layers
 
@@ -66,7 +67,10 @@ def _groups(operation: Operation) -> tuple[str, ...]:
 def _worth_keeping(drafts: list[Draft], ends: Iterable[int]) -> list[int]:
     kept = {INPUT, *ends}
     for index in reversed(range(len(drafts))):
-        if index in kept or (drafts[index].operation and drafts[index].successor is None):
+        draft = drafts[index]
+        # A statistic that no output reads was for a check or a count.
+        is_telling = any(draft.size) or draft.params or draft.unknown
+        if index in kept or (draft.operation and draft.successor is None and is_telling):
             kept.add(index)
             kept.update(edge.source for edge in drafts[index].edges)
     return sorted(kept)

@@ -1,22 +1,30 @@
-"""Runs a model under the recorder, again if the first run shows that it was set up wrongly."""
+"""Runs a model under the recorder, again if a run shows that it was set up wrongly, or that it could go another way."""
 
+import dis
+import io
 import random
+import sys
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import torch
 
 from rfcli.errors import RfcliError
 from rfcli.frontends.pytorch.harness.inputs import other_layout
+from rfcli.frontends.pytorch.harness.operators import has_compiler
 from rfcli.frontends.pytorch.harness.outputs import closed_parts, named_tensors
-from rfcli.frontends.pytorch.harness.places import BUILT_AT, call_user, place_of
+from rfcli.frontends.pytorch.harness.places import BUILT_AT, Site, place_of
 from rfcli.frontends.pytorch.harness.runner import ModelRaised, quietly
 from rfcli.frontends.pytorch.harness.state import borrowed, numpy_draws
 from rfcli.frontends.pytorch.harness.subject import Subject
+from rfcli.frontends.pytorch.trace.applying import RuleCrashed
+from rfcli.frontends.pytorch.trace.branches.questions import Answers, EndlessLoop, Questions
+from rfcli.frontends.pytorch.trace.branches.ways import Way, settled
 from rfcli.frontends.pytorch.trace.feeding import WrongInputs
 from rfcli.frontends.pytorch.trace.flow.drafts import Operation
 from rfcli.frontends.pytorch.trace.flow.shadow import Shadow
 from rfcli.frontends.pytorch.trace.intercept import intercepted
-from rfcli.frontends.pytorch.trace.recorder import Recorder, RuleCrashed
+from rfcli.frontends.pytorch.trace.recorder import Recorder
 from rfcli.frontends.pytorch.trace.settings import Settings
 from rfcli.frontends.pytorch.trace.statistics import MOMENTS
 
@@ -32,22 +40,103 @@ class Recording:
     """It drew from `random` or numpy, whose numbers cannot be followed."""
 
 
+class TraceRaised(ModelRaised):
+    """The model raised while it was traced."""
+
+    questions: Questions
+    is_refusal = False
+    """It raised on purpose, in answer to a forced truth value."""
+    is_literal = True
+    """Nothing in the run was forced or pretended."""
+
+
 def record(subject: Subject, settings: Settings, *, follows_rows: bool = False) -> Recording:
-    lessons = settings.lessons
+    had_compiler = has_compiler()
     try:
-        first = _run(subject, settings, follows_rows)
-        ledger, strangers = first.recorder.ledger, first.recorder.unseen.strangers
-        news = ledger.updated - lessons.updated_buffers
-        lessons.updated_buffers |= news
-        lessons.strangers |= strangers
-        if not (strangers or news & ledger.relied_on or (news and settings.training and _has_moments(first))):
-            return first
-        with quietly():
-            return _run(first.subject, settings, follows_rows)
+        try:
+            recording = _every_way(subject, settings, follows_rows)
+        except TraceRaised:
+            if has_compiler() == had_compiler:
+                raise
+        # A model that first imports the compiler as it runs has not been kept from using it.
+        return recording if has_compiler() == had_compiler else _every_way(subject, settings, follows_rows)
     except WrongInputs as wrong:
         return record(replace(subject, inputs=wrong.inputs), settings, follows_rows=follows_rows)
     except RuleCrashed as crash:
         raise RuntimeError(f"while tracing {subject.name}") from crash.__cause__
+
+
+def _every_way(subject: Subject, settings: Settings, follows_rows: bool) -> Recording:
+    lessons = settings.lessons
+    known = {**lessons.harmless[settings.training], **settings.answers}
+
+    def way(answers: Answers, most_turns: Mapping[Site, int], *, few_rows: bool = False) -> Way[Recording]:
+        questions, stdin = Questions(answers, lessons.distrusted, most_turns), sys.stdin
+        sys.stdin = io.StringIO()  # A guard may start a debugger.
+        try:
+            with quietly():
+                return _as_a_way(_learning(subject, replace(settings, few_rows=few_rows), follows_rows, questions))
+        except (TraceRaised, EndlessLoop) as error:
+            asked = getattr(error, "questions", questions).asked
+            return Way(asked, None, getattr(error, "is_refusal", False))
+        finally:
+            sys.stdin = stdin
+
+    try:
+        first = _as_a_way(_learning(subject, settings, follows_rows, Questions(known, lessons.distrusted, {})))
+    except TraceRaised as error:
+        if error.is_literal or settings.answers:
+            raise
+        if not (error.questions.is_invented and error.is_refusal):
+            return _literally(subject, settings, follows_rows)
+        first = Way(error.questions.asked, None, is_refusal=True)
+    is_lost = first.result and first.outputs is None
+    found = first if is_lost or first.answers.keys() <= known.keys() else settled(first, known, way)
+    if isinstance(found, Way) and found.result:
+        routing = found.result.recorder.routing
+        matter = routing.unaccounted([shadow for shadow, _ in found.result.results.values()])
+        if routing.counted_at and not (matter or is_lost or settings.training in lessons.ignores_counts):
+            lessons.ignores_counts.add(settings.training)
+            few = way({**known, **found.answers}, {}, few_rows=True)
+            matter = routing.counted_at if few.outputs and _sizeless(few) != _sizeless(found) else matter
+        if not matter or is_lost:
+            lessons.harmless[settings.training] |= {} if is_lost else found.answers
+            return found.result
+        found = matter
+    if isinstance(found, Way) or found <= lessons.distrusted:
+        return _literally(subject, settings, follows_rows)
+    lessons.distrusted |= found
+    with quietly():
+        return _every_way(subject, settings, follows_rows)
+
+
+def _sizeless(way: Way[Recording]) -> dict[str, int]:
+    return {name: own.sizeless for name, own in (way.outputs or {}).items()}
+
+
+def _literally(subject: Subject, settings: Settings, follows_rows: bool) -> Recording:
+    with quietly():
+        return _learning(subject, replace(settings, literal=True), follows_rows, Questions({}, (), {}))
+
+
+def _as_a_way(recording: Recording) -> Way[Recording]:
+    recorder = recording.recorder
+    outputs = recorder.returned if recorder.drafts.escape is None else None
+    return Way(recorder.questions.asked, recording, outputs=outputs, operators=len(recorder.operations))
+
+
+def _learning(subject: Subject, settings: Settings, follows_rows: bool, questions: Questions) -> Recording:
+    """Runs the model, and again if that showed a tensor to be something else than it was taken for."""
+    lessons = settings.lessons
+    first = _run(subject, settings, follows_rows, questions)
+    ledger, strangers = first.recorder.ledger, first.recorder.unseen.strangers
+    news = ledger.updated - lessons.updated_buffers
+    lessons.updated_buffers |= news
+    lessons.strangers |= strangers
+    if not (strangers or news & ledger.relied_on or (news and settings.training and _has_moments(first))):
+        return first
+    with quietly():
+        return _run(first.subject, settings, follows_rows, questions.afresh())
 
 
 def _has_moments(recording: Recording) -> bool:
@@ -55,13 +144,13 @@ def _has_moments(recording: Recording) -> bool:
     return any(operation.name in MOMENTS for operation in recording.recorder.operations)
 
 
-def _run(subject: Subject, settings: Settings, follows_rows: bool) -> Recording:
+def _run(subject: Subject, settings: Settings, follows_rows: bool, questions: Questions) -> Recording:
     with borrowed(subject.model, training=settings.training, seed=settings.seed) as protect:
-        recorder = Recorder(subject, settings, protect, follows_rows=follows_rows)
+        recorder = Recorder(subject, settings, protect, questions, follows_rows=follows_rows)
         tensors, before = recorder.feed.tensors(settings.scale), _python_random_state()
         try:
             with intercepted(recorder):
-                result = call_user(subject.model, *tensors)
+                result = subject.run(tensors)
         except RfcliError:
             raise
         except (Exception, SystemExit) as error:
@@ -70,7 +159,7 @@ def _run(subject: Subject, settings: Settings, follows_rows: bool) -> Recording:
         for name, part in closed_parts(result).items():
             recorder.give_up("output", f"{name} is a {type(part).__name__}, which cannot be searched for tensors")
         with torch.inference_mode():
-            results = {name: recorder.result(tensor) for name, tensor in named_tensors(result).items()}
+            results = {name: recorder.result(name, tensor) for name, tensor in named_tensors(result).items()}
         subject = replace(subject, inputs=tuple(recorder.feed.inputs))
         return Recording(subject, recorder, results, _python_random_state() != before)
 
@@ -79,7 +168,7 @@ def _python_random_state() -> object:
     return random.getstate(), numpy_draws()
 
 
-def _model_error(subject: Subject, recorder: Recorder, error: BaseException) -> RfcliError:
+def _model_error(subject: Subject, recorder: Recorder, error: BaseException) -> TraceRaised:
     call = recorder.failed_in
     where = f"module {call.path} ({type(call.module).__name__})" if call and call.path else subject.name
     shapes = " and ".join(map(str, subject.inputs))
@@ -89,4 +178,20 @@ def _model_error(subject: Subject, recorder: Recorder, error: BaseException) -> 
         message += f" That was a guess from {subject.guessed_from}; give the real one with --shape."
     elif len(recorder.drafts.layers) == 1 and isinstance(error, RuntimeError | AssertionError):
         message += f" {other_layout(subject.inputs[0])}".rstrip()
-    return ModelRaised(message, place_of(error) or (BUILT_AT.get(call.module) if call else None))
+    raised = TraceRaised(message, place_of(error) or (BUILT_AT.get(call.module) if call else None))
+    raised.questions, raised.is_refusal = recorder.questions, _is_refusal(recorder, error)
+    raised.is_literal = not (recorder.questions.is_invented or recorder.questions.last or recorder.has_stood_in)
+    return raised
+
+
+def _is_refusal(recorder: Recorder, error: BaseException) -> bool:
+    """Whether the error is a `raise`, an `assert` or an exit that follows straight from an answer."""
+    trace = error.__traceback__
+    while trace and trace.tb_next:
+        trace = trace.tb_next
+    assert trace is not None
+    code = trace.tb_frame.f_code
+    is_raise = dis.opname[code.co_code[trace.tb_lasti]] == "RAISE_VARARGS"
+    asked_here = any(code is own for site in recorder.questions.asked for own, _ in site)
+    at_once = recorder.questions.last is not None and recorder.questions.last[1] == len(recorder.operations)
+    return isinstance(error, SystemExit) or (is_raise and (asked_here or at_once))

@@ -5,6 +5,10 @@ from dataclasses import dataclass, field
 
 import torch
 
+from rfcli.frontends.pytorch.harness.places import Site
+from rfcli.frontends.pytorch.trace.branches.questions import Answers
+from rfcli.frontends.pytorch.trace.flow.drafts import Fitting
+
 
 @dataclass
 class Lessons:
@@ -12,6 +16,12 @@ class Lessons:
     """They are free, though nothing shows it before the model writes to them."""
     strangers: set[torch.UntypedStorage] = field(default_factory=set)
     """Tensors that were read, but that neither the model held nor an operator made."""
+    harmless: dict[bool, dict[Site, bool]] = field(default_factory=lambda: {False: {}, True: {}})
+    """By whether the model trains: the truth values that decide nothing, each with the answer to go by."""
+    ignores_counts: set[bool] = field(default_factory=set)
+    """By whether the model trains: it does the same work however many rows an expert gets."""
+    distrusted: set[Site] = field(default_factory=set)
+    """Where a value that goes to Python has turned out to matter."""
 
 
 @dataclass(frozen=True)
@@ -23,5 +33,12 @@ class Settings:
     """Of the model's own random draws."""
     time_dims: Mapping[str, int] = field(default_factory=dict)
     """By output, the dimension that grows with the input, where the steps do not lie along it."""
+    answers: Answers = field(default_factory=dict)
+    """To questions about a padding mask."""
+    literal: bool = False
+    """Every operator gives its true result: no answer is forced, and no routing is pretended."""
+    few_rows: bool = False
+    """Each expert gets one routed row, in place of as many as it could."""
+    fitting: Fitting = field(default_factory=Fitting)
     lessons: Lessons = field(default_factory=Lessons)
     """Shared by all the traces of one model."""

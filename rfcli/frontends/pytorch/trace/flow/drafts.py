@@ -1,5 +1,6 @@
 """Layers while the model still runs: they have no names yet, and some will turn out unused."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from math import gcd
@@ -11,6 +12,7 @@ from rfcli.frontends.pytorch.trace.flow.positions import Codebook
 from rfcli.network import SAME, Edge, Reach, Resample, Role, Step, Unknown, Window
 
 UNREADABLE = "it may be masked by a tensor on the meta device, which holds no values"
+_ANY_LENGTH = 1 << 30
 
 
 @dataclass(eq=False)
@@ -48,6 +50,9 @@ class Operation:
     soft_mask: tuple[float, float] | None = None
     """A fill that masks only while the scores are small, and the largest score."""
     adaptive: bool = False
+    on_a_piece: bool = False
+    """It has weights, and got only a stretch of the time axis."""
+    pads_with_zeros: bool = False
     sized: bool = False
     """It was given its output's size, which may or may not follow the input's."""
     earlier: tuple["Operation", ...] = ()
@@ -69,6 +74,9 @@ class Draft:
     unknown: bool = False
     has_body: bool = False
     """An operation in it is one that only a network's body has."""
+    is_fitted: bool = False
+    has_copies: bool = False
+    """It, or a layer before it, fills its border with other steps."""
     repeats: tuple[int, ...] = ()
     """Per axis, how many neighbouring positions are copies of one step, as far as what they read goes."""
     piece_of: int | None = None
@@ -77,11 +85,26 @@ class Draft:
     """The layer that has taken over its work, as the end of a loop does for every turn."""
 
 
+@dataclass(frozen=True)
+class Fitting:
+    """How a trace makes layers where the usual way has found no pattern."""
+
+    lists: frozenset[int] = frozenset()
+    """The axes on which a table without a pattern becomes a step as it is."""
+    exact: frozenset[int] = frozenset()
+    """Those on which a pattern must hold for every output."""
+    waits: frozenset[int] = frozenset()
+    """Those of which a piece makes no layer, since a loop will join it with the others."""
+
+
 @dataclass
 class Drafts:
     layers: list[Draft]
+    fitting: Fitting = field(default_factory=Fitting)
     escape: int | None = None
     """The last layer through which a value left for Python. Anything after it may depend on that value."""
+    failures: Counter[object] = field(default_factory=Counter)
+    """By where in the model it was, how often no layer could be made."""
     _books: dict[int, Codebook] = field(default_factory=dict)
 
     def books(self, layer: int) -> tuple[Codebook, ...]:
@@ -111,6 +134,9 @@ class Drafts:
             draft.piece_of = len(self.layers)
         elif sources and all(source.piece_of for source in sources):
             draft.piece_of = sources[0].piece_of
+        draft.has_copies = any(source.has_copies for source in sources) or any(
+            step.local.copies(_ANY_LENGTH) for edge in edges for step in edge.steps if step.local
+        )
         draft.has_body = any(step.is_body for step in done)
         draft.repeats = tuple(
             gcd(*(_repeats(edge.steps[axis], source.repeats[axis]) for edge, source in zip(edges, sources)))

@@ -1,6 +1,7 @@
 """The layer that a tensor stands for, at the end of a module or of the model."""
 
 from dataclasses import replace
+from itertools import pairwise
 from math import prod
 
 import numpy as np
@@ -12,6 +13,8 @@ from rfcli.frontends.pytorch.trace.flow.positions import Codes, runs_of
 from rfcli.frontends.pytorch.trace.flow.shadow import Shadow
 from rfcli.frontends.pytorch.trace.flow.terms import Term, absent_as_nothing, compact, varying
 from rfcli.network import INPUT, SAME, Edge
+
+_MOST_LEVELS = 16
 
 
 def in_order(shadow: Shadow) -> bool:
@@ -91,6 +94,30 @@ def output_layer(
     if not spread and term.layer != INPUT and (drafts.escape is None or draft.unknown):
         return term.layer, term.codes
     return drafts.add([Edge(term.layer, (SAME,) * len(draft.size))], draft.size, fallback), term.codes
+
+
+def joined_levels(shadow: Shadow) -> dict[str, Shadow]:
+    """Splits a list of flattened maps, as a detector's head gives, by the span of each; empty for any other shadow."""
+    terms = shadow.terms
+    dims = {dim for term in terms for dim in varying(term.present)}
+    flattened = (dim for dim in dims if any(sum(codes.shape[dim] > 1 for codes in term.codes) > 1 for term in terms))
+    dim = next(flattened, None)
+    if dim is None or len(terms) < 2:
+        return {}
+    size, others = shadow.shape[dim], tuple(own for own in range(shadow.rank) if own != dim)
+    present = np.stack([np.broadcast_to(term.present.any(others), size) for term in terms])
+    borders = [0, *(np.flatnonzero((present[:, 1:] != present[:, :-1]).any(0)) + 1).tolist(), size]
+    levels = {}
+    for start, stop in pairwise(borders if len(borders) <= _MOST_LEVELS + 1 else ()):
+        index, shape = (
+            (*(slice(None),) * dim, slice(start, stop)),
+            (*shadow.shape[:dim], stop - start, *shadow.shape[dim + 1 :]),
+        )
+        level = replace(shadow, parts=None).moved(shape, lambda array: array[index])  # noqa: B023
+        levels[f"{start}:{stop}"] = replace(level, trail=()) if in_order(level) else level
+    levels = {span: level for span, level in levels.items() if level.terms}
+    is_whole = (all(all(term.labels_axis) for term in level.terms) for level in levels.values())
+    return levels if len(levels) > 1 and all(is_whole) else {}
 
 
 def _one_dim_per_axis(shadow: Shadow) -> Shadow:

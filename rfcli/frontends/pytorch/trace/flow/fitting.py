@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import pairwise
 
-from rfcli.frontends.pytorch.trace.flow.positions import EMPTY, Positions, solid
-from rfcli.network import SAME, Gather, Global, LocalStep, Resample, Scan, Step, Window, ceil_div
+from rfcli.frontends.pytorch.trace.flow.positions import EMPTY, Positions, positions_of, solid
+from rfcli.network import SAME, Gather, Global, Listed, LocalStep, Reach, Resample, Scan, Step, Window, ceil_div
+from rfcli.network.tables import source_table
 
 Table = Sequence[Positions]
 MAX_PERIOD = 4096
@@ -32,6 +34,11 @@ def reading(table: Table) -> range:
 
 def fit(table: Table, length: int, learned: bool) -> Fit | None:
     """Fits a step to a table of sources on an axis of this length; None if no pattern repeats."""
+    return _fitted(tuple(table), length, learned)
+
+
+@lru_cache(maxsize=1024)  # The blocks of a network ask about the same tables again and again.
+def _fitted(table: Table, length: int, learned: bool) -> Fit | None:
     active = reading(table)
     rows = [table[n] for n in active if table[n].bits]
     if len(set(rows)) == 1 and len(active) > max(1, len(table) // 2):
@@ -64,6 +71,34 @@ def without_pace(found: Fit, outputs: int, length: int) -> Fit:
     phases = tuple(tuple(newest.sources(n)) for n in range(newest.cycle[0]))
     unpaced = Gather(phases, newest.cycle[1], None, newest.border if isinstance(newest, Gather) else ())
     return replace(found, step=replace(found.step, newest=unpaced))
+
+
+def listed(table: Table, length: int, learned: bool) -> Fit:
+    """Gives the table itself as a step."""
+    from_the_start = all(row.is_solid and row.first == 0 for row in table) and len(set(table)) > 2
+    rows = tuple((row.last,) if from_the_start and row.bits else row.listed() for row in table)
+    step = Listed(rows, length, (len(table), length))
+    return Fit(Scan(step, learned) if from_the_start else step, range(len(table)))
+
+
+def is_exact(step: Step, table: Table, length: int) -> bool:
+    """Whether the step reads no more than the table says, at any output."""
+    if step.local is None or step.reach == Reach.GLOBAL:
+        return all(row == solid(0, length) for row in table)
+    rows = (positions_of(own[own >= 0]) for own in source_table(step.local, length, len(table)))
+    return all(own == (solid(0, row.last + 1) if step.reach and row.bits else row) for own, row in zip(table, rows))
+
+
+def with_blank_start(found: Fit, length: int) -> Fit:
+    """Says in the step that the first outputs read nothing, where its pattern would have them read something."""
+    step, blank = found.step, found.reads.start
+    if not isinstance(step, Gather | Window) or not any(
+        0 <= tap < length for n in range(blank) for tap in step.sources(n)
+    ):
+        return found
+    if isinstance(step, Window):
+        step = Gather((tuple(step.sources(0)),), step.stride, (1, step.needs(1)))
+    return replace(found, step=replace(step, blank=blank))
 
 
 def border_only(table: Table) -> Gather:

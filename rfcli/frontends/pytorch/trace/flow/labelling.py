@@ -6,10 +6,21 @@ from dataclasses import dataclass
 import numpy as np
 
 from rfcli.frontends.pytorch.trace.flow.drafts import Drafts
-from rfcli.frontends.pytorch.trace.flow.fitting import Fit, border_only, fit, reading, without_pace
-from rfcli.frontends.pytorch.trace.flow.positions import EVERYTHING, NOTHING, Codes, Positions
+from rfcli.frontends.pytorch.trace.flow.fitting import (
+    Fit,
+    border_only,
+    fit,
+    is_exact,
+    listed,
+    reading,
+    with_blank_start,
+    without_pace,
+)
+from rfcli.frontends.pytorch.trace.flow.positions import EVERYTHING, NOTHING, Codes, Positions, solid
 from rfcli.frontends.pytorch.trace.flow.terms import Term, absent_as_nothing, along_dim, compact, same_codes, varying
 from rfcli.network import SAME, Global, Reach, Step
+
+_MOST_PATCH_TERMS = 4
 
 
 @dataclass(frozen=True)
@@ -31,6 +42,8 @@ class Labeller:
     shape: tuple[int, ...]
     drafts: Drafts
     learned: bool
+    lists: bool = False
+    """A table without a pattern becomes a step as it is."""
 
     def best(self, *, grid_first: bool, picks: bool) -> Labelling | None:
         """Picks the labels that fit best. With `picks`, a few positions of an axis may count as all of it."""
@@ -41,7 +54,9 @@ class Labeller:
         if exclusive and grid_first:
             return self._by_grid(min(dims))
         by_anchor = next(filter(None, map(self._by_anchor, self._anchors())), None)
-        return by_anchor or (self._by_grid(min(dims)) if exclusive else None)
+        if by_anchor or not exclusive:
+            return by_anchor or self._by_patches()
+        return self._in_a_batch(min(dims)) or self._by_grid(min(dims))
 
     def dims(self, axis: int) -> set[int]:
         shapes = {term.codes[axis].shape for term in self.terms}
@@ -75,6 +90,17 @@ class Labeller:
         found = self._steps(labels, size, known)
         return found and Labelling(labels, size, found[0], on_grid=True, has_border=found[1])
 
+    def _in_a_batch(self, dim: int) -> Labelling | None:
+        """Numbers the elements of a dimension that runs through the axis several times, since it holds a batch too."""
+        size = self.shape[dim]
+        lines = [own for term in self.terms for own in (term.codes[self.axis], term.present) if own.shape[dim] > 1]
+        for period in (own for own in range(2, size // 2 + 1) if size % own == 0):
+            if all(np.array_equal(own, np.roll(own, period, dim)) for own in lines):
+                labels = along_dim(np.arange(size, dtype=np.int32) % period, dim, len(self.shape))
+                found = self._steps(labels, period, [False] * len(self.terms))
+                return found and Labelling(labels, period, found[0], has_border=found[1])
+        return None
+
     def _by_anchor(self, anchor: Term) -> Labelling | None:
         """Takes the numbers from a term that has them, in whatever arrangement: folded, flattened, reversed."""
         axis, size = self.axis, anchor.books[self.axis].length
@@ -86,10 +112,28 @@ class Labeller:
             steady = all(term.present.shape[dim] == 1 for term in self.terms for dim in self.dims(axis))
             if steady or len(self.terms) == 1:
                 return Labelling(anchor.codes[axis], size, (SAME,) * len(self.terms))
-        labels = absent_as_nothing(anchor, axis)
+        return self._by_labels(absent_as_nothing(anchor, axis), size, anchor)
+
+    def _by_patches(self) -> Labelling | None:
+        """Numbers the patches that tile the axis, where they lie in one list with those of another axis."""
+        if any(term.labels_axis[self.axis] for term in self.terms) or len(self.terms) > _MOST_PATCH_TERMS:
+            return None
+        term = max(self.terms, key=lambda own: len(np.unique(own.present_codes(self.axis))))
+        codes, book = absent_as_nothing(term, self.axis), term.books[self.axis]
+        patches = sorted((book.positions(code), code) for code in np.unique(codes[codes < EVERYTHING]).tolist())
+        width = patches[0][0].last + 1 if patches else 0
+        if len(patches) < 2 or [own for own, _ in patches] != [solid(n * width, width) for n in range(len(patches))]:
+            return None
+        if book.length - len(patches) * width >= width or (codes >= 0).any():
+            return None
+        numbers = {code: n for n, (_, code) in enumerate(patches)}
+        labels = np.vectorize(lambda code: numbers.get(code, code), otypes=[np.int32])(codes)
+        return self._by_labels(labels, len(patches), None)
+
+    def _by_labels(self, labels: Codes, size: int, anchor: Term | None) -> Labelling | None:
         for term in self.terms:
             # Only a class token, which reads everything, may go without a number.
-            theirs = absent_as_nothing(term, axis)
+            theirs = absent_as_nothing(term, self.axis)
             if ((labels < 0) & (theirs != NOTHING) & (theirs != EVERYTHING)).any():
                 return None
             labels = np.where((labels < 0) & (theirs == EVERYTHING), np.int32(EVERYTHING), labels)
@@ -109,12 +153,26 @@ class Labeller:
                 fits[index] = Fit(Global(False, self.learned), range(size))
             elif (table := self._table(term, labels, size)) is not None:
                 tables[index] = table
-                fits[index] = found = fit(table, term.books[self.axis].length, self.learned)
-                if found and any(known):
-                    fits[index] = without_pace(found, size, term.books[self.axis].length)
+                fits[index] = self._fit(term, table, beside_labels=any(known))
             else:
                 return None
-        return _reconciled(fits, tables)
+        found = _reconciled(fits, tables, [term.books[self.axis].length for term in self.terms])
+        if found or not (self.lists and tables):
+            return found
+        for index, table in tables.items():
+            own = fits[index]
+            if not (own and own.reads == range(size) and own.step.local):
+                fits[index] = listed(table, self.terms[index].books[self.axis].length, self.learned)
+        return tuple(own.step for own in fits.values() if own), False
+
+    def _fit(self, term: Term, table: list[Positions], *, beside_labels: bool) -> Fit | None:
+        length = term.books[self.axis].length
+        found = fit(table, length, self.learned)
+        if found and self.drafts.layers[term.layer].has_copies:
+            found = with_blank_start(found, length)
+        if found and self.axis in self.drafts.fitting.exact and not is_exact(found.step, table, length):
+            return None
+        return without_pace(found, len(table), length) if found and beside_labels else found
 
     def _table(self, term: Term, labels: Codes, size: int) -> list[Positions] | None:
         """Tabulates what each label reads of the term; None if elements with one label disagree."""
@@ -128,8 +186,14 @@ class Labeller:
         return list(map(term.books[self.axis].positions, table.tolist()))
 
 
+def _is_a_signal(table: list[Positions], length: int) -> bool:
+    """Whether the table runs through a whole axis, as a coarser copy does that is put beside the keys of attention."""
+    newest = {row.last for row in table if row.bits}
+    return len(newest) > 2 and 4 * (max(newest) - min(newest) + 1) > 2 * length
+
+
 def _reconciled(
-    fits: dict[int, Fit | None], tables: dict[int, list[Positions]]
+    fits: dict[int, Fit | None], tables: dict[int, list[Positions]], lengths: Sequence[int]
 ) -> tuple[tuple[Step, ...], bool] | None:
     """Gives one step per term, if the patterns overlap. A term that lies apart is a border, if it is short."""
     spans = {index: found.reads if found else reading(tables[index]) for index, found in fits.items()}
@@ -142,7 +206,7 @@ def _reconciled(
         overlap = range(max(shared.start, spans[index].start), min(shared.stop, spans[index].stop))
         if found and len(overlap) > 1:
             steps[index], shared = found.step, overlap
-        elif steps and index in tables:
+        elif steps and index in tables and not _is_a_signal(tables[index], lengths[index]):
             steps[index] = border_only(tables[index])
             bordering.update(n for n, row in enumerate(tables[index]) if row.bits)
         else:

@@ -39,6 +39,7 @@ class LayerMaker:
             layer = self._pooled(edges, [step for step in absorbed if step is not operation], operation)
         else:
             layer = self.drafts.add(self._blaming_attention(edges, size, absorbed), size, operation, absorbed)
+        self.drafts.layers[layer].is_fitted = any(step != SAME for edge in edges for step in edge.steps)
         for bypassed in plan.bypassed:
             self.drafts.layers[bypassed].successor = layer
         present = any_present(terms, shadow.rank)

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
+import numpy as np
+
 from rfcli.frontends.pytorch.trace.flow.drafts import Draft, Drafts
 from rfcli.frontends.pytorch.trace.flow.labelling import Labeller, Labelling
 from rfcli.frontends.pytorch.trace.flow.positions import EVERYTHING
 from rfcli.frontends.pytorch.trace.flow.shadow import Shadow
-from rfcli.frontends.pytorch.trace.flow.terms import Term, varying
+from rfcli.frontends.pytorch.trace.flow.terms import Term, coalesced, varying
 from rfcli.frontends.pytorch.trace.flow.unrolling import traced_back
 from rfcli.network import SAME, Reach, Window
 
@@ -62,10 +64,15 @@ def plan_layer(shadow: Shadow, drafts: Drafts, urge: Urge, learned: bool) -> Pla
     terms = shadow.terms
     bypassed: list[int] = []
 
-    def attempt() -> Plan | None:
+    if urge < Urge.EVEN_A_PICK and not all(_spans(terms, axis, drafts) for axis in drafts.fitting.waits):
+        return None
+    for axis in drafts.fitting.waits:
+        terms = coalesced(terms, axis)
+
+    def attempt(lists: frozenset[int] = frozenset()) -> Plan | None:
         labellings = []
         for axis in range(len(terms[0].codes)):
-            labeller = Labeller(terms, axis, shadow.shape, drafts, learned)
+            labeller = Labeller(terms, axis, shadow.shape, drafts, learned, axis in lists)
             labelling = labeller.best(
                 grid_first=urge >= Urge.ON_A_GRID, picks=urge == Urge.EVEN_A_PICK and not bypassed
             )
@@ -88,7 +95,28 @@ def plan_layer(shadow: Shadow, drafts: Drafts, urge: Urge, learned: bool) -> Pla
             break
         bypassed.append(latest)
         terms = traced_back(terms, latest, drafts)
-    return with_border
+    if with_border or not drafts.fitting.lists:
+        return with_border
+    if len(shadow.terms) <= _MOST_TERMS_TO_TRY:
+        terms, bypassed = shadow.terms, []
+    return attempt(drafts.fitting.lists) if terms else None
+
+
+def is_a_piece(shadow: Shadow, axis: int, drafts: Drafts) -> bool:
+    if any(drafts.layers[term.layer].piece_of for term in shadow.terms):
+        return True
+    return not any(term.labels_axis[axis] for term in shadow.terms) and not _spans(shadow.terms, axis, drafts)
+
+
+def _spans(terms: Sequence[Term], axis: int, drafts: Drafts) -> bool:
+    """Whether the elements stand for all of the axis, from its start to its end, and not for a piece of it."""
+    shares = [
+        (term.books[axis].positions(code).last + 1) / term.books[axis].length
+        for term in terms
+        if drafts.layers[term.layer].size[axis]
+        for code in np.unique(term.present_codes(axis)).tolist()
+    ]
+    return not shares or (min(shares) <= 1 / 4 and max(shares) > 7 / 8)
 
 
 def _has_stretches(terms: Sequence[Term]) -> bool:

@@ -93,7 +93,9 @@ class Codebook:
         """Gives the union along `dims`, which stay with size 1."""
         kept = tuple(1 if dim in dims else size for dim, size in enumerate(codes.shape))
         rows = np.moveaxis(codes, dims, range(-len(dims), 0)).reshape(int(np.prod(kept)), -1)
-        return np.array([self._union_of(row) for row in rows], np.int32).reshape(kept)
+        known: dict[bytes, int] = {}
+        unions = (known.get(key := row.tobytes()) or known.setdefault(key, self._union_of(row)) for row in rows)
+        return np.fromiter(unions, np.int32, len(rows)).reshape(kept)
 
     def running_union(self, codes: Codes, dim: int) -> Codes:
         lines = np.moveaxis(codes, dim, -1)

@@ -9,6 +9,7 @@ from rfcli.frontends.pytorch.trace.flow import terms as on_terms
 from rfcli.frontends.pytorch.trace.flow.drafts import Operation, uncounted
 from rfcli.frontends.pytorch.trace.flow.layering import LayerMaker, telling_parts
 from rfcli.frontends.pytorch.trace.flow.planning import Urge
+from rfcli.frontends.pytorch.trace.flow.positions import runs_of
 from rfcli.frontends.pytorch.trace.flow.shadow import Shadow, Shape
 from rfcli.frontends.pytorch.trace.flow.terms import Term, along_dim, varying
 from rfcli.network import SAME, Edge, Reach, Step
@@ -26,7 +27,7 @@ def slid(maker: LayerMaker, shadow: Shadow, steps: Mapping[int, Step], shape: Sh
     owners = _owners(maker, shadow, steps)
     moving = [dim for dim in steps if shadow.varies_along(dim)]
     operation.is_body |= not moving and any(shadow.shape[dim] > 1 and step.slides for dim, step in steps.items())
-    if owners is None and moving:
+    if owners is None and moving and not _pads_a_batch(shadow, steps):
         long_enough = min(shadow.shape[dim] for dim in moving) >= SHORTEST_PIECE
         cause = shadow.trail[-1] if shadow.trail else operation
         shadow = maker.as_layer(shadow, cause, Urge.EVEN_A_PIECE if long_enough else Urge.ON_A_GRID) or shadow
@@ -41,6 +42,15 @@ def slid(maker: LayerMaker, shadow: Shadow, steps: Mapping[int, Step], shape: Sh
     parts = telling_parts(shadow.parts or (), shadow.terms[0]) or ()
     slid_parts = [_slid_part(maker, Shadow(shadow.shape, (part,)), owners, steps, shape) for part in parts]
     return Shadow(shape, (whole,), tuple(filter(None, slid_parts)) if parts and all(slid_parts) else None)
+
+
+def _pads_a_batch(shadow: Shadow, steps: Mapping[int, Step]) -> bool:
+    """Whether it only pads, while an axis is folded into the batch. That is a trick to skew a table, not a layer."""
+    if not shadow.is_placed or any(step.slides or not step.local or step.local.rate != 1 for step in steps.values()):
+        return False
+    (term,) = shadow.terms
+    runs = (runs_of(codes.ravel(), book.length) for codes, book in zip(term.codes, term.books) if book.length > 1)
+    return any(own and own[1] > 1 for own in runs) and len(term.codes) > 1
 
 
 def _owners(maker: LayerMaker, shadow: Shadow, steps: Mapping[int, Step]) -> dict[int, int] | None:

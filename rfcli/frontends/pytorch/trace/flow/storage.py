@@ -87,6 +87,10 @@ class Shadows:
         """Gives the shadow, if it is at hand without further work."""
         return self._stored[tensor.untyped_storage()].views.get(_View.of(tensor)) if self.has(tensor) else None
 
+    def forget(self, tensor: torch.Tensor) -> None:
+        """Drops all that is known of the tensor's storage."""
+        self._stored.pop(tensor.untyped_storage(), None)
+
     def anywhere_in(self, tensor: torch.Tensor) -> list[Shadow]:
         """Gives all that was ever put into the tensor's storage."""
         contents = self._stored[tensor.untyped_storage()]

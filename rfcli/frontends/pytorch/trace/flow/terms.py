@@ -192,6 +192,26 @@ def _joined(first: Term, second: Term) -> Term | None:
     same_dims = all(a.shape == b.shape for a, b in zip(first.codes, second.codes))
     if not same_dims or all(first.labels_axis) != all(second.labels_axis):
         return None
+    return _union(first, second)
+
+
+def coalesced(terms: Iterable[Term], axis: int) -> tuple[Term, ...]:
+    """Joins the terms of one layer that differ only on this axis, and there along one dimension."""
+    kept: list[Term] = []
+    for term in terms:
+        for index, other in enumerate(kept):
+            alike = all(same_codes(term, other, own) for own in range(len(term.codes)) if own != axis)
+            dims = {dim for own in (term, other) for array in (own.codes[axis], own.present) for dim in varying(array)}
+            if term.layer == other.layer and alike and len(dims) <= 1:
+                kept[index] = _union(other, term) or other
+                break
+        else:
+            kept.append(term)
+    return tuple(kept)
+
+
+def _union(first: Term, second: Term) -> Term | None:
+    axes, present = range(len(first.books)), np.asarray(first.present | second.present)
     pairs = (np.stack(np.broadcast_arrays(*(absent_as_nothing(t, axis) for t in (first, second)))) for axis in axes)
     codes = tuple(book.union(pair, (0,))[0, ...] for book, pair in zip(first.books, pairs))
     return tidied(Term(first.layer, first.books, codes, present))

@@ -8,7 +8,17 @@ from rfcli.frontends.pytorch.harness.operators import Invocation
 from rfcli.frontends.pytorch.trace.ops import elementwise
 from rfcli.frontends.pytorch.trace.ops.call import OPERATOR_RULES, Call, OperatorRule, Unmodelled
 
-for family in ("indexing", "movement", "products", "reductions", "sequences", "windows"):
+for family in (
+    "indexing",
+    "losses",
+    "movement",
+    "products",
+    "reductions",
+    "resizing",
+    "sequences",
+    "solving",
+    "windows",
+):
     import_module(f"{__name__}.{family}")  # Each registers its rules.
 _POINTWISE = OperatorRule(elementwise.pointwise)
 

@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from rfcli.frontends.pytorch.harness.operators import tensors_in
+from rfcli.frontends.pytorch.harness.operators import shares, tensors_in
+from rfcli.frontends.pytorch.harness.places import current_site
 from rfcli.frontends.pytorch.trace.flow.drafts import Operation, uncounted
 from rfcli.frontends.pytorch.trace.flow.layering import LayerMaker
 from rfcli.frontends.pytorch.trace.flow.planning import Urge
@@ -18,7 +19,8 @@ from rfcli.frontends.pytorch.trace.flow.terms import Mask, compact, on_grid
 from rfcli.frontends.pytorch.trace.values import FixedPart, Ledger
 from rfcli.network import SAME, Edge, Global, Step
 
-_ALWAYS_HARMLESS = {"dtype", "out_dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "out"}
+_ALWAYS_HARMLESS = {"dtype", "out_dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
+_PATIENCE = 4
 
 
 class Unmodelled(Exception):
@@ -38,6 +40,11 @@ class Call:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     result_part: FixedPart | None = None
     """What is fixed in the first result."""
+    written: Sequence[torch.Tensor] = ()
+    outs: Sequence[str] = ()
+    """The arguments that only receive a result."""
+    afterwards: list[Callable[[], None]] = field(default_factory=list)
+    """What to do once the ledger knows the results."""
     seen: set[int] = field(default_factory=set)
     """Ids of the tensors whose shadows the rule has accounted for."""
     read: set[str] = field(default_factory=set)
@@ -61,16 +68,30 @@ class Call:
     def traced(self) -> list[torch.Tensor]:
         return list(filter(self.shadows.has, tensors_in(self._args.values())))
 
+    def tensors(self) -> list[tuple[str, torch.Tensor]]:
+        """Gives each tensor among the arguments, with the argument's name."""
+        return [(name, tensor) for name, value in self._args.items() for tensor in tensors_in([value])]
+
+    @property
+    def only_views(self) -> bool:
+        """Whether its results are views of its first argument, so that it has computed nothing."""
+        first = next(iter(self._args.values()))
+        return not self.written and isinstance(first, torch.Tensor) and all(shares(own, first) for own in self.results)
+
+    def note(self, tensor: torch.Tensor, fact: object) -> None:
+        """Leaves a fact about a result for a later rule. It holds until the tensor is written to."""
+        self.afterwards.append(lambda: self.ledger.note(tensor, fact))
+
     def overlooked(self, rule: "OperatorRule") -> str | None:
         """Says why the answer cannot be trusted, if the rule passed over an argument that may bear on it."""
-        self.seen.add(id(self._args.get("out")))
+        self.seen.update(id(self._args[name]) for name in self.outs)
         for name, value in self._args.items():
             if any(id(tensor) not in self.seen and self.shadows.has(tensor) for tensor in tensors_in([value])):
                 return f"its `{name}` depends on the input"
         for name, default in self.defaults.items():
             value = self._args[name]
             at_default = value is None or (not tensors_in([value]) and value == default)
-            if not (at_default or name in self.read or name in rule.harmless or name in _ALWAYS_HARMLESS):
+            if not (at_default or name in self.read or name in (*rule.harmless, *_ALWAYS_HARMLESS, *self.outs)):
                 return f"its rule does not cover the argument `{name}`"
         return None
 
@@ -112,13 +133,22 @@ class Call:
 
     def layer(self, shadow: Shadow, urge: Urge = Urge.ANY_ARRANGEMENT) -> Shadow:
         """Makes a computation's result a new layer if it can be one, and otherwise a step on the trail."""
-        made = self.maker.as_layer(shadow, self.operation, urge)
-        if made:
+        if made := self._unless_in_a_loop(shadow, urge):
             return self._flattened(made)
         # Weights that work on stretches of an axis belong to a body, even if no pattern shows in them.
         stretches = (codes.size > 1 and codes.min() < EVERYTHING for term in shadow.terms for codes in term.codes)
         self.operation.slides |= bool(self.operation.macs) and any(stretches)
         return self.pending(shadow)
+
+    def _unless_in_a_loop(self, shadow: Shadow, urge: Urge) -> Shadow | None:
+        """Tries to make a layer, unless this very line has failed to in turn after turn of a loop."""
+        failures, kind = self.maker.drafts.failures, (self.operation.caller, self.operation.name)
+        site = (*kind, current_site()) if failures[kind] >= _PATIENCE and not self.maker.follows_rows else kind
+        if site is not kind and failures[site] >= _PATIENCE and urge == Urge.ANY_ARRANGEMENT:
+            return None
+        made = self.maker.as_layer(shadow, self.operation, urge)
+        failures[site] += made is None and len(shadow.terms) > 1
+        return made
 
     def view(self, shadow: Shadow) -> Shadow:
         """Passes on the result of a rearrangement, which becomes a layer only if it has to."""

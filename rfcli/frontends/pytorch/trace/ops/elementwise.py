@@ -4,17 +4,12 @@ from dataclasses import replace
 
 import torch
 
-from rfcli.frontends.pytorch.harness.operators import tensors_in
+from rfcli.frontends.pytorch.harness.operators import SHAPE_ONLY, tensors_in
 from rfcli.frontends.pytorch.trace.flow.finishing import spreads_steps
 from rfcli.frontends.pytorch.trace.flow.planning import Urge
 from rfcli.frontends.pytorch.trace.flow.shadow import Shadow, combined
-from rfcli.frontends.pytorch.trace.ops.call import Call, Unmodelled, rule
-from rfcli.frontends.pytorch.trace.ops.masks import layer_under_mask, masked_scores, relates_dimensions, without
-
-SHAPE_ONLY = (
-    "empty_like zeros_like ones_like full_like rand_like randn_like randint_like "
-    "new_empty new_empty_strided new_zeros new_ones new_full"
-)
+from rfcli.frontends.pytorch.trace.ops.call import Call, rule
+from rfcli.frontends.pytorch.trace.ops.masks import is_structure, layer_under_mask, masked_scores, without
 
 
 def _operand(call: Call, tensor: object) -> Shadow:
@@ -28,10 +23,10 @@ def _operand(call: Call, tensor: object) -> Shadow:
 @rule(
     "hardswish hardsigmoid hardtanh hardshrink softshrink leaky_relu rrelu_with_noise elu celu gelu silu mish "
     "softplus threshold log_sigmoid _prelu_kernel complex polar native_dropout floor_divide bernoulli "
-    "normal fake_quantize_per_tensor_affine max.other min.other isin.Tensor_Scalar"
+    "poisson binomial _standard_gamma normal fake_quantize_per_tensor_affine max.other min.other isin.Tensor_Scalar"
 )
 def pointwise(call: Call) -> Shadow:
-    operands = [_operand(call, value) for name, value in call.leading().items() if name != "out"]
+    operands = [_operand(call, value) for name, value in call.leading().items() if name not in call.outs]
     # With one operand, what is fixed was cut off already.
     finish = layer_under_mask if len(tensors_in(call.leading().values())) > 1 else Call.layer
     return finish(call, combined(operands, call.shape))
@@ -39,9 +34,15 @@ def pointwise(call: Call) -> Shadow:
 
 @rule("bucketize", harmless="boundaries out_int32 right")
 @rule("fake_quantize_per_channel_affine", harmless="scale zero_point axis quant_min quant_max")
+@rule("isin.Tensor_Tensor", harmless="test_elements assume_unique invert")
 def against_a_table(call: Call) -> Shadow:
     """Follows an operator that holds each element against a table, which must be constant."""
     return call.layer(call.shadow(call.first))
+
+
+@rule("searchsorted", harmless="sorted_sequence out_int32 right side")
+def place_in_a_table(call: Call) -> Shadow:
+    return call.layer(call.shadow(call["self"]).broadcast(call.shape))
 
 
 @rule("exp")
@@ -61,7 +62,7 @@ def copy(call: Call) -> Shadow:
     return call.viewed(call["src"]).broadcast(call.shape)
 
 
-@rule(f"{SHAPE_ONLY} zero fill", harmless="size stride fill_value low high generator")
+@rule(" ".join([*SHAPE_ONLY, "zero", "fill"]), harmless="size stride fill_value low high generator")
 def fill(call: Call) -> Shadow:
     call.seen.add(id(call.first))
     return call.shadow(call.get("value")).broadcast(call.shape)
@@ -73,16 +74,14 @@ def _chosen(call: Call, condition: torch.Tensor, if_true: object, if_false: obje
     # With an input-dependent value on both sides, even a mask along one dimension is structure.
     splices = all(branch.terms for branch in branches)
     kept = [
-        without(branch, never) if branch.terms and (splices or relates_dimensions(never, branch)) else branch
+        without(branch, never) if branch.terms and (splices or is_structure(call, never, branch)) else branch
         for branch, never in zip(branches, (false, true))
     ]
     return layer_under_mask(call, combined([*kept, _operand(call, condition)], call.shape))
 
 
-@rule("where")
+@rule("where.self where.ScalarSelf where.ScalarOther where.Scalar")
 def where(call: Call) -> Shadow:
-    if "self" not in call:
-        raise Unmodelled("the size of its result depends on the input's values")
     return _chosen(call, call["condition"], call["self"], call["other"])
 
 

@@ -1,21 +1,34 @@
-"""Reading and writing at indices. Fixed indices move elements; others could point anywhere."""
+"""Reading and writing at indices. Fixed indices move elements; others could point anywhere within their bounds."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
 import torch
 
+from rfcli.frontends.pytorch.harness.operators import plain_name
+from rfcli.frontends.pytorch.trace.flow.positions import EVERYTHING, solid
 from rfcli.frontends.pytorch.trace.flow.shadow import Shadow, combined
+from rfcli.frontends.pytorch.trace.flow.terms import compact
+from rfcli.frontends.pytorch.trace.ops.addressing import GATHERS, SCATTERS, Addressing, values_of
 from rfcli.frontends.pytorch.trace.ops.call import Call, Unmodelled, rule
+from rfcli.frontends.pytorch.trace.ops.masks import layer_under_mask
 from rfcli.frontends.pytorch.trace.ops.movement import regridded, rerun
+from rfcli.frontends.pytorch.trace.values.bounds import bounds_of
 
 _ARBITRARY = "its indices depend on the input, on weights or on chance"
 
 
-def _indices(call: Call) -> list[torch.Tensor]:
-    given = call["indices"] if "indices" in call else [call["index"]]
-    return [index for index in given if index is not None]
+@dataclass(frozen=True)
+class _Renormed:
+    """An embedding whose only change is that `max_norm` has shortened the rows which were looked up."""
+
+    for_indices: torch.UntypedStorage
 
 
 def _are_fixed(call: Call) -> bool:
-    return all(map(call.ledger.is_fixed, _indices(call)))
+    given = call["indices"] if "indices" in call else [call["index"]]
+    return all(call.ledger.is_fixed(index) for index in given if index is not None)
 
 
 @rule("embedding one_hot", harmless="weight padding_idx scale_grad_by_freq sparse")
@@ -23,36 +36,80 @@ def embedding(call: Call) -> Shadow:
     if call.get("num_classes", 0) < 0:
         raise Unmodelled("without `num_classes`, its width depends on the largest value in the whole input")
     tokens = call["indices"] if "indices" in call else call["self"]
+    renormed = call.ledger.fact(call["weight"], _Renormed) if "weight" in call else None
+    if renormed and renormed.for_indices is tokens.untyped_storage():
+        call.seen.add(id(call["weight"]))  # Each row that is read was shortened, whatever the other tokens are.
     return call.layer(call.shadow(tokens).unsqueezed(-1).broadcast(call.shape))
 
 
-@rule("index _unsafe_index index_select", type="index")
-def index(call: Call) -> Shadow:
+@rule("embedding_renorm", harmless="max_norm norm_type")
+def renorm_rows(call: Call) -> Shadow:
+    """Follows `max_norm`. Which rows it shortens depends on every token, and a tied output layer reads them all."""
+    weight, tokens = call["self"], call.shadow(call["indices"])
+    earlier = call.ledger.fact(weight, _Renormed)
+    if earlier or not call.is_traced(weight):
+        call.note(weight, _Renormed(call["indices"].untyped_storage()))
+    every_token = tokens.reduced(range(tokens.rank)).reshaped(())
+    return call.layer(combined([call.shadow(weight), every_token], call.shape))
+
+
+@rule("bincount histc", harmless="minlength bins min max")
+def histogram(call: Call) -> Shadow:
+    if call.get("minlength") is not None and call["minlength"] < call.shape[0]:
+        raise Unmodelled("without `minlength`, its length depends on the largest value in the whole input")
+    shadows = (call.shadow(call.get(name)) for name in ("self", "weights"))
+    return call.layer(combined((own.reduced(range(own.rank)).reshaped(()) for own in shadows), call.shape))
+
+
+def _index_shadow(call: Call, addressing: Addressing) -> Shadow:
+    return combined((call.shadow(index).reshaped(shape) for index, shape in addressing.indices), addressing.dense)
+
+
+def _is_covered(call: Call, moved: Shadow, dims: Sequence[int], index: Shadow) -> bool:
+    """Whether the indices read all of each axis that lies along `dims`. Then where they point adds nothing."""
+    layers = call.maker.drafts.layers
+    axes = {axis for term in moved.terms for axis, own in enumerate(term.codes) if any(own.shape[d] > 1 for d in dims)}
+    return all(
+        any(
+            term.present.all() and (layers[term.layer].size[axis] is None or (term.codes[axis] == EVERYTHING).all())
+            for term in index.terms
+        )
+        for axis in axes
+    )
+
+
+@rule(" ".join(GATHERS[:-1]), type="index")
+@rule("gather", harmless="sparse_grad")
+def gather(call: Call) -> Shadow:
     table = call.shadow(call.first)
     if _are_fixed(call):
         return regridded(call, rerun(call, table, "self"))
-    chosen, *more = _indices(call)
-    if more or chosen.dtype in (torch.bool, torch.uint8):
+    if (addressing := Addressing.of(call, plain_name(call.func))) is None:
         raise Unmodelled(_ARBITRARY)
-    dim = call["dim"] % table.rank if "dim" in call else [i is not None for i in call["indices"]].index(True)
-    if table.varies_along(dim):
-        raise Unmodelled(_ARBITRARY)
-    before, after = call.shape[:dim], table.shape[dim + 1 :]
-    middle = (1,) * (len(call.shape) - len(before) - len(after))
-    rows = table.reduced([dim]).reshaped((*before, *middle, *after))
-    lookups = call.shadow(chosen).reshaped((*chosen.shape, *(1,) * len(after)))
-    return call.layer(combined([rows, lookups], call.shape))
+    index = _index_shadow(call, addressing)
+    free = [dim for dim, (own, _) in zip(addressing.addressed, addressing.indices) if not call.ledger.is_fixed(own)]
+    taken = addressing.taken(table.reduced(free))
+    if not _is_covered(call, table, free, index):
+        taken = _within_bounds(call, addressing, table, free)
+    return call.layer(combined([taken, index], addressing.dense).reshaped(call.shape))
 
 
-@rule("gather", harmless="sparse_grad")
-def gather(call: Call) -> Shadow:
-    source = call.shadow(call.first)
-    if _are_fixed(call):
-        return regridded(call, rerun(call, source, "self"))
-    anywhere = source.reduced([call["dim"]])
-    if source.varies_along(call["dim"]) or any(n not in (1, m) for n, m in zip(anywhere.shape, call.shape)):
+def _within_bounds(call: Call, addressing: Addressing, table: Shadow, free: Sequence[int]) -> Shadow:
+    """Gives what is read along an axis at indices that have bounds."""
+    index, shape = addressing.indices[addressing.addressed.index(free[0])]
+    bounds = bounds_of(call.ledger, index)
+    axes = [axis for axis in range(len(table.terms[0].codes)) if table.terms[0].grid_dim(axis) == free[0]]
+    if bounds is None or free[1:] or not table.is_placed or len(axes) != 1 or bounds.least.min() < 0:
         raise Unmodelled(_ARBITRARY)
-    return call.layer(combined([anywhere, call.shadow(call["index"])], call.shape))
+    (term,) = addressing.taken(replace(table, parts=None).reduced(free)).terms
+    book = term.books[axes[0]]
+    ends = np.stack(
+        np.broadcast_arrays(*(compact(own.numpy().reshape(shape)) for own in (bounds.hull.least, bounds.hull.most)))
+    )
+    spans, inverse = np.unique(ends.reshape(2, -1), axis=1, return_inverse=True)
+    known = [book.code(solid(first, last - first + 1).clipped(book.length)) for first, last in spans.T.tolist()]
+    codes = np.array(known, np.int32)[inverse].reshape(ends.shape[1:])
+    return Shadow(addressing.dense, (replace(term, codes=(*term.codes[: axes[0]], codes, *term.codes[axes[0] + 1 :])),))
 
 
 def _written_over(call: Call, values_name: str) -> Shadow:
@@ -67,34 +124,35 @@ def _written_over(call: Call, values_name: str) -> Shadow:
     return regridded(call, combined([staying, landing], call.shape))
 
 
-@rule("slice_scatter select_scatter")
+@rule("slice_scatter select_scatter diagonal_scatter")
 def scatter_view(call: Call) -> Shadow:
     return _written_over(call, "src")
 
 
-@rule("index_put _index_put_impl", type="index_put", harmless="unsafe")
-def index_put(call: Call) -> Shadow:
-    if not call["accumulate"] and _are_fixed(call):
-        return _written_over(call, "values")
-    mask, *more = call["indices"]
-    if more or mask.dtype != torch.bool or call["values"].numel() != 1:
-        raise Unmodelled(_ARBITRARY)
-    trailing = (1,) * (len(call.shape) - mask.dim())
-    where = call.shadow(mask).reshaped((*mask.shape, *trailing))
-    return call.layer(combined([call.shadow(call.first), where, call.shadow(call["values"]).reshaped(())], call.shape))
-
-
-@rule("scatter scatter_add scatter_reduce index_copy index_add index_fill", harmless="reduce include_self alpha")
+@rule(" ".join(SCATTERS[:2]), type="index_put", harmless="unsafe")
+@rule(" ".join(SCATTERS[2:]), harmless="reduce include_self alpha")
 def scatter(call: Call) -> Shadow:
-    name = next(name for name in ("src", "source", "value") if name in call)
-    accumulates = "reduce" in call or "add" in call.func.overloadpacket.__name__
+    name = plain_name(call.func)
+    accumulates = "reduce" in call or "add" in name or call.get("accumulate")
     if _are_fixed(call) and not accumulates:
-        return _written_over(call, name)
-    dim = call["dim"]
-    moved = [shadow for shadow in (call.shadow(call[name]), call.shadow(call["index"])) if shadow.terms]
-    if any(shadow.rank != len(call.shape) or shadow.varies_along(dim) for shadow in moved):
+        return _written_over(call, next(own for own in ("src", "source", "value", "values") if own in call))
+    target, values = call.shadow(call.first), call.shadow(values_of(call))
+    if (addressing := Addressing.of(call, name)) is None:
+        return _filled_where(call, target, values)
+    values, index = addressing.fitted(values), _index_shadow(call, addressing)
+    moved, dims = combined([values, index], addressing.dense), addressing.spread_dims
+    if _are_fixed(call) and any(map(moved.varies_along, dims)):
+        return regridded(call, combined([target, addressing.put(moved)], call.shape))
+    if not _is_covered(call, moved, dims, index):
         raise Unmodelled(_ARBITRARY)
-    anywhere = [shadow.reduced([dim]) for shadow in moved]
-    if any(n not in (1, m) for shadow in anywhere for n, m in zip(shadow.shape, call.shape)):
+    return layer_under_mask(call, combined([target, addressing.put_anywhere(moved)], call.shape))
+
+
+def _filled_where(call: Call, target: Shadow, value: Shadow) -> Shadow:
+    """Follows `x[mask] = number`."""
+    *skipped, mask = call["indices"]
+    if any(index is not None for index in skipped) or call["values"].numel() != 1:
         raise Unmodelled(_ARBITRARY)
-    return call.layer(combined([call.shadow(call.first), *anywhere], call.shape))
+    trailing = (1,) * (len(call.shape) - len(skipped) - mask.dim())
+    where = call.shadow(mask).reshaped((*mask.shape, *trailing))
+    return call.layer(combined([target, where, value.reshaped(())], call.shape))

@@ -18,9 +18,15 @@ def without(shadow: Shadow, mask: Mask | None) -> Shadow:
     return shadow if mask is None else shadow.only_where(~mask[(None,) * (shadow.rank - mask.ndim)])
 
 
-def relates_dimensions(mask: Mask | None, shadow: Shadow) -> bool:
-    """Whether a constant varies along several dimensions. Along one it is mostly a gain per channel, no mask."""
-    return mask is not None and len(varying(mask)) >= (2 if shadow.is_placed else 1)
+def is_structure(call: Call, mask: Mask | None, shadow: Shadow) -> bool:
+    """Whether a constant shapes what is read. Along one dimension it is mostly a gain per channel, or per step."""
+    if mask is None:
+        return False
+    if not shadow.is_placed or call.maker.drafts.fitting.exact:
+        return bool(varying(mask) or call.maker.drafts.fitting.exact)
+    dims = [dim + shadow.rank - mask.ndim for dim in varying(mask)]
+    axes = map(shadow.terms[0].grid_dim, range(len(shadow.terms[0].codes)))
+    return len(dims) > 1 or any(shadow.varies_along(dim) for dim in set(dims) - set(axes))
 
 
 def layer_under_mask(call: Call, shadow: Shadow) -> Shadow:
@@ -28,11 +34,21 @@ def layer_under_mask(call: Call, shadow: Shadow) -> Shadow:
     fixed = as_mask(~call.result_part.free) if call.result_part else None
     if fixed is None or not shadow.terms:
         return call.layer(shadow)
-    if relates_dimensions(fixed, shadow):
+    if is_structure(call, fixed, shadow):
         return call.layer(without(shadow, fixed))
     fixed = fixed[(None,) * (shadow.rank - fixed.ndim)]
-    steps = {dim: step for dim in varying(fixed) if shadow.varies_along(dim) and (step := _comb(fixed.ravel()))}
-    return call.along(shadow, steps) if steps and shadow.is_placed else call.layer(shadow)
+    dims = [dim for dim in varying(fixed) if shadow.varies_along(dim) and shadow.is_placed]
+    has_copies = call.maker.drafts.layers[shadow.terms[0].layer].has_copies
+    steps = {
+        dim: step for dim in dims if (step := _comb(fixed.ravel()) or (has_copies and _blank_start(fixed.ravel())))
+    }
+    return call.along(shadow, steps) if steps else call.layer(shadow)
+
+
+def _blank_start(hidden: Mask) -> Gather | None:
+    """Finds the step for a mask over the first positions, such as those to which a roll has brought the last."""
+    count = int(hidden.argmin())
+    return Gather(((0,),), 1, (len(hidden), len(hidden)), blank=count) if count else None
 
 
 def _comb(hidden: Mask) -> Gather | None:

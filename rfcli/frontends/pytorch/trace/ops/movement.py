@@ -47,7 +47,8 @@ def _sliced(call: Call, shadow: Shadow, dim: int, taken: range, shape: tuple[int
     length = shadow.shape[dim]
     if len(taken) == length or not taken:
         return shadow if taken else Shadow(shape)
-    is_axis = shadow.is_placed and any(shadow.terms[0].grid_dim(a) == dim for a in range(len(shadow.terms[0].codes)))
+    axes = set(range(len(shadow.terms[0].codes))) - call.maker.drafts.fitting.waits if shadow.is_placed else ()
+    is_axis = any(shadow.terms[0].grid_dim(axis) == dim for axis in axes)
     if is_axis and 2 * (taken.stop - taken.start) >= length and len(taken) > 1:
         crop = Window(stride=taken.step, before=-taken.start, after=taken.stop - length)
         return call.along(shadow, {dim: crop}, shape)
@@ -115,14 +116,21 @@ def regridded(call: Call, shadow: Shadow) -> Shadow:
     return call.layer(shadow, Urge.ON_A_GRID) if shadow.terms else shadow
 
 
-@rule("unfold diagonal im2col pixel_unshuffle")
+@rule("unfold diagonal diag_embed im2col pixel_unshuffle")
 def regroup(call: Call) -> Shadow:
     return call.view(rerun(call, call.shadow(call.first), "self"))
 
 
-@rule("roll flip tril triu pixel_shuffle channel_shuffle native_channel_shuffle repeat repeat_interleave.self_int")
+@rule("roll flip tril triu pixel_shuffle channel_shuffle native_channel_shuffle repeat_interleave.self_int")
 def reorder(call: Call) -> Shadow:
     return regridded(call, rerun(call, call.shadow(call.first), "self"))
+
+
+@rule("repeat")
+def tile(call: Call) -> Shadow:
+    """Follows copies of a whole tensor. Along an axis they are mostly a batch, which a reshape will part again."""
+    tiled = rerun(call, call.shadow(call.first), "self")
+    return call.pending(tiled) if tiled.is_placed and not on_grid(tiled.terms[0]) else regridded(call, tiled)
 
 
 @rule("cat stack", type="concat")

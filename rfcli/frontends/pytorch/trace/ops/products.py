@@ -9,7 +9,7 @@ import torch
 from rfcli.frontends.pytorch.trace.flow import terms as on_terms
 from rfcli.frontends.pytorch.trace.flow.shadow import Shadow, combined
 from rfcli.frontends.pytorch.trace.flow.terms import Mask, compact
-from rfcli.frontends.pytorch.trace.ops.call import Call, rule
+from rfcli.frontends.pytorch.trace.ops.call import Call, Unmodelled, rule
 from rfcli.frontends.pytorch.trace.ops.masks import masked_scores, without
 
 _FEWEST_ZEROS_IN_A_MASK = 0.2
@@ -61,7 +61,23 @@ def linear(call: Call) -> Shadow:
     return call.layer(combined([_contracted(call, call["input"], weight.t()), call.shadow(call["bias"])], call.shape))
 
 
-@rule("cdist", harmless="p compute_mode")
+@rule("bilinear", harmless="weight bias")
+def bilinear(call: Call) -> Shadow:
+    call.operation.macs, call.operation.learned = prod(call.shape[:-1]) * call["weight"].numel(), True
+    return call.layer(combined((call.shadow(call[name]).reduced([-1]) for name in ("input1", "input2")), call.shape))
+
+
+@rule("_grouped_mm", type="grouped_matmul", harmless="bias")
+def grouped(call: Call) -> Shadow:
+    """Follows rows that each meet the matrix of their group. Where the groups end decides which that is."""
+    rows, ends = call.shadow(call["self"]), call.shadow(call["offs"])
+    if (rows.rank, call["mat2"].dim()) != (2, 3):
+        raise Unmodelled("its rule covers only a list of rows with one matrix for each group")
+    call.operation.macs, call.operation.learned = prod(call.shape) * rows.shape[-1], True
+    return call.layer(combined([rows.reduced([-1]), ends.reduced([0]).reshaped(())], call.shape))
+
+
+@rule("cdist _cdist_forward", harmless="p compute_mode")
 def distances(call: Call) -> Shadow:
     rows, columns = (call.shadow(call[name]).reduced([-1]) for name in ("x1", "x2"))
     return call.layer(combined([rows, columns.transposed()], call.shape))

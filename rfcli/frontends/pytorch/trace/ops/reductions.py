@@ -16,7 +16,7 @@ def _dims(call: Call) -> Sequence[int]:
 
 @rule(
     "sum nansum mean nanmean prod amin aminmax min argmax argmin median nanmedian mode kthvalue "
-    "std var std_mean var_mean norm linalg_vector_norm any all count_nonzero",
+    "std var std_mean var_mean norm linalg_vector_norm any all _is_all_true _is_any_true count_nonzero",
     harmless="keepdim k unbiased correction p ord",
 )
 def reduction(call: Call) -> Shadow:
@@ -35,6 +35,11 @@ def largest(call: Call) -> Shadow:
 @rule("_fft_r2c _fft_c2c _fft_c2r", harmless="normalization onesided forward last_dim_size")
 def mixing(call: Call) -> Shadow:
     return call.layer(call.shadow(call.first).reduced(_dims(call)).broadcast(call.shape))
+
+
+@rule("multinomial _sample_dirichlet", harmless="num_samples replacement generator")
+def draw_per_row(call: Call) -> Shadow:
+    return call.layer(call.shadow(call.first).reduced([-1]).broadcast(call.shape))
 
 
 @rule("glu")
@@ -86,6 +91,28 @@ def group_norm(call: Call) -> Shadow:
     shadow = call.shadow(call.first)
     per_channel = shadow.reduced(range(2, shadow.rank))
     return _normalised(call, shadow, per_channel.reduced_in_groups(1, call["num_groups"], shadow.shape[1]))
+
+
+@rule("native_layer_norm", type="layernorm", harmless="eps")
+@rule("native_group_norm", type="groupnorm", harmless="N C HxW eps")
+@rule(
+    "native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training",
+    type="batchnorm",
+    harmless="weight bias running_mean running_var momentum eps",
+)
+def norm_with_statistics(call: Call) -> Sequence[Shadow]:
+    """Follows the forms of the norms that exported graphs have. They also give the mean and the spread."""
+    shadow = call.shadow(call.first)
+    if "normalized_shape" in call:
+        statistic = each = shadow.reduced(range(-len(call["normalized_shape"]), 0))
+    elif "group" in call:
+        per_channel = shadow.reduced(range(2, shadow.rank))
+        statistic, each = (per_channel.reduced_in_groups(1, call["group"], n) for n in (call["group"], call["C"]))
+    elif call.get("training"):
+        statistic = each = shadow.reduced([0, *range(2, shadow.rank)])
+    else:
+        return [call.layer(shadow), *(Shadow(tuple(own.shape)) for own in call.results[1:])]
+    return [_normalised(call, shadow, each), *(statistic.reshaped(own.shape) for own in call.results[1:])]
 
 
 @rule("softmax _softmax _safe_softmax log_softmax _log_softmax", type="softmax", harmless="half_to_float")

@@ -1,13 +1,17 @@
-"""Recurrent layers."""
+"""Recurrent layers, and the packed sequences that they take."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
 
+import numpy as np
 import torch
 
 from rfcli.frontends.pytorch.trace.flow.shadow import Shadow, combined
-from rfcli.frontends.pytorch.trace.ops.call import Call, rule
+from rfcli.frontends.pytorch.trace.flow.terms import Mask, compact
+from rfcli.frontends.pytorch.trace.ops.call import Call, Unmodelled, rule
+from rfcli.frontends.pytorch.trace.ops.movement import regridded
+from rfcli.frontends.pytorch.trace.values.ledger import Origin
 from rfcli.network import Global, Scan
 
 
@@ -15,6 +19,7 @@ def _states(call: Call) -> list[torch.Tensor]:
     return [call["hx"]] if isinstance(call["hx"], torch.Tensor) else list(call["hx"])
 
 
+_FREE_LENGTHS = "the lengths of its sequences depend on the input's values"
 _SETTINGS = "has_biases num_layers dropout train"
 
 
@@ -22,24 +27,81 @@ _SETTINGS = "has_biases num_layers dropout train"
 @rule("gru.input", type="gru", harmless=_SETTINGS)
 @rule("rnn_tanh.input rnn_relu.input", type="rnn", harmless=_SETTINGS)
 def recurrent(call: Call) -> Sequence[Shadow]:
-    steps = int(call["batch_first"])
+    return _recurrence(call, call.shadow(call["input"]), int(call["batch_first"]))
+
+
+@rule("lstm.data", type="lstm", harmless=_SETTINGS)
+@rule("gru.data", type="gru", harmless=_SETTINGS)
+@rule("rnn_tanh.data rnn_relu.data", type="rnn", harmless=_SETTINGS)
+def recurrent_on_packed(call: Call) -> Sequence[Shadow]:
+    kept = _steps_kept(call, call["batch_sizes"])
+    output, *states = _recurrence(call, _unpacked(call.shadow(call["data"]), kept), 0)
+    return [_packed(output, kept), *states]
+
+
+def _recurrence(call: Call, signal: Shadow, steps: int) -> Sequence[Shadow]:
+    """Runs along the dimension `steps`, which is the first or the second of three."""
+    shape = (*signal.shape[:2], call.shape[-1])
     call.operation.learned = True
-    call.operation.macs = prod(call.shape[:2]) * sum(w.numel() for w in call["params"] if w.dim() == 2)
-    call.operation.is_body = call.shape[steps] > 1 and not call.shadow(call["input"]).varies_along(steps)
-    features = call.shadow(call["input"]).reduced([2]).broadcast(call.shape)
+    call.operation.macs = prod(shape[:2]) * sum(w.numel() for w in call["params"] if w.dim() == 2)
+    call.operation.is_body = shape[steps] > 1 and not signal.varies_along(steps)
     both_ways = Global(keeps_positions=True, learned=True)
-    output = call.along(features, {steps: both_ways if call["bidirectional"] else Scan()})
+    output = call.along(
+        signal.reduced([2]).broadcast(shape), {steps: both_ways if call["bidirectional"] else Scan()}, shape
+    )
     swapped = (1, 0, 2) if steps else (0, 1, 2)
     starts = [call.shadow(state).reduced([0, 2]).permuted(swapped) for state in _states(call)]
     if any(start.terms for start in starts):
-        output = call.layer(combined([output, *starts], call.shape))
+        output = call.layer(combined([output, *starts], shape))
     # The last state becomes a layer only if something reads it. Its stacked layers are all features.
     last = output.reduced([steps]).reduced([2]).permuted(swapped)
     ending = call.forked(call.results[1])
     ending.operation.name, ending.operation.weighted = "last_state", False
-    ending.operation.shape = (call.shape[1 - steps], call.results[1].numel() // call.shape[1 - steps])
+    ending.operation.shape = (shape[1 - steps], call.results[1].numel() // shape[1 - steps])
     last = replace(ending.pending(last), untried=True)
     return [output, *(last.broadcast(state.shape) for state in call.results[1:])]
+
+
+def _steps_kept(call: Call, batch_sizes: torch.Tensor) -> Mask:
+    """Says by step and row what a packed sequence holds."""
+    if not call.ledger.is_fixed(batch_sizes):
+        raise Unmodelled(_FREE_LENGTHS)
+    return np.asarray(np.arange(int(batch_sizes[0])) < batch_sizes.numpy()[:, None])
+
+
+def _packed(padded: Shadow, kept: Mask) -> Shadow:
+    return padded.moved((int(kept.sum()), *padded.shape[2:]), lambda array: array[: len(kept)][kept])
+
+
+def _unpacked(data: Shadow, kept: Mask) -> Shadow:
+    places = (kept.cumsum() - 1).reshape(kept.shape)
+    padded = data.moved((*kept.shape, *data.shape[1:]), lambda array: array[places])
+    return padded.only_where(compact(kept.reshape(*kept.shape, *(1,) * (data.rank - 1))))
+
+
+def _time_first(call: Call, shadow: Shadow) -> Shadow:
+    return shadow.permuted([1, 0, *range(2, shadow.rank)]) if call["batch_first"] else shadow
+
+
+def _with_fixed_sizes(call: Call, shadow: Shadow) -> Sequence[Shadow]:
+    sizes = call.results[1]
+    call.afterwards.append(lambda: call.ledger.mark(sizes, Origin()))
+    return [shadow, Shadow(tuple(sizes.shape))]
+
+
+@rule("_pack_padded_sequence")
+def pack(call: Call) -> Sequence[Shadow]:
+    if not call.ledger.is_fixed(lengths := call["lengths"]):
+        raise Unmodelled(_FREE_LENGTHS)
+    kept = np.arange(int(lengths.max()))[:, None] < lengths.numpy()
+    return _with_fixed_sizes(call, call.view(_packed(_time_first(call, call.shadow(call["input"])), kept)))
+
+
+@rule("_pad_packed_sequence", harmless="padding_value total_length")
+def unpack(call: Call) -> Sequence[Shadow]:
+    kept = _steps_kept(call, call["batch_sizes"])
+    kept = np.pad(kept, ((0, call.shape[int(call["batch_first"])] - len(kept)), (0, 0)))
+    return _with_fixed_sizes(call, regridded(call, _time_first(call, _unpacked(call.shadow(call["data"]), kept))))
 
 
 @rule("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell", harmless="b_ih b_hh")

@@ -1,7 +1,7 @@
-"""Operations that slide along the last dimensions: convolution, pooling, padding, resizing, STFT."""
+"""Operations that slide along the last dimensions: convolution, pooling, padding, STFT."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from math import prod
 from typing import Any
@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from rfcli.frontends.pytorch.trace.flow.drafts import UNREADABLE
-from rfcli.frontends.pytorch.trace.flow.shadow import Shadow
+from rfcli.frontends.pytorch.trace.flow.shadow import Shadow, combined
 from rfcli.frontends.pytorch.trace.ops.call import Call, Unmodelled, rule
-from rfcli.network import SAME, Gather, Global, PaddingMode, Resample, ResampleMode, Step, Transposed, Window
+from rfcli.network import SAME, Gather, Global, PaddingMode, Resample, Step, Transposed, Window
 
 _WIDEST_ORDINARY_POOL = 3
 """A wider pool that covers its whole input is a global pool with its size written out."""
@@ -22,11 +22,11 @@ def _each(value: Any, count: int) -> list[int]:
     return values * count if len(values) == 1 else values
 
 
-def _last(steps: Sequence[Step]) -> dict[int, Step]:
+def on_last_dims(steps: Sequence[Step]) -> dict[int, Step]:
     return dict(zip(range(-len(steps), 0), steps))
 
 
-def _rank_in_name(call: Call) -> int:
+def rank_in_name(call: Call) -> int:
     name = call.func.overloadpacket.__name__
     return next(rank for rank in (1, 2, 3) if f"{rank}d" in name)
 
@@ -36,7 +36,7 @@ def _convolved(call: Call, steps: Sequence[Step], slides_over: Sequence[int]) ->
     channel = shadow.rank - len(steps) - 1
     call.operation.macs = prod(slides_over) * prod(weight.shape[1:])
     call.operation.learned = True
-    return call.along(shadow.reduced_in_groups(channel, call["groups"], call.shape[channel]), _last(steps))
+    return call.along(shadow.reduced_in_groups(channel, call["groups"], call.shape[channel]), on_last_dims(steps))
 
 
 @rule(
@@ -56,27 +56,34 @@ def conv(call: Call) -> Shadow:
     else:
         sides = [(p, p) for p in _each(0 if call["padding"] == "valid" else call["padding"], len(kernels))]
     windows = [Window(k, s, d, *pair) for k, s, d, pair in zip(kernels, strides, dilations, sides)]
-    return _convolved(call, list(_unmasked(call, windows)), call.shape)
+    return _convolved(call, list(map(_unmasked, windows, _taps_kept(call))), call.shape)
 
 
-def _unmasked(call: Call, windows: list[Window]) -> Iterator[Step]:
-    """Drops the taps that a fixed mask on the weight removes. A fixed weight's own zeros are only values."""
+def _taps_kept(call: Call) -> Iterator[list[int]]:
+    """Gives, by axis, the taps that a fixed mask on the weight leaves. A fixed weight's own zeros are only values."""
     weight = call["weight"]
     origin = call.ledger.origin(weight)
     if origin.free and origin.unreadable:
         raise Unmodelled(UNREADABLE)
     part = call.ledger.fixed_part(weight) if origin.free else None
     structure = ~part.fixed_where(torch.logical_not).expand(weight.shape) if part else None
-    for dim, window in enumerate(windows, 2):
+    for dim in range(2, weight.dim()):
         kept = [] if structure is None else structure.movedim(dim, 0).flatten(1).any(1).nonzero().flatten().tolist()
-        if len(kept) in (0, window.kernel):
-            yield window
-        elif kept[-1] - kept[0] + 1 == len(kept):
-            before = window.before - kept[0] * window.dilation
-            after = window.after - (window.kernel - 1 - kept[-1]) * window.dilation
-            yield replace(window, kernel=len(kept), before=before, after=after)
-        else:
-            yield Gather((tuple(window.sources(0)[tap] for tap in kept),), window.stride, (1, window.needs(1)))
+        yield kept or list(range(weight.shape[dim]))
+
+
+def _unmasked(step: Window | Transposed, kept: list[int]) -> Step:
+    """Gives the step with only these taps."""
+    if kept[-1] - kept[0] + 1 == len(kept):
+        before, after = step.before - kept[0] * step.dilation, step.after - (step.kernel - 1 - kept[-1]) * step.dilation
+        return (
+            SAME if (fewer := replace(step, kernel=len(kept), before=before, after=after)) == Transposed(1) else fewer
+        )
+    if isinstance(step, Window):
+        return Gather((tuple(step.sources(0)[tap] for tap in kept),), step.stride, (1, step.needs(1)))
+    places = [[n + step.before - tap * step.dilation for tap in reversed(kept)] for n in range(step.stride)]
+    phases = tuple(tuple(place // step.stride for place in own if place % step.stride == 0) for own in places)
+    return Gather(phases, 1, (step.length(1), 1))
 
 
 @rule("conv_transpose{n}d", type="conv_transpose", harmless="bias")
@@ -84,12 +91,20 @@ def conv_transpose(call: Call) -> Shadow:
     kernels = call["weight"].shape[2:]
     columns = (_each(call[name], len(kernels)) for name in ("stride", "dilation", "padding", "output_padding"))
     steps = [Transposed(k, s, d, p, p, extra) for k, s, d, p, extra in zip(kernels, *columns)]
-    return _convolved(call, [SAME if step == Transposed(1) else step for step in steps], call.first.shape)
+    return _convolved(call, list(map(_unmasked, steps, _taps_kept(call))), call.first.shape)
+
+
+@dataclass(frozen=True)
+class _Pooled:
+    """What is known of the indices that a max-pool gives: each points into its own window."""
+
+    size: tuple[int, ...]
+    windows: Sequence[Step]
 
 
 @rule("max_pool{n}d max_pool{n}d_with_indices avg_pool{n}d", type="pool", harmless="count_include_pad divisor_override")
 def pool(call: Call) -> Shadow:
-    rank = _rank_in_name(call)
+    rank = rank_in_name(call)
     given = (call["kernel_size"], call["stride"] or call["kernel_size"], call.get("dilation", 1), call["padding"])
     ceil_mode = call["ceil_mode"]
     steps: list[Step] = []
@@ -98,7 +113,30 @@ def pool(call: Call) -> Shadow:
             steps.append(Global(keeps_positions=False))
         else:
             steps.append(Window(k, s, d, p, p, ceil_mode=ceil_mode and s > 1))
-    return call.along(call.shadow(call.first), _last(steps))
+    for indices in call.results[1:]:
+        call.note(indices, _Pooled(tuple(call.first.shape[-rank:]), steps))
+    return call.along(call.shadow(call.first), on_last_dims(steps))
+
+
+@rule("max_unpool2d max_unpool3d", type="unpool", harmless="output_size stride padding")
+def unpool(call: Call) -> Shadow:
+    values, indices = call["self"], call["indices"]
+    pooled = call.ledger.fact(indices, _Pooled)
+    is_whole = indices.is_contiguous() and indices.untyped_storage().nbytes() == indices.nbytes
+    if pooled is None or not is_whole:
+        raise Unmodelled("its indices are not those of a max-pool, so they may point anywhere")
+    # The form for one axis adds a last dimension of 1.
+    dims = range(-rank_in_name(call), len(pooled.size) - rank_in_name(call))
+    if [call.shape[dim] for dim in dims[1:]] != list(pooled.size[1:]):
+        raise Unmodelled("its indices are for a map of another size")
+    steps: dict[int, Step] = {}
+    for dim, window in zip(dims, pooled.windows):
+        steps[dim] = window
+        if isinstance(window, Window):
+            back = Transposed(window.kernel, window.stride, window.dilation, window.before, window.after)
+            steps[dim] = replace(back, extra=call.shape[dim] - back.length(values.shape[dim]))
+    both = combined([call.shadow(values), call.shadow(indices)], values.shape)
+    return call.along(both if both.is_placed else call.forked(values).layer(both), steps)
 
 
 @rule(
@@ -113,9 +151,11 @@ def adaptive_pool(call: Call) -> Shadow:
         share, rest = divmod(length, outputs)
         return Resample(Fraction(outputs, length), "area") if rest else Window(share, share)
 
-    rank = _rank_in_name(call)
+    rank = rank_in_name(call)
     call.operation.adaptive = call.operation.sized = True
-    return call.along(call.shadow(call.first), _last(list(map(step, call.first.shape[-rank:], call.shape[-rank:]))))
+    return call.along(
+        call.shadow(call.first), on_last_dims(list(map(step, call.first.shape[-rank:], call.shape[-rank:])))
+    )
 
 
 _PADDING_MODES: dict[str, PaddingMode] = {
@@ -135,42 +175,8 @@ def pad(call: Call) -> Shadow:
     pairs = list(zip(amounts[::2], amounts[1::2]))[::-1]
     steps = [Window(before=before, after=after, mode=mode) if before or after else SAME for before, after in pairs]
     shadow = call.shadow(call.first)
-    return call.along(shadow, _last(steps)) if any(amounts) else shadow
-
-
-_SCALES = ("scales", "scales_d", "scales_h", "scales_w")
-_RESAMPLE_MODES: dict[str, ResampleMode] = {
-    "nearest_exact": "nearest-exact",
-    "nearest": "nearest",
-    "linear": "linear",
-    "cubic": "cubic",
-}
-
-
-@rule(
-    "upsample_nearest{n}d _upsample_nearest_exact{n}d upsample_linear1d upsample_bilinear2d upsample_trilinear3d "
-    "upsample_bicubic2d",
-    type="upsample",
-    harmless="output_size",
-)
-def resize(call: Call) -> Shadow:
-    rank = _rank_in_name(call)
-    mode = next(mode for word, mode in _RESAMPLE_MODES.items() if word in call.func.overloadpacket.__name__)
-    factors = call.get("scale_factors") or [call[name] for name in _SCALES if name in call]
-    aligned = call.get("align_corners")
-    call.operation.sized = not any(factors)
-    steps: list[Step] = []
-    for length, outputs, factor in zip(call.first.shape[-rank:], call.shape[-rank:], factors or [None] * rank):
-        scale = Fraction(factor).limit_denominator(10_000) if factor else Fraction(outputs, length)
-        if length == outputs and (scale == 1 or mode != "cubic"):
-            steps.append(SAME)
-        elif aligned and min(length, outputs) > 1:
-            steps.append(Resample(scale, mode, Fraction(length - 1, outputs - 1)))
-        elif aligned and outputs == 1:
-            steps.append(Window(stride=length))
-        else:
-            steps.append(Resample(scale, "nearest" if length == 1 else mode))
-    return call.along(call.shadow(call.first), _last(steps))
+    call.operation.pads_with_zeros = mode == "zeros" and not call.get("value")
+    return call.along(shadow, on_last_dims(steps)) if any(amounts) else shadow
 
 
 def _frame(call: Call) -> tuple[int, int, int, int]:
@@ -209,4 +215,4 @@ def fold(call: Call) -> Shadow:
     steps = [Transposed(k, s, d, p, p) for k, s, d, p in zip(*columns)]
     steps = [replace(step, extra=n - step.length(count)) for step, n, count in zip(steps, call.shape[-2:], counts)]
     grid = blocks.reduced([-2]).reshaped((*blocks.shape[:-2], 1, *counts)).broadcast((*call.shape[:-2], *counts))
-    return call.along(grid, _last([SAME if step == Transposed(1) else step for step in steps]))
+    return call.along(grid, on_last_dims([SAME if step == Transposed(1) else step for step in steps]))

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -21,6 +21,8 @@ from rfcli.frontends.pytorch.harness.operators import (
 from rfcli.frontends.pytorch.harness.state import tensors_of
 from rfcli.frontends.pytorch.trace.values.parts import DERIVATIONS, MAKE_PARTS, FixedPart, of_any_pointwise
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True)
 class Origin:
@@ -31,6 +33,8 @@ class Origin:
     """The buffers and lengths that went into it. They are fixed only until shown otherwise."""
     unreadable: bool = False
     """A fixed value went into it that lies on the meta device."""
+    only_flags: bool = False
+    """All that is free in it comes from further inputs that hold flags, such as a padding mask."""
 
 
 FREE = Origin(free=True)
@@ -74,6 +78,7 @@ class Ledger:
         self.updated: set[str] = set()
         self._origins: WeakKeyDictionary[torch.UntypedStorage, Origin] = WeakKeyDictionary()
         self._parts: WeakKeyDictionary[torch.UntypedStorage, _StoredPart] = WeakKeyDictionary()
+        self._facts: WeakKeyDictionary[torch.UntypedStorage, object] = WeakKeyDictionary()
         self._counted: set[nn.Parameter] = set()
         self._model, self._buffers = model, _buffers_of(model)
         self._names = {tensor.untyped_storage(): name for name, tensor in self._buffers.items()}
@@ -97,6 +102,15 @@ class Ledger:
             unreadable = tensor.is_meta and not origin.free
             self._origins[tensor.untyped_storage()] = replace(origin, unreadable=True) if unreadable else origin
             self._parts.pop(tensor.untyped_storage(), None)
+            self._facts.pop(tensor.untyped_storage(), None)
+
+    def note(self, tensor: torch.Tensor, fact: object) -> None:
+        """Keeps a fact about the tensor's storage until that is written to."""
+        self._facts[tensor.untyped_storage()] = fact
+
+    def fact(self, tensor: torch.Tensor, kind: type[T]) -> T | None:
+        found = self._facts.get(tensor.untyped_storage()) if self._facts and tensor.layout == torch.strided else None
+        return found if isinstance(found, kind) else None
 
     def origin(self, tensor: torch.Tensor) -> Origin:
         if tensor.layout != torch.strided:
@@ -137,7 +151,7 @@ class Ledger:
     def part_of_result(self, invoked: Invocation) -> FixedPart | None:
         """Works out what will be fixed in the operator's first result. Ask before it runs: it may write in place."""
         func, named = invoked.func, invoked.named
-        inputs = tensors_in(value for name, value in named.items() if name != "out")
+        inputs = tensors_in(value for name, value in named.items() if name not in invoked.outs)
         derive = _derivation(func)
         if (
             all(not self.origin(tensor).free for tensor in inputs)
@@ -169,13 +183,8 @@ class Ledger:
 
     def joint_origin(self, func: Any, inputs: Sequence[torch.Tensor]) -> Origin:
         """Gives the origin of a result that is computed from these."""
-        origins = [self.origin(tensor) for tensor in inputs]
-        return Origin(
-            torch.Tag.nondeterministic_seeded in func.tags or any(origin.free for origin in origins),
-            frozenset().union(*(origin.parameters for origin in origins)),
-            frozenset().union(*(origin.rests_on for origin in origins)),
-            any(origin.unreadable for origin in origins),
-        )
+        draw = [FREE] if torch.Tag.nondeterministic_seeded in func.tags else []
+        return _joined([*map(self.origin, inputs), *draw])
 
     def record(
         self,
@@ -202,10 +211,7 @@ class Ledger:
     def _record_in_view(self, tensor: torch.Tensor, origin: Origin, part: FixedPart | None) -> None:
         storage, before = tensor.untyped_storage(), self.origin(tensor)
         stored = self._parts[storage] if self.has_part(tensor) else None
-        parameters, rests_on = before.parameters | origin.parameters, before.rests_on | origin.rests_on
-        self.mark(
-            tensor, Origin(before.free or origin.free, parameters, rests_on, before.unreadable or origin.unreadable)
-        )
+        self.mark(tensor, _joined([before, origin]))
         if stored:
             stored.write(tensor, part or FixedPart.none_of(tensor))
             self._parts[storage] = stored
@@ -218,6 +224,17 @@ class Ledger:
             origin = self.origin(tensor)
             if name in self._buffers and not shares(tensor, self._buffers[name]) and (origin.free or origin.rests_on):
                 self.updated.update([name] if origin.free else origin.rests_on & {name})
+
+
+def _joined(origins: Sequence[Origin]) -> Origin:
+    free = [origin for origin in origins if origin.free]
+    return Origin(
+        bool(free),
+        frozenset().union(*(origin.parameters for origin in origins)),
+        frozenset().union(*(origin.rests_on for origin in origins)),
+        any(origin.unreadable for origin in origins),
+        bool(free) and all(origin.only_flags for origin in free),
+    )
 
 
 def _buffers_of(model: nn.Module) -> dict[str, torch.Tensor]:

@@ -57,6 +57,18 @@ def masked(scores: FixedPart, dims: Sequence[int]) -> tuple[torch.Tensor, float]
     return hidden, float(fills.max()) if fills.numel() else -torch.inf
 
 
+def ranked_last(scores: FixedPart | None, operator: str, named: dict[str, Any]) -> torch.Tensor | None:
+    """Gives the scores that an operator which picks the best takes only after all others; None if there are none."""
+    picks_largest = operator in ("max", "argmax") or named.get("largest") or named.get("descending")
+    if scores is None or not picks_largest or not named.get("sorted", True) or not scores.value.is_floating_point():
+        return None
+    hidden = scores.value.double() <= HARD_MASK
+    hidden |= scores.value == torch.finfo(scores.value.dtype).min
+    hidden = hidden[(None,) * (len(scores.shape) - hidden.dim())]
+    sizes = [size if dim == named["dim"] % len(scores.shape) else -1 for dim, size in enumerate(scores.shape)]
+    return hidden.expand(sizes) if hidden.any() else None
+
+
 def is_soft(fill: float) -> bool:
     return fill > HARD_MASK
 
@@ -181,7 +193,7 @@ def _choice(run: Run, args: Arguments) -> FixedPart | None:
     return FixedPart(shape, value, torch.where(condition.free, ~alike, chosen_is_free))
 
 
-@_derives("_to_copy clone")
+@_derives("_to_copy clone contiguous")
 def _copy(run: Run, args: Arguments) -> FixedPart:
     """Carries the part over to a copy. Its type is set once the operator has run."""
     return _part(args["self"])
@@ -218,6 +230,24 @@ def _log_weights(run: Run, args: Arguments) -> FixedPart:
     return FixedPart(scores.shape, torch.where(hidden, -torch.inf, scores.value.new_zeros(())), ~hidden)
 
 
+@_derives("topk sort")
+def _best(run: Run, args: Arguments) -> FixedPart | None:
+    """Keeps the masked scores masked in the last places, where a row has too few others."""
+    scores, dim = args["self"], args["dim"]
+    if (hidden := ranked_last(scores, "topk", args)) is None:
+        return None
+    count, fill = args.get("k", scores.shape[dim]), scores.value.expand(hidden.shape).masked_fill(~hidden, torch.inf)
+    value = fill.sort(dim, descending=True).values.narrow(dim, 0, count)
+    shape = tuple(count if own == dim % len(scores.shape) else size for own, size in enumerate(scores.shape))
+    return FixedPart(shape, _zeroed(value, value == torch.inf), value != -torch.inf)
+
+
+@_derives("_weight_norm_interface")
+def _normed(run: Run, args: Arguments) -> FixedPart:
+    direction = args["v"]
+    return FixedPart(direction.shape, direction.value.new_zeros(()), ~direction.fixed_where(torch.logical_not))
+
+
 def _in_full(args: Arguments, pick: Callable[[FixedPart], torch.Tensor]) -> Arguments:
     return map_only(FixedPart, lambda part: pick(part).expand(part.shape), args)  # type: ignore[no-any-return]
 
@@ -226,7 +256,7 @@ def _in_full(args: Arguments, pick: Callable[[FixedPart], torch.Tensor]) -> Argu
 def _accumulated(run: Run, args: Arguments) -> FixedPart | None:
     if "other" in args:
         return _keeping_amounts(run, args)
-    if not args["self"].value.is_floating_point():
+    if not args["self"].value.is_floating_point() and "dtype" not in args:
         return None
 
     def result(pick: Callable[[FixedPart], torch.Tensor]) -> torch.Tensor:
@@ -238,7 +268,7 @@ def _accumulated(run: Run, args: Arguments) -> FixedPart | None:
 
 
 @_derives(
-    "reshape flatten flip roll repeat index index_select gather",
+    "reshape flatten flip roll repeat repeat_interleave index index_select gather im2col",
     makes="cat stack tril triu diag_embed constant_pad_nd pad index_put _index_put_impl index_fill scatter",
 )
 def _moved(run: Run, args: Arguments) -> FixedPart | None:

@@ -1,0 +1,47 @@
+"""Finds the layers that read across a border, where the input packs several documents or clips."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from rfcli.analysis.connections import Flags, Locator
+from rfcli.analysis.run import Analysis
+from rfcli.network import INPUT, Reach
+
+
+@dataclass(frozen=True)
+class Crossing:
+    layer: int
+    border: int
+    """The first sample of the later segment."""
+
+
+def crossings(analysis: Analysis, reported: int, segments: Sequence[int]) -> list[Crossing]:
+    """Gives the causes, if an output reads another segment than the one in which it is due."""
+    assert analysis.timing is not None
+    field, starts = analysis.timing.fields[reported], np.cumsum([0, *segments])
+    if field.reach == Reach.UNKNOWN:
+        return []
+    locator = Locator(analysis, reported, analysis.timing.axis, int(starts[-1]))
+    reads: dict[int, Flags] = {INPUT: np.repeat(np.eye(len(segments), dtype=bool), segments, 0)}
+    for index in locator.order[1:]:
+        reads[index] = locator.passed_on(index, reads)
+    involved = reads[reported].copy()
+    if field.clock:
+        dues = np.clip([field.clock.due(n) for n in range(len(involved))], 0, starts[-1] - 1).astype(int)
+        involved |= reads[INPUT][dues]
+    if not (is_wrong := involved.sum(1) > 1).any():
+        return []
+
+    def crossing(index: int, flags: Flags) -> Crossing:
+        return Crossing(index, int(starts[flags[0].argmax() + 1]))
+
+    # A position belongs to the last segment that it reads, so that a layer is not blamed for what it was handed.
+    homes = {index: own & (own[:, ::-1].cumsum(1)[:, ::-1] == 1) for index, own in reads.items()}
+    matters, found = locator.read_by(is_wrong), []
+    for index in locator.order[1:]:
+        joined = locator.passed_on(index, homes)
+        if (joins := (joined.sum(1) > 1) & matters[index]).any():
+            found.append(crossing(index, joined[joins]))
+    return found or [crossing(reported, involved[is_wrong])]

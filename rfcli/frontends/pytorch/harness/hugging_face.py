@@ -1,0 +1,81 @@
+"""A transformers model, built from its config alone. No weights are downloaded, and no code from the hub is run."""
+
+import inspect
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rfcli.errors import RfcliError, suggest
+from rfcli.frontends.pytorch.harness.built import Built
+from rfcli.frontends.pytorch.harness.inputs import Input
+from rfcli.frontends.pytorch.harness.weights import without_weights
+
+_MOST_REAL_PARAMETERS = 200_000_000
+"""A larger model gets no weights, since the cross-check would take minutes and gigabytes."""
+_TOKENS = 128
+_SAMPLES = 16_000
+
+
+def transformers_model(name: str, args: dict[str, Any], project: Path | None, *, is_packed: bool) -> Built:
+    try:
+        import transformers
+    except ModuleNotFoundError:
+        raise RfcliError(f"hf:{name} needs transformers: pip install transformers") from None
+    config = _config(transformers, name, args, project)
+    kinds = (getattr(transformers, own, None) for own in config.architectures or ())
+    kind: Any = next(filter(None, kinds), None) or transformers.MODEL_MAPPING[type(config)]
+    with without_weights():
+        model = kind(config)
+    if sum(parameter.numel() for parameter in model.parameters()) <= _MOST_REAL_PARAMETERS:
+        model = kind(config)
+    takes = inspect.signature(model.forward).parameters
+    signal = _signal(model.main_input_name, config)
+    inputs, notes = [signal] if signal else [], []
+    if signal and config.is_encoder_decoder and "decoder_input_ids" in takes:
+        encoded = Input(signal.shape, "N".ljust(len(signal.shape), "C"), name=signal.name)
+        inputs = [Input((1, _TOKENS), "NT", name="decoder_input_ids"), encoded]
+        notes.append(f"The decoder is judged, along `decoder_input_ids`. It may read all of `{signal.name}`.")
+    elif is_packed and "position_ids" in takes:
+        inputs.append(Input((1, _TOKENS), "NT", name="position_ids"))
+    if window := getattr(config, "sliding_window", None):
+        notes.append(f"The config has a sliding window of {window}. It shows only at a --shape a few times as long.")
+    return Built(model, tuple(inputs), tuple(notes), call_args={"use_cache": False} if "use_cache" in takes else {})
+
+
+def _config(transformers: Any, name: str, args: dict[str, Any], project: Path | None) -> Any:
+    local = next((path for path in ((project or Path()) / name, Path(name)) if path.exists()), None)
+    if local and local.is_dir() and not (local / "config.json").is_file():
+        raise RfcliError(f"hf:{name}: that folder has no config.json")
+    try:
+        known, _ = transformers.PretrainedConfig.get_config_dict(str(local or name))
+    except OSError as error:
+        what = "its config cannot be read" if local else "it is no folder, and its config cannot be had from the hub"
+        raise RfcliError(f"hf:{name}: {what}. {str(error).splitlines()[0]}") from None
+    if (kind := known.get("model_type")) not in transformers.CONFIG_MAPPING:
+        advice = "rfcli runs no code from the hub; build the model in a file of your own"
+        raise RfcliError(f"hf:{name}: transformers has no model of the type {kind!r}. {advice}")
+    config_class = transformers.CONFIG_MAPPING[kind]
+    config = config_class.from_dict(dict(known))
+    for key in (key for key in args if not hasattr(config, key)):
+        raise RfcliError(f"hf:{name}: its config has no {key!r}.{suggest(key, config.to_dict(), 1)}")
+    config = config_class.from_dict(known | args)
+    config.dtype = torch.float32
+    return config
+
+
+def _signal(name: str, config: Any) -> Input | None:
+    """Describes the usual input of this name; None if the config does not tell its shape."""
+    size = getattr(config, "image_size", 224)
+    if name == "input_ids":
+        return Input((1, _TOKENS), "NT", name=name)
+    if name == "input_values" and hasattr(config, "audio_channels"):
+        return Input((1, config.audio_channels, _SAMPLES), "NCT", name=name)
+    if name == "input_values":
+        return Input((1, _SAMPLES), "NT", name=name)
+    if name == "input_features" and hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"):
+        return Input((1, config.num_mel_bins, 2 * config.max_source_positions), "NCT", name=name)
+    if name == "pixel_values" and not hasattr(config, "num_frames"):
+        sides = (size, size) if isinstance(size, int) else size
+        return Input((1, getattr(config, "num_channels", 3), *sides), "NCHW", name=name)
+    return None

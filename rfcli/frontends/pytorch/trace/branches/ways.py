@@ -1,0 +1,76 @@
+"""Runs a model every way that its truth values allow, and finds those that decide something."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from rfcli.frontends.pytorch.harness.places import Site
+from rfcli.frontends.pytorch.trace.branches.fingerprints import Fingerprint
+from rfcli.frontends.pytorch.trace.branches.questions import About, Answers, Question
+
+T = TypeVar("T")
+_MOST_WAYS = 64
+
+
+@dataclass(frozen=True)
+class Way(Generic[T]):
+    asked: Mapping[Site, Question]
+    result: T | None
+    """None if the model raised."""
+    is_refusal: bool = False
+    """It raised on purpose. Any other error may only come from an answer that the values do not bear out."""
+    outputs: Mapping[str, Fingerprint] | None = None
+    """None if a value has left PyTorch, so that the same fingerprints would prove nothing."""
+    operators: int = 0
+
+    @property
+    def answers(self) -> dict[Site, bool]:
+        return {site: max(own.answers) for site, own in self.asked.items() if own.about is not About.PADDING}
+
+
+Run = Callable[[Answers, Mapping[Site, int]], Way[T]]
+"""Takes the forced answers, and the most times that each site may be reached."""
+
+
+def settled(first: Way[T], forced: Answers, run: Run[T]) -> Way[T] | set[Site]:
+    """Gives the way that stands for all, or else the sites whose answer matters."""
+    ways, turns = list[Way[T]](), dict[Site, int]()
+    pending: list[tuple[Answers, Site | None]] = [(forced, None)]
+    for _ in range(_MOST_WAYS):
+        given, flipped = pending.pop(0)
+        way = first if flipped is None else run(given, turns)
+        turns |= {site: 2 * own.turns + 16 for site, own in way.asked.items() if site not in given}
+        mixed = next((site for site in way.answers if len(way.asked[site].answers) > 1), None)
+        if mixed is not None:
+            pending += [({**given, mixed: answer}, mixed) for answer in (True, False)]
+            continue
+        if way.result is not None:
+            if differing := next(filter(None, (_differences(way, other) for other in ways)), None):
+                return differing
+            ways.append(way)
+        elif not way.is_refusal:
+            return set(way.answers) if flipped is None else {flipped}
+        pending += _turnings(way, given)
+        if not pending:
+            return max(ways, key=lambda own: own.operators) if ways else set(first.answers)
+    return set(turns)
+
+
+def _turnings(way: Way[T], given: Answers) -> Iterator[tuple[Answers, Site]]:
+    """Gives the answers that follow this way up to a site, and there turn off it."""
+    so_far = dict(given)
+    for site, answer in way.answers.items():
+        if site not in given:
+            yield so_far | {site: not answer}, site
+            so_far[site] = answer
+
+
+def _differences(way: Way[T], other: Way[T]) -> set[Site]:
+    """Gives the first site at which two ways part, if they do different work."""
+    parting = [site for site, answer in way.answers.items() if other.answers.get(site, answer) != answer]
+    skips_rows = any(way.asked[site].about is other.asked[site].about is About.EMPTINESS for site in parting)
+
+    def work(of: Way[T]) -> object:
+        return {name: own.lenient if skips_rows else own.strict for name, own in (of.outputs or {}).items()}
+
+    return set() if None not in (way.outputs, other.outputs) and work(way) == work(other) else set(parting[:1])

@@ -1,0 +1,39 @@
+"""Triangular systems, which are recurrences in the form of a matrix."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from rfcli.frontends.pytorch.trace.flow import terms as on_terms
+from rfcli.frontends.pytorch.trace.flow.shadow import Shadow, combined
+from rfcli.frontends.pytorch.trace.ops.call import Call, rule
+
+
+def _solved(call: Call, matrix: Shadow, known: Shadow, *, upper: bool) -> Shadow:
+    """Follows `matrix @ x = known`. Row i of x reads the rows up to i of both; with `upper`, those from i on."""
+    call.operation.learned, size = True, matrix.shape[-1]
+    used = np.tri(size, k=-int(call["unitriangular"]), dtype=bool)
+    rows = matrix.only_where((used.T if upper else used)[(None,) * (matrix.rank - 2)]).reduced([-1])
+    shape = (*call.shape[:-2], *known.shape[-2:])
+    call.operation.macs = int(np.prod(shape)) * size // 2
+
+    def turned(shadow: Shadow) -> Shadow:
+        return shadow.moved(shape, lambda array: array[..., ::-1, :]) if upper else shadow
+
+    each = turned(combined([rows, known], shape))
+    return turned(each.mapped(shape, lambda term: on_terms.scanned(term, len(shape) - 2)))
+
+
+@rule("linalg_solve_triangular", type="solve")
+def solve(call: Call) -> Shadow:
+    matrix, known = call.shadow(call["self"]), call.shadow(call["B"])
+    if call["left"]:
+        return call.layer(_solved(call, matrix, known, upper=call["upper"]))
+    return call.layer(_solved(call, matrix.transposed(), known.transposed(), upper=not call["upper"]).transposed())
+
+
+@rule("triangular_solve", type="solve")
+def solve_and_copy(call: Call) -> Sequence[Shadow]:
+    given, known = call.shadow(call["A"]), call.shadow(call["self"])
+    matrix, upper = (given.transposed(), not call["upper"]) if call["transpose"] else (given, call["upper"])
+    return [call.layer(_solved(call, matrix, known, upper=upper)), given.broadcast(call.results[1].shape)]

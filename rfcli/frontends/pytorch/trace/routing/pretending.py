@@ -1,0 +1,172 @@
+"""Answers the operators that route rows, so that one run stands for every routing."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from rfcli.frontends.pytorch.harness.operators import Invocation
+from rfcli.frontends.pytorch.harness.places import Site, current_site
+from rfcli.frontends.pytorch.trace.applying import apply
+from rfcli.frontends.pytorch.trace.branches.fingerprints import Fingerprints
+from rfcli.frontends.pytorch.trace.branches.questions import COUNTS, About, Questions
+from rfcli.frontends.pytorch.trace.flow.drafts import Operation
+from rfcli.frontends.pytorch.trace.flow.layering import LayerMaker
+from rfcli.frontends.pytorch.trace.flow.shadow import Shadow
+from rfcli.frontends.pytorch.trace.flow.storage import Shadows
+from rfcli.frontends.pytorch.trace.ops import Call, OperatorRule
+from rfcli.frontends.pytorch.trace.routing.orders import Order, Orders, numbered, places_along
+from rfcli.frontends.pytorch.trace.routing.tallies import Holds, Spread, Tallies
+from rfcli.frontends.pytorch.trace.values import Ledger
+from rfcli.frontends.pytorch.trace.values.bounds import bounds_of
+from rfcli.frontends.pytorch.trace.values.ledger import Origin
+
+PRETENDED = ("sort", "argsort", "nonzero", "_unique2")
+
+
+class Routing:
+    def __init__(
+        self,
+        maker: LayerMaker,
+        shadows: Shadows,
+        ledger: Ledger,
+        prints: Fingerprints,
+        questions: Questions,
+        *,
+        few: bool,
+    ) -> None:
+        self.tallies = Tallies(
+            Spread.ONE_EACH if few else Spread.EVEN if questions.forced.get(COUNTS, True) else Spread.LOPSIDED
+        )
+        self.orders = Orders(maker, shadows, ledger, self.tallies)
+        self.costs_are_known = True
+        self._maker, self._shadows, self._ledger = maker, shadows, ledger
+        self._prints, self._questions = prints, questions
+        self._few = few
+        self._by_mask: dict[int, Order] = {}
+        self._guarded: set[int] = set()
+        """The roots of the tallies that have gone to Python."""
+        self._counted: set[int] = set()
+
+    def pretended(self, invoked: Invocation, operation: Callable[[], Operation]) -> Any:
+        """Gives what a sort or a selection is to return in place of its true result; None for any other call."""
+        key = invoked.inputs[0]
+        if invoked.written or self.orders.has(key) or not self._shadows.has(key) or key.numel() < 2:
+            return None
+        if (site := current_site()) in self._questions.distrusted:
+            return None
+        if invoked.name in ("sort", "argsort"):
+            return self._sorted(invoked, site, operation)
+        tally = self.tallies.of(key)
+        if invoked.name == "nonzero" and not (tally and tally.holds is Holds.EMPTINESS):
+            return self._selected(key, site, operation)
+        groups = self._groups(invoked) if tally else None
+        if tally is None or groups is None:
+            return None
+        self._guarded.add(tally.root)
+        groups = groups if self._questions.answer(site, About.EMPTINESS, lambda: True, 0) else groups[:1].clone()
+        self._ledger.mark(groups, Origin())
+        self._prints.name_by_value(groups)
+        return groups if invoked.name == "nonzero" else (groups, groups[:0], groups[:0])
+
+    def _groups(self, invoked: Invocation) -> torch.Tensor | None:
+        """Lists every group that may get a row, for a call that lists those which did."""
+        key, named = invoked.inputs[0], invoked.named
+        if invoked.name == "nonzero":
+            part = self._ledger.fixed_part(key)
+            never = part.fixed_where(torch.logical_not) if part else torch.tensor(False)
+            return (~never).expand(key.shape).nonzero()
+        bounds = bounds_of(self._ledger, key)
+        if bounds is None or named["return_inverse"] or named["return_counts"]:
+            return None
+        return torch.arange(int(bounds.least.min()), int(bounds.most.max()) + 1)
+
+    def _sorted(self, invoked: Invocation, site: Site, operation: Callable[[], Operation]) -> Any:
+        key = invoked.inputs[0]
+        shadow, dim = self._shadows.get(key), invoked.named["dim"] % key.dim()
+        # A sort within windows is a median filter or its like.
+        if not shadow.varies_along(dim) or any(shadow.varies_along(own) for own in range(key.dim()) if own != dim):
+            return None
+        order = self._begin(key, dim, site, operation())
+        indices = places_along(order.shape, dim).clone().to("cpu" if key.is_meta else key.device)
+        self.orders.mark(indices, order, numbered(order), is_index=True)
+        if invoked.name == "argsort":
+            return indices
+        values = invoked.run()[0]
+        self.orders.mark(values, order, numbered(order), is_index=False)
+        return values, indices
+
+    def _selected(self, mask: torch.Tensor, site: Site, operation: Callable[[], Operation]) -> torch.Tensor:
+        known = self._prints.of(mask).strict
+        if known not in self._by_mask:
+            order = self._by_mask[known] = self._begin(mask, None, site, operation())
+            order.share = 1 if mask.is_meta else int(mask.count_nonzero()) / mask.numel()
+            self.costs_are_known &= not mask.is_meta
+        order = self._by_mask[known]
+        order.picked = 1 if self._few else order.rows
+        every = torch.ones(mask.shape, dtype=torch.bool).nonzero()
+        indices = every[: order.picked].to("cpu" if mask.is_meta else mask.device, copy=True)
+        self.orders.mark(indices, order, np.arange(order.picked, dtype=np.int32)[:, None], is_index=True)
+        return indices
+
+    def _begin(self, key: torch.Tensor, dim: int | None, site: Site, operation: Operation) -> Order:
+        tally, shadow = self.tallies.of(key), self._shadows.get(key)
+        root = tally.root if tally else None
+        order = Order(operation, site, tuple(key.shape), dim, root, len(self._maker.drafts.layers))
+        self.orders.begin(order, self._maker.tried(shadow, operation) if shadow.untried else shadow)
+        self._questions.is_invented = True
+        return order
+
+    def apply(self, call: Call, invoked: Invocation, rule: OperatorRule | None) -> None:
+        """Applies the rule of an operator that has routed arguments."""
+        before = self._prints.of_storage(invoked.inputs[0])
+        done = self.orders.follow(call, invoked.name, rule, is_view=call.only_views)
+        if not done:
+            with self.orders.mixed_up(invoked.inputs, invoked.written):
+                apply(call, rule)
+        elif isinstance(done, Order) and done.root in self._guarded:
+            result = call.results[0]
+            lenient = hash(done.root) if self.orders.has(invoked.inputs[0]) else before.lenient
+            call.afterwards.append(
+                lambda: self._prints.put(result, self._prints.of_storage(result)._replace(lenient=lenient))
+            )
+
+    def tests_emptiness(self, tensors: Sequence[torch.Tensor]) -> bool:
+        """Whether the truth of these tensors only says if some rows are routed."""
+        tally = self.tallies.of(tensors[0]) if len(tensors) == 1 else None
+        if tally is None or tally.holds not in (Holds.EMPTINESS, Holds.COUNTS):
+            return False
+        self._guarded.add(tally.root)
+        return True
+
+    def lets_out(self, tensors: Sequence[torch.Tensor]) -> bool:
+        """Whether these are pretended counts, which may go to Python since two very different ones are tried."""
+        tallies = [own for own in map(self.tallies.of, tensors) if own and own.is_pretended]
+        if len(tallies) < len(tensors) or COUNTS in self._questions.distrusted:
+            return False
+        self._counted.update(own.root for own in tallies)
+        self._guarded |= self._counted
+        self._questions.answer(COUNTS, About.EMPTINESS, lambda: True, 0)
+        return True
+
+    @property
+    def counted_at(self) -> set[Site]:
+        """The sites at which Python may have learnt how many rows an expert gets, in routing that passes."""
+        picking = {order.site for order in self.orders.all if order.dim is None and order.is_put_back}
+        return picking | ({COUNTS} if self._counted else set())
+
+    def unaccounted(self, outputs: Sequence[Shadow]) -> set[Site]:
+        """Gives the sites whose pretence the run has not borne out: how many rows there are may have gone to Python."""
+        layers, orders = self._maker.drafts.layers, self.orders.all
+        sites = {COUNTS} if self._counted - {order.root for order in orders if order.is_put_back} else set()
+        for order in (order for order in orders if order.dim is None and not order.is_put_back):
+            after = {term.layer for shadow in order.mixed.values() for term in shadow.terms}
+            for index in range(order.first_layer, len(layers)):
+                after.update([index] if any(edge.source in after for edge in layers[index].edges) else [])
+            for shadow in outputs:
+                read = {term.layer for term in shadow.terms}
+                is_earlier = max(read, default=0) < order.first_layer and not shadow.trail
+                if not (order.mixed and (is_earlier or read & after)):
+                    sites.add(order.site)
+        return sites

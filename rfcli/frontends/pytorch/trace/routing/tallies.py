@@ -1,0 +1,102 @@
+"""Knows the tensors that count routed rows, or say whether there are any."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from weakref import WeakKeyDictionary
+
+import torch
+
+from rfcli.frontends.pytorch.harness.operators import shares
+from rfcli.frontends.pytorch.trace.ops import Call
+
+_COPIES = ("to", "_to_copy", "clone", "contiguous", "reshape", "flatten")
+_COUNT_BY_VALUE = ("bincount", "histc")
+_AGAINST_ZERO = {"eq": 0, "ne": 0, "gt": 0, "le": 0, "greater": 0, "ge": 1, "lt": 1}
+
+
+class Holds(Enum):
+    CHOICES = auto()
+    COUNTS = auto()
+    OFFSETS = auto()
+    """Sums and differences of counts."""
+    EMPTINESS = auto()
+
+
+class Spread(Enum):
+    """How pretended counts share the rows out among the groups."""
+
+    EVEN = auto()
+    LOPSIDED = auto()
+    ONE_EACH = auto()
+
+    def ends(self, total: int, groups: int) -> list[int]:
+        if self is Spread.EVEN:
+            return [total * (n + 1) // groups for n in range(groups)]
+        return [min(n + 1, total) if self is Spread.ONE_EACH else total for n in range(groups - 1)] + [total]
+
+
+@dataclass(frozen=True)
+class Tally:
+    root: int
+    """The fingerprint of the first whole numbers or flags that it comes from, such as a router's top indices."""
+    holds: Holds = Holds.CHOICES
+    is_pretended: bool = False
+    """Its counts are not the true ones, so they may go to Python."""
+
+
+class Tallies:
+    def __init__(self, spread: Spread) -> None:
+        self.borders: dict[int, set[int]] = {}
+        """By root, the rows at which the pretended counts start a new group."""
+        self._known: WeakKeyDictionary[torch.UntypedStorage, Tally] = WeakKeyDictionary()
+        self._spread = spread
+
+    def of(self, tensor: torch.Tensor) -> Tally | None:
+        return self._known.get(tensor.untyped_storage()) if tensor.layout == torch.strided else None
+
+    def note(
+        self, call: Call, name: str, sources: Sequence[torch.Tensor], root_of: Callable[[torch.Tensor], int]
+    ) -> None:
+        """Notes what a call's results hold. `sources` are its arguments that depend on the input."""
+        given = list(map(self.of, sources))
+        first = given[0] if given and all(own and given[0] and own.root == given[0].root for own in given) else None
+        for result in call.results:
+            if not any(result is own for own in call.written) and any(shares(result, own) for own in sources):
+                continue
+            is_whole = not (result.is_floating_point() or result.is_complex())
+            if first and (is_whole or name in (*_COPIES, *_COUNT_BY_VALUE, "scatter", "cumsum")):
+                self._known[result.untyped_storage()] = self._derived(call, name, first, given)
+            elif is_whole:
+                self._known[result.untyped_storage()] = Tally(root_of(result))
+            elif call.written:
+                self._known.pop(result.untyped_storage(), None)
+
+    def _derived(self, call: Call, name: str, first: Tally, given: Sequence[Tally | None]) -> Tally:
+        kinds = {own and own.holds for own in given}
+        others_are_fixed = all(self.of(own) or call.ledger.is_fixed(own) for _, own in call.tensors())
+        if name in _COPIES or (name in ("logical_not", "bitwise_not") and first.holds is Holds.EMPTINESS):
+            return first
+        if kinds == {Holds.CHOICES} and name in ("sum", "count_nonzero", *_COUNT_BY_VALUE):
+            return Tally(first.root, Holds.COUNTS, self._pretend(call, name, first.root))
+        against = call.get("other") if name in _AGAINST_ZERO else None
+        is_test = first.holds is Holds.COUNTS and isinstance(against, int) and against == _AGAINST_ZERO[name]
+        if is_test or (name == "any" and first.holds is Holds.CHOICES):
+            return Tally(first.root, Holds.EMPTINESS)
+        adds_up = name in ("cumsum", "add", "sub", "cat", "pad", "constant_pad_nd") and others_are_fixed
+        if adds_up and kinds <= {Holds.COUNTS, Holds.OFFSETS}:
+            return replace(first, holds=Holds.OFFSETS, is_pretended=all(own and own.is_pretended for own in given))
+        return Tally(first.root)
+
+    def _pretend(self, call: Call, name: str, root: int) -> bool:
+        """Overwrites counts per group, so that which experts run does not depend on this input."""
+        counts = call.results[0]
+        is_per_group = (
+            name in _COUNT_BY_VALUE or not call.shadows.get(counts).varies_along(0) if counts.dim() == 1 else False
+        )
+        if not is_per_group or len(counts) < 2 or counts.is_meta:
+            return False
+        ends = self._spread.ends(int(counts.sum()), len(counts))
+        counts.copy_(torch.tensor(ends).diff(prepend=torch.zeros(1, dtype=torch.long)))
+        self.borders.setdefault(root, {0}).update(ends)
+        return True

@@ -1,0 +1,151 @@
+"""Convolution through an FFT: a signal's spectrum, times a kernel's, and back.
+
+A spectrum reads the whole axis. But if nothing is done to it that is not linear and bin by bin, the way back gives a
+circular convolution, and with enough zeros after the signal that does not wrap around.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from rfcli.frontends.pytorch.trace.flow.layering import LayerMaker
+from rfcli.frontends.pytorch.trace.flow.rows import rows_read
+from rfcli.frontends.pytorch.trace.flow.shadow import Shadow
+from rfcli.frontends.pytorch.trace.flow.storage import Shadows
+from rfcli.frontends.pytorch.trace.flow.terms import along_dim, varying
+from rfcli.frontends.pytorch.trace.follower import Follower
+from rfcli.frontends.pytorch.trace.ops import Call, OperatorRule
+from rfcli.frontends.pytorch.trace.values import Ledger
+from rfcli.network import SAME, Scan, Step, Window
+
+_FORWARD = ("fft_rfft", "fft_fft", "fft_rfftn", "fft_fftn")
+TRANSFORMS = (*_FORWARD, "fft_irfft", "fft_ifft", "fft_irfftn", "fft_ifftn")
+_MULTIPLY = ("mul", "matmul", "mm", "bmm")
+_ADD = ("add", "sub", "sum", "mean", "neg", "cat", "stack")
+_COPY = ("clone", "_to_copy", "contiguous", "reshape", "flatten", "repeat", "resolve_conj")
+
+
+@dataclass(frozen=True, eq=False)
+class _Spectrum:
+    size: int
+    lags: range
+    """How far back the kernel's taps lie."""
+    signal: Shadow | None = None
+    """Along its one dimension. None for a kernel alone."""
+
+
+class Spectra:
+    def __init__(self, maker: LayerMaker, shadows: Shadows, ledger: Ledger) -> None:
+        self._maker, self._positions, self._ledger = maker, shadows, ledger
+        self._bins = Follower()
+        self._sources: dict[int, _Spectrum] = {}
+
+    def has(self, tensor: torch.Tensor) -> bool:
+        return bool(self._sources) and self._bins.shadows.has(tensor)
+
+    def transformed(self, call: Call, name: str) -> None:
+        """Notes a transform that has run. The way back gets the shadow of a convolution, if it is one."""
+        dims = call["dim"] if isinstance(call["dim"], list) else [call["dim"]]
+        if len(dims) != 1 or dims[0] is None or not call.results[0].numel():
+            return
+        dim, given = dims[0] % call.first.dim(), call["n"] if "n" in call else (call["s"] or [None])[0]
+        if name in _FORWARD:
+            self._begin(call, dim, given or call.first.shape[dim])
+        elif (spectrum := self._of(call.first)) and spectrum.signal and spectrum.size == call.shape[dim]:
+            bins = rows_read(self._bins.shadows.get(call.first))
+            in_order = bins is not None and varying(bins) == [dim] and (bins.ravel() == np.arange(bins.size)).all()
+            is_whole = call.first.shape[dim] == (spectrum.size // 2 + 1 if "rfft" in name else spectrum.size)
+            is_all = self._bins.shadows.get(call.first).terms[0].books[0].length == call.first.shape[dim]
+            if in_order and is_whole and is_all and len(spectrum.lags) <= spectrum.size:
+                self._positions.write(call.results[0], self._convolved(call, dim, spectrum))
+
+    def _begin(self, call: Call, dim: int, size: int) -> None:
+        given, shadow = call.first, call.shadow(call.first)
+        others = [own for own in range(given.dim()) if own != dim]
+        if size < given.shape[dim] or any(map(shadow.varies_along, others)):
+            return
+        if shadow.terms:
+            spectrum = _Spectrum(size, range(1), shadow.reduced(others).reshaped((given.shape[dim],)))
+        else:
+            zeros = call.fixed_where(given, torch.logical_not)
+            zeros = np.broadcast_to(False if zeros is None else zeros, given.shape)
+            taps = np.flatnonzero(~zeros.all(tuple(others))).tolist() or [0]
+            spectrum = _Spectrum(size, range(taps[0], taps[-1] + 1))
+        bins = along_dim(np.arange(call.shape[dim], dtype=np.int32), dim, given.dim())
+        source = self._new_source(spectrum, call.shape[dim])
+        self._bins.shadows.write(call.results[0], Shadow(call.shape, (self._bins.term(source, bins),)))
+
+    def _new_source(self, spectrum: _Spectrum, bins: int) -> int:
+        source = self._bins.new_source(bins)
+        self._sources[source] = spectrum
+        return source
+
+    def _of(self, tensor: torch.Tensor) -> _Spectrum | None:
+        shadow = self._bins.get(tensor) if self.has(tensor) and tensor.is_complex() else None
+        if shadow is None or len(shadow.terms) > 1 or not shadow.terms[0].present.all():
+            return None
+        found = self._sources[shadow.terms[0].layer]
+        if not tensor.is_conj():
+            return found
+        return None if found.signal else replace(found, lags=range(1 - found.lags.stop, 1 - found.lags.start))
+
+    def follow(self, call: Call, name: str, rule: OperatorRule | None) -> None:
+        """Notes what an operator makes of spectra. Of any work that is not linear, nothing is noted."""
+        if call.only_views or not any(self.has(tensor) for _, tensor in call.tensors()):
+            return
+        spectrum = self._combined(call, name)
+        shadows = self._bins.through(replace(call, operation=replace(call.operation)), rule) if spectrum else None
+        bins = rows_read(shadows[0]) if shadows else None
+        if spectrum is None or shadows is None or bins is None or bins.min() < 0:
+            for tensor in call.written:
+                self._bins.shadows.forget(tensor)
+            return
+        source = self._new_source(spectrum, shadows[0].terms[0].books[0].length)
+        self._bins.keep(call, [Shadow(call.shape, (self._bins.term(source, bins),))])
+
+    def _combined(self, call: Call, name: str) -> _Spectrum | None:
+        operands = [value for key, value in call.leading().items() if key in ("self", "other", "mat2")]
+        operands = list(call["tensors"]) if "tensors" in call else operands
+        plain = [own for own in operands if not (isinstance(own, torch.Tensor) and self.has(own))]
+        found = [self._of(own) for own in operands if isinstance(own, torch.Tensor) and self.has(own)]
+        spectra = [own for own in found if own and found[0] and own.size == found[0].size]
+        if len(spectra) < len(found) or not call.results[0].is_complex() or isinstance(call.get("alpha"), complex):
+            return None
+        signals, size = [own.signal for own in spectra if own.signal], spectra[0].size
+        if name in (*_ADD, *_COPY) and not plain and len({id(own.signal) for own in spectra}) == 1:
+            lags = range(min(own.lags.start for own in spectra), max(own.lags.stop for own in spectra))
+            return _Spectrum(size, lags, spectra[0].signal)
+        # A complex factor would turn the phase, which no window does.
+        are_gains = all(not (call.is_traced(own) or torch.as_tensor(own).is_complex()) for own in plain)
+        is_product = name in _MULTIPLY or (name == "div" and len(plain) == 1 and plain[0] is operands[1])
+        if is_product and are_gains and len(signals) <= 1:
+            lags = range(sum(own.lags.start for own in spectra), sum(own.lags[-1] for own in spectra) + 1)
+            return _Spectrum(size, lags, next(iter(signals), None))
+        return None
+
+    def _convolved(self, call: Call, dim: int, spectrum: _Spectrum) -> Shadow:
+        assert spectrum.signal is not None
+        (length,), lags, size = spectrum.signal.shape, spectrum.lags, spectrum.size
+        shape = tuple(length if own == dim else n for own, n in enumerate(call.shape))
+        signal = spectrum.signal.reshaped([length if own == dim else 1 for own in range(len(shape))]).broadcast(shape)
+        call.operation.learned, filled = True, length - self._zeros_at_the_end(spectrum.signal)
+        step: Step = Window(len(lags), before=lags[-1], after=size - length - lags[0])
+        if lags[0] < 0 or filled + lags[-1] > size:
+            signal = (
+                call.forked(call.results[0]).along(signal, {dim: Window(after=size - length)})
+                if size > length
+                else signal
+            )
+            step = Window(len(lags), before=lags[-1], after=-lags[0], mode="circular")
+        elif len(lags) >= filled:
+            step = Scan(Window(before=lags[0], after=size - length - lags[0]))
+        return call.along(signal, {dim: step})
+
+    def _zeros_at_the_end(self, signal: Shadow) -> int:
+        """Counts the zeros that a pad has just put after the signal."""
+        draft = self._maker.drafts.layers[signal.terms[0].layer]
+        is_a_pad = signal.is_placed and draft.operation is not None and draft.operation.pads_with_zeros
+        steps = [step for step in draft.edges[0].steps if step != SAME] if is_a_pad else []
+        in_order = any(signal.terms[0].grid_dim(axis) == 0 for axis in range(len(draft.size)))
+        return max(0, steps[0].after) if in_order and len(steps) == 1 and isinstance(steps[0], Window) else 0

@@ -163,6 +163,9 @@ def _routing():
         "empty experts skipped by their length": Case(
             mixture(expert_by_expert(lambda chosen, e: len((chosen == e).nonzero()) == 0))
         ),
+        "an expert skipped by its neighbour's count": Case(
+            mixture(expert_by_expert(lambda chosen, e: not (chosen == (e + 1) % E).any())), "cross-check", shows=None
+        ),
         "a hit expert runs on every token": Case(
             mixture(over_those_hit(hit_by_count, lambda result, token, output: result + output)), UNKNOWN, shows=None
         ),

@@ -58,10 +58,7 @@ class Field:
 
     @cached_property
     def _phases(self) -> list[Taps]:
-        each = (taps for n in self.telling_outputs if (taps := self.taps(n)))
-        if self.at_one_size and self.input_size:
-            return [inside for taps in each if (inside := taps.clipped(self.input_size))]
-        return list(each)
+        return [taps for n in self.telling_outputs if (taps := self.taps(n))]
 
     @cached_property
     def rf(self) -> int | None:
@@ -127,6 +124,7 @@ def field_of(layer: Layer, index: int, axis: int, earlier: Sequence[Field], room
         field = _merged(arrivals, layer.size[axis], room)
         if field.clock and (measured := layer.measured_clocks.get(axis)):
             field = replace(field, clock=measured)
+        field = _within_the_input(field) if field.at_one_size and field is not earlier[layer.edges[0].source] else field
         _ = field.telling_outputs
     except (TooManyPhases, _NoSteadyPace) as limit:
         sources = {edge.source: earlier[edge.source] for edge in layer.edges}
@@ -138,6 +136,17 @@ def field_of(layer: Layer, index: int, axis: int, earlier: Sequence[Field], room
             return field_of(layer, index, axis, bare, room, history)
         return _unknown(index, str(limit))
     return field
+
+
+def _within_the_input(field: Field) -> Field:
+    """Gives the field with one phase for each output, and no tap beyond the ends of the input."""
+    if not (field.size and field.input_size and field.strands and field.clock):
+        return field
+    each = (field.taps(n) for n in range(field.size))
+    strand = Cycle(tuple(taps and taps.clipped(field.input_size) for taps in each), field.input_size)
+    # Uneven rates multiply up to a period far longer than the axis.
+    clock = field.clock if len(field.clock.shortest) <= field.size else Clock.steady(strand.jump, Fraction(0))
+    return replace(field, strands=(strand,), clock=clock)
 
 
 def _filled(field: Field, with_past: Field) -> Field:

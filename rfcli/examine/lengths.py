@@ -8,6 +8,7 @@ from rfcli.network import INPUT, ceil_div
 FEWEST_STEPS = 8
 """A layer with fewer positions than this shows too little of its pattern."""
 _BRIEF = 256
+_MANY_CALLS = 10_000
 
 
 def _time_fields(analysis: Analysis) -> list[Field]:
@@ -36,10 +37,15 @@ def with_room(analysis: Analysis, least: int = 0) -> int:
     return length + ceil_div(wanted - length, hop) * hop
 
 
-def brief_length(analysis: Analysis) -> int:
-    """Picks a short length for the many runs that need not be as long as the given input."""
+def brief_length(analysis: Analysis, calls: int) -> int:
+    """Picks a short length for the many runs that need not be as long as the given input.
+
+    `calls` counts the operators of one run. Very many come from a loop over the steps, where each step costs.
+    """
+    affordable = _length(analysis) * _MANY_CALLS // calls if calls > _MANY_CALLS else _BRIEF
+    brief = min(_BRIEF, max(2 * FEWEST_STEPS, affordable))
     ahead = max((analysis.local_lookahead(end.layer) or 0) for end in analysis.reported)
-    return min(_length(analysis), with_room(analysis, max(_BRIEF, 4 * ahead, 4 * hop_of(analysis))))
+    return min(_length(analysis), with_room(analysis, max(brief, 4 * ahead, 4 * hop_of(analysis))))
 
 
 def worst_lengths(analysis: Analysis, base: int, chunk: int) -> list[int]:

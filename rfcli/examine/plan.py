@@ -13,7 +13,7 @@ SCALES = (1, 100, 0.01)
 _CHEAP_MACS = 10**7
 _CHEAP_CALLS = 200
 _THOROUGH_CUTS = 5
-_FEW_STEPS = (3, 8)
+_FEW_STEPS = (2, 2, 2, 3, 3, 4, 4, 8)
 
 
 def rows_to_try(timed: Timed) -> int | None:
@@ -46,5 +46,5 @@ def trials_for(timed: Timed, lengths: Sequence[int], rows: int | None, *, thorou
     else:
         trials += [Trial(length, scale, 2) for length, scale in zip(cycle((base, *others)), SCALES)]
     if timed.trace.routes:  # Only on few steps do experts go without any, and may be skipped for it.
-        trials += [Trial(length, 1, _THOROUGH_CUTS) for length in _FEW_STEPS if length < base]
+        trials += [Trial(length, scale, 2) for length, scale in zip(_FEW_STEPS, cycle(SCALES[1::-1])) if length < base]
     return [*trials, Trial(base, cuts=0, rows=rows)] if rows else trials

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from math import lcm
 
-from rfcli.analysis import Analysis, analyse
+from rfcli.analysis import Analysis, Field, analyse
 from rfcli.analysis.retiming import retimed
 from rfcli.errors import listing
 from rfcli.examine.clocks import along_growing_dims, true_clock, with_fixed_sizes
@@ -54,7 +54,14 @@ def timed_trace(
     timed = _long_enough(timed)
     if always or any(timed.analysis.fields[end.layer][0].reach != Reach.UNKNOWN for end in timed.analysis.reported):
         timed = _without_growing_lookahead(_in_whole_hops(_measured(timed)))
+    if timed.trace.settings.fitting.waits and any(own.reach == Reach.PAST for own in _time_fields(timed)):
+        timed = _with_note(timed, "In a loop over pieces, a window longer than the input reads as `past`.")
     return replace(_noting_one_size(timed), given_length=subject.length)
+
+
+def _time_fields(timed: Timed) -> list[Field]:
+    assert timed.analysis.timing is not None
+    return [timed.analysis.timing.fields[end.layer] for end in timed.analysis.reported]
 
 
 def _with_note(timed: Timed, note: str) -> Timed:
@@ -189,7 +196,7 @@ def _measured(timed: Timed) -> Timed:
     assert time is not None
     clocks = (analysis.fields[end.layer][time].clock for end in analysis.reported)
     hop = lcm(hop_of(analysis), *(clock.advance for clock in clocks if clock))
-    growth = Growth(trace.subject, returned, brief_length(analysis), hop)
+    growth = Growth(trace.subject, returned, brief_length(analysis, trace.calls), hop)
     trace = along_growing_dims(trace, growth)
     dims = map(growth.growing_dims, returned)
     outputs = (

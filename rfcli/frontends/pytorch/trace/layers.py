@@ -9,7 +9,7 @@ from rfcli.frontends.pytorch.harness.inputs import other_layout
 from rfcli.frontends.pytorch.harness.runner import Returned, quietly
 from rfcli.frontends.pytorch.harness.subject import Subject
 from rfcli.frontends.pytorch.trace.branches.questions import About, Answers
-from rfcli.frontends.pytorch.trace.flow.drafts import Fitting, Operation
+from rfcli.frontends.pytorch.trace.flow.drafts import Draft, Fitting, Operation
 from rfcli.frontends.pytorch.trace.flow.finishing import joined_levels, output_layer
 from rfcli.frontends.pytorch.trace.flow.layering import NO_PATTERN
 from rfcli.frontends.pytorch.trace.flow.positions import Codes
@@ -56,7 +56,7 @@ def trace_layers(subject: Subject, settings: Settings) -> Trace:
     first = _traced(subject, settings)
     fittings = [Fitting(every - time), Fitting(every - time, waits=time), Fitting(every), Fitting(every, waits=time)]
     if first.works_in_pieces and not subject.segments:
-        fittings = [fitting for fitting in fittings if fitting.waits]
+        fittings = fittings[1::2] if _lacks_a_pattern(first.network) else fittings[1:2]
     elif subject.segments or not _lacks_a_pattern(first.network):
         return first
     for fitting in (own for own in dict.fromkeys(fittings) if own != settings.fitting):
@@ -130,11 +130,16 @@ def _traced(subject: Subject, settings: Settings) -> Trace:
 
 
 def _works_in_pieces(recorder: Recorder, kept: Collection[int]) -> bool:
-    """Whether some weights ran on several pieces of the signal, and a single piece has become a layer."""
+    """Whether some work ran on several pieces of the signal, and that on a single piece has become a layer."""
     turns = Counter((own.caller.path, own.place) for own in recorder.operations if own.on_a_piece)
-    looped = {key for key, count in turns.items() if count > 1}
-    drafts = (recorder.drafts.layers[index] for index in kept)
-    return any(own.operation and (own.operation.caller.path, own.operation.place) in looped for own in drafts)
+
+    def is_a_turn(draft: Draft) -> bool:
+        if (own := draft.operation) is None:
+            return False
+        has_others = bool(draft.piece_of) and recorder.drafts.failures[own.caller, own.name] > 1
+        return has_others or turns[own.caller.path, own.place] > 1
+
+    return any(is_a_turn(recorder.drafts.layers[index]) for index in kept)
 
 
 def _closeness(operation: Operation) -> float:

@@ -56,6 +56,8 @@ class Operation:
     sized: bool = False
     """It was given its output's size, which may or may not follow the input's."""
     earlier: tuple["Operation", ...] = ()
+    waited: int = 0
+    """How many operations in a row, this one included, have made no layer."""
     counted: bool = False
     """Its cost is in some layer's."""
     draft: int | None = None

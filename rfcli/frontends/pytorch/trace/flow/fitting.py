@@ -157,9 +157,14 @@ def _candidates(table: Table, length: int, active: range, middle: int) -> Iterat
         for advance in sorted(advance for advance in advances if advance > 0):
             if len(advances) == 1 and _seems_to_repeat(table, before, period, advance):
                 yield _folded(table, range(before, before + period), period, advance), advance
-            if clipped and period <= MAX_CLIPPED_PERIOD:
+            if clipped and period <= MAX_CLIPPED_PERIOD and _agree(table[before], table[after], advance, length):
                 # No single output shows the whole window, but between them they do.
                 yield _folded(table, active, period, advance), advance
+
+
+def _agree(earlier: Positions, later: Positions, advance: int, length: int) -> bool:
+    """Whether two rows are one window at two places, but for what the ends of the axis cut off."""
+    return earlier.shifted(advance).clipped(length) == later.shifted(-advance).clipped(length).shifted(advance)
 
 
 def _seems_to_repeat(table: Table, start: int, period: int, advance: int) -> bool:

@@ -15,6 +15,7 @@ from rfcli.frontends.pytorch.trace.flow.unrolling import traced_back
 from rfcli.network import SAME, Reach, Window
 
 _MOST_TERMS_TO_TRY = 12
+_LONGEST_WAIT = 16
 _FEWEST_TURNS_OF_A_LOOP = 8
 
 
@@ -81,6 +82,8 @@ def plan_layer(shadow: Shadow, drafts: Drafts, urge: Urge, learned: bool) -> Pla
             labellings.append(labelling)
         return Plan(terms, labellings, tuple(bypassed))
 
+    # What has shown no pattern for so long shows one only when it is joined or slid over.
+    is_stale = urge == Urge.ANY_ARRANGEMENT and any(step.waited > _LONGEST_WAIT for step in shadow.trail)
     with_border = None
     while terms:
         pieced = _has_stretches(terms) or _picks_from_many_layers(terms)
@@ -89,7 +92,7 @@ def plan_layer(shadow: Shadow, drafts: Drafts, urge: Urge, learned: bool) -> Pla
             return plan
         with_border = with_border or plan
         latest = max(term.layer for term in terms)
-        if not pieced or all(term.layer == latest for term in terms) or drafts.layers[latest].unknown:
+        if not pieced or is_stale or all(term.layer == latest for term in terms) or drafts.layers[latest].unknown:
             break
         if with_border and _has_window(drafts.layers[latest]):
             break

@@ -43,7 +43,11 @@ class Positions(NamedTuple):
         return Positions(start + skipped, bits >> skipped) if bits else EMPTY
 
     def listed(self) -> tuple[int, ...]:
-        return tuple(self.first + i for i, bit in enumerate(reversed(bin(self.bits))) if bit == "1")
+        return tuple(range(self.first, self.last + 1) if self.is_solid else self.as_array().tolist())
+
+    def as_array(self) -> NDArray[np.int64]:
+        packed = np.frombuffer(self.bits.to_bytes((self.bits.bit_length() + 7) // 8, "little"), np.uint8)
+        return np.flatnonzero(np.unpackbits(packed, bitorder="little")) + self.first
 
 
 EMPTY = Positions(0, 0)

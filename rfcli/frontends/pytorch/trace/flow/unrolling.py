@@ -32,7 +32,7 @@ def _codes_before(codes: Codes, step: Step, book: Codebook, earlier: Codebook) -
     def read_by(outputs: Positions) -> Positions:
         if table is None or not outputs.bits:
             return solid(0, earlier.length) if outputs.bits else EMPTY
-        sources = table[list(outputs.listed())]
+        sources = table[outputs.as_array()]
         return solid(0, int(sources.max()) + 1) if step.reach == Reach.PAST else positions_of(sources[sources >= 0])
 
     distinct, inverse = np.unique(codes, return_inverse=True)

@@ -161,6 +161,7 @@ class Call:
 
     def pending(self, shadow: Shadow) -> Shadow:
         self.operation.earlier = shadow.trail
+        self.operation.waited = 1 + max((step.waited for step in shadow.trail), default=0)
         self.operation.learned |= not shadow.is_placed and any(step.learned for step in shadow.trail)
         return replace(shadow, trail=(self.operation,))
 

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: run test docs bench
+.PHONY: run test docs bench sweep
 
 run: $(INSTALLED)
 	$(BIN)/rfcli analyze resnet50
@@ -24,6 +24,10 @@ bench: $(INSTALLED)
 	$(BIN)/pip install --quiet "torchlens[tabular]==2.36.1" torchscan==0.2.0
 	$(BIN)/python -m compileall -q rfcli
 	$(BIN)/python bench/run.py
+
+sweep: $(INSTALLED)
+	$(BIN)/python bench/sweep.py transformers
+	$(BIN)/python bench/sweep.py timm
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from rfcli.network import Global, Resample, Scan, Transposed, Window
     from rfcli.rules import Finding
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["Finding", "Report", "RfcliError", "analyze", "assert_causal", "check", "rule_for", "without_weights"]
 __all__ += ["Global", "Resample", "Scan", "Transposed", "Window"]
 _HOMES = ("errors", "network", "frontends.pytorch.registry", "rules", "api", "frontends.pytorch.harness.weights")

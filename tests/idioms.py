@@ -231,7 +231,7 @@ def asserts_a_range(x):
 
 def warns(x):
     if x.abs().max() > 1e9 or torch.equal(x, x.flip(-1)):
-        warnings.warn("odd input", stacklevel=1)
+        warnings.warn(f"odd input: {x[x.abs() > 1e9]}", stacklevel=1)
     return x
 
 
@@ -366,6 +366,7 @@ def _attention_and_scans():
         "an FFT one sample short": Case(by_fft(lambda length: length + 7), "edge-leak"),
         "an FFT that correlates": Case(by_fft(twice, kernel=torch.conj), AHEAD),
         "an FFT with a gain per bin": Case(by_fft(twice, lambda own: own * torch.linspace(1, 0, own.shape[-1])), MIXES),
+        "an FFT with random gains": Case(by_fft(twice, lambda own: own * torch.rand(own.shape[-1])), MIXES),
         "an FFT with its phase turned": Case(by_fft(twice, lambda own: own * 1j), MIXES),
         "an FFT with a gate on its bins": Case(by_fft(twice, lambda own: own * own.abs().tanh()), MIXES),
         "an FFT of a kernel's magnitude": Case(by_fft(twice, kernel=lambda own: own.abs() + 0j), MIXES),

@@ -68,3 +68,7 @@ def test_what_release_0_1_stored_still_opens():
     stored = ROOT / "tests/stored"
     assert run("compare", stored / "report_schema_1.json", stored / "spec_0_1.yaml", "--fail-on-change").status == 0
     assert run("check", "--config", stored / "config_0_1.toml").status == 0
+
+
+def test_what_release_0_3_stored_still_opens():
+    assert run("check", "--config", ROOT / "tests/stored/config_0_3.toml").words.count("PASS") == 2

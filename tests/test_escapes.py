@@ -159,3 +159,11 @@ def test_a_rule_answers_for_the_unseen_work_of_its_own_module_only(monkeypatch):
     monkeypatch.setitem(CUSTOM_RULES, Doubles, lambda module: rfcli.Window())
     assert check_model(nn.Sequential(Left(), Doubles(), Left()))["passed"]
     assert not check_model(Apply(lambda x, doubles: doubles(flipped_into(x, x)), Doubles()))["passed"]
+
+
+def test_a_branch_before_the_judged_layer_counts_though_a_later_value_escapes():
+    def rescaled(x, conv):
+        y = conv(x / 2 if x.max() > 1e6 else x)
+        return y * y.numpy().max()
+
+    assert errors(check_model(Apply(rescaled, Left()), layer="parts.0")) == [("unknown-op", "bool")]

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from rfcli.analysis import NO_EVIDENCE, Analysis, Evidence
 from rfcli.analysis.segments import crossings
-from rfcli.examine.timing import Timed, timed_trace
+from rfcli.examine.timed import Timed
+from rfcli.examine.timing import timed_trace
 from rfcli.examine.variants import in_training, traced_evidence
 from rfcli.examine.witnesses import cross_checked, segments_checked, windows_checked, without_unconfirmed_leaks
 from rfcli.frontends.pytorch.harness.runner import quietly

@@ -7,7 +7,7 @@ from itertools import cycle
 from rfcli.analysis import Analysis
 from rfcli.examine.crosscheck.growth import Growth
 from rfcli.examine.crosscheck.trials import Signal, Trial
-from rfcli.examine.timing import Timed
+from rfcli.examine.timed import Timed
 
 SCALES = (1, 100, 0.01)
 _CHEAP_MACS = 10**7

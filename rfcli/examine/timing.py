@@ -1,126 +1,37 @@
 """Traces a model, and holds the layer list against how the lengths of its outputs really grow."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from math import lcm
 
-from rfcli.analysis import Analysis, Field, analyse
+from rfcli.analysis import Analysis, analyse
 from rfcli.analysis.retiming import retimed
-from rfcli.errors import listing
 from rfcli.examine.clocks import along_growing_dims, true_clock, with_fixed_sizes
-from rfcli.examine.covering_windows import covered_axes
 from rfcli.examine.crosscheck.growth import Growth
 from rfcli.examine.crosscheck.trials import Signal
 from rfcli.examine.lengths import brief_length, hop_of, with_room
 from rfcli.examine.retracing import has_layer, trace_again
+from rfcli.examine.sizes import beyond_its_windows, noting_one_size, without_growing_lookahead
+from rfcli.examine.timed import Timed
 from rfcli.examine.watching import outlet_of, signal_for
 from rfcli.frontends.pytorch.harness.runner import ModelRaised
 from rfcli.frontends.pytorch.harness.subject import Subject
 from rfcli.frontends.pytorch.trace import Settings, Trace, trace_layers
-from rfcli.network import Global, Reach
-
-_LARGER = (2, 4)
-
-
-@dataclass(frozen=True)
-class Timed:
-    trace: Trace
-    """With the measured clocks in its network."""
-    layer: str | None
-    """The layer or module that is reported in place of the outputs."""
-    analysis: Analysis
-    """Of the trace alone."""
-    given_length: int = 0
-    growth: Growth | None = None
-    """Of the model's outputs; None without a time axis, or if nothing is known."""
-    signals: dict[int, Signal] = field(default_factory=dict)
-    """The reported layers that can be watched in the untraced model."""
-    whole_hops: int | None = None
-    """The longest input that gives the first of them no more outputs."""
-
-    @classmethod
-    def unmeasured(cls, trace: Trace, layer: str | None) -> "Timed":
-        return cls(trace, layer, analyse(trace.network, layer))
+from rfcli.network import Reach
 
 
 def timed_trace(
     subject: Subject, layer: str | None, settings: Settings | None = None, *, always: bool = False
 ) -> Timed:
     """Unless `always`, a model of which nothing is known is not measured."""
-    timed = _beyond_its_windows(Timed.unmeasured(_first_trace(subject, settings or Settings()), layer))
+    timed = beyond_its_windows(Timed.unmeasured(_first_trace(subject, settings or Settings()), layer))
     if timed.trace.network.time_axis is None:
-        timed = _noting_one_size(timed)
+        timed = noting_one_size(timed)
         found = {end.layer: outlet_of(timed.trace, end.layer) for end in timed.analysis.reported}
         return replace(timed, signals={index: Signal(index, own[0]) for index, own in found.items() if own})
     timed = _long_enough(timed)
     if always or any(timed.analysis.fields[end.layer][0].reach != Reach.UNKNOWN for end in timed.analysis.reported):
-        timed = _without_growing_lookahead(_in_whole_hops(_measured(timed)))
-    if timed.trace.settings.fitting.waits and any(own.reach == Reach.PAST for own in _time_fields(timed)):
-        timed = _with_note(timed, "In a loop over pieces, a window longer than the input reads as `past`.")
-    return replace(_noting_one_size(timed), given_length=subject.length)
-
-
-def _time_fields(timed: Timed) -> list[Field]:
-    assert timed.analysis.timing is not None
-    return [timed.analysis.timing.fields[end.layer] for end in timed.analysis.reported]
-
-
-def _with_note(timed: Timed, note: str) -> Timed:
-    trace = _noting(timed.trace, note)
-    return replace(timed, trace=trace, analysis=replace(timed.analysis, network=trace.network))
-
-
-def _beyond_its_windows(timed: Timed) -> Timed:
-    """Swaps a trace in which an attention window covers the whole map for one on a larger input."""
-    covered, sizes = covered_axes(timed.trace.network), timed.trace.subject.inputs[0].axes
-    if not covered:
-        return timed
-    problem = f"At this size the window of {next(iter(covered.values()))} covers the whole map"
-    for factor in _LARGER:
-        larger = timed.trace.subject.resized({axis: sizes[axis] * factor for axis in covered})
-        other = trace_again(replace(timed.trace, subject=larger), larger.length)
-        if other is None:
-            break
-        if (
-            not covered_axes(other.network)
-            and other.settings.fitting == timed.trace.settings.fitting
-            and has_layer(other.network, timed.layer)
-        ):
-            size = "×".join(map(str, larger.inputs[0].axes.values()))
-            note = f"{problem}, so {size} was traced. The shapes and the cost are those of that size."
-            return Timed.unmeasured(_noting(other, note), timed.layer)
-    return _with_note(timed, f"{problem}, and the model shows no more at a larger one. The figures hold at this size.")
-
-
-def _noting_one_size(timed: Timed) -> Timed:
-    analysis = timed.analysis
-    fields = zip(analysis.network.axes, zip(*(analysis.fields[end.layer] for end in analysis.reported)))
-    axes = [axis for axis, own in fields if any(field.at_one_size for field in own)]
-    if not axes:
-        return timed
-    note = f"Along {listing(axes)}, what the outputs read follows no pattern. The figures are exact at this size only."
-    return timed if note in analysis.network.notes else _with_note(timed, note)
-
-
-def _without_growing_lookahead(timed: Timed) -> Timed:
-    """Makes global the steps without a pattern that read ahead, unless the model has only one length.
-
-    Their lookahead holds at this length alone, so no budget can cover it.
-    """
-    network, timing = timed.analysis.network, timed.analysis.timing
-    assert timing is not None
-    ahead = [end.layer for end in timed.analysis.reported if timed.analysis.local_lookahead(end.layer)]
-    if not (timed.growth and timed.growth.other_length and any(timing.fields[end].at_one_size for end in ahead)):
-        return timed
-    layers = list(network.layers)
-    for index in network.feeding(ahead):
-        for edge, lead in zip(layers[index].edges, timing.edge_leads[index]):
-            step = edge.steps[timing.axis].local
-            if step and not step.repeats and (lead or 0) > max(0, timing.lead[edge.source] or 0):
-                keeps = step.rate == 1
-                others = (own for own in layers[index].edges if own is not edge or not keeps)
-                layers[index] = replace(layers[index], edges=(*others, edge.with_step(timing.axis, Global(keeps))))
-    network = replace(network, layers=tuple(layers))
-    return replace(timed, trace=replace(timed.trace, network=network), analysis=analyse(network, timed.layer))
+        timed = without_growing_lookahead(_in_whole_hops(_measured(timed)))
+    return replace(noting_one_size(timed), given_length=subject.length)
 
 
 def _first_trace(subject: Subject, settings: Settings) -> Trace:
@@ -136,14 +47,8 @@ def _first_trace(subject: Subject, settings: Settings) -> Trace:
             raise error from None
     for number, given in enumerate(trace.subject.inputs, 1):
         if given.is_length:
-            trace = _noting(trace, f"Input {number} is taken for the length of each row, and holds the full length.")
+            trace = trace.noting(f"Input {number} is taken for the length of each row, and holds the full length.")
     return trace
-
-
-def _noting(trace: Trace, note: str) -> Trace:
-    notes = (*trace.network.notes, note)
-    subject = replace(trace.subject, notes=(*trace.subject.notes, note))
-    return replace(trace, subject=subject, network=replace(trace.network, notes=notes))
 
 
 def _long_enough(timed: Timed) -> Timed:
@@ -159,7 +64,7 @@ def _at_length(timed: Timed, length: int, note: str) -> Timed | None:
     other = trace_again(timed.trace, length)
     if other is None or not has_layer(other.network, timed.layer):
         return None
-    return Timed.unmeasured(_noting(other, note), timed.layer)
+    return Timed.unmeasured(other.noting(note), timed.layer)
 
 
 def _shows_more(longer: Analysis, short: Analysis) -> bool:

@@ -13,7 +13,7 @@ from rfcli.errors import RfcliError
 from rfcli.examine.lengths import hop_of, worst_lengths
 from rfcli.examine.plan import SCALES, rows_to_try, signals_of
 from rfcli.examine.retracing import has_layer, trace_again
-from rfcli.examine.timing import Timed
+from rfcli.examine.timed import Timed
 from rfcli.frontends.pytorch.harness.runner import ModuleResult, Outlet, quietly
 from rfcli.frontends.pytorch.trace import Trace, trace_layers, trace_rows
 from rfcli.network import INPUT, Clock, Reach
@@ -63,7 +63,7 @@ def _trace_in_training(trace: Trace, length: int, rows: int | None) -> Trace | s
 
 
 def _with_other_padding(trace: Trace, depth: int = 0) -> Iterator[Trace | Remark]:
-    """Traces every other way that the model goes on what a further input of flags holds."""
+    """Traces every other way that the model goes on what its padding mask holds."""
     answers = dict(trace.settings.answers)
     for site, answer in (
         (site, own) for site, own in trace.padding_answers.items() if site not in trace.settings.answers

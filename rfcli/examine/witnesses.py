@@ -6,7 +6,7 @@ from rfcli.analysis import Analysis, CrossCheck, Evidence, analyse
 from rfcli.analysis.blame import overruns
 from rfcli.examine.crosscheck.trials import Trial, cross_check, cross_check_segments, cross_check_windows
 from rfcli.examine.plan import SCALES, rows_to_try, signals_of, trials_for
-from rfcli.examine.timing import Timed
+from rfcli.examine.timed import Timed
 from rfcli.network import INPUT, Edge, Layer, Network, Reach, Unknown
 
 _UNCONFIRMED = "it may {}, but in the running model no output reads ahead"

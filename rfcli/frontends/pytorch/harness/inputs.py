@@ -47,6 +47,12 @@ class Input:
         return self.is_whole and bool(self.axes) and not (self.vocabulary or self.is_fixed)
 
     @property
+    def is_padding_mask(self) -> bool:
+        """Whether its flags say which positions are padding, as far as its type or its name tells."""
+        is_named_so = self.name is None or "mask" in self.name or "pad" in self.name
+        return self.holds_flags and (self.dtype == torch.bool or is_named_so)
+
+    @property
     def axis_dims(self) -> list[int]:
         return [dim for dim, letter in enumerate(self.layout) if letter in AXES]
 

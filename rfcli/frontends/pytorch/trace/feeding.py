@@ -48,7 +48,7 @@ class Feed:
             if given.is_fixed:
                 self._ledger.mark(tensor, Origin(rests_on=frozenset([_label(index)])))
                 continue
-            self._ledger.mark(tensor, Origin(free=True, only_flags=index > 0 and given.holds_flags))
+            self._ledger.mark(tensor, Origin(free=True, only_padding=index > 0 and given.is_padding_mask))
             if self._maker.follows_rows:
                 dims = [given.layout.index("N")] if given.batch == main.batch else []
             else:
@@ -77,7 +77,7 @@ class Feed:
                 raise WrongInputs(tuple(self.inputs))
             if shares(indices, tensor):
                 self.inputs[index] = replace(given, vocabulary=min(entries, given.vocabulary or entries))
-                if index and given.holds_flags:
+                if index and given.is_padding_mask:
                     raise WrongInputs(tuple(self.inputs))
 
 

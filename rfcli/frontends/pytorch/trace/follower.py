@@ -18,7 +18,9 @@ from rfcli.frontends.pytorch.trace.ops import Call, OperatorRule, Unmodelled
 class Follower:
     """A label is a routed row, or a frequency bin. Each term stands for one source of labelled values."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, allows_noise: bool) -> None:
+        """Starts with no labels. `allows_noise` lets a random draw, such as dropout's, differ from label to label."""
+        self._allows_noise = allows_noise
         self.shadows = Shadows()
         self._maker = RowFollower(Drafts([]))
 
@@ -59,7 +61,7 @@ class Follower:
         kind, rank = call.operation.type, len(call.shape)
         for name, tensor in call.tensors():
             origin = call.ledger.origin(tensor)
-            is_noise = origin.free and not origin.parameters and not call.shadows.has(tensor)
+            is_noise = self._allows_noise and origin.free and not origin.parameters and not call.shadows.has(tensor)
             is_table = name in ("weight", *call.outs) or (name == "self" and kind in ("index", "copy"))
             if self.shadows.has(tensor) or is_table or is_noise or kind == "grouped_matmul":
                 continue

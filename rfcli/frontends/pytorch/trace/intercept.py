@@ -17,7 +17,9 @@ from rfcli.frontends.pytorch.harness.operators import (
     uncompiled,
     without_method_hooks,
 )
+from rfcli.frontends.pytorch.trace import exits, modules
 from rfcli.frontends.pytorch.trace.branches.readings import Reading
+from rfcli.frontends.pytorch.trace.following import follow_operator
 from rfcli.frontends.pytorch.trace.higher_order import WRITTEN_OUT
 from rfcli.frontends.pytorch.trace.recorder import Recorder
 
@@ -44,16 +46,16 @@ class _Methods(TorchFunctionMode):
                 return WRITTEN_OUT[name](*args, **(kwargs or {}))
         if is_higher_order(func):
             return self._unfollowed(func, args, kwargs or {})
-        if func is torch.Tensor.item and self.recorder.stands_in_for(args[0]):
+        if func is torch.Tensor.item and exits.stands_in_for(self.recorder, args[0]):
             return Reading(args[0])
         if name == "__index__" and args[0].is_floating_point():
             pass  # It raises. The old tensor constructors try it before float().
         elif name in _HAND_OVER_VALUES or name in _HAND_OVER_MEMORY:
-            self.recorder.escape(name, tensors_in(args[:1]), values=name in _HAND_OVER_VALUES)
+            exits.escape(self.recorder, name, tensors_in(args[:1]), values=name in _HAND_OVER_VALUES)
         elif name in _READ_LISTS:
             if str((kwargs or {}).get("device")) == "meta" and not tensors_in(args):
                 kwargs = kwargs | {"device": "cpu"}  # A literal keeps its values in a model without weights.
-            self.recorder.escape(name, tensors_in([arg for arg in args if isinstance(arg, list | tuple)]))
+            exits.escape(self.recorder, name, tensors_in([arg for arg in args if isinstance(arg, list | tuple)]))
         elif name in ("__repr__", "__format__"):
             with self.recorder.paused():
                 return func(*args, **(kwargs or {}))
@@ -66,7 +68,7 @@ class _Methods(TorchFunctionMode):
             start = next(index for index, arg in enumerate(args) if callable(arg))
             with self:
                 return args[start](*args[start + 1 :], **kwargs)
-        self.recorder.give_up(name, f"it has no rule for the higher-order operator {name}")
+        exits.give_up(self.recorder, name, f"it has no rule for the higher-order operator {name}")
         return func(*args, **kwargs)
 
 
@@ -76,13 +78,13 @@ def intercepted(recorder: Recorder) -> Iterator[None]:
 
     def enter(module: torch.nn.Module, args: Any) -> None:
         with without_method_hooks():
-            recorder.enter(module, args)
+            modules.enter(recorder, module, args)
 
     def leave(module: torch.nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> None:
         with without_method_hooks():
-            recorder.leave(module, args, kwargs, output)
+            modules.leave(recorder, module, args, kwargs, output)
 
-    operators: OperatorHook = OperatorHook(lambda invoked: recorder.operator(invoked, operators))
+    operators: OperatorHook = OperatorHook(lambda invoked: follow_operator(recorder, invoked, operators))
     # In inference mode whole operators arrive, such as lstm and stft, not their pieces.
     with register_module_forward_pre_hook(enter), after_each_module(leave), uncompiled(), torch.inference_mode():  # noqa: SIM117
         with constructing_bias_objects(), _Methods(recorder), operators:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from rfcli.errors import RfcliError
@@ -9,6 +10,7 @@ from rfcli.frontends.pytorch.harness.inputs import other_layout
 from rfcli.frontends.pytorch.harness.runner import Returned, quietly
 from rfcli.frontends.pytorch.harness.subject import Subject
 from rfcli.frontends.pytorch.trace.branches.questions import About, Answers
+from rfcli.frontends.pytorch.trace.exploring import record
 from rfcli.frontends.pytorch.trace.flow.drafts import Draft, Fitting, Operation
 from rfcli.frontends.pytorch.trace.flow.finishing import joined_levels, output_layer
 from rfcli.frontends.pytorch.trace.flow.layering import NO_PATTERN
@@ -16,7 +18,7 @@ from rfcli.frontends.pytorch.trace.flow.positions import Codes
 from rfcli.frontends.pytorch.trace.naming import layer_for, named_layers
 from rfcli.frontends.pytorch.trace.outlets import Placed
 from rfcli.frontends.pytorch.trace.recorder import Recorder
-from rfcli.frontends.pytorch.trace.running import Recording, record
+from rfcli.frontends.pytorch.trace.running import Recording
 from rfcli.frontends.pytorch.trace.settings import Settings
 from rfcli.network import INPUT, TIME, Layer, Network, Output, Reach, Role
 
@@ -46,6 +48,13 @@ class Trace:
     works_in_pieces: bool
     """It loops over pieces of the signal, and has made layers of single pieces."""
 
+    def noting(self, note: str) -> "Trace":
+        """Gives the trace with a note for the user, which later traces of its subject keep."""
+        if note in self.network.notes:
+            return self
+        subject = replace(self.subject, notes=(*self.subject.notes, note))
+        return replace(self, subject=subject, network=replace(self.network, notes=(*self.network.notes, note)))
+
 
 def trace_layers(subject: Subject, settings: Settings) -> Trace:
     """Traces a model; and again with a more patient fitting, if the usual one finds no pattern."""
@@ -60,10 +69,10 @@ def trace_layers(subject: Subject, settings: Settings) -> Trace:
     elif subject.segments or not _lacks_a_pattern(first.network):
         return first
     for fitting in (own for own in dict.fromkeys(fittings) if own != settings.fitting):
-        with quietly():
+        with quietly(), suppress(RfcliError):  # Following single elements may pass a limit.
             other = _traced(first.subject, replace(settings, fitting=fitting))
-        if not _lacks_a_pattern(other.network):
-            return other
+            if not _lacks_a_pattern(other.network):
+                return other
     return first
 
 

@@ -1,26 +1,20 @@
-"""Runs a model under the recorder, again if a run shows that it was set up wrongly, or that it could go another way."""
+"""Runs a model under the recorder, again if the first run shows that it was set up wrongly."""
 
 import dis
-import io
 import random
-import sys
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import torch
 
 from rfcli.errors import RfcliError
 from rfcli.frontends.pytorch.harness.inputs import other_layout
-from rfcli.frontends.pytorch.harness.operators import has_compiler
 from rfcli.frontends.pytorch.harness.outputs import closed_parts, named_tensors
-from rfcli.frontends.pytorch.harness.places import BUILT_AT, Site, place_of
+from rfcli.frontends.pytorch.harness.places import BUILT_AT, place_of
 from rfcli.frontends.pytorch.harness.runner import ModelRaised, quietly
 from rfcli.frontends.pytorch.harness.state import borrowed, numpy_draws
 from rfcli.frontends.pytorch.harness.subject import Subject
-from rfcli.frontends.pytorch.trace.applying import RuleCrashed
-from rfcli.frontends.pytorch.trace.branches.questions import Answers, EndlessLoop, Questions
-from rfcli.frontends.pytorch.trace.branches.ways import Way, settled
-from rfcli.frontends.pytorch.trace.feeding import WrongInputs
+from rfcli.frontends.pytorch.trace import exits
+from rfcli.frontends.pytorch.trace.branches.questions import Questions
 from rfcli.frontends.pytorch.trace.flow.drafts import Operation
 from rfcli.frontends.pytorch.trace.flow.shadow import Shadow
 from rfcli.frontends.pytorch.trace.intercept import intercepted
@@ -50,82 +44,7 @@ class TraceRaised(ModelRaised):
     """Nothing in the run was forced or pretended."""
 
 
-def record(subject: Subject, settings: Settings, *, follows_rows: bool = False) -> Recording:
-    had_compiler = has_compiler()
-    try:
-        try:
-            recording = _every_way(subject, settings, follows_rows)
-        except TraceRaised:
-            if has_compiler() == had_compiler:
-                raise
-        # A model that first imports the compiler as it runs has not been kept from using it.
-        return recording if has_compiler() == had_compiler else _every_way(subject, settings, follows_rows)
-    except WrongInputs as wrong:
-        return record(replace(subject, inputs=wrong.inputs), settings, follows_rows=follows_rows)
-    except RuleCrashed as crash:
-        raise RuntimeError(f"while tracing {subject.name}") from crash.__cause__
-
-
-def _every_way(subject: Subject, settings: Settings, follows_rows: bool) -> Recording:
-    lessons = settings.lessons
-    known = {**lessons.harmless[settings.training], **settings.answers}
-
-    def way(answers: Answers, most_turns: Mapping[Site, int], *, few_rows: bool = False) -> Way[Recording]:
-        questions, stdin = Questions(answers, lessons.distrusted, most_turns), sys.stdin
-        sys.stdin = io.StringIO()  # A guard may start a debugger.
-        try:
-            with quietly():
-                return _as_a_way(_learning(subject, replace(settings, few_rows=few_rows), follows_rows, questions))
-        except (TraceRaised, EndlessLoop) as error:
-            asked = getattr(error, "questions", questions).asked
-            return Way(asked, None, getattr(error, "is_refusal", False))
-        finally:
-            sys.stdin = stdin
-
-    try:
-        first = _as_a_way(_learning(subject, settings, follows_rows, Questions(known, lessons.distrusted, {})))
-    except TraceRaised as error:
-        if error.is_literal or settings.answers:
-            raise
-        if not (error.questions.is_invented and error.is_refusal):
-            return _literally(subject, settings, follows_rows)
-        first = Way(error.questions.asked, None, is_refusal=True)
-    is_lost = first.result and first.outputs is None
-    found = first if is_lost or first.answers.keys() <= known.keys() else settled(first, known, way)
-    if isinstance(found, Way) and found.result:
-        routing = found.result.recorder.routing
-        matter = routing.unaccounted([shadow for shadow, _ in found.result.results.values()])
-        if routing.counted_at and not (matter or is_lost or settings.training in lessons.ignores_counts):
-            lessons.ignores_counts.add(settings.training)
-            few = way({**known, **found.answers}, {}, few_rows=True)
-            matter = routing.counted_at if few.outputs and _sizeless(few) != _sizeless(found) else matter
-        if not matter or is_lost:
-            lessons.harmless[settings.training] |= {} if is_lost else found.answers
-            return found.result
-        found = matter
-    if isinstance(found, Way) or found <= lessons.distrusted:
-        return _literally(subject, settings, follows_rows)
-    lessons.distrusted |= found
-    with quietly():
-        return _every_way(subject, settings, follows_rows)
-
-
-def _sizeless(way: Way[Recording]) -> dict[str, int]:
-    return {name: own.sizeless for name, own in (way.outputs or {}).items()}
-
-
-def _literally(subject: Subject, settings: Settings, follows_rows: bool) -> Recording:
-    with quietly():
-        return _learning(subject, replace(settings, literal=True), follows_rows, Questions({}, (), {}))
-
-
-def _as_a_way(recording: Recording) -> Way[Recording]:
-    recorder = recording.recorder
-    outputs = recorder.returned if recorder.drafts.escape is None else None
-    return Way(recorder.questions.asked, recording, outputs=outputs, operators=len(recorder.operations))
-
-
-def _learning(subject: Subject, settings: Settings, follows_rows: bool, questions: Questions) -> Recording:
+def run_traced(subject: Subject, settings: Settings, follows_rows: bool, questions: Questions) -> Recording:
     """Runs the model, and again if that showed a tensor to be something else than it was taken for."""
     lessons = settings.lessons
     first = _run(subject, settings, follows_rows, questions)
@@ -157,9 +76,11 @@ def _run(subject: Subject, settings: Settings, follows_rows: bool, questions: Qu
             raise _model_error(subject, recorder, error) from None
         recorder.ledger.note_replaced_buffers()
         for name, part in closed_parts(result).items():
-            recorder.give_up("output", f"{name} is a {type(part).__name__}, which cannot be searched for tensors")
+            exits.give_up(
+                recorder, "output", f"{name} is a {type(part).__name__}, which cannot be searched for tensors"
+            )
         with torch.inference_mode():
-            results = {name: recorder.result(name, tensor) for name, tensor in named_tensors(result).items()}
+            results = {name: exits.returned(recorder, name, tensor) for name, tensor in named_tensors(result).items()}
         subject = replace(subject, inputs=tuple(recorder.feed.inputs))
         return Recording(subject, recorder, results, _python_random_state() != before)
 

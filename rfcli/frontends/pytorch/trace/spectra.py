@@ -38,7 +38,7 @@ class _Spectrum:
 class Spectra:
     def __init__(self, maker: LayerMaker, shadows: Shadows, ledger: Ledger) -> None:
         self._maker, self._positions, self._ledger = maker, shadows, ledger
-        self._bins = Follower()
+        self._bins = Follower(allows_noise=False)
         self._sources: dict[int, _Spectrum] = {}
 
     def has(self, tensor: torch.Tensor) -> bool:

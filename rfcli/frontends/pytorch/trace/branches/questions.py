@@ -14,7 +14,7 @@ COUNTS: Site = ()
 class About(Enum):
     ANYTHING = "anything"
     EMPTINESS = "whether any row is routed somewhere"
-    PADDING = "only a further input that holds flags"
+    PADDING = "only a padding mask"
 
 
 class EndlessLoop(BaseException):

@@ -1,7 +1,7 @@
 """Runs a model every way that its truth values allow, and finds those that decide something."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from rfcli.frontends.pytorch.harness.places import Site
@@ -19,9 +19,10 @@ class Way(Generic[T]):
     """None if the model raised."""
     is_refusal: bool = False
     """It raised on purpose. Any other error may only come from an answer that the values do not bear out."""
-    outputs: Mapping[str, Fingerprint] | None = None
-    """None if a value has left PyTorch, so that the same fingerprints would prove nothing."""
-    operators: int = 0
+    outputs: Mapping[str, Fingerprint] = field(default_factory=dict)
+    """With each value that has left PyTorch."""
+    routed: int = 0
+    """How much work it has done on routed rows."""
 
     @property
     def answers(self) -> dict[Site, bool]:
@@ -52,7 +53,7 @@ def settled(first: Way[T], forced: Answers, run: Run[T]) -> Way[T] | set[Site]:
             return set(way.answers) if flipped is None else {flipped}
         pending += _turnings(way, given)
         if not pending:
-            return max(ways, key=lambda own: own.operators) if ways else set(first.answers)
+            return max(ways, key=lambda own: own.routed) if ways else set(first.answers)
     return set(turns)
 
 
@@ -71,6 +72,6 @@ def _differences(way: Way[T], other: Way[T]) -> set[Site]:
     skips_rows = any(way.asked[site].about is other.asked[site].about is About.EMPTINESS for site in parting)
 
     def work(of: Way[T]) -> object:
-        return {name: own.lenient if skips_rows else own.strict for name, own in (of.outputs or {}).items()}
+        return {name: own.lenient if skips_rows else own.strict for name, own in of.outputs.items()}
 
-    return set() if None not in (way.outputs, other.outputs) and work(way) == work(other) else set(parting[:1])
+    return set() if work(way) == work(other) else set(parting[:1])

@@ -21,6 +21,7 @@ from rfcli.frontends.pytorch.trace.flow.terms import Term, absent_as_nothing, al
 from rfcli.network import SAME, Global, Reach, Step
 
 _MOST_PATCH_TERMS = 4
+_MOST_LISTED = 1 << 23
 
 
 @dataclass(frozen=True)
@@ -159,6 +160,8 @@ class Labeller:
         found = _reconciled(fits, tables, [term.books[self.axis].length for term in self.terms])
         if found or not (self.lists and tables):
             return found
+        if sum(row.bits.bit_count() for table in tables.values() for row in table) > _MOST_LISTED:
+            return None
         for index, table in tables.items():
             own = fits[index]
             if not (own and own.reads == range(size) and own.step.local):

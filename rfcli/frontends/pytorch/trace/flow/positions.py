@@ -97,6 +97,10 @@ class Codebook:
         """Gives the union along `dims`, which stay with size 1."""
         kept = tuple(1 if dim in dims else size for dim, size in enumerate(codes.shape))
         rows = np.moveaxis(codes, dims, range(-len(dims), 0)).reshape(int(np.prod(kept)), -1)
+        if rows.shape[1] == 2 and len(rows) > 1024:
+            pairs, inverse = np.unique(np.ascontiguousarray(rows, np.int32).view(np.int64), return_inverse=True)
+            each = [self._union_of(pair) for pair in pairs.view(np.int32).reshape(-1, 2)]
+            return np.array(each, np.int32)[inverse].reshape(kept)
         known: dict[bytes, int] = {}
         unions = (known.get(key := row.tobytes()) or known.setdefault(key, self._union_of(row)) for row in rows)
         return np.fromiter(unions, np.int32, len(rows)).reshape(kept)

@@ -56,8 +56,10 @@ class Order:
 class Orders:
     def __init__(self, maker: LayerMaker, shadows: Shadows, ledger: Ledger, tallies: Tallies) -> None:
         self.all: list[Order] = []
+        self.work_done = 0
+        """Counts the operators whose routed rows have been put back."""
         self._maker, self._positions, self._ledger, self._tallies = maker, shadows, ledger, tallies
-        self._rows = Follower()
+        self._rows = Follower(allows_noise=True)
         self._sources: dict[int, tuple[Order, Shadow]] = {}
         """With what each row of it reads."""
         self._indices: WeakSet[torch.UntypedStorage] = WeakSet()
@@ -197,6 +199,7 @@ class Orders:
 
     def _put_back(self, call: Call, order: Order, shadow: Shadow) -> Order:
         keep(call, [call.layer(replace(shadow, trail=(*shadow.trail, *order.work)))])
+        self.work_done += 1 + len(order.work)
         order.work, order.is_put_back = [], True
         return order
 

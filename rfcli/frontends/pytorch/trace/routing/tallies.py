@@ -1,6 +1,6 @@
 """Knows the tensors that count routed rows, or say whether there are any."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from weakref import WeakKeyDictionary
@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from rfcli.frontends.pytorch.harness.operators import shares
+from rfcli.frontends.pytorch.trace.branches.fingerprints import Fingerprints
 from rfcli.frontends.pytorch.trace.ops import Call
 
 _COPIES = ("to", "_to_copy", "clone", "contiguous", "reshape", "flatten")
@@ -55,9 +56,12 @@ class Tallies:
     def of(self, tensor: torch.Tensor) -> Tally | None:
         return self._known.get(tensor.untyped_storage()) if tensor.layout == torch.strided else None
 
-    def note(
-        self, call: Call, name: str, sources: Sequence[torch.Tensor], root_of: Callable[[torch.Tensor], int]
-    ) -> None:
+    def hand_on(self, key: torch.Tensor, results: Sequence[torch.Tensor]) -> None:
+        """Notes that these come from the same choices as the key."""
+        if tally := self.of(key):
+            self._known.update({result.untyped_storage(): Tally(tally.root) for result in results})
+
+    def note(self, call: Call, name: str, sources: Sequence[torch.Tensor], prints: Fingerprints) -> None:
         """Notes what a call's results hold. `sources` are its arguments that depend on the input."""
         given = list(map(self.of, sources))
         first = given[0] if given and all(own and given[0] and own.root == given[0].root for own in given) else None
@@ -68,7 +72,7 @@ class Tallies:
             if first and (is_whole or name in (*_COPIES, *_COUNT_BY_VALUE, "scatter", "cumsum")):
                 self._known[result.untyped_storage()] = self._derived(call, name, first, given)
             elif is_whole:
-                self._known[result.untyped_storage()] = Tally(root_of(result))
+                self._known[result.untyped_storage()] = Tally(prints.of_storage(result).strict)
             elif call.written:
                 self._known.pop(result.untyped_storage(), None)
 

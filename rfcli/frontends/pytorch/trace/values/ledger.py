@@ -33,8 +33,8 @@ class Origin:
     """The buffers and lengths that went into it. They are fixed only until shown otherwise."""
     unreadable: bool = False
     """A fixed value went into it that lies on the meta device."""
-    only_flags: bool = False
-    """All that is free in it comes from further inputs that hold flags, such as a padding mask."""
+    only_padding: bool = False
+    """All that is free in it comes from a further input that is a padding mask."""
 
 
 FREE = Origin(free=True)
@@ -233,7 +233,7 @@ def _joined(origins: Sequence[Origin]) -> Origin:
         frozenset().union(*(origin.parameters for origin in origins)),
         frozenset().union(*(origin.rests_on for origin in origins)),
         any(origin.unreadable for origin in origins),
-        bool(free) and all(origin.only_flags for origin in free),
+        bool(free) and all(origin.only_padding for origin in free),
     )
 
 

@@ -1,0 +1,113 @@
+"""What becomes of a value that leaves PyTorch: as an output, as a truth value, or as an escape."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import nn
+
+from rfcli.frontends.pytorch.harness.operators import Invocation, unwrapped, without_method_hooks
+from rfcli.frontends.pytorch.harness.places import current_site
+from rfcli.frontends.pytorch.trace.branches.questions import About
+from rfcli.frontends.pytorch.trace.flow.drafts import Operation
+from rfcli.frontends.pytorch.trace.flow.shadow import Shadow
+from rfcli.frontends.pytorch.trace.recorder import Recorder
+from rfcli.network import SAME, Edge
+
+_GIVE_TRUTH = ("is_nonzero", "equal", "allclose")
+_GIVE_ITEM = ("item", "_local_scalar_dense")
+_OUT_OF_SIGHT = "was written out of PyTorch's sight, as by a C extension or another thread, so it may hold anything"
+_FAMILIAR_NAMES = {"_local_scalar_dense": "item", "is_nonzero": "bool", "__array__": "numpy"}
+
+
+def returned(recorder: Recorder, name: str, tensor: torch.Tensor) -> tuple[Shadow, Operation]:
+    """Gives the shadow of one of the model's outputs, and an operation to blame if no other is."""
+    note_read(recorder, [tensor])
+    operation = recorder.operation("output", tensor.shape)
+    recorder.returned[name] = recorder.prints.of(tensor)
+    with recorder.routing.orders.mixed_up([tensor]):
+        return recorder.shadow_of(tensor, operation), operation
+
+
+def give_up(recorder: Recorder, name: str, reason: str) -> None:
+    """Makes all that the model does from here on unknown, since it may depend on the whole input."""
+    recorder.returned[f"escape {len(recorder.returned)}"] = recorder.prints.of(reason)
+    _lose_track(recorder, recorder.feed.shadows, recorder.operation(name, ()), reason)
+
+
+def truth(recorder: Recorder, invoked: Invocation) -> bool | None:
+    """Answers an operator that gives a free truth value; None for any other, and where the answer matters."""
+    inputs = invoked.inputs
+    is_truth = invoked.name in _GIVE_TRUTH or (invoked.name in _GIVE_ITEM and inputs[0].dtype == torch.bool)
+    if not is_truth or recorder.settings.literal or all(map(partial(_is_fixed, recorder), inputs)):
+        return None
+    if (site := current_site()) in recorder.questions.distrusted or (inputs[0].numel() != 1 and len(inputs) == 1):
+        return None
+    about = About.EMPTINESS if recorder.routing.tests_emptiness(inputs) else About.ANYTHING
+    about = About.PADDING if recorder.ledger.joint_origin(invoked.func, inputs).only_padding else about
+    has_values = not any(tensor.is_meta for tensor in inputs)
+    return recorder.questions.answer(
+        site, about, lambda: invoked.run() if has_values else None, len(recorder.operations)
+    )
+
+
+def stands_in_for(recorder: Recorder, tensor: torch.Tensor) -> bool:
+    """Whether the tensor's `.item()` should be a stand-in, since the true number would be an escape."""
+    with without_method_hooks(), recorder.paused():
+        tensor = unwrapped(tensor)
+        is_number = tensor.numel() == 1 and tensor.dtype != torch.bool and not tensor.is_complex()
+        tally = recorder.routing.tallies.of(tensor)
+        if recorder.pauses > 1 or recorder.settings.literal or not is_number or (tally and tally.is_pretended):
+            return False
+        recorder.has_stood_in |= not _is_fixed(recorder, tensor)
+        return not _is_fixed(recorder, tensor)
+
+
+def escape(recorder: Recorder, name: str, tensors: Sequence[torch.Tensor], *, values: bool = True) -> None:
+    """Gives up if a tensor that matters leaves torch, since all that follows may depend on it.
+
+    Unless its `values` are handed over, a weight may leave: PyTorch itself asks where weights lie.
+    """
+    with without_method_hooks():
+        tensors = list(map(unwrapped, tensors))
+        note_read(recorder, tensors)
+        if recorder.pauses or not tensors or (values and recorder.routing.lets_out(tensors)):
+            return
+        name = _FAMILIAR_NAMES.get(name, name).strip("_")
+        operation = replace(recorder.operation(name, ()), name=name, type=name)
+        with recorder.paused(), recorder.routing.orders.mixed_up(tensors):
+            shadows = [recorder.shadow_of(own, operation) for own in tensors if recorder.shadows.has(own)]
+        if not all(map(partial(_is_fixed, recorder), tensors)):
+            recorder.returned[f"escape {len(recorder.returned)}"] = recorder.prints.of(tensors)
+        way = "an `if` whose two ways do different work" if name == "bool" else f"{name}()"
+        # A stock norm reads its count of batches for its momentum alone.
+        harmless = not values or type(recorder.calls[-1].module).forward is nn.BatchNorm1d.forward
+        if any(shadow.terms for shadow in shadows):
+            _lose_track(recorder, shadows, operation, f"a value that depends on the input leaves PyTorch through {way}")
+        elif not harmless and not all(map(partial(_is_fixed, recorder), tensors)):
+            reason = f"a weight, a random draw or another free value leaves PyTorch through {way}"
+            _lose_track(recorder, recorder.feed.shadows, operation, f"{reason}, so another run may take another path")
+
+
+def note_read(recorder: Recorder, tensors: Iterable[torch.Tensor], *, values: bool = True) -> None:
+    if recorder.pauses:
+        return
+    with recorder.paused():
+        if recorder.unseen.is_among(tensors, reads_values=values) and recorder.drafts.escape is None:
+            give_up(recorder, "unseen", f"a tensor read here {_OUT_OF_SIGHT}")
+
+
+def _is_fixed(recorder: Recorder, tensor: torch.Tensor) -> bool:
+    part = recorder.ledger.fixed_part(tensor)
+    return part is not None and not part.free.any()
+
+
+def _lose_track(recorder: Recorder, shadows: list[Shadow], operation: Operation, reason: str) -> None:
+    last = recorder.drafts.layers[-1].operation
+    if recorder.drafts.escape == len(recorder.drafts.layers) - 1 and last and last.place == operation.place:
+        return  # float() is seen as a method, and then as an operator.
+    layer, earlier = recorder.maker.unknown(shadows, (), operation, reason).terms[0].layer, recorder.drafts.escape
+    if earlier is not None:
+        recorder.drafts.layers[layer].edges += (Edge(earlier, (SAME,) * len(recorder.drafts.layers[earlier].size)),)
+    recorder.drafts.escape = layer

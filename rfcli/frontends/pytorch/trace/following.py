@@ -1,0 +1,170 @@
+"""Applies the rule of each operator that a running model calls."""
+
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from rfcli.frontends.pytorch.harness.operators import SHAPE_ONLY, Invocation, tensors_in
+from rfcli.frontends.pytorch.harness.places import current_place, current_site
+from rfcli.frontends.pytorch.harness.state import numpy_draws
+from rfcli.frontends.pytorch.trace import exits
+from rfcli.frontends.pytorch.trace.applying import apply, as_a_bug
+from rfcli.frontends.pytorch.trace.branches.fingerprints import Fingerprint
+from rfcli.frontends.pytorch.trace.custom import apply_custom, custom_rule
+from rfcli.frontends.pytorch.trace.flow.planning import is_a_piece
+from rfcli.frontends.pytorch.trace.ops import Call, OperatorRule, rule_of
+from rfcli.frontends.pytorch.trace.ops.rewrites import rewritten
+from rfcli.frontends.pytorch.trace.recorder import Recorder
+from rfcli.frontends.pytorch.trace.routing import PRETENDED
+from rfcli.frontends.pytorch.trace.spectra import TRANSFORMS
+from rfcli.frontends.pytorch.trace.values.bounds import bounds_of_result, out_of_bounds
+from rfcli.frontends.pytorch.trace.values.ledger import FREE, Origin
+
+_GIVE_NO_VALUE = ("sym_", "is_contiguous", "is_same_size", "is_pinned", "is_set_to", "_has_compatible", "_assert")
+
+
+def follow_operator(recorder: Recorder, invoked: Invocation, mode: AbstractContextManager[Any]) -> Any:
+    for tensor in invoked.written:
+        recorder.protect(tensor)
+    if recorder.pauses:
+        fingerprint, result = recorder.prints.of_call(invoked), invoked.run()
+        recorder.prints.note(fingerprint, invoked, tensors_in([result]))
+        recorder.unseen.forget(invoked.inputs)
+        recorder.ledger.record(FREE, None, invoked.inputs, (), invoked.written)
+        return result
+    place = recorder.place = current_place()
+    result = _follow(recorder, invoked, mode)
+    recorder.place = None
+    if invoked.name in TRANSFORMS and not recorder.maker.follows_rows:
+        _note_transform(recorder, invoked, result)
+    if recorder.time is not None and recorder.composite is None:
+        recorder.outlets.note_call(invoked.func, place, () if invoked.written else invoked.inputs)
+    return result
+
+
+def _note_transform(recorder: Recorder, invoked: Invocation, result: torch.Tensor) -> None:
+    if not recorder.routing.orders.has(invoked.inputs[0]):
+        with as_a_bug():
+            call = recorder.call(invoked.func, invoked.name, invoked.named, [result])
+            recorder.spectra.transformed(call, invoked.name)
+
+
+def _follow(recorder: Recorder, invoked: Invocation, mode: AbstractContextManager[Any]) -> Any:
+    name, inputs = invoked.name, invoked.inputs
+    if name == "lift_fresh" and not recorder.ledger.knows(inputs[0]):  # The numbers of torch.tensor(), or of numpy.
+        is_drawn = _is_numpy_memory(inputs[0]) and numpy_draws() != recorder.first_numpy_draws
+        recorder.ledger.mark(inputs[0], Origin(is_drawn))
+        recorder.prints.name_by_value(inputs[0])
+    exits.note_read(recorder, [] if name in SHAPE_ONLY else inputs, values=not invoked.is_view or invoked.has_pieces)
+    if torch.Tag.inplace_view in invoked.func.tags and name != "set":
+        return invoked.run()
+    if name == "embedding":
+        recorder.feed.looked_up(invoked.named["indices"], len(invoked.named["weight"]))
+    if (truth := exits.truth(recorder, invoked)) is not None:
+        return truth
+
+    traced, rule = any(map(recorder.depends_on_input, inputs)), rule_of(invoked)
+    if custom := custom_rule(invoked.func):
+        rule = OperatorRule(lambda call: apply_custom(call, custom(*invoked.args, **invoked.kwargs)))
+    pieces = None if custom else rewritten(invoked, recorder.ledger, partial(_may_select, recorder))
+    is_followed = traced or any(map(recorder.spectra.has, inputs))
+    if invoked.has_pieces and (rule is None if is_followed else recorder.ledger.needs_pieces(invoked)):
+        pieces = pieces or invoked.run_in_pieces
+    if pieces:
+        outer, recorder.composite = recorder.composite, recorder.composite or name
+        try:
+            with mode:
+                return pieces()
+        finally:
+            recorder.composite = outer
+    return _run(recorder, invoked, rule, traced=traced)
+
+
+def _run(recorder: Recorder, invoked: Invocation, rule: OperatorRule | None, *, traced: bool) -> Any:
+    """Runs an operator whole, and notes all that follows for its results."""
+    name, inputs, ledger, routing = invoked.name, invoked.inputs, recorder.ledger, recorder.routing
+    read = [] if name in SHAPE_ONLY else inputs
+    is_routed, sources = any(map(routing.orders.has, read)), list(filter(recorder.depends_on_input, read))
+    with as_a_bug():
+        fingerprint = recorder.prints.of_call(invoked, routing.orders.has if is_routed else None)
+        if (pretended := _pretended(recorder, invoked, fingerprint)) is not None:
+            return pretended
+        part = ledger.part_of_result(invoked) or out_of_bounds(ledger, invoked)
+        bounds = None if is_routed else bounds_of_result(ledger, invoked)
+        origin = ledger.joint_origin(invoked.func, read)
+        origin = Origin(True, only_padding=origin.only_padding) if sources else origin
+    try:
+        result = invoked.run()
+    except RuntimeError:
+        if name.startswith("_assert"):  # If the model catches this, it has branched on a value.
+            exits.escape(recorder, name, inputs)
+        raise
+    results, call = tensors_in([result]) or invoked.written, None
+    untraceable = any(tensor.layout != torch.strided or tensor.is_nested for tensor in results)
+    if (traced and untraceable) or (not results and not name.startswith(_GIVE_NO_VALUE)):
+        exits.escape(recorder, recorder.composite or name, inputs, values=result is not None)
+    elif results and (traced or any(map(recorder.spectra.has, inputs))) and (rule or not invoked.is_view):
+        call = recorder.call(invoked.func, name, invoked.named, results)  # Any view's shadow follows from its storage.
+        call.defaults, call.result_part = invoked.defaults, part if part and part.shape == call.shape else None
+        call.written, call.outs = invoked.written, invoked.outs
+        with as_a_bug():
+            recorder.spectra.follow(call, name, rule)
+            if is_routed or any(map(recorder.shadows.has, inputs)):
+                _apply_rule(recorder, call, rule, invoked, is_routed=is_routed)
+    with as_a_bug():
+        ledger.record(origin, part, inputs, results, invoked.written)
+        recorder.prints.note(fingerprint, invoked, results)
+        recorder.unseen.made(name, result)
+        if bounds:
+            ledger.note(results[-1], bounds.of(results[-1]))
+        for finish in call.afterwards if call else ():
+            finish()
+        if call and sources and not recorder.settings.literal:
+            routing.tallies.note(call, name, sources, recorder.prints)
+    return result
+
+
+def _pretended(recorder: Recorder, invoked: Invocation, fingerprint: Fingerprint) -> Any:
+    """Gives the pretended result of a sort or a selection that routes rows; None for any other call."""
+    if invoked.name not in PRETENDED or recorder.settings.literal:
+        return None
+    key, routing = invoked.inputs[0], recorder.routing
+    result = routing.pretended(invoked, lambda: recorder.operation(invoked.name, key.shape))
+    if routed := list(filter(routing.orders.has, tensors_in([result]))):
+        recorder.ledger.record(FREE, None, invoked.inputs, routed, ())
+        recorder.prints.note(fingerprint, invoked, routed)
+        routing.tallies.hand_on(key, routed)
+    return result
+
+
+def _may_select(recorder: Recorder, mask: torch.Tensor) -> bool:
+    is_allowed = recorder.shadows.has(mask) and not recorder.settings.literal
+    return is_allowed and current_site() not in recorder.questions.distrusted
+
+
+def _apply_rule(
+    recorder: Recorder, call: Call, rule: OperatorRule | None, invoked: Invocation, *, is_routed: bool
+) -> None:
+    operation, inputs, ledger = call.operation, invoked.inputs, recorder.ledger
+    operation.weighted, operation.params = bool(ledger.parameters_in(inputs)), ledger.first_use(inputs)
+    operation.unreadable = any(ledger.origin(own).unreadable and own.numel() > 1 for own in inputs)
+    if is_routed:
+        recorder.routing.apply(call, invoked, rule)
+        return
+    if operation.weighted and recorder.time is not None and (given := recorder.shadows.known(inputs[0])):
+        operation.on_a_piece = is_a_piece(given, recorder.time, recorder.drafts)
+    if recorder.settings.training:
+        shadow = recorder.shadow_of(inputs[0], operation)
+        if (frozen := recorder.statistics.without(invoked.name, invoked.named, shadow, operation)) is None:
+            return
+        call = replace(call, _args=frozen)
+    apply(call, rule)
+    if any(_is_numpy_memory(tensor) and ledger.origin(tensor) == Origin() for tensor in invoked.written):
+        exits.escape(recorder, "numpy", invoked.written)
+
+
+def _is_numpy_memory(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_meta and not tensor.untyped_storage().resizable()

@@ -1,0 +1,82 @@
+"""Notes the modules that a running model calls, and applies the rules that users give for them."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from rfcli.frontends.pytorch.harness.operators import tensors_in, unwrapped
+from rfcli.frontends.pytorch.harness.outputs import first_tensor, named_tensors
+from rfcli.frontends.pytorch.trace import exits
+from rfcli.frontends.pytorch.trace.applying import apply, as_a_bug
+from rfcli.frontends.pytorch.trace.custom import apply_custom, custom_rule, module_answer
+from rfcli.frontends.pytorch.trace.flow.drafts import ModuleCall
+from rfcli.frontends.pytorch.trace.flow.finishing import module_output_layer
+from rfcli.frontends.pytorch.trace.ops import OperatorRule
+from rfcli.frontends.pytorch.trace.recorder import Recorder
+
+
+def enter(recorder: Recorder, module: nn.Module, args: Any) -> None:
+    if (path := recorder.paths.get(id(module))) is not None:
+        recorder.turns[path] += 1
+        recorder.calls.append(ModuleCall(module, path, recorder.turns[path]))
+    if custom_rule(module):
+        exits.note_read(recorder, map(unwrapped, tensors_in(args)))
+        recorder.pauses += 1
+
+
+def leave(recorder: Recorder, module: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+    if custom_rule(module):
+        recorder.pauses -= 1
+        if not recorder.pauses:
+            _apply_rule(recorder, module, args, kwargs, output)
+    if id(module) not in recorder.paths:
+        return
+    if not recorder.pauses and (result := first_tensor(output)) is not None and result is unwrapped(result):
+        with as_a_bug():
+            _note_output(recorder, result)
+    left = recorder.calls.pop()
+    if output is None:
+        recorder.failed_in = recorder.failed_in or left
+
+
+def _apply_rule(recorder: Recorder, module: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+    rule, results = custom_rule(module), list(named_tensors(output).values())
+    named = {str(index): value for index, value in enumerate(args)} | kwargs
+    if any(tensor is not unwrapped(tensor) for tensor in results):
+        exits.give_up(recorder, type(module).__name__, "its rule cannot be applied under vmap")
+        return
+    recorder.unseen.forget(results)
+    for tensor in (tensor for tensor in results if not recorder.ledger.knows(tensor)):
+        recorder.ledger.mark(tensor)
+        recorder.prints.name(tensor, id(module), *named.values())
+    if not (rule and results):
+        return
+    call = recorder.call(None, type(module).__name__, named, results)
+    if any(recorder.routing.orders.has(tensor) for _, tensor in call.tensors()):
+        exits.give_up(recorder, type(module).__name__, "its rule cannot tell what it does with routed rows")
+        return
+    if not call.traced:
+        if any(isinstance(value, dict) for value in named.values()):
+            exits.give_up(
+                recorder, type(module).__name__, "its rule cannot tell which of the tensors in a dict is its input"
+            )
+        return
+    call.operation.params = recorder.ledger.first_use(module.parameters())
+    call.operation.weighted = call.operation.whole_module = True
+    with recorder.paused(), as_a_bug():
+        handler = OperatorRule(lambda call: apply_custom(call, module_answer(rule, module, args, kwargs, call)))
+        apply(call, handler)
+
+
+def _note_output(recorder: Recorder, tensor: torch.Tensor) -> None:
+    if not recorder.shadows.has(tensor):
+        return
+    operation, caller = recorder.operation("output", tensor.shape, locate=False), recorder.calls[-1]
+    shadow, layer = module_output_layer(recorder.maker, recorder.shadow_of(tensor, operation), operation)
+    recorder.shadows.note(tensor, shadow)
+    if recorder.maker.follows_rows:
+        recorder.module_shadows.setdefault(caller.path, shadow)
+    elif layer is not None and caller.path and caller.turn == 1:
+        recorder.module_outputs[caller.path] = layer
+        recorder.outlets.note_module(caller.path, shadow)

@@ -458,12 +458,29 @@ def in_pieces(inner=lambda piece: piece):
     return Apply(run, nn.Conv1d(C, C, 3), nn.Conv1d(C, C, 3))
 
 
+def in_chunks(state_first):
+    """Linear attention, a chunk of 16 at a time, with a state for the chunks before."""
+
+    def run(x):
+        chunks = F.pad(x.tanh(), (0, -x.shape[-1] % 16)).mT.unflatten(1, (-1, 16))
+        state, result = x.new_zeros(len(x), C, C), torch.zeros_like(chunks)
+        for index, own in enumerate(chunks.unbind(1)):
+            updated = state / 2 + own.mT @ own
+            result[:, index] = own @ (updated if state_first else state) + (own @ own.mT).tril() @ own
+            state = updated
+        return result.flatten(1, 2)[:, : x.shape[-1]].mT
+
+    return run
+
+
 def _loops_and_wrappers():
     return {
         "pieces with a cache": Case(in_pieces(), length=65),
         "pieces that are centered one by one": Case(
             in_pieces(lambda piece: piece - piece.mean(-1, keepdim=True) / 2), AHEAD, length=65
         ),
+        **{f"a scan in chunks over {n} steps": Case(in_chunks(state_first=False), length=n) for n in (32, 70, 128)},
+        "a scan in chunks that updates its state too early": Case(in_chunks(state_first=True), AHEAD, length=128),
         "under vmap": Case(Apply(lambda x, conv: torch.vmap(conv)(x), Left())),
         "centered under vmap": Case(Apply(lambda x, conv: torch.vmap(conv)(x), centered()), AHEAD),
         "into out": Case(lambda x: torch.max(x, F.pad(x, (1, -1)), out=torch.empty_like(x))),

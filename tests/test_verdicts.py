@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import errors, run
+from idioms import IDIOMS
 from mistakes import MISTAKES, ThroughAnFFT, With, attend, centered, later, scores
 from oracle import reads_by_nudging
 from torch import nn
@@ -333,3 +334,9 @@ def test_a_guessed_layout_that_shows_nothing_is_refused(nets, args, status):
     ran = run("check", *args.split())
     assert (ran.status, "--layout" in ran.err) == (status, status == 2)
     assert run("analyze", *args.split()).status == 0
+
+
+@pytest.mark.parametrize("name", ["experts choose their tokens", "a capacity filled by score"])
+def test_a_choice_among_the_steps_is_one_finding(name):
+    (finding,) = check_model(IDIOMS[name].model)["findings"]
+    assert finding["help"].startswith("let each step choose for itself")

@@ -30,6 +30,7 @@ class Role(Enum):
     PRODUCT = ("matmul",)
     DENSE = ("linear",)
     RECURRENCE = ("rnn", "gru", "lstm")
+    ROUTING = ("topk", "sort", "argsort", "nonzero", "index", "gather", "index_add", "index_put", "scatter")
     OTHER = ()
 
     @classmethod

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rfcli.analysis import Analysis
 from rfcli.analysis.blame import Overrun
 from rfcli.analysis.lookahead import Lookahead
-from rfcli.network import SAME, Resample, Step, Window
+from rfcli.network import SAME, Resample, Role, Step, Window
 from rfcli.rules.leaks import leaks_of
 from rfcli.rules.rule import Example, Fault, Fix, Gate, Rule, Severity
 from rfcli.rules.wording import length_on
@@ -59,8 +59,13 @@ def _because(timing: Lookahead, overrun: Overrun) -> str:
 def _global_mixing(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
     leaks, network = leaks_of(analysis), analysis.network
     for_first = set(network.feeding([analysis.reported[0].layer]))
+    routed: set[tuple[str, ...]] = set()
     for index in leaks.mixing:
         layer = network.layers[index]
+        if layer.role == Role.ROUTING:  # One choice among the steps shows at each index that is made of it.
+            if layer.groups in routed:
+                continue
+            routed.add(layer.groups)
         message = f"{layer.name} ({layer.type}) reads the whole time axis, the future included"
         if index not in for_first:
             first = network.layers[analysis.reported[0].layer].name

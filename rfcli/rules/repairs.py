@@ -10,6 +10,7 @@ from rfcli.rules.rule import Fix
 from rfcli.units import counted
 
 _MASK = "mask it, so that each step attends only to itself and to earlier steps"
+_CHOOSE = "let each step choose for itself, and put rows that are sorted or picked back by the same index"
 _PER_STEP = ("use `type: layernorm`, which takes each step on its own", "use LayerNorm over the channels of each step")
 _STAND_INS = {
     Role.NORM: _PER_STEP,
@@ -17,6 +18,7 @@ _STAND_INS = {
     Role.ATTENTION: ("set `causal: true`", _MASK),
     Role.PRODUCT: (_MASK, f"if this is attention, {_MASK}"),
     Role.RECURRENCE: ("set `bidirectional: false`", "run it forwards only"),
+    Role.ROUTING: (_CHOOSE, _CHOOSE),
 }
 """The help for a spec, and for Python."""
 _RUNNING = ("use a running statistic: `type: cumsum`", "use a running statistic, such as one made with cumsum")

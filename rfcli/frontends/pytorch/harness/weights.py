@@ -10,6 +10,9 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from rfcli.frontends.pytorch.harness.state import Protect, has_memory
 
+_LARGEST_RESERVED = 1 << 28
+"""A layer reserves its weight before that can be moved to the meta device. The system may refuse more elements."""
+
 
 def wake(model: nn.Module, protect: Protect = lambda tensor: None, *, biases: bool = True) -> None:
     """Fills in the weights that are all zeros, such as the last norm of a residual branch: they hide their branch."""
@@ -31,5 +34,15 @@ def without_weights() -> Iterator[None]:
             return parameter
         return nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
 
-    with register_module_parameter_registration_hook(to_meta):
-        yield
+    plain_empty: Any = torch.empty
+
+    def empty(*args: Any, **kwargs: Any) -> Any:
+        blank: torch.Tensor = plain_empty(*args, **kwargs | {"device": "meta"})
+        return blank if blank.numel() > _LARGEST_RESERVED else plain_empty(*args, **kwargs)
+
+    vars(torch)["empty"] = empty
+    try:
+        with register_module_parameter_registration_hook(to_meta):
+            yield
+    finally:
+        vars(torch)["empty"] = plain_empty

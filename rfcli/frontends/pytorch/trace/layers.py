@@ -148,7 +148,7 @@ def _works_in_pieces(recorder: Recorder, kept: Collection[int]) -> bool:
         has_others = bool(draft.piece_of) and recorder.drafts.failures[own.caller, own.name] > 1
         return has_others or turns[own.caller.path, own.place] > 1
 
-    return any(is_a_turn(recorder.drafts.layers[index]) for index in kept)
+    return recorder.drafts.has_rough_loop or any(is_a_turn(recorder.drafts.layers[index]) for index in kept)
 
 
 def _closeness(operation: Operation) -> float:

@@ -105,6 +105,8 @@ class Drafts:
     fitting: Fitting = field(default_factory=Fitting)
     escape: int | None = None
     """The last layer through which a value left for Python. Anything after it may depend on that value."""
+    has_rough_loop: bool = False
+    """A loop was joined from layers of its single turns, and shows no clean pattern."""
     failures: Counter[object] = field(default_factory=Counter)
     """By where in the model it was, how often no layer could be made."""
     _books: dict[int, Codebook] = field(default_factory=dict)

@@ -117,6 +117,10 @@ def _repeating(table: Table, length: int, active: range) -> LocalStep | None:
 
         if best and len(phases) > len(getattr(best[1], "phases", "1")):
             break
+        # Any three quarters take in the middle half, so a few outputs there rule most candidates out at once.
+        half = active[ceil_div(len(active), 4) : 3 * len(active) // 4]
+        if any(table[n] != expected(n) for n in (*half[:1], *half[-1:], *half[:: max(1, len(half) // 7)])):
+            continue
         start = next((n + 1 for n in range(middle, active.start - 1, -1) if table[n] != expected(n)), active.start)
         stop = next((n for n in range(middle, active.stop) if table[n] != expected(n)), active.stop)
         regular = stop - start

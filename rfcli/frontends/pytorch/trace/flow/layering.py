@@ -42,6 +42,9 @@ class LayerMaker:
         self.drafts.layers[layer].is_fitted = any(step != SAME for edge in edges for step in edge.steps)
         for bypassed in plan.bypassed:
             self.drafts.layers[bypassed].successor = layer
+            # A late turn of a loop reads nearly all of the axis, which its layer has rounded up to all.
+            steps = (step for edge in self.drafts.layers[bypassed].edges for step in edge.steps)
+            self.drafts.has_rough_loop |= plan.has_border and any(step.reach != Reach.LOCAL for step in steps)
         present = any_present(terms, shadow.rank)
         grid = tuple(dim for labelling in labellings if labelling.on_grid for dim in varying(labelling.codes))
         codes = tuple(labelling.codes for labelling in labellings)

@@ -112,7 +112,7 @@ class Routing:
 
     def _begin(self, key: torch.Tensor, dim: int | None, site: Site, operation: Operation) -> Order:
         tally, shadow = self.tallies.of(key), self._shadows.get(key)
-        root = tally.root if tally else None
+        root, operation.type = tally.root if tally else None, "nonzero" if dim is None else "sort"
         order = Order(operation, site, tuple(key.shape), dim, root, len(self._maker.drafts.layers))
         self.orders.begin(order, self._maker.tried(shadow, operation) if shadow.untried else shadow)
         self._questions.is_invented = True

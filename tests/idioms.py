@@ -54,6 +54,15 @@ def by_boolean_mask(experts, rows, weights, chosen):
     return result
 
 
+def until_one_is_empty(experts, rows, weights, chosen):
+    result = rows.clone()
+    for e, expert in enumerate(experts):
+        if not (mask := chosen[:, 0] == e).any():
+            break
+        result[mask] = expert(rows[mask])
+    return result
+
+
 def over_those_hit(hit, work=lambda result, token, output: result.index_add(0, token, output[token])):
     def combine(experts, rows, weights, chosen):
         result = torch.zeros_like(rows)
@@ -164,7 +173,16 @@ def _routing():
             mixture(expert_by_expert(lambda chosen, e: len((chosen == e).nonzero()) == 0))
         ),
         "an expert skipped by its neighbour's count": Case(
-            mixture(expert_by_expert(lambda chosen, e: not (chosen == (e + 1) % E).any())), "cross-check", shows=None
+            mixture(expert_by_expert(lambda chosen, e: not (chosen == (e + 1) % E).any())), UNKNOWN, shows=None
+        ),
+        "a break at the first empty expert": Case(mixture(until_one_is_empty), UNKNOWN, shows=None),
+        "one mixture after another": Case(
+            nn.Sequential(
+                mixture(expert_by_expert(lambda chosen, e: not (chosen == e).any())),
+                guarded(refuses_nan),
+                mixture(sorted_by_expert()),
+                mixture(sorted_by_expert()),
+            )
         ),
         "a hit expert runs on every token": Case(
             mixture(over_those_hit(hit_by_count, lambda result, token, output: result + output)), UNKNOWN, shows=None

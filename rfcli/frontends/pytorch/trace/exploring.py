@@ -2,7 +2,6 @@
 
 import io
 import sys
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -12,7 +11,7 @@ from rfcli.frontends.pytorch.harness.places import Site
 from rfcli.frontends.pytorch.harness.runner import quietly
 from rfcli.frontends.pytorch.harness.subject import Subject
 from rfcli.frontends.pytorch.trace.applying import RuleCrashed
-from rfcli.frontends.pytorch.trace.branches.questions import Answers, EndlessLoop, Questions
+from rfcli.frontends.pytorch.trace.branches.questions import Answers, EndlessLoop, Forcing, Questions
 from rfcli.frontends.pytorch.trace.branches.ways import Way, settled
 from rfcli.frontends.pytorch.trace.feeding import WrongInputs
 from rfcli.frontends.pytorch.trace.running import Recording, TraceRaised, run_traced
@@ -39,7 +38,7 @@ def _every_way(subject: Subject, settings: Settings, follows_rows: bool) -> Reco
     lessons = settings.lessons
     known = {**lessons.harmless[settings.training], **settings.answers}
     try:
-        first = _as_a_way(run_traced(subject, settings, follows_rows, Questions(known, lessons.distrusted, {})))
+        first = _as_a_way(run_traced(subject, settings, follows_rows, Questions(Forcing(known), lessons.distrusted)))
     except TraceRaised as error:
         if error.is_literal or settings.answers:
             raise
@@ -58,10 +57,8 @@ def _every_way(subject: Subject, settings: Settings, follows_rows: bool) -> Reco
         return _every_way(subject, settings, follows_rows)
 
 
-def _other_way(
-    subject: Subject, settings: Settings, follows_rows: bool, answers: Answers, most_turns: Mapping[Site, int]
-) -> Way[Recording]:
-    questions, stdin = Questions(answers, settings.lessons.distrusted, most_turns), sys.stdin
+def _other_way(subject: Subject, settings: Settings, follows_rows: bool, forcing: Forcing) -> Way[Recording]:
+    questions, stdin = Questions(forcing, settings.lessons.distrusted), sys.stdin
     sys.stdin = io.StringIO()  # A guard may start a debugger.
     try:
         with quietly():
@@ -82,17 +79,22 @@ def _counted_at(way: Way[Recording], known: Answers, settings: Settings, follows
     if matter or not routing.counted_at or settings.training in checked:
         return matter
     checked.add(settings.training)
-    few = _other_way(way.result.subject, replace(settings, few_rows=True), follows_rows, {**known, **way.answers}, {})
-    # With one row, `squeeze()` gives a plain number, and the run tells nothing.
-    if few.result is None or few.result.recorder.drafts.escape is not None:
-        return set()
-    ours, theirs = ({name: own.sizeless for name, own in one.outputs.items()} for one in (way, few))
-    return set() if ours == theirs else routing.counted_at
+    for parity in (0, 1):
+        forcing = Forcing({**known, **way.answers}, few=parity)
+        few = _other_way(way.result.subject, settings, follows_rows, forcing)
+        # With one row, `squeeze()` gives a plain number, and the run tells nothing.
+        if few.result and few.result.recorder.drafts.escape is None and _sizeless(few) != _sizeless(way):
+            return routing.counted_at
+    return set()
+
+
+def _sizeless(way: Way[Recording]) -> dict[str, int]:
+    return {name: own.sizeless for name, own in way.outputs.items()}
 
 
 def _literally(subject: Subject, settings: Settings, follows_rows: bool) -> Recording:
     with quietly():
-        return run_traced(subject, replace(settings, literal=True), follows_rows, Questions({}, (), {}))
+        return run_traced(subject, replace(settings, literal=True), follows_rows, Questions(Forcing(), ()))
 
 
 def _as_a_way(recording: Recording) -> Way[Recording]:

@@ -1,5 +1,6 @@
 """Applies the rule of each operator that a running model calls."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
@@ -74,13 +75,27 @@ def _follow(recorder: Recorder, invoked: Invocation, mode: AbstractContextManage
     if invoked.has_pieces and (rule is None if is_followed else recorder.ledger.needs_pieces(invoked)):
         pieces = pieces or invoked.run_in_pieces
     if pieces:
-        outer, recorder.composite = recorder.composite, recorder.composite or name
-        try:
-            with mode:
-                return pieces()
-        finally:
-            recorder.composite = outer
+        return _in_pieces(recorder, invoked, pieces, mode)
     return _run(recorder, invoked, rule, traced=traced)
+
+
+def _in_pieces(
+    recorder: Recorder, invoked: Invocation, pieces: Callable[[], Any], mode: AbstractContextManager[Any]
+) -> Any:
+    """Runs an operator as simpler ones. Unless rows are routed, its fingerprint is the one that it has whole."""
+    prints, orders = recorder.prints, recorder.routing.orders
+    whole = None if any(map(orders.has, invoked.inputs)) else prints.of_call(invoked)
+    draws, work_done = prints.draws, orders.work_done
+    outer, recorder.composite = recorder.composite, recorder.composite or invoked.name
+    try:
+        with mode:
+            result = pieces()
+    finally:
+        recorder.composite = outer
+    if whole and orders.work_done == work_done and not any(map(orders.has, results := tensors_in([result]))):
+        prints.note(whole, invoked, results)
+        prints.draws = draws
+    return result
 
 
 def _run(recorder: Recorder, invoked: Invocation, rule: OperatorRule | None, *, traced: bool) -> Any:

@@ -44,7 +44,7 @@ class Recorder:
         self.unseen = Unseen(self.ledger, settings.lessons.strangers)
         self.prints, self.questions = Fingerprints(), questions
         self.feed = Feed(subject, self.maker, self.shadows, self.ledger, self.prints)
-        self.routing = Routing(self.maker, self.shadows, self.ledger, self.prints, questions, few=settings.few_rows)
+        self.routing = Routing(self.maker, self.shadows, self.ledger, self.prints, questions)
         self.spectra = Spectra(self.maker, self.shadows, self.ledger)
         self.returned: dict[str, Fingerprint] = {}
         """By output, and for each value that has escaped."""

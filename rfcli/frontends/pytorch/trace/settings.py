@@ -37,8 +37,6 @@ class Settings:
     """To questions about a padding mask."""
     literal: bool = False
     """Every operator gives its true result: no answer is forced, and no routing is pretended."""
-    few_rows: bool = False
-    """Each expert gets one routed row, in place of as many as it could."""
     fitting: Fitting = field(default_factory=Fitting)
     lessons: Lessons = field(default_factory=Lessons)
     """Shared by all the traces of one model."""

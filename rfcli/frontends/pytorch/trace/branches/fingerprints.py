@@ -28,7 +28,7 @@ class Fingerprint(NamedTuple):
 class Fingerprints:
     def __init__(self) -> None:
         self._made: WeakKeyDictionary[torch.UntypedStorage, Fingerprint] = WeakKeyDictionary()
-        self._draws = 0
+        self.draws = 0
 
     def of(self, value: Any, is_routed: IsRouted | None = None) -> Fingerprint:
         if isinstance(value, torch.Tensor):
@@ -54,9 +54,9 @@ class Fingerprints:
     def of_call(self, invoked: Invocation, is_routed: IsRouted | None = None) -> Fingerprint:
         """Gives the fingerprint of an operator's call. Ask before it runs: it may write in place."""
         draws = torch.Tag.nondeterministic_seeded in invoked.func.tags and not is_routed
-        self._draws += draws
+        self.draws += draws
         parts = [self.of(value, is_routed) for value in invoked.named.values()]
-        own = _joined((invoked.func, draws and self._draws), parts)
+        own = _joined((invoked.func, draws and self.draws), parts)
         # Whether these give a view or a copy depends on the size.
         return own._replace(sizeless=parts[0].sizeless) if is_routed and invoked.name in _MAY_COPY else own
 

@@ -21,6 +21,18 @@ class EndlessLoop(BaseException):
     """A forced answer keeps a loop from ending. Not an `Exception`, so that the model does not catch it."""
 
 
+@dataclass(frozen=True)
+class Forcing:
+    """How a run is to differ from what its values say."""
+
+    answers: Answers = field(default_factory=dict)
+    most_turns: Mapping[Site, int] = field(default_factory=dict)
+    flipped: tuple[Site, int] | None = None
+    """A site that gets the other answer in its even turns (0) or its odd ones (1)."""
+    few: int | None = None
+    """The even selections (0) or the odd ones (1) pick a single row. Were all to, little would be left to trace."""
+
+
 @dataclass
 class Question:
     about: About
@@ -29,26 +41,29 @@ class Question:
 
 
 class Questions:
-    def __init__(self, forced: Answers, distrusted: Collection[Site], most_turns: Mapping[Site, int]) -> None:
+    def __init__(self, forcing: Forcing, distrusted: Collection[Site]) -> None:
         self.asked: dict[Site, Question] = {}
-        self.forced, self.distrusted, self._most_turns = forced, distrusted, most_turns
+        self.forcing, self.distrusted = forcing, distrusted
         self.last: tuple[Site, int] | None = None
         """The last site with a forced answer, and the operators that had run by then."""
         self.is_invented = False
         """The run has left the path that the real model takes on its input."""
 
     def afresh(self) -> "Questions":
-        return Questions(self.forced, self.distrusted, self._most_turns)
+        return Questions(self.forcing, self.distrusted)
 
     def answer(self, site: Site, about: About, natural: Callable[[], bool | None], operators: int) -> bool:
         """Answers as forced, or else as the values say. `natural` gives None where there are no values."""
         question = self.asked.setdefault(site, Question(about))
         question.about = about if about is question.about else About.ANYTHING
         question.turns += 1
-        if question.turns > self._most_turns.get(site, question.turns):
+        forcing = self.forcing
+        if question.turns > forcing.most_turns.get(site, question.turns):
             raise EndlessLoop
-        found = self.forced[site] if site in self.forced else natural()
-        if site in self.forced or found is None:
+        found = forcing.answers[site] if site in forcing.answers else natural()
+        if forcing.flipped == (site, question.turns % 2):
+            found = not found
+        if site in forcing.answers or found is None:
             self.last = site, operators
         self.is_invented |= found is None
         question.answers.add(bool(found))

@@ -38,6 +38,8 @@ class Order:
     first_layer: int
     share: float = 1
     """Of the rows, those that are really picked."""
+    fingerprint: int = 0
+    """Of the key, and the same whichever experts were skipped before it."""
     picked: int = 0
     """How many a selection pretends to pick."""
     key: int = 0

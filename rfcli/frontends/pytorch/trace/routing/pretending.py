@@ -33,21 +33,21 @@ class Routing:
         ledger: Ledger,
         prints: Fingerprints,
         questions: Questions,
-        *,
-        few: bool,
     ) -> None:
-        self.tallies = Tallies(
-            Spread.ONE_EACH if few else Spread.EVEN if questions.forced.get(COUNTS, True) else Spread.LOPSIDED
-        )
+        spread = Spread.EVEN if questions.forcing.answers.get(COUNTS, True) else Spread.LOPSIDED
+        self.tallies = Tallies(spread if questions.forcing.few is None else Spread.ONE_EACH)
         self.orders = Orders(maker, shadows, ledger, self.tallies)
         self.costs_are_known = True
         self._maker, self._shadows, self._ledger = maker, shadows, ledger
         self._prints, self._questions = prints, questions
-        self._few = few
         self._by_mask: dict[int, Order] = {}
         self._guarded: set[int] = set()
         """The roots of the tallies that have gone to Python."""
         self._counted: set[int] = set()
+        self._last_guard: dict[int, tuple[Site, int | None]] = {}
+        """By root, where Python has just asked whether there are rows, and how many there really were."""
+        self._wrong_guards: set[Site] = set()
+        """They ask about other rows than those that are picked next."""
 
     def pretended(self, invoked: Invocation, operation: Callable[[], Operation]) -> Any:
         """Gives what a sort or a selection is to return in place of its true result; None for any other call."""
@@ -65,6 +65,7 @@ class Routing:
         if tally is None or groups is None:
             return None
         self._guarded.add(tally.root)
+        self._questions.is_invented = True
         groups = groups if self._questions.answer(site, About.EMPTINESS, lambda: True, 0) else groups[:1].clone()
         self._ledger.mark(groups, Origin())
         self._prints.name_by_value(groups)
@@ -101,10 +102,14 @@ class Routing:
         known = self._prints.of(mask).strict
         if known not in self._by_mask:
             order = self._by_mask[known] = self._begin(mask, None, site, operation())
-            order.share = 1 if mask.is_meta else int(mask.count_nonzero()) / mask.numel()
-            self.costs_are_known &= not mask.is_meta
+            count = None if mask.is_meta else int(mask.count_nonzero())
+            order.share = 1 if count is None else count / mask.numel()
+            order.picked = 1 if len(self._by_mask) % 2 == self._questions.forcing.few else order.rows
+            self.costs_are_known &= count is not None
+            guard, guarded = self._last_guard.pop(order.root or 0, (site, None))
+            if guarded not in (None, count):
+                self._wrong_guards.add(guard)
         order = self._by_mask[known]
-        order.picked = 1 if self._few else order.rows
         every = torch.ones(mask.shape, dtype=torch.bool).nonzero()
         indices = every[: order.picked].to("cpu" if mask.is_meta else mask.device, copy=True)
         self.orders.mark(indices, order, np.arange(order.picked, dtype=np.int32)[:, None], is_index=True)
@@ -115,7 +120,7 @@ class Routing:
         root, operation.type = tally.root if tally else None, "nonzero" if dim is None else "sort"
         order = Order(operation, site, tuple(key.shape), dim, root, len(self._maker.drafts.layers))
         self.orders.begin(order, self._maker.tried(shadow, operation) if shadow.untried else shadow)
-        self._questions.is_invented = True
+        self._questions.is_invented, order.fingerprint = True, self._prints.of(key).lenient
         return order
 
     def apply(self, call: Call, invoked: Invocation, rule: OperatorRule | None) -> None:
@@ -127,17 +132,18 @@ class Routing:
                 apply(call, rule)
         elif isinstance(done, Order) and done.root in self._guarded:
             result = call.results[0]
-            lenient = hash(done.root) if self.orders.has(invoked.inputs[0]) else before.lenient
+            lenient = done.fingerprint if self.orders.has(invoked.inputs[0]) else before.lenient
             call.afterwards.append(
                 lambda: self._prints.put(result, self._prints.of_storage(result)._replace(lenient=lenient))
             )
 
-    def tests_emptiness(self, tensors: Sequence[torch.Tensor]) -> bool:
+    def tests_emptiness(self, tensors: Sequence[torch.Tensor], site: Site) -> bool:
         """Whether the truth of these tensors only says if some rows are routed."""
         tally = self.tallies.of(tensors[0]) if len(tensors) == 1 else None
         if tally is None or tally.holds not in (Holds.EMPTINESS, Holds.COUNTS):
             return False
         self._guarded.add(tally.root)
+        self._last_guard[tally.root] = site, tally.rows
         return True
 
     def lets_out(self, tensors: Sequence[torch.Tensor]) -> bool:
@@ -160,6 +166,7 @@ class Routing:
         """Gives the sites whose pretence the run has not borne out: how many rows there are may have gone to Python."""
         layers, orders = self._maker.drafts.layers, self.orders.all
         sites = {COUNTS} if self._counted - {order.root for order in orders if order.is_put_back} else set()
+        sites |= self._wrong_guards
         for order in (order for order in orders if order.dim is None and not order.is_put_back):
             after = {term.layer for shadow in order.mixed.values() for term in shadow.terms}
             for index in range(order.first_layer, len(layers)):

@@ -44,6 +44,8 @@ class Tally:
     holds: Holds = Holds.CHOICES
     is_pretended: bool = False
     """Its counts are not the true ones, so they may go to Python."""
+    rows: int | None = None
+    """The true count behind a single number."""
 
 
 class Tallies:
@@ -82,11 +84,11 @@ class Tallies:
         if name in _COPIES or (name in ("logical_not", "bitwise_not") and first.holds is Holds.EMPTINESS):
             return first
         if kinds == {Holds.CHOICES} and name in ("sum", "count_nonzero", *_COUNT_BY_VALUE):
-            return Tally(first.root, Holds.COUNTS, self._pretend(call, name, first.root))
+            return Tally(first.root, Holds.COUNTS, self._pretend(call, name, first.root), _true_count(call))
         against = call.get("other") if name in _AGAINST_ZERO else None
         is_test = first.holds is Holds.COUNTS and isinstance(against, int) and against == _AGAINST_ZERO[name]
         if is_test or (name == "any" and first.holds is Holds.CHOICES):
-            return Tally(first.root, Holds.EMPTINESS)
+            return Tally(first.root, Holds.EMPTINESS, rows=first.rows if is_test else _true_count(call))
         adds_up = name in ("cumsum", "add", "sub", "cat", "pad", "constant_pad_nd") and others_are_fixed
         if adds_up and kinds <= {Holds.COUNTS, Holds.OFFSETS}:
             return replace(first, holds=Holds.OFFSETS, is_pretended=all(own and own.is_pretended for own in given))
@@ -104,3 +106,7 @@ class Tallies:
         counts.copy_(torch.tensor(ends).diff(prepend=torch.zeros(1, dtype=torch.long)))
         self.borders.setdefault(root, {0}).update(ends)
         return True
+
+
+def _true_count(call: Call) -> int | None:
+    return None if call.results[0].numel() > 1 or call.first.is_meta else int(call.first.count_nonzero())

@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 from rfcli.frontends.pytorch.harness.places import Site
 from rfcli.frontends.pytorch.trace.branches.fingerprints import Fingerprint
-from rfcli.frontends.pytorch.trace.branches.questions import About, Answers, Forcing, Question
+from rfcli.frontends.pytorch.trace.branches.questions import COUNTS, About, Answers, Forcing, Question
 
 T = TypeVar("T")
 _MOST_WAYS = 64
@@ -34,26 +34,27 @@ Run = Callable[[Forcing], Way[T]]
 
 def settled(first: Way[T], forced: Answers, run: Run[T]) -> Way[T] | set[Site]:
     """Gives the way that stands for all, or else the sites whose answer matters."""
-    ways, turns = list[Way[T]](), dict[Site, int]()
+    ways, turns, guards = list[Way[T]](), dict[Site, int](), set[Site]()
     pending: list[tuple[Answers, Site | None]] = [(forced, None)]
-    skipping = _Skipping(run, forced)
     for _ in range(_MOST_WAYS):
         given, flipped = pending.pop(0)
         way = first if flipped is None else run(Forcing(given, turns))
         turns |= {site: 2 * own.turns + 16 for site, own in way.asked.items() if site not in given}
+        guards |= {site for site, own in way.asked.items() if own.about is About.EMPTINESS}
         mixed = next((site for site in way.answers if len(way.asked[site].answers) > 1), None)
         if mixed is not None:
             pending += [({**given, mixed: answer}, mixed) for answer in (True, False)]
             continue
         if way.result is not None:
-            if differing := next(filter(None, (_differences(way, other, skipping) for other in ways)), None):
-                return differing
+            for other in (other for other in ways if _work(other) != _work(way)):
+                if guards.isdisjoint(_parting(way, other)):
+                    return set(_parting(way, other)[:1])
             ways.append(way)
         elif not way.is_refusal:
             return set(way.answers) if flipped is None else {flipped}
         pending += _turnings(way, given)
         if not pending:
-            return max(ways, key=lambda own: own.routed) if ways else set(first.answers)
+            return _fullest(ways, forced, run) if ways else set(first.answers)
     return set(turns)
 
 
@@ -66,35 +67,26 @@ def _turnings(way: Way[T], given: Answers) -> Iterator[tuple[Answers, Site]]:
             so_far[site] = answer
 
 
-class _Skipping(Generic[T]):
-    """Tests the sites at which a model skips an expert that has no rows."""
-
-    def __init__(self, run: Run[T], forced: Answers) -> None:
-        self._run, self._forced, self._known = run, forced, dict[Site, bool]()
-
-    def is_harmless(self, site: Site, full: Way[T]) -> bool:
-        """Whether skipping every other expert leaves out only the work on those. To skip all may leave no signal."""
-        if site not in self._known:
-            answers, turns = {**self._forced, **full.answers}, {site: 2 * full.asked[site].turns}
-            halves = (self._run(Forcing(answers, turns, (site, parity))) for parity in (0, 1))
-            self._known[site] = all(
-                _work(own, lenient=True) == _work(full, lenient=True)
-                and own.asked[site].turns == full.asked[site].turns
-                for own in halves
-            )
-        return self._known[site]
+def _parting(way: Way[T], other: Way[T]) -> list[Site]:
+    return [site for site, answer in way.answers.items() if other.answers.get(site, answer) != answer]
 
 
-def _work(way: Way[T], *, lenient: bool) -> dict[str, int]:
+def _work(way: Way[T], *, lenient: bool = False) -> dict[str, int]:
     return {name: own.lenient if lenient else own.strict for name, own in way.outputs.items()}
 
 
-def _differences(way: Way[T], other: Way[T], skipping: _Skipping[T]) -> set[Site]:
-    """Gives the first site at which two ways part, if they do different work."""
-    parting = [site for site, answer in way.answers.items() if other.answers.get(site, answer) != answer]
-    guards = [site for site in parting if way.asked[site].about is other.asked[site].about is About.EMPTINESS]
-    full, sparse = sorted((way, other), key=lambda own: -own.routed)
-    if full.routed > sparse.routed and (looped := [site for site in guards if site and full.asked[site].turns > 1]):
-        # Ways that part elsewhere too are held against those that part only there.
-        return set() if parting[1:] or skipping.is_harmless(looped[0], full) else set(parting)
-    return set() if _work(way, lenient=bool(guards)) == _work(other, lenient=bool(guards)) else set(parting[:1])
+def _fullest(ways: list[Way[T]], forced: Answers, run: Run[T]) -> Way[T] | set[Site]:
+    """Gives the way that runs every expert, if the others only leave out work on rows that are not there."""
+    full = max(ways, key=lambda way: way.routed)
+    skipping = {own[0] for way in ways if way.routed < full.routed and len(own := _parting(full, way)) == 1}
+    # To skip all the experts may leave later layers no signal, so every other one is skipped in their place.
+    looped = {site for site in skipping if site != COUNTS and full.asked[site].turns > 1}
+    for site in looped:
+        answers, turns = {**forced, **full.answers}, full.asked[site].turns
+        for half in (run(Forcing(answers, {site: turns}, (site, parity))) for parity in (0, 1)):
+            if _work(half, lenient=True) != _work(full, lenient=True) or half.asked[site].turns != turns:
+                return {site}
+    for way in (way for way in ways if _work(way, lenient=True) != _work(full, lenient=True)):
+        if looped.isdisjoint(_parting(full, way)):
+            return set(_parting(full, way)[:1])
+    return full

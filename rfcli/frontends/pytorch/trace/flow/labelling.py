@@ -57,7 +57,8 @@ class Labeller:
         by_anchor = next(filter(None, map(self._by_anchor, self._anchors())), None)
         if by_anchor or not exclusive:
             return by_anchor or self._by_patches()
-        return self._in_a_batch(min(dims)) or self._by_grid(min(dims))
+        period = self._period(min(dims))
+        return self._in_a_batch(min(dims), period) if period else self._by_grid(min(dims))
 
     def dims(self, axis: int) -> set[int]:
         shapes = {term.codes[axis].shape for term in self.terms}
@@ -91,16 +92,17 @@ class Labeller:
         found = self._steps(labels, size, known)
         return found and Labelling(labels, size, found[0], on_grid=True, has_border=found[1])
 
-    def _in_a_batch(self, dim: int) -> Labelling | None:
-        """Numbers the elements of a dimension that runs through the axis several times, since it holds a batch too."""
+    def _period(self, dim: int) -> int | None:
+        """Finds after how many elements a dimension starts through the axis again, since it holds a batch too."""
         size = self.shape[dim]
         lines = [own for term in self.terms for own in (term.codes[self.axis], term.present) if own.shape[dim] > 1]
-        for period in (own for own in range(2, size // 2 + 1) if size % own == 0):
-            if all(np.array_equal(own, np.roll(own, period, dim)) for own in lines):
-                labels = along_dim(np.arange(size, dtype=np.int32) % period, dim, len(self.shape))
-                found = self._steps(labels, period, [False] * len(self.terms))
-                return found and Labelling(labels, period, found[0], has_border=found[1])
-        return None
+        periods = (own for own in range(2, size // 2 + 1) if size % own == 0)
+        return next((own for own in periods if all(np.array_equal(one, np.roll(one, own, dim)) for one in lines)), None)
+
+    def _in_a_batch(self, dim: int, period: int) -> Labelling | None:
+        labels = along_dim(np.arange(self.shape[dim], dtype=np.int32) % period, dim, len(self.shape))
+        found = self._steps(labels, period, [False] * len(self.terms))
+        return found and Labelling(labels, period, found[0], has_border=found[1])
 
     def _by_anchor(self, anchor: Term) -> Labelling | None:
         """Takes the numbers from a term that has them, in whatever arrangement: folded, flattened, reversed."""

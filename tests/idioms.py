@@ -54,6 +54,42 @@ def by_boolean_mask(experts, rows, weights, chosen):
     return result
 
 
+def by_any_slot(experts, rows, weights, chosen):
+    assert not (chosen < 0).any()
+    result = torch.zeros_like(rows)
+    for e, expert in enumerate(experts):
+        if (mask := (chosen == e).any(-1)).any():
+            result[mask] += expert(rows[mask])
+    return result
+
+
+def slot_by_slot(experts, rows, weights, chosen):
+    result = torch.zeros_like(rows)
+    for e, expert in enumerate(experts):
+        for slot in range(K) if (chosen == e).any() else ():
+            mask = chosen[:, slot] == e
+            result[mask] += expert(rows[mask]) * weights[mask, slot, None]
+    return result
+
+
+def by_multi_hot(experts, rows, weights, chosen):
+    wanted, result = F.one_hot(chosen, E).sum(1) > 0, torch.zeros_like(rows)
+    for e, expert in enumerate(experts):
+        token = wanted[:, e].nonzero().squeeze(-1)
+        result.scatter_add_(0, token[:, None].expand(-1, C), expert(rows.index_select(0, token)))
+    return result
+
+
+def by_sorted_stretches(experts, rows, weights, chosen):
+    order, result = chosen.flatten().argsort(), torch.zeros_like(rows)
+    ends = chosen.flatten().bincount(minlength=E).cumsum(0).tolist()
+    for expert, start, stop in zip(experts, [0, *ends], ends):
+        if start < stop:
+            token = (order // K)[start:stop]
+            result.index_add_(0, token, expert(rows[token]) * weights.view(-1, 1)[order[start:stop]])
+    return result
+
+
 def until_one_is_empty(experts, rows, weights, chosen):
     result = rows.clone()
     for e, expert in enumerate(experts):
@@ -137,6 +173,10 @@ def _routing():
     return {
         "experts in turn": Case(mixture(expert_by_expert())),
         "experts by boolean mask": Case(mixture(by_boolean_mask)),
+        **{
+            f"experts {own.__name__}": Case(mixture(own))
+            for own in (by_any_slot, slot_by_slot, by_multi_hot, by_sorted_stretches)
+        },
         "experts with a balance loss": Case(mixture(with_a_loss)),
         "empty experts skipped": Case(mixture(expert_by_expert(lambda chosen, e: (chosen == e).sum().item() == 0))),
         "empty experts skipped by their counts": Case(

@@ -76,6 +76,7 @@ def _counted_at(way: Way[Recording], known: Answers, settings: Settings, follows
     assert way.result is not None
     routing, checked = way.result.recorder.routing, settings.lessons.ignores_counts
     matter = routing.unaccounted([shadow for shadow, _ in way.result.results.values()])
+    matter |= routing.asked_about_other_rows & way.skips_at
     if matter or not routing.counted_at or settings.training in checked:
         return matter
     checked.add(settings.training)

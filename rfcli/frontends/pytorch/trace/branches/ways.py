@@ -1,7 +1,7 @@
 """Runs a model every way that its truth values allow, and finds those that decide something."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Generic, TypeVar
 
 from rfcli.frontends.pytorch.harness.places import Site
@@ -23,6 +23,8 @@ class Way(Generic[T]):
     """With each value that has left PyTorch."""
     routed: int = 0
     """How much work it has done on routed rows."""
+    skips_at: frozenset[Site] = frozenset()
+    """Where another answer leaves some of that work out."""
 
     @property
     def answers(self) -> dict[Site, bool]:
@@ -89,4 +91,4 @@ def _fullest(ways: list[Way[T]], forced: Answers, run: Run[T]) -> Way[T] | set[S
     for way in (way for way in ways if _work(way, lenient=True) != _work(full, lenient=True)):
         if looped.isdisjoint(_parting(full, way)):
             return set(_parting(full, way)[:1])
-    return full
+    return replace(full, skips_at=frozenset(skipping))

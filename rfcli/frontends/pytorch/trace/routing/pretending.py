@@ -44,10 +44,8 @@ class Routing:
         self._guarded: set[int] = set()
         """The roots of the tallies that have gone to Python."""
         self._counted: set[int] = set()
-        self._last_guard: dict[int, tuple[Site, int | None]] = {}
-        """By root, where Python has just asked whether there are rows, and how many there really were."""
-        self._wrong_guards: set[Site] = set()
-        """They ask about other rows than those that are picked next."""
+        self._guards: dict[int | None, list[tuple[Site, int | None, list[int]]]] = {}
+        """By root: where Python asked whether there are rows, how many there were, and how many it then picked."""
 
     def pretended(self, invoked: Invocation, operation: Callable[[], Operation]) -> Any:
         """Gives what a sort or a selection is to return in place of its true result; None for any other call."""
@@ -106,9 +104,8 @@ class Routing:
             order.share = 1 if count is None else count / mask.numel()
             order.picked = 1 if len(self._by_mask) % 2 == self._questions.forcing.few else order.rows
             self.costs_are_known &= count is not None
-            guard, guarded = self._last_guard.pop(order.root or 0, (site, None))
-            if guarded not in (None, count):
-                self._wrong_guards.add(guard)
+            for *_, picked in self._guards.get(order.root, [])[-1:]:
+                picked.append(count or 0)
         order = self._by_mask[known]
         every = torch.ones(mask.shape, dtype=torch.bool).nonzero()
         indices = every[: order.picked].to("cpu" if mask.is_meta else mask.device, copy=True)
@@ -143,7 +140,7 @@ class Routing:
         if tally is None or tally.holds not in (Holds.EMPTINESS, Holds.COUNTS):
             return False
         self._guarded.add(tally.root)
-        self._last_guard[tally.root] = site, tally.rows
+        self._guards.setdefault(tally.root, []).append((site, tally.rows, []))
         return True
 
     def lets_out(self, tensors: Sequence[torch.Tensor]) -> bool:
@@ -162,11 +159,16 @@ class Routing:
         picking = {order.site for order in self.orders.all if order.dim is None and order.is_put_back}
         return picking | ({COUNTS} if self._counted else set())
 
+    @property
+    def asked_about_other_rows(self) -> set[Site]:
+        """The sites that ask whether there are some rows, and then pick others."""
+        guards = (guard for own in self._guards.values() for guard in own)
+        return {site for site, rows, picked in guards if picked and rows not in (None, picked[0], sum(picked))}
+
     def unaccounted(self, outputs: Sequence[Shadow]) -> set[Site]:
         """Gives the sites whose pretence the run has not borne out: how many rows there are may have gone to Python."""
         layers, orders = self._maker.drafts.layers, self.orders.all
         sites = {COUNTS} if self._counted - {order.root for order in orders if order.is_put_back} else set()
-        sites |= self._wrong_guards
         for order in (order for order in orders if order.dim is None and not order.is_put_back):
             after = {term.layer for shadow in order.mixed.values() for term in shadow.terms}
             for index in range(order.first_layer, len(layers)):

@@ -83,8 +83,11 @@ class Tallies:
         others_are_fixed = all(self.of(own) or call.ledger.is_fixed(own) for _, own in call.tensors())
         if name in _COPIES or (name in ("logical_not", "bitwise_not") and first.holds is Holds.EMPTINESS):
             return first
+        reads = call.shadows.known(call.results[0])
+        if reads and any(map(reads.varies_along, range(reads.rank))):
+            return Tally(first.root)  # It says something of each row, not of all together.
         if kinds == {Holds.CHOICES} and name in ("sum", "count_nonzero", *_COUNT_BY_VALUE):
-            return Tally(first.root, Holds.COUNTS, self._pretend(call, name, first.root), _true_count(call))
+            return Tally(first.root, Holds.COUNTS, self._pretend(call.results[0], first.root), _true_count(call))
         against = call.get("other") if name in _AGAINST_ZERO else None
         is_test = first.holds is Holds.COUNTS and isinstance(against, int) and against == _AGAINST_ZERO[name]
         if is_test or (name == "any" and first.holds is Holds.CHOICES):
@@ -94,13 +97,9 @@ class Tallies:
             return replace(first, holds=Holds.OFFSETS, is_pretended=all(own and own.is_pretended for own in given))
         return Tally(first.root)
 
-    def _pretend(self, call: Call, name: str, root: int) -> bool:
+    def _pretend(self, counts: torch.Tensor, root: int) -> bool:
         """Overwrites counts per group, so that which experts run does not depend on this input."""
-        counts = call.results[0]
-        is_per_group = (
-            name in _COUNT_BY_VALUE or not call.shadows.get(counts).varies_along(0) if counts.dim() == 1 else False
-        )
-        if not is_per_group or len(counts) < 2 or counts.is_meta:
+        if counts.dim() != 1 or len(counts) < 2 or counts.is_meta:
             return False
         ends = self._spread.ends(int(counts.sum()), len(counts))
         counts.copy_(torch.tensor(ends).diff(prepend=torch.zeros(1, dtype=torch.long)))

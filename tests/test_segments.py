@@ -132,3 +132,8 @@ def test_a_stride_must_fit_the_borders_in_a_spec(segments, passed):
 def test_wrong_segments_are_refused(options, words):
     with pytest.raises(rfcli.RfcliError, match=words):
         rfcli.check(Left(), (1, C, 32), **options)
+
+
+def test_segments_too_short_for_an_output_do_not_pass():
+    with pytest.raises(rfcli.RfcliError, match="too short for any output"):
+        rfcli.check([{"kernel": 99}], segments=[20, 12])

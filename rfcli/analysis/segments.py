@@ -7,6 +7,7 @@ import numpy as np
 
 from rfcli.analysis.connections import Flags, Locator
 from rfcli.analysis.run import Analysis
+from rfcli.errors import RfcliError
 from rfcli.network import INPUT, Reach
 
 
@@ -24,6 +25,10 @@ def crossings(analysis: Analysis, reported: int, segments: Sequence[int]) -> lis
     if field.reach == Reach.UNKNOWN:
         return []
     locator = Locator(analysis, reported, analysis.timing.axis, int(starts[-1]))
+    if not all(locator.lengths.values()):
+        raise RfcliError(
+            f"{analysis.network.name}: --segments add up to {starts[-1]}, which is too short for any output"
+        )
     reads: dict[int, Flags] = {INPUT: np.repeat(np.eye(len(segments), dtype=bool), segments, 0)}
     for index in locator.order[1:]:
         reads[index] = locator.passed_on(index, reads)

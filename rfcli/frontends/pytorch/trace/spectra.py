@@ -4,7 +4,9 @@ A spectrum reads the whole axis. But if nothing is done to it that is not linear
 circular convolution, and with enough zeros after the signal that does not wrap around.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from itertools import product
 
 import numpy as np
 import torch
@@ -35,6 +37,13 @@ class _Spectrum:
     """Along its one dimension. None for a kernel alone."""
 
 
+def _with_taps(size: int, lags: Iterable[int], signal: Shadow | None = None) -> _Spectrum | None:
+    """Returns the spectrum with these taps, or None if they are spaced unevenly, as those of no window are."""
+    taps = sorted(set(lags))
+    even = range(taps[0], taps[-1] + 1, taps[1] - taps[0] if len(taps) > 1 else 1)
+    return _Spectrum(size, even, signal) if taps == list(even) else None
+
+
 class Spectra:
     def __init__(self, maker: LayerMaker, shadows: Shadows, ledger: Ledger) -> None:
         self._maker, self._positions, self._ledger = maker, shadows, ledger
@@ -57,7 +66,7 @@ class Spectra:
             in_order = bins is not None and varying(bins) == [dim] and (bins.ravel() == np.arange(bins.size)).all()
             is_whole = call.first.shape[dim] == (spectrum.size // 2 + 1 if "rfft" in name else spectrum.size)
             is_all = self._bins.shadows.get(call.first).terms[0].books[0].length == call.first.shape[dim]
-            if in_order and is_whole and is_all and len(spectrum.lags) <= spectrum.size:
+            if in_order and is_whole and is_all and spectrum.lags[-1] - spectrum.lags[0] < spectrum.size:
                 self._positions.write(call.results[0], self._convolved(call, dim, spectrum))
 
     def _begin(self, call: Call, dim: int, size: int) -> None:
@@ -66,12 +75,14 @@ class Spectra:
         if size < given.shape[dim] or any(map(shadow.varies_along, others)):
             return
         if shadow.terms:
-            spectrum = _Spectrum(size, range(1), shadow.reduced(others).reshaped((given.shape[dim],)))
+            spectrum = _with_taps(size, [0], shadow.reduced(others).reshaped((given.shape[dim],)))
         else:
             zeros = call.fixed_where(given, torch.logical_not)
             zeros = np.broadcast_to(False if zeros is None else zeros, given.shape)
             taps = np.flatnonzero(~zeros.all(tuple(others))).tolist() or [0]
-            spectrum = _Spectrum(size, range(taps[0], taps[-1] + 1))
+            spectrum = _with_taps(size, taps)
+        if spectrum is None:
+            return
         bins = along_dim(np.arange(call.shape[dim], dtype=np.int32), dim, given.dim())
         source = self._new_source(spectrum, call.shape[dim])
         self._bins.shadows.write(call.results[0], Shadow(call.shape, (self._bins.term(source, bins),)))
@@ -88,7 +99,7 @@ class Spectra:
         found = self._sources[shadow.terms[0].layer]
         if not tensor.is_conj():
             return found
-        return None if found.signal else replace(found, lags=range(1 - found.lags.stop, 1 - found.lags.start))
+        return None if found.signal else _with_taps(found.size, (-lag for lag in found.lags))
 
     def follow(self, call: Call, name: str, rule: OperatorRule | None) -> None:
         """Notes what an operator makes of spectra. Of any work that is not linear, nothing is noted."""
@@ -114,14 +125,12 @@ class Spectra:
             return None
         signals, size = [own.signal for own in spectra if own.signal], spectra[0].size
         if name in (*_ADD, *_COPY) and not plain and len({id(own.signal) for own in spectra}) == 1:
-            lags = range(min(own.lags.start for own in spectra), max(own.lags.stop for own in spectra))
-            return _Spectrum(size, lags, spectra[0].signal)
+            return _with_taps(size, (lag for own in spectra for lag in own.lags), spectra[0].signal)
         # A complex factor would turn the phase, which no window does.
         are_gains = all(not (call.is_traced(own) or torch.as_tensor(own).is_complex()) for own in plain)
         is_product = name in _MULTIPLY or (name == "div" and len(plain) == 1 and plain[0] is operands[1])
         if is_product and are_gains and len(signals) <= 1:
-            lags = range(sum(own.lags.start for own in spectra), sum(own.lags[-1] for own in spectra) + 1)
-            return _Spectrum(size, lags, next(iter(signals), None))
+            return _with_taps(size, map(sum, product(*(own.lags for own in spectra))), next(iter(signals), None))
         return None
 
     def _convolved(self, call: Call, dim: int, spectrum: _Spectrum) -> Shadow:
@@ -130,15 +139,15 @@ class Spectra:
         shape = tuple(length if own == dim else n for own, n in enumerate(call.shape))
         signal = spectrum.signal.reshaped([length if own == dim else 1 for own in range(len(shape))]).broadcast(shape)
         call.operation.learned, filled = True, length - self._zeros_at_the_end(spectrum.signal)
-        step: Step = Window(len(lags), before=lags[-1], after=size - length - lags[0])
+        step: Step = Window(len(lags), dilation=lags.step, before=lags[-1], after=size - length - lags[0])
         if lags[0] < 0 or filled + lags[-1] > size:
             signal = (
                 call.forked(call.results[0]).along(signal, {dim: Window(after=size - length)})
                 if size > length
                 else signal
             )
-            step = Window(len(lags), before=lags[-1], after=-lags[0], mode="circular")
-        elif len(lags) >= filled:
+            step = Window(len(lags), dilation=lags.step, before=lags[-1], after=-lags[0], mode="circular")
+        elif lags.step == 1 and len(lags) >= filled:
             step = Scan(Window(before=lags[0], after=size - length - lags[0]))
         return call.along(signal, {dim: step})
 

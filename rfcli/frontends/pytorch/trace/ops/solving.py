@@ -3,10 +3,22 @@
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 
 from rfcli.frontends.pytorch.trace.flow import terms as on_terms
 from rfcli.frontends.pytorch.trace.flow.shadow import Shadow, combined
-from rfcli.frontends.pytorch.trace.ops.call import Call, rule
+from rfcli.frontends.pytorch.trace.ops.call import Call, Unmodelled, rule
+
+
+def _linked(call: Call, matrix: torch.Tensor, *, upper: bool) -> Shadow:
+    """Returns the matrix's shadow, unless fixed zeros cut the chain from row to row, as between blocks."""
+    if (zeros := call.fixed_where(matrix, torch.logical_not)) is not None and matrix.shape[-1] > 1:
+        cut = np.broadcast_to(zeros, matrix.shape).diagonal(1 if upper else -1, -2, -1)
+        links = np.asarray(~cut.all(tuple(range(cut.ndim - 1))))
+        # Zeros that run on to the end are the padding of a last chunk.
+        if not (links[0] and links[: links.sum()].all()):
+            raise Unmodelled("fixed zeros cut its system into parts")
+    return call.shadow(matrix)
 
 
 def _solved(call: Call, matrix: Shadow, known: Shadow, *, upper: bool) -> Shadow:
@@ -26,7 +38,7 @@ def _solved(call: Call, matrix: Shadow, known: Shadow, *, upper: bool) -> Shadow
 
 @rule("linalg_solve_triangular", type="solve")
 def solve(call: Call) -> Shadow:
-    matrix, known = call.shadow(call["self"]), call.shadow(call["B"])
+    matrix, known = _linked(call, call["self"], upper=call["upper"]), call.shadow(call["B"])
     if call["left"]:
         return call.layer(_solved(call, matrix, known, upper=call["upper"]))
     return call.layer(_solved(call, matrix.transposed(), known.transposed(), upper=not call["upper"]).transposed())
@@ -34,6 +46,6 @@ def solve(call: Call) -> Shadow:
 
 @rule("triangular_solve", type="solve")
 def solve_and_copy(call: Call) -> Sequence[Shadow]:
-    given, known = call.shadow(call["A"]), call.shadow(call["self"])
+    given, known = _linked(call, call["A"], upper=call["upper"]), call.shadow(call["self"])
     matrix, upper = (given.transposed(), not call["upper"]) if call["transpose"] else (given, call["upper"])
     return [call.layer(_solved(call, matrix, known, upper=upper)), given.broadcast(call.results[1].shape)]

@@ -183,3 +183,8 @@ def has_compiler() -> bool:
 def uncompiled() -> AbstractContextManager[Any]:
     """Runs compiled modules as they were written, without importing the compiler if nothing has."""
     return torch.compiler.set_stance("force_eager") if has_compiler() else nullcontext()
+
+
+def whole_storage(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns a flat view of all the memory that the tensor lies in."""
+    return tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.element_size(),), (1,), 0)

@@ -9,6 +9,7 @@ from weakref import WeakSet
 import numpy as np
 import torch
 
+from rfcli.frontends.pytorch.harness.operators import whole_storage
 from rfcli.frontends.pytorch.harness.places import Site
 from rfcli.frontends.pytorch.trace.applying import keep
 from rfcli.frontends.pytorch.trace.flow.drafts import Operation
@@ -239,7 +240,7 @@ class Orders:
         """Gives routed tensors, for a while, the positions that they read in whatever order. Written ones keep them."""
         routed = list(filter(self.has, tensors))
         lost = [tensor for tensor in written if self.has(tensor)]
-        for tensor in (*(_whole_storage(own) for own in lost), *routed):
+        for tensor in (*map(whole_storage, lost), *routed):
             self._positions.write(tensor, self._in_any_order(tensor))
         for tensor in lost:
             self._rows.shadows.forget(tensor)
@@ -288,7 +289,3 @@ def _counts_up(tensor: torch.Tensor, order: Order) -> bool:
 def _same_rows(shadow: Shadow, rows: Codes) -> bool:
     own = rows_read(shadow)
     return own is not None and bool((own == rows).all())
-
-
-def _whole_storage(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.element_size(),), (1,), 0)

@@ -17,6 +17,7 @@ from rfcli.frontends.pytorch.harness.operators import (
     plain_name,
     shares,
     tensors_in,
+    whole_storage,
 )
 from rfcli.frontends.pytorch.harness.state import tensors_of
 from rfcli.frontends.pytorch.trace.values.parts import DERIVATIONS, MAKE_PARTS, FixedPart, of_any_pointwise
@@ -168,7 +169,7 @@ class Ledger:
         for tensor in invoked.written:
             # What a write through a view leaves alone stays as fixed as it was.
             if not _is_whole(tensor) and not self.has_part(tensor) and self.is_fixed(tensor):
-                whole = tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.element_size(),), (1,), 0)
+                whole = whole_storage(tensor)
                 self._parts[tensor.untyped_storage()] = _StoredPart(whole, FixedPart.all_of(whole.clone()))
         return part
 

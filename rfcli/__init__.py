@@ -4,16 +4,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rfcli.api import Report, analyze, assert_causal, check
+    from rfcli.api import Report, analyze, assert_causal, assert_streams, check
     from rfcli.errors import RfcliError
     from rfcli.frontends.pytorch.harness.weights import without_weights
     from rfcli.frontends.pytorch.registry import rule_for
     from rfcli.network import Global, Resample, Scan, Transposed, Window
     from rfcli.rules import Finding
 
-__version__ = "0.3.0"
-__all__ = ["Finding", "Report", "RfcliError", "analyze", "assert_causal", "check", "rule_for", "without_weights"]
-__all__ += ["Global", "Resample", "Scan", "Transposed", "Window"]
+__version__ = "0.4.0"
+__all__ = ["Finding", "Report", "RfcliError", "analyze", "assert_causal", "assert_streams", "check", "rule_for"]
+__all__ += ["Global", "Resample", "Scan", "Transposed", "Window", "without_weights"]
 _HOMES = ("errors", "network", "frontends.pytorch.registry", "rules", "api", "frontends.pytorch.harness.weights")
 
 

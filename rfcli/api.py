@@ -2,18 +2,18 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
-from os import PathLike
+from os import PathLike, fspath
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from rfcli.analysis import Field
 from rfcli.errors import RfcliError
 from rfcli.expectations import Expectations, Ignore
-from rfcli.frontends.pytorch.options import TraceOptions
+from rfcli.frontends.pytorch.options import Against, TraceOptions
 from rfcli.project.jobs import Job
 from rfcli.report.data import to_dict
 from rfcli.report.markdown import to_markdown
 from rfcli.report.rows import View
-from rfcli.report.terminal import as_text
+from rfcli.report.terminal import as_text, print_stream_check
 from rfcli.rules import Verdict
 from rfcli.units import parse_budget, parse_length, parse_rate
 
@@ -58,6 +58,11 @@ class Report(Verdict):
     @property
     def lookahead(self) -> int | None:
         return self.analysis.lookahead(self.analysis.reported[0].layer)
+
+    @property
+    def latency(self) -> int | None:
+        found = self.analysis.latency(self.analysis.reported[0].layer)
+        return found.samples if found else None
 
     def to_dict(self) -> dict[str, Any]:
         """Gives what `--format json` prints."""
@@ -107,6 +112,7 @@ def check(
     rate: float | str | None = None,
     causal: bool | None = None,
     max_lookahead: Span | None = None,
+    max_latency: Span | None = None,
     chunk: Span | None = None,
     target: Span | None = None,
     max_rf: Span | None = None,
@@ -128,6 +134,7 @@ def check(
         no_holes,
         tuple(Ignore(rule, name) for rule, names in named.items() for name in names),
         None if segments is None else tuple(segments),
+        _parsed("max_latency", max_latency, parse_length),
     )
     tracing = TraceOptions.of(shape, layout, dtype, args, call_args, pick)
     job = Job(model, tracing, _parsed("rate", rate, parse_rate), expected)
@@ -140,6 +147,33 @@ def assert_causal(model: Model, shape: "Inputs | None" = None, **options: Any) -
     report = check(model, shape, causal=True, **options)
     if not report.passed:
         raise AssertionError(f"\n{report}")
+
+
+def assert_streams(
+    offline: Model,
+    streaming: "nn.Module | tuple[Any, ...] | str | PathLike[str]",
+    shape: "Inputs | None" = None,
+    *,
+    chunk: Span | None = None,
+    state: "Sequence[Any] | Tensor | None" = None,
+    layout: str | Sequence[str] | Mapping[str, str] | None = None,
+    dtype: "Dtypes | None" = None,
+    args: Mapping[str, object] | None = None,
+    call_args: Mapping[str, object] | None = None,
+    pick: str | int | None = None,
+    rate: float | str | None = None,
+    against_args: Mapping[str, object] | None = None,
+    against_call_args: Mapping[str, object] | None = None,
+) -> None:
+    """Raises AssertionError, with the first difference as its message, unless both give the same outputs."""
+    __tracebackhide__ = True
+    streaming = fspath(streaming) if isinstance(streaming, PathLike) else streaming
+    against = Against.of(streaming, state, against_args, against_call_args)
+    tracing = TraceOptions.of(shape, layout, dtype, args, call_args, pick)
+    expected = Expectations(chunk=_parsed("chunk", chunk, parse_length))
+    verdict = Job(offline, tracing, _parsed("rate", rate, parse_rate), expected, against=against).stream_verdict()
+    if not verdict.passed:
+        raise AssertionError(f"\n{as_text(verdict, print_stream_check)}")
 
 
 def _parsed(name: str, value: object, parse: Callable[[str], T]) -> T | None:

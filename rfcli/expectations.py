@@ -27,6 +27,7 @@ class Expectations:
     no_holes: bool | None = None
     ignore: tuple[Ignore, ...] = ()
     segments: tuple[int, ...] | None = None
+    max_latency: Length | None = None
 
     def over(self, weaker: "Expectations") -> "Expectations":
         """Fills what this leaves unsaid from `weaker`. Ignores add up."""

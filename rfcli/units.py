@@ -9,23 +9,48 @@ _HERTZ = {"": 1, "hz": 1, "k": 1000, "khz": 1000, "mhz": 10**6}
 _SECONDS = {"s": Fraction(1), "sec": Fraction(1), "ms": Fraction(1, 1000), "min": Fraction(60)} | {
     unit: Fraction(1, 10**6) for unit in ("us", "µs")
 }
-_POSITIONS = {"", "px", "pixels", "samples"}
+_SAMPLES = {"sample", "samples"}
+_POSITIONS = {"", "px", "pixels", "frame", "frames", *_SAMPLES}
+
+
+class FrameRate(Fraction):
+    """The rate of an input whose steps are frames, as a spectrogram's are."""
+
+    hop: int
+    """The samples from one frame to the next."""
 
 
 @dataclass(frozen=True)
 class Length:
     amount: Fraction
     in_seconds: bool = False
+    in_samples: bool = False
+    """It was typed with that word, so it counts no frames."""
 
     def positions(self, rate: Fraction | None) -> Fraction:
+        if self.in_samples and isinstance(rate, FrameRate):
+            return self.amount / rate.hop
         return self.amount * (rate or 0) if self.in_seconds else self.amount
 
 
 def parse_rate(text: str) -> Fraction:
-    amount, unit = _split(text)
-    if not amount or unit not in _HERTZ or text.strip().endswith("mHz"):
+    """Parses samples per second. With a hop, as in 16kHz/256, it gives frames per second."""
+    samples, slash, hop = text.partition("/")
+    amount, unit = _split(samples)
+    if not amount or unit not in _HERTZ or samples.strip().endswith("mHz"):
         raise ValueError(f"expected samples per second above 0, such as 1000 or 16kHz, got {text!r}")
-    return amount * _HERTZ[unit]
+    if not slash:
+        return amount * _HERTZ[unit]
+    if not re.fullmatch(r"\s*0*[1-9][0-9]{0,11}\s*", hop):
+        raise ValueError(f"expected a hop of whole samples after the slash, as in 16kHz/256, got {text!r}")
+    rate = FrameRate(amount * _HERTZ[unit], int(hop))
+    rate.hop = int(hop)
+    return rate
+
+
+def written_rate(rate: Fraction) -> int | float | str | None:
+    """Gives a rate as a spec states it."""
+    return f"{number(rate * rate.hop)}/{rate.hop}" if isinstance(rate, FrameRate) else number(rate)
 
 
 def parse_length(text: str) -> Length:
@@ -33,7 +58,7 @@ def parse_length(text: str) -> Length:
     if amount and unit in _SECONDS:
         return Length(amount * _SECONDS[unit], in_seconds=True)
     if amount and unit in _POSITIONS and amount.denominator == 1:
-        return Length(amount)
+        return Length(amount, in_samples=unit in _SAMPLES)
     raise ValueError(f"expected a whole number above 0 or a duration, such as 300 or 300ms, got {text!r}")
 
 
@@ -70,3 +95,8 @@ def _split(text: str) -> tuple[Fraction | None, str]:
 
 def counted(count: int | Fraction, noun: str) -> str:
     return f"{count} {noun}{'' if -1 <= count <= 1 and count else 's'}"
+
+
+def step_name(rate: Fraction | None) -> str:
+    """Gives what one step of a time axis at this rate is called."""
+    return "frame" if isinstance(rate, FrameRate) else "sample"

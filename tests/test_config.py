@@ -85,7 +85,7 @@ def test_a_pattern_names_many_specs(project):
     for name in "ab":
         project(f"specs/{name}.yaml", "- [3]")
     project("pyproject.toml", '[tool.rfcli]\ntargets = ["specs/*.yaml"]')
-    assert run("check").out == "PASS a: causal\nPASS b: causal\n"
+    assert run("check").out == "PASS a: causal; latency 3 samples\nPASS b: causal; latency 3 samples\n"
 
 
 def test_an_unused_ignore_is_reported_at_its_line(team):

@@ -130,7 +130,7 @@ def test_an_ignore_covers_only_the_layers_that_it_names():
 def test_an_ignored_leak_passes_but_is_not_called_causal():
     ran = run("check", CENTERED, "--ignore", "future-padding:*")
     assert ran.status == 0
-    assert "not causal, reads 189 samples (189 ms) ahead; 7 ignored" in ran.words
+    assert "not causal, reads 189 samples (189 ms) ahead; latency 190 samples (190 ms); 7 ignored" in ran.words
 
 
 def test_an_ignore_that_matches_nothing_is_reported():

@@ -118,7 +118,7 @@ def test_colour(settings, coloured):
 
 
 def test_completion_and_version():
-    words = {"_RFCLI_COMPLETE": "complete_bash", "COMP_WORDS": "rfcli check --max-l", "COMP_CWORD": "2"}
+    words = {"_RFCLI_COMPLETE": "complete_bash", "COMP_WORDS": "rfcli check --max-lo", "COMP_CWORD": "2"}
     assert subprocess.run(RFCLI, capture_output=True, env=os.environ | words).stdout == b"--max-lookahead\n"
     assert run("--version").out.startswith("rfcli 0.")
 

@@ -111,8 +111,11 @@ def test_the_wasted_share():
 
 
 @pytest.mark.parametrize("kind", ["gru", "groupnorm"])
-def test_no_overlap_is_enough_past_a_local_reach(kind):
-    assert f"no overlap is enough: {kind}1" in run("tile", "-", stdin=f"[[3], {kind}]".encode()).words
+def test_tiles_differ_past_a_local_reach(kind):
+    assert (
+        f"tiles differ however far they overlap, since {kind}1"
+        in run("tile", "-", stdin=f"[[3], {kind}]".encode()).words
+    )
 
 
 @pytest.mark.parametrize("seed", range(150))

@@ -1,6 +1,18 @@
 """The recurrence over a layer list: taps, reach and lookahead. Pure functions, no torch."""
 
-from rfcli.analysis.evidence import NO_EVIDENCE, CrossCheck, Evidence, Remark, SoftMask, Variant, Witness
+from rfcli.analysis.evidence import (
+    NO_EVIDENCE,
+    CrossCheck,
+    Evidence,
+    Mismatch,
+    Remark,
+    SoftMask,
+    StreamCheck,
+    StreamRun,
+    Variant,
+    Witness,
+)
 from rfcli.analysis.field import MAX_STORED_BITS, Field, field_of
 from rfcli.analysis.heads import Reported
+from rfcli.analysis.latency import Latency
 from rfcli.analysis.run import Analysis, analyse

@@ -18,6 +18,10 @@ class Overrun:
     edge: Edge
     samples: Fraction
 
+    def upsamples(self, timing: Lookahead) -> bool:
+        step = self.edge.steps[timing.axis].local
+        return bool(step and step.upsamples)
+
     def delay_to_cancel(self, timing: Lookahead, *, of_output: bool) -> int:
         """Counts by how many of its own steps to delay the layer's output, or else its input."""
         jump = timing.fields[self.layer if of_output else self.edge.source].jump

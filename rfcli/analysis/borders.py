@@ -31,11 +31,23 @@ class BorderLeak:
     """The furthest that any output reads past its due sample; None if that may grow with the input."""
 
 
-def border_leaks(lookahead: Lookahead, reported: int, chunk: int) -> list[BorderLeak]:
-    """Follows each layer's border copies to the reported layer; a later crop or delay may make them safe."""
-    clock = lookahead.fields[reported].clock
-    if clock is None:
-        return []
+@dataclass(frozen=True)
+class BorderReads:
+    """What the border copies of each layer bring to one reported layer."""
+
+    early: dict[int, Early]
+    """By the layer that makes the copies."""
+    widespread: set[int]
+    """The layers whose copies reach too many outputs to follow."""
+    far: int
+    """What comes from this sample on may come from the input's end, which no chunk and no budget covers."""
+
+
+def border_reads(lookahead: Lookahead, reported: int) -> BorderReads:
+    """Follows each layer's border copies to the reported layer."""
+    far = (lookahead.fields[INPUT].size or _FAR) // 2
+    if lookahead.fields[reported].clock is None:
+        return BorderReads({}, set(), far)
     live: dict[int, dict[int, Early]] = {}
     widespread: set[int] = set()
     followed = 0
@@ -46,10 +58,15 @@ def border_leaks(lookahead: Lookahead, reported: int, chunk: int) -> list[Border
         most = MAX_FOLLOWED if followed < MAX_FOLLOWED_IN_ALL else 0
         widespread.update(cause for cause, early in live[index].items() if len(early) >= most)
         live[index] = {cause: early for cause, early in live[index].items() if cause not in widespread}
-    leaks = [BorderLeak(cause) for cause in widespread]
-    # What comes from the far half of the input may come from its end, which no chunk and no budget covers.
-    far = (lookahead.fields[INPUT].size or _FAR) // 2
-    for cause, early in live[reported].items():
+    return BorderReads(live[reported], widespread, far)
+
+
+def border_leaks(lookahead: Lookahead, reported: int, reads: BorderReads, chunk: int) -> list[BorderLeak]:
+    """Picks the copies that arrive too early. A later crop or delay may have made the others safe."""
+    clock, far = lookahead.fields[reported].clock, reads.far
+    leaks = [BorderLeak(cause) for cause in reads.widespread]
+    for cause, early in reads.early.items():
+        assert clock is not None
         ahead = {n: sample - max(clock.due(n, chunk if sample < far else 1), 0) for n, sample in early.items()}
         if late := [n for n in ahead if ahead[n] > 0]:
             sample = early[min(late)]

@@ -69,6 +69,61 @@ class CrossCheck:
 
 
 @dataclass(frozen=True)
+class Mismatch:
+    """Where a streaming model first parts from the offline one."""
+
+    chunk: int
+    """Counted from 0."""
+    samples: range
+    """That chunk's."""
+    output: int
+    """The offline model's."""
+    size: float
+    """Of the largest difference."""
+    scale: float
+    """Of the largest offline output."""
+    dies_out: int | None = None
+    """The output from which on the two agree again."""
+    module: str | None = None
+    """The first of the same name whose output differs."""
+    agreeing: tuple[str, ...] = ()
+    """The modules that do not differ."""
+    problem: str | None = None
+    """What happened in place of a difference in values."""
+
+
+@dataclass(frozen=True)
+class StreamRun:
+    """One way of cutting the signal into chunks, and how the streaming model did on it."""
+
+    sizes: tuple[int, ...]
+    """Of the chunks, in turn."""
+    chunks: int = 0
+    delay: int = 0
+    """The outputs by which it is late."""
+    warm_up: int = 0
+    """The outputs at the start that differ, after the delay."""
+    difference: float = 0
+    """The largest after those."""
+    mismatch: Mismatch | None = None
+    refusal: str | None = None
+    """What it raised on the first chunk."""
+
+
+@dataclass(frozen=True)
+class StreamCheck:
+    name: str
+    """Of the streaming model."""
+    length: int
+    runs: tuple[StreamRun, ...]
+    notes: tuple[str, ...] = ()
+
+    @property
+    def failed(self) -> StreamRun | None:
+        return next((run for run in self.runs if run.mismatch), None)
+
+
+@dataclass(frozen=True)
 class Evidence:
     variants: tuple[Variant, ...] = ()
     row_mixing: Remark | None = None
@@ -77,6 +132,7 @@ class Evidence:
     training_statistics: tuple[Layer, ...] = ()
     soft_masks: tuple[SoftMask, ...] = ()
     cross_check: CrossCheck | None = None
+    stream: StreamCheck | None = None
 
     @property
     def witness(self) -> Witness | None:

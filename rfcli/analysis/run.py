@@ -4,10 +4,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from rfcli.analysis.borders import BorderLeak, border_leaks
-from rfcli.analysis.evidence import NO_EVIDENCE, Evidence
+from rfcli.analysis.borders import BorderLeak, BorderReads, border_leaks, border_reads
+from rfcli.analysis.evidence import NO_EVIDENCE, Evidence, Variant
 from rfcli.analysis.field import Field, fields_along
 from rfcli.analysis.heads import Reported, reported_layers
+from rfcli.analysis.latency import Latency, latency_of
 from rfcli.analysis.lookahead import Lookahead
 from rfcli.analysis.narrowest import narrowest_windows
 from rfcli.network import Change, Network, Reach, edited
@@ -29,10 +30,15 @@ class Analysis:
         return None if time is None else Lookahead(self.network, time, [own[time] for own in self.fields])
 
     @cached_property
+    def border_reads(self) -> dict[int, BorderReads]:
+        """By reported layer; empty without a time axis."""
+        return {end.layer: border_reads(self.timing, end.layer) for end in self.reported if self.timing}
+
+    @cached_property
     def border_leaks(self) -> dict[int, list[BorderLeak]]:
         """The leaks at the border, by reported layer."""
-        timing = self.timing
-        return {end.layer: border_leaks(timing, end.layer, self.chunk) if timing else [] for end in self.reported}
+        timing, ends = self.timing, (end.layer for end in self.reported)
+        return {end: border_leaks(timing, end, self.border_reads[end], self.chunk) if timing else [] for end in ends}
 
     @cached_property
     def narrowest(self) -> list[tuple[int | None, ...]]:
@@ -67,7 +73,7 @@ class Analysis:
         """Gives the largest lookahead over all outputs, borders and variants; None where no bound is known."""
         if self.evidence.has_unbounded_leak(reported):
             return None
-        others = (variant.worst_lookahead(end) for variant, end in self._counterparts(reported))
+        others = (variant.analysis.worst_lookahead(end) for variant, end in self._counterparts(reported))
         return _most([self._own_worst(reported), *others])
 
     def _own_worst(self, reported: int) -> int | None:
@@ -86,18 +92,37 @@ class Analysis:
             return None
         worst = self._own_worst(reported)
         each: list[bool | None] = [worst is not None and worst <= budget]
-        each += [variant.is_causal(end, budget) for variant, end in self._counterparts(reported)]
+        each += [variant.analysis.is_causal(end, budget) for variant, end in self._counterparts(reported)]
         each += [None for remark in self.evidence.unknown if not remark.training]
         return False if False in each else None if None in each else True
 
-    def _counterparts(self, reported: int) -> Iterator[tuple["Analysis", int]]:
+    def latency(self, reported: int) -> Latency | None:
+        """Gives the longest wait over all outputs, borders and eval-mode variants; None where no bound is known."""
+        evidence = self.evidence
+        is_doubted = evidence.witness or any(not remark.training for remark in evidence.unknown)
+        if self.timing is None or is_doubted or evidence.has_unbounded_leak(reported):
+            return None
+        worst = latency_of(self.timing, reported, self.border_reads[reported])
+        for variant, end in self._counterparts(reported):
+            if worst and not variant.training:
+                other = variant.analysis.latency(end)
+                worst = other and (replace(other, when=variant.when) if other.samples > worst.samples else worst)
+        return worst
+
+    @cached_property
+    def worst_latency(self) -> Latency | None:
+        """Over all the reported layers."""
+        each = [self.latency(end.layer) for end in self.reported]
+        return max(filter(None, each), key=lambda own: own.samples) if all(each) else None
+
+    def _counterparts(self, reported: int) -> Iterator[tuple[Variant, int]]:
         """Gives the reported layer as each variant has it. What is unknown only in training is left to a warning."""
         position = [end.layer for end in self.reported].index(reported)
         for variant in self.evidence.variants:
             other = variant.analysis
             for end in [other.reported[position]] if len(other.reported) == len(self.reported) else other.reported:
                 if not (variant.training and other.is_causal(end.layer) is None):
-                    yield other, end.layer
+                    yield variant, end.layer
 
     def feeding_reported(self) -> list[int]:
         return self.network.feeding(reported.layer for reported in self.reported)

@@ -11,7 +11,7 @@ from rfcli.cli.running import with_status
 
 _COMMANDS = (
     *("analyze", "check", "verify", "show", "plot", "erf", "design"),
-    *("compare", "tile", "locate", "export", "explain", "schema", "list"),
+    *("compare", "stream", "tile", "locate", "export", "explain", "schema", "list"),
 )
 """Each is the function `command` in the file of its name."""
 _EXAMPLES = """\b

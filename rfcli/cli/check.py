@@ -42,13 +42,18 @@ def command(
         typer.Option("--causal/--no-causal", help="Fail on reading the future. On where there is a time axis."),
     ] = None,
     max_lookahead: options.MaxLookahead = None,
-    chunk: Annotated[Length | None, options.length_option("The signal arrives this much at a time.")] = None,
+    max_latency: Annotated[Length | None, options.length_option("The longest that an output may wait.")] = None,
+    chunk: options.Chunk = None,
     no_holes: Annotated[
         bool | None, typer.Option("--no-holes/--allow-holes", help="Fail on holes in the field.")
     ] = None,
     segments: Annotated[
         str | None, typer.Option(metavar="LENGTHS", help="The input packs documents or clips, such as 20,12,32.")
     ] = None,
+    against: options.Streaming = None,
+    state: options.State = None,
+    against_arg: options.AgainstArg = None,
+    against_call_arg: options.AgainstCallArg = None,
     ignore: Annotated[list[str] | None, typer.Option(metavar="RULE:LAYER", help="Ignore a rule at a layer.")] = None,
     fix: Annotated[bool, typer.Option("--fix", help="Write the padding fixes into each spec.")] = False,
     diff: Annotated[bool, typer.Option("--diff", help="Show what --fix would change, and write nothing.")] = False,
@@ -67,9 +72,10 @@ def command(
         raise RfcliError("--diff prints a patch, so it takes no --format")
     ignores = tuple(map(_ignore, ignore or ()))
     lengths = None if segments is None else options.whole_numbers(segments, "--segments")
-    asked = (causal, max_lookahead, chunk, target, max_rf, no_holes, ignores, lengths)
+    asked = (causal, max_lookahead, chunk, target, max_rf, no_holes, ignores, lengths, max_latency)
     expected = Expectations(flags.expected.layer, *asked)
-    flags, found = replace(flags, expected=expected), find_config(config)
+    streaming = options.against(against, state, against_arg, against_call_arg)
+    flags, found = replace(flags, expected=expected, against=streaming), find_config(config)
     jobs = found.completed(targets, flags) if targets else [flags.over(job) for job in found.jobs]
     if not jobs:
         raise RfcliError("nothing to check: name a TARGET, or list targets under [tool.rfcli] in pyproject.toml")

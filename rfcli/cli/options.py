@@ -14,7 +14,7 @@ import typer
 
 from rfcli.errors import RfcliError, listing
 from rfcli.expectations import Expectations
-from rfcli.frontends.pytorch.options import TraceOptions
+from rfcli.frontends.pytorch.options import Against, TraceOptions
 from rfcli.network import Network
 from rfcli.project.config import find_config
 from rfcli.project.jobs import Job, positions
@@ -68,6 +68,13 @@ def _parse_arg(text: str, option: str) -> tuple[str, object]:
         return key, value
 
 
+def against(
+    model: str | None, state: list[str] | None, arg: list[str] | None, call_arg: list[str] | None
+) -> Against | None:
+    args = dict(_parse_arg(text, "--against-arg") for text in arg or ())
+    return Against.of(model, state, args, dict(_parse_arg(text, "--against-call-arg") for text in call_arg or ()))
+
+
 def jobs_for(targets: list[str], flags: Job) -> list[Job]:
     return find_config().completed(targets, flags)
 
@@ -103,11 +110,20 @@ OneTarget = Annotated[str, typer.Argument(metavar="TARGET", help=TARGET_HELP)]
 Format = Annotated[TextOrJson, format_option()]
 Rate = Annotated[
     Fraction | None,
-    typer.Option(parser=parser(parse_rate), metavar="HZ", help="Samples per second, such as 1000 or 16kHz."),
+    typer.Option(parser=parser(parse_rate), metavar="HZ", help="Such as 1000 or 16kHz; for frames, 16kHz/256."),
 ]
 Target = Annotated[Length | None, length_option("The least receptive field, such as 300 or 300ms.")]
 ObjectSize = Annotated[Length | None, length_option("The width of an object that should be seen.", "--object")]
-MaxLookahead = Annotated[Length | None, length_option("Allow this latency, such as 20ms.", parse=parse_budget)]
+MaxLookahead = Annotated[
+    Length | None, length_option("Allow reading this far ahead, such as 20ms.", parse=parse_budget)
+]
+Chunk = Annotated[Length | None, length_option("The signal arrives this much at a time.")]
+Streaming = Annotated[str | None, typer.Option(metavar="TARGET", help="A streaming version that must equal the model.")]
+State = Annotated[
+    list[str] | None, typer.Option(metavar="SIZES", help="The shape of zeros that it starts from. One per state.")
+]
+AgainstArg = Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="An argument for its constructor.")]
+AgainstCallArg = Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="A plain value for its forward.")]
 Output = Annotated[Path | None, typer.Option("-o", "--output", metavar="FILE", help="Write to this file.")]
 Force = Annotated[bool, typer.Option("--force", help="Overwrite the file if it exists.")]
 

@@ -30,6 +30,7 @@ class Role(Enum):
     PRODUCT = ("matmul",)
     DENSE = ("linear",)
     RECURRENCE = ("rnn", "gru", "lstm")
+    SPECTRAL = ("fft_fft", "fft_ifft", "fft_rfft", "fft_irfft", "fft_fftn", "fft_ifftn", "fft_rfftn", "fft_irfftn")
     ROUTING = ("topk", "sort", "argsort", "nonzero", "index", "gather", "index_add", "index_put", "scatter")
     OTHER = ()
 
@@ -76,6 +77,10 @@ class Layer:
     """Its steps are a pattern that was found in what it reads, not what an operator states."""
     measured_clocks: Mapping[int, "Clock"] = field(default_factory=dict, hash=False)
     """By axis, how its length really grows, where its steps say otherwise."""
+    elements: int | None = None
+    """Of its output, for one row of the batch. Where time has no size, for one step."""
+    held: int | None = None
+    """Counted alike: a recurrence's state, attention's keys and values, or the operand that a window slides over."""
 
     @property
     def role(self) -> Role:
@@ -112,6 +117,7 @@ class Network:
     """What the front end assumed, for the user to read."""
     time_dim: int | None = None
     """For a model, the dimension of its input that is taken for time."""
+    element_bytes: int = 4
 
     @property
     def time_axis(self) -> int | None:

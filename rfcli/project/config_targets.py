@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rfcli.errors import Place, RfcliError
-from rfcli.frontends.pytorch.options import TraceOptions
+from rfcli.frontends.pytorch.options import Against, TraceOptions
 from rfcli.frontends.spec import schema
 from rfcli.frontends.spec.document import Node
 from rfcli.frontends.spec.parse import Parser
@@ -16,6 +16,7 @@ from rfcli.project.jobs import Job
 from rfcli.project.targets import file_of
 
 _TRACING_KEYS = ("shape", "layout", "dtype", "args", "call_args", "pick")
+_AGAINST_KEYS = ("state", "against_args", "against_call_args")
 
 
 def config_targets(table: Any, text: str, file: str) -> Iterator[Job]:
@@ -32,10 +33,12 @@ def config_targets(table: Any, text: str, file: str) -> Iterator[Job]:
         typed = {key.replace("-", "_"): value for key, value in raw.items()} if isinstance(raw, dict) else {}
         try:  # A model's arguments need TOML's own types.
             tracing = TraceOptions.of(*map(typed.get, _TRACING_KEYS))
+            against = Against.of(keys.against and _models(keys.against, folder)[0], *map(typed.get, _AGAINST_KEYS))
         except RfcliError as error:
             raise RfcliError(error.message, place) from None
         for model in _models(keys.model, folder):
-            yield Job(model, replace(tracing, project=Path(folder).resolve()), keys.rate, expected, keys.name, place)
+            own = replace(tracing, project=Path(folder).resolve())
+            yield Job(model, own, keys.rate, expected, keys.name, place, against)
 
 
 def _models(target: str, folder: str) -> list[str]:

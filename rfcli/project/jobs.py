@@ -10,11 +10,12 @@ from typing import Any
 from rfcli.analysis import Analysis
 from rfcli.errors import Place, RfcliError, listing
 from rfcli.expectations import Expectations
-from rfcli.frontends.pytorch.options import TraceOptions
+from rfcli.frontends.pytorch.options import Against, TraceOptions
 from rfcli.network import Network
 from rfcli.project.targets import Loaded, opened
 from rfcli.rules import Gate, Verdict
-from rfcli.units import Length
+from rfcli.rules.streaming import STREAM_MISMATCH
+from rfcli.units import Length, step_name
 
 _MOST_SEGMENTS = 64
 _LONGEST_PACKING = 1 << 20
@@ -29,11 +30,18 @@ class Job:
     name: str | None = None
     entry_at: Place | None = None
     """Its entry in a config file."""
+    against: Against | None = None
 
     def over(self, listed: "Job") -> "Job":
         """Fills what this leaves unsaid from the config file's entry."""
         tracing, expected = self.tracing.over(listed.tracing), self.expected.over(listed.expected)
-        return replace(listed, tracing=tracing, rate=self.rate or listed.rate, expected=expected)
+        return replace(
+            listed,
+            tracing=tracing,
+            rate=self.rate or listed.rate,
+            expected=expected,
+            against=self.against or listed.against,
+        )
 
     @contextmanager
     def opened(self) -> Iterator[Loaded]:
@@ -46,11 +54,31 @@ class Job:
 
     def verdict(self, *, enforced: bool, object_size: Length | None = None) -> Verdict:
         with self.opened() as loaded:
-            return verdict_on(loaded, enforced=enforced, object_size=object_size)
+            verdict = verdict_on(loaded, enforced=enforced, object_size=object_size)
+            return self._with_stream(loaded, verdict.analysis, verdict.gate) if enforced and self.against else verdict
+
+    def stream_verdict(self) -> Verdict:
+        """Judges only whether the streaming version equals the model."""
+        with self.opened() as loaded:
+            verdict = self._with_stream(loaded, loaded.analysis(), Gate())
+            own = tuple(finding for finding in verdict.findings if finding.rule == STREAM_MISMATCH.name)
+            return replace(verdict, judged=replace(verdict.judged, kept=own))
+
+    def _with_stream(self, loaded: Loaded, analysis: Analysis, gate: Gate) -> Verdict:
+        require_time_axis(loaded.network, "--against")
+        if loaded.timed is None or self.against is None:
+            how = f"`rfcli export {self.model} -o model.py` makes one of a spec"
+            raise RfcliError(f"--against runs the offline model too; {how}")
+        from rfcli.examine.streams import stream_check
+
+        found = stream_check(loaded.timed, analysis, self.against, self.tracing, chunk_of(loaded))
+        return Verdict.on(
+            replace(analysis, evidence=replace(analysis.evidence, stream=found)), replace(gate, streams=True)
+        )
 
     def adopted(self, network: Network) -> Network:
         if self.rate:
-            _require_time_axis(network, "--rate")
+            require_time_axis(network, "--rate")
         return replace(network, name=self.name or network.name, rate=self.rate or network.rate)
 
     def analysis(self) -> Analysis:
@@ -61,10 +89,7 @@ def verdict_on(loaded: Loaded, *, enforced: bool, object_size: Length | None = N
     """Analyses and judges a target. A model that may pass is examined further. Unless `enforced`, nothing fails."""
     network, expected = loaded.network, loaded.expected
     gate = replace(_gate(network, expected, enforced), object_size=at_least(network, object_size, "--object"))
-    chunk = positions(network, expected.chunk, "--chunk") or Fraction(1)
-    if chunk.denominator > 1:
-        raise RfcliError(f"{network.name}: --chunk must be a whole number of samples, but is {float(chunk):g}")
-    analysis = replace(loaded.analysis(), chunk=int(chunk))
+    analysis = replace(loaded.analysis(), chunk=chunk_of(loaded) or 1)
     verdict = Verdict.on(analysis, gate)
     if loaded.timed is None:
         return verdict
@@ -72,24 +97,46 @@ def verdict_on(loaded: Loaded, *, enforced: bool, object_size: Length | None = N
 
     if enforced:
         require_something_to_check(loaded.timed, analysis, causal=gate.causal, asks_nothing=gate.asks_nothing)
-    may_pass = bool(verdict.within_budget) or verdict.judged.excuse_a_leak
+    may_pass = bool(verdict.within_budget) or verdict.judged.excuse_a_leak or verdict.is_fast_enough
     rests_on_width = enforced and verdict.passed and bool(gate.max_rf or not (gate.causal or gate.asks_nothing))
     examined = with_evidence(loaded.timed, analysis, may_pass=may_pass, windows=rests_on_width)
     return verdict if examined is analysis else Verdict.on(examined, gate)
 
 
+def chunk_of(loaded: Loaded) -> int | None:
+    network = loaded.network
+    chunk = positions(network, loaded.expected.chunk, "--chunk")
+    if chunk and chunk.denominator > 1:
+        whole = f"a whole number of {step_name(network.rate)}s"
+        raise RfcliError(f"{network.name}: --chunk must be {whole}, but is {float(chunk):g}")
+    return int(chunk) if chunk else None
+
+
 def _gate(network: Network, expected: Expectations, enforced: bool) -> Gate:
-    asked = {"--causal": expected.causal, "--max-lookahead": expected.max_lookahead, "--chunk": expected.chunk}
-    for option in (option for option, value in (asked | {"--segments": expected.segments}).items() if value):
-        _require_time_axis(network, option)
+    asked: dict[str, object] = {
+        "--causal": expected.causal,
+        "--max-lookahead": expected.max_lookahead,
+        "--chunk": expected.chunk,
+    }
+    asked |= {"--segments": expected.segments, "--max-latency": expected.max_latency}
+    for option in (option for option, value in asked.items() if value):
+        require_time_axis(network, option)
     if expected.segments is not None and not 1 < len(expected.segments) <= _MOST_SEGMENTS:
         raise RfcliError(f"{network.name}: --segments takes 2 to {_MOST_SEGMENTS} lengths, such as 20,12,32")
     if sum(expected.segments or ()) > _LONGEST_PACKING:
         raise RfcliError(f"{network.name}: --segments may add up to at most {_LONGEST_PACKING:,}")
     max_rf = positions(network, expected.max_rf, "--max-rf")
+    lookahead = floor(positions(network, expected.max_lookahead, "--max-lookahead") or 0)
+    latency = positions(network, expected.max_latency, "--max-latency")
+    if latency is not None and latency < 1:
+        raise RfcliError(f"{network.name}: --max-latency is below the least latency, one {step_name(network.rate)}")
+    # Who lets the outputs wait lets them read what arrives meanwhile, unless they have said otherwise.
+    is_implied = latency is not None and expected.max_lookahead is None and not expected.causal
     return Gate(
         causal=network.time_axis is not None and expected.causal is not False,
-        max_lookahead=floor(positions(network, expected.max_lookahead, "--max-lookahead") or 0),
+        max_lookahead=floor(latency or 1) - 1 if is_implied else lookahead,
+        has_lookahead_budget=not is_implied,
+        max_latency=None if latency is None else floor(latency),
         target=at_least(network, expected.target, "--target"),
         max_rf=None if max_rf is None else max(1, floor(max_rf)),
         no_holes=bool(expected.no_holes),
@@ -107,14 +154,14 @@ def at_least(network: Network, length: Length | None, option: str) -> int | None
 
 def positions(network: Network, length: Length | None, option: str) -> Fraction | None:
     if length and length.in_seconds:
-        _require_time_axis(network, f"a duration for {option}")
+        require_time_axis(network, f"a duration for {option}")
         if network.rate is None:
             where = "--rate, or `rate:` in the spec" if network.syntax == "yaml" else "--rate"
             raise RfcliError(f"{network.name}: a duration for {option} needs a sample rate; give {where}")
     return length.positions(network.rate) if length else None
 
 
-def _require_time_axis(network: Network, what: str) -> None:
+def require_time_axis(network: Network, what: str) -> None:
     if network.time_axis is not None:
         return
     if network.syntax == "yaml":

@@ -2,9 +2,10 @@
 
 import json
 from collections.abc import Iterable
+from math import isfinite
 from typing import Any
 
-from rfcli.analysis import Reported, Witness
+from rfcli.analysis import Latency, Mismatch, Reported, StreamCheck, Witness
 from rfcli.analysis.coverage import beyond_the_input
 from rfcli.errors import Place
 from rfcli.network import INPUT, Network
@@ -12,7 +13,7 @@ from rfcli.report.effective import object_record, structural_estimates
 from rfcli.report.json_form import SCHEMA, Json
 from rfcli.report.rows import Row, View, rows_of
 from rfcli.rules import Finding, Verdict
-from rfcli.units import milliseconds, number
+from rfcli.units import FrameRate, milliseconds, number
 
 
 def to_json(verdict: Verdict, depth: int | None = None) -> str:
@@ -22,13 +23,16 @@ def to_json(verdict: Verdict, depth: int | None = None) -> str:
 def to_dict(verdict: Verdict, depth: int | None = None) -> Json:
     network, gate = verdict.network, verdict.gate
     outputs = [_summary(verdict, end) for end in verdict.analysis.reported]
-    checks = {key: getattr(gate, key) for key in ("causal", "max_lookahead", "target", "max_rf", "no_holes")}
+    checks = {
+        key: getattr(gate, key) for key in ("causal", "max_lookahead", "max_latency", "target", "max_rf", "no_holes")
+    }
     checks |= {"chunk": verdict.analysis.chunk, "segments": list(gate.segments) or None}
     return {
         "schema": SCHEMA,
         "name": network.name,
         "axes": list(network.axes),
         "rate": number(network.rate),
+        "frame_hop": network.rate.hop if isinstance(network.rate, FrameRate) else None,
         "input": _listed(network.layers[INPUT].shape),
         "time_dim": network.time_dim,
         "layers": [layer_record(verdict, row) for row in rows_of(verdict, View(every_layer=True, depth=depth))],
@@ -41,6 +45,7 @@ def to_dict(verdict: Verdict, depth: int | None = None) -> Json:
         "ignored": list(map(_finding, verdict.judged.ignored)),
         "notes": list(network.notes),
         "cross_check": _cross_check(verdict),
+        "stream": _stream(verdict.analysis.evidence.stream),
         "checks": checks if gate.enforced else None,
         "passed": verdict.passed if gate.enforced else None,
     }
@@ -52,6 +57,28 @@ def _cross_check(verdict: Verdict) -> Json | None:
         return None
     witness = checked.witness and witness_record(verdict.network, checked.witness)
     return {"runs": checked.runs, "obstacle": checked.obstacle, "witness": witness}
+
+
+def _stream(check: StreamCheck | None) -> Json | None:
+    def mismatch(found: Mismatch) -> Json:
+        figures = {key: getattr(found, key) for key in ("chunk", "output", "module", "problem")}
+        return figures | {"sample": found.samples.start, "size": found.size if isfinite(found.size) else None}
+
+    if check is None:
+        return None
+    plain = ("chunks", "delay", "warm_up", "difference", "refusal")
+    runs = [
+        {key: getattr(run, key) for key in plain}
+        | {"sizes": list(run.sizes), "mismatch": run.mismatch and mismatch(run.mismatch)}
+        for run in check.runs
+    ]
+    return {
+        "name": check.name,
+        "length": check.length,
+        "equal": not check.failed,
+        "runs": runs,
+        "notes": list(check.notes),
+    }
 
 
 def witness_record(network: Network, witness: Witness) -> Json:
@@ -111,15 +138,24 @@ def _field(verdict: Verdict, layer: int) -> Json:
 def _summary(verdict: Verdict, end: Reported) -> Json:
     analysis, size = verdict.analysis, verdict.gate.object_size
     clock = analysis.timing and analysis.timing.fields[end.layer].clock
+    field, latency = _field(verdict, end.layer), analysis.latency(end.layer)
+    if field["ms"] and verdict.network.rate:
+        field["ms"]["latency"] = latency and milliseconds(latency.samples, verdict.network.rate)
     return {
         "layer": verdict.network.layers[end.layer].name,
         "output": end.output,
         "head": None if end.head is None else verdict.network.layers[end.head].name,
-        **_field(verdict, end.layer),
+        **field,
+        **latency_record(latency),
         "causal": verdict.analysis.is_causal(end.layer),
         "first_due": clock.due(0) if clock else None,
         "object": size and object_record(analysis, end.layer, size, structural_estimates(analysis, end.layer)),
     }
+
+
+def latency_record(latency: Latency | None) -> Json:
+    shares = latency and [{"layer": share.layer.name, "samples": share.samples} for share in latency.shares]
+    return {"latency": latency and latency.samples, "latency_shares": shares}
 
 
 def _listed(values: Iterable[Any] | None) -> list[Any] | None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from rfcli.analysis import NO_EVIDENCE, Analysis, Field, Reported
+from rfcli.analysis import NO_EVIDENCE, Analysis, Field, Latency, Reported, StreamCheck
 from rfcli.analysis.coverage import beyond_the_input
 from rfcli.errors import listing
 from rfcli.network import INPUT, Network, Reach
@@ -11,18 +11,19 @@ from rfcli.report.columns import shape_text
 from rfcli.report.effective import object_record, object_text, structural_estimates
 from rfcli.rules import Verdict
 from rfcli.rules.packing import SEGMENT_LEAK
-from rfcli.rules.wording import Line, abbreviated, each_axis, length_on, lengths, unit_of
-from rfcli.units import counted, decimal
+from rfcli.rules.streaming import chunks_text
+from rfcli.rules.wording import Line, abbreviated, each_axis, length_on, lengths, spenders, unit_of
+from rfcli.units import FrameRate, counted, decimal, step_name
 
 _MOST_NAMES = 8
 _MOST_QUOTED = 3
 
 
 def title(network: Network) -> str:
-    shape = network.layers[INPUT].shape
+    shape, per_second = network.layers[INPUT].shape, "frames/s" if isinstance(network.rate, FrameRate) else "Hz"
     parts = [f"{'axis' if len(network.axes) == 1 else 'axes'} {', '.join(network.axes)}"]
     parts += [f"input {shape_text(shape)}"] if shape else []
-    parts += [f"{decimal(float(network.rate))} Hz"] if network.rate else []
+    parts += [f"{decimal(float(network.rate))} {per_second}"] if network.rate else []
     return f"{network.name} ({'; '.join(parts)})"
 
 
@@ -54,6 +55,8 @@ def _describe(verdict: Verdict, end: Reported) -> Iterator[Line]:
     yield "Reach", each_axis(network, [reach_text(network, field) for field in fields])
     if analysis.timing:
         yield "Lookahead", lookahead_text(analysis, end.layer)
+        if latency := analysis.latency(end.layer):
+            yield "Latency", latency_text(network, latency)
     if verdict.gate.object_size:
         found = structural_estimates(analysis, end.layer)
         yield (
@@ -105,8 +108,15 @@ def lookahead_text(analysis: Analysis, layer: int) -> str:
     due = field.clock.due(0)
     if due >= field.clock.jump:
         start = length_on(analysis.network, timing.axis, due + 1)
-        return f"{words}. Output 0 stands for input sample {due}, so the outputs start after {start}"
+        step = step_name(analysis.network.rate)
+        return f"{words}. Output 0 stands for input {step} {due}, so the outputs start after {start}"
     return words
+
+
+def latency_text(network: Network, latency: Latency) -> str:
+    words = f"{length_on(network, network.time_axis or 0, latency.samples)} {latency.when}".rstrip()
+    words += f": {spenders(latency)}" if latency.shares[1:] else ""
+    return words + ". Making the frames adds what their window overlaps" * isinstance(network.rate, FrameRate)
 
 
 def _no_lookahead_text(analysis: Analysis, layer: int) -> str:
@@ -126,7 +136,9 @@ def verdict_line(verdict: Verdict) -> str:
     """Says what the gate checked, and how that went."""
     gate, analysis = verdict.gate, verdict.analysis
     layers = [end.layer for end in analysis.reported]
-    facts = [_causal_fact(verdict, layers), *_scope_facts(verdict)] if gate.causal else []
+    facts = [_causal_fact(verdict, layers)] if gate.causal else []
+    if gate.causal or gate.max_latency:
+        facts += [*_latency_facts(verdict), *_scope_facts(verdict)]
     if gate.target:
         facts.append(_target_fact(verdict, layers, gate.target))
     if gate.max_rf:
@@ -136,6 +148,8 @@ def verdict_line(verdict: Verdict) -> str:
         facts.append("has holes" if any(holes) else "holes unknown" if None in holes else "no holes")
     if gate.segments:
         facts.append(_segments_fact(verdict))
+    if stream := analysis.evidence.stream:
+        facts.append(stream_fact(verdict.network, stream))
     if not gate.causal:
         facts.append("causality not checked" + (" (--no-causal)" if analysis.timing else " (no time axis)"))
     if (checked := analysis.evidence.cross_check) and verdict.passed:
@@ -157,9 +171,21 @@ def _causal_fact(verdict: Verdict, layers: list[int]) -> str:
         return f"not causal{chunks}"
     reads = f"reads {_span(verdict, max(ahead or 0 for ahead in aheads))} ahead"
     reads += _when_worst(analysis) + (_extent(verdict) if verdict.within_budget else "")
-    if not budget:
+    if not budget or not verdict.gate.has_lookahead_budget:
         return f"not causal{chunks}, {reads}"
     return f"{reads}{chunks}, {'within' if verdict.within_budget else 'over'} the budget of {_span(verdict, budget)}"
+
+
+def _latency_facts(verdict: Verdict) -> Iterator[str]:
+    """Words the latency, if it is gated or outputs wait at all."""
+    latency, budget = verdict.analysis.worst_latency, verdict.gate.max_latency
+    if latency and budget:
+        kept = "within" if verdict.is_fast_enough else "over"
+        yield f"latency {_span(verdict, latency.samples)}, {kept} the budget of {_span(verdict, budget)}"
+    elif budget:
+        yield "latency unknown" if verdict.causal is None else "latency has no bound"
+    elif latency and latency.samples > 1:
+        yield f"latency {_span(verdict, latency.samples)}"
 
 
 def _when_worst(analysis: Analysis) -> str:
@@ -183,7 +209,7 @@ def _extent(verdict: Verdict) -> str:
 
 def _scope_facts(verdict: Verdict) -> Iterator[str]:
     network, heads = verdict.network, verdict.analysis.heads
-    if heads and verdict.within_budget:
+    if heads and (verdict.within_budget or verdict.is_fast_enough):
         noun, verb = ("heads", "read") if heads[1:] else ("head", "reads")
         yield f"the {noun} {_quoted(network, heads)} {verb} the whole input"
     if network.time_dim is not None:
@@ -193,6 +219,19 @@ def _scope_facts(verdict: Verdict) -> Iterator[str]:
 def _quoted(network: Network, layers: Sequence[int]) -> str:
     names = [f"`{network.layers[index].name}`" for index in layers]
     return listing(names if len(names) <= _MOST_QUOTED else [*names[:2], f"{len(names) - 2} more"])
+
+
+def stream_fact(network: Network, check: StreamCheck) -> str:
+    if check.failed:
+        return f"{check.name} differs from it"
+    ran = [run for run in check.runs if not run.refusal]
+    sizes = listing("uneven ones" if run.sizes[1:] else run.sizes[0] for run in ran)
+    words = f"{check.name} equals it in {chunks_text(network, ran[0]) if len(ran) == 1 else f'chunks of {sizes}'}"
+    delay, warm_up = max((run.delay for run in ran), key=abs), max(run.warm_up for run in ran)
+    words += f", {counted(abs(delay), 'output')} {'late' if delay > 0 else 'early'}" * bool(delay)
+    words += f", after a warm-up of {counted(warm_up, 'output')}" * bool(warm_up)
+    refused = [run.sizes[0] for run in check.runs if run.refusal]
+    return words + (f", but raises on a chunk of {listing(refused, 'or')}" if refused else "")
 
 
 def _segments_fact(verdict: Verdict) -> str:

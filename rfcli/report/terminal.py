@@ -1,7 +1,7 @@
 """An analysis or a check, for the terminal."""
 
 import io
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from rfcli.network import Network
 from rfcli.report import prose
@@ -9,16 +9,18 @@ from rfcli.report.columns import columns_of
 from rfcli.report.rows import View, rows_of
 from rfcli.report.screen import Column, Screen
 from rfcli.rules import Finding, Verdict
+from rfcli.rules.streaming import chunks_text
+from rfcli.units import counted
 
 STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
 _MARK = "!"
 
 
-def as_text(verdict: Verdict) -> str:
+def as_text(verdict: Verdict, printer: Callable[[Screen, Verdict], None] | None = None) -> str:
     screen = Screen(text := io.StringIO())
     screen.has_colour = False
     if verdict.gate.enforced:
-        print_check(screen, verdict)
+        (printer or print_check)(screen, verdict)
     else:
         print_analysis(screen, verdict, View())
     return text.getvalue().rstrip()
@@ -49,7 +51,26 @@ def print_check(screen: Screen, verdict: Verdict) -> None:
     print_notes(screen, verdict.network.notes)
     for finding in verdict.findings:
         _print_finding(screen, finding)
-    label, words = prose.verdict_line(verdict).split(" ", 1)
+    _print_verdict(screen, verdict, prose.verdict_line(verdict))
+
+
+def print_stream_check(screen: Screen, verdict: Verdict) -> None:
+    check, network = verdict.analysis.evidence.stream, verdict.network
+    assert check is not None
+    print_notes(screen, (*network.notes, *check.notes))
+    for run in (run for run in check.runs if not run.mismatch):
+        outcome = f"{counted(run.chunks, 'chunk')} agree within {run.difference:.1g}"
+        outcome += f"; delay {run.delay}, warm-up {run.warm_up}" * bool(run.delay or run.warm_up)
+        screen.wrapped("", f"In {chunks_text(network, run)}: {f'it raises {run.refusal}' if run.refusal else outcome}")
+    for finding in verdict.findings:
+        _print_finding(screen, finding)
+    _print_verdict(
+        screen, verdict, f"{'PASS' if verdict.passed else 'FAIL'} {network.name}: {prose.stream_fact(network, check)}"
+    )
+
+
+def _print_verdict(screen: Screen, verdict: Verdict, line: str) -> None:
+    label, words = line.split(" ", 1)
     screen.wrapped(f"{label} ", words, label_style="bold green" if verdict.passed else "bold red")
 
 

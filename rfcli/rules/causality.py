@@ -1,15 +1,16 @@
 """The ways in which a network reads the future."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from rfcli.analysis import Analysis
 from rfcli.analysis.blame import Overrun
 from rfcli.analysis.lookahead import Lookahead
-from rfcli.network import SAME, Resample, Role, Step, Window
+from rfcli.network import SAME, Resample, Role, Window
 from rfcli.rules.leaks import leaks_of
 from rfcli.rules.rule import Example, Fault, Fix, Gate, Rule, Severity
 from rfcli.rules.wording import length_on
-from rfcli.units import decimal
+from rfcli.units import counted, decimal, step_name
 
 WHEN_CAUSAL = "where causality is checked"
 _NO_STRETCHING = Fix("pad on the left where the length is lost, and upsample only by a fixed factor")
@@ -18,12 +19,18 @@ _NO_STRETCHING = Fix("pad on the left where the length is lost, and upsample onl
 def _overruns(analysis: Analysis, gate: Gate, *, upsampling: bool) -> Iterator[Fault]:
     leaks = leaks_of(analysis)
     for overrun, total in leaks.overruns.values():
-        if _upsamples(overrun.edge.steps[leaks.timing.axis]) != upsampling:
+        if overrun.upsamples(leaks.timing) != upsampling:
             continue
         network = analysis.network
-        distance = length_on(network, leaks.timing.axis, overrun.samples, exact=False)
-        message = f"{network.layers[overrun.layer].name} reads {distance} ahead{_because(leaks.timing, overrun)}"
-        if gate.max_lookahead and analysis.chunk == 1:
+        if total <= gate.max_lookahead and not gate.has_lookahead_budget:
+            continue  # The note on the latency has the shares.
+        name, span = network.layers[overrun.layer].name, partial(length_on, network, leaks.timing.axis, exact=False)
+        message = f"{name} reads {span(overrun.samples)} ahead"
+        if analysis.chunk > 1:  # One step past a chunk's end may cost a whole further hop, so there are no shares.
+            others = f", with {counted(len(leaks.overruns) - 1, 'other layer')}," * (len(leaks.overruns) > 1)
+            message = f"{name}{others} reads {span(total)} ahead in chunks of {span(analysis.chunk)}"
+        message += _because(leaks.timing, overrun)
+        if gate.max_lookahead and gate.has_lookahead_budget and analysis.chunk == 1:
             message += f". That is {decimal(float(100 * overrun.samples / gate.max_lookahead))}% of the budget"
         severity: Severity | None = "note" if total <= gate.max_lookahead else None
         fix = _NO_STRETCHING if _stretches(leaks.timing, overrun.layer) else leaks.fix("overrun", overrun.layer)
@@ -33,10 +40,6 @@ def _overruns(analysis: Analysis, gate: Gate, *, upsampling: bool) -> Iterator[F
 def _stretches(timing: Lookahead, index: int) -> bool:
     layer = timing.network.layers[index]
     return layer.sized and (bool(layer.measured_clocks) or timing.fields[index].drifts)
-
-
-def _upsamples(step: Step) -> bool:
-    return bool(step.local and step.local.upsamples)
 
 
 def _because(timing: Lookahead, overrun: Overrun) -> str:
@@ -53,7 +56,7 @@ def _because(timing: Lookahead, overrun: Overrun) -> str:
         return ": in ceil mode it gives an output before its window is full"
     if isinstance(step, Resample) and step.mode in ("linear", "cubic"):
         return f": {step.mode} interpolation blends in the next step"
-    return ": the first outputs that it makes of a step come before that step is complete" if _upsamples(step) else ""
+    return ": the first outputs that it makes of a step come before that step is complete" * overrun.upsamples(timing)
 
 
 def _global_mixing(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
@@ -80,7 +83,7 @@ def _edge_leaks(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
         steps = filter(None, (step.local for step in layer.along(leaks.timing.axis)))
         mode = next((step.padding_mode for step in steps if step.padding_mode != "zeros"), None)
         cause = f"the {mode} padding of {layer.name}" if mode else layer.name
-        sample = "the end of the input" if leak.sample is None else f"sample {leak.sample}"
+        sample = "the end of the input" if leak.sample is None else f"{step_name(analysis.network.rate)} {leak.sample}"
         witness = "" if leak.output is None else f": output {leak.output} reads {sample}"
         severity: Severity | None = "note" if leak.ahead is not None and leak.ahead <= gate.max_lookahead else None
         message = f"{cause} copies later steps to the border{witness}"

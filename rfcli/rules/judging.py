@@ -8,7 +8,7 @@ from rfcli.analysis import Analysis
 from rfcli.errors import Place, RfcliError, listing, suggest
 from rfcli.expectations import Ignore
 from rfcli.network import Layer
-from rfcli.rules import causality, conditions, gaps, packing, width
+from rfcli.rules import causality, conditions, gaps, packing, streaming, waiting, width
 from rfcli.rules.rule import Example, Fault, Finding, Gate, Rule
 from rfcli.units import counted
 
@@ -28,13 +28,16 @@ UNUSED_IGNORE = Rule(
 RULES = (
     *map(conditions.at_every_length, causality.RULES),
     *conditions.RULES,
+    waiting.LONG_LATENCY,
     packing.SEGMENT_LEAK,
+    streaming.STREAM_MISMATCH,
     *width.RULES,
     *gaps.RULES,
     UNUSED_IGNORE,
 )
 _LEAK_RULES = {rule.name for rule in (*causality.RULES, *conditions.RULES)}
 _NEVER_IGNORED = {
+    streaming.STREAM_MISMATCH.name: "the comparison stops at the first difference, so a later one would go unseen",
     width.UNKNOWN_OP.name: "no leak behind such a layer would be seen",
     conditions.CROSS_CHECK.name: "the trace, and so every other finding, may be wrong",
 }

@@ -15,6 +15,7 @@ from rfcli.rules.rule import Fix
 
 Kind = Literal["overrun", "mixing", "border"]
 Cause = tuple[Kind, int]
+_MOST_SUSPECTS = 16
 _NO_FIX = Fix("no change to this layer alone is enough; mend the other findings, then check again")
 
 
@@ -26,6 +27,18 @@ class Leaks:
     @cached_property
     def overruns(self) -> dict[int, tuple[Overrun, int]]:
         """By layer: its largest share in any output's lookahead, and the largest such lookahead."""
+        found = dict(self._every_overrun)
+        # A layer that reads ahead only within a chunk is no cause. Upsampling most often is such a one.
+        suspects = sorted(found, key=lambda layer: not found[layer][0].upsamples(self.timing))
+        for layer in suspects[:_MOST_SUSPECTS] if self.analysis.chunk > 1 else ():
+            others = (repairs.delayed(self.timing, own) for index, (own, _) in found.items() if index != layer)
+            after = self.analysis.after(change for fix in others for change in fix.changes)
+            if not any(after.local_lookahead(end.layer) for end in after.reported):
+                del found[layer]
+        return found
+
+    @cached_property
+    def _every_overrun(self) -> dict[int, tuple[Overrun, int]]:
         found: dict[int, tuple[Overrun, int]] = {}
         for end in self.analysis.reported:
             total = self.analysis.local_lookahead(end.layer) or 0

@@ -28,10 +28,23 @@ class Gate:
     """Of an object that should be seen. The report says whether it is, and nothing fails."""
     segments: tuple[int, ...] = ()
     """The lengths of the documents or clips that the input packs."""
+    max_latency: int | None = None
+    has_lookahead_budget: bool = True
+    """False if `max_lookahead` only follows from `max_latency`."""
+    streams: bool = False
+    """A streaming version must equal it."""
 
     @property
     def asks_nothing(self) -> bool:
-        return not (self.causal or self.target or self.max_rf or self.no_holes or self.segments)
+        return not (
+            self.causal
+            or self.target
+            or self.max_rf
+            or self.no_holes
+            or self.segments
+            or self.max_latency
+            or self.streams
+        )
 
 
 @dataclass(frozen=True)

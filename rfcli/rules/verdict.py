@@ -41,6 +41,12 @@ class Verdict:
         return self._all_causal(self.gate.max_lookahead)
 
     @property
+    def is_fast_enough(self) -> bool:
+        """Whether a latency budget is set, and kept."""
+        budget = self.gate.max_latency
+        return bool(budget and (latency := self.analysis.worst_latency) and latency.samples <= budget)
+
+    @property
     def causal(self) -> bool | None:
         """Whether all the reported layers are causal. None without a time axis, and where it is unknown."""
         return self._all_causal(0)

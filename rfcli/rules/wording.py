@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 from fractions import Fraction
 
+from rfcli.analysis import Latency
 from rfcli.errors import listing
 from rfcli.network import Network
-from rfcli.units import counted, decimal, milliseconds
+from rfcli.units import counted, decimal, milliseconds, step_name
+
+_MOST_SPENDERS = 10
 
 Line = tuple[str, str]
 """A label, and what is said under it."""
@@ -13,7 +16,7 @@ Line = tuple[str, str]
 
 def unit_of(network: Network, axis: int) -> str:
     if axis == network.time_axis:
-        return "sample"
+        return step_name(network.rate)
     return "pixel" if network.axes[axis] in ("height", "width", "depth") else "position"
 
 
@@ -52,3 +55,14 @@ def per_axis(values: Sequence[object], separator: str = "×") -> str:
     """Words one value per axis. Equal axes print as one value."""
     words = ["-" if value is None else str(value) for value in values]
     return words[0] if len(set(words)) == 1 else separator.join(words)
+
+
+def spenders(latency: Latency) -> str:
+    """Words the shares of a latency so that they add up. Where there are many, the small ones stand together."""
+    _, *shares = latency.shares
+    ranked = sorted(range(len(shares)), key=lambda index: -shares[index].samples)
+    named = sorted(ranked if len(ranked) <= _MOST_SPENDERS else ranked[: _MOST_SPENDERS - 2])
+    parts = [f"{shares[index].samples} in {shares[index].layer.name}" for index in named]
+    if rest := [shares[index].samples for index in ranked[len(named) :]]:
+        parts.append(f"{sum(rest)} in {len(rest)} other layers")
+    return listing([*parts, "1 for the newest step itself"])

@@ -94,8 +94,36 @@ def _per_input(given: object, read: Callable[[object], T]) -> PerInput[T]:
     return tuple(map(named, _each(given)))
 
 
-def _shape(given: object) -> tuple[int, ...]:
+def _shape(given: object, least: int = 1) -> tuple[int, ...]:
     parts = re.split(r"\s*[,x×\s]\s*", ",".join(map(str, _each(given))).strip("()[], ").lower())
-    if not all(re.fullmatch(r"0*[1-9][0-9]{0,11}", part) for part in parts):
-        raise RfcliError(f"a shape is a list of sizes above 0, such as 1,3,224,224; got {given!r}")
+    if not all(re.fullmatch(r"0*[0-9]{1,12}", part) and int(part) >= least for part in parts):
+        raise RfcliError(f"a shape is a list of sizes{' above 0' * least}, such as 1,3,224,224; got {given!r}")
     return tuple(map(int, parts))
+
+
+@dataclass(frozen=True)
+class Against:
+    """A streaming version of a model, and how to build and call it."""
+
+    model: Any
+    state: tuple[Any, ...] = ()
+    """What it starts from: tensors, or the shapes of zeros."""
+    arg: Mapping[str, object] = field(default_factory=dict)
+    call_arg: Mapping[str, object] = field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls, model: Any, state: object, arg: Mapping[str, object] | None, call_arg: Mapping[str, object] | None
+    ) -> "Against | None":
+        if model is None:
+            if state or arg or call_arg:
+                raise RfcliError("--state, --against-arg and --against-call-arg describe the model of --against")
+            return None
+        each = [state] if _each(state) and all(isinstance(size, int) for size in _each(state)) else _each(state)
+        states = tuple(own if own is None or _holds_tensor(own) else Zeros(_shape(own, least=0)) for own in each)
+        return cls(model, states, arg or {}, call_arg or {})
+
+
+@dataclass(frozen=True)
+class Zeros:
+    shape: tuple[int, ...]

@@ -1,7 +1,7 @@
 """Expands a spec's blocks into the layer list, and refuses a network that could not run."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rfcli.errors import RfcliError, listing
 from rfcli.frontends.spec.axes import axes_of
@@ -75,7 +75,9 @@ class _Builder:
         count, given = len(self.axes.names), spec.header.input
         size = tuple(given.size) if isinstance(given.size, list) else (given.size,) * count
         self.signals = [_Signal(given.channels, size, (Clock(),) * count)]
-        self.layers = [Layer("input", "input", (), size, self.signals[INPUT].shape)]
+        self.layers = [
+            Layer("input", "input", (), size, self.signals[INPUT].shape, elements=self._elements(self.signals[INPUT]))
+        ]
         self.group_outputs: dict[str, int] = {}
         self.current = spec.items[0]
         self.items = [self.current]
@@ -130,7 +132,7 @@ class _Builder:
         signal = self._after(item, name, incoming, lowered)
         macs = total(product(lowered.macs_per_output, *signal.size), product(lowered.macs_per_input, *incoming.size))
         edges = (Edge(source, lowered.steps),)
-        return self._append(item, item.type, name, edges, signal, scope, lowered.params, macs)
+        return self._append(item, item.type, name, edges, signal, scope, lowered.params, macs, lowered.held)
 
     def _after(self, item: Item, name: str, incoming: _Signal, lowered: Lowered) -> _Signal:
         sizes, clocks = [], []
@@ -205,13 +207,19 @@ class _Builder:
         scope: Scope,
         params: int | None = 0,
         macs: int | None = 0,
+        held: int | None = None,
     ) -> int:
         self._keep_within_limits(item, edges, signal)
         size = tuple(length if clock else None for length, clock in zip(signal.size, signal.clocks))
-        self.layers.append(Layer(name, kind, edges, size, signal.shape, params, macs, scope.groups, item.place))
+        layer = Layer(name, kind, edges, size, signal.shape, params, macs, scope.groups, item.place)
+        self.layers.append(replace(layer, elements=self._elements(signal), held=held))
         self.signals.append(signal)
         self.items.append(item)
         return len(self.layers) - 1
+
+    def _elements(self, signal: _Signal) -> int | None:
+        whole = Incoming(self.axes, signal.channels, signal.size)
+        return product(whole.channels, whole.per_step, whole.steps)
 
     def _keep_within_limits(self, item: Item, edges: tuple[Edge, ...], signal: _Signal) -> None:
         clocks = [clock for clock in signal.clocks if clock]

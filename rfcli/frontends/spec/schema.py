@@ -28,10 +28,11 @@ class Input(Keys):
 class Checks(Keys):
     """What a spec or a config file expects. The keys are those of `Expectations`."""
 
-    spellings = {"max-lookahead": "max_lookahead", "max-rf": "max_rf", "no-holes": "no_holes"}
+    spellings = {key: key.replace("-", "_") for key in ("max-lookahead", "max-latency", "max-rf", "no-holes")}
     layer: Name | None = None
     causal: bool | None = None
     max_lookahead: Budget | None = None
+    max_latency: Span | None = None
     chunk: Span | None = None
     target: Span | None = None
     max_rf: Span | None = None
@@ -41,7 +42,9 @@ class Checks(Keys):
 
 
 class TargetKeys(Checks):
-    spellings = Checks.spellings | {"call-args": "call_args"}
+    spellings = Checks.spellings | {
+        key: key.replace("-", "_") for key in ("call-args", "against-args", "against-call-args")
+    }
     model: Name
     name: Name | None = None
     rate: Rate | None = None
@@ -51,6 +54,10 @@ class TargetKeys(Checks):
     args: dict[str, Any] | None = None
     call_args: dict[str, Any] | None = None
     pick: Name | None = None
+    against: Name | None = None
+    state: Any = None
+    against_args: dict[str, Any] | None = None
+    against_call_args: dict[str, Any] | None = None
 
 
 class Config(Keys):

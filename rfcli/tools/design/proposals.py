@@ -9,7 +9,7 @@ from rfcli.frontends.spec.writing import spec_text
 from rfcli.report.json_form import Json
 from rfcli.tools.design.brief import Brief, Level
 from rfcli.tools.design.search import Stack, reaching_stacks
-from rfcli.units import number
+from rfcli.units import written_rate
 
 MOST_PROPOSALS = 5
 MAX_TARGET = 1 << 26
@@ -77,7 +77,7 @@ def spec_of(brief: Brief, stack: Stack) -> str:
     check |= {"max-rf": brief.target} if brief.exact else {}
     check |= {"max-lookahead": brief.lookahead} if brief.lookahead else {}
     header: Json = {"name": "design", "axes": ["time"] if brief.axes == 1 else ["height", "width"]}
-    header |= {"rate": number(brief.rate)} if brief.rate else {}
+    header |= {"rate": written_rate(brief.rate)} if brief.rate else {}
     comments = [
         f"Written by `rfcli design` for a target of {brief.target}: RF {stack.rf}, jump {stack.jump}, no holes.",
         f"Dilations {listing(level.dilation for level in stack.levels)}: no layer's taps lie further apart",

@@ -8,7 +8,7 @@ from rfcli.report.screen import Column, Screen
 from rfcli.tools.design.brief import Brief
 from rfcli.tools.design.proposals import binding_limits
 from rfcli.tools.design.search import Stack
-from rfcli.units import decimal, milliseconds, number
+from rfcli.units import decimal, milliseconds, number, step_name
 
 
 def designs_record(brief: Brief, stacks: Sequence[Stack]) -> Json:
@@ -25,11 +25,12 @@ def designs_record(brief: Brief, stacks: Sequence[Stack]) -> Json:
         for stack in stacks
     ]
     asked = {key: getattr(brief, key) for key in ("target", "exact", "axes", "channels", "residual", "lookahead")}
+    asked["unit"] = step_name(brief.rate) if brief.axes == 1 else "pixel"
     return {"schema": SCHEMA, **asked, "candidates": candidates, "binding": [] if stacks else binding_limits(brief)}
 
 
 def print_designs(screen: Screen, record: Json) -> None:
-    found, unit = record["candidates"], "sample" if record["axes"] == 1 else "pixel"
+    found, unit = record["candidates"], record["unit"]
     goal = f"a field of {'exactly' if record['exact'] else 'at least'} {record['target']} {unit}s with no holes"
     if not found:
         screen.wrapped("", f"No stack within the limits has {goal}.", "bold")

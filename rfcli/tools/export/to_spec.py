@@ -8,7 +8,7 @@ from rfcli.frontends.spec.reading import read_spec
 from rfcli.frontends.spec.writing import spec_text
 from rfcli.network import INPUT, Layer, total
 from rfcli.tools.export.entries import Entry, Unsayable, channels_of, layer_entries, per_axis
-from rfcli.units import number
+from rfcli.units import written_rate
 
 
 def exported_spec(analysis: Analysis, comment: str) -> str:
@@ -27,7 +27,7 @@ def _checked(analysis: Analysis, comments: list[str], *, with_cost: bool) -> str
     entries = list(_entries(analysis, with_cost))
     first = network.layers[INPUT]
     header: Entry = {"name": network.name, "axes": list(network.axes)}
-    header |= {"rate": number(network.rate)} if network.rate else {}
+    header |= {"rate": written_rate(network.rate)} if network.rate else {}
     header["input"] = ({"channels": channels_of(first)} if with_cost else {}) | {"size": per_axis(first.size)}
     text = spec_text(header | {"layers": [entry for _, entry in entries]}, comments)
     try:

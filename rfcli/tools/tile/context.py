@@ -2,16 +2,10 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from math import lcm
 
 from rfcli.analysis import Analysis
+from rfcli.analysis.streaming import Obstacle, least_hop
 from rfcli.network import INPUT, Clock, LocalStep, Reach, ceil_div
-
-
-@dataclass(frozen=True)
-class Obstacle:
-    layer: int
-    reason: str
 
 
 @dataclass(frozen=True)
@@ -36,8 +30,7 @@ def tiling(analysis: Analysis, layer: int, axis: int) -> Tiling | Obstacle:
     order = analysis.network.feeding([layer])
     fields = {index: analysis.fields[index][axis] for index in order}
     clocks: dict[int, Clock] = {index: field.clock for index, field in fields.items() if field.clock}
-    strands = (strand for own in fields.values() for strand in own.strands)
-    align = lcm(*(clocks[index].advance for index in order), *(strand.advance for strand in strands))
+    align = least_hop(analysis, order, axis)
     clock = clocks[layer]
     per_step = int(align / clock.jump)
 

@@ -25,7 +25,7 @@ def _output(analysis: Analysis, tile: Sequence[int] | None, layer: int) -> Json:
     sized = [axis for axis in axes if axis["tile"]]
     waste = 1 - prod(axis["step"] / axis["tile"] for axis in sized) if sized else None
     on_time = None if network.time_axis is None else found[network.time_axis]
-    live = _live(analysis, on_time) if isinstance(on_time, Tiling) else None
+    live = _live(analysis, layer, on_time) if isinstance(on_time, Tiling) else None
     return {"layer": network.layers[layer].name, "axes": axes, "waste": waste, "live": live}
 
 
@@ -46,12 +46,12 @@ def _axis(analysis: Analysis, tile: Sequence[int] | None, layer: int, axis: int,
     return record
 
 
-def _live(analysis: Analysis, found: Tiling) -> Json:
-    rate = analysis.network.rate
+def _live(analysis: Analysis, layer: int, found: Tiling) -> Json:
+    rate, least = analysis.network.rate, analysis.latency(layer)
     lengths = {
         "history": found.history,
         "hop": found.align,
         "lookahead": found.ahead,
-        "latency": found.align + found.ahead,
+        "latency": max(found.align + found.history - found.before + found.ahead, least.samples if least else 0),
     }
     return lengths | {"ms": rate and {key: milliseconds(value, rate) for key, value in lengths.items()}}

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from rfcli.analysis import Analysis
+from rfcli.network import Reach
 from rfcli.report.json_form import Json
 from rfcli.report.screen import Screen
 from rfcli.report.terminal import print_heading
@@ -14,11 +15,11 @@ _LENGTHS = ("align", "before", "after", "tile", "step")
 
 def print_tiles(analysis: Analysis, screen: Screen, record: Json) -> None:
     print_heading(screen, analysis.network)
-    for output in record["outputs"]:
-        screen.paragraph(_lines(analysis, output))
+    for end, output in zip(analysis.reported, record["outputs"]):
+        screen.paragraph(_lines(analysis, end.layer, output))
 
 
-def _lines(analysis: Analysis, record: Json) -> Iterator[Line]:
+def _lines(analysis: Analysis, layer: int, record: Json) -> Iterator[Line]:
     network, axes = analysis.network, record["axes"]
 
     def worded(axis: int, template: str) -> str:
@@ -31,7 +32,9 @@ def _lines(analysis: Analysis, record: Json) -> Iterator[Line]:
     yield "Reported layer", record["layer"]
     if any(one["obstacle"] for one in axes):
         blocked = [
-            one["obstacle"] and "no overlap is enough: {layer} {reason}".format(**one["obstacle"]) for one in axes
+            one["obstacle"]
+            and "tiles differ however far they overlap, since {layer} {reason}".format(**one["obstacle"])
+            for one in axes
         ]
         yield "Overlap", each_axis(network, [text or "see below" for text in blocked])
     if any(one["align"] for one in axes):
@@ -47,4 +50,9 @@ def _lines(analysis: Analysis, record: Json) -> Iterator[Line]:
         )
         yield "Live history", f"keep {history}"
         yield "Live hop", f"{hop}, or any multiple"
-        yield "Live latency", f"{latency}: one hop" + (f", and {ahead} of lookahead" if live["lookahead"] else "")
+        rest = live["latency"] - live["hop"] - live["lookahead"]
+        parts = [f"{ahead} of lookahead"] if live["lookahead"] else []
+        parts += [f"{length_on(network, network.time_axis, rest)} that a window needs to fill"] if rest else []
+        yield "Live latency", f"{latency}: {', and '.join(['one hop', *parts])}"
+    elif network.time_axis is not None and analysis.fields[layer][network.time_axis].reach == Reach.PAST:
+        yield "Live", "it needs a state, not an overlap; `rfcli stream` gives the plan"

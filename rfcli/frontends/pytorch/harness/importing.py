@@ -3,7 +3,7 @@
 import inspect
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module, invalidate_caches
 from importlib.util import module_from_spec, spec_from_file_location
@@ -47,24 +47,33 @@ def _import_root(file: Path) -> Path:
 
 
 def import_model(source: str, name: str, args: dict[str, Any]) -> Built:
+    return Built.of(made_by(imported(source, name), f"{source}:{name}", args))
+
+
+def imported(source: str, name: str) -> Any:
     found: Any = _import_file(Path(source)) if source.endswith(".py") else _import_package(source)
     for part in name.split("."):
         if not hasattr(found, part):
             public = [known for known in dir(found) if not known.startswith("_")]
             raise RfcliError(f"{source} has no {name!r}.{suggest(part, public) or _offer(found)}")
         found = getattr(found, part)
-    if is_model(found):
+    return found
+
+
+def made_by(found: Any, target: str, args: dict[str, Any], is_wanted: Callable[[Any], bool] = is_model) -> Any:
+    """Calls a class or a factory. What is built already stays as it is."""
+    if is_wanted(found):
         if args:
-            raise RfcliError(f"{source}:{name} is built already, so it takes no --arg")
-        return Built.of(found)
+            raise RfcliError(f"{target} is built already, so it takes no --arg")
+        return found
     if not callable(found):
-        raise RfcliError(f"{source}:{name} is a {type(found).__name__}, not a module, a class or a factory")
-    _check_arguments(f"{source}:{name}", found, args)
+        raise RfcliError(f"{target} is a {type(found).__name__}, not a module, a class or a factory")
+    _check_arguments(target, found, args)
     model = call_user(found, **args)
-    if not is_model(model):
+    if not is_wanted(model):
         wanted = "a torch.nn.Module, (model, args) or (model, args, kwargs)"
-        raise RfcliError(f"{source}:{name} returned a {type(model).__name__}, not {wanted}")
-    return Built.of(model)
+        raise RfcliError(f"{target} returned a {type(model).__name__}, not {wanted}")
+    return model
 
 
 def _import_file(file: Path) -> ModuleType:

@@ -50,24 +50,31 @@ def _built(target: object, options: TraceOptions, weightless: bool, segments: Se
         raise RfcliError(f"name the model in it, as in {target}:MyModel", Place(target))
     own_code, args = source not in ("", "timm", "hf") and not target.endswith(".pt2"), dict(options.arg)
     with redirect_stdout(sys.stderr), importable(source, options.project) if own_code else nullcontext():
-        try:
-            with noting_where_modules_are_built(), torch.random.fork_rng([]):
-                torch.manual_seed(0)
-                if own_code:
-                    built = import_model(source, name, args)
-                elif source == "hf":
-                    built = call_user(transformers_model, name, args, options.project, is_packed=bool(segments))
-                elif target.endswith(".pt2"):
-                    built = exported_file(target, args)
-                elif source:
-                    built = call_user(timm_model, name, args)
-                else:
-                    built = call_user(torchvision_model, name, args, weightless=weightless)
-        except RfcliError:
-            raise
-        except (Exception, SystemExit) as error:
-            raise RfcliError(f"loading {target} raised {type(error).__name__}: {error}", place_of(error)) from None
+        with building(target):
+            if own_code:
+                built = import_model(source, name, args)
+            elif source == "hf":
+                built = call_user(transformers_model, name, args, options.project, is_packed=bool(segments))
+            elif target.endswith(".pt2"):
+                built = exported_file(target, args)
+            elif source:
+                built = call_user(timm_model, name, args)
+            else:
+                built = call_user(torchvision_model, name, args, weightless=weightless)
         yield built
+
+
+@contextmanager
+def building(target: str) -> Iterator[None]:
+    """Seeds the building of a model, notes the lines that do it, and words what it raises."""
+    try:
+        with noting_where_modules_are_built(), torch.random.fork_rng([]):
+            torch.manual_seed(0)
+            yield
+    except RfcliError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise RfcliError(f"loading {target} raised {type(error).__name__}: {error}", place_of(error)) from None
 
 
 def _subject(built: Built, name: str, options: TraceOptions, length: int) -> Subject:

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from itertools import takewhile
@@ -81,12 +81,23 @@ def _relative(file: str, folder: str) -> str:
 @contextmanager
 def noting_where_modules_are_built() -> Iterator[None]:
     """Records the line that builds each module, since that is where a stock layer's padding is written."""
+
+    def note(module: nn.Module) -> None:
+        if type(module).__hash__ is object.__hash__ and (place := current_place()):
+            BUILT_AT[module] = place
+
+    with on_each_new_module(note):
+        yield
+
+
+@contextmanager
+def on_each_new_module(hook: Callable[[nn.Module], None]) -> Iterator[None]:
+    """Calls the hook as each module starts to be built, before it has any layers."""
     plain_init = nn.Module.__init__
 
     def noting_init(module: nn.Module, *args: Any, **kwargs: Any) -> None:
         plain_init(module, *args, **kwargs)
-        if type(module).__hash__ is object.__hash__ and (place := current_place()):
-            BUILT_AT[module] = place
+        hook(module)
 
     nn.Module.__init__ = noting_init  # type: ignore[method-assign, assignment]
     try:

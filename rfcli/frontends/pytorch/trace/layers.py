@@ -103,6 +103,7 @@ def _traced(subject: Subject, settings: Settings) -> Trace:
         group_outputs={path: position[draft] for path, draft in recorder.module_outputs.items()},
         notes=subject.notes,
         time_dim=main.layout.index("T") if TIME in main.axes else None,
+        element_bytes=next((own.element_size() for own in subject.model.parameters() if own.is_floating_point()), 4),
     )
     if subject.layout_is_guessed and _mixes_time_at_once(network) and (hint := other_layout(main)):
         network = replace(network, notes=(*network.notes, f"{network.layers[1].name} mixes the time axis away. {hint}"))

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from inspect import getattr_static
 from itertools import accumulate
+from math import prod
 
 from torch import nn
 
@@ -29,7 +30,7 @@ def named_layers(
         heir = index if index in work else kept[min(bisect_left(kept, draft.successor or index), len(kept) - 1)]
         work[heir].append(draft)
     uses: Counter[str] = Counter({"input": 1})
-    layers = {INPUT: Layer("input", "input", (), drafts[INPUT].size, input_shape)}
+    layers = {INPUT: Layer("input", "input", (), drafts[INPUT].size, input_shape, elements=prod(input_shape))}
     for index in kept[1:]:
         draft = drafts[index]
         operation = draft.operation or _nearest_operation(drafts, index)
@@ -48,6 +49,8 @@ def named_layers(
             sized=draft.operation is not None and operation.sized,
             is_body=draft.has_body,
             is_fitted=draft.is_fitted,
+            elements=prod(draft.shape) // (batch or 1) if draft.shape else None,
+            held=draft.held // (batch or 1) or None,
         )
     return layers
 

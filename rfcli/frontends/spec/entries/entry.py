@@ -10,7 +10,7 @@ from rfcli.frontends.spec.items import Item
 from rfcli.frontends.spec.schema import Keys
 from rfcli.frontends.spec.torch_source import Code, Site
 from rfcli.frontends.spec.values import Count, Name, Names
-from rfcli.network import Step, product
+from rfcli.network import TIME, Step, product
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,16 @@ class Incoming:
     @property
     def positions(self) -> int | None:
         return product(*self.size)
+
+    @property
+    def per_step(self) -> int | None:
+        """The positions that one step in time has."""
+        return product(*(length for name, length in zip(self.axes.names, self.size) if name != TIME))
+
+    @property
+    def steps(self) -> int:
+        """The length of the time axis, or 1 if it has none."""
+        return dict(zip(self.axes.names, self.size)).get(TIME) or 1
 
     def on_every_axis(self, step: Step) -> tuple[Step, ...]:
         return (step,) * len(self.size)
@@ -36,6 +46,7 @@ class Lowered:
     macs_per_input: int | None = 0
     flat: bool = False
     """Its shape lists no axes any more."""
+    held: int | None = None
 
 
 class Entry(Keys):

@@ -47,7 +47,9 @@ class Recurrent(Weighted):
         units = product(_GATES[item.type], channels)
         inputs = total(incoming.channels, product(self.num_layers - 1, channels), product(self.num_layers, hidden))
         weights = product(units, inputs)
-        return Lowered(steps, channels, total(weights, product(2 * self.bias * self.num_layers, units)), weights)
+        params = total(weights, product(2 * self.bias * self.num_layers, units))
+        state = product(1 + (item.type == "lstm"), self.num_layers, channels, incoming.per_step)
+        return Lowered(steps, channels, params, weights, held=state)
 
     def code(self, site: Site) -> Code:
         module = module_call(
@@ -87,7 +89,8 @@ class Attention(Entry):
         width = incoming.channels
         weights = product(4, width, width)
         macs = total(weights, product(2, width, incoming.positions))
-        return Lowered(steps, width, total(weights, product(4 * self.bias, width)), macs)
+        keys_and_values = product(2, width, incoming.per_step, incoming.steps)
+        return Lowered(steps, width, total(weights, product(4 * self.bias, width)), macs, held=keys_and_values)
 
     def code(self, site: Site) -> Code:
         module = module_call(

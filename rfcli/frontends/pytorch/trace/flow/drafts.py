@@ -35,6 +35,8 @@ class Operation:
     shape: tuple[int, ...] = ()
     params: int = 0
     macs: int = 0
+    held: int = 0
+    """The numbers that it would have to keep when live, if it kept every step: see `Layer.held`."""
     weighted: bool = False
     whole_module: bool = False
     """A user's rule speaks for all that the module does."""
@@ -73,6 +75,7 @@ class Draft:
     shape: tuple[int, ...] = ()
     params: int = 0
     macs: int = 0
+    held: int = 0
     unknown: bool = False
     has_body: bool = False
     """An operation in it is one that only a network's body has."""
@@ -150,6 +153,7 @@ class Drafts:
             if not step.counted:
                 draft.params += step.params
                 draft.macs += step.macs
+                draft.held += step.held
                 step.counted, step.draft = True, len(self.layers)
         self.layers.append(draft)
         return len(self.layers) - 1

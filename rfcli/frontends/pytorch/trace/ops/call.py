@@ -105,8 +105,12 @@ class Call:
 
     def forked(self, result: torch.Tensor) -> "Call":
         """Gives the call as it concerns one of several results, each of which may become a layer."""
-        operation = replace(self.operation, shape=tuple(result.shape), params=0, macs=0, counted=False)
+        operation = replace(self.operation, shape=tuple(result.shape), params=0, macs=0, held=0, counted=False)
         return replace(self, results=[result], operation=operation)
+
+    def holds(self, *tensors: torch.Tensor) -> None:
+        """Notes the tensors of which a live version of the operator keeps a part."""
+        self.operation.held = sum(tensor.numel() * (1 + tensor.is_complex()) for tensor in tensors)
 
     def is_traced(self, value: Any) -> bool:
         return isinstance(value, torch.Tensor) and self.shadows.has(value)

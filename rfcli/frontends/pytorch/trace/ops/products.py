@@ -21,6 +21,8 @@ def _contracted(call: Call, left: torch.Tensor, right: torch.Tensor) -> Shadow:
     rows, columns = call.shadow(left), call.shadow(right)
     call.operation.macs = prod(call.shape) * left.shape[-1]
     call.operation.learned = call.operation.weighted or bool(rows.terms and columns.terms)
+    if rows.terms and columns.terms:
+        call.holds(right)
 
     # Both sides get the dimensions [..., row, inner, column].
     def as_rows(array: Mask) -> Mask:
@@ -89,6 +91,7 @@ def attention(call: Call) -> Shadow:
     queries, keys = query.shape[-2], key.shape[-2]
     call.operation.macs = prod(call.shape[:-1]) * keys * (query.shape[-1] + value.shape[-1])
     call.operation.learned = True
+    call.holds(key, value)
     # A few queries that read a whole axis are a way to pool it.
     pools = call.shadow(key).varies_along(-2) and not call.shadow(query).varies_along(-2)
     call.operation.is_body = min(queries, keys) > 1 and not pools

@@ -44,6 +44,7 @@ def _recurrence(call: Call, signal: Shadow, steps: int) -> Sequence[Shadow]:
     shape = (*signal.shape[:2], call.shape[-1])
     call.operation.learned = True
     call.operation.macs = prod(shape[:2]) * sum(w.numel() for w in call["params"] if w.dim() == 2)
+    call.holds(*_states(call))
     call.operation.is_body = shape[steps] > 1 and not signal.varies_along(steps)
     both_ways = Global(keeps_positions=True, learned=True)
     output = call.along(

@@ -36,6 +36,7 @@ def _convolved(call: Call, steps: Sequence[Step], slides_over: Sequence[int]) ->
     channel = shadow.rank - len(steps) - 1
     call.operation.macs = prod(slides_over) * prod(weight.shape[1:])
     call.operation.learned = True
+    call.holds(call.first)
     return call.along(shadow.reduced_in_groups(channel, call["groups"], call.shape[channel]), on_last_dims(steps))
 
 
@@ -199,6 +200,7 @@ def stft(call: Call) -> Shadow:
 def istft(call: Call) -> Shadow:
     width, hop, before, _ = _frame(call)
     spectra = call.shadow(call.first)
+    call.holds(call.first)
     frames = spectra.reduced([-2]).reshaped((*spectra.shape[:-2], spectra.shape[-1]))
     start = (call["n_fft"] // 2 if call["center"] else 0) - before
     end = (spectra.shape[-1] - 1) * hop + width - start - call.shape[-1]

@@ -1,0 +1,169 @@
+"""Chooses the signal and the chunks for a comparison, and sets the two models up for it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from math import ceil
+
+import torch
+
+from rfcli.analysis import Analysis, StreamCheck, StreamRun
+from rfcli.analysis.streaming import Plan, plan_of
+from rfcli.errors import RfcliError
+from rfcli.examine.crosscheck.growth import Growth
+from rfcli.examine.crosscheck.trials import unlike
+from rfcli.examine.lengths import hop_of
+from rfcli.examine.streams.comparing import Comparison, Output
+from rfcli.examine.streams.feeding import Feeder, spans_of
+from rfcli.examine.streams.loading import Streamer, streamer
+from rfcli.examine.streams.weights import Pairing, in_double_precision, widened
+from rfcli.examine.timed import Timed
+from rfcli.frontends.pytorch.harness.operators import tensors_in
+from rfcli.frontends.pytorch.harness.runner import Returned
+from rfcli.frontends.pytorch.harness.state import tensors_of
+from rfcli.frontends.pytorch.options import Against, TraceOptions
+from rfcli.network import TIME, ceil_div
+
+_PEAK = 6
+_SEVERAL = 5
+_UNEVEN = (3, 1, 7, 2, 1, 5, 4)
+_FEWEST_HOPS = 128
+_MOST_HOPS_FOR_A_STATE = 2048
+_ROUNDS = 4
+"""So often the chunks' sizes come round, at least, once the caches are full."""
+
+
+@dataclass(frozen=True)
+class _Needs:
+    """In samples."""
+
+    hop: int
+    latency: int
+    window: int
+
+
+def stream_check(
+    timed: Timed, analysis: Analysis, against: Against, options: TraceOptions, chunk: int | None
+) -> StreamCheck:
+    """Runs both models. Without a chunk size, it tries one hop, several, and uneven chunks."""
+    subject, plan = timed.trace.subject, plan_of(analysis)
+    if subject.is_weightless:
+        raise RfcliError(f"{subject.name} has no weights in memory, so it cannot be run")
+    planned, latency = plan if isinstance(plan, Plan) else None, analysis.worst_latency
+    window = max(analysis.fields[end.layer][analysis.network.time_axis or 0].rf or 0 for end in analysis.reported)
+    needs = _Needs(planned.hop if planned else hop_of(analysis), latency.samples if latency else 0, window)
+    growth = timed.growth or Growth(subject, [own for own, _ in timed.trace.returned], subject.length, needs.hop)
+    outputs = list(_outputs(timed, growth, planned))
+    if not outputs:
+        raise RfcliError(f"{subject.name} has no output that runs along time, so there is no stream to compare")
+    cuts = [(chunk,)] if chunk else [tuple(n * needs.hop for n in own) for own in ((1,), (_SEVERAL,), _UNEVEN)]
+    with streamer(against, subject, options) as live:
+        length, pairing = _length(growth, live, needs, cuts, analysis), Pairing(subject.model, live.model)
+        make = partial(_comparison, growth, length, outputs, needs, pairing)
+        for note, same_weights in pairing.ways():
+            with same_weights:
+                runs = _most_precise_runs(make, subject.model, live, cuts)
+            check = StreamCheck(live.name, length, tuple(runs), (note,) if note else ())
+            if not _differs_throughout(check):
+                break
+    return _concluded(check, pairing, subject.name)
+
+
+def _most_precise_runs(
+    make: Callable[..., Comparison | None], offline: torch.nn.Module, live: Streamer, cuts: Sequence[Sequence[int]]
+) -> list[StreamRun]:
+    """Runs in double precision, unless either model raises in that."""
+    with in_double_precision(offline, live.model):
+        comparison = make(is_wide=True)
+        runs = _runs(comparison, live, cuts) if comparison else []
+    if runs and not all(own.refusal or (own.mismatch and own.mismatch.problem) for own in runs):
+        return runs
+    comparison = make(is_wide=False)
+    assert comparison is not None
+    return _runs(comparison, live, cuts)
+
+
+def _differs_throughout(check: StreamCheck) -> bool:
+    """Whether no output agrees from the first on, as with other weights."""
+    mismatch = check.failed and check.failed.mismatch
+    return bool(mismatch and not (mismatch.output or mismatch.dies_out or mismatch.problem))
+
+
+def _outputs(timed: Timed, growth: Growth, plan: Plan | None) -> Iterator[Output]:
+    for output, (outlet, _) in zip(timed.trace.network.outputs, timed.trace.returned):
+        signal = timed.signals.get(output.layer)
+        dims = growth.growing_dims(outlet)
+        if dims is None:  # It takes only one length.
+            dims = [signal.dim] if signal and signal.dim is not None else []
+        if len(dims) == 1 and isinstance(outlet, Returned):
+            figures = (
+                (plan.delay[output.layer], plan.warm_up[output.layer]) if plan and output.layer in plan.delay else ()
+            )
+            yield Output(outlet.name, dims[0], *figures)
+
+
+def _length(growth: Growth, live: Streamer, needs: _Needs, cuts: Sequence[Sequence[int]], analysis: Analysis) -> int:
+    """Picks a length that fills every cache, the streaming model's own too, or else the longest that will do."""
+    given, settled = growth.subject.length, 2 * (needs.window + needs.latency)
+    held = [
+        own for own in (*tensors_of(live.model), *tensors_in(live.states[0])) if not isinstance(own, torch.nn.Parameter)
+    ]
+    deepest = min(_MOST_HOPS_FOR_A_STATE, 2 * max((size for own in held for size in own.shape), default=0))
+    wanted = settled + _ROUNDS * max(map(sum, cuts))
+    for length in (max(wanted, max(_FEWEST_HOPS, deepest) * needs.hop), wanted):
+        length = given + max(0, ceil_div(length - given, needs.hop)) * needs.hop
+        if growth.shapes(length):
+            return length
+    if given < needs.window + 2 * needs.latency + 2 * max(map(max, cuts)):
+        problem = f"it takes no input longer than {given}, which is too short to fill its caches"
+        raise RfcliError(f"{analysis.network.name}: {problem}. Give a longer --shape, or a shorter --chunk")
+    return given
+
+
+def _comparison(
+    growth: Growth, length: int, outputs: Sequence[Output], needs: _Needs, pairing: Pairing, *, is_wide: bool
+) -> Comparison | None:
+    """Finds a signal to which the offline model responds. None if it does not run in double precision."""
+    subject = growth.subject.at(length)
+    first, second = ([widened(own) if is_wide else own for own in subject.samples(seed)] for seed in (0, 1))
+    second = list(map(unlike, subject.inputs, first, second))
+    for given, tensor in zip(subject.inputs, first):  # A max-pool reads its oldest step only as a peak leaves it.
+        if tensor.is_floating_point() and given.example is None and (dim := given.dim_of(TIME)) is not None:
+            tensor.select(dim, length // 3).add_(_PEAK)
+    slack = ceil(max(needs.window + needs.latency + needs.hop, length / 4))
+    for form in (torch.clone, torch.abs):  # A model may take a logarithm of its input.
+        signals = [[form(own) if own.is_floating_point() else own for own in signal] for signal in (first, second)]
+        fed = length - max(0, needs.latency - 1)
+        comparison = Comparison(subject, outputs, signals[0], signals[1], fed, slack, pairing.prefixes)
+        try:
+            if all(own.response and own.steps.isfinite().any(1).all() for own in comparison.references):
+                return comparison
+        except Exception as error:
+            if is_wide:
+                return None
+            raise RfcliError(f"{subject.name} raised {type(error).__name__}: {error}") from None
+    raise RfcliError(f"{subject.name}: its output overflows on noise, or does not move, so nothing can be compared")
+
+
+def _runs(comparison: Comparison, live: Streamer, cuts: Sequence[Sequence[int]]) -> list[StreamRun]:
+    feeders = [Feeder(live, comparison.subject, state, len(comparison.outputs)) for state in live.states]
+    starts = [spans_of(sizes, comparison.fed)[:1] for sizes in cuts]
+    working = (own for own in feeders if any(own.run(comparison.signal, start).results for start in starts))
+    feeder, runs = next(working, feeders[0]), list[StreamRun]()
+    for sizes in cuts:
+        if len(sizes) == 1 or not any(run.refusal for run in runs):
+            runs.append(comparison.run(feeder, sizes))
+        if runs[-1].mismatch:
+            break
+    return runs
+
+
+def _concluded(check: StreamCheck, pairing: Pairing, name: str) -> StreamCheck:
+    """Refuses a comparison that shows nothing about streaming."""
+    if all(run.refusal for run in check.runs):
+        first = check.runs[0]
+        hint = "--chunk sets the chunk's size, and --state SHAPE gives each state that forward takes"
+        raise RfcliError(f"{check.name} raised {first.refusal} on its first chunk, of {first.sizes[0]}. {hint}")
+    if _differs_throughout(check) and pairing.problem:
+        raise RfcliError(f"{name} and {check.name}: {pairing.problem}")
+    return check

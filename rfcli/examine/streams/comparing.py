@@ -1,0 +1,156 @@
+"""Holds the streaming model against the offline one, for one signal and one way of cutting it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from functools import cached_property
+from itertools import accumulate
+from math import ceil
+
+import torch
+
+from rfcli.analysis import Mismatch, StreamRun
+from rfcli.errors import RfcliError
+from rfcli.examine.streams.feeding import Feeder, ModuleOutputs, Streamed, run_whole, spans_of
+from rfcli.examine.streams.matching import Reference, by_step, delay_between, distance, errors_at, pieces_like
+from rfcli.frontends.pytorch.harness.outputs import named_tensors
+from rfcli.frontends.pytorch.harness.subject import Subject
+
+_JITTER = 4e-9
+"""In double precision. It is large enough to change how a step in single precision rounds now and then."""
+
+
+@dataclass(frozen=True)
+class Output:
+    """One of the offline model's results that runs along time, and what the plan says of it."""
+
+    name: str
+    dim: int
+    delay: int = 0
+    warm_up: int = 0
+    """The outputs that may differ at the start."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    subject: Subject
+    """At the signal's length."""
+    outputs: Sequence[Output]
+    signal: Sequence[torch.Tensor]
+    other_signal: Sequence[torch.Tensor]
+    fed: int
+    """The samples that the stream gets. The offline model pads after the rest."""
+    slack: int
+    """The most samples by which the stream may be late."""
+    prefixes: tuple[str, str]
+
+    @cached_property
+    def _jittered(self) -> list[torch.Tensor]:
+        generator = torch.Generator().manual_seed(0)
+
+        def jittered(tensor: torch.Tensor) -> torch.Tensor:
+            size = max(_JITTER, _precision(tensor))
+            return tensor * (1 + size * torch.randn(tensor.shape, generator=generator)).to(tensor.device).to(
+                tensor.real.dtype
+            )
+
+        return [jittered(own) if _precision(own) else own for own in self.signal]
+
+    @cached_property
+    def _wholes(self) -> list[list[torch.Tensor]]:
+        signals = (self.signal, self.other_signal, self._jittered)
+        results = [named_tensors(run_whole(self.subject, signal)) for signal in signals]
+        return [[own[output.name] for own in results] for output in self.outputs]
+
+    @cached_property
+    def references(self) -> list[Reference]:
+        return [_reference(wholes, output.dim) for wholes, output in zip(self._wholes, self.outputs)]
+
+    def run(self, feeder: Feeder, sizes: Sequence[int]) -> StreamRun:
+        streamed = feeder.run(self.signal, spans_of(sizes, self.fed))
+        run = StreamRun(tuple(sizes), len(streamed.spans))
+        if streamed.raised and not streamed.results:
+            return replace(run, refusal=streamed.raised + (f" ({streamed.place})" if streamed.place else ""))
+        if streamed.raised:
+            problem = f"it raises {streamed.raised}" + (f" ({streamed.place})" if streamed.place else "")
+            return replace(run, mismatch=Mismatch(len(streamed.results), streamed.spans[-1], 0, 0, 0, problem=problem))
+        each = [self._held(feeder, streamed, index, run) for index in range(len(self.outputs))]
+        if (failed := next((own for own in each if own.mismatch), None)) and failed.mismatch:
+            module, agreeing = self._first_module(feeder, streamed.spans)
+            return replace(failed, mismatch=replace(failed.mismatch, module=module, agreeing=agreeing))
+        return replace(each[0], difference=max(own.difference for own in each))
+
+    def _pieces(self, streamed: Streamed, index: int) -> list[torch.Tensor]:
+        """Picks one output from each chunk's result: by its name, or else by its place."""
+        output, whole = self.outputs[index], self._wholes[index][0]
+        parts = [own.get(output.name, next(iter([*own.values()][index:]), None)) for own in streamed.results]
+        if (pieces := pieces_like(whole, output.dim, parts)) is None:
+            shape = next(
+                list(own.shape) for own in parts if own is not None and pieces_like(whole, output.dim, [own]) is None
+            )
+            problem = f"the streaming model returns the shape {shape}, which is no piece of {list(whole.shape)}"
+            raise RfcliError(f"{self.subject.name}: {problem} along dimension {output.dim}")
+        return pieces
+
+    def _held(self, feeder: Feeder, streamed: Streamed, index: int, run: StreamRun) -> StreamRun:
+        output, reference, pieces = self.outputs[index], self.references[index], self._pieces(streamed, index)
+        joined, rate = torch.cat(pieces), Fraction(len(reference.steps), self.subject.length)
+        furthest = ceil((self.slack + max(run.sizes)) * rate)
+        delay = delay_between(reference.steps, joined, furthest, [output.delay])
+        errors = errors_at(reference.steps, joined, delay)
+        wrong = reference.differing(errors) if len(errors) else torch.zeros(0, dtype=torch.bool)
+        if wrong[output.warm_up :].any():
+            again = feeder.run(self._jittered, streamed.spans)
+            noise = 0 if again.raised else distance(joined, torch.cat(self._pieces(again, index)))
+            wrong = reference.differing(errors, noise)
+        found, due = wrong.nonzero().flatten().tolist(), int(streamed.spans[-1].stop * rate)
+        warm_up = found[-1] + 1 if found else 0
+        problem = None
+        if abs(len(joined) - due) > furthest or len(errors) <= output.warm_up:
+            problem = f"it gives {len(joined)} outputs where the offline model gives about {due}"
+        elif warm_up <= output.warm_up:
+            rest = errors[warm_up:].abs().max()
+            return replace(run, delay=delay, warm_up=warm_up, difference=float(rest))
+        first = found[0] if found else 0
+        ends = list(accumulate(map(len, pieces)))
+        chunk = next((n for n, end in enumerate(ends) if first + delay < end), 0)
+        size = float(errors.nan_to_num(torch.inf, torch.inf, torch.inf).abs().max()) if found else 0
+        dies_out = warm_up if 0 < 2 * warm_up < len(errors) else None
+        mismatch = Mismatch(chunk, streamed.spans[chunk], first, size, reference.scale, dies_out, problem=problem)
+        return replace(run, delay=delay, mismatch=mismatch)
+
+    def _first_module(self, feeder: Feeder, spans: Sequence[range]) -> tuple[str | None, tuple[str, ...]]:
+        """Finds the first module whose output differs after the warm-up, and those before it that agree."""
+        wholes: list[ModuleOutputs] = [{}, {}, {}]
+        for signal, modules in zip((self.signal, self.other_signal, self._jittered), wholes):
+            run_whole(self.subject, signal, modules)
+        theirs, agreeing = feeder.run(self.signal, spans, watch=True).modules, list[str]()
+        share = max(own.warm_up / len(whole.steps) for own, whole in zip(self.outputs, self.references))
+        for (name, turn), (whole, *_) in wholes[0].items():
+            parts = theirs.get((self.prefixes[1] + name.removeprefix(self.prefixes[0]), turn), [])
+            others = [own[name, turn][0] for own in wholes if (name, turn) in own]
+            if len(parts) < len(spans) or len(others) < len(wholes) or parts[-1].dim() != whole.dim():
+                continue
+            dim = next((dim for dim in range(whole.dim()) if parts[-1].shape[dim] != whole.shape[dim]), None)
+            if dim is None or (pieces := pieces_like(whole, dim, parts)) is None:
+                continue
+            reference, joined = _reference(others, dim), torch.cat(pieces)
+            rate = Fraction(len(reference.steps), self.subject.length)
+            furthest = ceil((self.slack + max(map(len, spans))) * rate)
+            if abs(len(joined) - spans[-1].stop * rate) > furthest:
+                continue  # It returns its cache with each chunk, as a padding module does.
+            errors = errors_at(reference.steps, joined, delay_between(reference.steps, joined, furthest, []))
+            if reference.differing(errors)[ceil(share * len(reference.steps)) :].any():
+                return name, tuple(agreeing)
+            agreeing.append(name)
+        return None, tuple(agreeing)
+
+
+def _precision(tensor: torch.Tensor) -> float:
+    return torch.finfo(tensor.dtype).eps if tensor.is_floating_point() or tensor.is_complex() else 0
+
+
+def _reference(wholes: Sequence[torch.Tensor], dim: int) -> Reference:
+    """Takes the results on the signal, on another one, and on the first with its last digits changed."""
+    steps, other, jittered = (by_step(own, dim) for own in wholes)
+    return Reference(steps, distance(steps, other), distance(steps, jittered), _precision(wholes[0]))

@@ -1,0 +1,133 @@
+"""Gives the streaming model the offline one's weights, for as long as the two are compared."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+
+import torch
+from torch import nn
+
+from rfcli.errors import listing
+from rfcli.frontends.pytorch.harness.state import borrowed, tensors_of
+from rfcli.frontends.pytorch.harness.weights import wake
+
+Weights = Mapping[str, torch.Tensor]
+
+_FILL = 0.1
+_MOST_NAMED = 3
+
+
+class Pairing:
+    """The weights of an offline model and of its streaming version, matched by name."""
+
+    def __init__(self, offline: nn.Module, live: nn.Module) -> None:
+        self._models = offline, live
+        self._ours, self._theirs = (dict(own.named_parameters(remove_duplicate=False)) for own in self._models)
+        self.prefixes = max(_prefixes(offline, live), key=lambda pair: len(_matched(self._ours, self._theirs, pair)))
+        """What only the offline names start with, and what only the streaming ones do."""
+        self._names = _matched(self._ours, self._theirs, self.prefixes)
+        self._strays = [name for name in self._theirs if name not in self._names]
+
+    def ways(self) -> Iterator[tuple[str | None, AbstractContextManager[None]]]:
+        """Yields the ways to give both the same weights, each with a note for the user."""
+        # A version without some layers may have had them folded into its weights.
+        if self._strays or len(self._names) < len(self._ours):
+            yield "The weights' names do not all match, so the streaming model keeps its own weights.", self._kept()
+        if not self._strays:
+            yield None, self._copied()
+
+    @property
+    def problem(self) -> str | None:
+        """Why the weights may differ; None if they were copied, or are the same under other names."""
+        known = set(map(_contents, self._ours.values()))
+        if not self._strays or all(_contents(own) in known for own in self._theirs.values()):
+            return None
+        return _mismatch(self._ours, self._theirs, self._strays, set(self._names.values()))
+
+    @contextmanager
+    def _copied(self) -> Iterator[None]:
+        offline, live = self._models
+        with borrowed(offline) as protect_offline, borrowed(live) as protect_live:
+            wake(offline, protect_offline)
+            ours, theirs = (dict(own.named_buffers(remove_duplicate=False)) for own in self._models)
+            for source, target in ((self._ours, self._theirs), (ours, theirs)):
+                for name, twin in _matched(source, target, self.prefixes).items():
+                    protect_live(target[name])
+                    target[name].data.copy_(source[twin].data)
+            yield
+
+    @contextmanager
+    def _kept(self) -> Iterator[None]:
+        """Fills the weights that are all zeros in both with one value, which is the same in any arrangement."""
+        ours, theirs = (
+            {name: own for name, own in weights.items() if "bias" not in name and not own.any()}
+            for weights in (self._ours, self._theirs)
+        )
+        if Counter(own.numel() for own in ours.values()) != Counter(own.numel() for own in theirs.values()):
+            names = _matched(ours, theirs, self.prefixes)
+            ours, theirs = {twin: ours[twin] for twin in names.values()}, {name: theirs[name] for name in names}
+        with ExitStack() as undo:
+            for model, blank in zip(self._models, (ours, theirs)):
+                protect = undo.enter_context(borrowed(model))
+                for weight in blank.values():
+                    protect(weight)
+                    weight.data.fill_(_FILL)
+            yield
+
+
+def _prefixes(offline: nn.Module, live: nn.Module) -> Iterator[tuple[str, str]]:
+    """Yields the ways in which one model may wrap the other."""
+    yield "", ""
+    yield from (("", f"{name}.") for name, _ in live.named_children())
+    yield from ((f"{name}.", "") for name, _ in offline.named_children())
+
+
+def _matched(ours: Weights, theirs: Weights, prefixes: tuple[str, str]) -> dict[str, str]:
+    """Gives, by streaming name, the offline tensor of that name and shape."""
+    twins = {name: prefixes[0] + name.removeprefix(prefixes[1]) for name in theirs if name.startswith(prefixes[1])}
+    return {name: twin for name, twin in twins.items() if twin in ours and ours[twin].shape == theirs[name].shape}
+
+
+def _contents(weight: torch.Tensor) -> tuple[int, float, float]:
+    """Sums a weight up in a way that a transposition or a flip does not change."""
+    values = weight.detach().flatten().abs().double().sort().values
+    return len(values), float(values.sum()), float(values.square().sum())
+
+
+def _mismatch(ours: Weights, theirs: Weights, strays: list[str], used: set[str]) -> str:
+    def some(names: list[str], of: Weights) -> str:
+        shown = [f"{name} ({'×'.join(map(str, of[name].shape))})" for name in names[:_MOST_NAMED]]
+        return listing(shown + [f"{len(names) - _MOST_NAMED} more"] * (len(names) > _MOST_NAMED))
+
+    unused = [name for name in ours if name not in used]
+    return (
+        f"the weights' names do not match. Only the streaming model has {some(strays, theirs)}"
+        + (f"; only the offline one has {some(unused, ours)}" if unused else "")
+        + ". Give them the same names, or build the streaming model in a function that loads the weights"
+    )
+
+
+@contextmanager
+def in_double_precision(*models: nn.Module) -> Iterator[None]:
+    """Widens all that the models hold. A fault deep in an untrained network may move its output very little."""
+    tensors = {id(own): own for model in models for own in tensors_of(model)}
+    before, default = [(own, own.data) for own in tensors.values()], torch.get_default_dtype()
+    try:
+        torch.set_default_dtype(torch.float64)
+        for tensor, data in before:
+            tensor.data = widened(data)
+        yield
+    finally:
+        torch.set_default_dtype(default)
+        for tensor, data in before:
+            tensor.data = data
+
+
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    return (
+        tensor.to(torch.complex128)
+        if tensor.is_complex()
+        else tensor.double()
+        if tensor.is_floating_point()
+        else tensor
+    )

@@ -1,0 +1,47 @@
+"""The rule for the latency budget."""
+
+from collections.abc import Iterator
+
+from rfcli.analysis import Analysis
+from rfcli.network import Reach
+from rfcli.rules.rule import Example, Fault, Fix, Gate, Rule
+from rfcli.rules.wording import length_on, spenders
+
+_HELP = "move padding from the right of these layers to the left, pad those that have none, or shorten their windows"
+
+
+def _long_latency(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
+    assert analysis.timing is not None and gate.max_latency is not None
+    network, time, first = analysis.network, analysis.timing.axis, analysis.reported[0].layer
+    budget = f"the budget of {length_on(network, time, gate.max_latency)}"
+    if latency := analysis.worst_latency:
+        is_over = latency.samples > gate.max_latency
+        when = f"{latency.when}, " if latency.when else ""
+        figure = f"{length_on(network, time, latency.samples)}, {'over' if is_over else 'within'} {budget}"
+        largest = max(latency.shares[1:] or latency.shares, key=lambda share: share.samples).layer
+        if latency.shares[1:]:
+            message = f"{when}the latency is {figure}: {spenders(latency)}"
+            yield Fault(first, message, Fix(_HELP), None if is_over else "note", largest)
+        return
+    fields = [analysis.timing.fields[end.layer] for end in analysis.reported]
+    if any(field.reach == Reach.UNKNOWN for field in fields):
+        return  # That is an error of its own.
+    causes = [field.reach_from for field in fields if field.reach == Reach.GLOBAL]
+    causes += [leak.layer for leaks in analysis.border_leaks.values() for leak in leaks if leak.ahead is None]
+    cause = next(filter(None, causes), None)
+    # The causal rules name the cause, but each of them can be ignored, and this budget must still hold.
+    who = "the model" if cause is None else network.layers[cause].name
+    message = f"{who} may wait for the end of the input, so {budget} cannot hold"
+    yield Fault(cause or first, message, Fix("mend what `rfcli check --causal` reports"))
+
+
+LONG_LATENCY = Rule(
+    "long-latency",
+    "error",
+    when="with --max-latency; a note within the budget",
+    what="An output waits longer for its newest sample than the budget allows.",
+    why="A network without padding is causal, yet each output comes a whole window late. A listener hears that delay.",
+    example=Example(failing="- {kernel: 9}", fixed="- {kernel: 9, padding: causal}", options="--max-latency 4"),
+    applies=lambda gate: gate.max_latency,
+    find=_long_latency,
+)

@@ -1,0 +1,1 @@
+"""`rfcli stream`: the plan for running a network live."""

@@ -87,6 +87,7 @@ def analyze(
     args: Mapping[str, object] | None = None,
     call_args: Mapping[str, object] | None = None,
     pick: str | int | None = None,
+    state: Mapping[str, str] | None = None,
     layer: str | None = None,
     rate: float | str | None = None,
     target: Span | None = None,
@@ -94,7 +95,7 @@ def analyze(
 ) -> Report:
     """Reports each layer's receptive field, jump, holes and lookahead. Nothing that it finds is an error."""
     expected = Expectations(layer, target=_parsed("target", target, parse_length))
-    tracing = TraceOptions.of(shape, layout, dtype, args, call_args, pick)
+    tracing = TraceOptions.of(shape, layout, dtype, args, call_args, pick, state)
     job = Job(model, tracing, _parsed("rate", rate, parse_rate), expected)
     return Report(**vars(job.verdict(enforced=False, object_size=_parsed("object_size", object_size, parse_length))))
 
@@ -108,6 +109,7 @@ def check(
     args: Mapping[str, object] | None = None,
     call_args: Mapping[str, object] | None = None,
     pick: str | int | None = None,
+    state: Mapping[str, str] | None = None,
     layer: str | None = None,
     rate: float | str | None = None,
     causal: bool | None = None,
@@ -136,7 +138,7 @@ def check(
         None if segments is None else tuple(segments),
         _parsed("max_latency", max_latency, parse_length),
     )
-    tracing = TraceOptions.of(shape, layout, dtype, args, call_args, pick)
+    tracing = TraceOptions.of(shape, layout, dtype, args, call_args, pick, state)
     job = Job(model, tracing, _parsed("rate", rate, parse_rate), expected)
     return Report(**vars(job.verdict(enforced=True)))
 
@@ -155,7 +157,7 @@ def assert_streams(
     shape: "Inputs | None" = None,
     *,
     chunk: Span | None = None,
-    state: "Sequence[Any] | Tensor | None" = None,
+    state: "Sequence[Any] | Tensor | Mapping[str, str] | None" = None,
     layout: str | Sequence[str] | Mapping[str, str] | None = None,
     dtype: "Dtypes | None" = None,
     args: Mapping[str, object] | None = None,
@@ -168,8 +170,8 @@ def assert_streams(
     """Raises AssertionError, with the first difference as its message, unless both give the same outputs."""
     __tracebackhide__ = True
     streaming = fspath(streaming) if isinstance(streaming, PathLike) else streaming
-    against = Against.of(streaming, state, against_args, against_call_args)
-    tracing = TraceOptions.of(shape, layout, dtype, args, call_args, pick)
+    against = Against.of(streaming, against_args, against_call_args)
+    tracing = TraceOptions.of(shape, layout, dtype, args, call_args, pick, state)
     expected = Expectations(chunk=_parsed("chunk", chunk, parse_length))
     verdict = Job(offline, tracing, _parsed("rate", rate, parse_rate), expected, against=against).stream_verdict()
     if not verdict.passed:

@@ -19,7 +19,7 @@ class Net(nn.Module):
 
     def forward(self, x):
         x = self.down(F.pad(self.stem(F.pad(x, (8, 0))).tanh(), (2, 0)))
-        x = self.gru(x.mT)[0].mT
+        x = self.gru(x.transpose(1, 2))[0].transpose(1, 2)
         return x + self.gate(F.pad(x, (1, 0)))
 
 
@@ -40,9 +40,9 @@ class Passing(Net):
         if self.bug == "cache of two steps' chunks":
             a = x[..., 2:10]
         x, b = cached(b, self.stem(x).tanh(), 2)
-        x, new = self.gru(self.down(x).mT, h)
-        y, c = cached(c * (self.bug != "behind a zero weight"), x.mT, 1)
-        return x.mT + self.gate(y), a, b, h if self.bug == "dropped state" else new, c
+        x, new = self.gru(self.down(x).transpose(1, 2), h)
+        y, c = cached(c * float(self.bug != "behind a zero weight"), x.transpose(1, 2), 1)
+        return x.transpose(1, 2) + self.gate(y), a, b, h if self.bug == "dropped state" else new, c
 
 
 class Keeping(nn.Module):

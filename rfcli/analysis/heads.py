@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from math import prod
 
 from rfcli.analysis.field import Field
-from rfcli.network import INPUT, SAME, Network, Output, Reach, Step
+from rfcli.network import INPUT, SAME, Network, Output, Reach, Role, Step
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,9 @@ def _is_body(network: Network, fields: Sequence[Sequence[Field]], index: int) ->
 def _may_be_a_signal(network: Network, output: Output, head: set[int]) -> bool:
     """Whether an output whose growth was not measured has a signal's shape: a dense layer may make one again."""
     lengths = [length for length in network.layers[output.layer].shape or () if length != 1]
-    if output.grows is None and len(lengths) > 1:
+    parts = [network.layers[index] for index in head]
+    is_a_state = any(own.role == Role.RECURRENCE for own in parts) and all(own.macs == 0 for own in parts)
+    if output.grows is None and len(lengths) > 1 and not is_a_state:
         return True
     if network.time_axis is None or network.layers[INPUT].size[network.time_axis] not in lengths:
         return False

@@ -51,7 +51,6 @@ def command(
         str | None, typer.Option(metavar="LENGTHS", help="The input packs documents or clips, such as 20,12,32.")
     ] = None,
     against: options.Streaming = None,
-    state: options.State = None,
     against_arg: options.AgainstArg = None,
     against_call_arg: options.AgainstCallArg = None,
     ignore: Annotated[list[str] | None, typer.Option(metavar="RULE:LAYER", help="Ignore a rule at a layer.")] = None,
@@ -74,7 +73,7 @@ def command(
     lengths = None if segments is None else options.whole_numbers(segments, "--segments")
     asked = (causal, max_lookahead, chunk, target, max_rf, no_holes, ignores, lengths, max_latency)
     expected = Expectations(flags.expected.layer, *asked)
-    streaming = options.against(against, state, against_arg, against_call_arg)
+    streaming = options.against(against, against_arg, against_call_arg)
     flags, found = replace(flags, expected=expected, against=streaming), find_config(config)
     jobs = found.completed(targets, flags) if targets else [flags.over(job) for job in found.jobs]
     if not jobs:

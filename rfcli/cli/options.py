@@ -68,11 +68,9 @@ def _parse_arg(text: str, option: str) -> tuple[str, object]:
         return key, value
 
 
-def against(
-    model: str | None, state: list[str] | None, arg: list[str] | None, call_arg: list[str] | None
-) -> Against | None:
+def against(model: str | None, arg: list[str] | None, call_arg: list[str] | None) -> Against | None:
     args = dict(_parse_arg(text, "--against-arg") for text in arg or ())
-    return Against.of(model, state, args, dict(_parse_arg(text, "--against-call-arg") for text in call_arg or ()))
+    return Against.of(model, args, dict(_parse_arg(text, "--against-call-arg") for text in call_arg or ()))
 
 
 def jobs_for(targets: list[str], flags: Job) -> list[Job]:
@@ -102,7 +100,7 @@ def format_option() -> Any:
 
 
 TARGET_HELP = (
-    "A spec file, - for standard input, a torchvision name, timm:NAME, hf:NAME, a .pt2 file, file.py:NAME or "
+    "A spec file, - for standard input, a torchvision name, timm:NAME, hf:NAME, a .pt2 or .onnx file, file.py:NAME or "
     "package.module:NAME."
 )
 Targets = Annotated[list[str], typer.Argument(metavar="TARGET", help=TARGET_HELP)]
@@ -119,9 +117,7 @@ MaxLookahead = Annotated[
 ]
 Chunk = Annotated[Length | None, length_option("The signal arrives this much at a time.")]
 Streaming = Annotated[str | None, typer.Option(metavar="TARGET", help="A streaming version that must equal the model.")]
-State = Annotated[
-    list[str] | None, typer.Option(metavar="SIZES", help="The shape of zeros that it starts from. One per state.")
-]
+
 AgainstArg = Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="An argument for its constructor.")]
 AgainstCallArg = Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="A plain value for its forward.")]
 Output = Annotated[Path | None, typer.Option("-o", "--output", metavar="FILE", help="Write to this file.")]
@@ -145,6 +141,7 @@ _TARGET_OPTIONS = {
             ("dtype", "[NAME=]TYPE", "Its element type, such as int64."),
             ("arg", "NAME=VALUE", "An argument for the model's constructor."),
             ("call_arg", "NAME=VALUE", "A plain value for its forward."),
+            ("state", "SIZES|IN=OUT", "Zeros for a streaming model, or a state of an ONNX step graph. One per state."),
         )
     },
 }
@@ -156,10 +153,12 @@ def for_targets(without: str = "") -> Callable[[Callable[..., T]], Callable[...,
     def extend(command: Callable[..., T]) -> Callable[..., T]:
         @wraps(command)
         def extended(**given: Any) -> T:
-            layer, rate, pick, shape, layout, dtype, arg, call_arg = (given.pop(name, None) for name in _TARGET_OPTIONS)
+            layer, rate, pick, shape, layout, dtype, arg, call_arg, state = (
+                given.pop(name, None) for name in _TARGET_OPTIONS
+            )
             args = dict(_parse_arg(text, "--arg") for text in arg or ())
             call_args = dict(_parse_arg(text, "--call-arg") for text in call_arg or ())
-            tracing = TraceOptions.of(shape, layout, dtype, args, call_args, pick)
+            tracing = TraceOptions.of(shape, layout, dtype, args, call_args, pick, state)
             return command(Job(None, tracing, rate, Expectations(layer)), **given)
 
         added = (

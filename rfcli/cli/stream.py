@@ -18,7 +18,6 @@ def command(
     target: options.OneTarget,
     chunk: options.Chunk = None,
     against: options.Streaming = None,
-    state: options.State = None,
     against_arg: options.AgainstArg = None,
     against_call_arg: options.AgainstCallArg = None,
     form: options.Format = options.TextOrJson.text,
@@ -31,7 +30,7 @@ def command(
     rfcli stream detector.yaml
     rfcli stream model.py:Net --against model.py:Live --shape 1,4,1024 --chunk 16
     """
-    streaming = options.against(against, state, against_arg, against_call_arg)
+    streaming = options.against(against, against_arg, against_call_arg)
     job = options.job_for(target, replace(flags, expected=replace(flags.expected, chunk=chunk), against=streaming))
     if streaming:
         verdict = job.stream_verdict()

@@ -46,6 +46,10 @@ def along_growing_dims(trace: Trace, growth: Growth) -> Trace:
     time, wrong = trace.network.time_axis or 0, {}
     for output, (outlet, codes) in zip(trace.network.outputs, trace.returned):
         dims, size = growth.growing_dims(outlet), trace.network.layers[output.layer].size[time]
+        if dims is None and codes and size and arrangement(codes[time], size) is None:
+            # With only one length nothing grows, but a reader will take the dimension that is as long for time.
+            shape = growth.shape(outlet, trace.subject.length) or ()
+            dims = [dim for dim, length in enumerate(shape) if length == size]
         if dims and codes and size and size > 1 and isinstance(outlet, Returned):
             found = arrangement(codes[time], size)
             if found is None or found[0] not in dims or found[2] not in (1, trace.subject.rows):

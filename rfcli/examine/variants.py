@@ -26,7 +26,8 @@ def traced_evidence(timed: Timed, analysis: Analysis) -> Evidence:
     assert timed.growth is not None
     trace, base = timed.trace, timed.growth.base
     rows = rows_to_try(timed)
-    remarks = [remark for mode in (False, True) for remark in _row_remarks(timed, rows, mode)]
+    modes = (False,) if trace.network.is_exported else (False, True)
+    remarks = [remark for mode in modes for remark in _row_remarks(timed, rows, mode)]
     mixing = next((remark for remark in remarks if not remark.text), None)
     unknown = [remark for remark in remarks if remark.text]
     variants = _at_other_lengths(timed, analysis)
@@ -36,6 +37,8 @@ def traced_evidence(timed: Timed, analysis: Analysis) -> Evidence:
             unknown.append(other)
         elif variant := _variant(timed, analysis, other, "with other values in its padding mask"):
             variants.append(variant)
+    if trace.network.is_exported:
+        return Evidence(tuple(variants), mixing, tuple(unknown), (), _soft_masks(timed, analysis))
     training = _trace_in_training(trace, base, rows)
     if isinstance(training, str):
         unknown.append(Remark(None, training, training=True))

@@ -11,6 +11,7 @@ from rfcli.network import INPUT, Edge, Layer, Network, Reach, Unknown
 
 _UNCONFIRMED = "it may {}, but in the running model no output reads ahead"
 _AIMED_CUTS = 3
+_FAR_LOUDER = 1e6
 
 
 def cross_checked(timed: Timed, analysis: Analysis, *, thorough: bool = False) -> CrossCheck:
@@ -74,7 +75,11 @@ def without_unconfirmed_leaks(timed: Timed, analysis: Analysis) -> Analysis:
     for signal in (
         own for own in timed.signals.values() if own.layer in suspects and own.clock and own.dim is not None
     ):
-        trials = trials_for(timed, [], None, thorough=True)
+        # A floor some decibels below the loudest frame shows only where the rest is far quieter.
+        trials = [
+            *trials_for(timed, [], None, thorough=True),
+            Trial(timed.trace.subject.length, cuts=_AIMED_CUTS, louder=_FAR_LOUDER),
+        ]
         if timing.fields[signal.layer].reach != Reach.GLOBAL:
             aimed = _samples_read_early(analysis, signal.layer)
             trials = [*(Trial(timed.trace.subject.length, scale, 0, aimed=aimed) for scale in SCALES), *trials]

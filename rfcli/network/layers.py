@@ -118,6 +118,8 @@ class Network:
     time_dim: int | None = None
     """For a model, the dimension of its input that is taken for time."""
     element_bytes: int = 4
+    is_exported: bool = False
+    """It comes from a file that only runs inference, and that is mended where it was exported."""
 
     @property
     def time_axis(self) -> int | None:

@@ -15,8 +15,8 @@ from rfcli.frontends.spec.parse import Parser
 from rfcli.project.jobs import Job
 from rfcli.project.targets import file_of
 
-_TRACING_KEYS = ("shape", "layout", "dtype", "args", "call_args", "pick")
-_AGAINST_KEYS = ("state", "against_args", "against_call_args")
+_TRACING_KEYS = ("shape", "layout", "dtype", "args", "call_args", "pick", "state")
+_AGAINST_KEYS = ("against_args", "against_call_args")
 
 
 def config_targets(table: Any, text: str, file: str) -> Iterator[Job]:

@@ -10,7 +10,7 @@ from typing import Any
 from rfcli.analysis import Analysis
 from rfcli.errors import Place, RfcliError, listing
 from rfcli.expectations import Expectations
-from rfcli.frontends.pytorch.options import Against, TraceOptions
+from rfcli.frontends.pytorch.options import Against, TraceOptions, is_onnx
 from rfcli.network import Network
 from rfcli.project.targets import Loaded, opened
 from rfcli.rules import Gate, Verdict
@@ -45,6 +45,10 @@ class Job:
 
     @contextmanager
     def opened(self) -> Iterator[Loaded]:
+        if self.tracing.state and not self.against:
+            raise RfcliError("--state SIZES is for the model of --against; an ONNX step graph takes INPUT=OUTPUT")
+        if self.tracing.pairs and not (is_onnx(self.model) or (self.against and is_onnx(self.against.model))):
+            raise RfcliError("--state INPUT=OUTPUT is for an ONNX step graph")
         with opened(self.model, self.tracing, self.expected) as loaded:
             yield replace(loaded, network=self.adopted(loaded.network), expected=self.expected.over(loaded.expected))
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from rfcli.analysis import Analysis, analyse
 from rfcli.errors import Place, RfcliError
 from rfcli.expectations import Expectations
-from rfcli.frontends.pytorch.options import TraceOptions
+from rfcli.frontends.pytorch.options import TraceOptions, is_onnx
 from rfcli.network import Network
 from rfcli.project.files import MAX_FILE_BYTES, SPEC_SUFFIXES, read_file
 
@@ -49,7 +49,7 @@ def opened(model: Any, options: TraceOptions, expected: Expectations) -> Iterato
         yield _spec(model, options)
     else:
         from rfcli.examine import timed_trace
-        from rfcli.frontends.pytorch.harness.loading import loaded
+        from rfcli.frontends.models import loaded
 
         with loaded(model, options, weightless=True, segments=expected.segments or ()) as subject:
             timed = timed_trace(subject, expected.layer)
@@ -72,7 +72,7 @@ def _spec(model: Any, options: TraceOptions) -> Loaded:
 def is_spec(model: object) -> bool:
     if not isinstance(model, str):
         return isinstance(model, dict | list)
-    if model.startswith("hf:") or model.endswith(".pt2"):
+    if model.startswith("hf:") or model.endswith(".pt2") or is_onnx(model):
         return False
     if model == "-" or model.lower().endswith(SPEC_SUFFIXES):
         return True
@@ -83,5 +83,5 @@ def is_spec(model: object) -> bool:
 def file_of(target: str) -> str | None:
     """Gives the file that a target names, if it names one."""
     source = target.rpartition(":")[0]
-    is_a_file = target.endswith(".pt2") or (target != "-" and is_spec(target))
+    is_a_file = target.endswith(".pt2") or is_onnx(target) or (target != "-" and is_spec(target))
     return source if source.endswith(".py") else target if is_a_file else None

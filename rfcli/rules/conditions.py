@@ -97,6 +97,8 @@ def _contradictions(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
 
 
 def _training_leaks(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
+    if analysis.network.is_exported:
+        return
     leaks, evidence, layers = leaks_of(analysis), analysis.evidence, analysis.network.layers
     each_rule = ((rule, at_every_length(rule).find(analysis, gate)) for rule in causality.RULES)
     in_eval = {(rule.name, (own.elsewhere or layers[own.layer]).name) for rule, faults in each_rule for own in faults}

@@ -12,7 +12,9 @@ from rfcli.rules.wording import length_on, on_axes
 
 def _unknown_ops(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
     help = "nothing after it is known; --layer reports on an earlier layer"
-    if analysis.network.syntax == "python":
+    if analysis.network.is_exported:
+        help = "nothing after it is known. `rfcli verify` measures the file, and --layer reports on an earlier layer"
+    elif analysis.network.syntax == "python":
         help = "nothing after it is known. `rfcli verify` measures the model, and `rfcli.rule_for` declares a rule"
     if analysis.evidence.witness:  # That finding tells why nothing is known.
         return

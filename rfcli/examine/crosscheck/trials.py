@@ -54,6 +54,7 @@ class Trial:
     """If set, the batch has so many rows, and they are held against each other."""
     aimed: tuple[int, ...] = ()
     """Further cuts."""
+    louder: float = _LOUDER
 
 
 def cross_check(subject: Subject, signals: Sequence[Signal], trials: Sequence[Trial], chunk: int = 1) -> CrossCheck:
@@ -61,7 +62,7 @@ def cross_check(subject: Subject, signals: Sequence[Signal], trials: Sequence[Tr
 
     def search(probe: _Probe) -> Witness | None:
         for number, trial in enumerate(trials):
-            if probe.start(subject.at(trial.length, trial.rows), trial.scale, number):
+            if probe.start(subject.at(trial.length, trial.rows), trial.scale, number, trial.louder):
                 # At another length only the sample that an output stands for counts.
                 is_given = trial.length == subject.length
                 found = probe.across_rows() if trial.rows else None
@@ -136,11 +137,11 @@ class _Probe:
         self.runs, self.responded = 0, False
         self.problem: str | None = None
 
-    def start(self, subject: Subject, scale: float, seed: int) -> bool:
+    def start(self, subject: Subject, scale: float, seed: int, louder: float = _LOUDER) -> bool:
         """Runs the model on a new input. False if it refuses that."""
         self.subject, self.scale, self.seed = subject, scale, seed
         inputs = list(map(self.form, subject.inputs, subject.samples(2 * seed, scale)))
-        others = map(self.form, subject.inputs, subject.samples(2 * seed + 1, scale * _LOUDER))
+        others = map(self.form, subject.inputs, subject.samples(2 * seed + 1, scale * louder))
         self.others = list(map(unlike, subject.inputs, inputs, others))
         try:
             self.base = Outcome.of(self._run, inputs)

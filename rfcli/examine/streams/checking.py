@@ -56,11 +56,13 @@ def stream_check(
     outputs = list(_outputs(timed, growth, planned))
     if not outputs:
         raise RfcliError(f"{subject.name} has no output that runs along time, so there is no stream to compare")
-    cuts = [(chunk,)] if chunk else [tuple(n * needs.hop for n in own) for own in ((1,), (_SEVERAL,), _UNEVEN)]
     with streamer(against, subject, options) as live:
+        chunk = chunk or live.chunk
+        cuts = [(chunk,)] if chunk else [tuple(n * needs.hop for n in own) for own in ((1,), (_SEVERAL,), _UNEVEN)]
+        is_untrained = subject.name.rpartition(":")[2] == type(subject.model).__name__ and ":" in subject.name
         length, pairing = _length(growth, live, needs, cuts, analysis), Pairing(subject.model, live.model)
         make = partial(_comparison, growth, length, outputs, needs, pairing)
-        for note, same_weights in pairing.ways():
+        for note, same_weights in pairing.ways(is_untrained=is_untrained):
             with same_weights:
                 runs = _most_precise_runs(make, subject.model, live, cuts)
             check = StreamCheck(live.name, length, tuple(runs), (note,) if note else ())

@@ -15,6 +15,7 @@ from torch.nn.modules.module import register_module_forward_hook
 from rfcli.errors import Place
 from rfcli.examine.streams.loading import Streamer
 from rfcli.examine.streams.weights import widened
+from rfcli.frontends.pytorch.harness.foreign import Foreign
 from rfcli.frontends.pytorch.harness.operators import map_only, uncompiled
 from rfcli.frontends.pytorch.harness.outputs import first_tensor, named_tensors
 from rfcli.frontends.pytorch.harness.places import call_user, place_of
@@ -102,7 +103,9 @@ class Feeder:
         model, given = self.streamer.model, self.offline.arguments
         named = {key: value for key, value in given.kwargs.items() if isinstance(value, Slot)}
         args, kwargs = map_only(Slot, lambda slot: chunks[slot.index], (given.args, named))
-        if not args:  # The state comes by position, so the chunk has to.
+        if isinstance(model, Foreign):
+            args, kwargs = tuple(chunks), {}
+        elif not args:  # The state comes by position, so the chunk has to.
             args = (kwargs.pop(next(iter(kwargs))),)
         kwargs |= self.streamer.call_args
         result = call_user(model, *args, *state, **kwargs)

@@ -11,12 +11,14 @@ import torch
 from torch import nn
 
 from rfcli.errors import RfcliError
+from rfcli.frontends.models import require_onnx
 from rfcli.frontends.pytorch.harness.built import exported_file
 from rfcli.frontends.pytorch.harness.importing import importable, imported, made_by
 from rfcli.frontends.pytorch.harness.loading import building
 from rfcli.frontends.pytorch.harness.places import on_each_new_module
 from rfcli.frontends.pytorch.harness.subject import Slot, Subject
-from rfcli.frontends.pytorch.options import Against, TraceOptions, Zeros
+from rfcli.frontends.pytorch.options import Against, TraceOptions, Zeros, is_onnx
+from rfcli.network import TIME
 
 _OTHER_SEED = 1
 
@@ -28,6 +30,8 @@ class Streamer:
     states: tuple[tuple[Any, ...], ...]
     """What it starts from. A factory's tensors can be read in two ways, and the likelier comes first."""
     call_args: Mapping[str, Any]
+    chunk: int | None = None
+    """The only size of chunk that it takes."""
 
 
 @contextmanager
@@ -37,9 +41,11 @@ def streamer(against: Against, offline: Subject, options: TraceOptions) -> Itera
     if not isinstance(target, str):
         if not _has_module(target):
             raise RfcliError(f"expected a torch.nn.Module or a target's name as the streaming model, got {target!r}")
-        yield _opened(target, None, against, offline)
+        yield _opened(target, None, against, offline, options.state)
+    elif is_onnx(target):
+        yield _step_graph(target, against, offline, options)
     elif target.endswith(".pt2"):
-        yield _opened(exported_file(target, against.arg).model, target, against, offline)
+        yield _opened(exported_file(target, against.arg).model, target, against, offline, options.state)
     else:
         source, _, name = target.rpartition(":")
         if source in ("", "hf", "timm"):
@@ -50,7 +56,18 @@ def streamer(against: Against, offline: Subject, options: TraceOptions) -> Itera
                 shared = {} if _has_module(found) or not callable(found) else _named_by(found, options.arg)
                 with _seeded_like(offline.model, found):
                     made = made_by(found, target, {**shared, **against.arg}, _has_module)
-            yield _opened(made, target, against, offline)
+            yield _opened(made, target, against, offline, options.state)
+
+
+def _step_graph(file: str, against: Against, offline: Subject, options: TraceOptions) -> Streamer:
+    require_onnx(file)
+    from rfcli.frontends.onnx.opening import onnx_step
+
+    step = onnx_step(file, TraceOptions(arg=against.arg, call_arg=against.call_arg, pairs=options.pairs))
+    dims, time = step.call.ports[step.order[0]].dims or (), offline.inputs[0].dim_of(TIME) or 0
+    size = dims[time] if time < len(dims) else None
+    states = tuple(state.zeros(offline.rows or 1) for state in step.states)
+    return Streamer(file, step, (states,), {}, size if isinstance(size, int) else None)
 
 
 def _has_module(value: object) -> bool:
@@ -85,13 +102,13 @@ def _seeded_like(offline: nn.Module, maker: object) -> Iterator[None]:
         yield
 
 
-def _opened(made: Any, name: str | None, against: Against, offline: Subject) -> Streamer:
+def _opened(made: Any, name: str | None, against: Against, offline: Subject, state: tuple[Any, ...]) -> Streamer:
     model, *given = made if isinstance(made, tuple) else [made]
     by_name = {key: value for key, value in offline.arguments.kwargs.items() if not isinstance(value, Slot)}
     call_args = _named_by(model.forward, by_name) | dict(against.call_arg)
     states: list[tuple[Any, ...]] = [tuple(given)]
-    if against.state:
-        states = [tuple(torch.zeros(own.shape) if isinstance(own, Zeros) else own for own in against.state)]
+    if state:
+        states = [tuple(torch.zeros(own.shape) if isinstance(own, Zeros) else own for own in state)]
     elif len(given) == 1 and isinstance(given[0], list | tuple):
         # Several states; the example arguments of a call, which start with the chunk; or one nested state.
         states = [tuple(given[0]), tuple(given[0][len(offline.arguments.args) or 1 :]), tuple(given)]

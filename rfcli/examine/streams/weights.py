@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 import torch
 from torch import nn
 
 from rfcli.errors import listing
+from rfcli.frontends.pytorch.harness.foreign import Foreign
 from rfcli.frontends.pytorch.harness.state import borrowed, tensors_of
 from rfcli.frontends.pytorch.harness.weights import wake
 
@@ -22,14 +23,28 @@ class Pairing:
 
     def __init__(self, offline: nn.Module, live: nn.Module) -> None:
         self._models = offline, live
-        self._ours, self._theirs = (dict(own.named_parameters(remove_duplicate=False)) for own in self._models)
-        self.prefixes = max(_prefixes(offline, live), key=lambda pair: len(_matched(self._ours, self._theirs, pair)))
+        self._ours, self._theirs = map(_named_weights, self._models)
+        self._was_given = False
+        self._has_file = any(isinstance(own, Foreign) for own in self._models)
+        self.prefixes = max(
+            _prefixes(self._ours, self._theirs), key=lambda pair: len(_matched(self._ours, self._theirs, pair))
+        )
         """What only the offline names start with, and what only the streaming ones do."""
         self._names = _matched(self._ours, self._theirs, self.prefixes)
         self._strays = [name for name in self._theirs if name not in self._names]
 
-    def ways(self) -> Iterator[tuple[str | None, AbstractContextManager[None]]]:
+    def ways(self, *, is_untrained: bool) -> Iterator[tuple[str | None, AbstractContextManager[None]]]:
         """Yields the ways to give both the same weights, each with a note for the user."""
+        if self._has_file:
+            yield None, nullcontext()
+            # A module that has loaded weights of its own must show a stale export as a difference.
+            if (
+                is_untrained
+                and not isinstance(self._models[0], Foreign)
+                and set(self._ours) <= set(self._names.values())
+            ):
+                yield "The module has random weights, so it was given those of the file.", self._from_file()
+            return
         # A version without some layers may have had them folded into its weights.
         if self._strays or len(self._names) < len(self._ours):
             yield "The weights' names do not all match, so the streaming model keeps its own weights.", self._kept()
@@ -39,10 +54,30 @@ class Pairing:
     @property
     def problem(self) -> str | None:
         """Why the weights may differ; None if they were copied, or are the same under other names."""
+        if self._has_file:
+            advice = (
+                "If their weights differ, name a function that builds the module and loads those that were exported"
+            )
+            return f"no output agrees, from the first on. {advice}" if self._differ_in_weights() else None
         known = set(map(_contents, self._ours.values()))
         if not self._strays or all(_contents(own) in known for own in self._theirs.values()):
             return None
         return _mismatch(self._ours, self._theirs, self._strays, set(self._names.values()))
+
+    def _differ_in_weights(self) -> bool:
+        """Whether the file has none of the module's weights, under any name."""
+        known = set(map(_contents, self._theirs.values()))
+        return not self._was_given and not any(_contents(own) in known for own in self._ours.values() if own.dim() > 1)
+
+    @contextmanager
+    def _from_file(self) -> Iterator[None]:
+        self._was_given, offline = True, self._models[0]
+        with borrowed(offline) as protect:
+            ours = {**dict(offline.named_buffers()), **self._ours}
+            for name, twin in _matched(ours, self._theirs, self.prefixes).items():
+                protect(ours[twin])
+                ours[twin].data.copy_(self._theirs[name])
+            yield
 
     @contextmanager
     def _copied(self) -> Iterator[None]:
@@ -75,11 +110,15 @@ class Pairing:
             yield
 
 
-def _prefixes(offline: nn.Module, live: nn.Module) -> Iterator[tuple[str, str]]:
+def _named_weights(model: nn.Module) -> Weights:
+    return model.named_weights() if isinstance(model, Foreign) else dict(model.named_parameters(remove_duplicate=False))
+
+
+def _prefixes(ours: Weights, theirs: Weights) -> Iterator[tuple[str, str]]:
     """Yields the ways in which one model may wrap the other."""
     yield "", ""
-    yield from (("", f"{name}.") for name, _ in live.named_children())
-    yield from ((f"{name}.", "") for name, _ in offline.named_children())
+    yield from (("", f"{name}.") for name in dict.fromkeys(own.partition(".")[0] for own in theirs))
+    yield from ((f"{name}.", "") for name in dict.fromkeys(own.partition(".")[0] for own in ours))
 
 
 def _matched(ours: Weights, theirs: Weights, prefixes: tuple[str, str]) -> dict[str, str]:

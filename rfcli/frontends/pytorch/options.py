@@ -30,6 +30,10 @@ class TraceOptions:
     examples: Examples | None = None
     project: Path | None = None
     """A further folder to import from."""
+    pairs: tuple[str, ...] = ()
+    """For an ONNX step graph: INPUT=OUTPUT for each state that it would not pair rightly by itself."""
+    state: tuple[Any, ...] = ()
+    """What a streaming version starts from: tensors, or zeros."""
 
     @classmethod
     def of(
@@ -40,6 +44,7 @@ class TraceOptions:
         arg: Mapping[str, object] | None = None,
         call_arg: Mapping[str, object] | None = None,
         pick: str | int | None = None,
+        state: object = None,
     ) -> "TraceOptions":
         """Reads the options from the forms that people give. Example tensors may stand in place of `shape`."""
         examples = _examples(shape) if _holds_tensor(shape) else None
@@ -53,6 +58,8 @@ class TraceOptions:
             call_arg or {},
             None if pick is None else str(pick),
             examples,
+            None,
+            *_states(state),
         )
 
     def first_given(self) -> str | None:
@@ -62,7 +69,19 @@ class TraceOptions:
     def over(self, weaker: "TraceOptions") -> "TraceOptions":
         per_input = (self.shape or weaker.shape, self.layout or weaker.layout, self.dtype or weaker.dtype)
         args = ({**weaker.arg, **self.arg}, {**weaker.call_arg, **self.call_arg})
-        return TraceOptions(*per_input, *args, self.pick or weaker.pick, self.examples, self.project or weaker.project)
+        states = (self.pairs or weaker.pairs, self.state or weaker.state)
+        return TraceOptions(
+            *per_input, *args, self.pick or weaker.pick, self.examples, self.project or weaker.project, *states
+        )
+
+
+def _states(given: object) -> tuple[tuple[str, ...], tuple[Any, ...]]:
+    """Parts the states that name an input and an output from those that a streaming version starts from."""
+    each: list[Any] = [f"{key}={value}" for key, value in given.items()] if isinstance(given, Mapping) else _each(given)
+    each = [each] if each and all(isinstance(size, int) for size in each) else each
+    pairs = tuple(own for own in each if isinstance(own, str) and "=" in own)
+    others = (own for own in each if not (isinstance(own, str) and own in pairs))
+    return pairs, tuple(own if own is None or _holds_tensor(own) else Zeros(_shape(own, least=0)) for own in others)
 
 
 def _holds_tensor(value: object) -> bool:
@@ -86,7 +105,7 @@ def _each(value: object) -> list[object]:
 
 def _per_input(given: object, read: Callable[[object], T]) -> PerInput[T]:
     def named(value: object) -> tuple[str | None, T]:
-        found = re.fullmatch(r"\s*([^\W\d]\w*)\s*=\s*(.*)", value) if isinstance(value, str) else None
+        found = re.fullmatch(r"\s*([^=]+?)\s*=\s*(.*)", value) if isinstance(value, str) else None
         return (found[1], read(found[2])) if found else (None, read(value))
 
     if isinstance(given, Mapping):
@@ -106,24 +125,22 @@ class Against:
     """A streaming version of a model, and how to build and call it."""
 
     model: Any
-    state: tuple[Any, ...] = ()
-    """What it starts from: tensors, or the shapes of zeros."""
     arg: Mapping[str, object] = field(default_factory=dict)
     call_arg: Mapping[str, object] = field(default_factory=dict)
 
     @classmethod
     def of(
-        cls, model: Any, state: object, arg: Mapping[str, object] | None, call_arg: Mapping[str, object] | None
+        cls, model: Any, arg: Mapping[str, object] | None, call_arg: Mapping[str, object] | None
     ) -> "Against | None":
-        if model is None:
-            if state or arg or call_arg:
-                raise RfcliError("--state, --against-arg and --against-call-arg describe the model of --against")
-            return None
-        each = [state] if _each(state) and all(isinstance(size, int) for size in _each(state)) else _each(state)
-        states = tuple(own if own is None or _holds_tensor(own) else Zeros(_shape(own, least=0)) for own in each)
-        return cls(model, states, arg or {}, call_arg or {})
+        if model is None and (arg or call_arg):
+            raise RfcliError("--against-arg and --against-call-arg describe the model of --against")
+        return None if model is None else cls(model, arg or {}, call_arg or {})
 
 
 @dataclass(frozen=True)
 class Zeros:
     shape: tuple[int, ...]
+
+
+def is_onnx(target: object) -> bool:
+    return isinstance(target, str) and target.lower().endswith(".onnx")

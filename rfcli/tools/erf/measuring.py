@@ -12,11 +12,13 @@ import torch
 from rfcli.analysis import Field
 from rfcli.analysis.influence import Influence
 from rfcli.errors import Place, RfcliError, listing
-from rfcli.frontends.pytorch.harness.loading import loaded
+from rfcli.frontends.models import loaded
 from rfcli.frontends.pytorch.harness.weights import wake
 from rfcli.frontends.pytorch.harness.zoo import weights_argument
+from rfcli.frontends.pytorch.options import is_onnx
 from rfcli.network import Reach
 from rfcli.project.jobs import Job, at_least
+from rfcli.project.targets import file_of
 from rfcli.tools.erf.checkpoints import load_weights
 from rfcli.tools.erf.measurement import Measurement
 from rfcli.tools.erf.recordings import Recording, recordings_in
@@ -38,13 +40,17 @@ class Setup:
 def measure(job: Job, setup: Setup, progress: Progress) -> Measurement:
     device = _device(setup.device)
     in_file = setup.weights is not None and (Path(setup.weights).exists() or _looks_like_a_path(setup.weights))
-    stock = job.model.rpartition(":")[0] in ("", "timm")
+    stock = job.model.rpartition(":")[0] in ("", "timm") and not file_of(job.model)
+    if is_onnx(job.model) and (setup.weights or device.type != "cpu"):
+        raise RfcliError("an ONNX file runs on the CPU with its own weights, so it takes no --weights and no --device")
     if setup.weights and not in_file:
         if not stock:
             raise RfcliError("no such file", Place(setup.weights))
         arg = {**job.tracing.arg, **weights_argument(job.model, setup.weights)}
         job = replace(job, tracing=replace(job.tracing, arg=arg))
-    trained = bool(setup.weights or job.tracing.arg.get("weights") or job.tracing.arg.get("pretrained"))
+    trained = bool(
+        setup.weights or is_onnx(job.model) or job.tracing.arg.get("weights") or job.tracing.arg.get("pretrained")
+    )
     with loaded(job.model, job.tracing, weightless=False) as subject:
         if in_file:
             load_weights(subject.model, Path(setup.weights or ""))

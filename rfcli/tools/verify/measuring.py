@@ -8,7 +8,7 @@ from rfcli.analysis import Field, Witness
 from rfcli.analysis.connections import Flags, Locator
 from rfcli.examine.variants import traced_evidence
 from rfcli.examine.witnesses import any_leak, cross_checked
-from rfcli.frontends.pytorch.harness.loading import loaded
+from rfcli.frontends.models import loaded
 from rfcli.frontends.pytorch.harness.weights import wake
 from rfcli.network import Clock, Reach
 from rfcli.project.jobs import Job

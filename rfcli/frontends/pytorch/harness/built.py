@@ -22,6 +22,8 @@ class Built:
     notes: tuple[str, ...] = ()
     examples: Examples | None = None
     call_args: Mapping[str, object] = field(default_factory=dict)
+    layout_is_guessed: bool | None = None
+    """Set by a source that has worked the layout out itself."""
 
     @classmethod
     def of(cls, value: Any) -> "Built":

@@ -23,21 +23,13 @@ from rfcli.frontends.pytorch.options import TraceOptions
 from rfcli.network import TIME
 
 
-@contextmanager
-def loaded(
-    target: object, options: TraceOptions, *, weightless: bool, segments: Sequence[int] = ()
-) -> Iterator[Subject]:
-    """Loads a model. Meanwhile its code can import its neighbours, and what it prints goes to standard error."""
-    with _built(target, options, weightless, segments) as built:
-        name = target if isinstance(target, str) else type(target).__name__
-        subject = _ready(_subject(built, name, options, sum(segments)))
-        if subject.is_weightless and not weightless:
-            raise RfcliError(f"{name} has no weights in memory, so it cannot be measured; `analyze` needs none")
-        yield packed(subject, segments) if segments else subject
+def subject_of(built: Built, name: str, options: TraceOptions, segments: Sequence[int]) -> Subject:
+    subject = _ready(_subject(built, name, options, sum(segments)))
+    return packed(subject, segments) if segments else subject
 
 
 @contextmanager
-def _built(target: object, options: TraceOptions, weightless: bool, segments: Sequence[int]) -> Iterator[Built]:
+def built_model(target: object, options: TraceOptions, weightless: bool, segments: Sequence[int]) -> Iterator[Built]:
     if is_model(target):
         if options.arg:
             raise RfcliError("the model is built already, so it takes no arguments")
@@ -94,6 +86,7 @@ def _subject(built: Built, name: str, options: TraceOptions, length: int) -> Sub
     if guessed_from:
         notes.append(f"The input's shape, {inputs[0]}, is a guess from {guessed_from}; --shape sets it.")
     guesses_layout = not (built.inputs or any(own in (None, inputs[0].name) for own, _ in options.layout))
+    guesses_layout = guesses_layout if built.layout_is_guessed is None else built.layout_is_guessed
     return Subject(name, built.model, inputs, arguments, tuple(notes), guessed_from, guesses_layout, options.pick)
 
 

@@ -42,7 +42,7 @@ def current_site() -> Site:
 
 def place_of(error: BaseException) -> Place | None:
     if isinstance(error, SyntaxError) and error.filename:
-        return Place(_shown(error.filename), error.lineno)
+        return Place(shown(error.filename), error.lineno)
     return _best(reversed(list(walk_tb(error.__traceback__))))
 
 
@@ -55,7 +55,7 @@ def _best(innermost_first: Iterable[tuple[FrameType, int]], until: CodeType | No
         if _is_plumbing(file := frame.f_code.co_filename):
             continue
         if not is_installed(file):
-            return Place(_shown(file), line)
+            return Place(shown(file), line)
         in_library = in_library or Place(file, line)
     return in_library
 
@@ -69,7 +69,7 @@ def is_installed(file: str) -> bool:
     return "site-packages" in file or "dist-packages" in file
 
 
-def _shown(file: str) -> str:
+def shown(file: str) -> str:
     return _relative(file, os.getcwd())
 
 

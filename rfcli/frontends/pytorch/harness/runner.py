@@ -5,7 +5,7 @@ import logging
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 from torch.nn.modules.module import register_module_forward_hook
 
 from rfcli.errors import Place, RfcliError
+from rfcli.frontends.pytorch.harness.foreign import Foreign, as_twin
 from rfcli.frontends.pytorch.harness.operators import Invocation, OperatorHook, constructing_bias_objects, uncompiled
 from rfcli.frontends.pytorch.harness.outputs import first_tensor, named_tensors
 from rfcli.frontends.pytorch.harness.places import current_place, place_of
@@ -109,6 +110,7 @@ def run_untraced(
         quietly(),
         uncompiled(),
         torch.set_grad_enabled(bool(backward)),
+        as_twin() if backward else nullcontext(),
         ExitStack() as hooks,
     ):
         if modules:  # A hook on the module itself would take a transformer layer off its fast path.
@@ -119,6 +121,11 @@ def run_untraced(
             hooks.enter_context(OperatorHook(at_operator))
             hooks.enter_context(constructing_bias_objects())
         try:
+            if isinstance(model, Foreign) and modules and not backward:
+                for one, tensor in zip(
+                    modules.values(), model.tapped(list(tensors), [one.path for one in modules.values()])
+                ):
+                    catch(one, tensor)
             for name, tensor in named_tensors(subject.run([tensor.clone() for tensor in tensors])).items():
                 if Returned(name) in outlets:
                     catch(Returned(name), tensor)

@@ -47,6 +47,8 @@ def module_answer(rule: UserRule, module: nn.Module, args: Any, kwargs: dict[str
 
 def apply_custom(call: Call, answer: Step | Sequence[Step]) -> Shadow:
     """Applies a user's steps. Each output reads all channels of the traced inputs, and what its steps say."""
+    if isinstance(answer, Step) and answer.unknown_because:
+        raise Unmodelled(answer.unknown_because)
     first, *others = (call.shadow(value) for value in call.leading().values() if call.is_traced(value))
     shadow = combined([first, *others], first.shape) if all(o.shape == first.shape for o in others) else None
     if shadow is None or not first.is_placed or first.rank != len(call.shape):

@@ -72,7 +72,11 @@ def escape(recorder: Recorder, name: str, tensors: Sequence[torch.Tensor], *, va
     with without_method_hooks():
         tensors = list(map(unwrapped, tensors))
         note_read(recorder, tensors)
-        if recorder.pauses or not tensors or (values and recorder.routing.lets_out(tensors)):
+        if (
+            recorder.pauses
+            or all(map(recorder.ledger.is_fixed, tensors))
+            or (values and recorder.routing.lets_out(tensors))
+        ):
             return
         name = _FAMILIAR_NAMES.get(name, name).strip("_")
         operation = replace(recorder.operation(name, ()), name=name, type=name)

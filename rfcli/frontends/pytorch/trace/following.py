@@ -41,7 +41,7 @@ def follow_operator(recorder: Recorder, invoked: Invocation, mode: AbstractConte
     recorder.place = None
     if invoked.name in TRANSFORMS and not recorder.maker.follows_rows:
         _note_transform(recorder, invoked, result)
-    if recorder.time is not None and recorder.composite is None:
+    if recorder.time is not None and recorder.composite is None and not recorder.is_foreign:
         recorder.outlets.note_call(invoked.func, place, () if invoked.written else invoked.inputs)
     return result
 

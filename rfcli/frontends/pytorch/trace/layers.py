@@ -15,7 +15,7 @@ from rfcli.frontends.pytorch.trace.flow.drafts import Draft, Fitting, Operation
 from rfcli.frontends.pytorch.trace.flow.finishing import joined_levels, output_layer
 from rfcli.frontends.pytorch.trace.flow.layering import NO_PATTERN
 from rfcli.frontends.pytorch.trace.flow.positions import Codes
-from rfcli.frontends.pytorch.trace.naming import layer_for, named_layers
+from rfcli.frontends.pytorch.trace.naming import group_outputs, layer_for, named_layers
 from rfcli.frontends.pytorch.trace.outlets import Placed
 from rfcli.frontends.pytorch.trace.recorder import Recorder
 from rfcli.frontends.pytorch.trace.running import Recording
@@ -100,7 +100,10 @@ def _traced(subject: Subject, settings: Settings) -> Trace:
         ),
         params=sum(parameter.numel() for parameter in subject.model.parameters()),
         syntax="python",
-        group_outputs={path: position[draft] for path, draft in recorder.module_outputs.items()},
+        group_outputs=group_outputs(
+            subject.model, {path: position[own] for path, own in recorder.module_outputs.items()}
+        ),
+        is_exported=recorder.is_foreign,
         notes=subject.notes,
         time_dim=main.layout.index("T") if TIME in main.axes else None,
         element_bytes=next((own.element_size() for own in subject.model.parameters() if own.is_floating_point()), 4),

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from inspect import getattr_static
 from itertools import accumulate
@@ -11,6 +11,7 @@ from math import prod
 from torch import nn
 
 from rfcli.errors import Place
+from rfcli.frontends.pytorch.harness.foreign import Foreign, Labelled
 from rfcli.frontends.pytorch.harness.places import BUILT_AT, is_installed
 from rfcli.frontends.pytorch.trace.flow.drafts import Draft, ModuleCall, Operation
 from rfcli.network import INPUT, Layer
@@ -59,11 +60,14 @@ def layer_for(operation: Operation) -> Layer:
     """Makes a layer that only names an operation, for a finding about one that the layer list does not have."""
     module = operation.caller.module
     is_module = bool(operation.caller.path) and _is_stock(module) and not list(module.children())
+    is_module |= isinstance(module, Labelled)
     name, place = _name(operation, is_module, helper=False), _place(operation, is_module)
     return Layer(name, operation.type, (), (), groups=_groups(operation), place=place)
 
 
 def _groups(operation: Operation) -> tuple[str, ...]:
+    if isinstance(module := operation.caller.module, Labelled):
+        return (*module.label.groups, module.label.name)
     return tuple(accumulate(filter(None, operation.caller.path.split(".")), "{}.{}".format))
 
 
@@ -96,7 +100,9 @@ def _principals(drafts: list[Draft], kept: list[int]) -> dict[ModuleCall, int]:
         weighted = [index for index, operation in operations.items() if operation.weighted]
         if any(operation.whole_module for operation in operations.values()):
             principals[call] = indices[-1]
-        elif _is_stock(call.module) and (weighted or not list(call.module.children())):
+        elif isinstance(call.module, Labelled) or (
+            _is_stock(call.module) and (weighted or not list(call.module.children()))
+        ):
             principals[call] = (weighted or indices)[-1]
     return principals
 
@@ -108,9 +114,10 @@ def _is_stock(module: nn.Module) -> bool:
 
 def _name(operation: Operation, is_module: bool, helper: bool) -> str:
     call = operation.caller
+    path = call.module.label.name if isinstance(call.module, Labelled) else call.path
     if is_module:
-        return call.path if call.turn == 1 else f"{call.path}.call_{call.turn}"
-    return ".".join(filter(None, [call.path, operation.name + "_part" * helper]))
+        return path if call.turn == 1 else f"{path}.call_{call.turn}"
+    return ".".join(filter(None, [path, operation.name + "_part" * helper]))
 
 
 def _unique(name: str, uses: Counter[str]) -> str:
@@ -124,6 +131,8 @@ def _unique(name: str, uses: Counter[str]) -> str:
 
 def _place(operation: Operation, is_module: bool) -> Place | None:
     module = operation.caller.module
+    if isinstance(module, Labelled):
+        return module.label.place
     built = BUILT_AT.get(module) if type(module).__hash__ is object.__hash__ else None
     runs_in_torch = str(getattr_static(type(module), "forward").__module__).startswith("torch.")
     places = (built, operation.place) if is_module or runs_in_torch else (operation.place, built)
@@ -135,3 +144,12 @@ def _without_batch(shape: tuple[int, ...], batch: int | None) -> tuple[int, ...]
         dim = shape.index(batch)
         shape = shape[:dim] + shape[dim + 1 :]
     return shape or None
+
+
+def group_outputs(model: nn.Module, outputs: Mapping[str, int]) -> dict[str, int]:
+    """Gives the layer that each module returns, by the module's name. Of a file's nodes, the last ends its groups."""
+    if not isinstance(model, Foreign):
+        return dict(outputs)
+    nodes = ((model.get_submodule(path), layer) for path, layer in outputs.items())
+    labelled = ((node.label, layer) for node, layer in nodes if isinstance(node, Labelled))
+    return {name: layer for label, layer in labelled for name in (*label.groups, label.name)}

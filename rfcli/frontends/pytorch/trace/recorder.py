@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from rfcli.errors import Place
+from rfcli.frontends.pytorch.harness.foreign import Foreign
 from rfcli.frontends.pytorch.harness.places import current_place
 from rfcli.frontends.pytorch.harness.state import Protect, numpy_draws
 from rfcli.frontends.pytorch.harness.subject import Subject
@@ -48,7 +49,7 @@ class Recorder:
         self.spectra = Spectra(self.maker, self.shadows, self.ledger)
         self.returned: dict[str, Fingerprint] = {}
         """By output, and for each value that has escaped."""
-        self.has_stood_in = False
+        self.has_stood_in, self.is_foreign = False, isinstance(model, Foreign)
         self.module_outputs: dict[str, int] = {}
         self.module_shadows: dict[str, Shadow] = {}
         """What each module first returned; kept only while rows are followed."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from rfcli.errors import RfcliError
+from rfcli.frontends.pytorch.harness.foreign import as_twin
 from rfcli.frontends.pytorch.harness.inputs import other_layout
 from rfcli.frontends.pytorch.harness.outputs import closed_parts, named_tensors
 from rfcli.frontends.pytorch.harness.places import BUILT_AT, place_of
@@ -68,7 +69,7 @@ def _run(subject: Subject, settings: Settings, follows_rows: bool, questions: Qu
         recorder = Recorder(subject, settings, protect, questions, follows_rows=follows_rows)
         tensors, before = recorder.feed.tensors(settings.scale), _python_random_state()
         try:
-            with intercepted(recorder):
+            with intercepted(recorder), as_twin():
                 result = subject.run(tensors)
         except RfcliError:
             raise

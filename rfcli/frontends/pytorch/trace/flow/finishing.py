@@ -77,7 +77,7 @@ def output_layer(
         along_dim = replace(shadow.reduced(others), shape=shadow.shape)
         found = maker.as_layer(along_dim, operation, Urge.EVEN_A_PICK) if others else None
         if found is None or found.terms[0].grid_dim(axis) != dim:
-            reason = f"dimension {dim} of the output grows with the input, but the steps do not lie along it in order"
+            reason = f"dimension {dim} of the output stands for time, but the steps do not lie along it in order"
             found = maker.unknown([shadow], shadow.shape, operation, reason)
         (term,) = found.terms
     elif in_order(shadow) and not spreads_steps(shadow) and rearranged_only and not shadow.untried:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import reduce
 
 import numpy as np
 
@@ -98,6 +99,8 @@ def plan_layer(shadow: Shadow, drafts: Drafts, urge: Urge, learned: bool) -> Pla
             break
         bypassed.append(latest)
         terms = traced_back(terms, latest, drafts)
+        if with_border and not any(drafts.layers[latest].size):  # The last turn of a loop, which reads all the axis.
+            terms = reduce(coalesced, range(len(drafts.layers[latest].size)), terms)
     if with_border or not drafts.fitting.lists:
         return with_border
     if len(shadow.terms) <= _MOST_TERMS_TO_TRY:

@@ -1,0 +1,35 @@
+"""Loads a model of either kind: one of PyTorch, or an ONNX file."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib.util import find_spec
+
+from rfcli.errors import Place, RfcliError
+from rfcli.frontends.pytorch.harness.loading import built_model, subject_of
+from rfcli.frontends.pytorch.harness.subject import Subject
+from rfcli.frontends.pytorch.options import TraceOptions, is_onnx
+
+
+@contextmanager
+def loaded(
+    target: object, options: TraceOptions, *, weightless: bool, segments: Sequence[int] = ()
+) -> Iterator[Subject]:
+    """Loads a model. Meanwhile its code can import its neighbours, and what it prints goes to standard error."""
+    name = target if isinstance(target, str) else type(target).__name__
+    if is_onnx(target):
+        require_onnx(name)
+        from rfcli.frontends.onnx.opening import onnx_model
+
+        built, options = onnx_model(name, options)
+        yield subject_of(built, name, options, segments)
+        return
+    with built_model(target, options, weightless, segments) as built:
+        subject = subject_of(built, name, options, segments)
+        if subject.is_weightless and not weightless:
+            raise RfcliError(f"{name} has no weights in memory, so it cannot be measured; `analyze` needs none")
+        yield subject
+
+
+def require_onnx(file: str) -> None:
+    if not (find_spec("onnx") and find_spec("onnxruntime")):
+        raise RfcliError('reading ONNX needs the extra: pip install ".[onnx]" in your clone of rfcli', Place(file))

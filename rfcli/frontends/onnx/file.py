@@ -1,0 +1,134 @@
+"""Reads an ONNX file and its tensors."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx.inliner
+import torch
+from google.protobuf.message import DecodeError
+from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, external_data_helper, numpy_helper
+
+from rfcli.errors import Place, RfcliError
+
+OLDEST_OPSET = 7
+STANDARD = ("", "ai.onnx")
+_POINTER = b"version https://git-lfs"
+
+
+@dataclass(frozen=True)
+class OnnxFile:
+    name: str
+    model: onnx.ModelProto
+    """With its local functions written out. External tensors stay in their files."""
+    opset: int
+
+    @property
+    def folder(self) -> str:
+        return str(Path(self.name).parent)
+
+    def tensor(self, stored: TensorProto) -> torch.Tensor:
+        copy = TensorProto()
+        copy.CopyFrom(stored)  # Reading external data would put it into the model.
+        try:
+            return as_tensor(numpy_helper.to_array(copy, self.folder))
+        except (ValueError, TypeError, OSError, onnx.checker.ValidationError) as error:
+            raise RfcliError(f"the tensor {stored.name} cannot be read: {error}", Place(self.name)) from None
+
+    def attribute(self, attribute: AttributeProto) -> Any:
+        def plain(value: Any) -> Any:
+            return (
+                value.decode(errors="replace")
+                if isinstance(value, bytes)
+                else self.tensor(value)
+                if isinstance(value, TensorProto)
+                else value
+            )
+
+        value = onnx.helper.get_attribute_value(attribute)
+        return list(map(plain, value)) if isinstance(value, list) else plain(value)
+
+
+def as_tensor(array: Any) -> torch.Tensor:
+    """Copies an array. An element type that PyTorch cannot compute with gives way to a wider one."""
+    array = np.array(array, order="C")
+    if array.dtype.isbuiltin != 1 or array.dtype.name in ("uint32", "uint64"):
+        array = array.astype(np.int64 if "int" in array.dtype.name else np.float32)
+    return torch.tensor(array)
+
+
+def read_onnx(name: str) -> OnnxFile:
+    place = Place(name)
+    try:
+        content = Path(name).read_bytes()
+    except OSError as error:
+        raise RfcliError(
+            "no such file" if isinstance(error, FileNotFoundError) else f"cannot read it: {error.strerror}", place
+        ) from None
+    _refuse_a_pointer(content, place)
+    try:
+        model = onnx.load_model_from_string(content)
+    except DecodeError:
+        model = onnx.ModelProto()
+    opset = next((own.version for own in model.opset_import if own.domain in STANDARD), None)
+    if not (model.graph.output and model.opset_import):
+        raise RfcliError("it is no whole ONNX model. Was it cut short when it was copied or downloaded?", place)
+    if opset is not None and opset < OLDEST_OPSET:
+        raise RfcliError(f"its opset is {opset}, and the oldest that rfcli reads is {OLDEST_OPSET}", place)
+    for stored in filter(external_data_helper.uses_external_data, _tensors(model.graph)):
+        _require_external_data(stored, Path(name))
+    return OnnxFile(
+        name, onnx.inliner.inline_local_functions(model) if model.functions else model, opset or OLDEST_OPSET
+    )
+
+
+def _refuse_a_pointer(start: bytes, place: Place) -> None:
+    if start.startswith(_POINTER):
+        raise RfcliError("it is a Git LFS pointer, not the file itself; run `git lfs pull`", place)
+
+
+def _require_external_data(stored: TensorProto, model: Path) -> None:
+    entries = {entry.key: entry.value for entry in stored.external_data}
+    location, place = entries.get("location", ""), Place(str(model))
+    path = model.parent / location
+    if not path.resolve().is_relative_to(model.parent.resolve()):
+        raise RfcliError(f"its weights are in {location}, outside its own folder, and are not read from there", place)
+    if not path.is_file():
+        raise RfcliError(f"its weights are in {location}, which is missing; keep that file beside it", place)
+    with path.open("rb") as file:
+        _refuse_a_pointer(file.read(len(_POINTER)), Place(str(path)))
+    if path.stat().st_size < sum(int(own) for key in ("offset", "length") if (own := entries.get(key, "")).isdigit()):
+        raise RfcliError(f"its weights are in {location}, which is cut short", place)
+
+
+def subgraphs(node: NodeProto) -> dict[str, GraphProto]:
+    return {own.name: own.g for own in node.attribute if own.type == AttributeProto.GRAPH}
+
+
+def all_nodes(graph: GraphProto) -> Iterator[NodeProto]:
+    for node in graph.node:
+        yield node
+        for inner in subgraphs(node).values():
+            yield from all_nodes(inner)
+
+
+def reads_of(node: NodeProto) -> list[str]:
+    """Gives a node's inputs, with the values that its subgraphs take from around it."""
+    names = [name for name in node.input if name]
+    for graph in subgraphs(node).values():
+        own = {value.name for value in (*graph.input, *graph.initializer)}
+        own.update(name for inner in graph.node for name in inner.output)
+        read = [*(name for inner in graph.node for name in reads_of(inner)), *(value.name for value in graph.output)]
+        names += [name for name in read if name not in own]
+    return list(dict.fromkeys(names))
+
+
+def _tensors(graph: GraphProto) -> Iterator[TensorProto]:
+    yield from graph.initializer
+    for node in graph.node:
+        yield from (own.t for own in node.attribute if own.type == AttributeProto.TENSOR)
+        for inner in subgraphs(node).values():
+            yield from _tensors(inner)

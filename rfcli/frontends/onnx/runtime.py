@@ -1,0 +1,99 @@
+"""Runs a file, or one node of it, with onnxruntime. This is the witness that shares nothing with the rows."""
+
+from collections.abc import Mapping, Sequence
+from itertools import repeat
+from typing import Any
+
+import onnx
+import onnxruntime
+import torch
+from onnx import NodeProto, helper
+
+from rfcli.frontends.onnx.file import OnnxFile, all_nodes, as_tensor
+
+_FATAL = 4
+_LISTS_INITIALIZERS_APART = 4
+"""The first version of the format in which an input may override an initializer."""
+
+
+class Runtime:
+    def __init__(self, file: OnnxFile) -> None:
+        self.file = file
+        self._sessions: dict[object, onnxruntime.InferenceSession] = {}
+
+    def run(self, feeds: Mapping[str, torch.Tensor], wanted: Sequence[str]) -> list[Any]:
+        """Computes any of the graph's values. `feeds` holds its inputs, and may override constants."""
+        key = frozenset(feeds), frozenset(wanted)
+        if key not in self._sessions:
+            model = onnx.ModelProto()
+            model.CopyFrom(self.file.model)
+            model.ir_version, graph = max(model.ir_version, _LISTS_INITIALIZERS_APART), model.graph
+            declared = {own.name: own for own in self.file.model.graph.input}
+            returned = {own.name for own in graph.output}
+            del graph.input[:]
+            graph.input.extend(declared.get(name) or _typed(name, feeds[name]) for name in feeds)
+            for node in graph.node:
+                node.output[:] = [f"{name} (overridden)" if name in feeds else name for name in node.output]
+            graph.output.extend(
+                onnx.ValueInfoProto(name=name) for name in dict.fromkeys(wanted) if name not in returned
+            )
+            self._sessions[key] = self._session(model)
+        return _ran(self._sessions[key], feeds, wanted)
+
+    def forget(self) -> None:
+        """Frees the sessions, each of which holds the weights."""
+        self._sessions.clear()
+
+    def run_alone(self, node: NodeProto, feeds: Mapping[str, torch.Tensor]) -> list[Any]:
+        outputs = [name for name in node.output if name]
+        if (key := tuple(outputs)) not in self._sessions:
+            inputs, whole = [_typed(*named) for named in feeds.items()], self.file.model
+            graph = helper.make_graph([node], "alone", inputs, [onnx.ValueInfoProto(name=name) for name in outputs])
+            version = max(whole.ir_version, _LISTS_INITIALIZERS_APART)
+            self._sessions[key] = self._session(
+                helper.make_model(graph, opset_imports=whole.opset_import, ir_version=version)
+            )
+        results = iter(_ran(self._sessions[key], feeds, outputs))
+        return [next(results) if name else None for name in node.output]
+
+    def _session(self, model: onnx.ModelProto) -> onnxruntime.InferenceSession:
+        for node in all_nodes(model.graph):
+            _write_out_same_padding(node)
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level, options.intra_op_num_threads = _FATAL, torch.get_num_threads()
+        # Fused nodes would have no values to tap, and would round in other ways.
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", self.file.folder)
+        return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+
+
+def _write_out_same_padding(node: NodeProto) -> None:
+    """Gives a dilated convolution its padding in numbers. PyTorch writes it as a word, which onnxruntime refuses."""
+    given = {own.name: helper.get_attribute_value(own) for own in node.attribute} if node.op_type == "Conv" else {}
+    if (
+        given.get("auto_pad", b"").startswith(b"SAME")
+        and "kernel_shape" in given
+        and set(given.get("strides", [1])) == {1}
+    ):
+        totals = [
+            (kernel - 1) * dilation
+            for kernel, dilation in zip(given["kernel_shape"], given.get("dilations", repeat(1)))
+        ]
+        less, more = [total // 2 for total in totals], [total - total // 2 for total in totals]
+        given["pads"] = less + more if given.pop("auto_pad") == b"SAME_UPPER" else more + less
+        del node.attribute[:]
+        node.attribute.extend(helper.make_attribute(*pair) for pair in given.items())
+
+
+def _typed(name: str, tensor: torch.Tensor) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(tensor.detach().numpy().dtype), None)
+
+
+def _ran(session: onnxruntime.InferenceSession, feeds: Mapping[str, torch.Tensor], wanted: Sequence[str]) -> list[Any]:
+    arrays = {name: tensor.detach().contiguous().numpy() for name, tensor in feeds.items()}
+    results = session.run(list(wanted), arrays)
+    return [
+        own if own is None else list(map(as_tensor, own)) if isinstance(own, list) else as_tensor(own)
+        for own in results
+    ]

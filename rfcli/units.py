@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import Any
 
 _QUANTITY = re.compile(r"\s*(\d{1,18}(?:\.\d{0,18})?|\.\d{1,18})(?:e([+-]?\d{1,2}))?\s*([a-zµ]*)\s*", re.I)
 _HERTZ = {"": 1, "hz": 1, "k": 1000, "khz": 1000, "mhz": 10**6}
@@ -18,6 +19,9 @@ class FrameRate(Fraction):
 
     hop: int
     """The samples from one frame to the next."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return *super().__reduce__()[:2], vars(self)
 
 
 @dataclass(frozen=True)

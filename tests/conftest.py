@@ -8,6 +8,13 @@ import torch
 torch.set_num_threads(1)
 
 
+@pytest.fixture(autouse=True)
+def cache_folder(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(folder))
+    return folder / "rfcli"
+
+
 @pytest.fixture
 def project(tmp_path, monkeypatch):
     """An empty current folder, and a function that writes a file into it."""

@@ -1,11 +1,11 @@
 """Shares a network's lookahead out among the layers that cause it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from math import ceil
 
 from rfcli.analysis.lookahead import Lookahead
-from rfcli.network import Edge
+from rfcli.network import Edge, LocalStep
 
 _NONE = Fraction(0)
 
@@ -20,7 +20,7 @@ class Overrun:
 
     def upsamples(self, timing: Lookahead) -> bool:
         step = self.edge.steps[timing.axis].local
-        return bool(step and step.upsamples)
+        return bool(step and step.upsamples and (step.rate != 1 or step.kernel_size == 1))
 
     def delay_to_cancel(self, timing: Lookahead, *, of_output: bool) -> int:
         """Counts by how many of its own steps to delay the layer's output, or else its input."""
@@ -59,7 +59,52 @@ def overruns(timing: Lookahead, reported: int) -> list[Overrun]:
         worst = max(shares, key=lambda overrun: overrun.samples, default=None)
         if worst and worst.samples > 0:
             found.append(worst)
-    return found[::-1]
+    return _at_the_crops(timing, found[::-1], reported)
+
+
+def _at_the_crops(timing: Lookahead, found: list[Overrun], reported: int) -> list[Overrun]:
+    """Moves the blame from a window with a surplus at its end to the crop that takes that off the start instead."""
+    layers, readers = timing.network.layers, dict[int, list[tuple[int, Edge]]]()
+    for index in timing.network.feeding([reported]):
+        for edge in layers[index].edges:
+            readers.setdefault(edge.source, []).append((index, edge))
+
+    def crops_after(overrun: Overrun) -> list[Overrun]:
+        """Gives the crops of the start that every way on meets, while the padding on the left pays for each window."""
+        crops, pending, seen = [], [(overrun.layer, overrun.edge, 0)], set()
+        while pending:
+            index, edge, shift = pending.pop()
+            step = edge.steps[timing.axis].local
+            is_first = index == overrun.layer
+            if step and not is_first and step.kernel_size == step.rate == 1 and step.crops[0]:
+                crops.append(Overrun(index, edge, step.crops[0] * (timing.fields[edge.source].jump or 1)))
+                continue
+            if not step or not (is_first or _only_uses_padding(step)):
+                return []
+            shift += max(step.sources(0), default=0)
+            if shift > 0 or index not in readers:
+                return []
+            if (index, shift) not in seen:
+                seen.add((index, shift))
+                pending += [(reader, own, shift) for reader, own in readers[index]]
+        return crops
+
+    by_layer: dict[int, Overrun] = {}
+    for overrun in found:
+        crops = crops_after(overrun)
+        moved = min([overrun.samples, *(crop.samples for crop in crops)]) if crops else _NONE
+        for own in (
+            *(replace(crop, samples=moved) for crop in crops),
+            replace(overrun, samples=overrun.samples - moved),
+        ):
+            if own.samples:
+                by_layer[own.layer] = max(own, by_layer.get(own.layer, own), key=lambda one: one.samples)
+    return [by_layer[index] for index in sorted(by_layer)]
+
+
+def _only_uses_padding(step: LocalStep) -> bool:
+    """Whether it keeps the rate, and neither pads nor crops."""
+    return step.rate == 1 and min(step.sources(0), default=1) == 0 and max(step.sources(0)) + 1 == step.needs(1)
 
 
 def _settle(timing: Lookahead, index: int, edge: Edge, lead: int, later: _Ledger) -> tuple[Fraction, _Ledger]:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rfcli.analysis.run import Analysis
-from rfcli.network import INPUT, SAME, LocalStep
+from rfcli.network import INPUT, SAME, Edge, LocalStep
 from rfcli.network.tables import NO_SOURCE, endless_table
 
 MAX_CELLS = 1 << 25
@@ -74,7 +74,9 @@ def path_counts(analysis: Analysis, layer: int, output: tuple[int, ...] | None =
     maps = {layer: Influence(output or widest_output(analysis, layer), one, one > 0)}
     for index in reversed(analysis.network.feeding([layer])[1:]):
         later = maps.pop(index, None)
-        for edge in analysis.network.layers[index].edges if later else ():
+        own_layer = analysis.network.layers[index]
+        edges = [Edge(own_layer.edges[0].source, box) for box in own_layer.boxes] or own_layer.edges
+        for edge in edges if later else ():
             steps = [step for step in (own.local for own in edge.steps) if step]
             placed = len(steps) == len(widths) and all(field.clock for field in analysis.fields[edge.source])
             earlier = later if placed else None

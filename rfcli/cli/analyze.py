@@ -29,7 +29,7 @@ class AnalyzeFormat(StrEnum):
 def command(
     flags: Job,
     targets: options.Targets,
-    every_layer: Annotated[bool, typer.Option("--all", help="Show every layer, with its cost.")] = False,
+    every_layer: Annotated[bool, typer.Option("--all", help="Show every layer and every finding.")] = False,
     depth: Annotated[int | None, typer.Option(min=1, metavar="N", help="Roll rows up to modules N deep.")] = None,
     object_size: options.ObjectSize = None,
     target: options.Target = None,
@@ -42,7 +42,7 @@ def command(
     rfcli analyze model.py:Net --shape 1,4,1024 --rate 16kHz --depth 2
     """
     flags = replace(flags, expected=replace(flags.expected, target=target))
-    jobs, view = options.jobs_for(targets, flags), View(every_layer, depth)
+    jobs, view = options.jobs_for(targets, flags), View(every_layer, depth, is_brief=form is AnalyzeFormat.text)
     run = Run()
     done = run.each(jobs, lambda job: job.verdict(enforced=False, object_size=object_size))
     if form is AnalyzeFormat.csv:

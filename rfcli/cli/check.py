@@ -18,7 +18,7 @@ from rfcli.project.targets import file_of
 from rfcli.report.annotations import annotations, error_annotation
 from rfcli.report.data import to_json
 from rfcli.report.screen import Screen
-from rfcli.report.terminal import print_check
+from rfcli.report.terminal import print_check, print_pass
 from rfcli.rules import Verdict
 from rfcli.tools.fix import checked_after_fixes
 from rfcli.units import Length
@@ -56,6 +56,7 @@ def command(
     ignore: Annotated[list[str] | None, typer.Option(metavar="RULE:LAYER", help="Ignore a rule at a layer.")] = None,
     fix: Annotated[bool, typer.Option("--fix", help="Write the padding fixes into each spec.")] = False,
     diff: Annotated[bool, typer.Option("--diff", help="Show what --fix would change, and write nothing.")] = False,
+    in_full: Annotated[bool, typer.Option("--all", help="Show every finding, also of targets that pass.")] = False,
     config: Annotated[Path | None, typer.Option(metavar="FILE", help="Use this in place of pyproject.toml.")] = None,
     form: Annotated[CheckFormat, options.format_option()] = CheckFormat.text,
 ) -> int:
@@ -93,7 +94,7 @@ def command(
         verdicts.append((verdict, _place(job)))
         run.status = max(run.status, 0 if verdict.passed else CHECK_FAILED)
         if not diff:
-            _print(form, *verdicts[-1])
+            _print(form, *verdicts[-1], in_full=in_full, is_alone=len(jobs) == 1)
     _finish(run, form, verdicts)
     if not targets and not run.status and all(verdict.gate.asks_nothing for verdict, _ in verdicts):
         problem = "nothing was checked: no target has a time axis, a target, a max-rf or no-holes"
@@ -113,9 +114,11 @@ def _place(job: Job) -> Place:
     return job.entry_at or Place(file_of(job.model) or job.model)
 
 
-def _print(form: CheckFormat, verdict: Verdict, place: Place) -> None:
-    if form is CheckFormat.text:
-        print_check(Screen(sys.stdout), verdict)
+def _print(form: CheckFormat, verdict: Verdict, place: Place, *, in_full: bool, is_alone: bool) -> None:
+    if form is CheckFormat.text and verdict.passed and not (in_full or is_alone):
+        print_pass(Screen(sys.stdout), verdict)
+    elif form is CheckFormat.text:
+        print_check(Screen(sys.stdout), verdict, in_full=in_full)
     elif form is CheckFormat.json:
         print(to_json(verdict))
     elif form is CheckFormat.github:

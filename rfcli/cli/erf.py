@@ -18,6 +18,7 @@ def command(
     weights: Annotated[
         str | None, typer.Option(metavar="NAME|FILE", help="A torchvision weights name, `pretrained`, or a file.")
     ] = None,
+    weight_set: Annotated[str | None, typer.Option(metavar="NAME", help="Which of a file's sets, such as ema.")] = None,
     inputs: Annotated[
         list[Path] | None,
         typer.Option(metavar="PATH", help="Images, .npy or .wav: a file or a folder. Default: noise."),
@@ -45,7 +46,7 @@ def command(
     from rfcli.tools.erf.text import print_measurement
 
     job = options.job_for(target, flags)
-    found = measure(job, Setup(weights, inputs or (), samples, device, object_size), progress)
+    found = measure(job, Setup(weights, inputs or (), samples, device, object_size, weight_set), progress)
     for path in outputs or ():
         found.save(path)
         remark(f"Wrote {path}.")

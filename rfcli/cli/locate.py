@@ -42,5 +42,8 @@ def command(
     if size and network.syntax == "python":
         raise RfcliError("--size is for specs; a model takes --shape")
     position = options.per_axis(output or source, "--output" if output else "--input", network, durations=not output)
-    location = Location(analysis, position or (), bool(output), options.per_axis(size, "--size", network))
+    sizes = options.per_axis(size, "--size", network)
+    if 0 in (sizes or ()):
+        raise RfcliError(f"--size takes sizes from 1 up, got {size!r}")
+    location = Location(analysis, position or (), bool(output), sizes)
     show(form, location_record(location), partial(print_location, location))

@@ -10,6 +10,8 @@ from typing import TypeVar
 from rfcli.cli import CANNOT_ANALYSE, Finished
 from rfcli.cli.options import TextOrJson
 from rfcli.errors import RfcliError
+from rfcli.progress import showing_progress
+from rfcli.project.cache import STOCK
 from rfcli.project.jobs import Job
 from rfcli.report.json_form import Json
 from rfcli.report.screen import Screen, printable
@@ -45,7 +47,9 @@ def with_status(command: Callable[..., int | None]) -> Callable[..., None]:
     @wraps(command)
     def run(**given: object) -> None:
         try:
-            status = command(**given) or 0
+            STOCK.is_on = True
+            with showing_progress():
+                status = command(**given) or 0
             sys.stdout.flush()
         except OSError as error:
             # Python flushes again as it exits, and would print a second error.
@@ -53,6 +57,8 @@ def with_status(command: Callable[..., int | None]) -> Callable[..., None]:
             if not isinstance(error, BrokenPipeError):
                 complain(RfcliError(str(error)))
             status = CANNOT_ANALYSE
+        finally:
+            STOCK.is_on = False
         raise Finished(status)
 
     return run

@@ -46,15 +46,21 @@ def along_growing_dims(trace: Trace, growth: Growth) -> Trace:
     time, wrong = trace.network.time_axis or 0, {}
     for output, (outlet, codes) in zip(trace.network.outputs, trace.returned):
         dims, size = growth.growing_dims(outlet), trace.network.layers[output.layer].size[time]
-        if dims is None and codes and size and arrangement(codes[time], size) is None:
+        if dims is None and (length := _reshaped_length(trace.network, output.layer)):
             # With only one length nothing grows, but a reader will take the dimension that is as long for time.
-            shape = growth.shape(outlet, trace.subject.length) or ()
-            dims = [dim for dim, length in enumerate(shape) if length == size]
+            dims = [dim for dim, own in enumerate(growth.shape(outlet, trace.subject.length) or ()) if own == length]
         if dims and codes and size and size > 1 and isinstance(outlet, Returned):
             found = arrangement(codes[time], size)
             if found is None or found[0] not in dims or found[2] not in (1, trace.subject.rows):
                 wrong[outlet.name] = dims[0]
     return (trace_again(trace, trace.subject.length, time_dims=wrong) if wrong else None) or trace
+
+
+def _reshaped_length(network: Network, index: int) -> int | None:
+    """Gives the length of the steps that a layer only reshapes; None for any other layer."""
+    layer = network.layers[index]
+    is_a_reshape = layer.type in ("reshape", "view", "unsafe_view")
+    return network.layers[layer.edges[0].source].size[network.time_axis or 0] if is_a_reshape else None
 
 
 def with_fixed_sizes(trace: Trace, growth: Growth) -> Network:

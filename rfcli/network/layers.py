@@ -30,6 +30,10 @@ class Role(Enum):
     PRODUCT = ("matmul",)
     DENSE = ("linear",)
     RECURRENCE = ("rnn", "gru", "lstm")
+    STATISTIC = (
+        *("mean", "sum", "var", "std", "var_mean", "std_mean", "norm", "linalg_vector_norm", "logsumexp"),
+        *("max", "min", "amax", "amin", "median", "prod", "global_pool"),
+    )
     SPECTRAL = ("fft_fft", "fft_ifft", "fft_rfft", "fft_irfft", "fft_fftn", "fft_ifftn", "fft_rfftn", "fft_irfftn")
     ROUTING = ("topk", "sort", "argsort", "nonzero", "index", "gather", "index_add", "index_put", "scatter")
     OTHER = ()
@@ -81,6 +85,16 @@ class Layer:
     """Of its output, for one row of the batch. Where time has no size, for one step."""
     held: int | None = None
     """Counted alike: a recurrence's state, attention's keys and values, or the operand that a window slides over."""
+    part_of: str | None = None
+    """The layer whose work it repeats for some of the channels."""
+    dims: tuple[int | None, ...] = ()
+    """By axis, its dimension in the layer's tensor, counted from the end; where that is known."""
+    boxes: tuple[tuple[Step, ...], ...] = ()
+    """If a mask makes its kernel no product of its axes: the steps of each tap."""
+
+    @property
+    def known_as(self) -> str:
+        return self.part_of or self.name
 
     @property
     def role(self) -> Role:
@@ -136,6 +150,13 @@ class Network:
             hint = suggest(name, known) or " `rfcli analyze --all` lists them."
             raise RfcliError(f"{self.name} has no layer {name!r}.{hint}")
         return known[name]
+
+    def title_of(self, index: int) -> str:
+        """Gives a layer as a reader knows it: a mere call goes by the outermost module whose output it is."""
+        name = self.layers[index].name
+        modules = [module for module, own in self.group_outputs.items() if own == index]
+        is_a_call = self.syntax == "python" and not self.is_exported and name not in modules
+        return min(modules, key=len) if modules and is_a_call else name
 
     def feeding(self, ends: Iterable[int]) -> list[int]:
         """Gives these layers and all that they read, directly or not, in running order."""

@@ -41,8 +41,16 @@ def read_image(path: Path) -> "Image":
     except (OSError, ValueError, Image.DecompressionBombError) as error:
         problem = getattr(error, "strerror", None) or error
         raise RfcliError(f"cannot read it as an image: {problem}", Place(str(path))) from None
-    # Converting a 16-bit image would clip it to white.
-    return image.convert("I").point(lambda value: value / 257) if image.mode.startswith("I;16") else image
+    if image.mode[0] not in "IF":
+        return image
+    # Converting a deeper image would clip it to black or white.
+    import numpy as np
+
+    values = np.asarray(image, np.float64)
+    if not np.isfinite(values).all():
+        raise RfcliError("it holds NaN or infinity", Place(str(path)))
+    low, high = (0, 65535) if image.mode.startswith("I;16") else (min(values.min(), 0), max(values.max(), 1))
+    return Image.fromarray(((values - low) / (high - low) * 255).round().astype(np.uint8))
 
 
 def check_writable(path: Path, *, overwrite: bool, endings: Sequence[str] = (), inputs: Sequence[Path] = ()) -> None:

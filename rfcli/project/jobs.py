@@ -12,10 +12,11 @@ from rfcli.errors import Place, RfcliError, listing
 from rfcli.expectations import Expectations
 from rfcli.frontends.pytorch.options import Against, TraceOptions, is_onnx
 from rfcli.network import Network
-from rfcli.project.targets import Loaded, opened
+from rfcli.project.cache import STOCK
+from rfcli.project.targets import Loaded, is_spec, opened
 from rfcli.rules import Gate, Verdict
 from rfcli.rules.streaming import STREAM_MISMATCH
-from rfcli.units import Length, step_name
+from rfcli.units import Length, step_name, written_rate
 
 _MOST_SEGMENTS = 64
 _LONGEST_PACKING = 1 << 20
@@ -49,14 +50,49 @@ class Job:
             raise RfcliError("--state SIZES is for the model of --against; an ONNX step graph takes INPUT=OUTPUT")
         if self.tracing.pairs and not (is_onnx(self.model) or (self.against and is_onnx(self.against.model))):
             raise RfcliError("--state INPUT=OUTPUT is for an ONNX step graph")
+        is_stock = self._is_stock
         with opened(self.model, self.tracing, self.expected) as loaded:
+            if is_stock:
+                STOCK.put(self._key, loaded.network)
             yield replace(loaded, network=self.adopted(loaded.network), expected=self.expected.over(loaded.expected))
 
     def load(self) -> Loaded:
+        if kept := self._kept():
+            return kept
         with self.opened() as loaded:
             return loaded
 
+    def _kept(self) -> Loaded | None:
+        network = STOCK.get(self._key) if self._is_stock else None
+        return network and Loaded(self.adopted(network), self.expected)
+
+    @property
+    def _is_stock(self) -> bool:
+        return (
+            not is_spec(self.model)
+            and not isinstance(self.model, Network)
+            and STOCK.keeps(None if self.against else self.model)
+        )
+
+    @property
+    def _key(self) -> object:
+        return self.model, replace(self.tracing, project=None), self.expected.layer, self.expected.segments
+
     def verdict(self, *, enforced: bool, object_size: Length | None = None) -> Verdict:
+        if not self._is_stock:
+            return self._fresh_verdict(enforced, object_size)
+        key = self._key, self.name, str(written_rate(self.rate or Fraction())), self.expected, enforced
+        if kept := self._kept():
+            verdict = verdict_on(kept, enforced=enforced, object_size=object_size)
+            if kept.network.time_axis is None and verdict.gate.asks_nothing:
+                return verdict  # Nothing would be examined further.
+            if examined := STOCK.get(key):
+                return Verdict.on(examined, verdict.gate)
+        verdict = self._fresh_verdict(enforced, object_size)
+        STOCK.put(key, replace(verdict.analysis))
+        return verdict
+
+    def _fresh_verdict(self, enforced: bool, object_size: Length | None) -> Verdict:
         with self.opened() as loaded:
             verdict = verdict_on(loaded, enforced=enforced, object_size=object_size)
             return self._with_stream(loaded, verdict.analysis, verdict.gate) if enforced and self.against else verdict

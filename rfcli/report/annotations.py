@@ -4,21 +4,25 @@ from collections.abc import Iterator
 
 from rfcli.errors import Place, RfcliError
 from rfcli.report import prose
+from rfcli.report.digest import by_cause
+from rfcli.report.paths import in_repository
 from rfcli.rules import Verdict
 
 _LEVELS = {"error": "error", "warning": "warning", "note": "notice"}
 
 
 def annotations(verdict: Verdict, fallback: Place | None) -> Iterator[str]:
-    for finding in verdict.findings:
+    for finding in by_cause(verdict.findings):
         message = f"{finding.message}\nhelp: {finding.help}"
-        yield _command(_LEVELS[finding.severity], f"rfcli ({finding.rule})", message, finding.place or fallback)
+        yield _command(
+            _LEVELS[finding.severity], f"rfcli ({finding.rule})", message, in_repository(finding.place, fallback)
+        )
     # Escaped as well, and led by a word, so that no name can start a command of its own.
     yield _escaped(prose.verdict_line(verdict)).replace("##[", "## [")
 
 
 def error_annotation(error: RfcliError, fallback: Place | None) -> str:
-    return _command("error", "rfcli could not analyse this", error.message, error.place or fallback)
+    return _command("error", "rfcli could not analyse this", error.message, in_repository(error.place, fallback))
 
 
 def _command(level: str, title: str, message: str, place: Place | None) -> str:

@@ -143,6 +143,7 @@ def _summary(verdict: Verdict, end: Reported) -> Json:
         field["ms"]["latency"] = latency and milliseconds(latency.samples, verdict.network.rate)
     return {
         "layer": verdict.network.layers[end.layer].name,
+        "title": verdict.network.title_of(end.layer),
         "output": end.output,
         "head": None if end.head is None else verdict.network.layers[end.head].name,
         **field,
@@ -154,7 +155,7 @@ def _summary(verdict: Verdict, end: Reported) -> Json:
 
 
 def latency_record(latency: Latency | None) -> Json:
-    shares = latency and [{"layer": share.layer.name, "samples": share.samples} for share in latency.shares]
+    shares = latency and [{"layer": share.layer.known_as, "samples": share.samples} for share in latency.shares]
     return {"latency": latency and latency.samples, "latency_shares": shares}
 
 

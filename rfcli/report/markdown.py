@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from rfcli.report import prose
 from rfcli.report.columns import columns_of
+from rfcli.report.digest import by_cause
 from rfcli.report.rows import View, rows_of
 from rfcli.rules import Verdict
 
@@ -24,7 +25,7 @@ def to_markdown(verdict: Verdict, view: View) -> str:
         lines += ["", *(f"- **{label}:** {_escaped(text)}" for label, text in paragraph)]
     if verdict.findings:
         lines += ["", "### Findings", ""]
-    for finding in verdict.findings:
+    for finding in verdict.findings if view.every_layer else by_cause(verdict.findings):
         where = f" ({_escaped(str(finding.place))})" if finding.place else ""
         help = _escaped(finding.help)
         if not any("`" in layer.name for layer in verdict.network.layers):  # Then every code span is rfcli's own.

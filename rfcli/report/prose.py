@@ -80,6 +80,8 @@ def window_text(network: Network, fields: Sequence[Field]) -> str:
 
 def _which_layer(verdict: Verdict, end: Reported) -> str:
     name = verdict.network.layers[end.layer].name
+    if end.output != (title := verdict.network.title_of(end.layer)) != name and end.head is not None:
+        name = f"the output of {title} ({name})"
     if end.head is not None and end.layer not in (output.layer for output in verdict.network.outputs):
         return f"{name}, the last layer before the head"
     return name if end.output in (None, name) else f"{name}, which gives {end.output}"
@@ -204,7 +206,7 @@ def _extent(verdict: Verdict) -> str:
     ends = [end.layer for end in verdict.analysis.reported]
     if any(output.layer in ends for output in verdict.network.outputs):
         return ""
-    return f" up to {_quoted(verdict.network, ends)}"
+    return f" up to {_quoted(verdict.network, ends, are_ends=True)}"
 
 
 def _scope_facts(verdict: Verdict) -> Iterator[str]:
@@ -216,8 +218,8 @@ def _scope_facts(verdict: Verdict) -> Iterator[str]:
         yield f"time is dimension {network.time_dim}"
 
 
-def _quoted(network: Network, layers: Sequence[int]) -> str:
-    names = [f"`{network.layers[index].name}`" for index in layers]
+def _quoted(network: Network, layers: Sequence[int], *, are_ends: bool = False) -> str:
+    names = [f"`{network.title_of(index) if are_ends else network.layers[index].name}`" for index in layers]
     return listing(names if len(names) <= _MOST_QUOTED else [*names[:2], f"{len(names) - 2} more"])
 
 

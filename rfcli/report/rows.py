@@ -1,12 +1,19 @@
 """The rows of a report: which layers show, alone or rolled up by module."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import groupby
 
 from rfcli.analysis import Analysis
-from rfcli.network import SAME, Kernel, Layer, Resample, Role, total
+from rfcli.network import SAME, Kernel, Layer, Resample, Role, ceil_div, total
 from rfcli.rules import Verdict
+
+MOST_ROWS = 40
+
+Blocks = list[str | None]
+"""By layer, the row that it is rolled into."""
 
 
 @dataclass(frozen=True)
@@ -15,6 +22,8 @@ class View:
 
     every_layer: bool = False
     depth: int | None = None
+    is_brief: bool = False
+    """Blocks roll up until the table fits on a screen."""
 
 
 @dataclass(frozen=True)
@@ -37,19 +46,56 @@ class Row:
     params: int | None
     macs: int | None
     at_fault: bool
+    is_rolled_up: bool = False
 
 
 def rows_of(verdict: Verdict, view: View) -> list[Row]:
     layers = verdict.network.layers
+    rows = _rows(verdict, view, _by_depth(layers, view.depth))
+    if not view.is_brief or view.every_layer or view.depth:
+        return rows
+    ways = [(_by_repeats, 3), (_by_repeats, 2), (_by_repeats, 1), (_by_depth, 4), (_by_depth, 3), (_by_depth, 2)]
+    for blocks, level in [*ways, (_by_repeats, 0), (_by_depth, 1), (_in_stretches, MOST_ROWS)]:
+        if len(rows) > MOST_ROWS:
+            rows = _rows(verdict, view, blocks(layers, level))
+    return rows
+
+
+def _by_depth(layers: Sequence[Layer], depth: int | None) -> Blocks:
+    return [own.groups[depth - 1] if depth and len(own.groups) >= depth else None for own in layers]
+
+
+def _by_repeats(layers: Sequence[Layer], level: int) -> Blocks:
+    """Rolls up all but the first of the blocks that differ only in a number. `level` says which number."""
+
+    def block(layer: Layer) -> str:
+        numbered = [name for name in (*layer.groups, layer.name) if re.search(r"\d$", name)]
+        return next(iter(numbered[level:]), "")
+
+    found: Blocks = []
+    for stem, run in groupby(map(block, layers), lambda name: name.rstrip("0123456789")):
+        names = list(run)
+        _, *later = dict.fromkeys(names)
+        title = f"{later[0]} to {later[-1].removeprefix(stem)}" if len(later) > 1 else None
+        found += [None if name == names[0] else title for name in names]
+    return found
+
+
+def _in_stretches(layers: Sequence[Layer], count: int) -> Blocks:
+    size = ceil_div(len(layers) - 1, count)
+    return [
+        None,
+        *(f"up to {layers[min(n // size * size + size, len(layers) - 1)].name}" for n in range(len(layers) - 1)),
+    ]
+
+
+def _rows(verdict: Verdict, view: View, blocks: Blocks) -> list[Row]:
+    layers = verdict.network.layers
     blamed = {finding.layer for finding in verdict.findings if finding.severity != "note"}
     reported = {end.layer for end in verdict.analysis.reported}
 
-    def rolled_into(index: int) -> str | int:
-        groups = layers[index].groups
-        return groups[view.depth - 1] if view.depth and len(groups) >= view.depth else index
-
     rows = []
-    for group, indices in groupby(range(1, len(layers)), rolled_into):
+    for group, indices in groupby(range(1, len(layers)), lambda index: blocks[index] or index):
         members = list(indices)
         at_fault = any(layers[index].name in blamed for index in members)
         shaping = [index for index in members if _shapes_the_field(verdict.analysis, index)]
@@ -68,6 +114,7 @@ def rows_of(verdict: Verdict, view: View) -> list[Row]:
                 params=total(*(layers[index].params for index in members)),
                 macs=total(*(layers[index].macs for index in members)),
                 at_fault=at_fault,
+                is_rolled_up=not alone,
             )
         )
     return rows

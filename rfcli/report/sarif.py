@@ -2,12 +2,12 @@
 
 import json
 from collections.abc import Sequence
-from pathlib import Path
 from urllib.parse import quote
 
 from rfcli import __version__
 from rfcli.errors import Place, RfcliError
 from rfcli.report.json_form import Json
+from rfcli.report.paths import in_repository
 from rfcli.rules import RULES, Finding, Rule, Verdict
 
 
@@ -15,7 +15,7 @@ def to_sarif(verdicts: Sequence[tuple[Verdict, Place]], errors: Sequence[tuple[R
     """Writes verdicts and errors as SARIF. Each comes with a place, since a result without one fails an upload."""
     driver = {"name": "rfcli", "version": __version__, "rules": list(map(_rule, RULES))}
     notifications = [
-        {"level": "error", "message": _text(error.message), "locations": [_location(error.place or fallback)]}
+        {"level": "error", "message": _text(error.message), "locations": [_location(error.place, fallback)]}
         for error, fallback in errors
     ]
     run = {
@@ -44,7 +44,7 @@ def _result(verdict: Verdict, finding: Finding, fallback: Place) -> Json:
         "ruleIndex": [rule.name for rule in RULES].index(finding.rule),
         "level": finding.severity,
         "message": _text(f"{verdict.network.name}: {finding.message}. Help: {finding.help}."),
-        "locations": [_location(finding.place or fallback) | layer],
+        "locations": [_location(finding.place, fallback) | layer],
     }
 
 
@@ -53,7 +53,8 @@ def _text(message: str) -> Json:
     return {"text": message.replace("](", "] (").replace("{", "{{").replace("}", "}}")}
 
 
-def _location(place: Place) -> Json:
-    path = Path(place.file)
-    uri = path.as_uri() if path.is_absolute() else quote(path.as_posix(), errors="surrogateescape")
+def _location(own: Place | None, fallback: Place) -> Json:
+    if (place := in_repository(own, fallback)) is None:
+        return {}
+    uri = quote(place.file, errors="surrogateescape")
     return {"physicalLocation": {"artifactLocation": {"uri": uri}, "region": {"startLine": place.line or 1}}}

@@ -1,11 +1,13 @@
 """An analysis or a check, for the terminal."""
 
 import io
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
+from rfcli.errors import listing
 from rfcli.network import Network
 from rfcli.report import prose
 from rfcli.report.columns import columns_of
+from rfcli.report.digest import digest
 from rfcli.report.rows import View, rows_of
 from rfcli.report.screen import Column, Screen
 from rfcli.rules import Finding, Verdict
@@ -22,7 +24,7 @@ def as_text(verdict: Verdict, printer: Callable[[Screen, Verdict], None] | None 
     if verdict.gate.enforced:
         (printer or print_check)(screen, verdict)
     else:
-        print_analysis(screen, verdict, View())
+        print_analysis(screen, verdict, View(is_brief=True))
     return text.getvalue().rstrip()
 
 
@@ -36,22 +38,30 @@ def print_analysis(screen: Screen, verdict: Verdict, view: View) -> None:
     notes = [f"{_MARK} marks a layer with a warning."] if any(marks.cells) else []
     if any(column.title == "min RF" for column in columns):
         notes.append("min RF is the window along the shortest path.")
-    if view.depth is None and (hidden := len(verdict.network.layers) - 1 - len(rows)):
+    if view.depth is None and any(row.is_rolled_up for row in rows):
+        notes.append("Blocks are rolled up; --depth N opens them, and --all shows every layer.")
+    elif view.depth is None and (hidden := len(verdict.network.layers) - 1 - len(rows)):
         notes.append(f"--all shows {hidden} more, which leave{'s' * (hidden == 1)} the field as it is.")
     screen.wrapped("", " ".join(notes), "dim")
-    for paragraph in prose.summary(verdict):
-        screen.paragraph(paragraph)
     if verdict.findings:
         screen.line()
-    for finding in verdict.findings:
-        _print_finding(screen, finding)
+    _print_findings(screen, verdict.findings, in_full=view.every_layer)
+    for paragraph in prose.summary(verdict):
+        screen.paragraph(paragraph)
 
 
-def print_check(screen: Screen, verdict: Verdict) -> None:
+def print_check(screen: Screen, verdict: Verdict, *, in_full: bool = False) -> None:
     print_notes(screen, verdict.network.notes)
-    for finding in verdict.findings:
-        _print_finding(screen, finding)
+    _print_findings(screen, verdict.findings, in_full=in_full)
     _print_verdict(screen, verdict, prose.verdict_line(verdict))
+
+
+def print_pass(screen: Screen, verdict: Verdict) -> None:
+    """Prints a target that has passed as one of many: its verdict, and the rules that warn."""
+    label, words = prose.verdict_line(verdict).split(" ", 1)
+    screen.write((label, "bold green"), (f" {words}", ""))
+    if rules := dict.fromkeys(own.rule for own in verdict.findings if own.severity == "warning"):
+        screen.line(f"     --all shows the warnings of {listing(rules)}", "dim")
 
 
 def print_stream_check(screen: Screen, verdict: Verdict) -> None:
@@ -82,6 +92,13 @@ def print_heading(screen: Screen, network: Network) -> None:
 def print_notes(screen: Screen, notes: Iterable[str]) -> None:
     for note in notes:
         screen.wrapped("note: ", note, label_style=STYLES["note"])
+
+
+def _print_findings(screen: Screen, findings: Sequence[Finding], *, in_full: bool) -> None:
+    shown, rest = (findings, "") if in_full else digest(findings)
+    for finding in shown:
+        _print_finding(screen, finding)
+    screen.wrapped("", rest, "dim")
 
 
 def _print_finding(screen: Screen, finding: Finding) -> None:

@@ -1,18 +1,23 @@
 """The ways in which a network reads the future."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 from rfcli.analysis import Analysis
 from rfcli.analysis.blame import Overrun
 from rfcli.analysis.lookahead import Lookahead
-from rfcli.network import SAME, Resample, Role, Window
+from rfcli.network import SAME, Resample, Role, Transposed, Window
 from rfcli.rules.leaks import leaks_of
 from rfcli.rules.rule import Example, Fault, Fix, Gate, Rule, Severity
 from rfcli.rules.wording import length_on
 from rfcli.units import counted, decimal, step_name
 
 WHEN_CAUSAL = "where causality is checked"
+_FORECASTER = (
+    "A forecaster, whose outputs lie after its input, may read all of it, and there is nothing to gate: "
+    "`--no-causal --target LENGTH` checks its field alone"
+)
 _NO_STRETCHING = Fix("pad on the left where the length is lost, and upsample only by a fixed factor")
 
 
@@ -24,7 +29,7 @@ def _overruns(analysis: Analysis, gate: Gate, *, upsampling: bool) -> Iterator[F
         network = analysis.network
         if total <= gate.max_lookahead and not gate.has_lookahead_budget:
             continue  # The note on the latency has the shares.
-        name, span = network.layers[overrun.layer].name, partial(length_on, network, leaks.timing.axis, exact=False)
+        name, span = network.layers[overrun.layer].known_as, partial(length_on, network, leaks.timing.axis, exact=False)
         message = f"{name} reads {span(overrun.samples)} ahead"
         if analysis.chunk > 1:  # One step past a chunk's end may cost a whole further hop, so there are no shares.
             others = f", with {counted(len(leaks.overruns) - 1, 'other layer')}," * (len(leaks.overruns) > 1)
@@ -48,6 +53,10 @@ def _because(timing: Lookahead, overrun: Overrun) -> str:
         return ": it stretches its input to another length, which moves later steps to earlier places"
     if timing.network.layers[overrun.layer].measured_clocks and step == SAME:
         return ": by how its length grows with the input's, its outputs stand for earlier samples than they read"
+    if isinstance(step, Window) and step.kernel == 1 and step.before < 0 and step.after <= 0:
+        return f": it crops {-step.before} off the start, and so moves later steps to earlier places"
+    if isinstance(step, Transposed) and step.stride == 1:
+        return f": it makes {counted(step.span - 1 - step.after, 'output')} past the end of its input"
     if isinstance(step, Window) and step.after > 0:
         spacing = "" if jump == 1 else f", at a jump of {jump}"
         cropped = ", and only part of that is cropped" if overrun.samples < step.after * (jump or 1) else ""
@@ -69,11 +78,21 @@ def _global_mixing(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
             if layer.groups in routed:
                 continue
             routed.add(layer.groups)
-        message = f"{layer.name} ({layer.type}) reads the whole time axis, the future included"
+        message = f"{layer.known_as} ({layer.type}) reads the whole time axis, the future included"
         if index not in for_first:
             first = network.layers[analysis.reported[0].layer].name
             message += f". It feeds only further outputs; `--layer {first}` judges the first one alone"
-        yield Fault(index, message, leaks.fix("mixing", index))
+        fix = leaks.fix("mixing", index)
+        if index == leaks.mixing[-1] and _may_forecast(analysis):
+            fix = replace(fix, help=f"{fix.help}. {_FORECASTER}")
+        yield Fault(index, message, fix)
+
+
+def _may_forecast(analysis: Analysis) -> bool:
+    """Whether the output has no steps of its own that follow the input's."""
+    assert analysis.timing is not None
+    output = analysis.network.outputs[0]
+    return output.grows is False or (not output.grows and analysis.timing.fields[output.layer].clock is None)
 
 
 def _edge_leaks(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
@@ -82,7 +101,7 @@ def _edge_leaks(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
         layer = analysis.network.layers[leak.layer]
         steps = filter(None, (step.local for step in layer.along(leaks.timing.axis)))
         mode = next((step.padding_mode for step in steps if step.padding_mode != "zeros"), None)
-        cause = f"the {mode} padding of {layer.name}" if mode else layer.name
+        cause = f"the {mode} padding of {layer.known_as}" if mode else layer.known_as
         sample = "the end of the input" if leak.sample is None else f"{step_name(analysis.network.rate)} {leak.sample}"
         witness = "" if leak.output is None else f": output {leak.output} reads {sample}"
         severity: Severity | None = "note" if leak.ahead is not None and leak.ahead <= gate.max_lookahead else None

@@ -26,12 +26,16 @@ def _by_cause(analysis: Analysis, layer: int, has_it: Callable[[Field], object])
 def _holes(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
     network = analysis.network
     severity: Severity | None = "error" if gate.no_holes else None
+
+    def has_holes(field: Field) -> object:
+        return field.holes and (gate.no_holes or not field.at_one_size)  # A table, such as a filter bank, has no grid.
+
     for position, end in enumerate(analysis.reported):
-        fields, name = analysis.fields[end.layer], network.layers[end.layer].name
+        fields, name = analysis.fields[end.layer], network.title_of(end.layer)
         if uncounted := [field.rf for field in fields if field.rf and field.holes is None]:
             message = f"the field of {name} is too wide to count its holes: {uncounted[0]} positions"
             yield Fault(end.layer, message, Fix("lower the largest dilation"), severity)
-        for cause, axes in _by_cause(analysis, end.layer, lambda field: field.holes).items():
+        for cause, axes in _by_cause(analysis, end.layer, has_holes).items():
             counts = listing(dict.fromkeys(f"{fields[axis].holes} of the {fields[axis].rf}" for axis in axes))
             message = (
                 f"{name} never reads {counts} positions in its window{on_axes(network, axes)}; "
@@ -47,7 +51,7 @@ def _skipped_inputs(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
             share = analysis.fields[end.layer][axes[0]].skipped
             assert share is not None
             message = (
-                f"no output of {network.layers[end.layer].name} reads {share.numerator} in every "
+                f"no output of {network.title_of(end.layer)} reads {share.numerator} in every "
                 f"{share.denominator} inputs{on_axes(network, axes)}; {network.layers[cause].name} steps over them"
             )
             yield Fault(cause, message, _covering_the_stride(analysis, position, cause, axes))

@@ -87,7 +87,7 @@ def findings_of(analysis: Analysis, gate: Gate) -> Findings:
 def _one_per_layer(rule: Rule, analysis: Analysis, gate: Gate) -> Iterator[Fault]:
     seen = set()
     for fault in rule.find(analysis, gate):
-        key = _layer_of(fault, analysis.network.layers).name, fault.severity or rule.severity
+        key = _layer_of(fault, analysis.network.layers).known_as, fault.severity or rule.severity
         if key not in seen:
             seen.add(key)
             yield fault
@@ -109,7 +109,7 @@ def _finding(rule: Rule, fault: Fault, layers: tuple[Layer, ...], gate: Gate) ->
     layer, severity = _layer_of(fault, layers), fault.severity or rule.severity
     if severity == "error" and not gate.enforced:
         severity = "warning"
-    return Finding(rule.name, severity, layer.name, fault.message, fault.fix.help, layer.place, fault.fix)
+    return Finding(rule.name, severity, layer.known_as, fault.message, fault.fix.help, layer.place, fault.fix)
 
 
 def _checked(ignore: Ignore) -> Ignore:
@@ -124,7 +124,7 @@ def _matches(ignore: Ignore, layer: Layer) -> bool:
     pattern = re.compile(".*".join(map(re.escape, re.split(r"\*+", ignore.layers))), re.DOTALL)
     # The layers of a repeat, and the later calls of a module, end in a suffix.
     plain = re.sub(r"(\.(call_)?\d+)+$", "", layer.name)
-    return any(map(pattern.fullmatch, (layer.name, plain, *layer.groups)))
+    return any(map(pattern.fullmatch, (layer.name, layer.known_as, plain, *layer.groups)))
 
 
 def _unused(ignore: Ignore, layers: tuple[Layer, ...]) -> Finding:

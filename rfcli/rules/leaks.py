@@ -28,9 +28,10 @@ class Leaks:
     def overruns(self) -> dict[int, tuple[Overrun, int]]:
         """By layer: its largest share in any output's lookahead, and the largest such lookahead."""
         found = dict(self._every_overrun)
-        # A layer that reads ahead only within a chunk is no cause. Upsampling most often is such a one.
-        suspects = sorted(found, key=lambda layer: not found[layer][0].upsamples(self.timing))
-        for layer in suspects[:_MOST_SUSPECTS] if self.analysis.chunk > 1 else ():
+        # Upsampling is no cause if it stays within a chunk, or only shifts the phases of another layer's lookahead.
+        suspects = [layer for layer, (own, _) in found.items() if own.upsamples(self.timing)]
+        suspects += [layer for layer in found if layer not in suspects and self.analysis.chunk > 1]
+        for layer in suspects[:_MOST_SUSPECTS]:
             others = (repairs.delayed(self.timing, own) for index, (own, _) in found.items() if index != layer)
             after = self.analysis.after(change for fix in others for change in fix.changes)
             if not any(after.local_lookahead(end.layer) for end in after.reported):

@@ -10,8 +10,10 @@ from rfcli.rules.rule import Fix
 from rfcli.units import counted
 
 _MASK = "mask it, so that each step attends only to itself and to earlier steps"
+_ALLOW = "allow for it with --max-latency, or with --chunk if the signal comes in whole hops"
 _CHOOSE = "let each step choose for itself, and put rows that are sorted or picked back by the same index"
 _PER_STEP = ("use `type: layernorm`, which takes each step on its own", "use LayerNorm over the channels of each step")
+_RUNNING = ("use a running statistic: `type: cumsum`", "use a running statistic, such as one made with cumsum")
 _STAND_INS = {
     Role.NORM: _PER_STEP,
     Role.BATCH_NORM: _PER_STEP,
@@ -19,14 +21,25 @@ _STAND_INS = {
     Role.PRODUCT: (_MASK, f"if this is attention, {_MASK}"),
     Role.RECURRENCE: ("set `bidirectional: false`", "run it forwards only"),
     Role.ROUTING: (_CHOOSE, _CHOOSE),
+    Role.STATISTIC: _RUNNING,
+    Role.POOL: _RUNNING,
+    Role.DENSE: (
+        "keep the time axis, and let the layer mix the channels of each step",
+        "it takes the steps for its features. Put the channels last, or use a causal convolution",
+    ),
+    Role.SPECTRAL: (
+        "",
+        "transform frame by frame; or, for a convolution, pad to twice the length and multiply the spectra",
+    ),
 }
 """The help for a spec, and for Python."""
-_RUNNING = ("use a running statistic: `type: cumsum`", "use a running statistic, such as one made with cumsum")
+_ANY_OTHER = ("let each output read only the steps up to its own",) * 2
+_UNCENTERED = "give the STFT `center=False`, and pad the signal with zeros on the left only"
 
 
 def for_mixing(timing: Lookahead, index: int) -> Fix:
     layer = timing.network.layers[index]
-    helps = _STAND_INS.get(layer.role, _RUNNING)
+    helps = _STAND_INS.get(layer.role, _ANY_OTHER)
     causal: Step = SAME if helps is _PER_STEP else Scan()
     steps = layer.along(timing.axis)
     changes = tuple(Change(index, timing.axis, causal, step) for step in steps if step.reach == Reach.GLOBAL)
@@ -40,9 +53,15 @@ def for_border(timing: Lookahead, index: int) -> Fix:
         Change(index, timing.axis, step.with_local(lambda local: local.zero_filled()), step) for step in steps
     )
     if timing.network.syntax == "python":
-        return Fix("fill the border with zeros", changes)
+        return Fix(_UNCENTERED if _centres_frames(timing, index) else "fill the border with zeros", changes)
     key = _mode_key(layer.role)
     return Fix(f"use `{key}: zeros`", changes, {key: "zeros"})
+
+
+def _centres_frames(timing: Lookahead, index: int) -> bool:
+    """Whether the layer is the padding that `torch.stft` adds by itself."""
+    layer, later = timing.network.layers[index], timing.network.layers[index + 1 : index + 2]
+    return layer.role == Role.PADDING and any(own.type == "stft" and own.place == layer.place for own in later)
 
 
 def bypassed_layers(analysis: Analysis) -> set[int]:
@@ -59,6 +78,8 @@ def for_overrun(timing: Lookahead, overrun: Overrun, *, may_shorten: bool, zeros
     """Unless `zeros`, replicate padding stays: most often it is safe on the left."""
     step = overrun.edge.steps[timing.axis]
     early_in, early_out = (overrun.delay_to_cancel(timing, of_output=side) for side in (False, True))
+    if isinstance(step, Window) and step.kernel == step.stride == 1 and early_in <= -step.before and step.after <= 0:
+        return _repadded(timing, overrun, replace(step, before=step.before + early_in, after=step.after - early_in))
     if isinstance(step, Window) and early_in <= step.after and not step.ceil_mode:
         fixed = replace(
             step, after=step.after - early_in, mode=step.mode if step.mode == "replicate" and not zeros else "zeros"
@@ -66,14 +87,27 @@ def for_overrun(timing: Lookahead, overrun: Overrun, *, may_shorten: bool, zeros
         if may_shorten and step.stride == 1 and 0 < step.span - 1 <= step.before:
             return _cropped(timing, overrun, fixed, early_in)
         return _repadded(timing, overrun, replace(fixed, before=step.before + early_in))
-    if isinstance(step, Transposed) and early_out <= step.before:
+    if (
+        isinstance(step, Transposed)
+        and early_out <= step.before
+        and timing.network.layers[overrun.layer].type != "istft"
+    ):
         return _repadded(timing, overrun, replace(step, before=step.before - early_out, after=step.after + early_out))
     return delayed(timing, overrun)
 
 
 def delayed(timing: Lookahead, overrun: Overrun) -> Fix:
     steps = overrun.delay_to_cancel(timing, of_output=True)
-    help = f"delay its output by {counted(steps, 'step')} with {_pad_code(timing, steps, -steps)}"
+    delay, layer = counted(steps, "step"), timing.network.layers[overrun.layer]
+    if timing.network.syntax == "yaml":
+        help = f"delay its output by {delay} with {_pad_code(timing, overrun, steps, -steps)}"
+        help += f", which keeps the wait; or {_ALLOW}" * overrun.upsamples(timing)
+    elif overrun.upsamples(timing):
+        help = f"its outputs have to wait for that step, and a delay would only rename the wait; {_ALLOW}"
+    elif layer.role in (Role.ATTENTION, Role.PRODUCT):
+        help = f"move its mask by {delay}, so that each step attends only to itself and to earlier steps"
+    else:
+        help = f"let it read {delay} earlier, or {_ALLOW}"
     return Fix(help, (Change(overrun.layer, timing.axis, Window(before=steps, after=-steps)),))
 
 
@@ -85,7 +119,8 @@ def _cropped(timing: Lookahead, overrun: Overrun, fixed: Window, surplus: int) -
         return replace(fix, help=f"{missing}, or {fix.help}")
     step = overrun.edge.steps[timing.axis]
     keeps_mode = isinstance(step, Window) and step.mode == fixed.mode
-    return replace(fix, help=f"{missing}: {_pad_code(timing, 0, -surplus)}") if keeps_mode else fix
+    code = _pad_code(timing, overrun, 0, -surplus)
+    return replace(fix, help=f"{missing}: {code}" if code else missing) if keeps_mode else fix
 
 
 def _repadded(timing: Lookahead, overrun: Overrun, fixed: Window | Transposed) -> Fix:
@@ -94,10 +129,18 @@ def _repadded(timing: Lookahead, overrun: Overrun, fixed: Window | Transposed) -
     if timing.network.syntax == "yaml":
         steps = [fixed if axis == timing.axis else other for axis, other in enumerate(overrun.edge.steps)]
         key = "amount" if role == Role.PADDING else "padding"
-        keys[key] = _yaml_padding(role, steps, timing.axis)
+        is_a_crop = timing.network.layers[overrun.layer].type == "crop"
+        key = "amount" if is_a_crop else key
+        steps = [
+            replace(own, before=-own.before, after=-own.after) if is_a_crop and isinstance(own, Window) else own
+            for own in steps
+        ]
+        keys[key] = _yaml_padding(Role.PADDING if is_a_crop else role, steps, timing.axis)
         help = f"use `{key}: {keys[key]}`"
+    elif _centres_frames(timing, overrun.layer):
+        return Fix(_UNCENTERED, (Change(overrun.layer, timing.axis, fixed, step),))
     else:
-        help = _python_padding(timing, role, fixed)
+        help = _python_padding(timing, overrun, role, fixed)
     if isinstance(step, Window) and isinstance(fixed, Window) and step.mode != fixed.mode:
         help += f", and pad with zeros: {step.mode} padding on the left reads ahead too"
         keys |= {_mode_key(role): "zeros"} if keys else {}
@@ -120,19 +163,28 @@ def _yaml_padding(role: Role, steps: list[Step], time: int) -> str:
     return words[time] if len(words) == 1 or others_unpadded else f"[{', '.join(words)}]"
 
 
-def _python_padding(timing: Lookahead, role: Role, fixed: Window | Transposed) -> str:
+def _python_padding(timing: Lookahead, overrun: Overrun, role: Role, fixed: Window | Transposed) -> str:
     if isinstance(fixed, Transposed):
         return f"use no padding on the time axis, then crop {fixed.before} before and {fixed.after} after"
+    if fixed.kernel == 1 and fixed.after < 0 and fixed.before <= 0:
+        return (
+            f"crop {-fixed.before} off the start and {-fixed.after} off the end"
+            if fixed.before
+            else f"crop {counted(-fixed.after, 'step')} off the end instead"
+        )
     amounts = f"pad the time axis with {fixed.before} before and {fixed.after} after"
     if fixed.kernel == 1 and role != Role.CONVOLUTION:
         return amounts
-    return f"{amounts}: {_pad_code(timing, fixed.before, fixed.after)}, and no padding on it here"
+    code = _pad_code(timing, overrun, fixed.before, fixed.after)
+    return f"{amounts}{code and f': {code}'}, and no padding on it here"
 
 
-def _pad_code(timing: Lookahead, before: int, after: int) -> str:
+def _pad_code(timing: Lookahead, overrun: Overrun, before: int, after: int) -> str:
+    """Writes the code that pads time at this layer; empty where its dimension or the language is not known."""
     network: Network = timing.network
     if network.syntax == "python":
-        # F.pad lists the last axis first.
-        return f"`F.pad(x, {(0, 0) * (len(network.axes) - 1 - timing.axis) + (before, after)})`"
+        dim = dict(enumerate(network.layers[overrun.layer].dims)).get(timing.axis)
+        # F.pad lists the last dimension first.
+        return "" if dim is None or network.is_exported else f"`F.pad(x, {(0, 0) * (-1 - dim) + (before, after)})`"
     amounts = [[before, after] if axis == timing.axis else 0 for axis in range(len(network.axes))]
     return f"`{{type: pad, amount: {amounts[0] if len(amounts) == 1 else amounts}}}`"

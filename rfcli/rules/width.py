@@ -41,7 +41,7 @@ def _short_fields(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
         if not short:
             continue
         axis = min(short, key=lambda axis: fields[axis].rf or 0)
-        field, name = fields[axis], network.layers[end.layer].name
+        field, name = fields[axis], network.title_of(end.layer)
         seen = length_on(network, axis, field.rf) if field.rf else "no window"
         where = on_axes(network, [other for other in range(len(fields)) if fields[other].rf == field.rf])
         message = f"{name} sees {seen}{where}, short of the target of {length_on(network, axis, gate.target)}"
@@ -54,7 +54,7 @@ def _long_fields(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
     assert gate.max_rf is not None
     network = analysis.network
     for position, end in enumerate(analysis.reported):
-        fields, name = analysis.fields[end.layer], network.layers[end.layer].name
+        fields, name = analysis.fields[end.layer], network.title_of(end.layer)
         wide = [axis for axis in analysis.judged_axes if (fields[axis].rf or 0) > gate.max_rf]
         for axis in analysis.judged_axes:
             field, bound = fields[axis], length_on(network, axis, gate.max_rf)

@@ -62,7 +62,7 @@ def spenders(latency: Latency) -> str:
     _, *shares = latency.shares
     ranked = sorted(range(len(shares)), key=lambda index: -shares[index].samples)
     named = sorted(ranked if len(ranked) <= _MOST_SPENDERS else ranked[: _MOST_SPENDERS - 2])
-    parts = [f"{shares[index].samples} in {shares[index].layer.name}" for index in named]
+    parts = [f"{shares[index].samples} in {shares[index].layer.known_as}" for index in named]
     if rest := [shares[index].samples for index in ranked[len(named) :]]:
         parts.append(f"{sum(rest)} in {len(rest)} other layers")
     return listing([*parts, "1 for the newest step itself"])

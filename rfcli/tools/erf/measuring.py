@@ -35,11 +35,14 @@ class Setup:
     samples: int
     device: str
     object_size: Length | None
+    weight_set: str | None = None
 
 
 def measure(job: Job, setup: Setup, progress: Progress) -> Measurement:
     device = _device(setup.device)
     in_file = setup.weights is not None and (Path(setup.weights).exists() or _looks_like_a_path(setup.weights))
+    if setup.weight_set and not in_file:
+        raise RfcliError("--weight-set chooses among the weights in a file; give that with --weights")
     stock = job.model.rpartition(":")[0] in ("", "timm") and not file_of(job.model)
     if is_onnx(job.model) and (setup.weights or device.type != "cpu"):
         raise RfcliError("an ONNX file runs on the CPU with its own weights, so it takes no --weights and no --device")
@@ -53,7 +56,7 @@ def measure(job: Job, setup: Setup, progress: Progress) -> Measurement:
     )
     with loaded(job.model, job.tracing, weightless=False) as subject:
         if in_file:
-            load_weights(subject.model, Path(setup.weights or ""))
+            load_weights(subject.model, Path(setup.weights or ""), setup.weight_set)
         elif stock and not trained:
             wake(subject.model, biases=False)
         recordings = recordings_in(setup.inputs, subject.inputs[0], setup.samples)

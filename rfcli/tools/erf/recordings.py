@@ -61,6 +61,8 @@ def _read(path: Path, given: Input) -> list[Recording]:
             array = np.load(path, allow_pickle=False).astype(np.float32)
     except (OSError, ValueError, EOFError, RuntimeError) as error:
         raise RfcliError(f"cannot read it: {error}", place) from None
+    if not array.size:
+        raise RfcliError("it is empty", place)
     values = torch.from_numpy(array)
     if rate:
         mono = "C" not in given.layout or given.shape[given.layout.index("C")] == 1

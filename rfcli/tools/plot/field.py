@@ -125,6 +125,9 @@ def _draw_map(axes: Axes, view: FieldView, origins: list[int], image: Image | No
     axes.imshow(colours, extent=(left, right, bottom, top), interpolation="nearest", aspect=aspect)
     handles = _box(axes, view, partial(_window, view), origins, "window", style.INK, "-")
     handles += _box(axes, view, view.influence.half_peak, origins, "above half the peak", style.ORANGE, "--")
+    if view.reads_own_position is False:
+        down, across = (view.origin(axis) - origins[axis] for axis in view.map_axes)
+        handles += axes.plot([across], [down], "x", color=style.ORANGE, label="its own position: not read")
     if share_read < 1:
         label = f"not read (read: {count_read}, {share_read:.1%})"
         handles.append(Patch(facecolor="white", edgecolor=style.GREY, label=label))

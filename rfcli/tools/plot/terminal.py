@@ -75,6 +75,7 @@ def taps_record(view: FieldView, object_size: int | None) -> Json:
         "window": read.shape,
         "read": int(read.sum()),
         "share_read": float(read.mean()),
+        "reads_own_position": view.reads_own_position,
         "effective": found,
         "object": object_size and object_record(view.analysis, view.layer, object_size, found),
     }
@@ -168,6 +169,12 @@ def _lines(view: FieldView, record: Json) -> Iterator[Line]:
     yield "Layer", view.layer_name
     yield "Receptive field", prose.window_text(view.network, analysis.fields[view.layer])
     yield "Read", f"{record['read']} of {counted(read.size, unit)} ({decimal(100 * record['share_read'])}%)"
+    is_masked = any(layer.boxes for layer in view.network.layers)
+    if (own := record["reads_own_position"]) is False or (own and is_masked):
+        yield (
+            "Own position",
+            "read, so there is no blind spot" if own else "not read: the output has a blind spot there",
+        )
     if analysis.timing:
         yield "Lookahead", prose.lookahead_text(analysis, view.layer)
     yield from estimate_lines(analysis, record["effective"])

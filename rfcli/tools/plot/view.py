@@ -53,18 +53,39 @@ class FieldView:
         return weights / (weights.max() or 1), np.asarray(self.influence.read.transpose(order).any(summed))
 
     def origin(self, axis: int) -> int:
-        """Gives the input position that pictures call 0: on a time axis "now", elsewhere the window's centre."""
+        """Gives the input position that pictures call 0: "now", or the output's own, or the window's centre."""
         return origin_of(self.analysis, self.layer, axis, self.output[axis], self.influence.weights.shape[axis] // 2)
+
+    @property
+    def reads_own_position(self) -> bool | None:
+        """None where outputs and inputs do not pair up one to one, or where more than the window is read."""
+        own = [own_position(self.analysis, self.layer, axis, n) for axis, n in enumerate(self.output)]
+        if None in own or self.beyond_the_window():
+            return None
+        at, read = [(place or 0) - first for place, first in zip(own, self.influence.first)], self.influence.read
+        return all(0 <= place < size for place, size in zip(at, read.shape)) and bool(read[tuple(at)])
 
     def beyond_the_window(self) -> str:
         return beyond_the_window(self.analysis, self.layer)
+
+
+def own_position(analysis: Analysis, layer: int, axis: int, output: int) -> int | None:
+    """Gives the input position that an output stands for; None unless the jump is 1. Unpadded layers eat both sides."""
+    clock = analysis.fields[layer][axis].clock
+    if clock is None or clock.jump != 1:
+        return None
+    if axis == analysis.network.time_axis:
+        return clock.due(output)
+    return output + (clock.needs(1) - 1) // 2
 
 
 def origin_of(analysis: Analysis, layer: int, axis: int, output: int, fallback: int = 0) -> int:
     field = analysis.fields[layer][axis]
     if field.clock and axis == analysis.network.time_axis:
         return field.clock.due(output)
-    taps = field.taps(output)
+    taps, own = field.taps(output), own_position(analysis, layer, axis, output)
+    if own is not None and len(field.telling_outputs) == 1:
+        return own
     return (taps.first + taps.last) // 2 if taps else fallback
 
 

@@ -1,11 +1,11 @@
 """How to cut an input so that the stitched outputs equal those of the whole."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from rfcli.analysis import Analysis
 from rfcli.analysis.streaming import Obstacle, least_hop
-from rfcli.network import INPUT, Clock, LocalStep, Reach, ceil_div
+from rfcli.network import INPUT, Change, Clock, Gather, LocalStep, Reach, Resample, Window, ceil_div
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,8 @@ class Tiling:
 
 def tiling(analysis: Analysis, layer: int, axis: int) -> Tiling | Obstacle:
     """Works out the context that a tile needs: nothing on an output's way, in any layer, may lie past its ends."""
+    is_resized = any(analysis.fields[index][axis].drifts for index in analysis.network.feeding([layer]))
+    analysis = analysis.after(_steady_resizes(analysis, axis)) if is_resized else analysis
     if obstacle := _obstacle(analysis, layer, axis):
         return obstacle
     order = analysis.network.feeding([layer])
@@ -39,7 +41,8 @@ def tiling(analysis: Analysis, layer: int, axis: int) -> Tiling | Obstacle:
     before = ceil_div(back, align) * align
     highest = _furthest(analysis, layer, axis, per_step - 1, max)
     least_after = max(0, *(clocks[index].needs(n + 1) - align for index, n in highest.items()))
-    remainder = _remainder(analysis, order, axis, clock) % align
+    keeps_remainder = is_resized or _crops_by_size(analysis, order, axis, clock)
+    remainder = (analysis.network.layers[INPUT].size[axis] or 0) % align * keeps_remainder
     after = ceil_div(least_after - remainder, align) * align + remainder
     eaten = max(0, clock.due(per_step - 1) + 1 - align)
     ahead = max(0, least_after - eaten)
@@ -66,11 +69,24 @@ def _ends_of_sources(step: LocalStep, start: int, direction: int) -> list[int]:
     return [end for sources in each if sources for end in (sources[0], sources[-1])]
 
 
-def _remainder(analysis: Analysis, order: list[int], axis: int, clock: Clock) -> int:
-    """Gives the remainder that tiles must keep, since an unpadded network works its crops out from the size."""
+def _steady_resizes(analysis: Analysis, axis: int) -> Iterator[Change]:
+    """Restates the resizes by nearest neighbour that read alike at every size with the same remainder."""
+    layers = analysis.network.layers
+    for index, layer in enumerate(layers):
+        for edge in layer.edges if layer.sized else ():
+            step, size, made = edge.steps[axis], layers[edge.source].size[axis], layer.size[axis]
+            if isinstance(step, Resample) and step.mode == "nearest" and size and made:
+                if made == size + 1:  # It only repeats the first position.
+                    yield Change(index, axis, Window(before=1, mode="replicate"), step)
+                elif (made + 1) % size == 0:  # It repeats each alike, but the last once less.
+                    yield Change(index, axis, Gather(((0,),) * ((made + 1) // size), 1, (made, size)), step)
+
+
+def _crops_by_size(analysis: Analysis, order: list[int], axis: int, clock: Clock) -> bool:
+    """Whether tiles must keep the input's remainder, since an unpadded network works its crops out from the size."""
     steps = (edge.steps[axis] for index in order for edge in analysis.network.layers[index].edges)
     crops = any(step.local and not step.local.upsamples and step.local.crops[0] for step in steps)
-    return (analysis.network.layers[INPUT].size[axis] or 0) if crops and clock.needs(1) > clock.advance else 0
+    return crops and clock.needs(1) > clock.advance
 
 
 def _obstacle(analysis: Analysis, layer: int, axis: int) -> Obstacle | None:

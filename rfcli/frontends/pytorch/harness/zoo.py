@@ -42,7 +42,8 @@ def torchvision_model(name: str, args: dict[str, Any], *, weightless: bool) -> B
         normalised = (tuple(model.transform.image_mean), tuple(model.transform.image_std))
         note = "This is the detector's backbone, level by level."
         return Built(model.backbone, (Input((1, 3, *size), "NCHW", None, normalised),), (note,))
-    preset = models.get_model_weights(name).DEFAULT.transforms()
+    known = models.get_model_weights(name)
+    preset = (known.verify(args.get("weights")) or known.DEFAULT).transforms()
     side = getattr(model, "image_size", None) or getattr(preset, "crop_size", preset.resize_size)[0]
     if ".video." in builder.__module__:
         return Built(model, (Input((1, 3, _VIDEO_FRAMES, side, side), "NCTHW"),))

@@ -23,6 +23,7 @@ from rfcli.frontends.pytorch.trace.routing import PRETENDED
 from rfcli.frontends.pytorch.trace.spectra import TRANSFORMS
 from rfcli.frontends.pytorch.trace.values.bounds import bounds_of_result, out_of_bounds
 from rfcli.frontends.pytorch.trace.values.ledger import FREE, Origin
+from rfcli.progress import is_progress_due, show_progress
 
 _GIVE_NO_VALUE = ("sym_", "is_contiguous", "is_same_size", "is_pinned", "is_set_to", "_has_compatible", "_assert")
 
@@ -36,6 +37,9 @@ def follow_operator(recorder: Recorder, invoked: Invocation, mode: AbstractConte
         recorder.unseen.forget(invoked.inputs)
         recorder.ledger.record(FREE, None, invoked.inputs, (), invoked.written)
         return result
+    if is_progress_due():
+        where, count = recorder.calls[-1].path or "the model", len(recorder.operations)
+        show_progress(f"tracing{' in training mode' * recorder.settings.training}, at operation {count:,}, in {where}")
     place = recorder.place = current_place()
     result = _follow(recorder, invoked, mode)
     recorder.place = None

@@ -32,6 +32,7 @@ def named_layers(
         work[heir].append(draft)
     uses: Counter[str] = Counter({"input": 1})
     layers = {INPUT: Layer("input", "input", (), drafts[INPUT].size, input_shape, elements=prod(input_shape))}
+    names: dict[Operation, str] = {}
     for index in kept[1:]:
         draft = drafts[index]
         operation = draft.operation or _nearest_operation(drafts, index)
@@ -50,9 +51,13 @@ def named_layers(
             sized=draft.operation is not None and operation.sized,
             is_body=draft.has_body,
             is_fitted=draft.is_fitted,
+            part_of=None if draft.operation else names.get(operation),
+            dims=draft.dims,
+            boxes=draft.boxes,
             elements=prod(draft.shape) // (batch or 1) if draft.shape else None,
             held=draft.held // (batch or 1) or None,
         )
+        names.setdefault(operation, layers[index].name)
     return layers
 
 

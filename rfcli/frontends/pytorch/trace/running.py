@@ -22,6 +22,7 @@ from rfcli.frontends.pytorch.trace.intercept import intercepted
 from rfcli.frontends.pytorch.trace.recorder import Recorder
 from rfcli.frontends.pytorch.trace.settings import Settings
 from rfcli.frontends.pytorch.trace.statistics import MOMENTS
+from rfcli.progress import clear_progress
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,8 @@ def _run(subject: Subject, settings: Settings, follows_rows: bool, questions: Qu
             raise
         except (Exception, SystemExit) as error:
             raise _model_error(subject, recorder, error) from None
+        finally:
+            clear_progress()
         recorder.ledger.note_replaced_buffers()
         for name, part in closed_parts(result).items():
             exits.give_up(
@@ -98,7 +101,11 @@ def _model_error(subject: Subject, recorder: Recorder, error: BaseException) -> 
     message = f"{where} raised {what}\nThe input's shape was {shapes}."
     if subject.guessed_from:
         message += f" That was a guess from {subject.guessed_from}; give the real one with --shape."
-    elif len(recorder.drafts.layers) == 1 and isinstance(error, RuntimeError | AssertionError):
+    elif (
+        subject.layout_is_guessed
+        and len(recorder.drafts.layers) == 1
+        and isinstance(error, RuntimeError | AssertionError)
+    ):
         message += f" {other_layout(subject.inputs[0])}".rstrip()
     raised = TraceRaised(message, place_of(error) or (BUILT_AT.get(call.module) if call else None))
     raised.questions, raised.is_refusal = recorder.questions, _is_refusal(recorder, error)

@@ -37,6 +37,8 @@ class Operation:
     macs: int = 0
     held: int = 0
     """The numbers that it would have to keep when live, if it kept every step: see `Layer.held`."""
+    boxes: tuple[dict[int, Step], ...] = ()
+    """By dimension: see `Layer.boxes`."""
     weighted: bool = False
     whole_module: bool = False
     """A user's rule speaks for all that the module does."""
@@ -77,6 +79,8 @@ class Draft:
     macs: int = 0
     held: int = 0
     unknown: bool = False
+    dims: tuple[int | None, ...] = ()
+    boxes: tuple[tuple[Step, ...], ...] = ()
     has_body: bool = False
     """An operation in it is one that only a network's body has."""
     is_fitted: bool = False

@@ -40,6 +40,8 @@ class LayerMaker:
         else:
             layer = self.drafts.add(self._blaming_attention(edges, size, absorbed), size, operation, absorbed)
         self.drafts.layers[layer].is_fitted = any(step != SAME for edge in edges for step in edge.steps)
+        dims = (varying(labelling.codes) for labelling in labellings)
+        self.drafts.layers[layer].dims = tuple(own[0] - shadow.rank if len(own) == 1 else None for own in dims)
         for bypassed in plan.bypassed:
             self.drafts.layers[bypassed].successor = layer
             # A late turn of a loop reads nearly all of the axis, which its layer has rounded up to all.

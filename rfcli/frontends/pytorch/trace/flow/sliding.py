@@ -1,6 +1,6 @@
 """Applies steps along a tensor's dimensions: a convolution, a pad, a resize, a scan."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -38,9 +38,9 @@ def slid(maker: LayerMaker, shadow: Shadow, steps: Mapping[int, Step], shape: Sh
 
     others = {dim: step for dim, step in steps.items() if dim not in owners.values()}
     shadow = _elementwise(shadow, others, tuple(shape[d] if d in others else n for d, n in enumerate(shadow.shape)))
-    whole = _layered(maker, shadow, owners, steps, shape, operation)
+    whole = _layered(maker, shadow, owners, steps, shape, operation, operation.boxes)
     parts = telling_parts(shadow.parts or (), shadow.terms[0]) or ()
-    slid_parts = [_slid_part(maker, Shadow(shadow.shape, (part,)), owners, steps, shape) for part in parts]
+    slid_parts = [_slid_part(maker, Shadow(shadow.shape, (part,)), owners, steps, shape, operation) for part in parts]
     return Shadow(shape, (whole,), tuple(filter(None, slid_parts)) if parts and all(slid_parts) else None)
 
 
@@ -80,6 +80,7 @@ def _layered(
     steps: Mapping[int, Step],
     shape: Shape,
     operation: Operation | None,
+    boxes: Sequence[Mapping[int, Step]],
 ) -> Term:
     (term,) = shadow.terms
     codes, size = list(term.codes), list(maker.drafts.layers[term.layer].size)
@@ -88,11 +89,20 @@ def _layered(
         codes[axis] = along_dim(np.arange(size[axis] or 1, dtype=np.int32), dim, len(shape))
     edge = Edge(term.layer, tuple(steps[owners[axis]] if axis in owners else SAME for axis in range(len(codes))))
     layer = maker.drafts.add([edge], tuple(size), operation, uncounted(shadow.trail))
+    draft, dims = maker.drafts.layers[layer], [owners.get(axis) for axis in range(len(codes))]
+    draft.dims = tuple(None if dim is None else dim - len(shape) for dim in dims)
+    each = (tuple(SAME if dim is None else box[dim] for dim in draft.dims) for box in boxes)
+    draft.boxes = tuple(dict.fromkeys(each))
     return Term(layer, maker.drafts.books(layer), tuple(codes), term.present)
 
 
 def _slid_part(
-    maker: LayerMaker, part: Shadow, owners: Mapping[int, int], steps: Mapping[int, Step], shape: Shape
+    maker: LayerMaker,
+    part: Shadow,
+    owners: Mapping[int, int],
+    steps: Mapping[int, Step],
+    shape: Shape,
+    operation: Operation,
 ) -> Term | None:
     (term,) = part.terms
     pooled = {axis for axis in owners if maker.drafts.layers[term.layer].size[axis] is None}
@@ -103,7 +113,9 @@ def _slid_part(
         if not part.terms:
             return None
         pooled = {axis for axis in owners if maker.drafts.layers[part.terms[0].layer].size[axis] is None}
-    return _layered(maker, part, {a: dim for a, dim in owners.items() if a not in pooled}, steps, shape, None)
+    return _layered(
+        maker, part, {a: dim for a, dim in owners.items() if a not in pooled}, steps, shape, None, operation.boxes
+    )
 
 
 def _elementwise(shadow: Shadow, steps: Mapping[int, Step], shape: Shape) -> Shadow:

@@ -1,6 +1,6 @@
 """Operations that slide along the last dimensions: convolution, pooling, padding, STFT."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from math import prod
@@ -57,20 +57,27 @@ def conv(call: Call) -> Shadow:
     else:
         sides = [(p, p) for p in _each(0 if call["padding"] == "valid" else call["padding"], len(kernels))]
     windows = [Window(k, s, d, *pair) for k, s, d, pair in zip(kernels, strides, dilations, sides)]
-    return _convolved(call, list(map(_unmasked, windows, _taps_kept(call))), call.shape)
+    return _convolved(call, _masked(call, windows), call.shape)
 
 
-def _taps_kept(call: Call) -> Iterator[list[int]]:
-    """Gives, by axis, the taps that a fixed mask on the weight leaves. A fixed weight's own zeros are only values."""
+def _masked(call: Call, steps: Sequence[Window | Transposed]) -> list[Step]:
+    """Gives the steps with only the taps that a fixed mask on the weight leaves. A fixed weight's zeros are values."""
     weight = call["weight"]
     origin = call.ledger.origin(weight)
     if origin.free and origin.unreadable:
         raise Unmodelled(UNREADABLE)
     part = call.ledger.fixed_part(weight) if origin.free else None
-    structure = ~part.fixed_where(torch.logical_not).expand(weight.shape) if part else None
-    for dim in range(2, weight.dim()):
-        kept = [] if structure is None else structure.movedim(dim, 0).flatten(1).any(1).nonzero().flatten().tolist()
-        yield kept or list(range(weight.shape[dim]))
+    kept = (
+        (~part.fixed_where(torch.logical_not)).expand(weight.shape).flatten(0, 1).any(0).nonzero().tolist()
+        if part
+        else []
+    )
+    by_axis = [sorted(set(taps)) for taps in zip(*kept)] or [list(range(step.kernel)) for step in steps]
+    if 0 < len(kept) < prod(map(len, by_axis)):
+        call.operation.boxes = tuple(
+            on_last_dims([_unmasked(step, [n]) for step, n in zip(steps, tap)]) for tap in kept
+        )
+    return [_unmasked(step, taps) for step, taps in zip(steps, by_axis)]
 
 
 def _unmasked(step: Window | Transposed, kept: list[int]) -> Step:
@@ -92,7 +99,7 @@ def conv_transpose(call: Call) -> Shadow:
     kernels = call["weight"].shape[2:]
     columns = (_each(call[name], len(kernels)) for name in ("stride", "dilation", "padding", "output_padding"))
     steps = [Transposed(k, s, d, p, p, extra) for k, s, d, p, extra in zip(kernels, *columns)]
-    return _convolved(call, list(map(_unmasked, steps, _taps_kept(call))), call.first.shape)
+    return _convolved(call, _masked(call, steps), call.first.shape)
 
 
 @dataclass(frozen=True)

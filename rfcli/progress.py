@@ -1,0 +1,51 @@
+"""Shows on a terminal what a long run is at."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from shutil import get_terminal_size
+from time import monotonic
+from typing import TextIO
+
+_PATIENCE = 3
+_PAUSE = 0.25
+"""Both in seconds."""
+
+
+class _Line:
+    def __init__(self) -> None:
+        self.terminal: TextIO | None = None
+        self.start = self.next_at = 0.0
+        self.is_shown = False
+
+
+_LINE = _Line()
+
+
+@contextmanager
+def showing_progress() -> Iterator[None]:
+    """Keeps standard error as it is now, since a model's later runs are silenced."""
+    _LINE.terminal, _LINE.start = sys.stderr if sys.stderr.isatty() else None, monotonic()
+    _LINE.next_at = _LINE.start + _PATIENCE
+    try:
+        yield
+    finally:
+        clear_progress()
+        _LINE.terminal = None
+
+
+def is_progress_due() -> bool:
+    return _LINE.terminal is not None and monotonic() >= _LINE.next_at
+
+
+def show_progress(text: str) -> None:
+    assert _LINE.terminal is not None
+    line = "".join(filter(str.isprintable, f"{monotonic() - _LINE.start:.0f} s: {text}"))
+    print(f"\r{line[: get_terminal_size().columns - 1]}\033[K", end="", file=_LINE.terminal, flush=True)
+    _LINE.next_at, _LINE.is_shown = monotonic() + _PAUSE, True
+
+
+def clear_progress() -> None:
+    if _LINE.terminal and _LINE.is_shown:
+        print("\r\033[K", end="", file=_LINE.terminal, flush=True)
+    _LINE.is_shown = False

@@ -1,0 +1,65 @@
+"""Keeps what is known of stock models in the user's cache folder, so that a second command needs no torch.
+
+A user's own model is never kept: a stale PASS would be a leak. Whatever goes wrong here only costs time.
+"""
+
+import hashlib
+import pickle
+import sys
+import zlib
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import rfcli
+from rfcli.errors import RfcliError
+from rfcli.frontends.pytorch.registry import CUSTOM_RULES
+from rfcli.project.files import write_file
+from rfcli.project.targets import file_of
+
+_LIBRARIES = ("torch", "torchvision", "timm", "numpy")
+
+
+class StockCache:
+    def __init__(self) -> None:
+        self.is_on = False
+        """Only in a process that has run no code of the user's, which could change a stock model."""
+
+    def keeps(self, target: object) -> bool:
+        """Whether this target is kept. Any other model turns the cache off, since its code is about to run."""
+        is_stock = isinstance(target, str) and target.rpartition(":")[0] in ("", "timm") and not file_of(target)
+        self.is_on &= is_stock and not CUSTOM_RULES
+        return self.is_on
+
+    def get(self, key: object) -> Any:
+        with suppress(Exception):
+            return pickle.loads(zlib.decompress(_path(key).read_bytes()))  # zlib's checksum shows any damage.
+        return None
+
+    def put(self, key: object, value: object) -> None:
+        with suppress(OSError, RfcliError, RecursionError):
+            _path(key).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            write_file(_path(key), zlib.compress(pickle.dumps(value), 1))
+
+
+STOCK = StockCache()
+
+
+def _path(key: object) -> Path:
+    from platformdirs import user_cache_path
+
+    return (
+        user_cache_path("rfcli", appauthor=False) / hashlib.sha256(repr((key, _versions())).encode()).hexdigest()[:32]
+    )
+
+
+@cache
+def _versions() -> object:
+    """Tells one installation from another. The times of the files also show a change that has kept the version."""
+    from importlib.util import find_spec
+
+    homes = [Path(found.origin) for name in _LIBRARIES if (found := find_spec(name)) and found.origin]
+    versions = [own.read_text() for home in homes if (own := home.with_name("version.py")).is_file()]
+    files = (*homes, *sorted(Path(rfcli.__file__).parent.rglob("*.py")))
+    return rfcli.__version__, sys.version, versions, [(str(own), own.stat().st_mtime_ns) for own in files]

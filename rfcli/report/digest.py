@@ -1,0 +1,39 @@
+"""Findings as people read them: one for each cause."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from rfcli.errors import listing
+from rfcli.rules import Finding
+from rfcli.units import counted
+
+MOST_FINDINGS = 8
+_SEVERITIES = ("error", "warning", "note")
+
+
+def by_cause(findings: Sequence[Finding]) -> list[Finding]:
+    """Lets the first finding of a rule at a line stand for the others there, as a loop or a repeated block makes."""
+    alike: dict[object, list[Finding]] = {}
+    for finding in findings:
+        has_line = finding.layer and finding.place and finding.place.line
+        alike.setdefault((finding.rule, finding.severity, finding.place) if has_line else id(finding), []).append(
+            finding
+        )
+    causes = []
+    for first, *others in alike.values():
+        more = others and f". This line has {counted(len(others), 'more such finding')}, up to {others[-1].layer}"
+        causes.append(replace(first, message=first.message + more) if more else first)
+    return causes
+
+
+def digest(findings: Sequence[Finding]) -> tuple[list[Finding], str]:
+    """Picks the findings to print, the gravest and one of each rule first. Also words what it leaves out."""
+    causes = by_cause(findings)
+    firsts = {(own.rule, own.severity): own for own in reversed(causes)}.values()
+    ranked = sorted(
+        causes, key=lambda own: (all(own is not first for first in firsts), _SEVERITIES.index(own.severity))
+    )
+    left_out = ranked[MOST_FINDINGS:]
+    shown = [own for own in causes if any(own is kept for kept in ranked[:MOST_FINDINGS])]
+    rules = listing(dict.fromkeys(own.rule for own in left_out)) if left_out else ""
+    return shown, rules and f"{counted(len(left_out), 'more cause')}, of {rules}; --all lists every finding."

@@ -484,12 +484,7 @@ def _masks():
     }
     return {
         **{f"a mask through {name}": Case(with_taps(past, use)) for name, use in uses.items()},
-        **{
-            f"too wide a mask through {name}": Case(
-                with_taps(too_wide, use), "upsample-lookahead" if "transposed" in name else AHEAD
-            )
-            for name, use in uses.items()
-        },
+        **{f"too wide a mask through {name}": Case(with_taps(too_wide, use), AHEAD) for name, use in uses.items()},
         **{f"a roll, {own.__name__}": Case(rolled(2, own)) for own in (written_to_zero, times_a_mask)},
         **{
             f"a roll, half {own.__name__}": Case(rolled(1, own), "edge-leak") for own in (written_to_zero, times_a_mask)

@@ -235,7 +235,7 @@ def _lengths():
         ),
         "surplus trimmed evenly": Case(
             Apply(lambda x, conv: trimmed_evenly(conv(x).repeat_interleave(8, -1), x), Left(8, stride=8)),
-            "upsample-lookahead",
+            "future-padding",
             shows={"length": 65},
         ),
         "cut to whole frames": Case(

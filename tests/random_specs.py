@@ -140,5 +140,5 @@ _OPERATORS = {
     "pool": _run_pool,
     "upsample": lambda layer, x: F.interpolate(x, scale_factor=layer["scale"], mode=layer["mode"]),
     "pad": lambda layer, x: _padded(x, _sides(layer["amount"]), layer["mode"]),
-    "crop": lambda layer, x: F.pad(x, [-side for side in layer["amount"]]),
+    "crop": lambda layer, x: F.pad(x, [-int(side) for side in torch.tensor(layer["amount"]).expand(2)]),
 }

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.modules.module import register_module_forward_hook
@@ -23,25 +23,56 @@ SHAPE_ONLY = {
 """The operators that read only the shape of their argument."""
 
 
+class _Facts(NamedTuple):
+    name: str
+    overload: str
+    defaults: dict[str, Any]
+    writes: list[str]
+    outs: list[str]
+    is_view: bool
+    has_pieces: bool
+    """PyTorch can run it as a series of simpler operators."""
+    tags: frozenset[str]
+
+
+@cache
+def _facts(func: Any) -> _Facts:
+    schema, name = func._schema.arguments, plain_name(func)
+    return _Facts(
+        name,
+        f"{name}.{(out_of_place(func) or func)._overloadname}",
+        {arg.name: arg.default_value for arg in schema},
+        [arg.name for arg in schema if arg.alias_info and arg.alias_info.is_write],
+        [arg.name for arg in schema if arg.is_out],
+        bool(func.is_view) and func.namespace == "aten",
+        bool(func.has_kernel_for_dispatch_key(_COMPOSITE)),
+        tags_of(func),
+    )
+
+
+@cache
+def tags_of(func: Any) -> frozenset[str]:
+    """Gives an operator's tags by name, since comparing PyTorch's own is slow."""
+    return frozenset(tag.name for tag in func.tags)
+
+
 class Invocation:
     """One call of an operator that is about to run."""
 
     def __init__(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        self.func, self.args, self.kwargs, self.name = func, args, kwargs, plain_name(func)
-        self.overload = f"{self.name}.{(out_of_place(func) or func)._overloadname}"
-        schema = func._schema.arguments
-        self.defaults = {arg.name: arg.default_value for arg in schema}
+        self.func, self.args, self.kwargs = func, args, kwargs
+        self.name, self.overload, self.defaults, writes, self.outs, self.is_view, self.has_pieces, self.tags = _facts(
+            func
+        )
         self.named = self.defaults | dict(zip(self.defaults, args)) | kwargs
         self.inputs = tensors_in(self.named.values())
-        self.written = tensors_in(self.named[arg.name] for arg in schema if arg.alias_info and arg.alias_info.is_write)
-        self.outs = [arg.name for arg in schema if arg.is_out]
-        self.is_view = bool(func.is_view) and func.namespace == "aten"
-        self.has_pieces = bool(func.has_kernel_for_dispatch_key(_COMPOSITE))
-        """PyTorch can run it as a series of simpler operators."""
+        self.written = tensors_in(self.named[name] for name in writes) if writes else []
 
     def run(self) -> Any:
         """Runs it. In a model whose parameters take no memory, what needs none of them keeps its values."""
         args, kwargs, on_meta = self.args, self.kwargs, {tensor.is_meta for tensor in self.inputs}
+        if True not in on_meta and "device" not in self.named:
+            return self.func(*args, **kwargs)
         if "device" in self.named and (True not in on_meta or self.name in SHAPE_ONLY):
             device = self.named["device"] or (self.inputs[0].device if self.inputs else None)
             if device == torch.device("meta"):
@@ -160,6 +191,12 @@ def call_by_name(func: Any, named: dict[str, Any]) -> Any:
 def shares(first: torch.Tensor, second: torch.Tensor) -> bool:
     strided = first.layout == second.layout == torch.strided
     return strided and first.untyped_storage() is second.untyped_storage()
+
+
+def fresh(results: Iterable[torch.Tensor], inputs: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """Gives the results that share no memory with an input."""
+    given = [own.untyped_storage() for own in inputs if own.layout == torch.strided]
+    return [own for own in results if own.layout != torch.strided or own.untyped_storage() not in given]
 
 
 @contextmanager

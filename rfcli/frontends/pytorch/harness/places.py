@@ -2,12 +2,11 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from itertools import takewhile
 from pathlib import Path
-from traceback import walk_stack, walk_tb
+from traceback import walk_tb
 from types import CodeType, FrameType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -31,38 +30,42 @@ def call_user(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def current_place() -> Place | None:
-    return _best(walk_stack(sys._getframe(1)), until=call_user.__code__)
+    """Gives the user's own line that is running, or failing that one in a library other than torch."""
+    frame: FrameType | None = sys._getframe(1)
+    in_library = None
+    while frame and (code := frame.f_code) is not call_user.__code__:
+        if (is_users := _is_users(code.co_filename)) is not None:
+            if is_users:
+                return Place(shown(code.co_filename), frame.f_lineno)
+            in_library = in_library or frame
+        frame = frame.f_back
+    return in_library and Place(in_library.f_code.co_filename, in_library.f_lineno)
 
 
 def current_site() -> Site:
     """Tells apart the points that a run can be at: the same line is another site if it was called from another."""
-    frames = takewhile(lambda frame: frame.f_code is not call_user.__code__, (own for own, _ in walk_stack(None)))
-    return tuple((own.f_code, own.f_lasti) for own in frames if not own.f_code.co_filename.startswith(_RFCLI))
+    site = []
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code is not call_user.__code__:
+        if not frame.f_code.co_filename.startswith(_RFCLI):
+            site.append((frame.f_code, frame.f_lasti))
+        frame = frame.f_back
+    return tuple(site)
 
 
 def place_of(error: BaseException) -> Place | None:
     if isinstance(error, SyntaxError) and error.filename:
         return Place(shown(error.filename), error.lineno)
-    return _best(reversed(list(walk_tb(error.__traceback__))))
-
-
-def _best(innermost_first: Iterable[tuple[FrameType, int]], until: CodeType | None = None) -> Place | None:
-    """Picks the user's own line, or failing that one in a library other than torch."""
-    in_library = None
-    for frame, line in innermost_first:
-        if frame.f_code is until:
-            break
-        if _is_plumbing(file := frame.f_code.co_filename):
-            continue
-        if not is_installed(file):
-            return Place(shown(file), line)
-        in_library = in_library or Place(file, line)
-    return in_library
+    lines = [(frame.f_code.co_filename, line) for frame, line in walk_tb(error.__traceback__)][::-1]
+    own = (Place(shown(file), line) for file, line in lines if _is_users(file))
+    return next(own, None) or next((Place(file, line) for file, line in lines if _is_users(file) is False), None)
 
 
 @cache
-def _is_plumbing(file: str) -> bool:
-    return file.startswith(_PLUMBING) or (file.startswith(_STANDARD_LIBRARY) and not is_installed(file))
+def _is_users(file: str) -> bool | None:
+    """False for a library's file; None for one of PyTorch, rfcli or Python."""
+    is_plumbing = file.startswith(_PLUMBING) or (file.startswith(_STANDARD_LIBRARY) and not is_installed(file))
+    return None if is_plumbing else not is_installed(file)
 
 
 def is_installed(file: str) -> bool:

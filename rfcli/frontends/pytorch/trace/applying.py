@@ -1,12 +1,11 @@
 """Applies an operator's rule to the shadows of its arguments, and keeps what it gives."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import torch
 
 from rfcli.errors import RfcliError
-from rfcli.frontends.pytorch.harness.operators import tensors_in
+from rfcli.frontends.pytorch.harness.operators import tags_of, tensors_in
 from rfcli.frontends.pytorch.trace.flow.drafts import Operation, uncounted
 from rfcli.frontends.pytorch.trace.flow.layering import LayerMaker
 from rfcli.frontends.pytorch.trace.flow.shadow import Shadow
@@ -20,14 +19,15 @@ class RuleCrashed(BaseException):
     """A bug in rfcli. Not an `Exception`, so that neither the model nor its error report takes it for its own."""
 
 
-@contextmanager
-def as_a_bug() -> Iterator[None]:
-    try:
-        yield
-    except RfcliError:
-        raise
-    except Exception as error:
-        raise RuleCrashed from error
+class as_a_bug:
+    """Turns an error into `RuleCrashed`. A class, since a generator would cost a twentieth of a trace."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if isinstance(error, Exception) and not isinstance(error, RfcliError):
+            raise RuleCrashed from error
 
 
 def apply(call: Call, rule: OperatorRule | None) -> None:
@@ -77,7 +77,7 @@ def _unknown(call: Call, reason: str) -> list[Shadow]:
     if not sources:
         return [Shadow(tuple(result.shape)) for result in call.results]
     size = drafts.layers[next(iter(sources))].size
-    sizes_vary = call.func is not None and torch.Tag.dynamic_output_shape in call.func.tags and _sizes_vary(call)
+    sizes_vary = call.func is not None and "dynamic_output_shape" in tags_of(call.func) and _sizes_vary(call)
     if sizes_vary or any(length for source in sources for length in drafts.layers[source].size):
         layer = call.maker.unknown(shadows, (), call.operation, reason).terms[0].layer
     else:

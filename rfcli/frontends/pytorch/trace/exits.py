@@ -1,6 +1,6 @@
 """What becomes of a value that leaves PyTorch: as an output, as a truth value, or as an escape."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -17,6 +17,7 @@ from rfcli.network import SAME, Edge
 
 _GIVE_TRUTH = ("is_nonzero", "equal", "allclose")
 _GIVE_ITEM = ("item", "_local_scalar_dense")
+MAY_GIVE_TRUTH = {*_GIVE_TRUTH, *_GIVE_ITEM}
 _OUT_OF_SIGHT = "was written out of PyTorch's sight, as by a C extension or another thread, so it may hold anything"
 _FAMILIAR_NAMES = {"_local_scalar_dense": "item", "is_nonzero": "bool", "__array__": "numpy"}
 
@@ -94,8 +95,8 @@ def escape(recorder: Recorder, name: str, tensors: Sequence[torch.Tensor], *, va
             _lose_track(recorder, recorder.feed.shadows, operation, f"{reason}, so another run may take another path")
 
 
-def note_read(recorder: Recorder, tensors: Iterable[torch.Tensor], *, values: bool = True) -> None:
-    if recorder.pauses:
+def note_read(recorder: Recorder, tensors: Sequence[torch.Tensor], *, values: bool = True) -> None:
+    if recorder.pauses or not any(map(recorder.unseen.may_be, tensors)):
         return
     with recorder.paused():
         if recorder.unseen.is_among(tensors, reads_values=values) and recorder.drafts.escape is None:

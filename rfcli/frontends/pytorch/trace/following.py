@@ -17,7 +17,7 @@ from rfcli.frontends.pytorch.trace.branches.fingerprints import Fingerprint
 from rfcli.frontends.pytorch.trace.custom import apply_custom, custom_rule
 from rfcli.frontends.pytorch.trace.flow.planning import is_a_piece
 from rfcli.frontends.pytorch.trace.ops import Call, OperatorRule, rule_of
-from rfcli.frontends.pytorch.trace.ops.rewrites import rewritten
+from rfcli.frontends.pytorch.trace.ops.rewrites import REWRITTEN, rewritten
 from rfcli.frontends.pytorch.trace.recorder import Recorder
 from rfcli.frontends.pytorch.trace.routing import PRETENDED
 from rfcli.frontends.pytorch.trace.spectra import TRANSFORMS
@@ -64,17 +64,19 @@ def _follow(recorder: Recorder, invoked: Invocation, mode: AbstractContextManage
         recorder.ledger.mark(inputs[0], Origin(is_drawn))
         recorder.prints.name_by_value(inputs[0])
     exits.note_read(recorder, [] if name in SHAPE_ONLY else inputs, values=not invoked.is_view or invoked.has_pieces)
-    if torch.Tag.inplace_view in invoked.func.tags and name != "set":
+    if "inplace_view" in invoked.tags and name != "set":
         return invoked.run()
     if name == "embedding":
         recorder.feed.looked_up(invoked.named["indices"], len(invoked.named["weight"]))
-    if (truth := exits.truth(recorder, invoked)) is not None:
+    if name in exits.MAY_GIVE_TRUTH and (truth := exits.truth(recorder, invoked)) is not None:
         return truth
 
     traced, rule = any(map(recorder.depends_on_input, inputs)), rule_of(invoked)
     if custom := custom_rule(invoked.func):
         rule = OperatorRule(lambda call: apply_custom(call, custom(*invoked.args, **invoked.kwargs)))
-    pieces = None if custom else rewritten(invoked, recorder.ledger, partial(_may_select, recorder))
+    pieces = (
+        None if custom or name not in REWRITTEN else rewritten(invoked, recorder.ledger, partial(_may_select, recorder))
+    )
     is_followed = traced or any(map(recorder.spectra.has, inputs))
     if invoked.has_pieces and (rule is None if is_followed else recorder.ledger.needs_pieces(invoked)):
         pieces = pieces or invoked.run_in_pieces
@@ -106,15 +108,16 @@ def _run(recorder: Recorder, invoked: Invocation, rule: OperatorRule | None, *, 
     """Runs an operator whole, and notes all that follows for its results."""
     name, inputs, ledger, routing = invoked.name, invoked.inputs, recorder.ledger, recorder.routing
     read = [] if name in SHAPE_ONLY else inputs
-    is_routed, sources = any(map(routing.orders.has, read)), list(filter(recorder.depends_on_input, read))
+    is_routed = bool(routing.orders.all) and any(map(routing.orders.has, read))
+    sources = list(filter(recorder.depends_on_input, read))
     with as_a_bug():
         fingerprint = recorder.prints.of_call(invoked, routing.orders.has if is_routed else None)
         if (pretended := _pretended(recorder, invoked, fingerprint)) is not None:
             return pretended
         part = ledger.part_of_result(invoked) or out_of_bounds(ledger, invoked)
         bounds = None if is_routed else bounds_of_result(ledger, invoked)
-        origin = ledger.joint_origin(invoked.func, read)
-        origin = Origin(True, only_padding=origin.only_padding) if sources else origin
+        joint = ledger.joint_origin(invoked.func, read)
+        origin = (Origin(True, only_padding=True) if joint.only_padding else FREE) if sources else joint
     try:
         result = invoked.run()
     except RuntimeError:
@@ -132,7 +135,7 @@ def _run(recorder: Recorder, invoked: Invocation, rule: OperatorRule | None, *, 
         with as_a_bug():
             recorder.spectra.follow(call, name, rule)
             if is_routed or any(map(recorder.shadows.has, inputs)):
-                _apply_rule(recorder, call, rule, invoked, is_routed=is_routed)
+                _apply_rule(recorder, call, rule, invoked, joint, is_routed=is_routed)
     with as_a_bug():
         ledger.record(origin, part, inputs, results, invoked.written)
         recorder.prints.note(fingerprint, invoked, results)
@@ -165,11 +168,14 @@ def _may_select(recorder: Recorder, mask: torch.Tensor) -> bool:
 
 
 def _apply_rule(
-    recorder: Recorder, call: Call, rule: OperatorRule | None, invoked: Invocation, *, is_routed: bool
+    recorder: Recorder, call: Call, rule: OperatorRule | None, invoked: Invocation, origin: Origin, *, is_routed: bool
 ) -> None:
     operation, inputs, ledger = call.operation, invoked.inputs, recorder.ledger
-    operation.weighted, operation.params = bool(ledger.parameters_in(inputs)), ledger.first_use(inputs)
-    operation.unreadable = any(ledger.origin(own).unreadable and own.numel() > 1 for own in inputs)
+    if origin.parameters:
+        operation.weighted, operation.params = True, ledger.first_use(origin.parameters)
+    operation.unreadable = origin.unreadable and any(
+        ledger.origin(own).unreadable and own.numel() > 1 for own in inputs
+    )
     if is_routed:
         recorder.routing.apply(call, invoked, rule)
         return

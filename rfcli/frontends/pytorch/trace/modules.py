@@ -21,7 +21,7 @@ def enter(recorder: Recorder, module: nn.Module, args: Any) -> None:
         recorder.turns[path] += 1
         recorder.calls.append(ModuleCall(module, path, recorder.turns[path]))
     if custom_rule(module):
-        exits.note_read(recorder, map(unwrapped, tensors_in(args)))
+        exits.note_read(recorder, list(map(unwrapped, tensors_in(args))))
         recorder.pauses += 1
 
 
@@ -62,7 +62,7 @@ def _apply_rule(recorder: Recorder, module: nn.Module, args: Any, kwargs: dict[s
                 recorder, type(module).__name__, "its rule cannot tell which of the tensors in a dict is its input"
             )
         return
-    call.operation.params = recorder.ledger.first_use(module.parameters())
+    call.operation.params = recorder.ledger.first_use(frozenset(module.parameters()))
     call.operation.weighted = call.operation.whole_module = True
     with recorder.paused(), as_a_bug():
         handler = OperatorRule(lambda call: apply_custom(call, module_answer(rule, module, args, kwargs, call)))

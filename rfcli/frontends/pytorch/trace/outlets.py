@@ -31,5 +31,6 @@ class Outlets:
         """Notes an operator's arguments as outlets. It must be told of every call, in order to count them."""
         self._turns[func, place] += 1
         for index, shadow in enumerate(map(self._shadows.known, operands)):
-            if shadow and shadow.is_placed and (term := shadow.terms[0]).layer not in self.by_layer and on_grid(term):
+            term = shadow.terms[0] if shadow and shadow.terms else None
+            if shadow and term and term.layer not in self.by_layer and shadow.is_placed and on_grid(term):
                 self.by_layer[term.layer] = Operand(func, place, self._turns[func, place], index), term.codes

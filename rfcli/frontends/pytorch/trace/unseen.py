@@ -35,6 +35,10 @@ class Unseen:
         for tensor in filter(has_memory, tensors):
             self._blanks.pop(tensor.untyped_storage(), None)
 
+    def may_be(self, tensor: torch.Tensor) -> bool:
+        is_blank = bool(self._blanks) and tensor.layout == torch.strided and tensor.untyped_storage() in self._blanks
+        return is_blank or not self._ledger.knows(tensor)
+
     def is_among(self, tensors: Iterable[torch.Tensor], *, reads_values: bool) -> bool:
         return any([self._is_unseen(tensor, reads_values) for tensor in tensors])  # noqa: C419 - each must be entered
 

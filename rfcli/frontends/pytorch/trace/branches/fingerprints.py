@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from rfcli.frontends.pytorch.harness.operators import Invocation, shares
+from rfcli.frontends.pytorch.harness.operators import Invocation, fresh
 from rfcli.frontends.pytorch.harness.state import has_memory
 
 IsRouted = Callable[[torch.Tensor], bool]
@@ -38,8 +38,9 @@ class Fingerprints:
                 return _joined((value.shape, value.dtype), [])
             view = value.shape, value.stride(), value.storage_offset(), value.dtype, value.is_conj()
             whole = self.of_storage(value)
-            own = _joined(view, [whole])
-            return own._replace(sizeless=whole.sizeless) if is_routed and is_routed(value) else own
+            number = hash(view)
+            sizeless = whole.sizeless if is_routed and is_routed(value) else hash((number, whole.sizeless))
+            return Fingerprint(hash((number, whole.strict)), hash((number, whole.lenient)), sizeless)
         if isinstance(value, list | tuple):
             own = _joined("list", [self.of(item, is_routed) for item in value])
             return own._replace(sizeless=0) if is_routed and all(isinstance(item, int) for item in value) else own
@@ -47,13 +48,11 @@ class Fingerprints:
 
     def of_storage(self, tensor: torch.Tensor) -> Fingerprint:
         storage = tensor.untyped_storage()
-        if storage in self._made:
-            return self._made[storage]
-        return _joined(_FROM_OUTSIDE.setdefault(storage, next(_NUMBERS)), [])
+        return self._made.get(storage) or _joined(_FROM_OUTSIDE.setdefault(storage, next(_NUMBERS)), [])
 
     def of_call(self, invoked: Invocation, is_routed: IsRouted | None = None) -> Fingerprint:
         """Gives the fingerprint of an operator's call. Ask before it runs: it may write in place."""
-        draws = torch.Tag.nondeterministic_seeded in invoked.func.tags and not is_routed
+        draws = "nondeterministic_seeded" in invoked.tags and not is_routed
         self.draws += draws
         parts = [self.of(value, is_routed) for value in invoked.named.values()]
         own = _joined((invoked.func, draws and self.draws), parts)
@@ -61,8 +60,7 @@ class Fingerprints:
         return own._replace(sizeless=parts[0].sizeless) if is_routed and invoked.name in _MAY_COPY else own
 
     def note(self, call: Fingerprint, invoked: Invocation, results: Sequence[torch.Tensor]) -> None:
-        new = (one for one in results if not any(shares(one, own) for own in invoked.inputs))
-        for index, tensor in enumerate((*invoked.written, *new)):
+        for index, tensor in enumerate((*invoked.written, *fresh(results, invoked.inputs))):
             self.put(tensor, _joined(index, [call]) if index else call)
 
     def name(self, tensor: torch.Tensor, *parts: Any) -> None:
@@ -82,4 +80,5 @@ class Fingerprints:
 def _joined(label: object, parts: list[Fingerprint]) -> Fingerprint:
     if not parts:
         return Fingerprint(number := hash(label), number, number)
-    return Fingerprint(*(hash((label, own)) for own in zip(*parts)))
+    number, (strict, lenient, sizeless) = hash(label), zip(*parts)
+    return Fingerprint(hash((number, strict)), hash((number, lenient)), hash((number, sizeless)))

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from math import gcd
+from typing import Any
 
 from torch import nn
 
@@ -116,6 +117,8 @@ class Drafts:
     """A loop was joined from layers of its single turns, and shows no clean pattern."""
     failures: Counter[object] = field(default_factory=Counter)
     """By where in the model it was, how often no layer could be made."""
+    labellings: dict[object, Any] = field(default_factory=dict)
+    """By all that they follow from. The blocks of a network ask for the same ones again and again."""
     _books: dict[int, Codebook] = field(default_factory=dict)
 
     def books(self, layer: int) -> tuple[Codebook, ...]:

@@ -1,8 +1,8 @@
 """Finds the step behind a table of what each output reads."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import lru_cache
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial, reduce
 from itertools import pairwise
 
 from rfcli.frontends.pytorch.trace.flow.positions import EMPTY, Positions, positions_of, solid
@@ -25,6 +25,28 @@ class Fit:
     @property
     def has_border(self) -> bool:
         return bool(self.step.local and self.step.local.copies(0))
+
+
+@dataclass(frozen=True)
+class _Pattern:
+    """What some outputs read between them, folded into one period. Most candidates fail after a phase or two."""
+
+    table: Table
+    outputs: range
+    period: int
+    advance: int
+    _phases: dict[int, Positions] = field(default_factory=dict)
+
+    def phase(self, n: int) -> Positions:
+        if n not in self._phases:
+            alike = self.outputs[(n - self.outputs.start) % self.period :: self.period]
+            rows = (self.table[own].shifted(-(own // self.period) * self.advance) for own in alike)
+            self._phases[n] = reduce(Positions.joined, rows, EMPTY)
+        return self._phases[n]
+
+    def row(self, n: int, length: int) -> Positions:
+        turns, phase = divmod(n, self.period)
+        return self.phase(phase).shifted(turns * self.advance).clipped(length)
 
 
 def reading(table: Table) -> range:
@@ -109,13 +131,9 @@ def _repeating(table: Table, length: int, active: range) -> LocalStep | None:
     """Finds a pattern that holds around the middle and for three quarters of the outputs. The rest is border."""
     middle = next(n for n in active[len(active) // 2 :] if table[n].bits)
     best: tuple[int, LocalStep] | None = None
-    for phases, advance in _candidates(table, length, active, middle):
-
-        def expected(n: int) -> Positions:
-            turns, phase = divmod(n, len(phases))  # noqa: B023
-            return phases[phase].shifted(turns * advance).clipped(length)  # noqa: B023
-
-        if best and len(phases) > len(getattr(best[1], "phases", "1")):
+    for pattern in _candidates(table, length, active, middle):
+        period, advance, expected = pattern.period, pattern.advance, partial(pattern.row, length=length)
+        if best and period > len(getattr(best[1], "phases", "1")):
             break
         # Any three quarters take in the middle half, so a few outputs there rule most candidates out at once.
         half = active[ceil_div(len(active), 4) : 3 * len(active) // 4]
@@ -124,16 +142,14 @@ def _repeating(table: Table, length: int, active: range) -> LocalStep | None:
         start = next((n + 1 for n in range(middle, active.start - 1, -1) if table[n] != expected(n)), active.start)
         stop = next((n for n in range(middle, active.stop) if table[n] != expected(n)), active.stop)
         regular = stop - start
-        if 4 * regular < 3 * len(active) or regular < 2 * len(phases) or (best and best[0] >= regular):
+        if 4 * regular < 3 * len(active) or regular < 2 * period or (best and best[0] >= regular):
             continue
         outside = (*range(active.start, start), *range(stop, active.stop))
         border = tuple((n, table[n].listed()) for n in outside if table[n].joined(expected(n)) != expected(n))
-        listed = tuple(phase.listed() for phase in phases)
+        listed = tuple(pattern.phase(n).listed() for n in range(period))
         # With a stride, the last few inputs may or may not be needed. The earlier due time is the safe one.
-        slack = ceil_div(advance, len(phases)) - 1
-        shortest = max(
-            length - slack, min(length, max(expected(n).last for n in range(len(table))[-len(phases) :]) + 1)
-        )
+        slack = ceil_div(advance, period) - 1
+        shortest = max(length - slack, min(length, max(expected(n).last for n in range(len(table))[-period:]) + 1))
         best = regular, _plainest(Gather(listed, advance, (len(table), shortest), border))
     return best and best[1]
 
@@ -150,7 +166,7 @@ def _may_go_on(table: Table, length: int, active: range) -> bool:
     return reach_the_end(last_two, mirrored=False) or reach_the_end(first_two, mirrored=True)
 
 
-def _candidates(table: Table, length: int, active: range, middle: int) -> Iterator[tuple[list[Positions], int]]:
+def _candidates(table: Table, length: int, active: range, middle: int) -> Iterator[_Pattern]:
     here = table[middle]
     clipped = here.first == 0 or here.last == length - 1
     for period in range(1, min(len(active) // 2, MAX_PERIOD) + 1):
@@ -160,10 +176,10 @@ def _candidates(table: Table, length: int, active: range, middle: int) -> Iterat
         advances = {table[after].first - table[before].first, table[after].last - table[before].last}
         for advance in sorted(advance for advance in advances if advance > 0):
             if len(advances) == 1 and _seems_to_repeat(table, before, period, advance):
-                yield _folded(table, range(before, before + period), period, advance), advance
+                yield _Pattern(table, range(before, before + period), period, advance)
             if clipped and period <= MAX_CLIPPED_PERIOD and _agree(table[before], table[after], advance, length):
                 # No single output shows the whole window, but between them they do.
-                yield _folded(table, active, period, advance), advance
+                yield _Pattern(table, active, period, advance)
 
 
 def _agree(earlier: Positions, later: Positions, advance: int, length: int) -> bool:
@@ -174,14 +190,6 @@ def _agree(earlier: Positions, later: Positions, advance: int, length: int) -> b
 def _seems_to_repeat(table: Table, start: int, period: int, advance: int) -> bool:
     samples = (n for n in {start, start + period // 2, start + period - 1} if n + period < len(table))
     return all(table[n + period].last - table[n].last in (advance, 0) for n in samples)
-
-
-def _folded(table: Table, outputs: range, period: int, advance: int) -> list[Positions]:
-    phases = [EMPTY] * period
-    for n in outputs:
-        turns, phase = divmod(n, period)
-        phases[phase] = phases[phase].joined(table[n].shifted(-turns * advance))
-    return phases
 
 
 def _plainest(gather: Gather) -> LocalStep:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from rfcli.frontends.pytorch.trace.flow.terms import Term, absent_as_nothing, al
 from rfcli.network import SAME, Global, Reach, Step
 
 _MOST_PATCH_TERMS = 4
+_LARGE, _SAMPLED = 1 << 10, 6
 _MOST_LISTED = 1 << 23
 
 
@@ -115,7 +117,23 @@ class Labeller:
             steady = all(term.present.shape[dim] == 1 for term in self.terms for dim in self.dims(axis))
             if steady or len(self.terms) == 1:
                 return Labelling(anchor.codes[axis], size, (SAME,) * len(self.terms))
+        if any(self._disagrees_in_a_sample(anchor, term) for term in self.terms if term is not anchor):
+            return None
         return self._by_labels(absent_as_nothing(anchor, axis), size, anchor)
+
+    def _disagrees_in_a_sample(self, anchor: Term, term: Term) -> bool:
+        """Whether two elements with one label read different things. For large scores, a few of them show it."""
+        if max(anchor.present.size, term.present.size) < _LARGE:
+            return False
+        picks = np.ix_(*(np.linspace(0, size - 1, min(size, _SAMPLED), dtype=int) for size in self.shape))
+
+        def sampled(array: Any) -> Any:
+            return array[
+                tuple(pick if size > 1 else np.zeros((1,) * array.ndim, int) for pick, size in zip(picks, array.shape))
+            ]
+
+        labels = absent_as_nothing(anchor.mapped(sampled), self.axis)
+        return self._table(term.mapped(sampled), labels, anchor.books[self.axis].length) is None
 
     def _by_patches(self) -> Labelling | None:
         """Numbers the patches that tile the axis, where they lie in one list with those of another axis."""
@@ -212,7 +230,6 @@ def _reconciled(
         if found and len(overlap) > 1:
             steps[index], shared = found.step, overlap
         elif steps and index in tables and not _is_a_signal(tables[index], lengths[index]):
-            steps[index] = border_only(tables[index])
             bordering.update(n for n, row in enumerate(tables[index]) if row.bits)
         else:
             return None
@@ -220,5 +237,6 @@ def _reconciled(
     keeps = any(step.reach == Reach.GLOBAL and step.local for step in steps.values())
     if 4 * len(bordering) > stop - start or (start + stop) // 2 in bordering or not (has_length or keeps):
         return None
+    steps |= {index: border_only(tables[index]) for index in fits if index not in steps}
     has_border = bool(bordering) or any(found.has_border for found in fits.values() if found)
     return tuple(steps[index] for index in sorted(steps)), has_border

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import reduce
-
-import numpy as np
+from itertools import takewhile
 
 from rfcli.frontends.pytorch.trace.flow.drafts import Draft, Drafts
 from rfcli.frontends.pytorch.trace.flow.labelling import Labeller, Labelling
@@ -72,16 +71,13 @@ def plan_layer(shadow: Shadow, drafts: Drafts, urge: Urge, learned: bool) -> Pla
         terms = coalesced(terms, axis)
 
     def attempt(lists: frozenset[int] = frozenset()) -> Plan | None:
-        labellings = []
-        for axis in range(len(terms[0].codes)):
-            labeller = Labeller(terms, axis, shadow.shape, drafts, learned, axis in lists)
-            labelling = labeller.best(
-                grid_first=urge >= Urge.ON_A_GRID, picks=urge == Urge.EVEN_A_PICK and not bypassed
-            )
-            if labelling is None:
-                return None
-            labellings.append(labelling)
-        return Plan(terms, labellings, tuple(bypassed))
+        labellings = _labellings(
+            terms,
+            shadow.shape,
+            drafts,
+            (urge >= Urge.ON_A_GRID, urge == Urge.EVEN_A_PICK and not bypassed, learned, lists),
+        )
+        return None if labellings is None else Plan(terms, labellings, tuple(bypassed))
 
     # What has shown no pattern for so long shows one only when it is joined or slid over.
     is_stale = urge == Urge.ANY_ARRANGEMENT and any(step.waited > _LONGEST_WAIT for step in shadow.trail)
@@ -108,6 +104,23 @@ def plan_layer(shadow: Shadow, drafts: Drafts, urge: Urge, learned: bool) -> Pla
     return attempt(drafts.fitting.lists) if terms else None
 
 
+def _labellings(
+    terms: tuple[Term, ...], shape: tuple[int, ...], drafts: Drafts, how: tuple[bool, bool, bool, frozenset[int]]
+) -> list[Labelling] | None:
+    """Labels each axis; None if one has no pattern."""
+    grid_first, picks, learned, lists = how
+    sources = ((drafts.layers[term.layer], term.contents) for term in terms)
+    key = shape, how, *((source.size, source.has_copies, contents) for source, contents in sources)
+    if key not in drafts.labellings:
+        labellers = (
+            Labeller(terms, axis, shape, drafts, learned, axis in lists) for axis in range(len(terms[0].codes))
+        )
+        found = list(takewhile(bool, (own.best(grid_first=grid_first, picks=picks) for own in labellers)))
+        drafts.labellings[key] = found if len(found) == len(terms[0].codes) else None
+    known: list[Labelling] | None = drafts.labellings[key]
+    return known
+
+
 def is_a_piece(shadow: Shadow, axis: int, drafts: Drafts) -> bool:
     if any(drafts.layers[term.layer].piece_of for term in shadow.terms):
         return True
@@ -120,7 +133,7 @@ def _spans(terms: Sequence[Term], axis: int, drafts: Drafts) -> bool:
         (term.books[axis].positions(code).last + 1) / term.books[axis].length
         for term in terms
         if drafts.layers[term.layer].size[axis]
-        for code in np.unique(term.present_codes(axis)).tolist()
+        for code in set(term.present_codes(axis).ravel().tolist())
     ]
     return not shares or (min(shares) <= 1 / 4 and max(shares) > 7 / 8)
 

@@ -1,7 +1,7 @@
 """Sets of positions along one axis, and the integer codes that let arrays hold them."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,7 @@ Codes = NDArray[np.int32]
 """A code from 0 up is that single position. Other sets get codes below 0."""
 NOTHING = -1
 EVERYTHING = -2
+_MOST_IN_WORDS, _FEW_ROWS, _MANY_PAIRS = 256, 24, 1024
 
 
 class Positions(NamedTuple):
@@ -39,13 +40,14 @@ class Positions(NamedTuple):
             return self
         start = max(self.first, 0)
         bits = (self.bits >> (start - self.first)) & ((1 << max(length - start, 0)) - 1)
-        skipped = (bits & -bits).bit_length() - 1
-        return Positions(start + skipped, bits >> skipped) if bits else EMPTY
+        return _from_bits(start, bits)
 
     def listed(self) -> tuple[int, ...]:
         return tuple(range(self.first, self.last + 1) if self.is_solid else self.as_array().tolist())
 
     def as_array(self) -> NDArray[np.int64]:
+        if self.is_solid:
+            return np.arange(self.first, self.last + 1)
         packed = np.frombuffer(self.bits.to_bytes((self.bits.bit_length() + 7) // 8, "little"), np.uint8)
         return np.flatnonzero(np.unpackbits(packed, bitorder="little")) + self.first
 
@@ -55,6 +57,11 @@ EMPTY = Positions(0, 0)
 
 def solid(first: int, count: int) -> Positions:
     return Positions(first, (1 << count) - 1) if count > 0 else EMPTY
+
+
+def _from_bits(first: int, bits: int) -> Positions:
+    skipped = (bits & -bits).bit_length() - 1
+    return Positions(first + skipped, bits >> skipped) if bits else EMPTY
 
 
 def positions_of(members: Iterable[int]) -> Positions:
@@ -81,6 +88,10 @@ class Codebook:
         self.length = length
         self._sets = [EMPTY, solid(0, length)]
         self._codes = {positions: -1 - index for index, positions in enumerate(self._sets)}
+        self.joins: dict[object, Any] = {}
+        """What pairs of terms on this axis have been joined to."""
+        self._words = np.zeros((0, -(-length // 64)), "<u8")
+        """Each single position and then each set, as bits. It is filled when it is needed."""
 
     def code(self, positions: Positions) -> int:
         if positions.bits == 1:
@@ -97,13 +108,47 @@ class Codebook:
         """Gives the union along `dims`, which stay with size 1."""
         kept = tuple(1 if dim in dims else size for dim, size in enumerate(codes.shape))
         rows = np.moveaxis(codes, dims, range(-len(dims), 0)).reshape(int(np.prod(kept)), -1)
-        if rows.shape[1] == 2 and len(rows) > 1024:
-            pairs, inverse = np.unique(np.ascontiguousarray(rows, np.int32).view(np.int64), return_inverse=True)
-            each = [self._union_of(pair) for pair in pairs.view(np.int32).reshape(-1, 2)]
-            return np.array(each, np.int32)[inverse].reshape(kept)
+        if rows.shape[1] == 2 and len(rows) > _MANY_PAIRS:
+            return self._united_pairs(rows).reshape(kept)
+        if self.length <= _MOST_IN_WORDS and len(rows) > _FEW_ROWS:
+            return self._united_in_words(rows).reshape(kept)
         known: dict[bytes, int] = {}
-        unions = (known.get(key := row.tobytes()) or known.setdefault(key, self._union_of(row)) for row in rows)
+        unions = (
+            known[key] if (key := row.tobytes()) in known else known.setdefault(key, self._union_of(row))
+            for row in rows
+        )
         return np.fromiter(unions, np.int32, len(rows)).reshape(kept)
+
+    def _united_pairs(self, rows: Codes) -> Codes:
+        """Unites each distinct pair once. Neighbours are mostly alike, so only the starts of runs are sorted."""
+        keys = np.ascontiguousarray(rows, np.int32).view(np.int64).ravel()
+        starts = np.flatnonzero(np.concatenate([[True], keys[1:] != keys[:-1]]))
+        pairs, inverse = np.unique(keys[starts], return_inverse=True)
+        distinct = pairs.view(np.int32).reshape(-1, 2)
+        is_short = self.length <= _MOST_IN_WORDS
+        each = self._united_in_words(distinct) if is_short else np.array(list(map(self._union_of, distinct)), np.int32)
+        return each[inverse].repeat(np.diff(starts, append=len(keys)))
+
+    def _united_in_words(self, rows: Codes) -> Codes:
+        """Unites each row at once, with a bit for each position of a short axis."""
+        size = 8 * -(-self.length // 64)
+        if len(self._words) < self.length + len(self._sets):
+            singles = [] if len(self._words) else [Positions(n, 1) for n in range(self.length)]
+            new = [*singles, *self._sets[max(0, len(self._words) - self.length) :]]
+            packed = b"".join((own.bits << own.first).to_bytes(size, "little") for own in new)
+            self._words = np.concatenate([self._words, np.frombuffer(packed, "<u8").reshape(len(new), -1)])
+        united = np.bitwise_or.reduce(self._words[np.where(rows >= 0, rows, self.length - 1 - rows)], 1)
+        keys = np.ascontiguousarray(united).view(f"V{size}" if size > 8 else "<u8").ravel()
+        distinct, inverse = np.unique(keys, return_inverse=True)
+        codes = [self.code(_from_bits(0, int.from_bytes(own.tobytes(), "little"))) for own in distinct]
+        return np.array(codes, np.int32)[inverse]
+
+    def flagged(self, flags: NDArray[np.bool_], dim: int, first: int) -> Codes:
+        """Gives the set that each line of flags along `dim` marks, counted from `first`. `dim` stays with size 1."""
+        lines = np.packbits(np.moveaxis(flags, dim, -1), -1, bitorder="little")
+        marks = (int.from_bytes(line.tobytes(), "little") for line in lines.reshape(-1, lines.shape[-1]))
+        codes = [self.code(_from_bits(first, bits)) for bits in marks]
+        return np.expand_dims(np.array(codes, np.int32).reshape(lines.shape[:-1]), dim)
 
     def running_union(self, codes: Codes, dim: int) -> Codes:
         lines = np.moveaxis(codes, dim, -1)

@@ -52,7 +52,7 @@ class Shadow:
             if all(parts):
                 return replace(self, shape=shape, terms=merged(map(change, terms)), parts=merged(parts))
             return replace(self, shape=shape, terms=merged(parts), parts=None, untried=True)
-        return replace(self, shape=shape, terms=merged(map(change, terms)))
+        return Shadow(shape, merged(map(change, terms)), None, self.trail, self.held, self.untried)
 
     def moved(self, shape: Shape, move: Callable[[Any], Any]) -> "Shadow":
         """Rearranges the shadow. `move` does so to an array of the tensor's shape, with zeros for new elements."""
@@ -66,7 +66,20 @@ class Shadow:
         return self.mapped(shape, lambda term: tidied(term.mapped(once)))
 
     def reshaped(self, shape: Sequence[int]) -> "Shadow":
-        return self if tuple(shape) == self.shape else self.moved(tuple(shape), lambda array: array.reshape(shape))
+        if tuple(shape) == self.shape:
+            return self
+        old, new = ([dim for dim, size in enumerate(own) if size != 1] for own in (self.shape, shape))
+        # Only where the order or the sizes of what varies change do the arrays have to be spread out first.
+        keeps_dims = [self.shape[dim] for dim in old] == [shape[dim] for dim in new]
+        if keeps_dims or all(term.is_uniform for term in (*self.terms, *(self.parts or ()))):
+            places = dict(zip(new, old)) if keeps_dims else {}
+
+            def regrouped(array: Any) -> Any:
+                return array.reshape([array.shape[places[dim]] if dim in places else 1 for dim in range(len(shape))])
+
+            if 0 not in shape:
+                return self.mapped(tuple(shape), lambda term: tidied(term.mapped(regrouped)))
+        return self.moved(tuple(shape), lambda array: array.reshape(shape))
 
     def permuted(self, order: Sequence[int]) -> "Shadow":
         shape = tuple(self.shape[dim] for dim in order)
@@ -78,7 +91,7 @@ class Shadow:
     def unsqueezed(self, dim: int) -> "Shadow":
         dim %= self.rank + 1
         shape = (*self.shape[:dim], 1, *self.shape[dim:])
-        return self.mapped(shape, lambda term: term.mapped(lambda array: np.expand_dims(array, dim)))
+        return self.mapped(shape, lambda term: term.mapped(lambda array: array[(*(slice(None),) * dim, None)]))
 
     def broadcast(self, shape: Sequence[int]) -> "Shadow":
         extra = (None,) * (len(shape) - self.rank)
@@ -90,7 +103,8 @@ class Shadow:
         """Joins the elements along `dims`, which stay with size 1."""
         chosen = sorted({dim % self.rank for dim in dims}) if self.rank else []
         shape = tuple(1 if dim in chosen else size for dim, size in enumerate(self.shape))
-        return replace(self.mapped(shape, lambda term: on_terms.reduced(term, chosen)), held=False)
+        joined = self.mapped(shape, lambda term: term if term.is_uniform else on_terms.reduced(term, chosen))
+        return replace(joined, held=False) if joined.held else joined
 
     def reduced_in_groups(self, dim: int, groups: int, size: int) -> "Shadow":
         """Mixes the channels within each group, and gives `size` channels."""

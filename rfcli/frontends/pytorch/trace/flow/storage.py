@@ -1,7 +1,7 @@
 """Keeps shadows by storage, so that a write through a view reaches every tensor that shares it."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -20,8 +20,7 @@ class Reinterpreted(Exception):
         super().__init__("it reads memory that was written as another type")
 
 
-@dataclass(frozen=True)
-class _View:
+class _View(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int
@@ -75,17 +74,18 @@ class Shadows:
     def has(self, tensor: torch.Tensor) -> bool:
         return tensor.layout == torch.strided and tensor.untyped_storage() in self._stored and tensor.numel() > 0
 
+    def _contents(self, tensor: torch.Tensor) -> _Contents | None:
+        return self._stored.get(tensor.untyped_storage()) if tensor.layout == torch.strided and tensor.numel() else None
+
     def get(self, tensor: torch.Tensor) -> Shadow:
-        if not self.has(tensor):
+        if (contents := self._contents(tensor)) is None:
             return Shadow(tuple(tensor.shape))
-        contents, view = self._stored[tensor.untyped_storage()], _View.of(tensor)
-        if view not in contents.views:
-            contents.views[view] = contents.derive(view)
-        return contents.views[view]
+        view = _View.of(tensor)
+        return contents.views.get(view) or contents.views.setdefault(view, contents.derive(view))
 
     def known(self, tensor: torch.Tensor) -> Shadow | None:
         """Gives the shadow, if it is at hand without further work."""
-        return self._stored[tensor.untyped_storage()].views.get(_View.of(tensor)) if self.has(tensor) else None
+        return contents.views.get(_View.of(tensor)) if (contents := self._contents(tensor)) else None
 
     def forget(self, tensor: torch.Tensor) -> None:
         """Drops all that is known of the tensor's storage."""
@@ -98,8 +98,8 @@ class Shadows:
 
     def note(self, tensor: torch.Tensor, shadow: Shadow) -> None:
         """Records the shadow of a new tensor, or of a new view of an old one: no element changes."""
-        if self.has(tensor):
-            self._stored[tensor.untyped_storage()].views[_View.of(tensor)] = shadow
+        if contents := self._contents(tensor):
+            contents.views[_View.of(tensor)] = shadow
         elif shadow.terms:
             self.write(tensor, shadow)
 

@@ -16,6 +16,7 @@ from rfcli.frontends.pytorch.trace.flow.positions import EVERYTHING, NOTHING, Co
 
 Mask = NDArray[np.bool_]
 Array = TypeVar("Array", bound=NDArray[Any])
+_LARGEST_COMPARED = 1 << 14
 _LOWEST = np.iinfo(np.int32).min
 
 
@@ -31,6 +32,28 @@ class Term:
     def labels_axis(self) -> tuple[bool, ...]:
         """Per axis, whether every position is there and no element mixes several, but for a class token."""
         return tuple(_labels(self.present_codes(axis), book) for axis, book in enumerate(self.books))
+
+    @cached_property
+    def is_uniform(self) -> bool:
+        """Whether all the elements read the same."""
+        return self.present.size == 1 and all(codes.size == 1 for codes in self.codes)
+
+    @cached_property
+    def contents(self) -> object:
+        """Equal for terms with the same arrays. A large one is unlike any other, since a copy would cost more."""
+        arrays = (*self.codes, self.present)
+        return (
+            tuple((own.shape, own.tobytes()) for own in arrays)
+            if max(own.size for own in arrays) <= _LARGEST_COMPARED
+            else object()
+        )
+
+    @property
+    def is_a_pick(self) -> bool:
+        """Whether all the elements read one and the same part of an axis."""
+        return self.is_uniform and any(
+            book.length > 1 and codes.item() != EVERYTHING for book, codes in zip(self.books, self.codes)
+        )
 
     def present_codes(self, axis: int) -> Codes:
         codes = self.codes[axis]
@@ -59,6 +82,8 @@ class Term:
 
 
 def _labels(codes: Codes, book: Codebook) -> bool:
+    if codes.size < book.length:
+        return False
     singles = codes[codes != EVERYTHING]
     return bool(singles.size and singles.min() >= 0 and np.bincount(singles, minlength=book.length).all())
 
@@ -83,18 +108,21 @@ def everywhere(rank: int) -> Mask:
 
 def compact(array: Array) -> Array:
     """Cuts each dimension along which the array does not vary down to size 1."""
+    if array.size == 1:
+        return array.copy()
     small: Any = array[tuple(slice(None) if stride else slice(1) for stride in array.strides) or ...]
     for dim in varying(small):
-        first = small.take([0], dim)
-        if (small.take([-1], dim) == first).all() and (small == first).all():
+        before = (slice(None),) * dim
+        first = small[(*before, slice(1))]
+        if (small[(*before, slice(-1, None))] == first).all() and (small == first).all():
             small = first
     return small.copy()  # type: ignore[no-any-return]
 
 
 def tidied(term: Term) -> Term | None:
     """Gives the same term in its smallest form; None if it is present nowhere."""
-    present = compact(term.present)
-    if not present.any():
+    present = term.present if term.present.size == 1 and term.present.base is None else compact(term.present)
+    if not (present.any() if present.size != 1 else present.item()):
         return None
     if present.size == 1:
         return Term(term.layer, term.books, tuple(map(compact, term.codes)), present)
@@ -125,12 +153,23 @@ def reduced(term: Term, dims: Sequence[int]) -> Term:
     if not mixed:
         return term
     codes = tuple(
-        book.union(absent_as_nothing(term, axis), mixed) if any(own.shape[dim] > 1 for dim in mixed) else own
-        for axis, (book, own) in enumerate(zip(term.books, term.codes))
+        _union_along(term, axis, mixed) if any(own.shape[dim] > 1 for dim in mixed) else own
+        for axis, own in enumerate(term.codes)
     )
     result = tidied(Term(term.layer, term.books, codes, np.asarray(term.present.any(mixed, keepdims=True))))
     assert result is not None
     return result
+
+
+def _union_along(term: Term, axis: int, dims: tuple[int, ...]) -> Codes:
+    book, codes, present = term.books[axis], term.codes[axis], term.present
+    if len(dims) == 1 and codes.size == present.shape[dims[0]] and codes.min() >= 0 and _counts_on(codes):
+        return book.flagged(present, dims[0], int(codes.flat[0]))  # The rows of a mask are the sets already.
+    return book.union(absent_as_nothing(term, axis), dims)
+
+
+def _counts_on(codes: Codes) -> bool:
+    return bool((np.diff(codes.ravel()) == 1).all())
 
 
 def gathered(term: Term, dim: int, table: NDArray[np.int64]) -> Term | None:
@@ -157,8 +196,11 @@ def scanned(term: Term, dim: int) -> Term | None:
 
 def merged(terms: Iterable[Term | None]) -> tuple[Term, ...]:
     """Joins terms of one layer where that keeps them small, so that loops do not pile them up."""
+    given = tuple(filter(None, terms))
+    if len(given) < 2:
+        return given
     by_layer: dict[int, list[Term]] = {}
-    for term in filter(None, terms):
+    for term in given:
         kept = by_layer.setdefault(term.layer, [])
         for index, other in enumerate(kept):
             if joined := _joined(other, term):
@@ -178,6 +220,23 @@ def any_present(terms: Iterable[Term], rank: int) -> Mask:
 
 
 def _joined(first: Term, second: Term) -> Term | None:
+    if first.is_uniform and second.is_uniform and all(first.labels_axis) == all(second.labels_axis):
+        return _union(first, second)
+    known, key = first.books[0].joins, (first.books, first.contents, second.contents)
+    if key not in known:
+        joined = _joined_anew(first, second)
+        if type(first.contents) is object or type(second.contents) is object:
+            return joined
+        known[key] = joined
+    found: Term | None = known[key]
+    return (
+        found
+        if found is None or found.layer == first.layer
+        else Term(first.layer, found.books, found.codes, found.present)
+    )
+
+
+def _joined_anew(first: Term, second: Term) -> Term | None:
     axes = range(len(first.books))
     present = np.asarray(first.present | second.present)
     if all(same_codes(first, second, axis) for axis in axes):
@@ -212,6 +271,15 @@ def coalesced(terms: Iterable[Term], axis: int) -> tuple[Term, ...]:
 
 def _union(first: Term, second: Term) -> Term | None:
     axes, present = range(len(first.books)), np.asarray(first.present | second.present)
+    if first.is_uniform and second.is_uniform:  # As in each turn of a loop.
+        each = zip(first.books, first.codes, second.codes)
+        sets = ((book, book.positions(a.item()).joined(book.positions(b.item()))) for book, a, b in each)
+        return Term(
+            first.layer,
+            first.books,
+            tuple(np.full(present.shape, book.code(own), np.int32) for book, own in sets),
+            present,
+        )
     pairs = (np.stack(np.broadcast_arrays(*(absent_as_nothing(t, axis) for t in (first, second)))) for axis in axes)
     codes = tuple(book.union(pair, (0,))[0, ...] for book, pair in zip(first.books, pairs))
     return tidied(Term(first.layer, first.books, codes, present))

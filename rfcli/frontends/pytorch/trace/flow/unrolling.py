@@ -1,5 +1,8 @@
 """Terms traced back through layers."""
 
+from collections.abc import Callable
+from functools import cache, lru_cache
+
 import numpy as np
 
 from rfcli.frontends.pytorch.trace.flow.drafts import Drafts
@@ -26,15 +29,23 @@ def traced_back(terms: tuple[Term, ...], layer: int, drafts: Drafts) -> tuple[Te
 def _codes_before(codes: Codes, step: Step, book: Codebook, earlier: Codebook) -> Codes:
     if step == SAME and book is earlier:
         return codes
-    local = None if reads_all(step, earlier.length) else step.local
-    table = None if local is None else source_table(local, earlier.length, book.length)
+    distinct, inverse = np.unique(codes, return_inverse=True)
+    known = _known(step, earlier.length, book.length)
+    read = (earlier.code(known(book.positions(code))) for code in distinct.tolist())
+    return np.array(list(read), np.int32)[inverse].reshape(codes.shape)
 
+
+@lru_cache(maxsize=32)  # Each later turn of a loop, and each later block, asks the same again.
+def _known(step: Step, length: int, count: int) -> Callable[[Positions], Positions]:
+    """Gives a function from some of a step's outputs to what they read."""
+    local = None if reads_all(step, length) else step.local
+    table = None if local is None else source_table(local, length, count)
+
+    @cache
     def read_by(outputs: Positions) -> Positions:
         if table is None or not outputs.bits:
-            return solid(0, earlier.length) if outputs.bits else EMPTY
+            return solid(0, length) if outputs.bits else EMPTY
         sources = table[outputs.as_array()]
         return solid(0, int(sources.max()) + 1) if step.reach == Reach.PAST else positions_of(sources[sources >= 0])
 
-    distinct, inverse = np.unique(codes, return_inverse=True)
-    read = (earlier.code(read_by(book.positions(code))) for code in distinct.tolist())
-    return np.array(list(read), np.int32)[inverse].reshape(codes.shape)
+    return read_by

@@ -25,5 +25,5 @@ _POINTWISE = OperatorRule(elementwise.pointwise)
 
 def rule_of(invoked: Invocation) -> OperatorRule | None:
     found = OPERATOR_RULES.get(invoked.overload) or OPERATOR_RULES.get(invoked.name)
-    pointwise = _POINTWISE if torch.Tag.pointwise in invoked.func.tags else None
+    pointwise = _POINTWISE if "pointwise" in invoked.tags else None
     return found or pointwise if invoked.func.namespace == "aten" else None

@@ -86,12 +86,15 @@ class Call:
         """Says why the answer cannot be trusted, if the rule passed over an argument that may bear on it."""
         self.seen.update(id(self._args[name]) for name in self.outs)
         for name, value in self._args.items():
-            if any(id(tensor) not in self.seen and self.shadows.has(tensor) for tensor in tensors_in([value])):
+            if id(value) not in self.seen and any(
+                id(own) not in self.seen and self.shadows.has(own) for own in tensors_in([value])
+            ):
                 return f"its `{name}` depends on the input"
         for name, default in self.defaults.items():
+            if name in self.read or name in rule.harmless or name in _ALWAYS_HARMLESS or name in self.outs:
+                continue
             value = self._args[name]
-            at_default = value is None or (not tensors_in([value]) and value == default)
-            if not (at_default or name in self.read or name in (*rule.harmless, *_ALWAYS_HARMLESS, *self.outs)):
+            if value is not None and (tensors_in([value]) or value != default):
                 return f"its rule does not cover the argument `{name}`"
         return None
 
@@ -146,6 +149,13 @@ class Call:
 
     def _unless_in_a_loop(self, shadow: Shadow, urge: Urge) -> Shadow | None:
         """Tries to make a layer, unless this very line has failed to in turn after turn of a loop."""
+        if (
+            len(shadow.terms) == 1
+            and shadow.terms[0].is_a_pick
+            and urge < Urge.EVEN_A_PICK
+            and not self.maker.follows_rows
+        ):
+            return None
         failures, kind = self.maker.drafts.failures, (self.operation.caller, self.operation.name)
         site = (*kind, current_site()) if failures[kind] >= _PATIENCE and not self.maker.follows_rows else kind
         if site is not kind and failures[site] >= _PATIENCE and urge == Urge.ANY_ARRANGEMENT:
@@ -167,7 +177,7 @@ class Call:
         self.operation.earlier = shadow.trail
         self.operation.waited = 1 + max((step.waited for step in shadow.trail), default=0)
         self.operation.learned |= not shadow.is_placed and any(step.learned for step in shadow.trail)
-        return replace(shadow, trail=(self.operation,))
+        return Shadow(shadow.shape, shadow.terms, shadow.parts, (self.operation,), shadow.held, shadow.untried)
 
     def along(self, shadow: Shadow, steps: Mapping[int, Step], shape: Shape | None = None) -> Shadow:
         """Runs steps along dimensions of a shadow."""
@@ -189,7 +199,8 @@ class Call:
 
 def as_mask(flags: torch.Tensor) -> Mask | None:
     """Gives the flags as a mask; None if none is set."""
-    return compact(flags.numpy()) if flags.any() else None
+    mask = flags.numpy()
+    return compact(mask) if mask.any() else None
 
 
 Handler = Callable[[Call], Shadow | Sequence[Shadow]]

@@ -69,7 +69,7 @@ def fill(call: Call) -> Shadow:
 
 
 def _chosen(call: Call, condition: torch.Tensor, if_true: object, if_false: object) -> Shadow:
-    true, false = (call.fixed_where(condition, test) for test in (lambda c: c != 0, lambda c: c == 0))
+    true, false = (call.fixed_where(condition, test) for test in (torch.Tensor.bool, torch.logical_not))
     branches = [_operand(call, if_true), _operand(call, if_false)]
     # With an input-dependent value on both sides, even a mask along one dimension is structure.
     splices = all(branch.terms for branch in branches)

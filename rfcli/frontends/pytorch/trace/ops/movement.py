@@ -12,7 +12,7 @@ from rfcli.frontends.pytorch.harness.operators import call_by_name, out_of_place
 from rfcli.frontends.pytorch.trace.flow.finishing import unspread
 from rfcli.frontends.pytorch.trace.flow.planning import Urge
 from rfcli.frontends.pytorch.trace.flow.shadow import Shadow, concatenated
-from rfcli.frontends.pytorch.trace.flow.terms import compact, on_grid, varying
+from rfcli.frontends.pytorch.trace.flow.terms import compact, on_grid, tidied, varying
 from rfcli.frontends.pytorch.trace.ops.call import Call, Unmodelled, rule
 from rfcli.network import Window
 
@@ -74,7 +74,10 @@ def split(call: Call) -> Sequence[Shadow]:
 
 
 def _picked(call: Call, shadow: Shadow, dim: int, index: int) -> Shadow:
-    return call.view(shadow.moved(call.shape, lambda array: array[(*(slice(None),) * dim, index, ...)]))
+    def picked(array: Any) -> Any:
+        return array[(*(slice(None),) * dim, index if array.shape[dim] > 1 else 0, ...)]
+
+    return call.view(shadow.mapped(call.shape, lambda term: tidied(term.mapped(picked))))
 
 
 @rule("select")

@@ -60,7 +60,13 @@ def matmul_and_add(call: Call) -> Shadow:
 def linear(call: Call) -> Shadow:
     weight = call["weight"]
     call.seen.add(id(weight))
-    return call.layer(combined([_contracted(call, call["input"], weight.t()), call.shadow(call["bias"])], call.shape))
+    rows = call.shadow(call["input"])
+    if weight.dim() == 2 and not (call.is_traced(weight) or rows.varies_along(-1)):  # The usual case, made short.
+        call.operation.macs, call.operation.learned = prod(call.shape) * weight.shape[1], call.operation.weighted
+        mixed = rows.reduced([-1])
+    else:
+        mixed = _contracted(call, call["input"], weight.t())
+    return call.layer(combined([mixed, call.shadow(call["bias"])], call.shape))
 
 
 @rule("bilinear", harmless="weight bias")

@@ -21,6 +21,10 @@ RESTATED: dict[str, Callable[..., torch.Tensor]] = {
 }
 
 
+_MASKABLE = ("index", "index_put", "_index_put_impl")
+REWRITTEN = {*_FUSED, *RESTATED, *_MASKABLE}
+
+
 def _scattered(target: torch.Tensor, mask: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     return torch.where(mask, source[mask.flatten().cumsum(0).sub(1).clamp(min=0)].view(mask.shape), target)
 
@@ -30,7 +34,7 @@ def rewritten(
 ) -> Callable[[], Any] | None:
     """Gives a function that does the call's work with other operators; None if the call is to run as it is."""
     name, named = invoked.name, invoked.named
-    if name in ("index", "index_put", "_index_put_impl"):
+    if name in _MASKABLE:
         masks = [index for index in named["indices"] if index is not None and index.dtype == torch.bool]
         is_a_fill = "values" in named and named["values"].numel() == 1 and len(masks) == len(invoked.inputs) - 2
         if masks and all(map(may_select, masks)) and all(mask.numel() > 1 for mask in masks) and not is_a_fill:

@@ -65,6 +65,8 @@ class Tallies:
 
     def note(self, call: Call, name: str, sources: Sequence[torch.Tensor], prints: Fingerprints) -> None:
         """Notes what a call's results hold. `sources` are its arguments that depend on the input."""
+        if not self._known and all(own.is_floating_point() for own in call.results):
+            return
         given = list(map(self.of, sources))
         first = given[0] if given and all(own and given[0] and own.root == given[0].root for own in given) else None
         for result in call.results:

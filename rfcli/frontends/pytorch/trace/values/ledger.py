@@ -12,10 +12,12 @@ from torch import nn
 from rfcli.frontends.pytorch.harness.operators import (
     Invocation,
     call_by_name,
+    fresh,
     map_only,
     out_of_place,
     plain_name,
     shares,
+    tags_of,
     tensors_in,
     whole_storage,
 )
@@ -38,7 +40,7 @@ class Origin:
     """All that is free in it comes from a further input that is a padding mask."""
 
 
-FREE = Origin(free=True)
+FREE, _FIXED = Origin(free=True), Origin()
 
 
 class _StoredPart:
@@ -100,10 +102,10 @@ class Ledger:
 
     def mark(self, tensor: torch.Tensor, origin: Origin = FREE) -> None:
         if tensor.layout == torch.strided:
-            unreadable = tensor.is_meta and not origin.free
-            self._origins[tensor.untyped_storage()] = replace(origin, unreadable=True) if unreadable else origin
-            self._parts.pop(tensor.untyped_storage(), None)
-            self._facts.pop(tensor.untyped_storage(), None)
+            storage, unreadable = tensor.untyped_storage(), not origin.free and tensor.is_meta
+            self._origins[storage] = replace(origin, unreadable=True) if unreadable else origin
+            self._parts.pop(storage, None)
+            self._facts.pop(storage, None)
 
     def note(self, tensor: torch.Tensor, fact: object) -> None:
         """Keeps a fact about the tensor's storage until that is written to."""
@@ -116,7 +118,7 @@ class Ledger:
     def origin(self, tensor: torch.Tensor) -> Origin:
         if tensor.layout != torch.strided:
             return FREE
-        return self._origins.get(tensor.untyped_storage(), FREE) if tensor.numel() else Origin()
+        return self._origins.get(tensor.untyped_storage(), FREE) if tensor.numel() else _FIXED
 
     def is_fixed(self, tensor: torch.Tensor) -> bool:
         """Whether all its values are fixed, and can be read."""
@@ -127,7 +129,7 @@ class Ledger:
         return True
 
     def has_part(self, tensor: torch.Tensor) -> bool:
-        stored = self._parts.get(tensor.untyped_storage()) if tensor.layout == torch.strided else None
+        stored = self._parts.get(tensor.untyped_storage()) if self._parts and tensor.layout == torch.strided else None
         return stored is not None and stored.dtype == tensor.dtype
 
     def fixed_part(self, tensor: torch.Tensor) -> FixedPart | None:
@@ -136,13 +138,13 @@ class Ledger:
         return FixedPart.all_of(tensor) if self.is_fixed(tensor) and not tensor.is_quantized else None
 
     def parameters_in(self, tensors: Iterable[torch.Tensor]) -> frozenset[nn.Parameter]:
-        return frozenset(parameter for tensor in tensors for parameter in self.origin(tensor).parameters)
+        return frozenset().union(*[self.origin(tensor).parameters for tensor in tensors])
 
-    def first_use(self, tensors: Iterable[torch.Tensor]) -> int:
-        """Gives the size of the parameters behind these tensors that no earlier layer has used."""
-        fresh = self.parameters_in(tensors) - self._counted
-        self._counted |= fresh
-        return sum(parameter.numel() for parameter in fresh)
+    def first_use(self, parameters: frozenset[nn.Parameter]) -> int:
+        """Gives the size of those of the parameters that no earlier layer has used."""
+        unused = parameters - self._counted
+        self._counted |= unused
+        return sum(parameter.numel() for parameter in unused)
 
     def needs_pieces(self, invoked: Invocation) -> bool:
         """Whether something fixed could get lost unless the operator is split up, as in `mask.type_as(weight)`."""
@@ -152,12 +154,10 @@ class Ledger:
     def part_of_result(self, invoked: Invocation) -> FixedPart | None:
         """Works out what will be fixed in the operator's first result. Ask before it runs: it may write in place."""
         func, named = invoked.func, invoked.named
-        inputs = tensors_in(value for name, value in named.items() if name not in invoked.outs)
+        given = (value for name, value in named.items() if name not in invoked.outs)
+        inputs = tensors_in(given) if invoked.outs else invoked.inputs
         derive = _derivation(func)
-        if (
-            all(not self.origin(tensor).free for tensor in inputs)
-            and torch.Tag.nondeterministic_seeded not in func.tags
-        ):
+        if all(not self.origin(tensor).free for tensor in inputs) and "nondeterministic_seeded" not in tags_of(func):
             return None
         part = None
         if derive and (any(map(self.has_part, inputs)) or self._may_make_part(invoked.name, named, inputs)):
@@ -184,7 +184,7 @@ class Ledger:
 
     def joint_origin(self, func: Any, inputs: Sequence[torch.Tensor]) -> Origin:
         """Gives the origin of a result that is computed from these."""
-        draw = [FREE] if torch.Tag.nondeterministic_seeded in func.tags else []
+        draw = [FREE] if "nondeterministic_seeded" in tags_of(func) else []
         return _joined([*map(self.origin, inputs), *draw])
 
     def record(
@@ -196,7 +196,7 @@ class Ledger:
         written: Sequence[torch.Tensor],
     ) -> None:
         """Notes the results of an operator that has run."""
-        for tensor in (*written, *(one for one in results if not any(shares(one, own) for own in inputs))):
+        for tensor in (*written, *fresh(results, inputs)):
             if tensor.layout != torch.strided or tensor.is_nested or not tensor.numel():
                 continue
             storage, own = tensor.untyped_storage(), _fitted(part, tensor) if results and tensor is results[0] else None
@@ -228,6 +228,8 @@ class Ledger:
 
 
 def _joined(origins: Sequence[Origin]) -> Origin:
+    if len(origins) == 1 and (origins[0].free or not origins[0].only_padding):
+        return origins[0]
     free = [origin for origin in origins if origin.free]
     return Origin(
         bool(free),
@@ -253,7 +255,7 @@ def _buffers_of(model: nn.Module) -> dict[str, torch.Tensor]:
 def _derivation(func: Any) -> Any:
     if func.namespace != "aten" or out_of_place(func) is None:
         return None
-    is_pointwise = torch.Tag.pointwise in func.tags and torch.Tag.nondeterministic_seeded not in func.tags
+    is_pointwise = "pointwise" in tags_of(func) and "nondeterministic_seeded" not in tags_of(func)
     return DERIVATIONS.get(plain_name(func), of_any_pointwise if is_pointwise else None)
 
 
@@ -266,5 +268,7 @@ def _fitted(part: FixedPart | None, tensor: torch.Tensor) -> FixedPart | None:
     if part is None or part.shape != tuple(tensor.shape) or tensor.is_quantized or part.value.is_complex():
         return None
     value = part.value if tensor.is_floating_point() else torch.where(part.free, part.value.new_zeros(()), part.value)
-    value, free = (own[(None,) * (tensor.dim() - own.dim())] for own in (value.to(tensor.dtype, copy=True), part.free))
-    return FixedPart(part.shape, value, free.clone())
+    value, free = (
+        own[(None,) * (tensor.dim() - own.dim())] for own in (value.to(tensor.dtype, copy=not part.is_fresh), part.free)
+    )
+    return FixedPart(part.shape, value, free if part.is_fresh else free.clone())

@@ -1,7 +1,7 @@
 """What is fixed in a tensor that is not fixed throughout, such as masked scores or a masked weight."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any
 
@@ -22,6 +22,10 @@ class FixedPart:
     value: torch.Tensor
     """A fixed element's value. For a free one, the fixed amount that was added to it."""
     free: torch.Tensor
+    is_fresh: bool = False
+    """Nothing else holds its tensors, so they can be kept without a copy."""
+    masked_along: dict[tuple[int, ...], tuple[torch.Tensor, float]] = field(default_factory=dict)
+    """What `masked` has found. A softmax asks twice, and a mask may be large."""
 
     @classmethod
     def none_of(cls, tensor: torch.Tensor) -> "FixedPart":
@@ -34,7 +38,10 @@ class FixedPart:
         return cls(tuple(tensor.shape), unexpanded.cpu(), torch.zeros((1,) * tensor.dim(), dtype=torch.bool))
 
     def fixed_where(self, test: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
-        return test(self.value) & ~self.free
+        found = test(self.value)
+        return (
+            found if self.free.numel() == 1 and found.dim() >= self.free.dim() and not self.free else found & ~self.free
+        )
 
     @property
     def tells_something(self) -> bool:
@@ -49,12 +56,19 @@ def masked(scores: FixedPart, dims: Sequence[int]) -> tuple[torch.Tensor, float]
     """
     if not scores.value.is_floating_point():
         return torch.zeros((1,) * len(scores.shape), dtype=torch.bool), -torch.inf
-    value = scores.value.double()
-    best = value.amax(list(dims), keepdim=True) if dims else torch.zeros(())
-    level = torch.where(value == -torch.inf, value, value - torch.where(best.abs() >= -SOFT_MASK, best, 0))
+    if (key := tuple(dims)) not in scores.masked_along:
+        scores.masked_along[key] = _masked(scores.value, key)
+    return scores.masked_along[key]
+
+
+def _masked(value: torch.Tensor, dims: tuple[int, ...]) -> tuple[torch.Tensor, float]:
+    best = value.amax(dims, keepdim=True) if dims else torch.zeros(())
+    level = value if value.element_size() >= 4 else value.float()
+    if (is_shifted := best.abs() >= -SOFT_MASK).any():
+        level = torch.where(value == -torch.inf, value, value.double() - torch.where(is_shifted, best, 0))
     hidden = level <= SOFT_MASK
-    fills = level[hidden & (value > torch.finfo(scores.value.dtype).min)]
-    return hidden, float(fills.max()) if fills.numel() else -torch.inf
+    is_finite = (value > torch.finfo(value.dtype).min).logical_and_(hidden)
+    return hidden, float(level[is_finite].max()) if is_finite.any() else -torch.inf
 
 
 def ranked_last(scores: FixedPart | None, operator: str, named: dict[str, Any]) -> torch.Tensor | None:
@@ -183,14 +197,22 @@ def _choice(run: Run, args: Arguments) -> FixedPart | None:
         return None
     condition, first, second = (_part(args[name]) for name in names)
     shape, value, _ = _elementwise(run, args)
+    chosen_is_free = _either_flag(condition.value.bool(), first.free, second.free)
+    if not condition.free.any():
+        return FixedPart(shape, value, chosen_is_free, is_fresh=True)
     one, other = first.value.to(value.dtype), second.value.to(value.dtype)
-    chosen_is_free = torch.where(condition.value.bool(), first.free, second.free)
     either_way = torch.zeros_like(value)
     if value.is_floating_point():
         either_way = _zeroed(torch.where(one.abs() < other.abs(), one, other), one.sign() != other.sign())
     alike = ~first.free & ~second.free & (one == other)
     value = torch.where(condition.free & ~alike, either_way, value)
     return FixedPart(shape, value, torch.where(condition.free, ~alike, chosen_is_free))
+
+
+def _either_flag(condition: torch.Tensor, if_true: torch.Tensor, if_false: torch.Tensor) -> torch.Tensor:
+    """Does `torch.where` on flags, which numpy does many times faster."""
+    chosen = condition.numpy()
+    return torch.as_tensor((chosen & if_true.numpy()) | (~chosen & if_false.numpy()))
 
 
 @_derives("_to_copy clone contiguous")

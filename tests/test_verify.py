@@ -70,15 +70,32 @@ def test_measures_what_the_analysis_calls_unknown():
 @pytest.mark.parametrize(
     ("claim", "key"), [(rfcli.Window(3, before=2), "unforeseen"), (rfcli.Window(5, before=2, after=2), "unseen")]
 )
-def test_a_wrong_rule_is_caught(claim, key, monkeypatch):
+@pytest.mark.parametrize("length", [48, 1000])
+def test_a_wrong_rule_is_caught(claim, key, length, monkeypatch):
     class Smooth(nn.Module):
         def forward(self, x):
             return F.avg_pool1d(x, 3, 1, 1)
 
     monkeypatch.setitem(CUSTOM_RULES, Smooth, lambda _: claim)
-    result = verified(nn.Sequential(Smooth()))
+    result = verified(nn.Sequential(Smooth()), (1, C, length))
     assert result["agrees"] is False
     assert result["checks"][0][key]
+
+
+def test_a_long_input_is_measured_by_a_few_outputs():
+    model = seeded(lambda: nn.Sequential(nn.Conv1d(C, C, 4, 2, 1), nn.ConvTranspose1d(C, C, 3, 4, dilation=3)))
+    (short,), (long,) = (verified(model, (1, C, length))["checks"] for length in (200, 20_000))
+    assert long["outputs"] < 30 and long["probed"] == 20_000
+    assert all(short[key] == long[key] and long[key]["agrees"] for key in ("rf", "holes", "jump", "lookahead"))
+
+
+def test_a_path_that_has_no_gradient_and_drops_nan_is_found_in_a_long_input(monkeypatch):
+    class Gated(nn.Module):
+        def forward(self, x):
+            return x + (x.roll(40, -1) > 0)
+
+    monkeypatch.setitem(CUSTOM_RULES, Gated, lambda _: rfcli.Window(1))
+    assert verified(nn.Sequential(Gated()), (1, C, 1000))["checks"][0]["unforeseen"]
 
 
 def test_an_image_classifier_is_measured_before_its_head():

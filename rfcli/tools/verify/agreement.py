@@ -43,6 +43,9 @@ class AxisVerification:
     shape: tuple[int, ...]
     probed: int
     length: int
+    outputs: int
+    of_outputs: int
+    """How many outputs were watched, and of how many."""
     clipped: bool
     """The input could not be made long enough to hold the window."""
     analysed: Measures

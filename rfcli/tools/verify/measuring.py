@@ -18,7 +18,7 @@ from rfcli.tools.verify.sweep import Sweep, swept
 from rfcli.tools.watched_model import Progress, WatchedModel
 
 _LONGEST_INPUT = 1 << 17
-_OTHER_AXES = 64
+_OTHER_AXES = 32
 """Shorter other axes save time and hide nothing, since a probe changes a whole row."""
 
 
@@ -73,13 +73,13 @@ def _along(watched: WatchedModel, axis: int, progress: Progress) -> AxisVerifica
         step = length // prober.outputs
         clock = Clock((1 - step,), step)
     sweep = swept(prober, axis, clock, progress)
-    folded = not sweep.is_complete or (known and not field.drifts)
+    folded = not sweep.skips_outputs and (not sweep.is_complete or (known and not field.drifts))
     low = sweep.measures(sweep.certain, folded=folded)
     high = None if sweep.possible is None else sweep.measures(sweep.possible, folded=folded)
     analysed = Measures(field.rf, field.holes, field.reach, analysis.lookahead(watched.layer), None)
     unforeseen = unseen = None
-    confirmed = False
-    if known and field.clock:
+    confirmed = sweep.skips_outputs
+    if known and field.clock and not confirmed:
         foreseen = Locator(analysis, watched.layer, axis, length).moved_by(sweep.positions)
         unforeseen = _first_pair(sweep, sweep.certain & ~foreseen)
         if sweep.possible is not None:
@@ -92,6 +92,8 @@ def _along(watched: WatchedModel, axis: int, progress: Progress) -> AxisVerifica
         shape=watched.subject.inputs[0].shape,
         probed=len(sweep.positions),
         length=length,
+        outputs=len(sweep.outputs),
+        of_outputs=prober.outputs,
         clipped=length < _length_for(field) or field.drifts or bool(clock and clock.length(length) > prober.outputs),
         analysed=analysed,
         analysed_jump=field.jump,

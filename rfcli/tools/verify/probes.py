@@ -16,6 +16,7 @@ from rfcli.examine.crosscheck.trials import unlike
 from rfcli.frontends.pytorch.harness.runner import ModelRaised
 from rfcli.tools.watched_model import WatchedModel
 
+Span = slice | torch.Tensor
 _NUDGE = 8.0
 _GRADIENT_SCALES = (1, 1.37, 2.91)
 
@@ -48,7 +49,7 @@ class Prober:
         outcomes = (Outcome.of(self.baseline.run, self._changed(span, size)) for size in (_NUDGE, -_NUDGE))
         return torch.maximum(*(Difference(self.baseline, outcome).change(0) for outcome in outcomes))
 
-    def poisoned(self, span: slice) -> Flags | None:
+    def poisoned(self, span: Span) -> Flags | None:
         """Gives the outputs that turn NaN; None if the model takes no NaN."""
         if not all(self.inputs[index].is_floating_point() for index in self.dims):
             return None
@@ -56,6 +57,15 @@ class Prober:
             return self._by_position(self._run(self._changed(span, float("nan"))).isnan() & ~self.base.isnan())
         except ModelRaised:
             return None
+
+    def reads_only(self, output: int, window: Flags) -> bool:
+        """Whether neither NaN nor a nudge, at all the other inputs at once, reaches this output."""
+        others = torch.from_numpy(~window)
+        poisoned = self.poisoned(others)
+        if poisoned is None or poisoned[output] or not poisoned.any():
+            return False
+        nudged = Outcome.of(self.baseline.run, self._changed(others, _NUDGE))
+        return not Difference(self.baseline, nudged).change(0, self.labels == output).any()
 
     def gradient(self, output: int) -> Flags | None:
         """Gives the inputs that have a gradient from this output; None if the model gives none."""
@@ -71,14 +81,14 @@ class Prober:
             moved &= (other / scale - first).abs() <= precision * first.abs()
         return np.asarray(moved.movedim(self.dims[0], 0).reshape(first.shape[self.dims[0]], -1).any(1).cpu())
 
-    def _changed(self, span: slice, size: float) -> list[torch.Tensor]:
+    def _changed(self, span: Span, size: float) -> list[torch.Tensor]:
         tensors = [tensor.clone() for tensor in self.inputs]
         for index, dim in self.dims.items():
-            part, noise = (tensor.movedim(dim, 0)[span] for tensor in (tensors[index], self.noise[index]))
-            if part.is_floating_point() or part.is_complex():
-                part += size * noise
+            whole, noise = tensors[index].movedim(dim, 0), self.noise[index].movedim(dim, 0)[span]
+            if whole.is_floating_point() or whole.is_complex():
+                whole[span] += size * noise
             else:
-                part.copy_(unlike(self.watched.subject.inputs[index], part, noise))
+                whole[span] = unlike(self.watched.subject.inputs[index], whole[span], noise)
         return tensors
 
     def _run(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:

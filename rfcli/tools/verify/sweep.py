@@ -5,8 +5,8 @@ from math import lcm
 
 import numpy as np
 
-from rfcli.analysis.connections import Flags
-from rfcli.network import Clock, Reach
+from rfcli.analysis.connections import Flags, Locator
+from rfcli.network import INPUT, Clock, Reach
 from rfcli.tools.verify.agreement import Measures
 from rfcli.tools.verify.probes import Prober
 from rfcli.tools.watched_model import Progress
@@ -17,23 +17,24 @@ _MOST_GRADIENTS = 8
 
 @dataclass(frozen=True)
 class Sweep:
-    """Its matrices say, at [n, i], whether output n reads input positions[i]."""
+    """Its matrices say, at [n, i], whether outputs[n] reads input positions[i]."""
 
     length: int
     clock: Clock | None
     period: range
     """Inputs in the middle that between them have every phase."""
     positions: list[int]
+    outputs: list[int]
+    """The last one is always among them."""
     certain: Flags
     possible: Flags | None
     """None if NaN got lost on the way, so that it bounds nothing."""
 
     def measures(self, reads: Flags, *, folded: bool) -> Measures:
         """Reads the measures off a matrix: from the one period if `folded`, else from the outputs in the middle."""
-        positions, count = np.array(self.positions), len(reads)
-        outputs, columns = np.nonzero(reads)
-        inputs = positions[columns]
-        middle = positions[reads[count // 2]]
+        rows, columns = np.nonzero(reads)
+        outputs, inputs, count = np.array(self.outputs)[rows], np.array(self.positions)[columns], self.outputs[-1] + 1
+        middle = inputs[outputs == count // 2]
         far_ahead, far_back = (middle >= self.length * 7 // 8).any(), (middle < self.length / 8).any()
         reach = Reach.GLOBAL if far_ahead else Reach.PAST if far_back else Reach.LOCAL
         if self.clock is None:
@@ -58,6 +59,10 @@ class Sweep:
     def is_complete(self) -> bool:
         return len(self.positions) == self.length
 
+    @property
+    def skips_outputs(self) -> bool:
+        return len(self.outputs) <= self.outputs[-1]
+
 
 def swept(prober: Prober, axis: int, clock: Clock | None, progress: Progress) -> Sweep:
     watched, count = prober.watched, prober.outputs
@@ -65,6 +70,8 @@ def swept(prober: Prober, axis: int, clock: Clock | None, progress: Progress) ->
     advance = lcm(clock.advance if clock else 1, *(strand.advance for strand in field.strands if not field.drifts))
     start = max(0, length - advance) // 2
     period = range(start, start + advance)
+    if length > _PROBED_IN_FULL and (by_outputs := _by_outputs(prober, axis, period, progress)):
+        return by_outputs
     chosen = set(range(length) if length <= _PROBED_IN_FULL else (*period, *_ladder(length)))
     rows = {0, count - 1, *range(count // 2, count)[:_MOST_GRADIENTS]}
     gradients = {n: found for n in rows if (found := prober.gradient(n)) is not None and found.any()}
@@ -78,10 +85,32 @@ def swept(prober: Prober, axis: int, clock: Clock | None, progress: Progress) ->
         certain[n] |= found[positions]
     possible = None if any(column is None for column in poisoned) else np.stack(poisoned, 1)
     lost = possible is None or (certain & ~possible).any()
-    return Sweep(length, clock, period, positions, certain, None if lost else possible)
+    return Sweep(length, clock, period, positions, list(range(count)), certain, None if lost else possible)
 
 
-def _ladder(length: int) -> list[int]:
+def _by_outputs(prober: Prober, axis: int, period: range, progress: Progress) -> Sweep | None:
+    """Measures a few outputs against every input, which takes far fewer runs. None unless all are as foreseen.
+
+    An output's gradient proves its window. That the rest cannot reach it, a single run shows.
+    """
+    watched, count = prober.watched, prober.outputs
+    length, field = watched.size[axis], watched.fields[axis]
+    if field.reach != Reach.LOCAL or field.clock is None or field.drifts or len(prober.dims) > 1:
+        return None
+    locator, phases = Locator(watched.analysis, watched.layer, axis, length), len(field.telling_outputs)
+    if phases > _MOST_GRADIENTS or count < 8 * (phases // 2 + 2) or locator.lengths[watched.layer] != count:
+        return None
+    first = count // 2 - phases // 2
+    outputs, rows = sorted({*range(first, first + phases), *_ladder(count, 2)}), []
+    for n in progress(outputs):
+        found = prober.gradient(n)
+        if found is None or not np.array_equal(found, locator.read_by(n)[INPUT]) or not prober.reads_only(n, found):
+            return None
+        rows.append(found)
+    return Sweep(length, field.clock, period, list(range(length)), outputs, np.stack(rows), np.stack(rows))
+
+
+def _ladder(length: int, doublings: int = 1) -> list[int]:
     """Gives positions that lie dense at both borders and thin out towards the middle."""
-    steps = [0, *(1 << power for power in range(length.bit_length() - 1))]
+    steps = [0, *(1 << power for power in range(0, length.bit_length() - 1, doublings))]
     return [*steps, *(length - 1 - step for step in steps)]

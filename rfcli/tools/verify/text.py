@@ -33,7 +33,7 @@ def verification_record(result: Verification) -> dict[str, Any]:
             for row in result.rows(one)
         }
         | {"leak": pair(result.leak(one)), "unforeseen": pair(one.unforeseen), "unseen": pair(one.unseen)}
-        | {"leak_size": one.leak_size}
+        | {"leak_size": one.leak_size, "outputs": one.outputs}
         for one in result.axes
     ]
     witnesses = {"leak": result.any_leak, "contradiction": result.contradiction}
@@ -48,7 +48,8 @@ def print_verification(screen: Screen, result: Verification) -> None:
         missing = "unknown" if one.analysed.reach == Reach.UNKNOWN else "-"
         shape = ",".join(map(str, one.shape))
         screen.line()
-        probed = f"{one.probed} of {one.length} positions probed, at shape {shape}"
+        watched = f" for {one.outputs} of {one.of_outputs} outputs" * (one.outputs < one.of_outputs)
+        probed = f"{one.probed} of {one.length} positions probed{watched}, at shape {shape}"
         screen.wrapped("", f"{one.layer} on {result.network.axes[one.axis]}: {probed}")
         columns = [
             Column("", [row.measure for row in rows], numeric=False),

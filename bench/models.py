@@ -1,5 +1,6 @@
 """Causal models of the kinds that users gate."""
 
+import torch
 import torch.nn.functional as F
 from torch import nn
 
@@ -28,3 +29,25 @@ class Transformer(nn.Module):
         for layer in self.layers:
             x = layer(x, mask, is_causal=True)
         return x
+
+
+class EagerAttention(nn.Linear):
+    def __init__(self):
+        super().__init__(64, 192)
+
+    def forward(self, x):
+        query, key, value = super().forward(x).unflatten(-1, (3, 4, 16)).permute(2, 0, 3, 1, 4)
+        later = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool).triu(1)
+        return (query @ key.mT / 4).masked_fill(later, -torch.inf).softmax(-1) @ value
+
+
+class Loop(nn.Linear):
+    def __init__(self):
+        super().__init__(8, 8)
+
+    def forward(self, x):
+        state, states = x.new_zeros(len(x), 8), []
+        for step in range(x.shape[1]):
+            state = torch.tanh(super().forward(state) + x[:, step])
+            states.append(state)
+        return torch.stack(states, 1)

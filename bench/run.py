@@ -1,4 +1,4 @@
-"""Times whole processes side by side, and prints the table in docs/performance.md. Exits 1 on a missed target."""
+"""Times whole processes and single traces, and prints the tables in docs/performance.md. Exits 1 on a missed target."""
 
 import os
 import platform
@@ -13,6 +13,17 @@ ROUNDS = int(os.environ.get("ROUNDS", 5))
 HERE = Path(__file__).parent.resolve()
 MOST_EXTRA_MEGABYTES = 100
 ONE_PASS, MOST_PASSES = "one forward pass", 20
+
+
+SECOND_TIME = ", a second time"
+TRACES = {
+    "xlstm": ("xLSTM, 48 tokens", "CPU s", 3),
+    "zamba2": ("Zamba2, 48 tokens", "CPU s", 3),
+    "prophetnet": ("ProphetNet, 48 tokens", "CPU s", 3),
+    "loop": ("a Python loop of 2,000 steps", "CPU s", 1),
+    "attention": ("eager attention, 5,120 tokens", "Passes", 2, "Memory", 1.2),
+}
+"""By its name in one_trace.py: a title, then each column that has a target, and that target."""
 
 
 def python(code):
@@ -53,6 +64,9 @@ def rows(folder):
         "vit_h_14": None,
     }.items():
         yield f"analyze {model}", rfcli("analyze", model), floor, most
+    yield f"analyze resnet50{SECOND_TIME}", rfcli("analyze", "resnet50"), floor, 0.15
+    yield f"show resnet50{SECOND_TIME}", rfcli("show", "resnet50"), floor, 0.15
+    yield "verify resnet50", rfcli("verify", "resnet50"), floor, 4
     peers = {
         "torchlens": "import torchlens; torchlens.trace(model, torch.randn(1, 3, 224, 224)).receptive_fields()",
         "torchscan": "import torchscan; torchscan.summary(model, (3, 224, 224), receptive_field=True)",
@@ -62,7 +76,7 @@ def rows(folder):
             yield f"{name} {version(name)}, {model}", peer(peers[name], model), floor, None
     yield torch, python(torch), None, None
     yield "--help", rfcli("--help"), torch, 0.12
-    yield small, rfcli("check", HERE.parent / "configs/detector.yaml"), torch, 0.12
+    yield small, rfcli("check", HERE.parent / "configs/detector.yaml"), torch, 0.15
     yield "analyze a WaveNet, RF 2,097,151", rfcli("analyze", folder / "wavenet.yaml"), small, 3
     yield "design for 1,000,000 samples", rfcli("design", "--target", 10**6), None, None
     yield "the same, with --exact", rfcli("design", "--target", 10**6, "--exact"), None, None
@@ -77,20 +91,45 @@ def rows(folder):
     yield "check a model, a transformer", [*command, "--layout", "NTC"], f"{ONE_PASS}, a transformer", MOST_PASSES
 
 
-def measured(command):
+def measured(command, cache):
     """CPU seconds, user and system, and the peak memory in megabytes."""
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    # The home folder holds the cache on macOS.
+    settings = os.environ | {"XDG_CACHE_HOME": cache, **({"HOME": cache} if sys.platform == "darwin" else {})}
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, env=settings)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"failed: {' '.join(command)}")
     return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
-def main():
+def one_row(name, command):
+    with tempfile.TemporaryDirectory() as cache:
+        if name.endswith(SECOND_TIME):
+            measured(command, cache)
+        return measured(command, cache)
+
+
+def print_traces():
+    """Gives the missed targets."""
+    print("\n| Tracing | CPU s | Passes | Memory | Target |\n|---|--:|--:|--:|---|")
+    missed = []
+    for name, (title, *limits) in TRACES.items():
+        runs = (subprocess.check_output([sys.executable, HERE / "one_trace.py", name]) for _ in range(ROUNDS))
+        forward, before, seconds, peak = map(min, zip(*(map(float, run.split()[-4:]) for run in runs)))
+        found = {"CPU s": seconds, "Passes": seconds / forward, "Memory": peak / before}
+        targets = dict(zip(limits[::2], limits[1::2]))
+        wanted = ", ".join(f"{column} {most}" for column, most in targets.items())
+        print(f"| {title} | {seconds:.2f} | {found['Passes']:.1f} | {found['Memory']:.2f} | {wanted} |")
+        missed += [title] if any(found[column] > most for column, most in targets.items()) else []
+    return missed
+
+
+def print_processes():
+    """Gives the missed targets."""
     with tempfile.TemporaryDirectory() as folder:
         table = list(rows(Path(folder)))
         # Round by round, so that a slow spell of the machine falls on every command alike.
-        rounds = [[measured(command) for _, command, *_ in table] for _ in range(ROUNDS)]
+        rounds = [[one_row(name, command) for name, command, *_ in table] for _ in range(ROUNDS)]
     results = {row[0]: [*map(min, zip(*runs))] for row, runs in zip(table, zip(*rounds))}
     print(
         f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}, torch {version('torch')}\n"
@@ -106,6 +145,11 @@ def main():
         print(f"| {name} | {seconds:.2f} | {peak:.0f} | {baseline or ''} | {shown} | {most or ''} |")
         too_large = name.startswith("analyze") and peak > base_peak + MOST_EXTRA_MEGABYTES
         missed += [name] if too_large or (most and ratio > most) else []
+    return missed
+
+
+def main():
+    missed = print_processes() + print_traces()
     sys.exit(f"\nmissed: {'; '.join(missed)}" if missed else 0)
 
 

@@ -1,5 +1,7 @@
 """Models whose pattern does not repeat. Their figures are exact at the traced size."""
 
+import random
+
 import pytest
 import torch
 from helpers import errors
@@ -58,3 +60,16 @@ def test_a_detectors_joined_levels_are_reported_one_by_one():
     report = rfcli.analyze(Apply(levels, *(nn.Conv2d(C, C, 3, 2, 1) for _ in range(3))), (1, C, 64, 64)).to_dict()
     found = [(own["output"], own["rf"][0], own["jump"][0]) for own in report["outputs"]]
     assert found == [("output[0:2048]", 3, 2), ("output[2048:2560]", 7, 4), ("output[2560:2688]", 15, 8)]
+
+
+@pytest.mark.parametrize("sizes", [(96, 88, 82, 78), (103, 53, 107, 59, 61)])
+def test_several_tables_in_a_row_do_not_multiply_their_periods(sizes):
+    def picked_unevenly(x, conv):
+        generator = random.Random(0)
+        for size in sizes:
+            x = conv(nn.functional.pad(x, (1, 0)))
+            x = conv(x[..., sorted(generator.choices(range(x.shape[-1]), k=size))])
+        return conv(nn.functional.pad(x, (1, 0)) + nn.functional.pad(x, (0, 1)))
+
+    model = seeded(lambda: Apply(picked_unevenly, nn.Conv1d(C, C, 1)))
+    assert rfcli.analyze(model, (1, C, 100)).to_dict()["summary"]["rf"] == [widest(model, (1, C, 100), -1)]

@@ -8,7 +8,7 @@ from math import ceil
 
 from rfcli.analysis.taps import Taps, union, unread_residues
 from rfcli.network import SAME, Clock, Layer, Network, Reach, Step, Window, slowest
-from rfcli.network.cycle import Cycle, TooManyPhases, braid, common_period, value_at
+from rfcli.network.cycle import Combine, Cycle, T, TooManyPhases, braid, common_period, value_at
 
 MAX_STORED_BITS = 1 << 30
 """For the sets with holes of all the layers on one axis."""
@@ -94,6 +94,12 @@ class Field:
     def taps(self, n: int) -> Taps | None:
         return value_at(self.strands, n, union)
 
+    def in_step(self, strands: Sequence[Cycle[T]], combine: Combine[T]) -> tuple[Cycle[T], ...]:
+        """Merges cycles as its own are, so that their periods do not multiply up where it has one phase per output."""
+        if not (strands and self.at_one_size and self.size and self.input_size):
+            return braid(strands, combine)
+        return (Cycle(tuple(value_at(strands, n, combine) for n in range(self.size)), self.input_size),)
+
 
 def fields_along(network: Network, axis: int) -> list[Field]:
     fields = _recurrence(network, axis, 0)
@@ -144,9 +150,7 @@ def _within_the_input(field: Field) -> Field:
         return field
     each = (field.taps(n) for n in range(field.size))
     strand = Cycle(tuple(taps and taps.clipped(field.input_size) for taps in each), field.input_size)
-    # Uneven rates multiply up to a period far longer than the axis.
-    clock = field.clock if len(field.clock.shortest) <= field.size else Clock.steady(strand.jump, Fraction(0))
-    return replace(field, strands=(strand,), clock=clock)
+    return replace(field, strands=(strand,), clock=field.clock.at_one_size(field.size, field.input_size))
 
 
 def _filled(field: Field, with_past: Field) -> Field:

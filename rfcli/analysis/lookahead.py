@@ -5,7 +5,7 @@ from math import gcd
 
 from rfcli.analysis.field import Field
 from rfcli.network import SAME, Network, Reach, Step
-from rfcli.network.cycle import Cycle, braid, value_at
+from rfcli.network.cycle import Cycle, value_at
 
 Newest = tuple[Cycle[int], ...]
 """The newest sample that each output reads. Behind a scan it can be newer than the last local tap."""
@@ -22,7 +22,7 @@ class Lookahead:
             edges = layer.edges if field.clock and not field.lost_window else ()
             arrivals = [_through(self.newest[edge.source], edge.steps[axis]) for edge in edges]
             leads = [_lead(newest, field) for newest in arrivals]
-            self.newest.append(_in_step_with(field, [strand for newest in arrivals for strand in newest]))
+            self.newest.append(field.in_step([strand for newest in arrivals for strand in newest], max))
             self.lead.append(max((lead for lead in leads if lead is not None), default=None))
             self.edge_leads.append(leads)
 
@@ -46,13 +46,6 @@ def _through(newest: Newest, step: Step) -> Newest:
     if step.reach == Reach.PAST:
         newest = tuple(map(_running_maximum, newest))
     return newest if local == SAME else tuple(strand.through(local, max) for strand in newest)
-
-
-def _in_step_with(field: Field, strands: Sequence[Cycle[int]]) -> Newest:
-    """Merges the strands, into one phase for each output where the field has that. Else their periods multiply up."""
-    if not (strands and field.at_one_size and field.size and field.input_size):
-        return braid(strands, max)
-    return (Cycle(tuple(value_at(strands, n, max) for n in range(field.size)), field.input_size),)
 
 
 def _running_maximum(strand: Cycle[int]) -> Cycle[int]:

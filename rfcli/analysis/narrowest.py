@@ -11,11 +11,11 @@ from rfcli.network.cycle import Cycle
 def narrowest_windows(network: Network, axis: int, fields: Sequence[Field]) -> list[int | None]:
     paths: list[Cycle[Taps] | None] = [Cycle((Taps(0, 0),), 1)]
     for layer, field in zip(network.layers[1:], fields[1:]):
-        arrivals = []
+        arrivals: list[Cycle[Taps]] = []
         for edge in layer.edges if field.rf else ():
             path, step = paths[edge.source], edge.steps[axis].local
             if path and step:
-                arrivals.append(path if step == SAME else path.through(step, _hull))
+                arrivals += [path] if step == SAME else field.in_step([path.through(step, _hull)], _hull)
         paths.append(min(filter(_width, arrivals), key=_width, default=None))
     return [_width(path) if path else None for path in paths]
 

@@ -1,12 +1,13 @@
 """How a layer's length grows with the input's. That fixes its jump, and when each output is due."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
 from math import ceil
 
-from rfcli.network.cycle import common_period, compose
+from rfcli.network.cycle import TooManyPhases, common_period, compose
 from rfcli.network.layers import INPUT, Layer
 from rfcli.network.steps import SAME, Step, ceil_div
 
@@ -52,6 +53,10 @@ class Clock:
         stands_for = ceil_div((n + 1) * self.advance * parts + eaten * period, period * parts) - 1
         return ceil_div(min(self.needs(n + 1), stands_for + 1), chunk) * chunk - 1
 
+    def at_one_size(self, size: int, input_size: int) -> "Clock":
+        """Gives a steady clock if uneven rates have multiplied up to a period longer than the axis."""
+        return self if len(self.shortest) <= size else Clock.steady(Fraction(input_size, size), Fraction(0))
+
     def through(self, step: Step) -> "Clock | None":
         """Gives the clock after this step; None if the step's outputs take no length from this input."""
         local = step.local
@@ -78,11 +83,16 @@ def slowest(clocks: Sequence[Clock]) -> Clock:
 
 def clocks_after(layers: Sequence[Layer], axis: int, start: int = INPUT) -> dict[int, Clock]:
     """Gives the clocks of the layers that follow from `start`, as if that were the input."""
-    clocks = {start: Clock()}
-    for index in range(start + 1, len(layers)):
-        known = (edge for edge in layers[index].edges if edge.source in clocks)
-        if arrivals := [clock for edge in known if (clock := clocks[edge.source].through(edge.steps[axis]))]:
-            clocks[index] = (start == INPUT and layers[index].measured_clocks.get(axis)) or slowest(arrivals)
+    clocks, without_pattern = {start: Clock()}, set[int]()
+    for index, layer in enumerate(layers[start + 1 :], start + 1):
+        known = [(edge.source, edge.steps[axis]) for edge in layer.edges if edge.source in clocks]
+        with suppress(TooManyPhases):  # The analysis calls such a layer unknown.
+            if arrivals := [clock for source, step in known if (clock := clocks[source].through(step))]:
+                clocks[index] = (start == INPUT and layer.measured_clocks.get(axis)) or slowest(arrivals)
+        if any(source in without_pattern or (step.local and not step.local.repeats) for source, step in known):
+            without_pattern.add(index)
+            if index in clocks and (size := layer.size[axis]) and (input_size := layers[start].size[axis]):
+                clocks[index] = clocks[index].at_one_size(size, input_size)
     return clocks
 
 

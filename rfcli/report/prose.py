@@ -65,11 +65,11 @@ def _describe(verdict: Verdict, end: Reported) -> Iterator[Line]:
         )
 
 
-def window_text(network: Network, fields: Sequence[Field]) -> str:
+def window_text(network: Network, fields: Sequence[Field], no_holes: str = "no holes") -> str:
     def window(axis: int, field: Field) -> str:
         if field.rf is None:
             return "unknown" if field.reach == Reach.UNKNOWN else "no local window"
-        holes = {0: "no holes", None: "holes not counted"}.get(field.holes)
+        holes = {0: no_holes, None: "holes not counted"}.get(field.holes)
         lines = len(fields) > 1 and unit_of(network, axis) == "pixel"
         count = f"{field.holes} of its rows or columns" if lines else length_on(network, axis, field.holes or 0)
         unread = holes or f"with holes: {count} never read"

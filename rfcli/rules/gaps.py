@@ -47,7 +47,9 @@ def _holes(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
 def _skipped_inputs(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
     network = analysis.network
     for position, end in enumerate(analysis.reported):
-        for cause, axes in _by_cause(analysis, end.layer, lambda field: field.skipped).items():
+        for cause, axes in _by_cause(
+            analysis, end.layer, lambda field: field.skipped and not field.at_one_size
+        ).items():
             share = analysis.fields[end.layer][axes[0]].skipped
             assert share is not None
             message = (

@@ -82,12 +82,14 @@ def _kept(network: Network, cache: "Cache") -> str:
 
 _PAIR = """import torch
 
+
 class Net(torch.nn.Conv1d):
     def __init__(self):
         super().__init__(1, 1, 3)
 
     def forward(self, x):
         return super().forward(torch.nn.functional.pad(x, (2, 0)))
+
 
 class Live(Net):
     def forward(self, x, past):

@@ -65,7 +65,7 @@ def field_figure(
         now = view.origin(across) - origins[across] + 0.5
         handles.append(axes.axvline(now, color=style.INK, linewidth=0.9, dashes=(4, 3), label="now"))
     style.label_positions(axes, "x", view.network, across, relative=not absolute)
-    style.add_legend(figure, handles, 3)
+    style.add_legend(figure, handles, 2 if len(handles) == 4 else 3)
     return figure
 
 

@@ -96,7 +96,7 @@ def print_taps(view: FieldView, screen: Screen, record: Json) -> None:
 
 
 def _shade(glyphs: _Glyphs, weight: float) -> str:
-    return glyphs.shades[min(int(weight * len(glyphs.shades)), len(glyphs.shades) - 1)]
+    return glyphs.shades[min(int(round(weight, 9) * len(glyphs.shades)), len(glyphs.shades) - 1)]
 
 
 def _row(label: str, texts: list[str], future: NDArray[np.bool_]) -> list[Piece]:
@@ -167,7 +167,8 @@ def _lines(view: FieldView, record: Json) -> Iterator[Line]:
     analysis, read = view.analysis, view.influence.read
     unit = unit_of(view.network, 0) if view.network.time_axis is None or read.ndim == 1 else "position"
     yield "Layer", view.layer_name
-    yield "Receptive field", prose.window_text(view.network, analysis.fields[view.layer])
+    no_holes = "no holes" if read.all() else "no holes along an axis"
+    yield "Receptive field", prose.window_text(view.network, analysis.fields[view.layer], no_holes)
     yield "Read", f"{record['read']} of {counted(read.size, unit)} ({decimal(100 * record['share_read'])}%)"
     is_masked = any(layer.boxes for layer in view.network.layers)
     if (own := record["reads_own_position"]) is False or (own and is_masked):

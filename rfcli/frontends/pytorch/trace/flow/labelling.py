@@ -123,7 +123,7 @@ class Labeller:
 
     def _disagrees_in_a_sample(self, anchor: Term, term: Term) -> bool:
         """Whether two elements with one label read different things. For large scores, a few of them show it."""
-        if max(anchor.present.size, term.present.size) < _LARGE:
+        if np.broadcast(anchor.present, anchor.codes[self.axis], term.present, term.codes[self.axis]).size < _LARGE:
             return False
         picks = np.ix_(*(np.linspace(0, size - 1, min(size, _SAMPLED), dtype=int) for size in self.shape))
 

@@ -108,20 +108,31 @@ def everywhere(rank: int) -> Mask:
 
 def compact(array: Array) -> Array:
     """Cuts each dimension along which the array does not vary down to size 1."""
-    if array.size == 1:
-        return array.copy()
+    return array.copy() if array.size == 1 else _compact_view(array).copy()
+
+
+def _compact_view(array: Array) -> Array:
     small: Any = array[tuple(slice(None) if stride else slice(1) for stride in array.strides) or ...]
     for dim in varying(small):
         before = (slice(None),) * dim
         first = small[(*before, slice(1))]
         if (small[(*before, slice(-1, None))] == first).all() and (small == first).all():
             small = first
-    return small.copy()  # type: ignore[no-any-return]
+    return small  # type: ignore[no-any-return]
+
+
+def shared_by(first: Mask, second: Mask) -> Mask:
+    """Gives where both hold: compact and read-only, so that terms can share it."""
+    both = np.asarray(first & second)
+    small = view.copy() if (view := _compact_view(both)).size < both.size else both
+    small.flags.writeable = False
+    return small
 
 
 def tidied(term: Term) -> Term | None:
     """Gives the same term in its smallest form; None if it is present nowhere."""
-    present = term.present if term.present.size == 1 and term.present.base is None else compact(term.present)
+    is_compact = term.present.base is None and (term.present.size == 1 or not term.present.flags.writeable)
+    present = term.present if is_compact else compact(term.present)
     if not (present.any() if present.size != 1 else present.item()):
         return None
     if present.size == 1:
@@ -132,12 +143,21 @@ def tidied(term: Term) -> Term | None:
 def _compact_where(codes: Codes, present: Mask) -> Codes:
     codes = compact(codes)
     for dim in varying(codes):
+        if codes.size == codes.shape[dim] == present.shape[dim] and _differ_in_a_line(codes, present, dim):
+            continue
         steady = tuple(other for other in varying(present) if codes.shape[other] == 1)
-        counted = present.any(steady, keepdims=True)
+        counted = present.any(steady, keepdims=True) if steady else present
         highest = np.where(counted, codes, _LOWEST).max(dim, keepdims=True)
         if ((codes == highest) | ~counted).all():
             codes = np.where(highest == _LOWEST, NOTHING, highest).astype(np.int32)
     return codes
+
+
+def _differ_in_a_line(codes: Codes, present: Mask, dim: int) -> bool:
+    """Whether one line of the mask already has two codes. That saves an array of the mask's size."""
+    line = present[tuple(slice(None) if own == dim else size // 2 for own, size in enumerate(present.shape))]
+    found = codes.ravel()[line]
+    return bool((found != found[:1]).any())
 
 
 def absent_as_nothing(term: Term, axis: int) -> Codes:
@@ -238,9 +258,9 @@ def _joined(first: Term, second: Term) -> Term | None:
 
 def _joined_anew(first: Term, second: Term) -> Term | None:
     axes = range(len(first.books))
-    present = np.asarray(first.present | second.present)
+    present = first.present if first.present is second.present else np.asarray(first.present | second.present)
     if all(same_codes(first, second, axis) for axis in axes):
-        return replace(first, present=compact(present))
+        return first if present is first.present else replace(first, present=compact(present))
     if not (first.present & second.present).any():
         codes = tuple(np.where(first.present, a, b) for a, b in zip(first.codes, second.codes))
         return tidied(Term(first.layer, first.books, codes, present))

@@ -1,0 +1,37 @@
+"""Runs a model once, then traces it. Prints the CPU seconds of each, and the process's peak memory after each."""
+
+import gc
+import resource
+import sys
+from time import process_time
+
+import torch
+from models import EagerAttention, Loop
+from sweep import LENGTH, small_model
+
+from rfcli.frontends.models import loaded
+from rfcli.frontends.pytorch.options import TraceOptions
+from rfcli.frontends.pytorch.trace import Settings, trace_layers
+
+
+def model_and_options(name):
+    if name == "attention":
+        return EagerAttention(), TraceOptions.of((1, 5120, 64), "NTC")
+    if name == "loop":
+        return Loop(), TraceOptions.of((1, 2000, 8), "NTC")
+    options = TraceOptions.of({"input_ids": (1, LENGTH)}, "NT", call_arg={"use_cache": False}, pick="logits")
+    return small_model(name), options
+
+
+def cost(work):
+    start = process_time()
+    work()
+    return process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+if __name__ == "__main__":
+    gc.set_threshold(100_000, 50, 50)  # As on the command line.
+    torch.set_num_threads(1)
+    with loaded(*model_and_options(sys.argv[1]), weightless=False) as subject:
+        forward = cost(torch.no_grad()(lambda: subject.run(subject.samples())))
+        print(*forward, *cost(lambda: trace_layers(subject, Settings())))

@@ -114,7 +114,10 @@ def print_traces():
     print("\n| Tracing | CPU s | Passes | Memory | Target |\n|---|--:|--:|--:|---|")
     missed = []
     for name, (title, *limits) in TRACES.items():
-        runs = (subprocess.check_output([sys.executable, HERE / "one_trace.py", name]) for _ in range(ROUNDS))
+        runs = (
+            subprocess.check_output([sys.executable, HERE / "one_trace.py", name], stderr=subprocess.DEVNULL)
+            for _ in range(ROUNDS)
+        )
         forward, before, seconds, peak = map(min, zip(*(map(float, run.split()[-4:]) for run in runs)))
         found = {"CPU s": seconds, "Passes": seconds / forward, "Memory": peak / before}
         targets = dict(zip(limits[::2], limits[1::2]))

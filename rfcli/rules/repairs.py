@@ -172,6 +172,8 @@ def _python_padding(timing: Lookahead, overrun: Overrun, role: Role, fixed: Wind
             if fixed.before
             else f"crop {counted(-fixed.after, 'step')} off the end instead"
         )
+    if fixed == SAME and role != Role.CONVOLUTION:
+        return "take this shift out, or shift the other way"
     amounts = f"pad the time axis with {fixed.before} before and {fixed.after} after"
     if fixed.kernel == 1 and role != Role.CONVOLUTION:
         return amounts

@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from math import gcd
-from typing import Any
 
 from torch import nn
 
 from rfcli.errors import Place
+from rfcli.frontends.pytorch.trace.flow.memo import Memo
 from rfcli.frontends.pytorch.trace.flow.positions import Codebook
 from rfcli.network import SAME, Edge, Reach, Resample, Role, Step, Unknown, Window
 
@@ -117,8 +117,7 @@ class Drafts:
     """A loop was joined from layers of its single turns, and shows no clean pattern."""
     failures: Counter[object] = field(default_factory=Counter)
     """By where in the model it was, how often no layer could be made."""
-    labellings: dict[object, Any] = field(default_factory=dict)
-    """By all that they follow from. The blocks of a network ask for the same ones again and again."""
+    labellings: Memo = field(default_factory=Memo)
     _books: dict[int, Codebook] = field(default_factory=dict)
 
     def books(self, layer: int) -> tuple[Codebook, ...]:

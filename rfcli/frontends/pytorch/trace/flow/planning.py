@@ -109,16 +109,18 @@ def _labellings(
 ) -> list[Labelling] | None:
     """Labels each axis; None if one has no pattern."""
     grid_first, picks, learned, lists = how
-    sources = ((drafts.layers[term.layer], term.contents) for term in terms)
-    key = shape, how, *((source.size, source.has_copies, contents) for source, contents in sources)
-    if key not in drafts.labellings:
-        labellers = (
-            Labeller(terms, axis, shape, drafts, learned, axis in lists) for axis in range(len(terms[0].codes))
-        )
-        found = list(takewhile(bool, (own.best(grid_first=grid_first, picks=picks) for own in labellers)))
-        drafts.labellings[key] = found if len(found) == len(terms[0].codes) else None
-    known: list[Labelling] | None = drafts.labellings[key]
-    return known
+
+    def labelled() -> list[Labelling] | None:
+        axes = range(len(terms[0].codes))
+        labellers = (Labeller(terms, axis, shape, drafts, learned, axis in lists) for axis in axes)
+        found = list(filter(None, takewhile(bool, (own.best(grid_first=grid_first, picks=picks) for own in labellers))))
+        return found if len(found) == len(axes) else None
+
+    sources = tuple((drafts.layers[term.layer].size, drafts.layers[term.layer].has_copies) for term in terms)
+    contents = [term.contents for term in terms]
+    return drafts.labellings.of(
+        (shape, how, sources), contents, labelled, lambda found: sum(own.codes.nbytes for own in found or ())
+    )
 
 
 def is_a_piece(shadow: Shadow, axis: int, drafts: Drafts) -> bool:

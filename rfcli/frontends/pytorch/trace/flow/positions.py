@@ -1,10 +1,12 @@
 """Sets of positions along one axis, and the integer codes that let arrays hold them."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from rfcli.frontends.pytorch.trace.flow.memo import Memo
 
 Codes = NDArray[np.int32]
 """A code from 0 up is that single position. Other sets get codes below 0."""
@@ -88,8 +90,8 @@ class Codebook:
         self.length = length
         self._sets = [EMPTY, solid(0, length)]
         self._codes = {positions: -1 - index for index, positions in enumerate(self._sets)}
-        self.joins: dict[object, Any] = {}
-        """What pairs of terms on this axis have been joined to."""
+        self.memo = Memo()
+        """For work on the terms whose first axis this is."""
         self._words = np.zeros((0, -(-length // 64)), "<u8")
         """Each single position and then each set, as bits. It is filled when it is needed."""
 

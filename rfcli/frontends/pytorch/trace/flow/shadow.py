@@ -1,8 +1,9 @@
 """A tensor's shadow: all that its elements depend on, and what tensor operations do to that."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from functools import partial
+from itertools import accumulate, groupby
 from typing import Any
 
 import numpy as np
@@ -45,8 +46,11 @@ class Shadow:
     def varies_along(self, dim: int) -> bool:
         return any(term.varies_along(dim) for term in self.terms)
 
-    def mapped(self, shape: Shape, change: Callable[[Term], Term | None]) -> "Shadow":
+    def mapped(self, shape: Shape, change: Callable[[Term], Term | None], task: object = None) -> "Shadow":
+        """Changes each term. A `task` that, with both shapes, says all that the change does lets it be remembered."""
         terms = self.terms
+        if task and not all(term.is_uniform for term in terms):
+            change = partial(on_terms.remembered, (task, self.shape, shape), change)
         if self.parts is not None:
             parts = [change(part) for part in self.parts]
             if all(parts):
@@ -54,7 +58,7 @@ class Shadow:
             return replace(self, shape=shape, terms=merged(parts), parts=None, untried=True)
         return Shadow(shape, merged(map(change, terms)), None, self.trail, self.held, self.untried)
 
-    def moved(self, shape: Shape, move: Callable[[Any], Any]) -> "Shadow":
+    def moved(self, shape: Shape, move: Callable[[Any], Any], task: object = None) -> "Shadow":
         """Rearranges the shadow. `move` does so to an array of the tensor's shape, with zeros for new elements."""
         done: dict[int, Any] = {}
 
@@ -63,7 +67,7 @@ class Shadow:
                 done[id(array)] = on_terms.compact(move(np.broadcast_to(array, self.shape)))
             return done[id(array)]
 
-        return self.mapped(shape, lambda term: tidied(term.mapped(once)))
+        return self.mapped(shape, lambda term: tidied(term.mapped(once)), task)
 
     def reshaped(self, shape: Sequence[int]) -> "Shadow":
         if tuple(shape) == self.shape:
@@ -78,8 +82,8 @@ class Shadow:
                 return array.reshape([array.shape[places[dim]] if dim in places else 1 for dim in range(len(shape))])
 
             if 0 not in shape:
-                return self.mapped(tuple(shape), lambda term: tidied(term.mapped(regrouped)))
-        return self.moved(tuple(shape), lambda array: array.reshape(shape))
+                return self.mapped(tuple(shape), lambda term: tidied(term.mapped(regrouped)), "reshape")
+        return self.moved(tuple(shape), lambda array: array.reshape(shape), "reshape")
 
     def permuted(self, order: Sequence[int]) -> "Shadow":
         shape = tuple(self.shape[dim] for dim in order)
@@ -103,7 +107,8 @@ class Shadow:
         """Joins the elements along `dims`, which stay with size 1."""
         chosen = sorted({dim % self.rank for dim in dims}) if self.rank else []
         shape = tuple(1 if dim in chosen else size for dim, size in enumerate(self.shape))
-        joined = self.mapped(shape, lambda term: term if term.is_uniform else on_terms.reduced(term, chosen))
+        task = "reduce", *chosen
+        joined = self.mapped(shape, lambda term: term if term.is_uniform else on_terms.reduced(term, chosen), task)
         return replace(joined, held=False) if joined.held else joined
 
     def reduced_in_groups(self, dim: int, groups: int, size: int) -> "Shadow":
@@ -136,9 +141,32 @@ def combined(shadows: Iterable[Shadow], shape: Sequence[int]) -> Shadow:
         tuple(shape),
         merged(term for operand in operands for term in operand.terms),
         merged(part for operand in operands for part in operand.parts or operand.terms) if has_parts else None,
-        tuple(dict.fromkeys(step for operand in operands for step in operand.trail)),
+        _joint_trail(operands),
         any(operand.held for operand in operands),
     )
+
+
+def _joint_trail(shadows: Sequence[Shadow]) -> tuple[Operation, ...]:
+    return tuple(dict.fromkeys(step for shadow in shadows for step in shadow.trail))
+
+
+def _with_turns_joined(shadows: Sequence[Shadow], dim: int) -> Iterator[Shadow]:
+    """Joins each run of a loop's turns at once, where all elements of a turn read the same. One by one is quadratic."""
+
+    def layer(shadow: Shadow) -> int | None:
+        is_a_turn = len(shadow.terms) == 1 and not shadow.parts and shadow.terms[0].is_uniform
+        return shadow.terms[0].layer if is_a_turn else None
+
+    for shared, group in groupby(shadows, layer):
+        run = list(group)
+        if shared is None or len(run) == 1:
+            yield from run
+            continue
+        terms, sizes = [own.terms[0] for own in run], [own.shape[dim] for own in run]
+        codes = (np.concatenate(own, dim).repeat(sizes, dim) for own in zip(*(term.codes for term in terms)))
+        term = replace(terms[0], codes=tuple(map(on_terms.compact, codes)))
+        shape = (*run[0].shape[:dim], sum(sizes), *run[0].shape[dim + 1 :])
+        yield Shadow(shape, (term,), None, _joint_trail(run), any(own.held for own in run))
 
 
 def concatenated(shadows: Sequence[Shadow], dim: int, shape: Shape) -> Shadow:
@@ -155,6 +183,7 @@ def concatenated(shadows: Sequence[Shadow], dim: int, shape: Shape) -> Shadow:
         wide = term.mapped(spread)
         return replace(wide, present=wide.present & along_dim(own, dim, len(shape)))
 
+    shadows = list(_with_turns_joined(shadows, dim))
     starts = accumulate((shadow.shape[dim] for shadow in shadows), initial=0)
     return combined(
         (

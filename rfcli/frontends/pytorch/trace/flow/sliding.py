@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -126,7 +127,7 @@ def _elementwise(shadow: Shadow, steps: Mapping[int, Step], shape: Shape) -> Sha
             shadow = shadow.reduced([dim]).broadcast(after)
             continue
         if step.reach == Reach.PAST:
-            shadow = shadow.mapped(shadow.shape, lambda term: on_terms.scanned(term, dim))  # noqa: B023
+            shadow = shadow.mapped(shadow.shape, partial(on_terms.scanned, dim=dim), ("scan", dim))
         table = source_table(step.local, shadow.shape[dim], shape[dim])
-        shadow = shadow.mapped(after, lambda term: on_terms.gathered(term, dim, table))  # noqa: B023
+        shadow = shadow.mapped(after, partial(on_terms.gathered, dim=dim, table=table), (step.local, dim))
     return shadow.broadcast(shape)

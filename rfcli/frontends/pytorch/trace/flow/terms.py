@@ -5,6 +5,7 @@ feature map is one row of positions per axis, however large the map is.
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from typing import Any, TypeVar
@@ -12,11 +13,12 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from rfcli.frontends.pytorch.trace.flow.memo import Contents
 from rfcli.frontends.pytorch.trace.flow.positions import EVERYTHING, NOTHING, Codebook, Codes
 
 Mask = NDArray[np.bool_]
 Array = TypeVar("Array", bound=NDArray[Any])
-_LARGEST_COMPARED = 1 << 14
+_LARGEST_COMPARED = 1 << 19
 _LOWEST = np.iinfo(np.int32).min
 
 
@@ -39,14 +41,11 @@ class Term:
         return self.present.size == 1 and all(codes.size == 1 for codes in self.codes)
 
     @cached_property
-    def contents(self) -> object:
-        """Equal for terms with the same arrays. A large one is unlike any other, since a copy would cost more."""
+    def contents(self) -> Contents | None:
+        """Equal for terms with the same arrays. None for a large one, since a copy would cost more than it saves."""
         arrays = (*self.codes, self.present)
-        return (
-            tuple((own.shape, own.tobytes()) for own in arrays)
-            if max(own.size for own in arrays) <= _LARGEST_COMPARED
-            else object()
-        )
+        is_large = max(own.size for own in arrays) > _LARGEST_COMPARED
+        return None if is_large else tuple((own.shape, own.tobytes()) for own in arrays)
 
     @property
     def is_a_pick(self) -> bool:
@@ -242,18 +241,22 @@ def any_present(terms: Iterable[Term], rank: int) -> Mask:
 def _joined(first: Term, second: Term) -> Term | None:
     if first.is_uniform and second.is_uniform and all(first.labels_axis) == all(second.labels_axis):
         return _union(first, second)
-    known, key = first.books[0].joins, (first.books, first.contents, second.contents)
-    if key not in known:
-        joined = _joined_anew(first, second)
-        if type(first.contents) is object or type(second.contents) is object:
-            return joined
-        known[key] = joined
-    found: Term | None = known[key]
-    return (
-        found
-        if found is None or found.layer == first.layer
-        else Term(first.layer, found.books, found.codes, found.present)
-    )
+    return remembered("join", _joined_anew, first, second)
+
+
+def remembered(task: object, work: Callable[..., Term | None], first: Term, *others: Term) -> Term | None:
+    """Does work on terms of one layer, or takes its result from equal terms of another."""
+    operands = [term.contents for term in (first, *others)]
+    found = first.books[0].memo.of((task, first.books), operands, lambda: work(first, *others), _bytes)
+    if found is None or found.layer == first.layer:
+        return found
+    moved = copy(found)  # Unlike `replace`, this keeps what it has worked out about itself.
+    vars(moved)["layer"] = first.layer
+    return moved
+
+
+def _bytes(term: Term | None) -> int:
+    return sum(array.nbytes for array in (*term.codes, term.present)) if term else 0
 
 
 def _joined_anew(first: Term, second: Term) -> Term | None:

@@ -16,7 +16,7 @@ import rfcli
 from rfcli.errors import RfcliError
 from rfcli.frontends.pytorch.registry import CUSTOM_RULES
 from rfcli.project.files import write_file
-from rfcli.project.targets import file_of
+from rfcli.project.targets import is_stock
 
 _LIBRARIES = ("torch", "torchvision", "timm", "numpy")
 
@@ -28,8 +28,7 @@ class StockCache:
 
     def keeps(self, target: object) -> bool:
         """Whether this target is kept. Any other model turns the cache off, since its code is about to run."""
-        is_stock = isinstance(target, str) and target.rpartition(":")[0] in ("", "timm") and not file_of(target)
-        self.is_on &= is_stock and not CUSTOM_RULES
+        self.is_on &= is_stock(target) and not CUSTOM_RULES
         return self.is_on
 
     def get(self, key: object) -> Any:

@@ -85,3 +85,8 @@ def file_of(target: str) -> str | None:
     source = target.rpartition(":")[0]
     is_a_file = target.endswith(".pt2") or is_onnx(target) or (target != "-" and is_spec(target))
     return source if source.endswith(".py") else target if is_a_file else None
+
+
+def is_stock(target: object) -> bool:
+    """Whether it names a model of torchvision or timm."""
+    return isinstance(target, str) and target.rpartition(":")[0] in ("", "timm") and not file_of(target)

@@ -50,7 +50,7 @@ class Difference:
         where = torch.ones((), dtype=torch.bool, device=base.device) if where is None else where
         distance = _distance(base, self.after.results[index])
         change = distance * where
-        if not (precision := _precision(base)) or not change.any():
+        if not (precision := precision_of(base)) or not change.any():
             return change
         size = _size(base)
         typical = max(_ULPS * float(size[size > 0].nanmedian().nan_to_num()), float(size.max()))
@@ -68,19 +68,19 @@ class Difference:
     def _gentler(self) -> Iterator[list[torch.Tensor]]:
         """Runs the model on small parts of the same change. Tokens have no such thing."""
         pairs = list(zip(self.before.inputs, self.after.inputs))
-        for part in _SMALL_PARTS if _precision(pairs[0][0]) else ():
-            yield self.before.run([old + (new - old) * part if _precision(old) else old for old, new in pairs])
+        for part in _SMALL_PARTS if precision_of(pairs[0][0]) else ():
+            yield self.before.run([old + (new - old) * part if precision_of(old) else old for old, new in pairs])
 
 
-def _precision(tensor: torch.Tensor) -> float:
+def precision_of(tensor: torch.Tensor) -> float:
     return torch.finfo(tensor.dtype).eps if tensor.is_floating_point() or tensor.is_complex() else 0.0
 
 
 def _size(tensor: torch.Tensor) -> torch.Tensor:
-    return (tensor.abs() if _precision(tensor) else tensor.float().abs()).nan_to_num(0, 0, 0)
+    return (tensor.abs() if precision_of(tensor) else tensor.float().abs()).nan_to_num(0, 0, 0)
 
 
 def _distance(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
     if first.shape != second.shape:
         return torch.zeros(first.shape, device=first.device)
-    return _size(first - second if _precision(first) else first.long() - second.long())
+    return _size(first - second if precision_of(first) else first.long() - second.long())

@@ -11,6 +11,7 @@ import torch
 
 from rfcli.analysis import Mismatch, StreamRun
 from rfcli.errors import RfcliError
+from rfcli.examine.crosscheck.rounding import precision_of
 from rfcli.examine.streams.feeding import Feeder, ModuleOutputs, Streamed, run_whole, spans_of
 from rfcli.examine.streams.matching import Reference, by_step, delay_between, distance, errors_at, pieces_like
 from rfcli.frontends.pytorch.harness.outputs import named_tensors
@@ -49,12 +50,12 @@ class Comparison:
         generator = torch.Generator().manual_seed(0)
 
         def jittered(tensor: torch.Tensor) -> torch.Tensor:
-            size = max(_JITTER, _precision(tensor))
+            size = max(_JITTER, precision_of(tensor))
             return tensor * (1 + size * torch.randn(tensor.shape, generator=generator)).to(tensor.device).to(
                 tensor.real.dtype
             )
 
-        return [jittered(own) if _precision(own) else own for own in self.signal]
+        return [jittered(own) if precision_of(own) else own for own in self.signal]
 
     @cached_property
     def _wholes(self) -> list[list[torch.Tensor]]:
@@ -70,9 +71,9 @@ class Comparison:
         streamed = feeder.run(self.signal, spans_of(sizes, self.fed))
         run = StreamRun(tuple(sizes), len(streamed.spans))
         if streamed.raised and not streamed.results:
-            return replace(run, refusal=streamed.raised + (f" ({streamed.place})" if streamed.place else ""))
+            return replace(run, refusal=streamed.raised)
         if streamed.raised:
-            problem = f"it raises {streamed.raised}" + (f" ({streamed.place})" if streamed.place else "")
+            problem = f"it raises {streamed.raised}"
             return replace(run, mismatch=Mismatch(len(streamed.results), streamed.spans[-1], 0, 0, 0, problem=problem))
         each = [self._held(feeder, streamed, index, run) for index in range(len(self.outputs))]
         if (failed := next((own for own in each if own.mismatch), None)) and failed.mismatch:
@@ -146,11 +147,7 @@ class Comparison:
         return None, tuple(agreeing)
 
 
-def _precision(tensor: torch.Tensor) -> float:
-    return torch.finfo(tensor.dtype).eps if tensor.is_floating_point() or tensor.is_complex() else 0
-
-
 def _reference(wholes: Sequence[torch.Tensor], dim: int) -> Reference:
     """Takes the results on the signal, on another one, and on the first with its last digits changed."""
     steps, other, jittered = (by_step(own, dim) for own in wholes)
-    return Reference(steps, distance(steps, other), distance(steps, jittered), _precision(wholes[0]))
+    return Reference(steps, distance(steps, other), distance(steps, jittered), precision_of(wholes[0]))

@@ -12,14 +12,13 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook
 
-from rfcli.errors import Place
 from rfcli.examine.streams.loading import Streamer
 from rfcli.examine.streams.weights import widened
 from rfcli.frontends.pytorch.harness.foreign import Foreign
 from rfcli.frontends.pytorch.harness.operators import map_only, uncompiled
 from rfcli.frontends.pytorch.harness.outputs import first_tensor, named_tensors
 from rfcli.frontends.pytorch.harness.places import call_user, place_of
-from rfcli.frontends.pytorch.harness.runner import quietly
+from rfcli.frontends.pytorch.harness.runner import first_line, quietly
 from rfcli.frontends.pytorch.harness.state import borrowed, tensors_of
 from rfcli.frontends.pytorch.harness.subject import Slot, Subject
 from rfcli.network import TIME
@@ -35,8 +34,7 @@ class Streamed:
     results: list[dict[str, torch.Tensor]] = field(default_factory=list)
     modules: ModuleOutputs = field(default_factory=dict)
     raised: str | None = None
-    """What the last chunk ended in."""
-    place: Place | None = None
+    """What the last chunk ended in, and where."""
 
 
 def spans_of(sizes: Sequence[int], length: int) -> list[range]:
@@ -86,8 +84,7 @@ class Feeder:
                 try:
                     result, state = self._step(self._chunks(tensors, span), state)
                 except (Exception, SystemExit) as error:
-                    streamed.raised = f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"
-                    streamed.place = place_of(error)
+                    streamed.raised = first_line(error) + (f" ({place})" if (place := place_of(error)) else "")
                     break
                 streamed.results.append({name: own.clone() for name, own in named_tensors(result).items()})
         return streamed

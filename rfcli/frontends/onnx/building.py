@@ -95,7 +95,7 @@ class Builder:
         if proto.op_type == "Constant" and proto.attribute[0].name == "value":
             constants[proto.output[0]] = self.file.attribute(proto.attribute[0])
             return True
-        row = ROWS.get(proto.op_type) if proto.domain in STANDARD else None
+        row = _row_of(proto)
         if row is None or not all(name in constants for name in proto.input if name):
             return False
         operands = [constants[name] if name else None for name in proto.input]
@@ -116,7 +116,7 @@ class Builder:
 
     def _node(self, proto: NodeProto, constants: Mapping[str, Tensor], graph: Graph) -> Node:
         label = label_of(proto, self.file.name)
-        node, row = Node(proto, label, self.runtime), ROWS.get(proto.op_type) if proto.domain in STANDARD else None
+        node, row = Node(proto, label, self.runtime), _row_of(proto)
         if proto.op_type == "Gather" and proto.input[0] in constants and proto.input[1] in self.moved:
             row = _EMBEDDING
         if not self._masked.isdisjoint(proto.input) and self.moved.isdisjoint(proto.input):
@@ -126,7 +126,7 @@ class Builder:
             is_weight = bool(row and is_weighing and position in row.weights)
             if name in constants:
                 self._hold(node, position, constants[name], is_weight=is_weight)
-            elif is_weight and proto.op_type in _MULTIPLY and name and name not in self.moved | self._masked:
+            elif is_weight and proto.op_type in _MULTIPLY and name and not (name in self.moved or name in self._masked):
                 node.doubtful.append(position)
                 node.register_parameter("one", nn.Parameter(torch.ones(())))
         for name in (name for name in node.reads if name in constants and name not in proto.input):
@@ -177,6 +177,10 @@ class Builder:
         plain = {own.name: self.file.attribute(own) for own in proto.attribute if own.name not in bodies}
         graphs = {key: self._graph(body, [own.name for own in body.input], constants) for key, body in bodies.items()}
         node.work = CONTROLS[proto.op_type](**graphs, **plain)
+
+
+def _row_of(proto: NodeProto) -> Row | None:
+    return ROWS.get(proto.op_type) if proto.domain in STANDARD else None
 
 
 def _needed(graph: GraphProto) -> list[NodeProto]:

@@ -104,8 +104,9 @@ def _opened(name: str, options: TraceOptions) -> _Opened:
             "the file holds a built model with its types, so it takes no --arg and no --dtype", Place(name)
         )
     file = read_onnx(name)
-    given, notes = given_values(file, ports_of(file), options.call_arg)
-    ports = [port for port in ports_of(file) if port.name not in given]
+    declared = ports_of(file)
+    given, notes = given_values(file, declared, options.call_arg)
+    ports = [port for port in declared if port.name not in given]
     call, signal = Call(Runtime(file), ports, given), first_signal(ports, options.pairs)
     shapes = _by_port(options.shape, ports, signal, "--shape")
     if options.examples:

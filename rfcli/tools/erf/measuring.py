@@ -18,7 +18,7 @@ from rfcli.frontends.pytorch.harness.zoo import weights_argument
 from rfcli.frontends.pytorch.options import is_onnx
 from rfcli.network import Reach
 from rfcli.project.jobs import Job, at_least
-from rfcli.project.targets import file_of
+from rfcli.project.targets import is_stock
 from rfcli.tools.erf.checkpoints import load_weights
 from rfcli.tools.erf.measurement import Measurement
 from rfcli.tools.erf.recordings import Recording, recordings_in
@@ -43,7 +43,7 @@ def measure(job: Job, setup: Setup, progress: Progress) -> Measurement:
     in_file = setup.weights is not None and (Path(setup.weights).exists() or _looks_like_a_path(setup.weights))
     if setup.weight_set and not in_file:
         raise RfcliError("--weight-set chooses among the weights in a file; give that with --weights")
-    stock = job.model.rpartition(":")[0] in ("", "timm") and not file_of(job.model)
+    stock = is_stock(job.model)
     if is_onnx(job.model) and (setup.weights or device.type != "cpu"):
         raise RfcliError("an ONNX file runs on the CPU with its own weights, so it takes no --weights and no --device")
     if setup.weights and not in_file:

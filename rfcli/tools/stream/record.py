@@ -5,7 +5,7 @@ from fractions import Fraction
 
 from rfcli.analysis import Analysis
 from rfcli.analysis.streaming import Cache, Obstacle, Plan, plan_of
-from rfcli.network import INPUT, Transposed, total
+from rfcli.network import INPUT, Transposed, ceil_div, total
 from rfcli.report.data import latency_record
 from rfcli.report.json_form import SCHEMA, Json
 from rfcli.rules import Verdict
@@ -28,7 +28,7 @@ def plan_record(verdict: Verdict, hop: int | None) -> Json:
         leak = next((own for own in verdict.findings if own.severity != "note"), None)
         reason = leak.message if leak else "its first outputs may read the end of the input"
         return record | {"obstacle": {"layer": leak and leak.layer, "reason": reason}}
-    warm_up = max(-(-plan.warm_up[end] * plan.hop // plan.per_hop[end]) for end in ends)
+    warm_up = max(ceil_div(plan.warm_up[end] * plan.hop, plan.per_hop[end]) for end in ends)
     lengths = {"hop": plan.hop, "latency": latency.samples, "warm_up": warm_up}
     fixed, growing = ([own for own in plan.caches if (own.kind == "growing") == grows] for grows in (False, True))
     return (

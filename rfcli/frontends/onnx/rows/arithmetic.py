@@ -10,19 +10,13 @@ from torch import Tensor
 
 from rfcli.frontends.onnx.rows.table import dtype_of, require, row
 
+_NAMED_ALIKE = (
+    *("Abs", "Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Ceil", "Cos", "Cosh", "Erf", "Exp", "Floor", "IsNaN"),
+    *("Log", "Neg", "Reciprocal", "Relu", "Round", "Sigmoid", "Sign", "Sin", "Sinh", "Sqrt", "Tan", "Tanh"),
+    *("Greater", "Less", "Where"),
+)
 _PLAIN: dict[str, Callable[..., Tensor]] = {
-    **{
-        name: getattr(torch, name.lower())
-        for name in ["Abs", "Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Ceil", "Cos", "Cosh", "Erf"]
-    },
-    **{
-        name: getattr(torch, name.lower())
-        for name in ["Exp", "Floor", "IsNaN", "Log", "Neg", "Reciprocal", "Relu", "Round", "Sigmoid"]
-    },
-    **{
-        name: getattr(torch, name.lower())
-        for name in ["Sign", "Sin", "Sinh", "Sqrt", "Tan", "Tanh", "Greater", "Less", "Where"]
-    },
+    **{name: getattr(torch, name.lower()) for name in _NAMED_ALIKE},
     **{name: getattr(torch, f"logical_{name.lower()}") for name in ("And", "Not", "Or", "Xor")},
     **{f"Bitwise{name}": getattr(torch, f"bitwise_{name.lower()}") for name in ("And", "Not", "Or", "Xor")},
     **{"Equal": torch.eq, "GreaterOrEqual": torch.ge, "LessOrEqual": torch.le},

@@ -59,6 +59,10 @@ class _AllCaught(BaseException):
     """Ends a run early. Not an `Exception`, so that the model does not catch it."""
 
 
+def first_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"
+
+
 @contextmanager
 def quietly() -> Iterator[None]:
     """Silences a repeated run: what the model has to say, it has said in the first."""
@@ -133,6 +137,5 @@ def run_untraced(
             found = [caught[outlet] for outlet in outlets]
             return backward(found) if backward else found
         except (Exception, SystemExit) as error:
-            what = f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"
-            raise ModelRaised(f"{subject.name} raised {what}", place_of(error)) from None
+            raise ModelRaised(f"{subject.name} raised {first_line(error)}", place_of(error)) from None
     raise ModelRaised(f"{subject.name} does not make the reported tensor when it runs untraced")

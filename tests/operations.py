@@ -207,6 +207,7 @@ def _local():
         "roll forward": lambda x: x.roll(2, -1),
         "roll back": lambda x: x.roll(-1, -1),
         "roll channels": lambda x: x.roll(1, 1),
+        "half a turn and back": Apply(lambda x, conv: conv(x.rot90(2, (1, 2))).rot90(-2, (1, 2)), Left()),
         "flip twice": Apply(lambda x, conv: conv(x.flip(-1)).flip(-1), Left()),
         "diff": lambda x: x.diff(),
         "diff with a start": lambda x: x.diff(prepend=x[..., :1]),

@@ -152,3 +152,22 @@ def test_a_long_trace_shows_progress_on_a_terminal(project):
     shown = os.read(reader, 4096)
     os.close(terminal), os.close(reader)
     assert b"tracing" in shown and shown.endswith(b"\r\x1b[K")
+
+
+ONE_BLOCK = """
+from torch import nn
+from torchvision.models.resnet import BasicBlock
+
+def net():
+    model = nn.Sequential()
+    model.add_module("stage", BasicBlock(2, 2))
+    return model
+"""
+
+
+@pytest.mark.parametrize("command", ["show", "tile", "locate --output 3,3", "verify", "erf --samples 1"])
+def test_each_tool_calls_the_last_call_in_a_block_by_the_block(command, project):
+    project("net.py", ONE_BLOCK)
+    words = run(*command.split(), "net.py:net", "--shape", "1,2,24,24").words
+    assert "stage" in words
+    assert "call_2" not in words

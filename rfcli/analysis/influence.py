@@ -74,9 +74,8 @@ def path_counts(analysis: Analysis, layer: int, output: tuple[int, ...] | None =
     maps = {layer: Influence(output or widest_output(analysis, layer), one, one > 0)}
     for index in reversed(analysis.network.feeding([layer])[1:]):
         later = maps.pop(index, None)
-        own_layer = analysis.network.layers[index]
-        edges = [Edge(own_layer.edges[0].source, box) for box in own_layer.boxes] or own_layer.edges
-        for edge in edges if later else ():
+        edges = analysis.network.layers[index].edges if later else ()
+        for edge in (Edge(own.source, box) for own in edges for box in own.boxes or [own.steps]):
             steps = [step for step in (own.local for own in edge.steps) if step]
             placed = len(steps) == len(widths) and all(field.clock for field in analysis.fields[edge.source])
             earlier = later if placed else None

@@ -3,7 +3,7 @@
 from rfcli.network.clock import Clock, can_agree, clocks_after, slowest
 from rfcli.network.counts import product, total
 from rfcli.network.editing import Change, edited
-from rfcli.network.layers import INPUT, TIME, Edge, Layer, Network, Output, Role
+from rfcli.network.layers import INPUT, TIME, Boxes, Edge, Layer, Network, Output, Role
 from rfcli.network.steps import (
     SAME,
     Gather,

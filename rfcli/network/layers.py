@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 INPUT = 0
 """The index of the layer that stands for the network's input."""
 TIME = "time"
+Boxes = tuple[tuple[Step, ...], ...]
+"""Parts of a window, each with one step per axis."""
 
 
 class Role(Enum):
@@ -49,9 +51,12 @@ class Edge:
 
     source: int
     steps: tuple[Step, ...]
+    boxes: Boxes | None = ()
+    """If a mask leaves out some combinations of the steps' taps, those that it keeps. None if that is not known."""
 
     def with_step(self, axis: int, step: Step) -> "Edge":
-        return Edge(self.source, (*self.steps[:axis], step, *self.steps[axis + 1 :]))
+        steps = (*self.steps[:axis], step, *self.steps[axis + 1 :])
+        return Edge(self.source, steps, self.boxes if step.reach == self.steps[axis].reach else ())
 
 
 @dataclass(frozen=True)
@@ -89,8 +94,6 @@ class Layer:
     """The layer whose work it repeats for some of the channels."""
     dims: tuple[int | None, ...] = ()
     """By axis, its dimension in the layer's tensor, counted from the end; where that is known."""
-    boxes: tuple[tuple[Step, ...], ...] = ()
-    """If a mask makes its kernel no product of its axes: the steps of each tap."""
 
     @property
     def known_as(self) -> str:

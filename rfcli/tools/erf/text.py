@@ -19,7 +19,8 @@ def print_measurement(screen: Screen, measurement: Measurement) -> None:
 
 def _lines(measurement: Measurement) -> Iterator[Line]:
     analysis, record = measurement.analysis, measurement.record
-    yield "Output", f"{','.join(map(str, measurement.output))} of {record['layer']}, over {measurement.source}"
+    name = analysis.network.title_of(measurement.layer)
+    yield "Output", f"{','.join(map(str, measurement.output))} of {name}, over {measurement.source}"
     yield "Receptive field", prose.window_text(analysis.network, analysis.fields[measurement.layer])
     yield from estimate_lines(analysis, record["effective"])
     if area := record["area"]:

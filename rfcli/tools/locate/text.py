@@ -23,14 +23,14 @@ def _lines(location: Location, record: Json) -> Iterator[Line]:
     where = ",".join(map(str, location.position))
     spans = [_span(one, unit_of(network, axis) if location.of_output else "output") for axis, one in enumerate(axes)]
     if location.of_output:
-        yield "Output", f"{where} of {record['layer']}"
+        yield "Output", f"{where} of {network.title_of(location.layer)}"
         yield "Reads", each_axis(network, spans)
         windows = [one["window"] or [0, 0] for one in axes]
         if any(first < 0 or last >= one["input_size"] for (first, last), one in zip(windows, axes)):
             yield "Window", each_axis(network, [f"{first} to {last}" for first, last in windows]) + ", with the padding"
     else:
         yield "Input", where
-        yield "Can change", f"in {record['layer']}, {each_axis(network, spans)}"
+        yield "Can change", f"in {network.title_of(location.layer)}, {each_axis(network, spans)}"
     if location.size or not all(network.layers[INPUT].size):
         assumed = "" if location.size else ", assumed; --size sets it"
         yield "Input size", per_axis([one["input_size"] for one in axes]) + assumed

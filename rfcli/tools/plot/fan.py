@@ -65,7 +65,7 @@ def fan_figure(analysis: Analysis) -> Figure:
         return style.ORANGE if timed and place[node][0] > 0 else style.BLUE
 
     end = analysis.reported[0].layer
-    title = f"{network.name}: the connections under one output of {network.layers[end].name}"
+    title = f"{network.name}: the connections under one output of {network.title_of(end)}"
     figure = style.new_figure(
         max(3.2, 1.9 + min(0.42 * height, 1.5 + 0.17 * height)), title, beyond_the_window(analysis, end)
     )

@@ -48,7 +48,7 @@ def field_figure(
     quantity = "mean absolute gradient" if measured else "paths to the output"
     which = f"output {','.join(map(str, view.output))}" if absolute else "one output"
     title = f"{view.network.name}: {'measured influence on' if measured else 'the field of'} {which}"
-    flat, note = len(view.map_axes) == 1, "" if measured else view.beyond_the_window()
+    flat, note = len(view.map_axes) == 1, "" if measured else " ".join(view.caveats())
     figure = style.new_figure(3.6 if flat else 5.4, f"{title} of {view.layer_name}", note, style.WIDTH if flat else 5.8)
     axes = figure.subplots()
     origins = [0 if absolute else view.origin(axis) for axis in range(len(view.output))]

@@ -71,10 +71,11 @@ def taps_record(view: FieldView, object_size: int | None) -> Json:
         "schema": SCHEMA,
         "name": view.network.name,
         "axes": view.network.axes,
-        "layer": view.layer_name,
+        "layer": view.network.layers[view.layer].name,
         "window": read.shape,
         "read": int(read.sum()),
         "share_read": float(read.mean()),
+        "read_is_exact": view.overstated_by is None,
         "reads_own_position": view.reads_own_position,
         "effective": found,
         "object": object_size and object_record(view.analysis, view.layer, object_size, found),
@@ -84,7 +85,7 @@ def taps_record(view: FieldView, object_size: int | None) -> Json:
 def print_taps(view: FieldView, screen: Screen, record: Json) -> None:
     glyphs = _UNICODE if screen.is_unicode else _ASCII
     print_heading(screen, view.network)
-    print_notes(screen, filter(None, [view.beyond_the_window()]))
+    print_notes(screen, view.caveats())
     room, time = max(screen.width - _MARGIN - 1, 16), view.network.time_axis
     if len(view.map_axes) == 2:
         _print_map(screen, view, _Cells.of(view, view.map_axes, [_MOST_ROWS, min(room // 2, _MOST_ROWS)]), glyphs)
@@ -169,9 +170,9 @@ def _lines(view: FieldView, record: Json) -> Iterator[Line]:
     yield "Layer", view.layer_name
     no_holes = "no holes" if read.all() else "no holes along an axis"
     yield "Receptive field", prose.window_text(view.network, analysis.fields[view.layer], no_holes)
-    yield "Read", f"{record['read']} of {counted(read.size, unit)} ({decimal(100 * record['share_read'])}%)"
-    is_masked = any(layer.boxes for layer in view.network.layers)
-    if (own := record["reads_own_position"]) is False or (own and is_masked):
+    bound = "" if record["read_is_exact"] else "at most "
+    yield "Read", f"{bound}{record['read']} of {counted(read.size, unit)} ({decimal(100 * record['share_read'])}%)"
+    if (own := record["reads_own_position"]) is False or (own and view.is_masked):
         yield (
             "Own position",
             "read, so there is no blind spot" if own else "not read: the output has a blind spot there",

@@ -30,7 +30,7 @@ class FieldView:
         cells = prod(field.rf or 0 for field in analysis.fields[layer])
         too_many = f"has {cells:,} positions in its window, over the limit of {MAX_CELLS:,}"
         problem = too_many if cells > MAX_CELLS else "reads no input at that output"
-        raise RfcliError(f"{analysis.network.layers[layer].name} {problem}")
+        raise RfcliError(f"{analysis.network.title_of(layer)} {problem}")
 
     @property
     def network(self) -> Network:
@@ -38,7 +38,7 @@ class FieldView:
 
     @property
     def layer_name(self) -> str:
-        return self.network.layers[self.layer].name
+        return self.network.title_of(self.layer)
 
     @property
     def map_axes(self) -> list[int]:
@@ -57,16 +57,33 @@ class FieldView:
         return origin_of(self.analysis, self.layer, axis, self.output[axis], self.influence.weights.shape[axis] // 2)
 
     @property
+    def is_masked(self) -> bool:
+        return any(
+            edge.boxes for index in self.network.feeding([self.layer]) for edge in self.network.layers[index].edges
+        )
+
+    @property
+    def overstated_by(self) -> str | None:
+        """The first layer that reads less than the map shows, in a shape that was not followed."""
+        layers = (self.network.layers[index] for index in self.network.feeding([self.layer]))
+        return next((layer.name for layer in layers if any(edge.boxes is None for edge in layer.edges)), None)
+
+    @property
     def reads_own_position(self) -> bool | None:
-        """None where outputs and inputs do not pair up one to one, or where more than the window is read."""
+        """None where outputs and inputs do not pair up one to one, or where the map cannot tell."""
         own = [own_position(self.analysis, self.layer, axis, n) for axis, n in enumerate(self.output)]
-        if None in own or self.beyond_the_window():
+        if None in own or beyond_the_window(self.analysis, self.layer):
             return None
         at, read = [(place or 0) - first for place, first in zip(own, self.influence.first)], self.influence.read
-        return all(0 <= place < size for place, size in zip(at, read.shape)) and bool(read[tuple(at)])
+        is_shown = all(0 <= place < size for place, size in zip(at, read.shape)) and bool(read[tuple(at)])
+        return None if is_shown and self.overstated_by else is_shown
 
-    def beyond_the_window(self) -> str:
-        return beyond_the_window(self.analysis, self.layer)
+    def caveats(self) -> list[str]:
+        """Says how the map of path counts differs from what is read."""
+        notes = [beyond_the_window(self.analysis, self.layer)]
+        if name := self.overstated_by:
+            notes.append(f"The map may show more than is read: the mask in {name} was followed one axis at a time.")
+        return list(filter(None, notes))
 
 
 def own_position(analysis: Analysis, layer: int, axis: int, output: int) -> int | None:
@@ -99,6 +116,6 @@ def beyond_the_window(analysis: Analysis, layer: int) -> str:
 def require_window(analysis: Analysis) -> int:
     layer = analysis.reported[0].layer
     if bare := next((field for field in analysis.fields[layer] if not field.rf), None):
-        name, why = analysis.network.layers[layer].name, reach_text(analysis.network, bare)
+        name, why = analysis.network.title_of(layer), reach_text(analysis.network, bare)
         raise RfcliError(f"{name} has no window to draw; its reach is {why}. --layer picks an earlier layer")
     return layer

@@ -29,7 +29,7 @@ def _lines(analysis: Analysis, layer: int, record: Json) -> Iterator[Line]:
     def each(template: str) -> str:
         return each_axis(network, [worded(axis, template) for axis in range(len(axes))])
 
-    yield "Reported layer", record["layer"]
+    yield "Reported layer", network.title_of(layer)
     if any(one["obstacle"] for one in axes):
         blocked = [
             one["obstacle"]

@@ -50,7 +50,8 @@ def print_verification(screen: Screen, result: Verification) -> None:
         screen.line()
         watched = f" for {one.outputs} of {one.of_outputs} outputs" * (one.outputs < one.of_outputs)
         probed = f"{one.probed} of {one.length} positions probed{watched}, at shape {shape}"
-        screen.wrapped("", f"{one.layer} on {result.network.axes[one.axis]}: {probed}")
+        title = result.network.title_of(result.network.find(one.layer))
+        screen.wrapped("", f"{title} on {result.network.axes[one.axis]}: {probed}")
         columns = [
             Column("", [row.measure for row in rows], numeric=False),
             Column("analysis", [missing if row.analysed is None else _word(row.analysed) for row in rows]),

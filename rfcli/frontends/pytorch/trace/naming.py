@@ -53,7 +53,6 @@ def named_layers(
             is_fitted=draft.is_fitted,
             part_of=None if draft.operation else names.get(operation),
             dims=draft.dims,
-            boxes=draft.boxes,
             elements=prod(draft.shape) // (batch or 1) if draft.shape else None,
             held=draft.held // (batch or 1) or None,
         )

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import gcd
 
 from torch import nn
@@ -39,7 +39,7 @@ class Operation:
     held: int = 0
     """The numbers that it would have to keep when live, if it kept every step: see `Layer.held`."""
     boxes: tuple[dict[int, Step], ...] = ()
-    """By dimension: see `Layer.boxes`."""
+    """By dimension: see `Edge.boxes`."""
     weighted: bool = False
     whole_module: bool = False
     """A user's rule speaks for all that the module does."""
@@ -81,7 +81,6 @@ class Draft:
     held: int = 0
     unknown: bool = False
     dims: tuple[int | None, ...] = ()
-    boxes: tuple[tuple[Step, ...], ...] = ()
     has_body: bool = False
     """An operation in it is one that only a network's body has."""
     is_fitted: bool = False
@@ -166,7 +165,7 @@ class Drafts:
 
 
 def _doubting_global(edge: Edge) -> Edge:
-    return Edge(edge.source, tuple(Unknown(UNREADABLE) if step.reach == Reach.GLOBAL else step for step in edge.steps))
+    return replace(edge, steps=tuple(Unknown(UNREADABLE) if own.reach == Reach.GLOBAL else own for own in edge.steps))
 
 
 def _repeats(step: Step, before: int) -> int:

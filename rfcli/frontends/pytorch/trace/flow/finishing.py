@@ -123,12 +123,16 @@ def joined_levels(shadow: Shadow) -> dict[str, Shadow]:
 def _one_dim_per_axis(shadow: Shadow) -> Shadow:
     """Keeps one dimension for each axis: of frames and the samples in them, the frames."""
     features: set[int] = set()
+    kept: set[int] = set()
     for axis in range(len(shadow.terms[0].codes)):
         spans: dict[int, int] = {}
         for term in shadow.terms:
             for dim in varying(term.codes[axis]):
                 spans[dim] = max(spans.get(dim, 0), _travel(term, axis, dim))
-        features |= set(sorted(spans, key=lambda dim: (-spans[dim], dim))[1:])
+        ranked = sorted(spans, key=lambda dim: (-spans[dim], dim))
+        kept.update(ranked[:1])
+        features.update(ranked[1:])
+    features -= kept
     return replace(shadow.reduced(features), shape=shadow.shape) if features else shadow
 
 
@@ -141,6 +145,6 @@ def _travel(term: Term, axis: int, dim: int) -> int:
 
 
 def _why_not(shadow: Shadow) -> str:
-    if any(step.name == "flip" for step in (*shadow.trail, *uncounted(shadow.trail))):
+    if any(step.name in ("flip", "rot90") for step in (*shadow.trail, *uncounted(shadow.trail))):
         return "it reverses an axis, so the first outputs read the last inputs"
     return NO_PATTERN

@@ -17,7 +17,7 @@ from rfcli.frontends.pytorch.trace.flow.fitting import (
     with_blank_start,
     without_pace,
 )
-from rfcli.frontends.pytorch.trace.flow.positions import EVERYTHING, NOTHING, Codes, Positions, solid
+from rfcli.frontends.pytorch.trace.flow.positions import EMPTY, EVERYTHING, NOTHING, Codebook, Codes, Positions, solid
 from rfcli.frontends.pytorch.trace.flow.terms import Term, absent_as_nothing, along_dim, compact, same_codes, varying
 from rfcli.network import SAME, Global, Reach, Step
 
@@ -117,7 +117,8 @@ class Labeller:
             steady = all(term.present.shape[dim] == 1 for term in self.terms for dim in self.dims(axis))
             if steady or len(self.terms) == 1:
                 return Labelling(anchor.codes[axis], size, (SAME,) * len(self.terms))
-        if any(self._disagrees_in_a_sample(anchor, term) for term in self.terms if term is not anchor):
+        others = (term for term in self.terms if term is not anchor and not term.is_slanted)
+        if any(self._disagrees_in_a_sample(anchor, term) for term in others):
             return None
         return self._by_labels(absent_as_nothing(anchor, axis), size, anchor)
 
@@ -205,8 +206,17 @@ class Labeller:
         table = np.full(size, NOTHING, np.int32)
         table[labels] = codes
         if (table[labels] != codes).any():
-            return None
+            return _widest(term.books[self.axis], labels, codes, size) if term.is_slanted else None
         return list(map(term.books[self.axis].positions, table.tolist()))
+
+
+def _widest(book: Codebook, labels: Codes, codes: Codes, size: int) -> list[Positions] | None:
+    """Tabulates a slanted window, of which the border of another axis cuts a corner off for some elements."""
+    table = [EMPTY] * size
+    pairs = {(label, book.positions(code)) for label, code in set(zip(labels.tolist(), codes.tolist()))}
+    for label, positions in pairs:
+        table[label] = table[label].joined(positions)
+    return table if all(pair in pairs for pair in enumerate(table) if pair[1].bits) else None
 
 
 def _is_a_signal(table: list[Positions], length: int) -> bool:

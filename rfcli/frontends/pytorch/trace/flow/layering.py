@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from math import prod
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from rfcli.frontends.pytorch.trace.flow.drafts import Drafts, Operation, likelie
 from rfcli.frontends.pytorch.trace.flow.labelling import Labelling
 from rfcli.frontends.pytorch.trace.flow.planning import Urge, plan_layer
 from rfcli.frontends.pytorch.trace.flow.shadow import Shadow, Shape
+from rfcli.frontends.pytorch.trace.flow.stencils import boxes_of
 from rfcli.frontends.pytorch.trace.flow.terms import Term, any_present, everywhere, on_grid, tidied, varying
 from rfcli.frontends.pytorch.trace.flow.unrolling import traced_back
 from rfcli.network import INPUT, SAME, Edge, Global, Reach, Role, Step, Unknown
@@ -117,7 +119,11 @@ class LayerMaker:
 
 
 def _edges(terms: Sequence[Term], labellings: Sequence[Labelling]) -> list[Edge]:
-    edges = [Edge(term.layer, tuple(l.steps[index] for l in labellings)) for index, term in enumerate(terms)]  # noqa: E741
+    drops_masks = len(terms) > 1 or any(labelling.on_grid for labelling in labellings)
+    edges = [
+        Edge(term.layer, steps, None if drops_masks and _is_ragged(term, labellings) else boxes_of(term.stencil, steps))
+        for term, steps in zip(terms, zip(*(labelling.steps for labelling in labellings)))
+    ]
     # A norm reads each position and a statistic of them all: that is one edge, which keeps its positions.
     passed_on = {edge.source for edge in edges if all(step == SAME for step in edge.steps)}
     statistics = {
@@ -133,6 +139,21 @@ def _edges(terms: Sequence[Term], labellings: Sequence[Labelling]) -> list[Edge]
         else edge
         for edge in edges
     ]
+
+
+def _is_ragged(term: Term, labellings: Sequence[Labelling]) -> bool:
+    """Whether the positions that read the term are not whole rows and columns, as under a checkerboard."""
+    dims = set(varying(term.present))
+    labels = [own for own in labellings if dims.intersection(varying(own.codes))]
+    if len(labels) < 2:
+        return False
+    present, *codes = np.broadcast_arrays(term.present, *(own.codes for own in labels))
+    sizes = [own.size or 1 for own in labels]
+    # Near a corner, every tap of a slanted window may fall on padding.
+    inner = np.all([(size // 4 <= own) & (own < size - size // 4) for own, size in zip(codes, sizes)], 0)
+    places = [own[present & inner] for own in codes]
+    distinct = np.unique(np.ravel_multi_index(places, sizes))
+    return len(distinct) < prod(len(np.unique(own)) for own in places)
 
 
 def _only_pools(steps: tuple[Step, ...]) -> bool:

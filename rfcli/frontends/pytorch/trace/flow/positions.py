@@ -1,7 +1,8 @@
 """Sets of positions along one axis, and the integer codes that let arrays hold them."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from math import prod
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -83,6 +84,11 @@ def runs_of(line: Codes, length: int) -> tuple[int, int] | None:
     return (inner, line.size // (inner * length)) if in_order else None
 
 
+def as_rows(array: NDArray[Any], dims: tuple[int, ...]) -> NDArray[Any]:
+    """Gives a table in which each row holds the elements along `dims`."""
+    return np.moveaxis(array, dims, range(-len(dims), 0)).reshape(-1, prod(array.shape[dim] for dim in dims))
+
+
 class Codebook:
     """The codes for the sets on an axis of one length."""
 
@@ -109,7 +115,7 @@ class Codebook:
     def union(self, codes: Codes, dims: tuple[int, ...]) -> Codes:
         """Gives the union along `dims`, which stay with size 1."""
         kept = tuple(1 if dim in dims else size for dim, size in enumerate(codes.shape))
-        rows = np.moveaxis(codes, dims, range(-len(dims), 0)).reshape(int(np.prod(kept)), -1)
+        rows = as_rows(codes, dims)
         if rows.shape[1] == 2 and len(rows) > _MANY_PAIRS:
             return self._united_pairs(rows).reshape(kept)
         if self.length <= _MOST_IN_WORDS and len(rows) > _FEW_ROWS:

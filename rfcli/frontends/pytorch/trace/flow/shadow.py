@@ -155,7 +155,7 @@ def _with_turns_joined(shadows: Sequence[Shadow], dim: int) -> Iterator[Shadow]:
 
     def layer(shadow: Shadow) -> int | None:
         is_a_turn = len(shadow.terms) == 1 and not shadow.parts and shadow.terms[0].is_uniform
-        return shadow.terms[0].layer if is_a_turn else None
+        return shadow.terms[0].layer if is_a_turn and not shadow.terms[0].stencil else None
 
     for shared, group in groupby(shadows, layer):
         run = list(group)

@@ -35,7 +35,8 @@ def slid(maker: LayerMaker, shadow: Shadow, steps: Mapping[int, Step], shape: Sh
         owners = _owners(maker, shadow, steps)
     if not owners:
         operation.slides |= bool(moving) and any(getattr(steps[dim], "kernel", 2) > 1 for dim in moving)
-        return _elementwise(shadow, steps, shape)
+        result = _elementwise(shadow, steps, shape)
+        return result.mapped(shape, on_terms.irregular) if operation.boxes else result
 
     others = {dim: step for dim, step in steps.items() if dim not in owners.values()}
     shadow = _elementwise(shadow, others, tuple(shape[d] if d in others else n for d, n in enumerate(shadow.shape)))
@@ -88,12 +89,15 @@ def _layered(
     for axis, dim in owners.items():
         size[axis] = shape[dim] if steps[dim].local else None
         codes[axis] = along_dim(np.arange(size[axis] or 1, dtype=np.int32), dim, len(shape))
-    edge = Edge(term.layer, tuple(steps[owners[axis]] if axis in owners else SAME for axis in range(len(codes))))
+    dims = [owners.get(axis) for axis in range(len(codes))]
+
+    def by_axis(by_dim: Mapping[int, Step]) -> tuple[Step, ...]:
+        counted_up = {dim % len(shape): step for dim, step in by_dim.items()}
+        return tuple(SAME if dim is None else counted_up[dim] for dim in dims)
+
+    edge = Edge(term.layer, by_axis(steps), tuple(dict.fromkeys(map(by_axis, boxes))))
     layer = maker.drafts.add([edge], tuple(size), operation, uncounted(shadow.trail))
-    draft, dims = maker.drafts.layers[layer], [owners.get(axis) for axis in range(len(codes))]
-    draft.dims = tuple(None if dim is None else dim - len(shape) for dim in dims)
-    each = (tuple(SAME if dim is None else box[dim] for dim in draft.dims) for box in boxes)
-    draft.boxes = tuple(dict.fromkeys(each))
+    maker.drafts.layers[layer].dims = tuple(None if dim is None else dim - len(shape) for dim in dims)
     return Term(layer, maker.drafts.books(layer), tuple(codes), term.present)
 
 

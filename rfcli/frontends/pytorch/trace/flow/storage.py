@@ -58,7 +58,8 @@ class _Contents:
         for term in self.flat:
             view.into(term.present)[...] = False
         for term in shadow.parts or shadow.terms:
-            free = (old for old in self.flat if old.layer == term.layer and not view.into(old.present).any())
+            alike = (old for old in self.flat if old.layer == term.layer and old.stencil == term.stencil)
+            free = (old for old in alike if not view.into(old.present).any())
             target = next(free, None)
             if target is None:
                 target = term.mapped(lambda array: np.zeros(self.elements, array.dtype))

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from rfcli.frontends.pytorch.trace.flow.memo import Contents
 from rfcli.frontends.pytorch.trace.flow.positions import EVERYTHING, NOTHING, Codebook, Codes
+from rfcli.frontends.pytorch.trace.flow.stencils import IRREGULAR, Stencil, stencil_of_union
 
 Mask = NDArray[np.bool_]
 Array = TypeVar("Array", bound=NDArray[Any])
@@ -29,6 +30,8 @@ class Term:
     codes: tuple[Codes, ...]
     """Per axis. Meaningless where the term is not present."""
     present: Mask
+    stencil: Stencil | None = None
+    """None if an element reads every combination of its positions on the axes."""
 
     @cached_property
     def labels_axis(self) -> tuple[bool, ...]:
@@ -45,7 +48,12 @@ class Term:
         """Equal for terms with the same arrays. None for a large one, since a copy would cost more than it saves."""
         arrays = (*self.codes, self.present)
         is_large = max(own.size for own in arrays) > _LARGEST_COMPARED
-        return None if is_large else tuple((own.shape, own.tobytes()) for own in arrays)
+        return None if is_large else (*((own.shape, own.tobytes()) for own in arrays), *filter(None, [self.stencil]))
+
+    @property
+    def is_slanted(self) -> bool:
+        """Whether its elements read one known shape that is no box."""
+        return self.stencil is not None and self.stencil != IRREGULAR
 
     @property
     def is_a_pick(self) -> bool:
@@ -74,7 +82,7 @@ class Term:
 
     def mapped(self, change: Callable[[Any], Any]) -> "Term":
         """Makes the same change of shape to each array."""
-        return Term(self.layer, self.books, tuple(map(change, self.codes)), change(self.present))
+        return Term(self.layer, self.books, tuple(map(change, self.codes)), change(self.present), self.stencil)
 
     def only_where(self, mask: Mask) -> "Term | None":
         return tidied(replace(self, present=self.present & mask))
@@ -134,9 +142,19 @@ def tidied(term: Term) -> Term | None:
     present = term.present if is_compact else compact(term.present)
     if not (present.any() if present.size != 1 else present.item()):
         return None
-    if present.size == 1:
-        return Term(term.layer, term.books, tuple(map(compact, term.codes)), present)
-    return Term(term.layer, term.books, tuple(_compact_where(codes, present) for codes in term.codes), present)
+    codes = [compact(own) if present.size == 1 else _compact_where(own, present) for own in term.codes]
+    if term.is_slanted:
+        codes = [_as_in_the_middle(book, own, present) for book, own in zip(term.books, codes)]
+    return Term(term.layer, term.books, tuple(codes), present, term.stencil)
+
+
+def _as_in_the_middle(book: Codebook, codes: Codes, present: Mask) -> Codes:
+    """Gives a slanted window its whole extent on one axis also where the border of another cuts a corner off."""
+    for dim in varying(codes):
+        read = np.where(present, codes, np.int32(NOTHING))
+        if np.array_equal(middle := read.take([read.shape[dim] // 2], dim), book.union(read, (dim,))):
+            codes = compact(middle)
+    return codes
 
 
 def _compact_where(codes: Codes, present: Mask) -> Codes:
@@ -175,7 +193,8 @@ def reduced(term: Term, dims: Sequence[int]) -> Term:
         _union_along(term, axis, mixed) if any(own.shape[dim] > 1 for dim in mixed) else own
         for axis, own in enumerate(term.codes)
     )
-    result = tidied(Term(term.layer, term.books, codes, np.asarray(term.present.any(mixed, keepdims=True))))
+    stencil = IRREGULAR if term.stencil else stencil_of_union(term.books, term.codes, term.present, mixed)
+    result = tidied(Term(term.layer, term.books, codes, np.asarray(term.present.any(mixed, keepdims=True)), stencil))
     assert result is not None
     return result
 
@@ -205,12 +224,16 @@ def gathered(term: Term, dim: int, table: NDArray[np.int64]) -> Term | None:
     return wide and reduced(wide, [rank]).mapped(lambda array: array[..., 0])
 
 
+def irregular(term: Term) -> Term:
+    return replace(term, stencil=IRREGULAR)
+
+
 def scanned(term: Term, dim: int) -> Term | None:
     codes = tuple(
         book.running_union(absent_as_nothing(term, axis), dim) if own.shape[dim] > 1 else own
         for axis, (book, own) in enumerate(zip(term.books, term.codes))
     )
-    return tidied(Term(term.layer, term.books, codes, np.logical_or.accumulate(term.present, dim)))
+    return tidied(replace(term, codes=codes, present=np.logical_or.accumulate(term.present, dim)))
 
 
 def merged(terms: Iterable[Term | None]) -> tuple[Term, ...]:
@@ -261,12 +284,14 @@ def _bytes(term: Term | None) -> int:
 
 def _joined_anew(first: Term, second: Term) -> Term | None:
     axes = range(len(first.books))
+    if first.stencil != second.stencil:
+        first, second = irregular(first), irregular(second)
     present = first.present if first.present is second.present else np.asarray(first.present | second.present)
     if all(same_codes(first, second, axis) for axis in axes):
         return first if present is first.present else replace(first, present=compact(present))
     if not (first.present & second.present).any():
         codes = tuple(np.where(first.present, a, b) for a, b in zip(first.codes, second.codes))
-        return tidied(Term(first.layer, first.books, codes, present))
+        return tidied(replace(first, codes=codes, present=present))
     for whole, part in ((first, second), (second, first)):
         if _is_piece_of(whole, part):
             return whole
@@ -294,18 +319,20 @@ def coalesced(terms: Iterable[Term], axis: int) -> tuple[Term, ...]:
 
 def _union(first: Term, second: Term) -> Term | None:
     axes, present = range(len(first.books)), np.asarray(first.present | second.present)
-    if first.is_uniform and second.is_uniform:  # As in each turn of a loop.
-        each = zip(first.books, first.codes, second.codes)
-        sets = ((book, book.positions(a.item()).joined(book.positions(b.item()))) for book, a, b in each)
-        return Term(
-            first.layer,
-            first.books,
-            tuple(np.full(present.shape, book.code(own), np.int32) for book, own in sets),
-            present,
-        )
-    pairs = (np.stack(np.broadcast_arrays(*(absent_as_nothing(t, axis) for t in (first, second)))) for axis in axes)
+    if len(axes) == 1 and first.is_uniform and second.is_uniform:  # As in each turn of a loop.
+        (book,) = first.books
+        both = book.positions(first.codes[0].item()).joined(book.positions(second.codes[0].item()))
+        return Term(first.layer, first.books, (np.full(present.shape, book.code(both), np.int32),), present)
+
+    def paired(one: Any, other: Any) -> Any:
+        return np.stack(np.broadcast_arrays(one, other))
+
+    pairs = [paired(*(absent_as_nothing(term, axis) for term in (first, second))) for axis in axes]
     codes = tuple(book.union(pair, (0,))[0, ...] for book, pair in zip(first.books, pairs))
-    return tidied(Term(first.layer, first.books, codes, present))
+    stencil = IRREGULAR if first.stencil or second.stencil else None
+    if not stencil and sum(not same_codes(first, second, axis) for axis in axes) > 1:
+        stencil = stencil_of_union(first.books, pairs, paired(first.present, second.present), (0,))
+    return tidied(Term(first.layer, first.books, codes, present, stencil))
 
 
 def _is_piece_of(whole: Term, part: Term) -> bool:

@@ -7,6 +7,7 @@ import numpy as np
 
 from rfcli.frontends.pytorch.trace.flow.drafts import Drafts
 from rfcli.frontends.pytorch.trace.flow.positions import EMPTY, NOTHING, Codebook, Codes, Positions, positions_of, solid
+from rfcli.frontends.pytorch.trace.flow.stencils import IRREGULAR
 from rfcli.frontends.pytorch.trace.flow.terms import Term, merged, tidied
 from rfcli.network import SAME, Reach, Step
 from rfcli.network.tables import reads_all, source_table
@@ -22,7 +23,10 @@ def traced_back(terms: tuple[Term, ...], layer: int, drafts: Drafts) -> tuple[Te
             present = term.present
             for axis_codes in codes:
                 present = present & (axis_codes != NOTHING)
-            earlier.append(tidied(Term(edge.source, books, codes, np.asarray(present))))
+            stencil = term.stencil
+            if edge.boxes != () or (stencil and any(step != SAME for step in edge.steps)):
+                stencil = IRREGULAR
+            earlier.append(tidied(Term(edge.source, books, codes, np.asarray(present), stencil)))
     return merged([*(term for term in terms if term.layer != layer), *earlier])
 
 

@@ -128,7 +128,7 @@ class Call:
         if not isinstance(tensor, torch.Tensor):
             return Shadow(())
         shadow = self.viewed(tensor)
-        if shadow.untried:
+        if shadow.untried or any(term.is_slanted for term in shadow.terms):  # Two stencils in a row make no one.
             shadow = self.maker.tried(shadow, self.operation)
             self.shadows.note(tensor, shadow)
         return shadow

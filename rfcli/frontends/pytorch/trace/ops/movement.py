@@ -119,12 +119,25 @@ def regridded(call: Call, shadow: Shadow) -> Shadow:
     return call.layer(shadow, Urge.ON_A_GRID) if shadow.terms else shadow
 
 
-@rule("unfold diagonal diag_embed im2col pixel_unshuffle")
+@rule("unfold diagonal diag_embed pixel_unshuffle")
 def regroup(call: Call) -> Shadow:
     return call.view(rerun(call, call.shadow(call.first), "self"))
 
 
-@rule("roll flip tril triu pixel_shuffle channel_shuffle native_channel_shuffle repeat_interleave.self_int")
+@rule("im2col")
+def patches(call: Call) -> Shadow:
+    """Follows the padding as a step of its own, since a patch that lies wholly in it shows no position."""
+    shadow, (down, across) = call.shadow(call.first), (list(call["padding"]) * 2)[:2]
+    if down or across:
+        shape = (*shadow.shape[:-2], shadow.shape[-2] + 2 * down, shadow.shape[-1] + 2 * across)
+        call.operation.type, call.operation.shape = "pad", shape
+        shadow = call.along(
+            shadow, {-2: Window(before=down, after=down), -1: Window(before=across, after=across)}, shape
+        )
+    return call.view(rerun(call, shadow, "self", padding=[0, 0]))
+
+
+@rule("roll flip rot90 tril triu pixel_shuffle channel_shuffle native_channel_shuffle repeat_interleave.self_int")
 def reorder(call: Call) -> Shadow:
     return regridded(call, rerun(call, call.shadow(call.first), "self"))
 

@@ -61,12 +61,15 @@ def conv(call: Call) -> Shadow:
 
 
 def _masked(call: Call, steps: Sequence[Window | Transposed]) -> list[Step]:
-    """Gives the steps with only the taps that a fixed mask on the weight leaves. A fixed weight's zeros are values."""
+    """Gives the steps with only the taps that a fixed mask on the weight leaves.
+
+    A fixed kernel's own zeros mask too, unless it is a single line. Those of a window function are values.
+    """
     weight = call["weight"]
     origin = call.ledger.origin(weight)
     if origin.free and origin.unreadable:
         raise Unmodelled(UNREADABLE)
-    part = call.ledger.fixed_part(weight) if origin.free else None
+    part = call.ledger.fixed_part(weight) if origin.free or sum(step.kernel > 1 for step in steps) > 1 else None
     kept = (
         (~part.fixed_where(torch.logical_not)).expand(weight.shape).flatten(0, 1).any(0).nonzero().tolist()
         if part

@@ -1,0 +1,101 @@
+"""Keeps the shape of what an element reads, where that is not all of its rows by all of its columns.
+
+A term holds one set of positions for each axis. For a ring those are three rows and three columns, and only its
+stencil says that the centre is missing.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rfcli.frontends.pytorch.trace.flow.positions import NOTHING, Codebook, Codes, as_rows
+from rfcli.network import SAME, Boxes, Gather, Reach, Step
+
+_MOST_ELEMENTS, _MOST_SHAPES = 1 << 22, 1 << 10
+"""Beyond these, finding the stencil would cost more than the trace."""
+
+
+class Stencil(NamedTuple):
+    shape: tuple[int, ...]
+    """Per axis, how many positions are read."""
+    flags: bytes
+    """For each combination of those, whether it is read."""
+
+
+IRREGULAR = Stencil((), b"")
+"""Some combinations may not be read, and no one stencil says which."""
+
+
+def stencil_of_union(
+    books: Sequence[Codebook], codes: Sequence[Codes], present: NDArray[np.bool_], dims: tuple[int, ...]
+) -> Stencil | None:
+    """Gives the shape of what the elements along `dims` read between them; None if it is every combination."""
+    along = [{dim for dim in dims if own.shape[dim] > 1} for own in codes]
+    masked_along = {dim for dim in dims if present.shape[dim] > 1}
+    lie_apart = sum(map(len, along)) == len(set().union(*along)) and not masked_along
+    if lie_apart or sum(map(bool, along)) < 2:
+        return None
+    # An axis that does not vary along `dims` has the same set in each element, so one of them stands for all.
+    if np.broadcast(present, *(own for own, mixed in zip(codes, along) if mixed)).size > _MOST_ELEMENTS:
+        return IRREGULAR
+    axes = [axis for axis, mixed in enumerate(along) if mixed]
+    given, *spread = (as_rows(own, dims) for own in np.broadcast_arrays(present, *(codes[axis] for axis in axes)))
+    rows = [np.where(given, own, np.int32(NOTHING)) for own in spread]
+    alike = np.stack([_from_the_start(books[axis], own) for axis, own in zip(axes, rows)], -1)
+    examples = list({alike[index][given[index]].tobytes(): index for index in np.flatnonzero(given.any(1))}.values())
+    if len(examples) > _MOST_SHAPES:
+        return IRREGULAR
+    grids = [_grid([books[axis] for axis in axes], [own[index][given[index]] for own in rows]) for index in examples]
+    if all(grid.all() for grid in grids):
+        return None
+    most = max(grid.size for grid in grids)  # The others have lost a part to the border.
+    widest = [grid for grid in grids if grid.size == most]
+    if widest[0].all() or not all(np.array_equal(grid, widest[0]) for grid in widest):
+        return IRREGULAR
+    sizes = dict(zip(axes, widest[0].shape))
+    return Stencil(tuple(sizes.get(axis, 1) for axis in range(len(books))), widest[0].tobytes())
+
+
+def _from_the_start(book: Codebook, rows: Codes) -> NDArray[np.int64]:
+    """Gives numbers that are equal for rows which differ only by a shift along the axis."""
+    sets = [book.positions(code) for code in range(min(int(rows.min()), NOTHING), 0)]
+    forms = {bits: index for index, bits in enumerate(dict.fromkeys([1, *(own.bits for own in sets)]))}
+    # A negative code counts from the end of these tables.
+    first = np.array([*range(book.length), *(own.first if own.bits else book.length for own in sets)])[rows]
+    form = np.array([*[0] * book.length, *(forms[own.bits] for own in sets)])[rows]
+    return np.asarray((first - first.min(1, keepdims=True)) * len(forms) + form)
+
+
+def _grid(books: Sequence[Codebook], elements: Sequence[Codes]) -> NDArray[np.bool_]:
+    """Marks what some elements read, on a grid of just the rows and columns that any of them reads."""
+    are_single = np.all([own >= 0 for own in elements], 0)
+    singles = [own[are_single] for own in elements]
+    others = [
+        [book.positions(code).as_array() for book, code in zip(books, element)]
+        for element in set(zip(*(own[~are_single].tolist() for own in elements)))
+    ]
+    lines = [np.unique(np.concatenate(own)) for own in zip(singles, *others)]
+    grid = np.zeros(list(map(len, lines)), bool)
+    grid[tuple(map(np.searchsorted, lines, singles))] = True
+    for element in others:
+        grid[np.ix_(*map(np.searchsorted, lines, element))] = True
+    return grid
+
+
+def boxes_of(stencil: Stencil | None, steps: Sequence[Step]) -> Boxes | None:
+    """Gives the steps of each tap of a stencil; None if it does not fit these steps."""
+    if stencil is None or sum(step.reach == Reach.LOCAL and step != SAME for step in steps) < 2:
+        return ()
+    by_axis = [[step] if size == 1 else _each_tap(step) for step, size in zip(steps, stencil.shape)]
+    if stencil == IRREGULAR or tuple(map(len, by_axis)) != stencil.shape:
+        return None
+    taps = np.argwhere(np.frombuffer(stencil.flags, bool).reshape(stencil.shape))
+    return tuple(tuple(own[rank] for own, rank in zip(by_axis, tap)) for tap in taps.tolist())
+
+
+def _each_tap(step: Step) -> list[Step]:
+    if step.reach != Reach.LOCAL or step.local is None or step.local.cycle[0] != 1:
+        return []
+    return [Gather(((tap,),), step.local.cycle[1], None) for tap in sorted(step.local.sources(0))]

@@ -67,6 +67,13 @@ class Invocation:
         self.named = self.defaults | dict(zip(self.defaults, args)) | kwargs
         self.inputs = tensors_in(self.named.values())
         self.written = tensors_in(self.named[name] for name in writes) if writes else []
+        self._results: list[Any] = []
+
+    @property
+    def result(self) -> Any:
+        """What it gives. It runs when this is first asked."""
+        self._results = self._results or [self.run()]
+        return self._results[0]
 
     def run(self) -> Any:
         """Runs it. In a model whose parameters take no memory, what needs none of them keeps its values."""

@@ -1,6 +1,6 @@
 """Applies the rule of each operator that a running model calls."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from rfcli.frontends.pytorch.harness.operators import SHAPE_ONLY, Invocation, tensors_in
+from rfcli.frontends.pytorch.harness.operators import SHAPE_ONLY, Invocation, shares, tensors_in
 from rfcli.frontends.pytorch.harness.places import current_place, current_site
 from rfcli.frontends.pytorch.harness.state import numpy_draws
 from rfcli.frontends.pytorch.trace import exits
@@ -71,18 +71,38 @@ def _follow(recorder: Recorder, invoked: Invocation, mode: AbstractContextManage
     if name in exits.MAY_GIVE_TRUTH and (truth := exits.truth(recorder, invoked)) is not None:
         return truth
 
-    traced, rule = any(map(recorder.depends_on_input, inputs)), rule_of(invoked)
+    sources, rule = list(filter(recorder.depends_on_input, inputs)), rule_of(invoked)
+    has_spectra = recorder.spectra.is_among(inputs)
+    if rule and rule.only_if and (has_spectra or _has_rows(recorder, inputs) or not rule.only_if(invoked)):
+        rule = None
     if custom := custom_rule(invoked.func):
         rule = OperatorRule(lambda call: apply_custom(call, custom(*invoked.args, **invoked.kwargs)))
     pieces = (
         None if custom or name not in REWRITTEN else rewritten(invoked, recorder.ledger, partial(_may_select, recorder))
     )
-    is_followed = traced or any(map(recorder.spectra.has, inputs))
-    if invoked.has_pieces and (rule is None if is_followed else recorder.ledger.needs_pieces(invoked)):
+    if invoked.has_pieces and (rule is None if sources or has_spectra else recorder.ledger.needs_pieces(invoked)):
         pieces = pieces or invoked.run_in_pieces
     if pieces:
         return _in_pieces(recorder, invoked, pieces, mode)
-    return _run(recorder, invoked, rule, traced=traced)
+    if invoked.is_view and not (has_spectra or _has_rows(recorder, inputs)):
+        results = tensors_in([invoked.result])
+        if results and all(shares(own, inputs[0]) for own in results):
+            _follow_view(recorder, invoked, rule if sources else None, results)
+            return invoked.result
+    return _run(recorder, invoked, rule, sources, has_spectra=has_spectra)
+
+
+def _follow_view(recorder: Recorder, invoked: Invocation, rule: OperatorRule | None, views: list[torch.Tensor]) -> None:
+    """Follows a call that gave only views. All that is kept by storage holds for them as it is."""
+    if rule:  # Without one, a view's shadow is worked out from its storage when it is needed.
+        call = recorder.call(invoked.func, invoked.name, invoked.named, views)
+        call.defaults = invoked.defaults
+        with as_a_bug():
+            apply(call, rule)
+
+
+def _has_rows(recorder: Recorder, tensors: Sequence[torch.Tensor]) -> bool:
+    return bool(recorder.routing.orders.all) and any(map(recorder.routing.orders.has, tensors))
 
 
 def _in_pieces(
@@ -104,37 +124,39 @@ def _in_pieces(
     return result
 
 
-def _run(recorder: Recorder, invoked: Invocation, rule: OperatorRule | None, *, traced: bool) -> Any:
-    """Runs an operator whole, and notes all that follows for its results."""
+def _run(
+    recorder: Recorder, invoked: Invocation, rule: OperatorRule | None, traced: list[torch.Tensor], *, has_spectra: bool
+) -> Any:
+    """Runs an operator whole, and notes all that follows for its results. `traced` depend on the input."""
     name, inputs, ledger, routing = invoked.name, invoked.inputs, recorder.ledger, recorder.routing
-    read = [] if name in SHAPE_ONLY else inputs
-    is_routed = bool(routing.orders.all) and any(map(routing.orders.has, read))
-    sources = list(filter(recorder.depends_on_input, read))
+    read, sources = ([], []) if name in SHAPE_ONLY else (inputs, traced)
+    is_routed = _has_rows(recorder, read)
     with as_a_bug():
         fingerprint = recorder.prints.of_call(invoked, routing.orders.has if is_routed else None)
         if (pretended := _pretended(recorder, invoked, fingerprint)) is not None:
             return pretended
         part = ledger.part_of_result(invoked) or out_of_bounds(ledger, invoked)
         bounds = None if is_routed else bounds_of_result(ledger, invoked)
-        joint = ledger.joint_origin(invoked.func, read)
+        joint = ledger.joint_origin(invoked, read)
         origin = (Origin(True, only_padding=True) if joint.only_padding else FREE) if sources else joint
     try:
-        result = invoked.run()
+        result = invoked.result
     except RuntimeError:
         if name.startswith("_assert"):  # If the model catches this, it has branched on a value.
             exits.escape(recorder, name, inputs)
         raise
     results, call = tensors_in([result]) or invoked.written, None
-    untraceable = any(tensor.layout != torch.strided or tensor.is_nested for tensor in results)
-    if (traced and untraceable) or (not results and not name.startswith(_GIVE_NO_VALUE)):
+    untraceable = traced and any(tensor.layout != torch.strided or tensor.is_nested for tensor in results)
+    if untraceable or (not results and not name.startswith(_GIVE_NO_VALUE)):
         exits.escape(recorder, recorder.composite or name, inputs, values=result is not None)
-    elif results and (traced or any(map(recorder.spectra.has, inputs))) and (rule or not invoked.is_view):
+    elif results and (traced or has_spectra) and (rule or not invoked.is_view):
         call = recorder.call(invoked.func, name, invoked.named, results)  # Any view's shadow follows from its storage.
         call.defaults, call.result_part = invoked.defaults, part if part and part.shape == call.shape else None
         call.written, call.outs = invoked.written, invoked.outs
         with as_a_bug():
-            recorder.spectra.follow(call, name, rule)
-            if is_routed or any(map(recorder.shadows.has, inputs)):
+            if has_spectra:
+                recorder.spectra.follow(call, name, rule)
+            if is_routed or (any(map(recorder.shadows.has, inputs)) if routing.orders.all else traced):
                 _apply_rule(recorder, call, rule, invoked, joint, is_routed=is_routed)
     with as_a_bug():
         ledger.record(origin, part, inputs, results, invoked.written)

@@ -53,6 +53,9 @@ class Spectra:
     def has(self, tensor: torch.Tensor) -> bool:
         return bool(self._sources) and self._bins.shadows.has(tensor)
 
+    def is_among(self, tensors: Iterable[torch.Tensor]) -> bool:
+        return bool(self._sources) and any(map(self._bins.shadows.has, tensors))
+
     def transformed(self, call: Call, name: str) -> None:
         """Notes a transform that has run. The way back gets the shadow of a convolution, if it is one."""
         dims = call["dim"] if isinstance(call["dim"], list) else [call["dim"]]
@@ -102,8 +105,8 @@ class Spectra:
         return None if found.signal else _with_taps(found.size, (-lag for lag in found.lags))
 
     def follow(self, call: Call, name: str, rule: OperatorRule | None) -> None:
-        """Notes what an operator makes of spectra. Of any work that is not linear, nothing is noted."""
-        if call.only_views or not any(self.has(tensor) for _, tensor in call.tensors()):
+        """Notes what an operator makes of its spectra. Of any work that is not linear, nothing is noted."""
+        if call.only_views:
             return
         spectrum = self._combined(call, name)
         shadows = self._bins.through(replace(call, operation=replace(call.operation)), rule) if spectrum else None

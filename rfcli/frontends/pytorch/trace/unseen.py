@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 
 from rfcli.frontends.pytorch.harness.state import has_memory
+from rfcli.frontends.pytorch.trace.by_storage import ByStorage
 from rfcli.frontends.pytorch.trace.values import Ledger
 
 _LEAVE_UNSET = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
@@ -20,23 +20,23 @@ class Unseen:
     def __init__(self, ledger: Ledger, met_before: set[torch.UntypedStorage]) -> None:
         self.strangers: set[torch.UntypedStorage] = set()
         self._ledger, self._met_before = ledger, met_before
-        self._blanks: WeakKeyDictionary[torch.UntypedStorage, Any] = WeakKeyDictionary()
+        self._blanks: ByStorage[Any] = ByStorage()
         """What each tensor that no operator has touched yet was filled with."""
 
     def made(self, operator: str, result: Any) -> None:
         """Notes a blank tensor. An extension asks PyTorch for one, and then writes its result to the memory."""
-        is_blank = operator in _LEAVE_UNSET + _FILL_EVENLY
+        is_blank = operator in _LEAVE_UNSET or operator in _FILL_EVENLY
         if is_blank and has_memory(result) and result.numel() and not result.is_quantized:
             if operator in _LEAVE_UNSET:
                 result.new_empty(0, dtype=torch.uint8).set_(result.untyped_storage()).zero_()
-            self._blanks[result.untyped_storage()] = result[(0,) * result.dim()].clone()
+            self._blanks.put(result.untyped_storage(), result[(0,) * result.dim()].clone())
 
     def forget(self, tensors: Iterable[torch.Tensor]) -> None:
         for tensor in filter(has_memory, tensors):
-            self._blanks.pop(tensor.untyped_storage(), None)
+            self._blanks.pop(id(tensor.untyped_storage()), None)
 
     def may_be(self, tensor: torch.Tensor) -> bool:
-        is_blank = bool(self._blanks) and tensor.layout == torch.strided and tensor.untyped_storage() in self._blanks
+        is_blank = tensor.layout == torch.strided and id(tensor.untyped_storage()) in self._blanks
         return is_blank or not self._ledger.knows(tensor)
 
     def is_among(self, tensors: Iterable[torch.Tensor], *, reads_values: bool) -> bool:
@@ -49,5 +49,5 @@ class Unseen:
                 return False
             self.strangers.add(tensor.untyped_storage())
             return True
-        fill = self._blanks.pop(tensor.untyped_storage(), None) if reads_values and has_memory(tensor) else None
+        fill = self._blanks.pop(id(tensor.untyped_storage()), None) if reads_values and has_memory(tensor) else None
         return fill is not None and fill.dtype == tensor.dtype and bool(((tensor != fill) & (fill == fill)).any())

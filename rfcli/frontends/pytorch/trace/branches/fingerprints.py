@@ -1,20 +1,18 @@
 """Gives each tensor a number that stands for how it was computed, so that two runs can be compared."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from itertools import count
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import torch
 
 from rfcli.frontends.pytorch.harness.operators import Invocation, fresh
 from rfcli.frontends.pytorch.harness.state import has_memory
+from rfcli.frontends.pytorch.trace.by_storage import ByStorage
 
 IsRouted = Callable[[torch.Tensor], bool]
 _MAY_COPY = ("reshape", "flatten", "contiguous", "clone")
 _NUMBERS = count()
-_FROM_OUTSIDE: WeakKeyDictionary[torch.UntypedStorage, int] = WeakKeyDictionary()
-"""What no run has made, such as a weight, has one number in all runs."""
 
 
 class Fingerprint(NamedTuple):
@@ -25,43 +23,65 @@ class Fingerprint(NamedTuple):
     """Leaves out how many routed rows there are."""
 
 
+_NO_STORAGE = Fingerprint(0, 0, 0)
+_FROM_OUTSIDE: ByStorage[Fingerprint] = ByStorage()
+"""What no run has made, such as a weight, has one fingerprint in all runs."""
+
+
 class Fingerprints:
     def __init__(self) -> None:
-        self._made: WeakKeyDictionary[torch.UntypedStorage, Fingerprint] = WeakKeyDictionary()
+        self._made: ByStorage[Fingerprint] = ByStorage()
         self.draws = 0
 
-    def of(self, value: Any, is_routed: IsRouted | None = None) -> Fingerprint:
-        if isinstance(value, torch.Tensor):
-            if value.layout != torch.strided or value.is_nested:
-                return _joined(next(_NUMBERS), [])
-            if not value.numel():
-                return _joined((value.shape, value.dtype), [])
-            view = value.shape, value.stride(), value.storage_offset(), value.dtype, value.is_conj()
-            whole = self.of_storage(value)
-            number = hash(view)
-            sizeless = whole.sizeless if is_routed and is_routed(value) else hash((number, whole.sizeless))
-            return Fingerprint(hash((number, whole.strict)), hash((number, whole.lenient)), sizeless)
-        if isinstance(value, list | tuple):
-            own = _joined("list", [self.of(item, is_routed) for item in value])
-            return own._replace(sizeless=0) if is_routed and all(isinstance(item, int) for item in value) else own
-        return _joined(repr(value), [])  # As numbers, -1 and -2 have the same hash.
+    def of(self, value: Any) -> Fingerprint:
+        return self._of_all("value", [value], None)
 
     def of_storage(self, tensor: torch.Tensor) -> Fingerprint:
-        storage = tensor.untyped_storage()
-        return self._made.get(storage) or _joined(_FROM_OUTSIDE.setdefault(storage, next(_NUMBERS)), [])
+        key = id(storage := tensor.untyped_storage())
+        found = self._made.get(key) or _FROM_OUTSIDE.get(key)
+        return found or _FROM_OUTSIDE.put(storage, Fingerprint(number := next(_NUMBERS), number, number))
 
     def of_call(self, invoked: Invocation, is_routed: IsRouted | None = None) -> Fingerprint:
         """Gives the fingerprint of an operator's call. Ask before it runs: it may write in place."""
         draws = "nondeterministic_seeded" in invoked.tags and not is_routed
         self.draws += draws
-        parts = [self.of(value, is_routed) for value in invoked.named.values()]
-        own = _joined((invoked.func, draws and self.draws), parts)
-        # Whether these give a view or a copy depends on the size.
-        return own._replace(sizeless=parts[0].sizeless) if is_routed and invoked.name in _MAY_COPY else own
+        own = self._of_all((id(invoked.func), draws and self.draws), invoked.named.values(), is_routed)
+        if is_routed and invoked.name in _MAY_COPY:  # Whether these give a view or a copy depends on the size.
+            return own._replace(sizeless=self.of_storage(invoked.inputs[0]).sizeless)
+        return own
+
+    def _of_all(self, label: object, values: Collection[Any], is_routed: IsRouted | None) -> Fingerprint:
+        wholes = [_NO_STORAGE]
+        form = hash((label, self._form(values, wholes, None)))
+        sizeless_form = hash((label, self._form(values, [], is_routed))) if is_routed else form
+        strict, lenient, sizeless = zip(*wholes)
+        return Fingerprint(hash((form, strict)), hash((form, lenient)), hash((sizeless_form, sizeless)))
+
+    def _form(self, values: Iterable[Any], wholes: list[Fingerprint], is_routed: IsRouted | None) -> tuple[Any, ...]:
+        """Gives the values with each tensor as its view, and adds the fingerprints of their storages to `wholes`.
+
+        With `is_routed` it leaves out what may count routed rows.
+        """
+        form: list[Any] = []
+        for value in values:
+            if isinstance(value, list | tuple):
+                are_sizes = is_routed and all(isinstance(item, int) for item in value)
+                form.append(None if are_sizes else self._form(value, wholes, is_routed))
+            elif not isinstance(value, torch.Tensor):
+                form.append(repr(value))  # As numbers, -1 and -2 have the same hash.
+            elif value.layout != torch.strided or value.is_nested:
+                form.append(next(_NUMBERS))
+            elif not value.numel():
+                form.append((value.shape, value.dtype))
+            else:
+                wholes.append(self.of_storage(value))
+                view = value.shape, value.stride(), value.storage_offset(), value.dtype, value.is_conj()
+                form.append(None if is_routed and is_routed(value) else view)
+        return tuple(form)
 
     def note(self, call: Fingerprint, invoked: Invocation, results: Sequence[torch.Tensor]) -> None:
         for index, tensor in enumerate((*invoked.written, *fresh(results, invoked.inputs))):
-            self.put(tensor, _joined(index, [call]) if index else call)
+            self.put(tensor, Fingerprint(*(hash((index, own)) for own in call)) if index else call)
 
     def name(self, tensor: torch.Tensor, *parts: Any) -> None:
         """Gives a tensor that no operator has made the fingerprint of these parts."""
@@ -74,11 +94,4 @@ class Fingerprints:
 
     def put(self, tensor: torch.Tensor, fingerprint: Fingerprint) -> None:
         if tensor.layout == torch.strided and not tensor.is_nested:
-            self._made[tensor.untyped_storage()] = fingerprint
-
-
-def _joined(label: object, parts: list[Fingerprint]) -> Fingerprint:
-    if not parts:
-        return Fingerprint(number := hash(label), number, number)
-    number, (strict, lenient, sizeless) = hash(label), zip(*parts)
-    return Fingerprint(hash((number, strict)), hash((number, lenient)), hash((number, sizeless)))
+            self._made.put(tensor.untyped_storage(), fingerprint)

@@ -58,6 +58,12 @@ class Shadow:
             return replace(self, shape=shape, terms=merged(parts), parts=None, untried=True)
         return Shadow(shape, merged(map(change, terms)), None, self.trail, self.held, self.untried)
 
+    def _relabelled(self, shape: Shape, change: Callable[[Any], Any]) -> "Shadow":
+        """Reorders the dimensions, or adds or drops some along which nothing varies. No terms come to join by that."""
+        terms = tuple([term.relabelled(change) for term in self.terms])
+        parts = self.parts and tuple([part.relabelled(change) for part in self.parts])
+        return Shadow(shape, terms, parts, self.trail, self.held, self.untried)
+
     def moved(self, shape: Shape, move: Callable[[Any], Any], task: object = None) -> "Shadow":
         """Rearranges the shadow. `move` does so to an array of the tensor's shape, with zeros for new elements."""
         done: dict[int, Any] = {}
@@ -77,17 +83,19 @@ class Shadow:
         keeps_dims = [self.shape[dim] for dim in old] == [shape[dim] for dim in new]
         if keeps_dims or all(term.is_uniform for term in (*self.terms, *(self.parts or ()))):
             places = dict(zip(new, old)) if keeps_dims else {}
+            origins = list(map(places.get, range(len(shape))))
 
             def regrouped(array: Any) -> Any:
-                return array.reshape([array.shape[places[dim]] if dim in places else 1 for dim in range(len(shape))])
+                return array.reshape([1 if dim is None else array.shape[dim] for dim in origins])
 
             if 0 not in shape:
-                return self.mapped(tuple(shape), lambda term: tidied(term.mapped(regrouped)), "reshape")
+                return self._relabelled(tuple(shape), regrouped)
         return self.moved(tuple(shape), lambda array: array.reshape(shape), "reshape")
 
     def permuted(self, order: Sequence[int]) -> "Shadow":
-        shape = tuple(self.shape[dim] for dim in order)
-        return self.mapped(shape, lambda term: term.mapped(lambda array: array.transpose(order)))
+        if list(order) == list(range(self.rank)):
+            return self
+        return self._relabelled(tuple(self.shape[dim] for dim in order), lambda array: array.transpose(order))
 
     def transposed(self) -> "Shadow":
         return self.permuted([*range(self.rank - 2), self.rank - 1, self.rank - 2])
@@ -95,13 +103,17 @@ class Shadow:
     def unsqueezed(self, dim: int) -> "Shadow":
         dim %= self.rank + 1
         shape = (*self.shape[:dim], 1, *self.shape[dim:])
-        return self.mapped(shape, lambda term: term.mapped(lambda array: array[(*(slice(None),) * dim, None)]))
+        return self._relabelled(shape, lambda array: array[(*(slice(None),) * dim, None)])
 
     def broadcast(self, shape: Sequence[int]) -> "Shadow":
         extra = (None,) * (len(shape) - self.rank)
         if not extra:
-            return self if tuple(shape) == self.shape else replace(self, shape=tuple(shape))
-        return self.mapped(tuple(shape), lambda term: term.mapped(lambda array: array[extra]))
+            return (
+                self
+                if tuple(shape) == self.shape
+                else Shadow(tuple(shape), self.terms, self.parts, self.trail, self.held, self.untried)
+            )
+        return self._relabelled(tuple(shape), lambda array: array[extra])
 
     def reduced(self, dims: Iterable[int]) -> "Shadow":
         """Joins the elements along `dims`, which stay with size 1."""

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from numpy.lib.stride_tricks import as_strided
 
+from rfcli.frontends.pytorch.trace.by_storage import ByStorage
 from rfcli.frontends.pytorch.trace.flow.drafts import Operation
 from rfcli.frontends.pytorch.trace.flow.shadow import Shadow
 from rfcli.frontends.pytorch.trace.flow.terms import Term, merged, tidied
@@ -28,7 +28,9 @@ class _View(NamedTuple):
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "_View":
-        return cls(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), tensor.element_size())
+        return tuple.__new__(
+            cls, (tuple(tensor.shape), tensor.stride(), tensor.storage_offset(), tensor.element_size())
+        )
 
     def into(self, flat: Any) -> Any:
         return as_strided(flat[self.offset :], self.shape, [stride * flat.itemsize for stride in self.strides])
@@ -70,13 +72,14 @@ class _Contents:
 
 class Shadows:
     def __init__(self) -> None:
-        self._stored: WeakKeyDictionary[torch.UntypedStorage, _Contents] = WeakKeyDictionary()
+        self._stored: ByStorage[_Contents] = ByStorage()
 
     def has(self, tensor: torch.Tensor) -> bool:
-        return tensor.layout == torch.strided and tensor.untyped_storage() in self._stored and tensor.numel() > 0
+        return tensor.layout == torch.strided and id(tensor.untyped_storage()) in self._stored and tensor.numel() > 0
 
     def _contents(self, tensor: torch.Tensor) -> _Contents | None:
-        return self._stored.get(tensor.untyped_storage()) if tensor.layout == torch.strided and tensor.numel() else None
+        has_elements = tensor.layout == torch.strided and tensor.numel()
+        return self._stored.get(id(tensor.untyped_storage())) if has_elements else None
 
     def get(self, tensor: torch.Tensor) -> Shadow:
         if (contents := self._contents(tensor)) is None:
@@ -90,11 +93,11 @@ class Shadows:
 
     def forget(self, tensor: torch.Tensor) -> None:
         """Drops all that is known of the tensor's storage."""
-        self._stored.pop(tensor.untyped_storage(), None)
+        self._stored.pop(id(tensor.untyped_storage()), None)
 
     def anywhere_in(self, tensor: torch.Tensor) -> list[Shadow]:
         """Gives all that was ever put into the tensor's storage."""
-        contents = self._stored[tensor.untyped_storage()]
+        contents = self._stored[id(tensor.untyped_storage())]
         return [Shadow((), tuple(contents.flat)), *(shadow for _, shadow in contents.writes)]
 
     def note(self, tensor: torch.Tensor, shadow: Shadow) -> None:
@@ -109,9 +112,9 @@ class Shadows:
             return
         storage, view = tensor.untyped_storage(), _View.of(tensor)
         elements = storage.nbytes() // view.element_size
-        if storage not in self._stored or (tensor.numel() == elements and 0 not in view.strides):
-            self._stored[storage] = _Contents(elements, view.element_size)
-        contents = self._stored[storage]
+        if id(storage) not in self._stored or (tensor.numel() == elements and 0 not in view.strides):
+            self._stored.put(storage, _Contents(elements, view.element_size))
+        contents = self._stored[id(storage)]
         if operation and tensor.numel() < elements:
             # Whatever is made of the whole tensor later is this write's doing.
             earlier = (*contents.trail, *shadow.trail)

@@ -84,6 +84,12 @@ class Term:
         """Makes the same change of shape to each array."""
         return Term(self.layer, self.books, tuple(map(change, self.codes)), change(self.present), self.stencil)
 
+    def relabelled(self, change: Callable[[Any], Any]) -> "Term":
+        """Does as `mapped` for a change that keeps every element, and so all that is known of them together."""
+        term = self.mapped(change)
+        vars(term).update({name: known for name in ("labels_axis", "is_uniform") if (known := vars(self).get(name))})
+        return term
+
     def only_where(self, mask: Mask) -> "Term | None":
         return tidied(replace(self, present=self.present & mask))
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from rfcli.frontends.pytorch.harness.operators import shares, tensors_in
+from rfcli.frontends.pytorch.harness.operators import Invocation, shares, tensors_in
 from rfcli.frontends.pytorch.harness.places import current_site
 from rfcli.frontends.pytorch.trace.flow.drafts import Operation, uncounted
 from rfcli.frontends.pytorch.trace.flow.layering import LayerMaker
@@ -214,19 +214,23 @@ class OperatorRule:
     """The layer's type in reports; by default the operator's name."""
     harmless: frozenset[str] = frozenset()
     """The arguments that it need not read: they change only values, or show in the result's shape."""
+    only_if: Callable[[Invocation], bool] | None = None
+    """Makes it a short cut for these calls. Others, and those on routed rows or on spectra, run in pieces."""
 
 
 OPERATOR_RULES: dict[str, OperatorRule] = {}
 """By ATen name, or by `name.overload` where overloads differ. In-place forms share the plain form's rule."""
 
 
-def rule(names: str, type: str | None = None, harmless: str = "") -> Callable[[H], H]:
+def rule(
+    names: str, type: str | None = None, harmless: str = "", only_if: Callable[[Invocation], bool] | None = None
+) -> Callable[[H], H]:
     """Registers a handler for these operators. `{n}` in a name stands for 1, 2 and 3."""
 
     def register(handler: H) -> H:
         for name in {name.format(n=n) for name in names.split() for n in (1, 2, 3)}:
             assert name not in OPERATOR_RULES, f"two rules for {name}"
-            OPERATOR_RULES[name] = OperatorRule(handler, type, frozenset(harmless.split()))
+            OPERATOR_RULES[name] = OperatorRule(handler, type, frozenset(harmless.split()), only_if)
         return handler
 
     return register

@@ -1,11 +1,14 @@
 """Matrix products and attention."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
 
 import numpy as np
 import torch
 
+from rfcli.frontends.pytorch.harness.operators import Invocation
 from rfcli.frontends.pytorch.trace.flow import terms as on_terms
 from rfcli.frontends.pytorch.trace.flow.shadow import Shadow, combined
 from rfcli.frontends.pytorch.trace.flow.terms import Mask, compact
@@ -17,31 +20,64 @@ _FEWEST_ZEROS_IN_A_MASK = 0.2
 
 
 def _contracted(call: Call, left: torch.Tensor, right: torch.Tensor) -> Shadow:
-    """Follows `left @ right`. A fixed zero on one side hides the element that it meets on the other."""
-    rows, columns = call.shadow(left), call.shadow(right)
+    """Follows `left @ right`."""
+    rank = max(left.dim(), right.dim(), 2) + 1  # The dimensions are [..., row, inner, column].
+    rows = range(rank - 1 - left.dim(), rank - 1)
+    columns = [*range(rank - 1 - right.dim(), rank - 3), rank - 2, rank - 1][: right.dim()]
     call.operation.macs = prod(call.shape) * left.shape[-1]
-    call.operation.learned = call.operation.weighted or bool(rows.terms and columns.terms)
-    if rows.terms and columns.terms:
-        call.holds(right)
+    return _summed_product(call, (left, right), (rows, columns), [rank - 2])
 
-    # Both sides get the dimensions [..., row, inner, column].
-    def as_rows(array: Mask) -> Mask:
-        return np.atleast_2d(array)[..., None]
 
-    def as_columns(array: Mask) -> Mask:
-        return (array[:, None] if array.ndim == 1 else array)[..., None, :, :]
+def _summed_product(
+    call: Call, factors: Sequence[torch.Tensor], places: Sequence[Sequence[int]], summed: Sequence[int]
+) -> Shadow:
+    """Follows a sum of products of two factors. A fixed zero in one hides the element that it meets in the other.
 
-    rows = (rows.unsqueezed(0) if rows.rank == 1 else rows).unsqueezed(-1)
-    columns = (columns.unsqueezed(1) if columns.rank == 1 else columns).unsqueezed(-3)
-    shape = tuple(np.broadcast_shapes(rows.shape, columns.shape))
+    `places` puts each factor's dimensions among those of the product, of which `summed` then go.
+    """
+    shadows, rank = list(map(call.shadow, factors)), max(max(own) for own in (*places, summed)) + 1
+    call.operation.learned = call.operation.weighted or all(own.terms for own in shadows)
+    if all(own.terms for own in shadows):
+        call.holds(factors[1])
+
+    def arranged(shape: Sequence[int], dims: Sequence[int]) -> tuple[list[int], list[int]]:
+        sizes = dict(zip(dims, shape))
+        return sorted(range(len(dims)), key=dims.__getitem__), [sizes.get(dim, 1) for dim in range(rank)]
+
+    layouts = [arranged(own.shape, dims) for own, dims in zip(factors, places)]
+    shape = np.broadcast_shapes(*(sizes for _, sizes in layouts))
     sides = []
-    for side, other, arranged in ((rows, right, as_columns), (columns, left, as_rows)):
-        side = side.broadcast(shape)
-        zeros = call.fixed_where(other, lambda values: values == 0) if side.varies_along(-2) else None
+    for shadow, (order, sizes), other, dims in zip(shadows, layouts, factors[::-1], places[::-1]):
+        side = shadow.permuted(order).reshaped(sizes).broadcast(shape)
+        zeros = call.fixed_where(other, lambda values: values == 0) if any(map(side.varies_along, summed)) else None
         if zeros is not None and (call.ledger.has_part(other) or _FEWEST_ZEROS_IN_A_MASK <= zeros.mean() < 1):
-            side = without(side, arranged(zeros))
-        sides.append(side.reduced([-2]))
-    return combined(sides, (*shape[:-2], 1, shape[-1])).reshaped(call.shape)
+            zeros = zeros[(None,) * (other.dim() - zeros.ndim)]
+            its_order, its_sizes = arranged(zeros.shape, dims)
+            side = without(side, zeros.transpose(its_order).reshape(its_sizes))
+        sides.append(side.reduced(summed))
+    return combined(sides, [1 if dim in summed else size for dim, size in enumerate(shape)]).reshaped(call.shape)
+
+
+def _is_one_product(invoked: Invocation) -> bool:
+    """Whether an einsum is just a product of two batches of matrices, in whatever order of dimensions."""
+    found = re.fullmatch(r"([a-z]+),([a-z]+)->([a-z]+)", invoked.named["equation"].replace(" ", ""), re.IGNORECASE)
+    if found is None or len(invoked.inputs) != 2:
+        return False
+    left, right, result = found.groups()
+    sizes = {pair for own, tensor in zip((left, right), invoked.inputs) for pair in zip(own, tensor.shape)}
+    is_plain = all(len(set(own)) == len(own) for own in found.groups()) and len(sizes) == len({*left, *right})
+    sums = any(size > 1 for letter, size in sizes if letter not in result)
+    return is_plain and sums and set(left) ^ set(right) <= set(result)
+
+
+@rule("einsum", type="matmul", harmless="path", only_if=_is_one_product)
+def product_by_letters(call: Call) -> Shadow:
+    *given, result = re.split(",|->", call["equation"].replace(" ", ""))
+    sizes = {letter: size for own, tensor in zip(given, call["tensors"]) for letter, size in zip(own, tensor.shape)}
+    letters = [*result, *(letter for letter in sizes if letter not in result)]
+    call.operation.macs = prod(sizes.values())
+    places = [list(map(letters.index, own)) for own in given]
+    return call.layer(_summed_product(call, call["tensors"], places, range(len(result), len(letters))))
 
 
 @rule("matmul mm bmm mv dot vdot", type="matmul")

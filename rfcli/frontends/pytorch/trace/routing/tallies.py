@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from weakref import WeakKeyDictionary
 
 import torch
 
 from rfcli.frontends.pytorch.harness.operators import shares
 from rfcli.frontends.pytorch.trace.branches.fingerprints import Fingerprints
+from rfcli.frontends.pytorch.trace.by_storage import ByStorage
 from rfcli.frontends.pytorch.trace.ops import Call
 
 _COPIES = ("to", "_to_copy", "clone", "contiguous", "reshape", "flatten")
@@ -52,16 +52,17 @@ class Tallies:
     def __init__(self, spread: Spread) -> None:
         self.borders: dict[int, set[int]] = {}
         """By root, the rows at which the pretended counts start a new group."""
-        self._known: WeakKeyDictionary[torch.UntypedStorage, Tally] = WeakKeyDictionary()
+        self._known: ByStorage[Tally] = ByStorage()
         self._spread = spread
 
     def of(self, tensor: torch.Tensor) -> Tally | None:
-        return self._known.get(tensor.untyped_storage()) if tensor.layout == torch.strided else None
+        return self._known.get(id(tensor.untyped_storage())) if tensor.layout == torch.strided else None
 
     def hand_on(self, key: torch.Tensor, results: Sequence[torch.Tensor]) -> None:
         """Notes that these come from the same choices as the key."""
         if tally := self.of(key):
-            self._known.update({result.untyped_storage(): Tally(tally.root) for result in results})
+            for result in results:
+                self._known.put(result.untyped_storage(), Tally(tally.root))
 
     def note(self, call: Call, name: str, sources: Sequence[torch.Tensor], prints: Fingerprints) -> None:
         """Notes what a call's results hold. `sources` are its arguments that depend on the input."""
@@ -74,11 +75,11 @@ class Tallies:
                 continue
             is_whole = not (result.is_floating_point() or result.is_complex())
             if first and (is_whole or name in (*_COPIES, *_COUNT_BY_VALUE, "scatter", "cumsum")):
-                self._known[result.untyped_storage()] = self._derived(call, name, first, given)
+                self._known.put(result.untyped_storage(), self._derived(call, name, first, given))
             elif is_whole:
-                self._known[result.untyped_storage()] = Tally(prints.of_storage(result).strict)
+                self._known.put(result.untyped_storage(), Tally(prints.of_storage(result).strict))
             elif call.written:
-                self._known.pop(result.untyped_storage(), None)
+                self._known.pop(id(result.untyped_storage()), None)
 
     def _derived(self, call: Call, name: str, first: Tally, given: Sequence[Tally | None]) -> Tally:
         kinds = {own and own.holds for own in given}

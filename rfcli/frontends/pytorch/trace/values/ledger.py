@@ -1,10 +1,9 @@
 """Where each tensor's values come from. It goes by storage, so that views and writes through them are covered."""
 
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
+from itertools import compress
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
@@ -22,13 +21,13 @@ from rfcli.frontends.pytorch.harness.operators import (
     whole_storage,
 )
 from rfcli.frontends.pytorch.harness.state import tensors_of
+from rfcli.frontends.pytorch.trace.by_storage import ByStorage
 from rfcli.frontends.pytorch.trace.values.parts import DERIVATIONS, MAKE_PARTS, FixedPart, of_any_pointwise
 
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Origin:
+class Origin(NamedTuple):
     free: bool = False
     """A weight, an input, a random draw or a running statistic went into it."""
     parameters: frozenset[nn.Parameter] = frozenset()
@@ -79,9 +78,9 @@ class Ledger:
         self.relied_on: set[str] = set()
         """The buffers whose values have been taken as fixed."""
         self.updated: set[str] = set()
-        self._origins: WeakKeyDictionary[torch.UntypedStorage, Origin] = WeakKeyDictionary()
-        self._parts: WeakKeyDictionary[torch.UntypedStorage, _StoredPart] = WeakKeyDictionary()
-        self._facts: WeakKeyDictionary[torch.UntypedStorage, object] = WeakKeyDictionary()
+        self._origins: ByStorage[Origin] = ByStorage()
+        self._parts: ByStorage[_StoredPart] = ByStorage()
+        self._facts: ByStorage[object] = ByStorage()
         self._counted: set[nn.Parameter] = set()
         self._model, self._buffers = model, _buffers_of(model)
         self._names = {tensor.untyped_storage(): name for name, tensor in self._buffers.items()}
@@ -94,7 +93,7 @@ class Ledger:
             self.mark(parameter, Origin(True, self.parameters_in([parameter]) | {parameter}))
 
     def knows(self, tensor: torch.Tensor) -> bool:
-        return tensor.layout != torch.strided or not tensor.numel() or tensor.untyped_storage() in self._origins
+        return tensor.layout != torch.strided or not tensor.numel() or id(tensor.untyped_storage()) in self._origins
 
     def admit(self, tensor: torch.Tensor) -> None:
         """Takes a tensor that was there before the run for a buffer, or for a weight if it can be trained."""
@@ -103,22 +102,22 @@ class Ledger:
     def mark(self, tensor: torch.Tensor, origin: Origin = FREE) -> None:
         if tensor.layout == torch.strided:
             storage, unreadable = tensor.untyped_storage(), not origin.free and tensor.is_meta
-            self._origins[storage] = replace(origin, unreadable=True) if unreadable else origin
-            self._parts.pop(storage, None)
-            self._facts.pop(storage, None)
+            self._origins.put(storage, origin._replace(unreadable=True) if unreadable else origin)
+            self._parts.pop(id(storage), None)
+            self._facts.pop(id(storage), None)
 
     def note(self, tensor: torch.Tensor, fact: object) -> None:
         """Keeps a fact about the tensor's storage until that is written to."""
-        self._facts[tensor.untyped_storage()] = fact
+        self._facts.put(tensor.untyped_storage(), fact)
 
     def fact(self, tensor: torch.Tensor, kind: type[T]) -> T | None:
-        found = self._facts.get(tensor.untyped_storage()) if self._facts and tensor.layout == torch.strided else None
+        found = self._facts.get(id(tensor.untyped_storage())) if tensor.layout == torch.strided else None
         return found if isinstance(found, kind) else None
 
     def origin(self, tensor: torch.Tensor) -> Origin:
         if tensor.layout != torch.strided:
             return FREE
-        return self._origins.get(tensor.untyped_storage(), FREE) if tensor.numel() else _FIXED
+        return self._origins.get(id(tensor.untyped_storage()), FREE) if tensor.numel() else _FIXED
 
     def is_fixed(self, tensor: torch.Tensor) -> bool:
         """Whether all its values are fixed, and can be read."""
@@ -129,12 +128,12 @@ class Ledger:
         return True
 
     def has_part(self, tensor: torch.Tensor) -> bool:
-        stored = self._parts.get(tensor.untyped_storage()) if self._parts and tensor.layout == torch.strided else None
+        stored = self._parts.get(id(tensor.untyped_storage())) if tensor.layout == torch.strided else None
         return stored is not None and stored.dtype == tensor.dtype
 
     def fixed_part(self, tensor: torch.Tensor) -> FixedPart | None:
         if self.has_part(tensor):
-            return self._parts[tensor.untyped_storage()].read(tensor)
+            return self._parts[id(tensor.untyped_storage())].read(tensor)
         return FixedPart.all_of(tensor) if self.is_fixed(tensor) and not tensor.is_quantized else None
 
     def parameters_in(self, tensors: Iterable[torch.Tensor]) -> frozenset[nn.Parameter]:
@@ -157,7 +156,10 @@ class Ledger:
         given = (value for name, value in named.items() if name not in invoked.outs)
         inputs = tensors_in(given) if invoked.outs else invoked.inputs
         derive = _derivation(func)
-        if all(not self.origin(tensor).free for tensor in inputs) and "nondeterministic_seeded" not in tags_of(func):
+        may_have_part = invoked.name in MAKE_PARTS or (self._parts and any(map(self.has_part, inputs)))
+        if not (invoked.written or (derive and may_have_part)):
+            return None
+        if all(not self.origin(tensor).free for tensor in inputs) and "nondeterministic_seeded" not in invoked.tags:
             return None
         part = None
         if derive and (any(map(self.has_part, inputs)) or self._may_make_part(invoked.name, named, inputs)):
@@ -170,7 +172,7 @@ class Ledger:
             # What a write through a view leaves alone stays as fixed as it was.
             if not _is_whole(tensor) and not self.has_part(tensor) and self.is_fixed(tensor):
                 whole = whole_storage(tensor)
-                self._parts[tensor.untyped_storage()] = _StoredPart(whole, FixedPart.all_of(whole.clone()))
+                self._parts.put(tensor.untyped_storage(), _StoredPart(whole, FixedPart.all_of(whole.clone())))
         return part
 
     def _may_make_part(self, name: str, named: dict[str, Any], inputs: list[torch.Tensor]) -> bool:
@@ -182,9 +184,9 @@ class Ledger:
     def _part_or_nothing(self, tensor: torch.Tensor) -> FixedPart:
         return self.fixed_part(tensor) or FixedPart.none_of(tensor)
 
-    def joint_origin(self, func: Any, inputs: Sequence[torch.Tensor]) -> Origin:
+    def joint_origin(self, invoked: Invocation, inputs: Sequence[torch.Tensor]) -> Origin:
         """Gives the origin of a result that is computed from these."""
-        draw = [FREE] if "nondeterministic_seeded" in tags_of(func) else []
+        draw = [FREE] if "nondeterministic_seeded" in invoked.tags else []
         return _joined([*map(self.origin, inputs), *draw])
 
     def record(
@@ -202,22 +204,22 @@ class Ledger:
             storage, own = tensor.untyped_storage(), _fitted(part, tensor) if results and tensor is results[0] else None
             if storage in self._names:
                 self.updated.add(self._names[storage])
-            if _is_whole(tensor) or storage not in self._origins:
+            if _is_whole(tensor) or id(storage) not in self._origins:
                 self.mark(tensor, origin)
                 if own and own.tells_something:
-                    self._parts[storage] = _StoredPart(tensor, own)
+                    self._parts.put(storage, _StoredPart(tensor, own))
             else:
                 self._record_in_view(tensor, origin, own)
 
     def _record_in_view(self, tensor: torch.Tensor, origin: Origin, part: FixedPart | None) -> None:
         storage, before = tensor.untyped_storage(), self.origin(tensor)
-        stored = self._parts[storage] if self.has_part(tensor) else None
+        stored = self._parts[id(storage)] if self.has_part(tensor) else None
         self.mark(tensor, _joined([before, origin]))
         if stored:
             stored.write(tensor, part or FixedPart.none_of(tensor))
-            self._parts[storage] = stored
+            self._parts.put(storage, stored)
         elif part and part.tells_something:
-            self._parts[storage] = _StoredPart(tensor, part)
+            self._parts.put(storage, _StoredPart(tensor, part))
 
     def note_replaced_buffers(self) -> None:
         """Notes the buffers that a run has replaced. One built from literals and shapes does not count."""
@@ -230,13 +232,13 @@ class Ledger:
 def _joined(origins: Sequence[Origin]) -> Origin:
     if len(origins) == 1 and (origins[0].free or not origins[0].only_padding):
         return origins[0]
-    free = [origin for origin in origins if origin.free]
+    free, parameters, rests_on, unreadable, only_padding = zip(_FIXED, *origins)
     return Origin(
-        bool(free),
-        frozenset().union(*(origin.parameters for origin in origins)),
-        frozenset().union(*(origin.rests_on for origin in origins)),
-        any(origin.unreadable for origin in origins),
-        bool(free) and all(origin.only_padding for origin in free),
+        any(free),
+        frozenset().union(*parameters),
+        frozenset().union(*rests_on),
+        any(unreadable),
+        any(free) and all(compress(only_padding, free)),
     )
 
 

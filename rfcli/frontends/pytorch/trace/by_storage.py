@@ -1,0 +1,28 @@
+"""A table of what is known about each storage, for as long as that lives."""
+
+from functools import partial
+from typing import Any, TypeVar
+from weakref import ref
+
+import torch
+
+T = TypeVar("T")
+
+
+class ByStorage(dict[int, T]):
+    """Is read by `id(storage)`. A `WeakKeyDictionary` would run Python code for each of an operator's many lookups."""
+
+    def __init__(self) -> None:
+        self._watchers: dict[int, Any] = {}
+
+    def put(self, storage: torch.UntypedStorage, value: T) -> T:
+        self[key := id(storage)] = value
+        if key not in self._watchers:
+            self._watchers[key] = ref(storage, partial(_drop, ref(self), key))
+        return value
+
+
+def _drop(table: "ref[ByStorage[Any]]", key: int, _: object) -> None:
+    if (own := table()) is not None:
+        own.pop(key, None)
+        del own._watchers[key]

@@ -14,6 +14,7 @@ from rfcli.frontends.pytorch.trace.exploring import record
 from rfcli.frontends.pytorch.trace.flow.drafts import Draft, Fitting, Operation
 from rfcli.frontends.pytorch.trace.flow.finishing import joined_levels, output_layer
 from rfcli.frontends.pytorch.trace.flow.layering import NO_PATTERN
+from rfcli.frontends.pytorch.trace.flow.planning import GaveUp
 from rfcli.frontends.pytorch.trace.flow.positions import Codes
 from rfcli.frontends.pytorch.trace.naming import group_outputs, layer_for, named_layers
 from rfcli.frontends.pytorch.trace.outlets import Placed
@@ -62,18 +63,30 @@ def trace_layers(subject: Subject, settings: Settings) -> Trace:
     every, time = frozenset(range(len(axes))), frozenset([axes.index(TIME)] if TIME in axes else [])
     if subject.segments:
         settings = replace(settings, fitting=Fitting(lists=every, exact=time))
-    first = _traced(subject, settings)
+    first = _unless_hopeless(subject, settings)
     fittings = [Fitting(every - time), Fitting(every - time, waits=time), Fitting(every), Fitting(every, waits=time)]
-    if first.works_in_pieces and not subject.segments:
+    if first and first.works_in_pieces and not subject.segments:
         fittings = fittings[1::2] if _lacks_a_pattern(first.network) else fittings[1:2]
-    elif subject.segments or not _lacks_a_pattern(first.network):
+    elif first and (subject.segments or not _lacks_a_pattern(first.network)):
         return first
+    subject, has_given_up = first.subject if first else subject, first is None
     for fitting in (own for own in dict.fromkeys(fittings) if own != settings.fitting):
         with quietly(), suppress(RfcliError):  # Following single elements may pass a limit.
-            other = _traced(first.subject, replace(settings, fitting=fitting))
-            if not _lacks_a_pattern(other.network):
+            other = _unless_hopeless(subject, replace(settings, fitting=fitting))
+            if other and not _lacks_a_pattern(other.network):
                 return other
-    return first
+            has_given_up |= other is None
+    if first and not has_given_up:
+        return first
+    with quietly():
+        return trace_layers(subject, replace(settings, may_give_up=False))
+
+
+def _unless_hopeless(subject: Subject, settings: Settings) -> Trace | None:
+    try:
+        return _traced(subject, settings)
+    except GaveUp:
+        return None
 
 
 def _lacks_a_pattern(network: Network) -> bool:

@@ -60,6 +60,8 @@ class Recorder:
         self.settings, self.protect = settings, protect
         self.time = list(main.axes).index(TIME) if TIME in main.axes and not follows_rows else None
         """The time axis, if positions along one are followed."""
+        if settings.may_give_up and self.time not in settings.fitting.lists:
+            self.drafts.gives_up_on = self.time
         self.paths = {id(module): path for path, module in model.named_modules()}
         self.calls = [ModuleCall(model, "", 1)]
         self.turns: Counter[str] = Counter()

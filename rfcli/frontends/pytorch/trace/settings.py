@@ -38,5 +38,7 @@ class Settings:
     literal: bool = False
     """Every operator gives its true result: no answer is forced, and no routing is pretended."""
     fitting: Fitting = field(default_factory=Fitting)
+    may_give_up: bool = True
+    """A fitting that finds no pattern through whole blocks makes way for the next."""
     lessons: Lessons = field(default_factory=Lessons)
     """Shared by all the traces of one model."""

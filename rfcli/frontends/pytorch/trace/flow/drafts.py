@@ -63,6 +63,8 @@ class Operation:
     earlier: tuple["Operation", ...] = ()
     waited: int = 0
     """How many operations in a row, this one included, have made no layer."""
+    weights_waited: int = 0
+    """How many of those had weights of their own."""
     counted: bool = False
     """Its cost is in some layer's."""
     draft: int | None = None
@@ -110,6 +112,8 @@ class Fitting:
 class Drafts:
     layers: list[Draft]
     fitting: Fitting = field(default_factory=Fitting)
+    gives_up_on: int | None = None
+    """An axis on which blocks without a pattern end the run, since another fitting can be tried."""
     escape: int | None = None
     """The last layer through which a value left for Python. Anything after it may depend on that value."""
     has_rough_loop: bool = False

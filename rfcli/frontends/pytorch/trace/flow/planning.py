@@ -17,6 +17,11 @@ from rfcli.network import SAME, Reach, Window
 _MOST_TERMS_TO_TRY = 12
 _LONGEST_WAIT = 16
 _FEWEST_TURNS_OF_A_LOOP = 8
+_MOST_WEIGHTS_WAITING, _MOST_TERMS_WAITING = 8, 6
+
+
+class GaveUp(BaseException):
+    """Ends a run whose fitting `is_hopeless`. Not an `Exception`, so that the model does not catch it."""
 
 
 class Urge(IntEnum):
@@ -127,6 +132,14 @@ def is_a_piece(shadow: Shadow, axis: int, drafts: Drafts) -> bool:
     if any(drafts.layers[term.layer].piece_of for term in shadow.terms):
         return True
     return not any(term.labels_axis[axis] for term in shadow.terms) and not _spans(shadow.terms, axis, drafts)
+
+
+def is_hopeless(shadow: Shadow, drafts: Drafts) -> bool:
+    """Whether the whole signal has gone through blocks without a pattern. Each further one would cost more."""
+    if drafts.gives_up_on is None or len(shadow.terms) <= _MOST_TERMS_WAITING:
+        return False
+    has_waited = any(step.weights_waited > _MOST_WEIGHTS_WAITING for step in shadow.trail)
+    return has_waited and _spans(shadow.terms, drafts.gives_up_on, drafts)
 
 
 def _spans(terms: Sequence[Term], axis: int, drafts: Drafts) -> bool:

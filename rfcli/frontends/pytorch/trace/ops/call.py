@@ -10,7 +10,7 @@ from rfcli.frontends.pytorch.harness.operators import Invocation, shares, tensor
 from rfcli.frontends.pytorch.harness.places import current_site
 from rfcli.frontends.pytorch.trace.flow.drafts import Operation, uncounted
 from rfcli.frontends.pytorch.trace.flow.layering import LayerMaker
-from rfcli.frontends.pytorch.trace.flow.planning import Urge
+from rfcli.frontends.pytorch.trace.flow.planning import GaveUp, Urge, is_hopeless
 from rfcli.frontends.pytorch.trace.flow.positions import EVERYTHING
 from rfcli.frontends.pytorch.trace.flow.shadow import Shadow, Shape
 from rfcli.frontends.pytorch.trace.flow.sliding import slid
@@ -145,6 +145,8 @@ class Call:
         # Weights that work on stretches of an axis belong to a body, even if no pattern shows in them.
         stretches = (codes.size > 1 and codes.min() < EVERYTHING for term in shadow.terms for codes in term.codes)
         self.operation.slides |= bool(self.operation.macs) and any(stretches)
+        if is_hopeless(shadow, self.maker.drafts):
+            raise GaveUp
         return self.pending(shadow)
 
     def _unless_in_a_loop(self, shadow: Shadow, urge: Urge) -> Shadow | None:
@@ -174,10 +176,17 @@ class Call:
         return self.pending(shadow)
 
     def pending(self, shadow: Shadow) -> Shadow:
-        self.operation.earlier = shadow.trail
-        self.operation.waited = 1 + max((step.waited for step in shadow.trail), default=0)
-        self.operation.learned |= not shadow.is_placed and any(step.learned for step in shadow.trail)
-        return Shadow(shadow.shape, shadow.terms, shadow.parts, (self.operation,), shadow.held, shadow.untried)
+        operation, waited, weights, learned = self.operation, 0, 0, False
+        for step in shadow.trail:
+            waited, weights, learned = (
+                max(waited, step.waited),
+                max(weights, step.weights_waited),
+                learned or step.learned,
+            )
+        operation.earlier, operation.waited = shadow.trail, waited + 1
+        operation.weights_waited = weights + (operation.params > 0)
+        operation.learned |= learned and not shadow.is_placed
+        return Shadow(shadow.shape, shadow.terms, shadow.parts, (operation,), shadow.held, shadow.untried)
 
     def along(self, shadow: Shadow, steps: Mapping[int, Step], shape: Shape | None = None) -> Shadow:
         """Runs steps along dimensions of a shadow."""

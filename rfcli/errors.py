@@ -1,12 +1,11 @@
 """The one exception that bad input raises, and the places that it points to."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from difflib import get_close_matches
+from typing import NamedTuple
 
 
-@dataclass(frozen=True)
-class Place:
+class Place(NamedTuple):
     file: str
     line: int | None = None
 

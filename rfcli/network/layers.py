@@ -42,7 +42,10 @@ class Role(Enum):
 
     @classmethod
     def of(cls, type: str) -> "Role":
-        return next((role for role in cls if type in role.value), cls.OTHER)
+        return _ROLES.get(type, cls.OTHER)
+
+
+_ROLES = {type: role for role in Role for type in role.value}
 
 
 @dataclass(frozen=True)

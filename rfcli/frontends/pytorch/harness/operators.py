@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_map_only as map_only
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_SEQUENCES = (list, tuple)
 without_method_hooks = torch._C.DisableTorchFunction
 SHAPE_ONLY = {
     *("empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "randint_like"),
@@ -95,6 +96,13 @@ class Invocation:
             return args[0].new_empty(len(args[0]), args[1].shape[-1])  # There PyTorch takes only 16-bit types.
         return self.func(*args, **kwargs)
 
+    def changed(self, results: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+        """Gives what it has written to, and then the results that share no memory with an input."""
+        given = [own.untyped_storage() for own in self.inputs if own.layout == torch.strided]
+        return self.written + [
+            own for own in results if own.layout != torch.strided or own.untyped_storage() not in given
+        ]
+
     def run_in_pieces(self) -> Any:
         return self.func._op_dk(_COMPOSITE, *self.args, **self.kwargs)
 
@@ -121,7 +129,7 @@ class OperatorHook(TorchDispatchMode):
 
 def is_higher_order(func: Any) -> bool:
     """Whether it is an operator that takes functions, such as flex_attention."""
-    return isinstance(func, torch._ops.HigherOrderOperator)
+    return torch._ops.HigherOrderOperator in type(func).__mro__  # It is abstract, which makes `isinstance` slow.
 
 
 def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
@@ -162,7 +170,7 @@ def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
     for value in values:
         if isinstance(value, torch.Tensor):
             found.append(value)
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, _SEQUENCES):
             found += tensors_in(value)
     return found
 
@@ -198,12 +206,6 @@ def call_by_name(func: Any, named: dict[str, Any]) -> Any:
 def shares(first: torch.Tensor, second: torch.Tensor) -> bool:
     strided = first.layout == second.layout == torch.strided
     return strided and first.untyped_storage() is second.untyped_storage()
-
-
-def fresh(results: Iterable[torch.Tensor], inputs: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-    """Gives the results that share no memory with an input."""
-    given = [own.untyped_storage() for own in inputs if own.layout == torch.strided]
-    return [own for own in results if own.layout != torch.strided or own.untyped_storage() not in given]
 
 
 @contextmanager

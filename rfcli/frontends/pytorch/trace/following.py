@@ -33,9 +33,9 @@ def follow_operator(recorder: Recorder, invoked: Invocation, mode: AbstractConte
         recorder.protect(tensor)
     if recorder.pauses:
         fingerprint, result = recorder.prints.of_call(invoked), invoked.run()
-        recorder.prints.note(fingerprint, invoked, tensors_in([result]))
+        recorder.prints.note(fingerprint, invoked.changed(tensors_in([result])))
         recorder.unseen.forget(invoked.inputs)
-        recorder.ledger.record(FREE, None, invoked.inputs, (), invoked.written)
+        recorder.ledger.record(FREE, invoked.written)
         return result
     if is_progress_due():
         where, count = recorder.calls[-1].path or "the model", len(recorder.operations)
@@ -119,7 +119,7 @@ def _in_pieces(
     finally:
         recorder.composite = outer
     if whole and orders.work_done == work_done and not any(map(orders.has, results := tensors_in([result]))):
-        prints.note(whole, invoked, results)
+        prints.note(whole, invoked.changed(results))
         prints.draws = draws
     return result
 
@@ -159,8 +159,8 @@ def _run(
             if is_routed or (any(map(recorder.shadows.has, inputs)) if routing.orders.all else traced):
                 _apply_rule(recorder, call, rule, invoked, joint, is_routed=is_routed)
     with as_a_bug():
-        ledger.record(origin, part, inputs, results, invoked.written)
-        recorder.prints.note(fingerprint, invoked, results)
+        ledger.record(origin, changed := invoked.changed(results), results[0] if results else None, part)
+        recorder.prints.note(fingerprint, changed)
         recorder.unseen.made(name, result)
         if bounds:
             ledger.note(results[-1], bounds.of(results[-1]))
@@ -178,8 +178,8 @@ def _pretended(recorder: Recorder, invoked: Invocation, fingerprint: Fingerprint
     key, routing = invoked.inputs[0], recorder.routing
     result = routing.pretended(invoked, lambda: recorder.operation(invoked.name, key.shape))
     if routed := list(filter(routing.orders.has, tensors_in([result]))):
-        recorder.ledger.record(FREE, None, invoked.inputs, routed, ())
-        recorder.prints.note(fingerprint, invoked, routed)
+        recorder.ledger.record(FREE, changed := invoked.changed(routed))
+        recorder.prints.note(fingerprint, changed)
         routing.tallies.hand_on(key, routed)
     return result
 

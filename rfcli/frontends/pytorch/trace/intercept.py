@@ -41,11 +41,11 @@ class _Methods(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
-        if is_higher_order(func) and name in WRITTEN_OUT:
+        if is_higher_order(func):
+            if name not in WRITTEN_OUT:
+                return self._unfollowed(func, args, kwargs or {})
             with self:
                 return WRITTEN_OUT[name](*args, **(kwargs or {}))
-        if is_higher_order(func):
-            return self._unfollowed(func, args, kwargs or {})
         if func is torch.Tensor.item and exits.stands_in_for(self.recorder, args[0]):
             return Reading(args[0])
         if name == "__index__" and args[0].is_floating_point():

@@ -53,7 +53,7 @@ class Recorder:
         self.module_outputs: dict[str, int] = {}
         self.module_shadows: dict[str, Shadow] = {}
         """What each module first returned; kept only while rows are followed."""
-        self.outlets = Outlets(self.shadows)
+        self.outlets = Outlets(self.shadows, self.drafts)
         self.operations: list[Operation] = []
         self.statistics = TrainingStatistics(main, settings.lessons.updated_buffers)
         self.failed_in: ModuleCall | None = None

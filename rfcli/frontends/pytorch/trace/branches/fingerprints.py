@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from rfcli.frontends.pytorch.harness.operators import Invocation, fresh
+from rfcli.frontends.pytorch.harness.operators import Invocation
 from rfcli.frontends.pytorch.harness.state import has_memory
 from rfcli.frontends.pytorch.trace.by_storage import ByStorage
 
@@ -64,11 +64,11 @@ class Fingerprints:
         """
         form: list[Any] = []
         for value in values:
-            if isinstance(value, list | tuple):
-                are_sizes = is_routed and all(isinstance(item, int) for item in value)
-                form.append(None if are_sizes else self._form(value, wholes, is_routed))
-            elif not isinstance(value, torch.Tensor):
-                form.append(repr(value))  # As numbers, -1 and -2 have the same hash.
+            if not isinstance(value, torch.Tensor):
+                if not isinstance(value, list | tuple):
+                    form.append(repr(value))  # As numbers, -1 and -2 have the same hash.
+                elif not (is_routed and all(isinstance(item, int) for item in value)):
+                    form.append(self._form(value, wholes, is_routed))
             elif value.layout != torch.strided or value.is_nested:
                 form.append(next(_NUMBERS))
             elif not value.numel():
@@ -79,8 +79,8 @@ class Fingerprints:
                 form.append(None if is_routed and is_routed(value) else view)
         return tuple(form)
 
-    def note(self, call: Fingerprint, invoked: Invocation, results: Sequence[torch.Tensor]) -> None:
-        for index, tensor in enumerate((*invoked.written, *fresh(results, invoked.inputs))):
+    def note(self, call: Fingerprint, changed: Sequence[torch.Tensor]) -> None:
+        for index, tensor in enumerate(changed):
             self.put(tensor, Fingerprint(*(hash((index, own)) for own in call)) if index else call)
 
     def name(self, tensor: torch.Tensor, *parts: Any) -> None:

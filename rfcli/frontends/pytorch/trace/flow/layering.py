@@ -11,7 +11,7 @@ from rfcli.frontends.pytorch.trace.flow.labelling import Labelling
 from rfcli.frontends.pytorch.trace.flow.planning import Urge, plan_layer
 from rfcli.frontends.pytorch.trace.flow.shadow import Shadow, Shape
 from rfcli.frontends.pytorch.trace.flow.stencils import boxes_of
-from rfcli.frontends.pytorch.trace.flow.terms import Term, any_present, everywhere, on_grid, tidied, varying
+from rfcli.frontends.pytorch.trace.flow.terms import Term, any_present, everywhere, tidied, varying
 from rfcli.frontends.pytorch.trace.flow.unrolling import traced_back
 from rfcli.network import INPUT, SAME, Edge, Global, Reach, Role, Step, Unknown
 
@@ -58,12 +58,12 @@ class LayerMaker:
         if operation and not operation.shape:
             self.drafts.layers[layer].shape = shadow.shape
         # What took the positions off their grid stays on record, to be blamed if they never return.
-        trail = () if on_grid(whole) else shadow.trail
+        trail = () if whole.on_grid else shadow.trail
         return Shadow(shadow.shape, (whole,), telling_parts(shadow.parts or terms, whole), trail)
 
     def tried(self, shadow: Shadow, reader: Operation) -> Shadow:
         """Makes the layer, if any, that a write is to blame for in the shadow that it left behind."""
-        if shadow.is_placed and on_grid(shadow.terms[0]):
+        if shadow.is_placed and shadow.terms[0].on_grid:
             return replace(shadow, trail=(), untried=False)
         made = self.as_layer(shadow, shadow.trail[-1] if shadow.trail else reader, Urge.ON_A_GRID)
         return made or replace(shadow, untried=False)

@@ -95,7 +95,8 @@ class Codebook:
     def __init__(self, length: int) -> None:
         self.length = length
         self._sets = [EMPTY, solid(0, length)]
-        self._codes = {positions: -1 - index for index, positions in enumerate(self._sets)}
+        self._codes = {(own, own.bits.bit_length()): -1 - index for index, own in enumerate(self._sets)}
+        """The width is in the key since solid sets have only 61 hashes between them."""
         self.memo = Memo()
         """For work on the terms whose first axis this is."""
         self._words = np.zeros((0, -(-length // 64)), "<u8")
@@ -104,10 +105,10 @@ class Codebook:
     def code(self, positions: Positions) -> int:
         if positions.bits == 1:
             return positions.first
-        if positions not in self._codes:
+        code = self._codes.setdefault((positions, positions.bits.bit_length()), -1 - len(self._sets))
+        if code < -len(self._sets):
             self._sets.append(positions)
-            self._codes[positions] = -len(self._sets)
-        return self._codes[positions]
+        return code
 
     def positions(self, code: int) -> Positions:
         return Positions(code, 1) if code >= 0 else self._sets[-1 - code]

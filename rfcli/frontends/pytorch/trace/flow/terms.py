@@ -36,7 +36,13 @@ class Term:
     @cached_property
     def labels_axis(self) -> tuple[bool, ...]:
         """Per axis, whether every position is there and no element mixes several, but for a class token."""
-        return tuple(_labels(self.present_codes(axis), book) for axis, book in enumerate(self.books))
+        return tuple([_labels(self.present_codes(axis), book) for axis, book in enumerate(self.books)])
+
+    @cached_property
+    def on_grid(self) -> bool:
+        """Whether each axis runs in order along a dimension of its own, or has only one position."""
+        dims = [self.grid_dim(axis) for axis, book in enumerate(self.books) if book.length > 1]
+        return None not in dims and len(set(dims)) == len(dims)
 
     @cached_property
     def is_uniform(self) -> bool:
@@ -87,7 +93,9 @@ class Term:
     def relabelled(self, change: Callable[[Any], Any]) -> "Term":
         """Does as `mapped` for a change that keeps every element, and so all that is known of them together."""
         term = self.mapped(change)
-        vars(term).update({name: known for name in ("labels_axis", "is_uniform") if (known := vars(self).get(name))})
+        vars(term).update(
+            {name: vars(self)[name] for name in vars(self).keys() & {"labels_axis", "on_grid", "is_uniform"}}
+        )
         return term
 
     def only_where(self, mask: Mask) -> "Term | None":
@@ -99,12 +107,6 @@ def _labels(codes: Codes, book: Codebook) -> bool:
         return False
     singles = codes[codes != EVERYTHING]
     return bool(singles.size and singles.min() >= 0 and np.bincount(singles, minlength=book.length).all())
-
-
-def on_grid(term: Term) -> bool:
-    """Whether each axis runs in order along a dimension of its own, or has only one position."""
-    dims = [term.grid_dim(axis) for axis, book in enumerate(term.books) if book.length > 1]
-    return None not in dims and len(set(dims)) == len(dims)
 
 
 def varying(array: NDArray[Any]) -> list[int]:

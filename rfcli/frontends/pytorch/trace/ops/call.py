@@ -15,7 +15,7 @@ from rfcli.frontends.pytorch.trace.flow.positions import EVERYTHING
 from rfcli.frontends.pytorch.trace.flow.shadow import Shadow, Shape
 from rfcli.frontends.pytorch.trace.flow.sliding import slid
 from rfcli.frontends.pytorch.trace.flow.storage import Shadows
-from rfcli.frontends.pytorch.trace.flow.terms import Mask, compact, on_grid
+from rfcli.frontends.pytorch.trace.flow.terms import Mask, compact
 from rfcli.frontends.pytorch.trace.values import FixedPart, Ledger
 from rfcli.network import SAME, Edge, Global, Step
 
@@ -168,7 +168,7 @@ class Call:
 
     def view(self, shadow: Shadow) -> Shadow:
         """Passes on the result of a rearrangement, which becomes a layer only if it has to."""
-        if shadow.is_placed and on_grid(shadow.terms[0]):
+        if shadow.is_placed and shadow.terms[0].on_grid:
             return self._flattened(replace(shadow, trail=(), untried=False))
         if shadow.trail or not shadow.terms:
             return shadow

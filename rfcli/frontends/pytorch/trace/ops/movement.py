@@ -12,7 +12,7 @@ from rfcli.frontends.pytorch.harness.operators import call_by_name, out_of_place
 from rfcli.frontends.pytorch.trace.flow.finishing import unspread
 from rfcli.frontends.pytorch.trace.flow.planning import Urge
 from rfcli.frontends.pytorch.trace.flow.shadow import Shadow, concatenated
-from rfcli.frontends.pytorch.trace.flow.terms import compact, on_grid, tidied, varying
+from rfcli.frontends.pytorch.trace.flow.terms import compact, tidied, varying
 from rfcli.frontends.pytorch.trace.ops.call import Call, Unmodelled, rule
 from rfcli.network import Window
 
@@ -114,7 +114,7 @@ def _on_cpu(value: Any) -> Any:
 
 def regridded(call: Call, shadow: Shadow) -> Shadow:
     """Makes a layer of a move that changed an axis, so that it gets the blame for what it does."""
-    if shadow.is_placed and on_grid(shadow.terms[0]):
+    if shadow.is_placed and shadow.terms[0].on_grid:
         return call.view(shadow)
     return call.layer(shadow, Urge.ON_A_GRID) if shadow.terms else shadow
 
@@ -146,7 +146,7 @@ def reorder(call: Call) -> Shadow:
 def tile(call: Call) -> Shadow:
     """Follows copies of a whole tensor. Along an axis they are mostly a batch, which a reshape will part again."""
     tiled = rerun(call, call.shadow(call.first), "self")
-    return call.pending(tiled) if tiled.is_placed and not on_grid(tiled.terms[0]) else regridded(call, tiled)
+    return call.pending(tiled) if tiled.is_placed and not tiled.terms[0].on_grid else regridded(call, tiled)
 
 
 @rule("cat stack", type="concat")

@@ -11,7 +11,6 @@ from torch import nn
 from rfcli.frontends.pytorch.harness.operators import (
     Invocation,
     call_by_name,
-    fresh,
     map_only,
     out_of_place,
     plain_name,
@@ -192,16 +191,15 @@ class Ledger:
     def record(
         self,
         origin: Origin,
-        part: FixedPart | None,
-        inputs: Sequence[torch.Tensor],
-        results: Sequence[torch.Tensor],
-        written: Sequence[torch.Tensor],
+        changed: Sequence[torch.Tensor],
+        first: torch.Tensor | None = None,
+        part: FixedPart | None = None,
     ) -> None:
-        """Notes the results of an operator that has run."""
-        for tensor in (*written, *fresh(results, inputs)):
+        """Notes the tensors that an operator has made or written to. `part` is what is fixed in its `first` result."""
+        for tensor in changed:
             if tensor.layout != torch.strided or tensor.is_nested or not tensor.numel():
                 continue
-            storage, own = tensor.untyped_storage(), _fitted(part, tensor) if results and tensor is results[0] else None
+            storage, own = tensor.untyped_storage(), _fitted(part, tensor) if part and tensor is first else None
             if storage in self._names:
                 self.updated.add(self._names[storage])
             if _is_whole(tensor) or id(storage) not in self._origins:
@@ -265,9 +263,9 @@ def _is_whole(tensor: torch.Tensor) -> bool:
     return tensor.untyped_storage().nbytes() == tensor.numel() * tensor.element_size() and 0 not in tensor.stride()
 
 
-def _fitted(part: FixedPart | None, tensor: torch.Tensor) -> FixedPart | None:
+def _fitted(part: FixedPart, tensor: torch.Tensor) -> FixedPart | None:
     """Gives the part in the result's own type and rank."""
-    if part is None or part.shape != tuple(tensor.shape) or tensor.is_quantized or part.value.is_complex():
+    if part.shape != tuple(tensor.shape) or tensor.is_quantized or part.value.is_complex():
         return None
     value = part.value if tensor.is_floating_point() else torch.where(part.free, part.value.new_zeros(()), part.value)
     value, free = (

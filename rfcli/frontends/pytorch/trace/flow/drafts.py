@@ -16,7 +16,7 @@ UNREADABLE = "it may be masked by a tensor on the meta device, which holds no va
 _ANY_LENGTH = 1 << 30
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class ModuleCall:
     module: nn.Module
     path: str
@@ -24,7 +24,7 @@ class ModuleCall:
     """1 for the module's first call."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Operation:
     """One operator call on tensors that depend on the input."""
 

@@ -15,9 +15,9 @@ from rfcli.frontends.pytorch.trace.flow.terms import Mask, Term, along_dim, any_
 Shape = tuple[int, ...]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Shadow:
-    """A constant's shadow has no terms."""
+    """A constant's shadow has no terms. Shadows and terms never change; freezing them would slow a trace down."""
 
     shape: Shape
     terms: tuple[Term, ...] = ()

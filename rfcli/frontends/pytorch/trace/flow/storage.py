@@ -36,7 +36,7 @@ class _View(NamedTuple):
         return as_strided(flat[self.offset :], self.shape, [stride * flat.itemsize for stride in self.strides])
 
 
-@dataclass
+@dataclass(slots=True)
 class _Contents:
     elements: int
     element_size: int

@@ -23,7 +23,7 @@ _LARGEST_COMPARED = 1 << 19
 _LOWEST = np.iinfo(np.int32).min
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Term:
     layer: int
     books: tuple[Codebook, ...]

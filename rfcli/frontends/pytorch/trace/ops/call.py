@@ -27,7 +27,7 @@ class Unmodelled(Exception):
     """The operator has a rule, but not for this use of it."""
 
 
-@dataclass
+@dataclass(slots=True)
 class Call:
     func: Any
     _args: dict[str, Any]

@@ -133,11 +133,14 @@ class Shadow:
         return self.mapped((*before, size, *after), lambda term: on_terms.gathered(term, dim, table))
 
     def only_where(self, mask: Mask) -> "Shadow":
+        return self.except_where(~mask)
+
+    def except_where(self, hidden: Mask) -> "Shadow":
         left: dict[int, Mask] = {}  # Terms that are present alike share what is left, since a mask may be large.
 
         def masked(term: Term) -> Term | None:
             if (key := id(term.present) if term.present.size > 1 else int(term.present.item())) not in left:
-                left[key] = on_terms.shared_by(term.present, mask)
+                left[key] = on_terms.left_of(term.present, hidden)
             return on_terms.tidied(replace(term, present=left[key]))
 
         return self.mapped(self.shape, masked)

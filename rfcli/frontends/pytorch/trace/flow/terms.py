@@ -123,10 +123,10 @@ def everywhere(rank: int) -> Mask:
 
 def compact(array: Array) -> Array:
     """Cuts each dimension along which the array does not vary down to size 1."""
-    return array.copy() if array.size == 1 else _compact_view(array).copy()
+    return array.copy() if array.size == 1 else compact_view(array).copy()
 
 
-def _compact_view(array: Array) -> Array:
+def compact_view(array: Array) -> Array:
     small: Any = array[tuple(slice(None) if stride else slice(1) for stride in array.strides) or ...]
     for dim in varying(small):
         before = (slice(None),) * dim
@@ -136,10 +136,12 @@ def _compact_view(array: Array) -> Array:
     return small  # type: ignore[no-any-return]
 
 
-def shared_by(first: Mask, second: Mask) -> Mask:
-    """Gives where both hold: compact and read-only, so that terms can share it."""
-    both = np.asarray(first & second)
-    small = view.copy() if (view := _compact_view(both)).size < both.size else both
+def left_of(present: Mask, hidden: Mask) -> Mask:
+    """Gives what is present and not hidden: compact and read-only, so that terms can share it."""
+    left = np.asarray(present > hidden)  # `present & ~hidden`, in one array.
+    if left.shape == present.shape and np.count_nonzero(left) == np.count_nonzero(present):
+        return present
+    small = view.copy() if (view := compact_view(left)).size < left.size else left
     small.flags.writeable = False
     return small
 
@@ -297,7 +299,7 @@ def _joined_anew(first: Term, second: Term) -> Term | None:
     present = first.present if first.present is second.present else np.asarray(first.present | second.present)
     if all(same_codes(first, second, axis) for axis in axes):
         return first if present is first.present else replace(first, present=compact(present))
-    if not (first.present & second.present).any():
+    if present is not first.present and not (first.present & second.present).any():
         codes = tuple(np.where(first.present, a, b) for a, b in zip(first.codes, second.codes))
         return tidied(replace(first, codes=codes, present=present))
     for whole, part in ((first, second), (second, first)):

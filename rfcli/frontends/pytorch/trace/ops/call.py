@@ -15,7 +15,7 @@ from rfcli.frontends.pytorch.trace.flow.positions import EVERYTHING
 from rfcli.frontends.pytorch.trace.flow.shadow import Shadow, Shape
 from rfcli.frontends.pytorch.trace.flow.sliding import slid
 from rfcli.frontends.pytorch.trace.flow.storage import Shadows
-from rfcli.frontends.pytorch.trace.flow.terms import Mask, compact
+from rfcli.frontends.pytorch.trace.flow.terms import Mask, compact_view
 from rfcli.frontends.pytorch.trace.values import FixedPart, Ledger
 from rfcli.network import SAME, Edge, Global, Step
 
@@ -207,9 +207,9 @@ class Call:
 
 
 def as_mask(flags: torch.Tensor) -> Mask | None:
-    """Gives the flags as a mask; None if none is set."""
+    """Gives the flags as a mask, which shares their memory; None if none is set."""
     mask = flags.numpy()
-    return compact(mask) if mask.any() else None
+    return compact_view(mask) if mask.any() else None
 
 
 Handler = Callable[[Call], Shadow | Sequence[Shadow]]

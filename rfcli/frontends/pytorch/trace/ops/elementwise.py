@@ -1,5 +1,6 @@
 """Operations element by element."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -69,14 +70,15 @@ def fill(call: Call) -> Shadow:
 
 
 def _chosen(call: Call, condition: torch.Tensor, if_true: object, if_false: object) -> Shadow:
-    true, false = (call.fixed_where(condition, test) for test in (torch.Tensor.bool, torch.logical_not))
     branches = [_operand(call, if_true), _operand(call, if_false)]
     # With an input-dependent value on both sides, even a mask along one dimension is structure.
     splices = all(branch.terms for branch in branches)
-    kept = [
-        without(branch, never) if branch.terms and (splices or is_structure(call, never, branch)) else branch
-        for branch, never in zip(branches, (false, true))
-    ]
+
+    def where_taken(branch: Shadow, is_passed_over: Callable[[torch.Tensor], torch.Tensor]) -> Shadow:
+        never = call.fixed_where(condition, is_passed_over) if branch.terms else None
+        return without(branch, never) if splices or is_structure(call, never, branch) else branch
+
+    kept = where_taken(branches[0], torch.logical_not), where_taken(branches[1], torch.Tensor.bool)
     return layer_under_mask(call, combined([*kept, _operand(call, condition)], call.shape))
 
 

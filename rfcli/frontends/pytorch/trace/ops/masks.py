@@ -15,7 +15,7 @@ _FEWEST_REPEATS = 4
 
 
 def without(shadow: Shadow, mask: Mask | None) -> Shadow:
-    return shadow if mask is None else shadow.only_where(~mask[(None,) * (shadow.rank - mask.ndim)])
+    return shadow if mask is None else shadow.except_where(mask[(None,) * (shadow.rank - mask.ndim)])
 
 
 def is_structure(call: Call, mask: Mask | None, shadow: Shadow) -> bool:

@@ -211,8 +211,10 @@ def _choice(run: Run, args: Arguments) -> FixedPart | None:
 
 def _either_flag(condition: torch.Tensor, if_true: torch.Tensor, if_false: torch.Tensor) -> torch.Tensor:
     """Does `torch.where` on flags, which numpy does many times faster."""
-    chosen = condition.numpy()
-    return torch.as_tensor((chosen & if_true.numpy()) | (~chosen & if_false.numpy()))
+    first, second = if_true.numpy(), if_false.numpy()
+    flags = condition.numpy() & (first ^ second)
+    flags ^= second  # In place, since a mask may be large.
+    return torch.as_tensor(flags)
 
 
 @_derives("_to_copy clone contiguous")
@@ -242,7 +244,7 @@ def _exponential(run: Run, args: Arguments) -> FixedPart:
 @_derives("softmax _softmax _safe_softmax")
 def _weights(run: Run, args: Arguments) -> FixedPart:
     scores = args["self"]
-    return FixedPart(scores.shape, scores.value.new_zeros(()), ~masked(scores, [args["dim"]])[0])
+    return FixedPart(scores.shape, scores.value.new_zeros(()), ~masked(scores, [args["dim"]])[0], is_fresh=True)
 
 
 @_derives("log_softmax _log_softmax")

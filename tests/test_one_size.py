@@ -1,8 +1,10 @@
 """Models whose pattern does not repeat. Their figures are exact at the traced size."""
 
 import random
+from contextlib import nullcontext
 
 import pytest
+import real_models
 import torch
 from helpers import errors
 from idioms import in_pieces, within_documents
@@ -11,6 +13,11 @@ from torch import nn
 from traced import Apply, C, Left, check_model, module, seeded
 
 import rfcli
+from rfcli.frontends.models import loaded
+from rfcli.frontends.pytorch.options import TraceOptions
+from rfcli.frontends.pytorch.trace import Settings, trace_layers
+from rfcli.frontends.pytorch.trace.exploring import record
+from rfcli.frontends.pytorch.trace.flow.planning import GaveUp
 
 
 def widest(model, shape, dim):
@@ -73,3 +80,25 @@ def test_several_tables_in_a_row_do_not_multiply_their_periods(sizes):
 
     model = seeded(lambda: Apply(picked_unevenly, nn.Conv1d(C, C, 1)))
     assert rfcli.analyze(model, (1, C, 100)).to_dict()["summary"]["rf"] == [widest(model, (1, C, 100), -1)]
+
+
+def backwards(x, *convs):
+    x = x.flip(-1)
+    for conv in convs:
+        x = x + conv(x).tanh()
+    return x.flip(-1)
+
+
+@pytest.mark.parametrize(
+    ("build", "options", "gives_up"),
+    [
+        (real_models.prophetnet, TraceOptions.of({"input_ids": (1, 24)}, "NT", pick="logits"), True),
+        (lambda: Apply(backwards, *(Left(2) for _ in range(12))), TraceOptions.of((1, C, 64)), False),
+    ],
+)
+def test_leaving_a_fitting_early_changes_no_layer(build, options, gives_up):
+    with loaded(seeded(build), options, weightless=False) as subject:
+        quick, patient = (trace_layers(subject, Settings(may_give_up=own)) for own in (True, False))
+        assert quick.network.layers == patient.network.layers
+        with pytest.raises(GaveUp) if gives_up else nullcontext():
+            record(subject, Settings())

@@ -54,6 +54,6 @@ def hifigan():
     return hf.SpeechT5HifiGan(hf.SpeechT5HifiGanConfig(model_in_dim=4, upsample_initial_channel=16))
 
 
-def prophetnet():
-    sizes = {"vocab_size": 32, "hidden_size": 16, "decoder_ffn_dim": 16, "num_decoder_attention_heads": 2}
-    return hf.ProphetNetForCausalLM(hf.ProphetNetConfig(**sizes, num_decoder_layers=4, use_cache=False))
+def prophetnet(layers, heads=2):
+    sizes = {"vocab_size": 32, "hidden_size": 16, "decoder_ffn_dim": 16, "num_decoder_attention_heads": heads}
+    return hf.ProphetNetForCausalLM(hf.ProphetNetConfig(**sizes, num_decoder_layers=layers, use_cache=False))

@@ -82,6 +82,16 @@ def test_several_tables_in_a_row_do_not_multiply_their_periods(sizes):
     assert rfcli.analyze(model, (1, C, 100)).to_dict()["summary"]["rf"] == [widest(model, (1, C, 100), -1)]
 
 
+TOKENS = TraceOptions.of({"input_ids": (1, 24)}, "NT", pick="logits")
+
+
+def test_a_weak_leak_beside_a_scan_with_fewer_queries_than_keys_fails():
+    model, tokens = seeded(lambda: (real_models.prophetnet(2).double().eval(), torch.randint(3, 31, (1, 24))))
+    moved = model(torch.cat([tokens[:, :8], tokens[:, 8:] + 1], 1)).logits - model(tokens).logits
+    assert moved[:, :8].any()
+    assert not rfcli.check(model, {"input_ids": (1, 24)}, layout="NT", pick="logits").passed
+
+
 def backwards(x, *convs):
     x = x.flip(-1)
     for conv in convs:
@@ -92,7 +102,8 @@ def backwards(x, *convs):
 @pytest.mark.parametrize(
     ("build", "options", "gives_up"),
     [
-        (real_models.prophetnet, TraceOptions.of({"input_ids": (1, 24)}, "NT", pick="logits"), True),
+        (lambda: real_models.prophetnet(8, heads=8), TOKENS, True),
+        (lambda: real_models.prophetnet(4), TOKENS, False),
         (lambda: Apply(backwards, *(Left(2) for _ in range(12))), TraceOptions.of((1, C, 64)), False),
     ],
 )

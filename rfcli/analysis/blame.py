@@ -104,7 +104,8 @@ def _at_the_crops(timing: Lookahead, found: list[Overrun], reported: int) -> lis
 
 def _only_uses_padding(step: LocalStep) -> bool:
     """Whether it keeps the rate, and neither pads nor crops."""
-    return step.rate == 1 and min(step.sources(0), default=1) == 0 and max(step.sources(0)) + 1 == step.needs(1)
+    starts_at_once = step.rate == 1 and min(step.sources(0), default=1) == 0
+    return starts_at_once and step.sets_length and max(step.sources(0)) + 1 == step.needs(1)
 
 
 def _settle(timing: Lookahead, index: int, edge: Edge, lead: int, later: _Ledger) -> tuple[Fraction, _Ledger]:
@@ -113,7 +114,8 @@ def _settle(timing: Lookahead, index: int, edge: Edge, lead: int, later: _Ledger
     assert step is not None and jump is not None
     lead_before = timing.lead[edge.source] or 0
     debt = later.phase_debt + lead - lead_before
-    if step.cycle[0] > 1 or step.cycle[1] * step.rate != 1 or timing.network.layers[index].measured_clocks:
+    is_plain = step.cycle[0] == 1 and step.cycle[1] * step.rate == 1 and step.sets_length
+    if not is_plain or timing.network.layers[index].measured_clocks:
         own, debt = debt, _NONE
     else:
         own = (max(step.sources(0)) + 1 - step.needs(1)) * jump

@@ -63,8 +63,6 @@ class Operation:
     earlier: tuple["Operation", ...] = ()
     waited: int = 0
     """How many operations in a row, this one included, have made no layer."""
-    weights_waited: int = 0
-    """How many of those had weights of their own."""
     counted: bool = False
     """Its cost is in some layer's."""
     draft: int | None = None
@@ -114,6 +112,8 @@ class Drafts:
     fitting: Fitting = field(default_factory=Fitting)
     gives_up_on: int | None = None
     """An axis on which blocks without a pattern end the run, since another fitting can be tried."""
+    weights_waiting: int = 0
+    """How many operations with weights of their own have run since the last layer was made."""
     escape: int | None = None
     """The last layer through which a value left for Python. Anything after it may depend on that value."""
     has_rough_loop: bool = False
@@ -165,6 +165,7 @@ class Drafts:
                 draft.held += step.held
                 step.counted, step.draft = True, len(self.layers)
         self.layers.append(draft)
+        self.weights_waiting = 0
         return len(self.layers) - 1
 
 

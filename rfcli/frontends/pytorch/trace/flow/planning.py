@@ -17,7 +17,7 @@ from rfcli.network import SAME, Reach, Window
 _MOST_TERMS_TO_TRY = 12
 _LONGEST_WAIT = 16
 _FEWEST_TURNS_OF_A_LOOP = 8
-_MOST_WEIGHTS_WAITING, _MOST_TERMS_WAITING = 8, 6
+_MOST_WEIGHTS_WAITING, _MOST_TERMS_WAITING = 16, 8
 
 
 class GaveUp(BaseException):
@@ -135,11 +135,10 @@ def is_a_piece(shadow: Shadow, axis: int, drafts: Drafts) -> bool:
 
 
 def is_hopeless(shadow: Shadow, drafts: Drafts) -> bool:
-    """Whether the whole signal has gone through blocks without a pattern. Each further one would cost more."""
+    """Whether the whole signal has gone through blocks that made no layer. Each further one would cost more."""
     if drafts.gives_up_on is None or len(shadow.terms) <= _MOST_TERMS_WAITING:
         return False
-    has_waited = any(step.weights_waited > _MOST_WEIGHTS_WAITING for step in shadow.trail)
-    return has_waited and _spans(shadow.terms, drafts.gives_up_on, drafts)
+    return drafts.weights_waiting > _MOST_WEIGHTS_WAITING and _spans(shadow.terms, drafts.gives_up_on, drafts)
 
 
 def _spans(terms: Sequence[Term], axis: int, drafts: Drafts) -> bool:

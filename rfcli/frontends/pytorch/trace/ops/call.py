@@ -145,6 +145,7 @@ class Call:
         # Weights that work on stretches of an axis belong to a body, even if no pattern shows in them.
         stretches = (codes.size > 1 and codes.min() < EVERYTHING for term in shadow.terms for codes in term.codes)
         self.operation.slides |= bool(self.operation.macs) and any(stretches)
+        self.maker.drafts.weights_waiting += self.operation.params > 0
         if is_hopeless(shadow, self.maker.drafts):
             raise GaveUp
         return self.pending(shadow)
@@ -176,16 +177,9 @@ class Call:
         return self.pending(shadow)
 
     def pending(self, shadow: Shadow) -> Shadow:
-        operation, waited, weights, learned = self.operation, 0, 0, False
-        for step in shadow.trail:
-            waited, weights, learned = (
-                max(waited, step.waited),
-                max(weights, step.weights_waited),
-                learned or step.learned,
-            )
-        operation.earlier, operation.waited = shadow.trail, waited + 1
-        operation.weights_waited = weights + (operation.params > 0)
-        operation.learned |= learned and not shadow.is_placed
+        operation = self.operation
+        operation.earlier, operation.waited = shadow.trail, 1 + max((step.waited for step in shadow.trail), default=0)
+        operation.learned |= any(step.learned for step in shadow.trail) and not shadow.is_placed
         return Shadow(shadow.shape, shadow.terms, shadow.parts, (operation,), shadow.held, shadow.untried)
 
     def along(self, shadow: Shadow, steps: Mapping[int, Step], shape: Shape | None = None) -> Shadow:

@@ -91,3 +91,14 @@ def test_a_model_that_merges_an_adapter_for_eval_mode():
     before = state(model)
     assert rfcli.check(model, SHAPE).passed
     assert (state(model), model.merged) == (before, False)
+
+
+@pytest.mark.parametrize("length", [64, 1 << 20])
+def test_the_count_of_threads_is_put_back(length):
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        rfcli.analyze(nn.Conv1d(4, 1, 3), (1, 4, length))
+        assert torch.get_num_threads() == 3
+    finally:
+        torch.set_num_threads(before)

@@ -87,8 +87,8 @@ TOKENS = TraceOptions.of({"input_ids": (1, 24)}, "NT", pick="logits")
 
 def test_a_weak_leak_beside_a_scan_with_fewer_queries_than_keys_fails():
     model, tokens = seeded(lambda: (real_models.prophetnet(2).double().eval(), torch.randint(3, 31, (1, 24))))
-    moved = model(torch.cat([tokens[:, :8], tokens[:, 8:] + 1], 1)).logits - model(tokens).logits
-    assert moved[:, :8].any()
+    changed = ((cut, model(tokens + (torch.arange(24) >= cut))) for cut in range(24))
+    assert any((own.logits - model(tokens).logits)[:, :cut].any() for cut, own in changed)
     assert not rfcli.check(model, {"input_ids": (1, 24)}, layout="NT", pick="logits").passed
 
 

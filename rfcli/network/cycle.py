@@ -3,14 +3,13 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cache
 from math import gcd, lcm
 from typing import Generic, Protocol, TypeVar
 
 from rfcli.network.steps import LocalStep
 
 MAX_PHASES = 1 << 17
-_SHORT_KERNEL = _FEW_PHASES = 16
+_SHORT_KERNEL = 16
 
 
 class TooManyPhases(Exception):
@@ -44,12 +43,11 @@ class Cycle(Generic[T]):
 
     def through(self, step: LocalStep, combine: Combine[T]) -> "Cycle[T]":
         count, advance = compose((len(self.phases), self.advance), step.cycle)
-        at = cache(self.at) if count > _FEW_PHASES else self.at  # Neighbours share most of their sources.
-        return Cycle(tuple(self._over(step.sources(n), combine, at) for n in range(count)), advance)
+        return Cycle(tuple(self._over(step.sources(n), combine) for n in range(count)), advance)
 
-    def _over(self, sources: Sequence[int], combine: Combine[T], at: Callable[[int], T | None]) -> T | None:
+    def _over(self, sources: Sequence[int], combine: Combine[T]) -> T | None:
         if not isinstance(sources, range) or len(sources) <= max(_SHORT_KERNEL, len(self.phases)):
-            return _combined(map(at, sources), combine)
+            return _combined(map(self.at, sources), combine)
         # A long kernel meets the same phase again and again, each time the same distance further on.
         turn = len(self.phases) // gcd(len(self.phases), sources.step)
         distance = turn * sources.step // len(self.phases) * self.advance

@@ -9,6 +9,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
 from rfcli.frontends.pytorch.harness.operators import (
+    Invocation,
     OperatorHook,
     after_each_module,
     constructing_bias_objects,
@@ -17,6 +18,7 @@ from rfcli.frontends.pytorch.harness.operators import (
     uncompiled,
     without_method_hooks,
 )
+from rfcli.frontends.pytorch.harness.threads import sparing_threads
 from rfcli.frontends.pytorch.trace import exits, modules
 from rfcli.frontends.pytorch.trace.branches.readings import Reading
 from rfcli.frontends.pytorch.trace.following import follow_operator
@@ -84,8 +86,12 @@ def intercepted(recorder: Recorder) -> Iterator[None]:
         with without_method_hooks():
             modules.leave(recorder, module, args, kwargs, output)
 
-    operators: OperatorHook = OperatorHook(lambda invoked: follow_operator(recorder, invoked, operators))
+    def follow(invoked: Invocation) -> Any:
+        before_work_on(invoked.inputs)
+        return follow_operator(recorder, invoked, operators)
+
+    operators = OperatorHook(follow)
     # In inference mode whole operators arrive, such as lstm and stft, not their pieces.
     with register_module_forward_pre_hook(enter), after_each_module(leave), uncompiled(), torch.inference_mode():  # noqa: SIM117
-        with constructing_bias_objects(), _Methods(recorder), operators:
+        with sparing_threads() as before_work_on, constructing_bias_objects(), _Methods(recorder), operators:
             yield

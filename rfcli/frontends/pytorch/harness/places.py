@@ -32,8 +32,8 @@ def call_user(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 def current_place() -> Place | None:
     """Gives the user's own line that is running, or failing that one in a library other than torch."""
     frame: FrameType | None = sys._getframe(1)
-    in_library = None
-    while frame and (code := frame.f_code) is not call_user.__code__:
+    in_library, top = None, call_user.__code__
+    while frame and (code := frame.f_code) is not top:
         if (is_users := _is_users(code.co_filename)) is not None:
             if is_users:
                 return Place(shown(code.co_filename), frame.f_lineno)

@@ -93,10 +93,10 @@ class LayerMaker:
     ) -> list[Edge]:
         """Moves the blame to attention among every other position, which spans the axis once a window follows."""
         attention = next(
-            (step for step in absorbed if Role.of(step.type) == Role.ATTENTION and step.learned and step.macs), None
+            (step for step in absorbed if step.macs and step.learned and Role.of(step.type) == Role.ATTENTION), None
         )
-        spanning = [edge for edge in edges if all(step.reach == Reach.GLOBAL for step in edge.steps)]
-        if attention is None or not spanning:
+        spanning = [edge for edge in edges if attention and all(step.reach == Reach.GLOBAL for step in edge.steps)]
+        if not spanning:
             return edges
         pooled = (Global(keeps_positions=False, learned=True),) * len(size)
         layer = self.drafts.add([Edge(edge.source, pooled) for edge in spanning], (None,) * len(size), attention)
@@ -119,11 +119,13 @@ class LayerMaker:
 
 
 def _edges(terms: Sequence[Term], labellings: Sequence[Labelling]) -> list[Edge]:
-    drops_masks = len(terms) > 1 or any(labelling.on_grid for labelling in labellings)
+    drops_masks = len(labellings) > 1 and (len(terms) > 1 or any(labelling.on_grid for labelling in labellings))
     edges = [
         Edge(term.layer, steps, None if drops_masks and _is_ragged(term, labellings) else boxes_of(term.stencil, steps))
         for term, steps in zip(terms, zip(*(labelling.steps for labelling in labellings)))
     ]
+    if len({edge.source for edge in edges}) == len(edges):
+        return edges
     # A norm reads each position and a statistic of them all: that is one edge, which keeps its positions.
     passed_on = {edge.source for edge in edges if all(step == SAME for step in edge.steps)}
     statistics = {

@@ -88,7 +88,8 @@ def plan_layer(shadow: Shadow, drafts: Drafts, urge: Urge, learned: bool) -> Pla
     is_stale = urge == Urge.ANY_ARRANGEMENT and any(step.waited > _LONGEST_WAIT for step in shadow.trail)
     with_border = None
     while terms:
-        pieced = _has_stretches(terms) or _picks_from_many_layers(terms)
+        is_patchy = any(term.present.size > 1 for term in terms)
+        pieced = is_patchy and (_has_stretches(terms) or _picks_from_many_layers(terms))
         plan = attempt() if len(terms) <= _MOST_TERMS_TO_TRY or not pieced else None
         if plan and not plan.has_border:
             return plan

@@ -1,6 +1,7 @@
 """Sets of positions along one axis, and the integer codes that let arrays hold them."""
 
 from collections.abc import Iterable
+from functools import cached_property
 from math import prod
 from typing import Any, NamedTuple
 
@@ -101,6 +102,14 @@ class Codebook:
         """For work on the terms whose first axis this is."""
         self._words = np.zeros((0, -(-length // 64)), "<u8")
         """Each single position and then each set, as bits. It is filled when it is needed."""
+
+    def counts_up(self, codes: Codes) -> bool:
+        """Whether the codes are every position once, in order."""
+        return codes.size == self.length and codes.astype(np.int32, copy=False).tobytes() == self._in_order
+
+    @cached_property
+    def _in_order(self) -> bytes:
+        return np.arange(self.length, dtype=np.int32).tobytes()
 
     def code(self, positions: Positions) -> int:
         if positions.bits == 1:

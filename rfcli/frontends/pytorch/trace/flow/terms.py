@@ -5,7 +5,6 @@ feature map is one row of positions per axis, however large the map is.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from typing import Any, TypeVar
@@ -77,11 +76,9 @@ class Term:
 
     def grid_dim(self, axis: int) -> int | None:
         """Gives the dimension along which this axis runs 0, 1, 2, ... if there is one."""
-        codes, length = self.codes[axis], self.books[axis].length
-        dims = varying(codes)
-        if len(dims) != 1 or codes.size != length or self.present.shape[dims[0]] != 1:
-            return None
-        return dims[0] if np.array_equal(codes.ravel(), np.arange(length)) else None
+        codes = self.codes[axis]
+        dim = codes.shape.index(codes.size) if codes.size > 1 and codes.size in codes.shape else None
+        return dim if dim is not None and self.present.shape[dim] == 1 and self.books[axis].counts_up(codes) else None
 
     def varies_along(self, dim: int) -> bool:
         return any(codes.shape[dim] > 1 for codes in self.codes)
@@ -105,6 +102,8 @@ class Term:
 def _labels(codes: Codes, book: Codebook) -> bool:
     if codes.size < book.length:
         return False
+    if book.counts_up(codes):
+        return True
     singles = codes[codes != EVERYTHING]
     return bool(singles.size and singles.min() >= 0 and np.bincount(singles, minlength=book.length).all())
 
@@ -267,7 +266,9 @@ def same_codes(first: Term, second: Term, axis: int) -> bool:
     return first.codes[axis] is second.codes[axis] or np.array_equal(first.codes[axis], second.codes[axis])
 
 
-def any_present(terms: Iterable[Term], rank: int) -> Mask:
+def any_present(terms: Sequence[Term], rank: int) -> Mask:
+    if terms and terms[0].present.size == 1 and terms[0].present.item():
+        return terms[0].present.copy()
     return compact(np.asarray(reduce(np.logical_or, (term.present for term in terms), ~everywhere(rank))))
 
 
@@ -283,8 +284,8 @@ def remembered(task: object, work: Callable[..., Term | None], first: Term, *oth
     found = first.books[0].memo.of((task, first.books), operands, lambda: work(first, *others), _bytes)
     if found is None or found.layer == first.layer:
         return found
-    moved = copy(found)  # Unlike `replace`, this keeps what it has worked out about itself.
-    vars(moved)["layer"] = first.layer
+    moved = object.__new__(Term)  # Unlike `replace`, this keeps what it has worked out about itself.
+    vars(moved).update(vars(found), layer=first.layer)
     return moved
 
 

@@ -170,7 +170,7 @@ class Call:
     def view(self, shadow: Shadow) -> Shadow:
         """Passes on the result of a rearrangement, which becomes a layer only if it has to."""
         if shadow.is_placed and shadow.terms[0].on_grid:
-            return self._flattened(replace(shadow, trail=(), untried=False))
+            return self._flattened(Shadow(shadow.shape, shadow.terms, shadow.parts, held=shadow.held))
         if shadow.trail or not shadow.terms:
             return shadow
         self.operation.shape = ()

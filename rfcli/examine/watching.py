@@ -5,8 +5,8 @@ import numpy as np
 from rfcli.examine.crosscheck.growth import Growth
 from rfcli.examine.crosscheck.trials import Signal
 from rfcli.frontends.pytorch.trace import Trace
+from rfcli.frontends.pytorch.trace.flow.arrays import varying
 from rfcli.frontends.pytorch.trace.flow.positions import runs_of
-from rfcli.frontends.pytorch.trace.flow.terms import varying
 from rfcli.frontends.pytorch.trace.outlets import Placed
 from rfcli.network import SAME
 

@@ -16,7 +16,8 @@ from rfcli.examine.lengths import hop_of
 from rfcli.examine.streams.comparing import Comparison, Output
 from rfcli.examine.streams.feeding import Feeder, spans_of
 from rfcli.examine.streams.loading import Streamer, streamer
-from rfcli.examine.streams.weights import Pairing, in_double_precision, widened
+from rfcli.examine.streams.precision import in_double_precision, widened
+from rfcli.examine.streams.weights import Pairing
 from rfcli.examine.timed import Timed
 from rfcli.frontends.pytorch.harness.operators import tensors_in
 from rfcli.frontends.pytorch.harness.runner import Returned

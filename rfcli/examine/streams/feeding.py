@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_hook
 
 from rfcli.examine.streams.loading import Streamer
-from rfcli.examine.streams.weights import widened
+from rfcli.examine.streams.precision import widened
 from rfcli.frontends.pytorch.harness.foreign import Foreign
 from rfcli.frontends.pytorch.harness.operators import map_only, uncompiled
 from rfcli.frontends.pytorch.harness.outputs import first_tensor, named_tensors

@@ -9,7 +9,7 @@ from torch import nn
 
 from rfcli.errors import listing
 from rfcli.frontends.pytorch.harness.foreign import Foreign
-from rfcli.frontends.pytorch.harness.state import borrowed, tensors_of
+from rfcli.frontends.pytorch.harness.state import borrowed
 from rfcli.frontends.pytorch.harness.weights import wake
 
 Weights = Mapping[str, torch.Tensor]
@@ -143,30 +143,4 @@ def _mismatch(ours: Weights, theirs: Weights, strays: list[str], used: set[str])
         f"the weights' names do not match. Only the streaming model has {some(strays, theirs)}"
         + (f"; only the offline one has {some(unused, ours)}" if unused else "")
         + ". Give them the same names, or build the streaming model in a function that loads the weights"
-    )
-
-
-@contextmanager
-def in_double_precision(*models: nn.Module) -> Iterator[None]:
-    """Widens all that the models hold. A fault deep in an untrained network may move its output very little."""
-    tensors = {id(own): own for model in models for own in tensors_of(model)}
-    before, default = [(own, own.data) for own in tensors.values()], torch.get_default_dtype()
-    try:
-        torch.set_default_dtype(torch.float64)
-        for tensor, data in before:
-            tensor.data = widened(data)
-        yield
-    finally:
-        torch.set_default_dtype(default)
-        for tensor, data in before:
-            tensor.data = data
-
-
-def widened(tensor: torch.Tensor) -> torch.Tensor:
-    return (
-        tensor.to(torch.complex128)
-        if tensor.is_complex()
-        else tensor.double()
-        if tensor.is_floating_point()
-        else tensor
     )

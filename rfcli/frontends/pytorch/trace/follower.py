@@ -6,12 +6,13 @@ from dataclasses import replace
 import torch
 
 from rfcli.frontends.pytorch.trace.applying import by_rule, keep
+from rfcli.frontends.pytorch.trace.flow.arrays import everywhere, varying
 from rfcli.frontends.pytorch.trace.flow.drafts import Draft, Drafts
 from rfcli.frontends.pytorch.trace.flow.positions import Codes
 from rfcli.frontends.pytorch.trace.flow.rows import RowFollower, rows_read
 from rfcli.frontends.pytorch.trace.flow.shadow import Shadow
 from rfcli.frontends.pytorch.trace.flow.storage import Reinterpreted, Shadows
-from rfcli.frontends.pytorch.trace.flow.terms import Term, everywhere, varying
+from rfcli.frontends.pytorch.trace.flow.terms import Term
 from rfcli.frontends.pytorch.trace.ops import Call, OperatorRule, Unmodelled
 
 

@@ -11,11 +11,11 @@ from itertools import product
 import numpy as np
 import torch
 
+from rfcli.frontends.pytorch.trace.flow.arrays import along_dim, varying
 from rfcli.frontends.pytorch.trace.flow.layering import LayerMaker
 from rfcli.frontends.pytorch.trace.flow.rows import rows_read
 from rfcli.frontends.pytorch.trace.flow.shadow import Shadow
 from rfcli.frontends.pytorch.trace.flow.storage import Shadows
-from rfcli.frontends.pytorch.trace.flow.terms import along_dim, varying
 from rfcli.frontends.pytorch.trace.follower import Follower
 from rfcli.frontends.pytorch.trace.ops import Call, OperatorRule
 from rfcli.frontends.pytorch.trace.values import Ledger

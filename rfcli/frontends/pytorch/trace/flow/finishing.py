@@ -6,12 +6,13 @@ from math import prod
 
 import numpy as np
 
+from rfcli.frontends.pytorch.trace.flow.arrays import compact, varying
 from rfcli.frontends.pytorch.trace.flow.drafts import Drafts, Operation, likeliest_cause, uncounted
 from rfcli.frontends.pytorch.trace.flow.layering import NO_PATTERN, LayerMaker
 from rfcli.frontends.pytorch.trace.flow.planning import Urge
 from rfcli.frontends.pytorch.trace.flow.positions import Codes, runs_of
 from rfcli.frontends.pytorch.trace.flow.shadow import Shadow
-from rfcli.frontends.pytorch.trace.flow.terms import Term, absent_as_nothing, compact, varying
+from rfcli.frontends.pytorch.trace.flow.terms import Term, absent_as_nothing
 from rfcli.network import INPUT, SAME, Edge
 
 _MOST_LEVELS = 16

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from rfcli.frontends.pytorch.trace.flow.arrays import along_dim, compact, varying
 from rfcli.frontends.pytorch.trace.flow.drafts import Drafts
 from rfcli.frontends.pytorch.trace.flow.fitting import (
     Fit,
@@ -18,7 +19,7 @@ from rfcli.frontends.pytorch.trace.flow.fitting import (
     without_pace,
 )
 from rfcli.frontends.pytorch.trace.flow.positions import EMPTY, EVERYTHING, NOTHING, Codebook, Codes, Positions, solid
-from rfcli.frontends.pytorch.trace.flow.terms import Term, absent_as_nothing, along_dim, compact, same_codes, varying
+from rfcli.frontends.pytorch.trace.flow.terms import Term, absent_as_nothing, same_codes
 from rfcli.network import SAME, Global, Reach, Step
 
 _MOST_PATCH_TERMS = 4

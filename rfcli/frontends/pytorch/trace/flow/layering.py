@@ -6,12 +6,13 @@ from math import prod
 
 import numpy as np
 
+from rfcli.frontends.pytorch.trace.flow.arrays import everywhere, varying
 from rfcli.frontends.pytorch.trace.flow.drafts import Drafts, Operation, likeliest_cause, uncounted
 from rfcli.frontends.pytorch.trace.flow.labelling import Labelling
 from rfcli.frontends.pytorch.trace.flow.planning import Urge, plan_layer
 from rfcli.frontends.pytorch.trace.flow.shadow import Shadow, Shape
 from rfcli.frontends.pytorch.trace.flow.stencils import boxes_of
-from rfcli.frontends.pytorch.trace.flow.terms import Term, any_present, everywhere, tidied, varying
+from rfcli.frontends.pytorch.trace.flow.terms import Term, any_present, tidied
 from rfcli.frontends.pytorch.trace.flow.unrolling import traced_back
 from rfcli.network import INPUT, SAME, Edge, Global, Reach, Role, Step, Unknown
 

@@ -6,11 +6,13 @@ from enum import IntEnum
 from functools import reduce
 from itertools import takewhile
 
+from rfcli.frontends.pytorch.trace.flow.arrays import varying
 from rfcli.frontends.pytorch.trace.flow.drafts import Draft, Drafts
+from rfcli.frontends.pytorch.trace.flow.joining import coalesced
 from rfcli.frontends.pytorch.trace.flow.labelling import Labeller, Labelling
 from rfcli.frontends.pytorch.trace.flow.positions import EVERYTHING
 from rfcli.frontends.pytorch.trace.flow.shadow import Shadow
-from rfcli.frontends.pytorch.trace.flow.terms import Term, coalesced, varying
+from rfcli.frontends.pytorch.trace.flow.terms import Term
 from rfcli.frontends.pytorch.trace.flow.unrolling import traced_back
 from rfcli.network import SAME, Reach, Window
 

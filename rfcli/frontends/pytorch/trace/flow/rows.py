@@ -4,12 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from rfcli.frontends.pytorch.trace.flow.arrays import compact
 from rfcli.frontends.pytorch.trace.flow.drafts import Operation, uncounted
 from rfcli.frontends.pytorch.trace.flow.layering import LayerMaker
 from rfcli.frontends.pytorch.trace.flow.planning import Urge
 from rfcli.frontends.pytorch.trace.flow.positions import NOTHING, Codes
 from rfcli.frontends.pytorch.trace.flow.shadow import Shadow
-from rfcli.frontends.pytorch.trace.flow.terms import absent_as_nothing, compact
+from rfcli.frontends.pytorch.trace.flow.terms import absent_as_nothing
 
 
 class RowFollower(LayerMaker):

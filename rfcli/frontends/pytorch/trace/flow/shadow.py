@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 
 from rfcli.frontends.pytorch.trace.flow import terms as on_terms
+from rfcli.frontends.pytorch.trace.flow.arrays import Mask, along_dim, compact, left_of
 from rfcli.frontends.pytorch.trace.flow.drafts import Operation
-from rfcli.frontends.pytorch.trace.flow.terms import Mask, Term, along_dim, any_present, merged, tidied
+from rfcli.frontends.pytorch.trace.flow.joining import merged
+from rfcli.frontends.pytorch.trace.flow.terms import Term, any_present, tidied
 
 Shape = tuple[int, ...]
 
@@ -70,7 +72,7 @@ class Shadow:
 
         def once(array: Any) -> Any:
             if id(array) not in done:
-                done[id(array)] = on_terms.compact(move(np.broadcast_to(array, self.shape)))
+                done[id(array)] = compact(move(np.broadcast_to(array, self.shape)))
             return done[id(array)]
 
         return self.mapped(shape, lambda term: tidied(term.mapped(once)), task)
@@ -140,7 +142,7 @@ class Shadow:
 
         def masked(term: Term) -> Term | None:
             if (key := id(term.present) if term.present.size > 1 else int(term.present.item())) not in left:
-                left[key] = on_terms.left_of(term.present, hidden)
+                left[key] = left_of(term.present, hidden)
             return on_terms.tidied(replace(term, present=left[key]))
 
         return self.mapped(self.shape, masked)
@@ -179,7 +181,7 @@ def _with_turns_joined(shadows: Sequence[Shadow], dim: int) -> Iterator[Shadow]:
             continue
         terms, sizes = [own.terms[0] for own in run], [own.shape[dim] for own in run]
         codes = (np.concatenate(own, dim).repeat(sizes, dim) for own in zip(*(term.codes for term in terms)))
-        term = replace(terms[0], codes=tuple(map(on_terms.compact, codes)))
+        term = replace(terms[0], codes=tuple(map(compact, codes)))
         shape = (*run[0].shape[:dim], sum(sizes), *run[0].shape[dim + 1 :])
         yield Shadow(shape, (term,), None, _joint_trail(run), any(own.held for own in run))
 

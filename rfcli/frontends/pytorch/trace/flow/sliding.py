@@ -7,12 +7,13 @@ from functools import partial
 import numpy as np
 
 from rfcli.frontends.pytorch.trace.flow import terms as on_terms
+from rfcli.frontends.pytorch.trace.flow.arrays import along_dim, varying
 from rfcli.frontends.pytorch.trace.flow.drafts import Operation, uncounted
 from rfcli.frontends.pytorch.trace.flow.layering import LayerMaker, telling_parts
 from rfcli.frontends.pytorch.trace.flow.planning import Urge
 from rfcli.frontends.pytorch.trace.flow.positions import runs_of
 from rfcli.frontends.pytorch.trace.flow.shadow import Shadow, Shape
-from rfcli.frontends.pytorch.trace.flow.terms import Term, along_dim, varying
+from rfcli.frontends.pytorch.trace.flow.terms import Term
 from rfcli.network import SAME, Edge, Reach, Step
 from rfcli.network.tables import source_table
 

@@ -9,8 +9,9 @@ from numpy.lib.stride_tricks import as_strided
 
 from rfcli.frontends.pytorch.trace.by_storage import ByStorage
 from rfcli.frontends.pytorch.trace.flow.drafts import Operation
+from rfcli.frontends.pytorch.trace.flow.joining import merged
 from rfcli.frontends.pytorch.trace.flow.shadow import Shadow
-from rfcli.frontends.pytorch.trace.flow.terms import Term, merged, tidied
+from rfcli.frontends.pytorch.trace.flow.terms import Term, tidied
 
 
 class Reinterpreted(Exception):

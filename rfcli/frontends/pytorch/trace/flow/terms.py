@@ -4,20 +4,19 @@ Its arrays have the tensor's rank but size 1 wherever they do not vary, so a ter
 feature map is one row of positions per axis, however large the map is.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rfcli.frontends.pytorch.trace.flow.arrays import Mask, compact, everywhere, varying
 from rfcli.frontends.pytorch.trace.flow.memo import Contents
 from rfcli.frontends.pytorch.trace.flow.positions import EVERYTHING, NOTHING, Codebook, Codes
 from rfcli.frontends.pytorch.trace.flow.stencils import IRREGULAR, Stencil, stencil_of_union
 
-Mask = NDArray[np.bool_]
-Array = TypeVar("Array", bound=NDArray[Any])
 _LARGEST_COMPARED = 1 << 19
 _LOWEST = np.iinfo(np.int32).min
 
@@ -106,43 +105,6 @@ def _labels(codes: Codes, book: Codebook) -> bool:
         return True
     singles = codes[codes != EVERYTHING]
     return bool(singles.size and singles.min() >= 0 and np.bincount(singles, minlength=book.length).all())
-
-
-def varying(array: NDArray[Any]) -> list[int]:
-    return [dim for dim, size in enumerate(array.shape) if size > 1]
-
-
-def along_dim(values: Array, dim: int, rank: int) -> Array:
-    return values.reshape([-1 if other == dim else 1 for other in range(rank)])  # type: ignore[return-value]
-
-
-def everywhere(rank: int) -> Mask:
-    return np.ones((1,) * rank, bool)
-
-
-def compact(array: Array) -> Array:
-    """Cuts each dimension along which the array does not vary down to size 1."""
-    return array.copy() if array.size == 1 else compact_view(array).copy()
-
-
-def compact_view(array: Array) -> Array:
-    small: Any = array[tuple(slice(None) if stride else slice(1) for stride in array.strides) or ...]
-    for dim in varying(small):
-        before = (slice(None),) * dim
-        first = small[(*before, slice(1))]
-        if (small[(*before, slice(-1, None))] == first).all() and (small == first).all():
-            small = first
-    return small  # type: ignore[no-any-return]
-
-
-def left_of(present: Mask, hidden: Mask) -> Mask:
-    """Gives what is present and not hidden: compact and read-only, so that terms can share it."""
-    left = np.asarray(present > hidden)  # `present & ~hidden`, in one array.
-    if left.shape == present.shape and np.count_nonzero(left) == np.count_nonzero(present):
-        return present
-    small = view.copy() if (view := compact_view(left)).size < left.size else left
-    small.flags.writeable = False
-    return small
 
 
 def tidied(term: Term) -> Term | None:
@@ -245,23 +207,6 @@ def scanned(term: Term, dim: int) -> Term | None:
     return tidied(replace(term, codes=codes, present=np.logical_or.accumulate(term.present, dim)))
 
 
-def merged(terms: Iterable[Term | None]) -> tuple[Term, ...]:
-    """Joins terms of one layer where that keeps them small, so that loops do not pile them up."""
-    given = tuple(filter(None, terms))
-    if len(given) < 2:
-        return given
-    by_layer: dict[int, list[Term]] = {}
-    for term in given:
-        kept = by_layer.setdefault(term.layer, [])
-        for index, other in enumerate(kept):
-            if joined := _joined(other, term):
-                kept[index] = joined
-                break
-        else:
-            kept.append(term)
-    return tuple(term for kept in by_layer.values() for term in kept)
-
-
 def same_codes(first: Term, second: Term, axis: int) -> bool:
     return first.codes[axis] is second.codes[axis] or np.array_equal(first.codes[axis], second.codes[axis])
 
@@ -270,12 +215,6 @@ def any_present(terms: Sequence[Term], rank: int) -> Mask:
     if terms and terms[0].present.size == 1 and terms[0].present.item():
         return terms[0].present.copy()
     return compact(np.asarray(reduce(np.logical_or, (term.present for term in terms), ~everywhere(rank))))
-
-
-def _joined(first: Term, second: Term) -> Term | None:
-    if first.is_uniform and second.is_uniform and all(first.labels_axis) == all(second.labels_axis):
-        return _union(first, second)
-    return remembered("join", _joined_anew, first, second)
 
 
 def remembered(task: object, work: Callable[..., Term | None], first: Term, *others: Term) -> Term | None:
@@ -291,63 +230,3 @@ def remembered(task: object, work: Callable[..., Term | None], first: Term, *oth
 
 def _bytes(term: Term | None) -> int:
     return sum(array.nbytes for array in (*term.codes, term.present)) if term else 0
-
-
-def _joined_anew(first: Term, second: Term) -> Term | None:
-    axes = range(len(first.books))
-    if first.stencil != second.stencil:
-        first, second = irregular(first), irregular(second)
-    present = first.present if first.present is second.present else np.asarray(first.present | second.present)
-    if all(same_codes(first, second, axis) for axis in axes):
-        return first if present is first.present else replace(first, present=compact(present))
-    if present is not first.present and not (first.present & second.present).any():
-        codes = tuple(np.where(first.present, a, b) for a, b in zip(first.codes, second.codes))
-        return tidied(replace(first, codes=codes, present=present))
-    for whole, part in ((first, second), (second, first)):
-        if _is_piece_of(whole, part):
-            return whole
-    # The rows and the columns of an attention matrix stay apart, and so does a term that names the positions.
-    same_dims = all(a.shape == b.shape for a, b in zip(first.codes, second.codes))
-    if not same_dims or all(first.labels_axis) != all(second.labels_axis):
-        return None
-    return _union(first, second)
-
-
-def coalesced(terms: Iterable[Term], axis: int) -> tuple[Term, ...]:
-    """Joins the terms of one layer that differ only on this axis, and there along one dimension."""
-    kept: list[Term] = []
-    for term in terms:
-        for index, other in enumerate(kept):
-            alike = all(same_codes(term, other, own) for own in range(len(term.codes)) if own != axis)
-            dims = {dim for own in (term, other) for array in (own.codes[axis], own.present) for dim in varying(array)}
-            if term.layer == other.layer and alike and len(dims) <= 1:
-                kept[index] = _union(other, term) or other
-                break
-        else:
-            kept.append(term)
-    return tuple(kept)
-
-
-def _union(first: Term, second: Term) -> Term | None:
-    axes, present = range(len(first.books)), np.asarray(first.present | second.present)
-    if len(axes) == 1 and first.is_uniform and second.is_uniform:  # As in each turn of a loop.
-        (book,) = first.books
-        both = book.positions(first.codes[0].item()).joined(book.positions(second.codes[0].item()))
-        return Term(first.layer, first.books, (np.full(present.shape, book.code(both), np.int32),), present)
-
-    def paired(one: Any, other: Any) -> Any:
-        return np.stack(np.broadcast_arrays(one, other))
-
-    pairs = [paired(*(absent_as_nothing(term, axis) for term in (first, second))) for axis in axes]
-    codes = tuple(book.union(pair, (0,))[0, ...] for book, pair in zip(first.books, pairs))
-    stencil = IRREGULAR if first.stencil or second.stencil else None
-    if not stencil and sum(not same_codes(first, second, axis) for axis in axes) > 1:
-        stencil = stencil_of_union(first.books, pairs, paired(first.present, second.present), (0,))
-    return tidied(Term(first.layer, first.books, codes, present, stencil))
-
-
-def _is_piece_of(whole: Term, part: Term) -> bool:
-    """Whether `part` is one turn of a loop that `whole` already holds."""
-    if any(codes.size > 1 for codes in part.codes) or (part.present & ~whole.present).any():
-        return False
-    return all(((ours == theirs) | ~part.present).all() for ours, theirs in zip(whole.codes, part.codes))

@@ -6,9 +6,10 @@ from functools import cache, lru_cache
 import numpy as np
 
 from rfcli.frontends.pytorch.trace.flow.drafts import Drafts
+from rfcli.frontends.pytorch.trace.flow.joining import merged
 from rfcli.frontends.pytorch.trace.flow.positions import EMPTY, NOTHING, Codebook, Codes, Positions, positions_of, solid
 from rfcli.frontends.pytorch.trace.flow.stencils import IRREGULAR
-from rfcli.frontends.pytorch.trace.flow.terms import Term, merged, tidied
+from rfcli.frontends.pytorch.trace.flow.terms import Term, tidied
 from rfcli.network import SAME, Reach, Step
 from rfcli.network.tables import reads_all, source_table
 

@@ -9,8 +9,8 @@ import torch
 from numpy.typing import NDArray
 
 from rfcli.frontends.pytorch.trace.flow import terms as on_terms
+from rfcli.frontends.pytorch.trace.flow.arrays import along_dim, compact
 from rfcli.frontends.pytorch.trace.flow.shadow import Shadow, Shape
-from rfcli.frontends.pytorch.trace.flow.terms import along_dim, compact
 from rfcli.frontends.pytorch.trace.ops.call import Call, Unmodelled
 from rfcli.network.tables import MAX_TABLE
 

@@ -8,6 +8,7 @@ import torch
 
 from rfcli.frontends.pytorch.harness.operators import Invocation, shares, tensors_in
 from rfcli.frontends.pytorch.harness.places import current_site
+from rfcli.frontends.pytorch.trace.flow.arrays import Mask, compact_view
 from rfcli.frontends.pytorch.trace.flow.drafts import Operation, uncounted
 from rfcli.frontends.pytorch.trace.flow.layering import LayerMaker
 from rfcli.frontends.pytorch.trace.flow.planning import GaveUp, Urge, is_hopeless
@@ -15,7 +16,6 @@ from rfcli.frontends.pytorch.trace.flow.positions import EVERYTHING
 from rfcli.frontends.pytorch.trace.flow.shadow import Shadow, Shape
 from rfcli.frontends.pytorch.trace.flow.sliding import slid
 from rfcli.frontends.pytorch.trace.flow.storage import Shadows
-from rfcli.frontends.pytorch.trace.flow.terms import Mask, compact_view
 from rfcli.frontends.pytorch.trace.values import FixedPart, Ledger
 from rfcli.network import SAME, Edge, Global, Step
 

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from rfcli.frontends.pytorch.harness.operators import plain_name
+from rfcli.frontends.pytorch.trace.flow.arrays import compact
 from rfcli.frontends.pytorch.trace.flow.positions import EVERYTHING, solid
 from rfcli.frontends.pytorch.trace.flow.shadow import Shadow, combined
-from rfcli.frontends.pytorch.trace.flow.terms import compact
 from rfcli.frontends.pytorch.trace.ops.addressing import GATHERS, SCATTERS, Addressing, values_of
 from rfcli.frontends.pytorch.trace.ops.call import Call, Unmodelled, rule
 from rfcli.frontends.pytorch.trace.ops.masks import layer_under_mask

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 
+from rfcli.frontends.pytorch.trace.flow.arrays import Mask, varying
 from rfcli.frontends.pytorch.trace.flow.shadow import Shadow
-from rfcli.frontends.pytorch.trace.flow.terms import Mask, varying
 from rfcli.frontends.pytorch.trace.ops.call import Call, as_mask
 from rfcli.frontends.pytorch.trace.values import is_soft, masked
 from rfcli.network import Gather

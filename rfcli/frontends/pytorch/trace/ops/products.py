@@ -10,8 +10,8 @@ import torch
 
 from rfcli.frontends.pytorch.harness.operators import Invocation
 from rfcli.frontends.pytorch.trace.flow import terms as on_terms
+from rfcli.frontends.pytorch.trace.flow.arrays import Mask, compact
 from rfcli.frontends.pytorch.trace.flow.shadow import Shadow, combined
-from rfcli.frontends.pytorch.trace.flow.terms import Mask, compact
 from rfcli.frontends.pytorch.trace.ops.call import Call, Unmodelled, rule
 from rfcli.frontends.pytorch.trace.ops.masks import masked_scores, without
 

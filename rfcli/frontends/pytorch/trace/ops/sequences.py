@@ -7,8 +7,8 @@ from math import prod
 import numpy as np
 import torch
 
+from rfcli.frontends.pytorch.trace.flow.arrays import Mask, compact
 from rfcli.frontends.pytorch.trace.flow.shadow import Shadow, combined
-from rfcli.frontends.pytorch.trace.flow.terms import Mask, compact
 from rfcli.frontends.pytorch.trace.ops.call import Call, Unmodelled, rule
 from rfcli.frontends.pytorch.trace.ops.movement import regridded
 from rfcli.frontends.pytorch.trace.values.ledger import Origin

@@ -12,13 +12,13 @@ import torch
 from rfcli.frontends.pytorch.harness.operators import whole_storage
 from rfcli.frontends.pytorch.harness.places import Site
 from rfcli.frontends.pytorch.trace.applying import keep
+from rfcli.frontends.pytorch.trace.flow.arrays import compact, varying
 from rfcli.frontends.pytorch.trace.flow.drafts import Operation
 from rfcli.frontends.pytorch.trace.flow.layering import LayerMaker
 from rfcli.frontends.pytorch.trace.flow.positions import Codes
 from rfcli.frontends.pytorch.trace.flow.rows import rows_read
 from rfcli.frontends.pytorch.trace.flow.shadow import Shadow, Shape, combined
 from rfcli.frontends.pytorch.trace.flow.storage import Shadows
-from rfcli.frontends.pytorch.trace.flow.terms import compact, varying
 from rfcli.frontends.pytorch.trace.follower import Follower
 from rfcli.frontends.pytorch.trace.ops import Call, OperatorRule
 from rfcli.frontends.pytorch.trace.ops.addressing import GATHERS, SCATTERS, Addressing, collected, values_of

@@ -1,0 +1,30 @@
+"""Runs models in double precision, so that a small fault stands out from rounding."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+
+from rfcli.frontends.pytorch.harness.state import tensors_of
+
+
+@contextmanager
+def in_double_precision(*models: nn.Module) -> Iterator[None]:
+    """Widens all that the models hold. A fault deep in an untrained network may move its output very little."""
+    tensors = {id(own): own for model in models for own in tensors_of(model)}
+    before, default = [(own, own.data) for own in tensors.values()], torch.get_default_dtype()
+    try:
+        torch.set_default_dtype(torch.float64)
+        for tensor, data in before:
+            tensor.data = widened(data)
+        yield
+    finally:
+        torch.set_default_dtype(default)
+        for tensor, data in before:
+            tensor.data = data
+
+
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    is_whole = not (tensor.is_floating_point() or tensor.is_complex())
+    return tensor if is_whole else tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)

@@ -1,0 +1,82 @@
+"""Makes up inputs for a graph whose dimensions are open."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from math import prod
+
+import torch
+from torch import Tensor
+
+from rfcli.errors import Place, RfcliError
+from rfcli.frontends.onnx.interface import Port
+from rfcli.frontends.onnx.model import Step
+
+_WAVEFORM, _FRAMES, _SIDE, _VOXELS = (1920, 16000), (128, 1920), (224, 256), (32,)
+"""The sizes that an open dimension is tried with."""
+_CHUNKS = (512, 1, 8, 16, 128, 1920)
+
+
+def trial_inputs(
+    ports: Sequence[Port], signal: int, shapes: dict[str, tuple[int, ...]], name: str
+) -> Iterator[list[Tensor]]:
+    """Yields inputs to try: with each usual size for the signal's open dimensions, and for those of the others."""
+    for port in ports:
+        shape = shapes.get(port.name)
+        if shape is None and port.dims is None:
+            raise RfcliError(
+                f"it declares no shape for its input; give one, as in --shape {port.name}=1,4,128", Place(name)
+            )
+        if shape and not port.takes(shape):
+            raise RfcliError(f"--shape {','.join(map(str, shape))} does not fit its input {port}", Place(name))
+    main = ports[signal]
+    dims, stretchy = main.dims or (), [dim for dim in main.open_dims if dim or len(main.dims or ()) == 1]
+    features = prod(own for own in dims if isinstance(own, int))
+    is_waveform = main.dtype.is_floating_point and features <= 2 and len(dims) <= 3
+    sizes = {1: _WAVEFORM if is_waveform else _FRAMES, 2: _SIDE}.get(len(stretchy), _VOXELS)
+    for size in (*sizes, 1) if stretchy and main.name not in shapes else sizes[:1]:
+        shape = shapes.get(main.name) or tuple(
+            own if isinstance(own, int) else size if dim in stretchy else 1 for dim, own in enumerate(dims)
+        )
+        symbols = {own: length for own, length in zip(dims, shape) if own and isinstance(own, str)}
+        longest = max((shape[dim] for dim in stretchy), default=1)
+        for rest in dict.fromkeys([1, longest, 0]):
+            each = (shapes.get(port.name) or _filled(port, symbols, longest, rest) for port in ports)
+            yield [_noise(port, shape if port is main else own, longest) for port, own in zip(ports, each)]
+
+
+def _filled(port: Port, symbols: dict[str, int], longest: int, rest: int) -> tuple[int, ...]:
+    """Sizes a further input's open dimensions: as the signal's of the same name, and else as `rest`."""
+
+    def size(dim: int, own: int | str) -> int:
+        is_a_length = rest == 0 and not port.dtype.is_floating_point  # A mask spans the signal and an empty past.
+        return (
+            own if isinstance(own, int) else symbols.get(own) or (1 if dim == 0 else longest if is_a_length else rest)
+        )
+
+    return tuple(size(*own) for own in enumerate(port.dims or ()))
+
+
+def _noise(port: Port, shape: Sequence[int], length: int) -> Tensor:
+    generator = torch.Generator().manual_seed(0)
+    if port.dtype.is_floating_point:
+        return torch.randn(shape, generator=generator).to(port.dtype)
+    return torch.full(shape, length if len(shape) == 1 and re.search("len", port.name) else 1).to(port.dtype)
+
+
+def shortest_chunks(step: Step, ports: Sequence[Port], tensors: list[Tensor]) -> list[Tensor]:
+    """Shrinks an open length to that of a usual chunk."""
+    stretchy = [dim for dim in ports[0].open_dims if dim]
+    for size in _CHUNKS[tensors[0].numel() > 2 * max(tensors[0].shape) :] if len(stretchy) == 1 else ():
+        length = tensors[0].shape[stretchy[0]]
+        shapes = (
+            [size if dim in port.open_dims and own == length else own for dim, own in enumerate(tensor.shape)]
+            for port, tensor in zip(ports, tensors)
+        )
+        chunks = [_noise(port, shape, size) for port, shape in zip(ports, shapes)]
+        with suppress(Exception):
+            if all(
+                own.numel() for own in step(*chunks, *(state.zeros() for state in step.states))[: len(step.results)]
+            ):
+                return chunks
+    return tensors

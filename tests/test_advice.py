@@ -57,6 +57,23 @@ def test_a_running_statistic_is_offered_only_for_a_statistic(function, is_a_stat
     assert found and any("running statistic" in own for own in found) == is_a_statistic
 
 
+def in_a_band(x):
+    return F.scaled_dot_product_attention(x, x, x, torch.ones(x.shape[1], x.shape[1]).tril(2).triu(-5).bool())
+
+
+@pytest.mark.parametrize(
+    ("function", "advice"),
+    [
+        (in_a_band, "move its mask by 2 steps"),
+        (lambda x: torch.stack([x[:, max(n - 2, 0) : n + 2].mean(1) for n in range(x.shape[1])], 1), "1 step earlier"),
+    ],
+)
+def test_a_window_that_has_no_padding_is_not_told_to_pad(function, advice):
+    (finding,) = rfcli.check(Apply(function), (1, 48, 4), layout="NTC").findings
+    assert advice in finding.help
+    assert "pad" not in finding.message + finding.help
+
+
 def test_a_forecaster_is_told_that_there_is_nothing_to_gate():
     assert "nothing to gate" in helps(nn.Linear(64, 24), layout="NCT")[-1]
     assert "nothing to gate" not in helps(nn.GroupNorm(1, 4))[-1]

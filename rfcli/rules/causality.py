@@ -9,6 +9,7 @@ from rfcli.analysis.blame import Overrun
 from rfcli.analysis.lookahead import Lookahead
 from rfcli.network import SAME, Resample, Role, Transposed, Window
 from rfcli.rules.leaks import leaks_of
+from rfcli.rules.repairs import has_no_padding
 from rfcli.rules.rule import Example, Fault, Fix, Gate, Rule, Severity
 from rfcli.rules.wording import length_on
 from rfcli.units import counted, decimal, step_name
@@ -57,6 +58,8 @@ def _because(timing: Lookahead, overrun: Overrun) -> str:
         return f": it crops {-step.before} off the start, and so moves later steps to earlier places"
     if isinstance(step, Transposed) and step.stride == 1:
         return f": it makes {counted(step.span - 1 - step.after, 'output')} past the end of its input"
+    if isinstance(step, Window) and step.after > 0 and has_no_padding(timing.network.layers[overrun.layer], step):
+        return f": its window ends {counted(step.after, 'step')} after the output's own"
     if isinstance(step, Window) and step.after > 0:
         spacing = "" if jump == 1 else f", at a jump of {jump}"
         cropped = ", and only part of that is cropped" if overrun.samples < step.after * (jump or 1) else ""

@@ -5,7 +5,7 @@ from dataclasses import replace
 from rfcli.analysis import Analysis
 from rfcli.analysis.blame import Overrun
 from rfcli.analysis.lookahead import Lookahead
-from rfcli.network import SAME, Change, Network, Reach, Role, Scan, Step, Transposed, Window
+from rfcli.network import SAME, Change, Layer, Network, Reach, Role, Scan, Step, Transposed, Window
 from rfcli.rules.rule import Fix
 from rfcli.units import counted
 
@@ -74,9 +74,16 @@ def bypassed_layers(analysis: Analysis) -> set[int]:
     return bypassed
 
 
+def has_no_padding(layer: Layer, step: Step) -> bool:
+    """Whether the step is a window that a mask, an index or a loop makes, so that no padding can be changed."""
+    return layer.is_fitted and step.kernel_size > 1 and layer.role not in (Role.CONVOLUTION, Role.POOL)
+
+
 def for_overrun(timing: Lookahead, overrun: Overrun, *, may_shorten: bool, zeros: bool) -> Fix:
     """Unless `zeros`, replicate padding stays: most often it is safe on the left."""
     step = overrun.edge.steps[timing.axis]
+    if has_no_padding(timing.network.layers[overrun.layer], step):
+        return delayed(timing, overrun)
     early_in, early_out = (overrun.delay_to_cancel(timing, of_output=side) for side in (False, True))
     if isinstance(step, Window) and step.kernel == step.stride == 1 and early_in <= -step.before and step.after <= 0:
         return _repadded(timing, overrun, replace(step, before=step.before + early_in, after=step.after - early_in))

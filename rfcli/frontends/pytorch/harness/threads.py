@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
-_LARGE = 1 << 21
+_LARGE = 1 << 20
 
 
 @contextmanager

@@ -156,7 +156,7 @@ def _run(
         with as_a_bug():
             if has_spectra:
                 recorder.spectra.follow(call, name, rule)
-            if is_routed or (any(map(recorder.shadows.has, inputs)) if routing.orders.all else traced):
+            if is_routed or any(map(recorder.shadows.has, inputs)):
                 _apply_rule(recorder, call, rule, invoked, joint, is_routed=is_routed)
     with as_a_bug():
         ledger.record(origin, changed := invoked.changed(results), results[0] if results else None, part)

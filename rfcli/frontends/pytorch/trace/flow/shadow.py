@@ -109,12 +109,10 @@ class Shadow:
 
     def broadcast(self, shape: Sequence[int]) -> "Shadow":
         extra = (None,) * (len(shape) - self.rank)
+        if tuple(shape) == self.shape:
+            return self
         if not extra:
-            return (
-                self
-                if tuple(shape) == self.shape
-                else Shadow(tuple(shape), self.terms, self.parts, self.trail, self.held, self.untried)
-            )
+            return Shadow(tuple(shape), self.terms, self.parts, self.trail, self.held, self.untried)
         return self._relabelled(tuple(shape), lambda array: array[extra])
 
     def reduced(self, dims: Iterable[int]) -> "Shadow":

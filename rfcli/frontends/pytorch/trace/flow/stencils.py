@@ -4,14 +4,14 @@ A term holds one set of positions for each axis. For a ring those are three rows
 stencil says that the centre is missing.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rfcli.frontends.pytorch.trace.flow.positions import NOTHING, Codebook, Codes, as_rows
-from rfcli.network import SAME, Boxes, Gather, Reach, Step
+from rfcli.network import SAME, Boxes, Gather, LocalStep, Reach, Step
 
 _MOST_ELEMENTS, _MOST_SHAPES = 1 << 22, 1 << 10
 """Beyond these, finding the stencil would cost more than the trace."""
@@ -85,17 +85,30 @@ def _grid(books: Sequence[Codebook], elements: Sequence[Codes]) -> NDArray[np.bo
 
 
 def boxes_of(stencil: Stencil | None, steps: Sequence[Step]) -> Boxes | None:
-    """Gives the steps of each tap of a stencil; None if it does not fit these steps."""
+    """Gives the steps of each row of a stencil; None if it does not fit these steps."""
     if stencil is None or sum(step.reach == Reach.LOCAL and step != SAME for step in steps) < 2:
         return ()
-    by_axis = [[step] if size == 1 else _each_tap(step) for step, size in zip(steps, stencil.shape)]
-    if stencil == IRREGULAR or tuple(map(len, by_axis)) != stencil.shape:
+    if stencil == IRREGULAR or any(size not in (1, len(_taps(step))) for step, size in zip(steps, stencil.shape)):
         return None
-    taps = np.argwhere(np.frombuffer(stencil.flags, bool).reshape(stencil.shape))
-    return tuple(tuple(own[rank] for own, rank in zip(by_axis, tap)) for tap in taps.tolist())
+    flags = np.frombuffer(stencil.flags, bool).reshape(stencil.shape)
+    return tuple(
+        tuple(step if size == 1 else _only(step, ranks) for step, size, ranks in zip(steps, stencil.shape, row))
+        for row in rows_of(flags)
+    )
 
 
-def _each_tap(step: Step) -> list[Step]:
-    if step.reach != Reach.LOCAL or step.local is None or step.local.cycle[0] != 1:
-        return []
-    return [Gather(((tap,),), step.local.cycle[1], None) for tap in sorted(step.local.sources(0))]
+def rows_of(flags: NDArray[np.bool_]) -> Iterator[list[list[int]]]:
+    """Yields each row of a kernel that has taps, as its indices along each dimension."""
+    for row in np.argwhere(flags.any(-1)).tolist():
+        yield [*([index] for index in row), np.flatnonzero(flags[tuple(row)]).tolist()]
+
+
+def _taps(step: Step) -> list[int]:
+    """Gives the sources of a window that is the same at every output, and none of any other step."""
+    return sorted(step.sources(0)) if isinstance(step, LocalStep) and step.cycle[0] == 1 else []
+
+
+def _only(step: Step, ranks: Sequence[int]) -> Step:
+    assert isinstance(step, LocalStep)
+    taps = _taps(step)
+    return Gather((tuple(taps[rank] for rank in ranks),), step.cycle[1], None)

@@ -18,6 +18,7 @@ from rfcli.frontends.pytorch.trace.flow.positions import EVERYTHING, NOTHING, Co
 from rfcli.frontends.pytorch.trace.flow.stencils import IRREGULAR, Stencil, stencil_of_union
 
 _LARGEST_COMPARED = 1 << 19
+_IN_ANY_ARRANGEMENT = {"labels_axis", "on_grid", "is_uniform"}
 _LOWEST = np.iinfo(np.int32).min
 
 
@@ -89,9 +90,7 @@ class Term:
     def relabelled(self, change: Callable[[Any], Any]) -> "Term":
         """Does as `mapped` for a change that keeps every element, and so all that is known of them together."""
         term = self.mapped(change)
-        vars(term).update(
-            {name: vars(self)[name] for name in vars(self).keys() & {"labels_axis", "on_grid", "is_uniform"}}
-        )
+        vars(term).update({name: vars(self)[name] for name in vars(self).keys() & _IN_ANY_ARRANGEMENT})
         return term
 
     def only_where(self, mask: Mask) -> "Term | None":

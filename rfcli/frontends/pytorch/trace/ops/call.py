@@ -128,7 +128,7 @@ class Call:
         if not isinstance(tensor, torch.Tensor):
             return Shadow(())
         shadow = self.viewed(tensor)
-        if shadow.untried or any(term.is_slanted for term in shadow.terms):  # Two stencils in a row make no one.
+        if shadow.untried or any(term.is_slanted for term in shadow.terms):  # A term can hold only one stencil.
             shadow = self.maker.tried(shadow, self.operation)
             self.shadows.note(tensor, shadow)
         return shadow
@@ -177,10 +177,10 @@ class Call:
         return self.pending(shadow)
 
     def pending(self, shadow: Shadow) -> Shadow:
-        operation = self.operation
-        operation.earlier, operation.waited = shadow.trail, 1 + max((step.waited for step in shadow.trail), default=0)
-        operation.learned |= any(step.learned for step in shadow.trail) and not shadow.is_placed
-        return Shadow(shadow.shape, shadow.terms, shadow.parts, (operation,), shadow.held, shadow.untried)
+        self.operation.earlier = shadow.trail
+        self.operation.waited = 1 + max((step.waited for step in shadow.trail), default=0)
+        self.operation.learned |= any(step.learned for step in shadow.trail) and not shadow.is_placed
+        return Shadow(shadow.shape, shadow.terms, shadow.parts, (self.operation,), shadow.held, shadow.untried)
 
     def along(self, shadow: Shadow, steps: Mapping[int, Step], shape: Shape | None = None) -> Shadow:
         """Runs steps along dimensions of a shadow."""

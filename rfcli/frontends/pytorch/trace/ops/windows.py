@@ -6,10 +6,12 @@ from fractions import Fraction
 from math import prod
 from typing import Any
 
+import numpy as np
 import torch
 
 from rfcli.frontends.pytorch.trace.flow.drafts import UNREADABLE
 from rfcli.frontends.pytorch.trace.flow.shadow import Shadow, combined
+from rfcli.frontends.pytorch.trace.flow.stencils import rows_of
 from rfcli.frontends.pytorch.trace.ops.call import Call, Unmodelled, rule
 from rfcli.network import SAME, Gather, Global, PaddingMode, Resample, Step, Transposed, Window
 
@@ -70,16 +72,12 @@ def _masked(call: Call, steps: Sequence[Window | Transposed]) -> list[Step]:
     if origin.free and origin.unreadable:
         raise Unmodelled(UNREADABLE)
     part = call.ledger.fixed_part(weight) if origin.free or sum(step.kernel > 1 for step in steps) > 1 else None
-    kept = (
-        (~part.fixed_where(torch.logical_not)).expand(weight.shape).flatten(0, 1).any(0).nonzero().tolist()
-        if part
-        else []
-    )
-    by_axis = [sorted(set(taps)) for taps in zip(*kept)] or [list(range(step.kernel)) for step in steps]
-    if 0 < len(kept) < prod(map(len, by_axis)):
-        call.operation.boxes = tuple(
-            on_last_dims([_unmasked(step, [n]) for step, n in zip(steps, tap)]) for tap in kept
-        )
+    kept = (~part.fixed_where(torch.logical_not)).expand(weight.shape).flatten(0, 1).any(0).numpy() if part else None
+    if kept is None or not kept.any():
+        return [_unmasked(step, list(range(step.kernel))) for step in steps]
+    by_axis = [np.unique(taps).tolist() for taps in kept.nonzero()]
+    if kept.sum() < prod(map(len, by_axis)):
+        call.operation.boxes = tuple(on_last_dims(list(map(_unmasked, steps, row))) for row in rows_of(kept))
     return [_unmasked(step, taps) for step, taps in zip(steps, by_axis)]
 
 

@@ -113,11 +113,9 @@ def print_traces():
     """Gives the missed targets."""
     print("\n| Tracing | CPU s | Passes | Memory | Target |\n|---|--:|--:|--:|---|")
     missed = []
-    for name, (title, *limits) in TRACES.items():
-        runs = (
-            subprocess.check_output([sys.executable, HERE / "one_trace.py", name], stderr=subprocess.DEVNULL)
-            for _ in range(ROUNDS)
-        )
+    commands = [[sys.executable, HERE / "one_trace.py", name] for name in TRACES]
+    rounds = [[subprocess.check_output(own, stderr=subprocess.DEVNULL) for own in commands] for _ in range(ROUNDS)]
+    for (title, *limits), runs in zip(TRACES.values(), zip(*rounds)):
         forward, before, seconds, peak = map(min, zip(*(map(float, run.split()[-4:]) for run in runs)))
         found = {"CPU s": seconds, "Passes": seconds / forward, "Memory": peak / before}
         targets = dict(zip(limits[::2], limits[1::2]))

@@ -36,7 +36,9 @@ class Unseen:
             self._blanks.pop(id(tensor.untyped_storage()), None)
 
     def may_be(self, tensor: torch.Tensor) -> bool:
-        is_blank = tensor.layout == torch.strided and id(tensor.untyped_storage()) in self._blanks
+        is_blank = (
+            bool(self._blanks) and tensor.layout == torch.strided and id(tensor.untyped_storage()) in self._blanks
+        )
         return is_blank or not self._ledger.knows(tensor)
 
     def is_among(self, tensors: Iterable[torch.Tensor], *, reads_values: bool) -> bool:

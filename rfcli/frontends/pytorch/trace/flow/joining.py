@@ -70,11 +70,13 @@ def coalesced(terms: Iterable[Term], axis: int) -> tuple[Term, ...]:
 
 
 def _union(first: Term, second: Term) -> Term | None:
-    axes, present = range(len(first.books)), np.asarray(first.present | second.present)
+    axes = range(len(first.books))
     if len(axes) == 1 and first.is_uniform and second.is_uniform:  # As in each turn of a loop.
         (book,) = first.books
         both = book.positions(first.codes[0].item()).joined(book.positions(second.codes[0].item()))
-        return Term(first.layer, first.books, (np.full(present.shape, book.code(both), np.int32),), present)
+        return Term(
+            first.layer, first.books, (np.array(book.code(both), np.int32, ndmin=first.present.ndim),), first.present
+        )
 
     def paired(one: Any, other: Any) -> Any:
         return np.stack(np.broadcast_arrays(one, other))
@@ -84,7 +86,7 @@ def _union(first: Term, second: Term) -> Term | None:
     stencil = IRREGULAR if first.stencil or second.stencil else None
     if not stencil and sum(not same_codes(first, second, axis) for axis in axes) > 1:
         stencil = stencil_of_union(first.books, pairs, paired(first.present, second.present), (0,))
-    return tidied(Term(first.layer, first.books, codes, present, stencil))
+    return tidied(Term(first.layer, first.books, codes, np.asarray(first.present | second.present), stencil))
 
 
 def _is_piece_of(whole: Term, part: Term) -> bool:

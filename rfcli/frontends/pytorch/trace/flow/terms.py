@@ -35,7 +35,10 @@ class Term:
     @cached_property
     def labels_axis(self) -> tuple[bool, ...]:
         """Per axis, whether every position is there and no element mixes several, but for a class token."""
-        return tuple([_labels(self.present_codes(axis), book) for axis, book in enumerate(self.books)])
+        each = enumerate(zip(self.books, self.codes))
+        return tuple(
+            [own.size >= book.length and _labels(self.present_codes(axis), book) for axis, (book, own) in each]
+        )
 
     @cached_property
     def on_grid(self) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Any, TypeVar
 
 import torch
@@ -62,7 +63,9 @@ class Call:
 
     def leading(self, count: int | None = None) -> dict[str, Any]:
         """Gives the first so many arguments, or all of them."""
-        return {name: self[name] for name in list(self._args)[:count]}
+        given = dict(islice(self._args.items(), count))
+        self.read.update(given)
+        return given
 
     @property
     def traced(self) -> list[torch.Tensor]:
@@ -84,11 +87,10 @@ class Call:
 
     def overlooked(self, rule: "OperatorRule") -> str | None:
         """Says why the answer cannot be trusted, if the rule passed over an argument that may bear on it."""
-        self.seen.update(id(self._args[name]) for name in self.outs)
         for name, value in self._args.items():
-            if id(value) not in self.seen and any(
-                id(own) not in self.seen and self.shadows.has(own) for own in tensors_in([value])
-            ):
+            if id(value) in self.seen or name in self.outs or not (tensors := tensors_in([value])):
+                continue
+            if any(id(own) not in self.seen and self.shadows.has(own) for own in tensors):
                 return f"its `{name}` depends on the input"
         for name, default in self.defaults.items():
             if name in self.read or name in rule.harmless or name in _ALWAYS_HARMLESS or name in self.outs:
@@ -104,7 +106,7 @@ class Call:
 
     @property
     def first(self) -> torch.Tensor:
-        return next(iter(self.leading(1).values()))  # type: ignore[no-any-return]
+        return self[next(iter(self._args))]  # type: ignore[no-any-return]
 
     def forked(self, result: torch.Tensor) -> "Call":
         """Gives the call as it concerns one of several results, each of which may become a layer."""

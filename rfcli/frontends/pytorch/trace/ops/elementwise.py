@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from rfcli.frontends.pytorch.harness.operators import SHAPE_ONLY, tensors_in
+from rfcli.frontends.pytorch.harness.operators import SHAPE_ONLY
 from rfcli.frontends.pytorch.trace.flow.finishing import spreads_steps
 from rfcli.frontends.pytorch.trace.flow.planning import Urge
 from rfcli.frontends.pytorch.trace.flow.shadow import Shadow, combined
@@ -27,9 +27,10 @@ def _operand(call: Call, tensor: object) -> Shadow:
     "poisson binomial _standard_gamma normal fake_quantize_per_tensor_affine max.other min.other isin.Tensor_Scalar"
 )
 def pointwise(call: Call) -> Shadow:
-    operands = [_operand(call, value) for name, value in call.leading().items() if name not in call.outs]
+    tensors = {name: value for name, value in call.leading().items() if isinstance(value, torch.Tensor)}
+    operands = [_operand(call, value) for name, value in tensors.items() if name not in call.outs]
     # With one operand, what is fixed was cut off already.
-    finish = layer_under_mask if len(tensors_in(call.leading().values())) > 1 else Call.layer
+    finish = layer_under_mask if len(tensors) > 1 else Call.layer
     return finish(call, combined(operands, call.shape))
 
 

@@ -21,6 +21,7 @@ _KEEP_ORDER = {
 """No element of their result falls as an argument rises."""
 _KEEP_ORDER_OF_FIRST = ("sub", "searchsorted", "bucketize", "repeat_interleave", "index_select")
 _SCALE = ("mul", "div", "floor_divide")
+_CARRY_BOUNDS = {*_KEEP_ORDER, *_KEEP_ORDER_OF_FIRST, *_SCALE}
 _CONDITIONS = {"condition", "mask"}
 _INDEX_TYPES = (torch.int32, torch.int64)
 _MOST_RANGES = 8
@@ -65,7 +66,7 @@ def bounds_of_result(ledger: Ledger, invoked: Invocation) -> Bounds | None:
     name, inputs = invoked.name, invoked.inputs
     if name in _CHOOSE and invoked.named.get("dim") is not None:
         return _of_a_choice(ledger, invoked) if inputs[0].dim() and inputs[0].numel() else None
-    if name not in (*_KEEP_ORDER, *_KEEP_ORDER_OF_FIRST, *_SCALE) or invoked.named.get("alpha", 1) != 1:
+    if name not in _CARRY_BOUNDS or not ledger.has_facts or invoked.named.get("alpha", 1) != 1:
         return None
     bounded = {id(tensor): own for tensor in inputs if (own := bounds_of(ledger, tensor))}
     if bounded and name in _SCALE and not _is_a_gain(ledger, invoked.named["other"]):

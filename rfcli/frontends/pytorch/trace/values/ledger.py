@@ -109,6 +109,10 @@ class Ledger:
         """Keeps a fact about the tensor's storage until that is written to."""
         self._facts.put(tensor.untyped_storage(), fact)
 
+    @property
+    def has_facts(self) -> bool:
+        return bool(self._facts)
+
     def fact(self, tensor: torch.Tensor, kind: type[T]) -> T | None:
         found = self._facts.get(id(tensor.untyped_storage())) if tensor.layout == torch.strided else None
         return found if isinstance(found, kind) else None
@@ -155,13 +159,13 @@ class Ledger:
         given = (value for name, value in named.items() if name not in invoked.outs)
         inputs = tensors_in(given) if invoked.outs else invoked.inputs
         derive = _derivation(func)
-        may_have_part = invoked.name in MAKE_PARTS or (self._parts and any(map(self.has_part, inputs)))
-        if not (invoked.written or (derive and may_have_part)):
+        has_parts = derive and self._parts and any(map(self.has_part, inputs))
+        if not (invoked.written or has_parts or (derive and invoked.name in MAKE_PARTS)):
             return None
-        if all(not self.origin(tensor).free for tensor in inputs) and "nondeterministic_seeded" not in invoked.tags:
+        if not any(self.origin(tensor).free for tensor in inputs) and "nondeterministic_seeded" not in invoked.tags:
             return None
         part = None
-        if derive and (any(map(self.has_part, inputs)) or self._may_make_part(invoked.name, named, inputs)):
+        if has_parts or (derive and self._may_make_part(invoked.name, named, inputs)):
             args = map_only(torch.Tensor, self._part_or_nothing, named)
             try:
                 part = derive(lambda plain: call_by_name(out_of_place(func), plain), args)
@@ -228,7 +232,7 @@ class Ledger:
 
 
 def _joined(origins: Sequence[Origin]) -> Origin:
-    if len(origins) == 1 and (origins[0].free or not origins[0].only_padding):
+    if origins and origins.count(origins[0]) == len(origins) and (origins[0].free or not origins[0].only_padding):
         return origins[0]
     free, parameters, rests_on, unreadable, only_padding = zip(_FIXED, *origins)
     return Origin(

@@ -64,6 +64,12 @@ def ring_of(x):
     return (patches(x) * RING.view(9, 1)).sum(1).view(x.shape)
 
 
+def row_and_column(x, net):
+    row = torch.tensor([[0.0, 0, 0], [1, 1, 1], [0, 0, 0]])
+    weight = net.kernel * torch.stack([row, row.T])[:, None]
+    return F.conv2d(F.conv2d(x, weight, padding=1), weight, padding=1, groups=2).sum(1, keepdim=True)
+
+
 def shifted(x, *offsets):
     padded = F.pad(x, (1, 1, 1, 1))
     return [padded[..., down : down + SIZE, across : across + SIZE] for down, across in offsets]
@@ -112,6 +118,7 @@ EXACT = {
     ),
 }
 OVERSTATED = {
+    "a row in one channel, a column in the other": row_and_column,
     "checkerboard on the image": lambda x, net: F.conv2d(x * CHECKERBOARD, net.kernel, padding=1),
     "checkerboard of two kernels": lambda x, net: torch.where(
         CHECKERBOARD == 0, x, F.conv2d(x, net.kernel * CROSS, padding=1)

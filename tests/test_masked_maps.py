@@ -85,7 +85,7 @@ def test_a_mask_is_followed_pixel_by_pixel_wherever_it_stands(name):
 
 @pytest.mark.parametrize("at", [(10, 10), (10, 9)])
 @pytest.mark.parametrize("name", OVERSTATED)
-def test_a_mask_that_changes_from_pixel_to_pixel_gives_a_bound(name, at):
+def test_a_mask_that_changes_between_pixels_or_channels_gives_a_bound(name, at):
     view, drawn, read = map_and_gradient(OVERSTATED[name], at)
     assert drawn >= read
     assert view.overstated_by

@@ -95,6 +95,8 @@ class Layer:
     """Counted alike: a recurrence's state, attention's keys and values, or the operand that a window slides over."""
     part_of: str | None = None
     """The layer whose work it repeats for some of the channels."""
+    masks_by_channel: bool = False
+    """Its kernel's mask differs between channels. Its steps have the taps of them all."""
     dims: tuple[int | None, ...] = ()
     """By axis, its dimension in the layer's tensor, counted from the end; where that is known."""
 

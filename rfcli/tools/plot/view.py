@@ -64,9 +64,10 @@ class FieldView:
 
     @property
     def overstated_by(self) -> str | None:
-        """The first layer that reads less than the map shows, in a shape that was not followed."""
+        """The first layer that may read less than the map shows, in a shape that was not followed."""
         layers = (self.network.layers[index] for index in self.network.feeding([self.layer]))
-        return next((layer.name for layer in layers if any(edge.boxes is None for edge in layer.edges)), None)
+        rough = (own for own in layers if own.masks_by_channel or any(edge.boxes is None for edge in own.edges))
+        return next((layer.name for layer in rough), None)
 
     @property
     def reads_own_position(self) -> bool | None:
@@ -82,7 +83,7 @@ class FieldView:
         """Says how the map of path counts differs from what is read."""
         notes = [beyond_the_window(self.analysis, self.layer)]
         if name := self.overstated_by:
-            notes.append(f"The map may show more than is read: the mask in {name} was followed one axis at a time.")
+            notes.append(f"The map may show more than is read: the mask in {name} could not be followed in full.")
         return list(filter(None, notes))
 
 

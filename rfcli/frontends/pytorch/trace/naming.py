@@ -52,6 +52,7 @@ def named_layers(
             is_body=draft.has_body,
             is_fitted=draft.is_fitted,
             part_of=None if draft.operation else names.get(operation),
+            masks_by_channel=operation.masks_by_channel,
             dims=draft.dims,
             elements=prod(draft.shape) // (batch or 1) if draft.shape else None,
             held=draft.held // (batch or 1) or None,

@@ -40,6 +40,7 @@ class Operation:
     """The numbers that it would have to keep when live, if it kept every step: see `Layer.held`."""
     boxes: tuple[dict[int, Step], ...] = ()
     """By dimension: see `Edge.boxes`."""
+    masks_by_channel: bool = False
     weighted: bool = False
     whole_module: bool = False
     """A user's rule speaks for all that the module does."""

@@ -72,9 +72,10 @@ def _masked(call: Call, steps: Sequence[Window | Transposed]) -> list[Step]:
     if origin.free and origin.unreadable:
         raise Unmodelled(UNREADABLE)
     part = call.ledger.fixed_part(weight) if origin.free or sum(step.kernel > 1 for step in steps) > 1 else None
-    kept = (~part.fixed_where(torch.logical_not)).expand(weight.shape).flatten(0, 1).any(0).numpy() if part else None
-    if kept is None or not kept.any():
+    kernels = (~part.fixed_where(torch.logical_not)).expand(weight.shape).flatten(0, 1).numpy() if part else None
+    if kernels is None or not (kept := np.asarray(kernels.any(0))).any():
         return [_unmasked(step, list(range(step.kernel))) for step in steps]
+    call.operation.masks_by_channel = not np.isin(kernels.reshape(len(kernels), -1).sum(1), (0, kept.sum())).all()
     by_axis = [np.unique(taps).tolist() for taps in kept.nonzero()]
     if kept.sum() < prod(map(len, by_axis)):
         call.operation.boxes = tuple(on_last_dims(list(map(_unmasked, steps, row))) for row in rows_of(kept))

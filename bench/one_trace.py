@@ -10,8 +10,8 @@ from models import EagerAttention, Loop
 from sweep import LENGTH, small_model
 
 from rfcli.frontends.models import loaded
-from rfcli.frontends.pytorch.options import TraceOptions
 from rfcli.frontends.pytorch.trace import Settings, trace_layers
+from rfcli.model.options import TraceOptions
 
 
 def model_and_options(name):

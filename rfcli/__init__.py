@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from rfcli.api import Report, analyze, assert_causal, assert_streams, check
     from rfcli.errors import RfcliError
-    from rfcli.frontends.pytorch.harness.weights import without_weights
     from rfcli.frontends.pytorch.registry import rule_for
+    from rfcli.model.weights import without_weights
     from rfcli.network import Global, Resample, Scan, Transposed, Window
     from rfcli.rules import Finding
 
 __version__ = "0.5.0"
 __all__ = ["Finding", "Report", "RfcliError", "analyze", "assert_causal", "assert_streams", "check", "rule_for"]
 __all__ += ["Global", "Resample", "Scan", "Transposed", "Window", "without_weights"]
-_HOMES = ("errors", "network", "frontends.pytorch.registry", "rules", "api", "frontends.pytorch.harness.weights")
+_HOMES = ("errors", "network", "frontends.pytorch.registry", "rules", "api", "model.weights")
 
 
 def __getattr__(name: str) -> Any:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 from rfcli.analysis import Field
 from rfcli.errors import RfcliError
 from rfcli.expectations import Expectations, Ignore
-from rfcli.frontends.pytorch.options import Against, TraceOptions
+from rfcli.model.options import Against, TraceOptions
 from rfcli.project.jobs import Job
 from rfcli.report.data import to_dict
 from rfcli.report.markdown import to_markdown

@@ -11,7 +11,7 @@ from safetensors.torch import save_file, save_model
 from torch import nn
 from torchvision import models
 
-from rfcli.frontends.pytorch.harness.zoo import torchvision_model
+from rfcli.model.zoo import torchvision_model
 from rfcli.project.files import read_image
 from rfcli.tools.erf.checkpoints import load_weights
 

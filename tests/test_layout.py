@@ -9,9 +9,7 @@ SOURCES = {str(path.relative_to(ROOT)): path.read_text() for path in (ROOT / "rf
 
 def test_one_file_uses_pytorchs_private_interfaces():
     private = re.compile(r"\b(torch|nn|func|form)(\.\w+)*\._[a-zA-Z]")
-    assert [name for name, text in SOURCES.items() if private.search(text)] == [
-        "rfcli/frontends/pytorch/harness/operators.py"
-    ]
+    assert [name for name, text in SOURCES.items() if private.search(text)] == ["rfcli/model/operators.py"]
 
 
 def test_the_architecture_page_names_every_package():

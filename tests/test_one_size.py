@@ -14,10 +14,10 @@ from traced import Apply, C, Left, check_model, module, seeded
 
 import rfcli
 from rfcli.frontends.models import loaded
-from rfcli.frontends.pytorch.options import TraceOptions
 from rfcli.frontends.pytorch.trace import Settings, trace_layers
 from rfcli.frontends.pytorch.trace.exploring import record
 from rfcli.frontends.pytorch.trace.flow.planning import GaveUp
+from rfcli.model.options import TraceOptions
 
 
 def widest(model, shape, dim):

@@ -9,12 +9,12 @@ from torch import nn
 from traced import Apply, C, Left, assert_agrees, check_model, module, seeded, traced
 
 from rfcli.analysis import analyse
-from rfcli.frontends.pytorch.harness.operators import Invocation, plain_name
 from rfcli.frontends.pytorch.trace.ops import rule_of
 from rfcli.frontends.pytorch.trace.ops.call import OPERATOR_RULES, Call
 from rfcli.frontends.pytorch.trace.ops.rewrites import RESTATED
 from rfcli.frontends.pytorch.trace.ops.unmodelled import REASONS
 from rfcli.frontends.pytorch.trace.values.parts import DERIVATIONS
+from rfcli.model.operators import Invocation, plain_name
 
 ROWS = OPERATIONS | SINGLE_OPERATORS
 

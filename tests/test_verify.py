@@ -10,8 +10,8 @@ from torch import nn
 from traced import Apply, C, Left, module, seeded
 
 import rfcli
-from rfcli.frontends.pytorch.options import TraceOptions
 from rfcli.frontends.pytorch.registry import CUSTOM_RULES
+from rfcli.model.options import TraceOptions
 from rfcli.project.jobs import Job
 from rfcli.tools.verify.measuring import verify
 from rfcli.tools.verify.text import verification_record

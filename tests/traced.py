@@ -11,7 +11,7 @@ from torch import nn
 
 import rfcli
 from rfcli.analysis import analyse
-from rfcli.frontends.pytorch.options import TraceOptions
+from rfcli.model.options import TraceOptions
 from rfcli.project.jobs import Job
 
 C = 4

@@ -11,7 +11,7 @@ def command(
     part: Annotated[str, typer.Argument(metavar="TEXT", help="Only the names that contain this.")] = "",
 ) -> None:
     """Show the names of the torchvision models."""
-    from rfcli.frontends.pytorch.harness.zoo import model_names
+    from rfcli.model.zoo import model_names
 
     names = [name for name in model_names() if part.lower() in name]
     if not names:

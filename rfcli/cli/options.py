@@ -14,7 +14,7 @@ import typer
 
 from rfcli.errors import RfcliError, listing
 from rfcli.expectations import Expectations
-from rfcli.frontends.pytorch.options import Against, TraceOptions
+from rfcli.model.options import Against, TraceOptions
 from rfcli.network import Network
 from rfcli.project.config import find_config
 from rfcli.project.jobs import Job, positions

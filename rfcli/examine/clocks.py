@@ -7,8 +7,8 @@ from rfcli.analysis.retiming import clock_without_crops, eaten_without_crops
 from rfcli.examine.crosscheck.growth import Growth
 from rfcli.examine.retracing import trace_again
 from rfcli.examine.watching import arrangement
-from rfcli.frontends.pytorch.harness.runner import Returned
 from rfcli.frontends.pytorch.trace import Trace
+from rfcli.model.runner import Returned
 from rfcli.network import Clock, Global, Network
 
 

@@ -8,7 +8,7 @@ from rfcli.examine.timed import Timed
 from rfcli.examine.timing import timed_trace
 from rfcli.examine.variants import in_training, traced_evidence
 from rfcli.examine.witnesses import cross_checked, segments_checked, windows_checked, without_unconfirmed_leaks
-from rfcli.frontends.pytorch.harness.runner import quietly
+from rfcli.model.runner import quietly
 from rfcli.network import INPUT, Edge, Unknown
 
 _CONTRADICTED = "the running model contradicts the trace"

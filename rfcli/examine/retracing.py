@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from rfcli.errors import RfcliError
-from rfcli.frontends.pytorch.harness.runner import quietly
 from rfcli.frontends.pytorch.trace import Trace, trace_layers
+from rfcli.model.runner import quietly
 from rfcli.network import Network
 
 

@@ -13,9 +13,9 @@ from rfcli.examine.retracing import has_layer, trace_again
 from rfcli.examine.sizes import beyond_its_windows, noting_one_size, without_growing_lookahead
 from rfcli.examine.timed import Timed
 from rfcli.examine.watching import outlet_of, signal_for
-from rfcli.frontends.pytorch.harness.runner import ModelRaised
-from rfcli.frontends.pytorch.harness.subject import Subject
 from rfcli.frontends.pytorch.trace import Settings, Trace, trace_layers
+from rfcli.model.runner import ModelRaised
+from rfcli.model.subject import Subject
 from rfcli.network import Reach
 
 

@@ -3,7 +3,7 @@
 from rfcli.analysis import Analysis
 from rfcli.errors import RfcliError
 from rfcli.examine.timed import Timed
-from rfcli.frontends.pytorch.harness.inputs import other_layout
+from rfcli.model.inputs import other_layout
 from rfcli.network import SAME
 
 

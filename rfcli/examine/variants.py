@@ -14,8 +14,8 @@ from rfcli.examine.lengths import hop_of, worst_lengths
 from rfcli.examine.plan import SCALES, rows_to_try, signals_of
 from rfcli.examine.retracing import has_layer, trace_again
 from rfcli.examine.timed import Timed
-from rfcli.frontends.pytorch.harness.runner import ModuleResult, Outlet, quietly
 from rfcli.frontends.pytorch.trace import Trace, trace_layers, trace_rows
+from rfcli.model.runner import ModuleResult, Outlet, quietly
 from rfcli.network import INPUT, Clock, Reach
 
 _MOST_QUESTIONS = 4

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 
 from rfcli.errors import Place, RfcliError
-from rfcli.frontends.pytorch.harness.loading import built_model, subject_of
-from rfcli.frontends.pytorch.harness.subject import Subject
-from rfcli.frontends.pytorch.options import TraceOptions, is_onnx
+from rfcli.model.loading import built_model, subject_of
+from rfcli.model.options import TraceOptions, is_onnx
+from rfcli.model.subject import Subject
 
 
 @contextmanager

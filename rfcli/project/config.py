@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rfcli.errors import Place, RfcliError
-from rfcli.frontends.pytorch.options import TraceOptions
+from rfcli.model.options import TraceOptions
 from rfcli.project.files import read_file
 from rfcli.project.jobs import Job
 from rfcli.project.targets import file_of, is_spec

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from rfcli.errors import Place, RfcliError
-from rfcli.frontends.pytorch.options import Against, TraceOptions
 from rfcli.frontends.spec import schema
 from rfcli.frontends.spec.document import Node
 from rfcli.frontends.spec.parse import Parser
+from rfcli.model.options import Against, TraceOptions
 from rfcli.project.jobs import Job
 from rfcli.project.targets import file_of
 

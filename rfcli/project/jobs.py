@@ -10,7 +10,7 @@ from typing import Any
 from rfcli.analysis import Analysis
 from rfcli.errors import Place, RfcliError, listing
 from rfcli.expectations import Expectations
-from rfcli.frontends.pytorch.options import Against, TraceOptions, is_onnx
+from rfcli.model.options import Against, TraceOptions, is_onnx
 from rfcli.network import Network
 from rfcli.project.cache import STOCK
 from rfcli.project.targets import Loaded, is_spec, opened

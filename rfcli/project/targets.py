@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from rfcli.analysis import Analysis, analyse
 from rfcli.errors import Place, RfcliError
 from rfcli.expectations import Expectations
-from rfcli.frontends.pytorch.options import TraceOptions, is_onnx
+from rfcli.model.options import TraceOptions, is_onnx
 from rfcli.network import Network
 from rfcli.project.files import MAX_FILE_BYTES, SPEC_SUFFIXES, read_file
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
 from functools import cached_property
 
-from rfcli.frontends.pytorch.harness.runner import ModelRaised, Outlet, run_untraced
-from rfcli.frontends.pytorch.harness.subject import Subject
+from rfcli.model.runner import ModelRaised, Outlet, run_untraced
+from rfcli.model.subject import Subject
 from rfcli.network import TIME, Clock, ceil_div
 
 Shape = tuple[int, ...]

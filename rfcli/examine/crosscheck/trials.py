@@ -9,11 +9,11 @@ import torch
 
 from rfcli.analysis import CrossCheck, Witness
 from rfcli.examine.crosscheck.rounding import Difference, Outcome
-from rfcli.frontends.pytorch.harness.inputs import Input
-from rfcli.frontends.pytorch.harness.runner import ModelRaised, Outlet, run_untraced
-from rfcli.frontends.pytorch.harness.state import borrowed
-from rfcli.frontends.pytorch.harness.subject import Subject
-from rfcli.frontends.pytorch.harness.weights import wake
+from rfcli.model.inputs import Input
+from rfcli.model.runner import ModelRaised, Outlet, run_untraced
+from rfcli.model.state import borrowed
+from rfcli.model.subject import Subject
+from rfcli.model.weights import wake
 from rfcli.network import Clock
 
 _LOUDER = 3

@@ -14,8 +14,8 @@ from rfcli.errors import RfcliError
 from rfcli.examine.crosscheck.rounding import precision_of
 from rfcli.examine.streams.feeding import Feeder, ModuleOutputs, Streamed, run_whole, spans_of
 from rfcli.examine.streams.matching import Reference, by_step, delay_between, distance, errors_at, pieces_like
-from rfcli.frontends.pytorch.harness.outputs import named_tensors
-from rfcli.frontends.pytorch.harness.subject import Subject
+from rfcli.model.outputs import named_tensors
+from rfcli.model.subject import Subject
 
 _JITTER = 4e-9
 """In double precision. It is large enough to change how a step in single precision rounds now and then."""

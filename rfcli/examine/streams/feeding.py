@@ -14,13 +14,13 @@ from torch.nn.modules.module import register_module_forward_hook
 
 from rfcli.examine.streams.loading import Streamer
 from rfcli.examine.streams.precision import widened
-from rfcli.frontends.pytorch.harness.foreign import Foreign
-from rfcli.frontends.pytorch.harness.operators import map_only, uncompiled
-from rfcli.frontends.pytorch.harness.outputs import first_tensor, named_tensors
-from rfcli.frontends.pytorch.harness.places import call_user, place_of
-from rfcli.frontends.pytorch.harness.runner import first_line, quietly
-from rfcli.frontends.pytorch.harness.state import borrowed, tensors_of
-from rfcli.frontends.pytorch.harness.subject import Slot, Subject
+from rfcli.model.foreign import Foreign
+from rfcli.model.operators import map_only, uncompiled
+from rfcli.model.outputs import first_tensor, named_tensors
+from rfcli.model.places import call_user, place_of
+from rfcli.model.runner import first_line, quietly
+from rfcli.model.state import borrowed, tensors_of
+from rfcli.model.subject import Slot, Subject
 from rfcli.network import TIME
 
 ModuleOutputs = dict[tuple[str, int], list[torch.Tensor]]

@@ -12,12 +12,12 @@ from torch import nn
 
 from rfcli.errors import RfcliError
 from rfcli.frontends.models import require_onnx
-from rfcli.frontends.pytorch.harness.built import exported_file
-from rfcli.frontends.pytorch.harness.importing import importable, imported, made_by
-from rfcli.frontends.pytorch.harness.loading import building
-from rfcli.frontends.pytorch.harness.places import on_each_new_module
-from rfcli.frontends.pytorch.harness.subject import Slot, Subject
-from rfcli.frontends.pytorch.options import Against, TraceOptions, Zeros, is_onnx
+from rfcli.model.built import exported_file
+from rfcli.model.importing import importable, imported, made_by
+from rfcli.model.loading import building
+from rfcli.model.options import Against, TraceOptions, Zeros, is_onnx
+from rfcli.model.places import on_each_new_module
+from rfcli.model.subject import Slot, Subject
 from rfcli.network import TIME
 
 _OTHER_SEED = 1

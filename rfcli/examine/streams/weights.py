@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from rfcli.errors import listing
-from rfcli.frontends.pytorch.harness.foreign import Foreign
-from rfcli.frontends.pytorch.harness.state import borrowed
-from rfcli.frontends.pytorch.harness.weights import wake
+from rfcli.model.foreign import Foreign
+from rfcli.model.state import borrowed
+from rfcli.model.weights import wake
 
 Weights = Mapping[str, torch.Tensor]
 

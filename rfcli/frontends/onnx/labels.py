@@ -8,8 +8,8 @@ from itertools import accumulate
 from onnx import NodeProto
 
 from rfcli.errors import Place
-from rfcli.frontends.pytorch.harness.foreign import Label
-from rfcli.frontends.pytorch.harness.places import is_installed, shown
+from rfcli.model.foreign import Label
+from rfcli.model.places import is_installed, shown
 
 
 def label_of(node: NodeProto, file: str) -> Label:

@@ -12,7 +12,7 @@ from rfcli.frontends.onnx.building import Builder
 from rfcli.frontends.onnx.interface import Port
 from rfcli.frontends.onnx.runtime import Runtime
 from rfcli.frontends.onnx.twin import Node, Opaque, Watcher
-from rfcli.frontends.pytorch.harness.foreign import Foreign, Label, Labelled, runs_as_twin
+from rfcli.model.foreign import Foreign, Label, Labelled, runs_as_twin
 
 
 class Call(Foreign):

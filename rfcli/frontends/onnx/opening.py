@@ -20,10 +20,10 @@ from rfcli.frontends.onnx.states import first_signal, paired
 from rfcli.frontends.onnx.stepping import whole_stream
 from rfcli.frontends.onnx.trial_inputs import shortest_chunks, trial_inputs
 from rfcli.frontends.onnx.twin import Opaque
-from rfcli.frontends.pytorch.harness.built import Built
-from rfcli.frontends.pytorch.harness.state import borrowed
-from rfcli.frontends.pytorch.harness.weights import wake
-from rfcli.frontends.pytorch.options import PerInput, TraceOptions
+from rfcli.model.built import Built
+from rfcli.model.options import PerInput, TraceOptions
+from rfcli.model.state import borrowed
+from rfcli.model.weights import wake
 
 T = TypeVar("T")
 

@@ -8,9 +8,9 @@ from torch import Tensor
 from rfcli.errors import RfcliError
 from rfcli.frontends.onnx.interface import Port
 from rfcli.frontends.onnx.model import Cut, Step, Stream
-from rfcli.frontends.pytorch.harness.state import borrowed
-from rfcli.frontends.pytorch.harness.weights import wake
-from rfcli.frontends.pytorch.options import TraceOptions
+from rfcli.model.options import TraceOptions
+from rfcli.model.state import borrowed
+from rfcli.model.weights import wake
 
 _FEWEST_STEPS, _MOST_STEPS = 16, 1024
 _MOST_NODE_RUNS = 8_000

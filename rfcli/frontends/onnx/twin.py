@@ -13,8 +13,8 @@ from rfcli.frontends.onnx.constants import is_mask
 from rfcli.frontends.onnx.file import reads_of
 from rfcli.frontends.onnx.rows import Unsupported
 from rfcli.frontends.onnx.runtime import Runtime
-from rfcli.frontends.pytorch.harness.foreign import Label, Labelled
 from rfcli.frontends.pytorch.registry import rule_for
+from rfcli.model.foreign import Label, Labelled
 from rfcli.network import Unknown
 
 Values = MutableMapping[str, Any]

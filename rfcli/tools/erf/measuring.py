@@ -13,9 +13,9 @@ from rfcli.analysis import Field
 from rfcli.analysis.influence import Influence
 from rfcli.errors import Place, RfcliError, listing
 from rfcli.frontends.models import loaded
-from rfcli.frontends.pytorch.harness.weights import wake
-from rfcli.frontends.pytorch.harness.zoo import weights_argument
-from rfcli.frontends.pytorch.options import is_onnx
+from rfcli.model.options import is_onnx
+from rfcli.model.weights import wake
+from rfcli.model.zoo import weights_argument
 from rfcli.network import Reach
 from rfcli.project.jobs import Job, at_least
 from rfcli.project.targets import is_stock

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from rfcli.errors import Place, RfcliError
-from rfcli.frontends.pytorch.harness.inputs import Input
+from rfcli.model.inputs import Input
 from rfcli.project.files import IMAGE_SUFFIXES, read_image
 
 _ARRAY_SUFFIXES = (".npy", ".wav")

@@ -9,7 +9,7 @@ from rfcli.analysis.connections import Flags, Locator
 from rfcli.examine.variants import traced_evidence
 from rfcli.examine.witnesses import any_leak, cross_checked
 from rfcli.frontends.models import loaded
-from rfcli.frontends.pytorch.harness.weights import wake
+from rfcli.model.weights import wake
 from rfcli.network import Clock, Reach
 from rfcli.project.jobs import Job
 from rfcli.tools.verify.agreement import AxisVerification, Measures, Pair, Verification

@@ -13,7 +13,7 @@ from rfcli.analysis.connections import Flags
 from rfcli.errors import RfcliError
 from rfcli.examine.crosscheck.rounding import Difference, Outcome
 from rfcli.examine.crosscheck.trials import unlike
-from rfcli.frontends.pytorch.harness.runner import ModelRaised
+from rfcli.model.runner import ModelRaised
 from rfcli.tools.watched_model import WatchedModel
 
 Span = slice | torch.Tensor

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import torch
 
 from rfcli.errors import RfcliError
-from rfcli.frontends.pytorch.harness.operators import tags_of, tensors_in
 from rfcli.frontends.pytorch.trace.flow.drafts import Operation, uncounted
 from rfcli.frontends.pytorch.trace.flow.layering import LayerMaker
 from rfcli.frontends.pytorch.trace.flow.shadow import Shadow
 from rfcli.frontends.pytorch.trace.flow.storage import Reinterpreted, Shadows
 from rfcli.frontends.pytorch.trace.ops import Call, OperatorRule, Unmodelled
 from rfcli.frontends.pytorch.trace.ops.unmodelled import why_no_rule
+from rfcli.model.operators import tags_of, tensors_in
 from rfcli.network import SAME, Edge
 
 

@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from rfcli.frontends.pytorch.harness.runner import ModuleResult, Outlet, Returned
-from rfcli.frontends.pytorch.harness.subject import Subject
 from rfcli.frontends.pytorch.trace.exploring import record
 from rfcli.frontends.pytorch.trace.flow.drafts import Drafts
 from rfcli.frontends.pytorch.trace.flow.rows import keeps_rows, where_rows_meet
 from rfcli.frontends.pytorch.trace.naming import layer_for
 from rfcli.frontends.pytorch.trace.settings import Settings
+from rfcli.model.runner import ModuleResult, Outlet, Returned
+from rfcli.model.subject import Subject
 from rfcli.network import INPUT, Layer
 
 

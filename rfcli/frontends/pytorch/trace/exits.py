@@ -7,12 +7,12 @@ from functools import partial
 import torch
 from torch import nn
 
-from rfcli.frontends.pytorch.harness.operators import Invocation, unwrapped, without_method_hooks
-from rfcli.frontends.pytorch.harness.places import current_site
 from rfcli.frontends.pytorch.trace.branches.questions import About
 from rfcli.frontends.pytorch.trace.flow.drafts import Operation
 from rfcli.frontends.pytorch.trace.flow.shadow import Shadow
 from rfcli.frontends.pytorch.trace.recorder import Recorder
+from rfcli.model.operators import Invocation, unwrapped, without_method_hooks
+from rfcli.model.places import current_site
 from rfcli.network import SAME, Edge
 
 _GIVE_TRUTH = ("is_nonzero", "equal", "allclose")

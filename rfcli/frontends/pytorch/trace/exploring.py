@@ -6,16 +6,16 @@ from dataclasses import replace
 from functools import partial
 
 from rfcli.errors import RfcliError
-from rfcli.frontends.pytorch.harness.operators import has_compiler
-from rfcli.frontends.pytorch.harness.places import Site
-from rfcli.frontends.pytorch.harness.runner import quietly
-from rfcli.frontends.pytorch.harness.subject import Subject
 from rfcli.frontends.pytorch.trace.applying import RuleCrashed
 from rfcli.frontends.pytorch.trace.branches.questions import Answers, EndlessLoop, Forcing, Questions
 from rfcli.frontends.pytorch.trace.branches.ways import Way, settled
 from rfcli.frontends.pytorch.trace.feeding import WrongInputs
 from rfcli.frontends.pytorch.trace.running import Recording, TraceRaised, run_traced
 from rfcli.frontends.pytorch.trace.settings import Settings
+from rfcli.model.operators import has_compiler
+from rfcli.model.places import Site
+from rfcli.model.runner import quietly
+from rfcli.model.subject import Subject
 
 
 def record(subject: Subject, settings: Settings, *, follows_rows: bool = False) -> Recording:

@@ -6,9 +6,6 @@ import numpy as np
 import torch
 
 from rfcli.errors import RfcliError
-from rfcli.frontends.pytorch.harness.inputs import Input
-from rfcli.frontends.pytorch.harness.operators import shares
-from rfcli.frontends.pytorch.harness.subject import Subject
 from rfcli.frontends.pytorch.trace.branches.fingerprints import Fingerprints
 from rfcli.frontends.pytorch.trace.flow.arrays import along_dim, everywhere
 from rfcli.frontends.pytorch.trace.flow.layering import LayerMaker
@@ -16,6 +13,9 @@ from rfcli.frontends.pytorch.trace.flow.shadow import Shadow
 from rfcli.frontends.pytorch.trace.flow.storage import Shadows
 from rfcli.frontends.pytorch.trace.flow.terms import Term
 from rfcli.frontends.pytorch.trace.values.ledger import Ledger, Origin
+from rfcli.model.inputs import Input
+from rfcli.model.operators import shares
+from rfcli.model.subject import Subject
 from rfcli.network import INPUT
 
 

@@ -8,9 +8,6 @@ from typing import Any
 
 import torch
 
-from rfcli.frontends.pytorch.harness.operators import SHAPE_ONLY, Invocation, shares, tensors_in
-from rfcli.frontends.pytorch.harness.places import current_place, current_site
-from rfcli.frontends.pytorch.harness.state import numpy_draws
 from rfcli.frontends.pytorch.trace import exits
 from rfcli.frontends.pytorch.trace.applying import apply, as_a_bug
 from rfcli.frontends.pytorch.trace.branches.fingerprints import Fingerprint
@@ -23,6 +20,9 @@ from rfcli.frontends.pytorch.trace.routing import PRETENDED
 from rfcli.frontends.pytorch.trace.spectra import TRANSFORMS
 from rfcli.frontends.pytorch.trace.values.bounds import bounds_of_result, out_of_bounds
 from rfcli.frontends.pytorch.trace.values.ledger import FREE, Origin
+from rfcli.model.operators import SHAPE_ONLY, Invocation, shares, tensors_in
+from rfcli.model.places import current_place, current_site
+from rfcli.model.state import numpy_draws
 from rfcli.progress import is_progress_due, show_progress
 
 _GIVE_NO_VALUE = ("sym_", "is_contiguous", "is_same_size", "is_pinned", "is_set_to", "_has_compatible", "_assert")

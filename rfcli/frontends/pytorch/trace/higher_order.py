@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from rfcli.frontends.pytorch.harness.operators import indexing_under_vmap
+from rfcli.model.operators import indexing_under_vmap
 
 
 def _over_scores(function: Callable[..., torch.Tensor], leading: int, captured: int) -> Callable[..., torch.Tensor]:

@@ -8,7 +8,12 @@ import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from rfcli.frontends.pytorch.harness.operators import (
+from rfcli.frontends.pytorch.trace import exits, modules
+from rfcli.frontends.pytorch.trace.branches.readings import Reading
+from rfcli.frontends.pytorch.trace.following import follow_operator
+from rfcli.frontends.pytorch.trace.higher_order import WRITTEN_OUT
+from rfcli.frontends.pytorch.trace.recorder import Recorder
+from rfcli.model.operators import (
     Invocation,
     OperatorHook,
     after_each_module,
@@ -18,12 +23,7 @@ from rfcli.frontends.pytorch.harness.operators import (
     uncompiled,
     without_method_hooks,
 )
-from rfcli.frontends.pytorch.harness.threads import sparing_threads
-from rfcli.frontends.pytorch.trace import exits, modules
-from rfcli.frontends.pytorch.trace.branches.readings import Reading
-from rfcli.frontends.pytorch.trace.following import follow_operator
-from rfcli.frontends.pytorch.trace.higher_order import WRITTEN_OUT
-from rfcli.frontends.pytorch.trace.recorder import Recorder
+from rfcli.model.threads import sparing_threads
 
 _HAND_OVER_VALUES = {"numpy", "tolist", "__array__", "__float__", "__int__", "__index__", "__complex__"}
 _HAND_OVER_MEMORY = {

@@ -6,9 +6,6 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from rfcli.errors import RfcliError
-from rfcli.frontends.pytorch.harness.inputs import other_layout
-from rfcli.frontends.pytorch.harness.runner import Returned, quietly
-from rfcli.frontends.pytorch.harness.subject import Subject
 from rfcli.frontends.pytorch.trace.branches.questions import About, Answers
 from rfcli.frontends.pytorch.trace.exploring import record
 from rfcli.frontends.pytorch.trace.flow.drafts import Draft, Fitting, Operation
@@ -21,6 +18,9 @@ from rfcli.frontends.pytorch.trace.outlets import Placed
 from rfcli.frontends.pytorch.trace.recorder import Recorder
 from rfcli.frontends.pytorch.trace.running import Recording
 from rfcli.frontends.pytorch.trace.settings import Settings
+from rfcli.model.inputs import other_layout
+from rfcli.model.runner import Returned, quietly
+from rfcli.model.subject import Subject
 from rfcli.network import INPUT, TIME, Layer, Network, Output, Reach, Role
 
 

@@ -5,8 +5,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from rfcli.frontends.pytorch.harness.operators import tensors_in, unwrapped
-from rfcli.frontends.pytorch.harness.outputs import first_tensor, named_tensors
 from rfcli.frontends.pytorch.trace import exits
 from rfcli.frontends.pytorch.trace.applying import apply, as_a_bug
 from rfcli.frontends.pytorch.trace.custom import apply_custom, custom_rule, module_answer
@@ -14,6 +12,8 @@ from rfcli.frontends.pytorch.trace.flow.drafts import ModuleCall
 from rfcli.frontends.pytorch.trace.flow.finishing import module_output_layer
 from rfcli.frontends.pytorch.trace.ops import OperatorRule
 from rfcli.frontends.pytorch.trace.recorder import Recorder
+from rfcli.model.operators import tensors_in, unwrapped
+from rfcli.model.outputs import first_tensor, named_tensors
 
 
 def enter(recorder: Recorder, module: nn.Module, args: Any) -> None:

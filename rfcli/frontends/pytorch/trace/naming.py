@@ -11,9 +11,9 @@ from math import prod
 from torch import nn
 
 from rfcli.errors import Place
-from rfcli.frontends.pytorch.harness.foreign import Foreign, Labelled
-from rfcli.frontends.pytorch.harness.places import BUILT_AT, is_installed
 from rfcli.frontends.pytorch.trace.flow.drafts import Draft, ModuleCall, Operation
+from rfcli.model.foreign import Foreign, Labelled
+from rfcli.model.places import BUILT_AT, is_installed
 from rfcli.network import INPUT, Layer
 
 _ASSEMBLIES = (nn.Sequential, nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from rfcli.errors import Place
-from rfcli.frontends.pytorch.harness.runner import ModuleResult, Operand, Outlet
 from rfcli.frontends.pytorch.trace.flow.drafts import Drafts
 from rfcli.frontends.pytorch.trace.flow.positions import Codes
 from rfcli.frontends.pytorch.trace.flow.shadow import Shadow
 from rfcli.frontends.pytorch.trace.flow.storage import Shadows
+from rfcli.model.runner import ModuleResult, Operand, Outlet
 
 Placed = tuple[Outlet, tuple[Codes, ...] | None]
 """Where a layer's tensor can be had, and per axis the position of each of its elements."""

@@ -9,10 +9,6 @@ from typing import Any
 import torch
 
 from rfcli.errors import Place
-from rfcli.frontends.pytorch.harness.foreign import Foreign
-from rfcli.frontends.pytorch.harness.places import current_place
-from rfcli.frontends.pytorch.harness.state import Protect, numpy_draws
-from rfcli.frontends.pytorch.harness.subject import Subject
 from rfcli.frontends.pytorch.trace.applying import shadow_or_unknown
 from rfcli.frontends.pytorch.trace.branches.fingerprints import Fingerprint, Fingerprints
 from rfcli.frontends.pytorch.trace.branches.questions import Questions
@@ -30,6 +26,10 @@ from rfcli.frontends.pytorch.trace.spectra import Spectra
 from rfcli.frontends.pytorch.trace.statistics import TrainingStatistics
 from rfcli.frontends.pytorch.trace.unseen import Unseen
 from rfcli.frontends.pytorch.trace.values import Ledger
+from rfcli.model.foreign import Foreign
+from rfcli.model.places import current_place
+from rfcli.model.state import Protect, numpy_draws
+from rfcli.model.subject import Subject
 from rfcli.network import TIME
 
 

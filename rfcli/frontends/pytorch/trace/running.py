@@ -7,13 +7,6 @@ from dataclasses import dataclass, replace
 import torch
 
 from rfcli.errors import RfcliError
-from rfcli.frontends.pytorch.harness.foreign import as_twin
-from rfcli.frontends.pytorch.harness.inputs import other_layout
-from rfcli.frontends.pytorch.harness.outputs import closed_parts, named_tensors
-from rfcli.frontends.pytorch.harness.places import BUILT_AT, place_of
-from rfcli.frontends.pytorch.harness.runner import ModelRaised, quietly
-from rfcli.frontends.pytorch.harness.state import borrowed, numpy_draws
-from rfcli.frontends.pytorch.harness.subject import Subject
 from rfcli.frontends.pytorch.trace import exits
 from rfcli.frontends.pytorch.trace.branches.questions import Questions
 from rfcli.frontends.pytorch.trace.flow.drafts import Operation
@@ -22,6 +15,13 @@ from rfcli.frontends.pytorch.trace.intercept import intercepted
 from rfcli.frontends.pytorch.trace.recorder import Recorder
 from rfcli.frontends.pytorch.trace.settings import Settings
 from rfcli.frontends.pytorch.trace.statistics import MOMENTS
+from rfcli.model.foreign import as_twin
+from rfcli.model.inputs import other_layout
+from rfcli.model.outputs import closed_parts, named_tensors
+from rfcli.model.places import BUILT_AT, place_of
+from rfcli.model.runner import ModelRaised, quietly
+from rfcli.model.state import borrowed, numpy_draws
+from rfcli.model.subject import Subject
 from rfcli.progress import clear_progress
 
 

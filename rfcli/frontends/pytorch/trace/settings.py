@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 import torch
 
-from rfcli.frontends.pytorch.harness.places import Site
 from rfcli.frontends.pytorch.trace.branches.questions import Answers
 from rfcli.frontends.pytorch.trace.flow.drafts import Fitting
+from rfcli.model.places import Site
 
 
 @dataclass

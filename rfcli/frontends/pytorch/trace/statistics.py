@@ -3,9 +3,9 @@
 from collections.abc import Collection
 from typing import Any
 
-from rfcli.frontends.pytorch.harness.inputs import Input
 from rfcli.frontends.pytorch.trace.flow.drafts import Operation
 from rfcli.frontends.pytorch.trace.flow.shadow import Shadow
+from rfcli.model.inputs import Input
 
 _SWITCHES = {"batch_norm": "training", "instance_norm": "use_input_stats"}
 MOMENTS = ("mean", "var", "std", "var_mean", "std_mean")

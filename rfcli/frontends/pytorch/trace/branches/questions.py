@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 
-from rfcli.frontends.pytorch.harness.places import Site
+from rfcli.model.places import Site
 
 Answers = Mapping[Site, bool]
 COUNTS: Site = ()

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Generic, TypeVar
 
-from rfcli.frontends.pytorch.harness.places import Site
 from rfcli.frontends.pytorch.trace.branches.fingerprints import Fingerprint
 from rfcli.frontends.pytorch.trace.branches.questions import COUNTS, About, Answers, Forcing, Question
+from rfcli.model.places import Site
 
 T = TypeVar("T")
 _MOST_WAYS = 64

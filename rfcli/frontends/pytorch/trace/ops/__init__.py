@@ -4,9 +4,9 @@ from importlib import import_module
 
 import torch
 
-from rfcli.frontends.pytorch.harness.operators import Invocation
 from rfcli.frontends.pytorch.trace.ops import elementwise
 from rfcli.frontends.pytorch.trace.ops.call import OPERATOR_RULES, Call, OperatorRule, Unmodelled
+from rfcli.model.operators import Invocation
 
 for family in (
     "indexing",

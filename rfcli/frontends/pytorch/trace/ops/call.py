@@ -7,8 +7,6 @@ from typing import Any, TypeVar
 
 import torch
 
-from rfcli.frontends.pytorch.harness.operators import Invocation, shares, tensors_in
-from rfcli.frontends.pytorch.harness.places import current_site
 from rfcli.frontends.pytorch.trace.flow.arrays import Mask, compact_view
 from rfcli.frontends.pytorch.trace.flow.drafts import Operation, uncounted
 from rfcli.frontends.pytorch.trace.flow.layering import LayerMaker
@@ -18,6 +16,8 @@ from rfcli.frontends.pytorch.trace.flow.shadow import Shadow, Shape
 from rfcli.frontends.pytorch.trace.flow.sliding import slid
 from rfcli.frontends.pytorch.trace.flow.storage import Shadows
 from rfcli.frontends.pytorch.trace.values import FixedPart, Ledger
+from rfcli.model.operators import Invocation, shares, tensors_in
+from rfcli.model.places import current_site
 from rfcli.network import SAME, Edge, Global, Step
 
 _ALWAYS_HARMLESS = {"dtype", "out_dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import torch
 
-from rfcli.frontends.pytorch.harness.operators import SHAPE_ONLY
 from rfcli.frontends.pytorch.trace.flow.finishing import spreads_steps
 from rfcli.frontends.pytorch.trace.flow.planning import Urge
 from rfcli.frontends.pytorch.trace.flow.shadow import Shadow, combined
 from rfcli.frontends.pytorch.trace.ops.call import Call, rule
 from rfcli.frontends.pytorch.trace.ops.masks import is_structure, layer_under_mask, masked_scores, without
+from rfcli.model.operators import SHAPE_ONLY
 
 
 def _operand(call: Call, tensor: object) -> Shadow:

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from rfcli.frontends.pytorch.harness.operators import plain_name
 from rfcli.frontends.pytorch.trace.flow.arrays import compact
 from rfcli.frontends.pytorch.trace.flow.positions import EVERYTHING, solid
 from rfcli.frontends.pytorch.trace.flow.shadow import Shadow, combined
@@ -15,6 +14,7 @@ from rfcli.frontends.pytorch.trace.ops.call import Call, Unmodelled, rule
 from rfcli.frontends.pytorch.trace.ops.masks import layer_under_mask
 from rfcli.frontends.pytorch.trace.ops.movement import regridded, rerun
 from rfcli.frontends.pytorch.trace.values.bounds import bounds_of
+from rfcli.model.operators import plain_name
 
 _ARBITRARY = "its indices depend on the input, on weights or on chance"
 

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from rfcli.frontends.pytorch.harness.operators import call_by_name, out_of_place
 from rfcli.frontends.pytorch.trace.flow.arrays import compact, varying
 from rfcli.frontends.pytorch.trace.flow.finishing import unspread
 from rfcli.frontends.pytorch.trace.flow.planning import Urge
 from rfcli.frontends.pytorch.trace.flow.shadow import Shadow, concatenated
 from rfcli.frontends.pytorch.trace.flow.terms import tidied
 from rfcli.frontends.pytorch.trace.ops.call import Call, Unmodelled, rule
+from rfcli.model.operators import call_by_name, out_of_place
 from rfcli.network import Window
 
 

@@ -8,12 +8,12 @@ from math import prod
 import numpy as np
 import torch
 
-from rfcli.frontends.pytorch.harness.operators import Invocation
 from rfcli.frontends.pytorch.trace.flow import terms as on_terms
 from rfcli.frontends.pytorch.trace.flow.arrays import Mask, compact
 from rfcli.frontends.pytorch.trace.flow.shadow import Shadow, combined
 from rfcli.frontends.pytorch.trace.ops.call import Call, Unmodelled, rule
 from rfcli.frontends.pytorch.trace.ops.masks import masked_scores, without
+from rfcli.model.operators import Invocation
 
 _FEWEST_ZEROS_IN_A_MASK = 0.2
 """A fixed matrix with fewer zeros, such as a Fourier basis, has them by accident."""

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from rfcli.frontends.pytorch.harness.operators import Invocation, call_by_name
 from rfcli.frontends.pytorch.trace.values import Ledger
+from rfcli.model.operators import Invocation, call_by_name
 
 _FUSED: dict[str, Callable[..., torch.Tensor]] = {
     "addcmul": lambda self, tensor1, tensor2, value: self + tensor1 * tensor2 * value,

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rfcli.frontends.pytorch.harness.operators import plain_name
+from rfcli.model.operators import plain_name
 
 _BY_REASON = {
     "a grid of coordinates decides what it reads": "grid_sampler_2d grid_sampler_3d",

@@ -9,8 +9,6 @@ from weakref import WeakSet
 import numpy as np
 import torch
 
-from rfcli.frontends.pytorch.harness.operators import whole_storage
-from rfcli.frontends.pytorch.harness.places import Site
 from rfcli.frontends.pytorch.trace.applying import keep
 from rfcli.frontends.pytorch.trace.flow.arrays import compact, varying
 from rfcli.frontends.pytorch.trace.flow.drafts import Operation
@@ -24,6 +22,8 @@ from rfcli.frontends.pytorch.trace.ops import Call, OperatorRule
 from rfcli.frontends.pytorch.trace.ops.addressing import GATHERS, SCATTERS, Addressing, collected, values_of
 from rfcli.frontends.pytorch.trace.routing.tallies import Holds, Tallies
 from rfcli.frontends.pytorch.trace.values import Ledger
+from rfcli.model.operators import whole_storage
+from rfcli.model.places import Site
 
 
 @dataclass(eq=False)

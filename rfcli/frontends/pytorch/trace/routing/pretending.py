@@ -6,8 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from rfcli.frontends.pytorch.harness.operators import Invocation
-from rfcli.frontends.pytorch.harness.places import Site, current_site
 from rfcli.frontends.pytorch.trace.applying import apply
 from rfcli.frontends.pytorch.trace.branches.fingerprints import Fingerprints
 from rfcli.frontends.pytorch.trace.branches.questions import COUNTS, About, Questions
@@ -21,6 +19,8 @@ from rfcli.frontends.pytorch.trace.routing.tallies import Holds, Spread, Tallies
 from rfcli.frontends.pytorch.trace.values import Ledger
 from rfcli.frontends.pytorch.trace.values.bounds import bounds_of
 from rfcli.frontends.pytorch.trace.values.ledger import Origin
+from rfcli.model.operators import Invocation
+from rfcli.model.places import Site, current_site
 
 PRETENDED = ("sort", "argsort", "nonzero", "_unique2")
 

@@ -6,10 +6,10 @@ from enum import Enum, auto
 
 import torch
 
-from rfcli.frontends.pytorch.harness.operators import shares
 from rfcli.frontends.pytorch.trace.branches.fingerprints import Fingerprints
 from rfcli.frontends.pytorch.trace.by_storage import ByStorage
 from rfcli.frontends.pytorch.trace.ops import Call
+from rfcli.model.operators import shares
 
 _COPIES = ("to", "_to_copy", "clone", "contiguous", "reshape", "flatten")
 _COUNT_BY_VALUE = ("bincount", "histc")

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from rfcli.frontends.pytorch.harness.operators import Invocation, call_by_name, map_only, out_of_place
 from rfcli.frontends.pytorch.trace.values.ledger import Ledger
 from rfcli.frontends.pytorch.trace.values.parts import FixedPart, ranked_last
+from rfcli.model.operators import Invocation, call_by_name, map_only, out_of_place
 
 _CHOOSE = ("topk", "sort", "argsort", "argmax", "argmin", "max", "min")
 _KEEP_ORDER = {

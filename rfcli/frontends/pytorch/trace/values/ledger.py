@@ -8,7 +8,9 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import nn
 
-from rfcli.frontends.pytorch.harness.operators import (
+from rfcli.frontends.pytorch.trace.by_storage import ByStorage
+from rfcli.frontends.pytorch.trace.values.parts import DERIVATIONS, MAKE_PARTS, FixedPart, of_any_pointwise
+from rfcli.model.operators import (
     Invocation,
     call_by_name,
     map_only,
@@ -19,9 +21,7 @@ from rfcli.frontends.pytorch.harness.operators import (
     tensors_in,
     whole_storage,
 )
-from rfcli.frontends.pytorch.harness.state import tensors_of
-from rfcli.frontends.pytorch.trace.by_storage import ByStorage
-from rfcli.frontends.pytorch.trace.values.parts import DERIVATIONS, MAKE_PARTS, FixedPart, of_any_pointwise
+from rfcli.model.state import tensors_of
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from rfcli.frontends.pytorch.harness.operators import map_only
+from rfcli.model.operators import map_only
 
 SOFT_MASK = -1e4 * 0.99
 HARD_MASK = -1e9 * 0.99

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from rfcli.errors import RfcliError, suggest
-from rfcli.frontends.pytorch.harness.built import Built
-from rfcli.frontends.pytorch.harness.inputs import Input
-from rfcli.frontends.pytorch.harness.weights import without_weights
+from rfcli.model.built import Built
+from rfcli.model.inputs import Input
+from rfcli.model.weights import without_weights
 
 _MOST_REAL_PARAMETERS = 200_000_000
 """A larger model gets no weights, since the cross-check would take minutes and gigabytes."""

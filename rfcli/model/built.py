@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from rfcli.errors import Place, RfcliError
-from rfcli.frontends.pytorch.harness.inputs import Input
-from rfcli.frontends.pytorch.options import Examples
+from rfcli.model.inputs import Input
+from rfcli.model.options import Examples
 
 
 @dataclass(frozen=True)

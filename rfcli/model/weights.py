@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from rfcli.frontends.pytorch.harness.state import Protect, has_memory
+from rfcli.model.state import Protect, has_memory
 
 _LARGEST_RESERVED = 1 << 28
 """A layer reserves its weight before that can be moved to the meta device. The system may refuse more elements."""

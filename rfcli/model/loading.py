@@ -10,16 +10,16 @@ import torch
 from torch import nn
 
 from rfcli.errors import Place, RfcliError
-from rfcli.frontends.pytorch.harness.built import Built, exported_file, is_model
-from rfcli.frontends.pytorch.harness.describing import described, guessed_input
-from rfcli.frontends.pytorch.harness.hugging_face import transformers_model
-from rfcli.frontends.pytorch.harness.importing import import_model, importable
-from rfcli.frontends.pytorch.harness.inputs import Input
-from rfcli.frontends.pytorch.harness.packing import packed
-from rfcli.frontends.pytorch.harness.places import call_user, noting_where_modules_are_built, place_of
-from rfcli.frontends.pytorch.harness.subject import Subject
-from rfcli.frontends.pytorch.harness.zoo import timm_model, torchvision_model
-from rfcli.frontends.pytorch.options import TraceOptions
+from rfcli.model.built import Built, exported_file, is_model
+from rfcli.model.describing import described, guessed_input
+from rfcli.model.hugging_face import transformers_model
+from rfcli.model.importing import import_model, importable
+from rfcli.model.inputs import Input
+from rfcli.model.options import TraceOptions
+from rfcli.model.packing import packed
+from rfcli.model.places import call_user, noting_where_modules_are_built, place_of
+from rfcli.model.subject import Subject
+from rfcli.model.zoo import timm_model, torchvision_model
 from rfcli.network import TIME
 
 

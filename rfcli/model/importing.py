@@ -14,8 +14,8 @@ from typing import Any
 from torch import nn
 
 from rfcli.errors import Place, RfcliError, listing, suggest
-from rfcli.frontends.pytorch.harness.built import Built, is_model
-from rfcli.frontends.pytorch.harness.places import call_user, is_installed
+from rfcli.model.built import Built, is_model
+from rfcli.model.places import call_user, is_installed
 
 
 @contextmanager

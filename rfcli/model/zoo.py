@@ -6,9 +6,9 @@ from contextlib import nullcontext
 from typing import Any
 
 from rfcli.errors import RfcliError, listing, suggest
-from rfcli.frontends.pytorch.harness.built import Built
-from rfcli.frontends.pytorch.harness.inputs import Input
-from rfcli.frontends.pytorch.harness.weights import without_weights
+from rfcli.model.built import Built
+from rfcli.model.inputs import Input
+from rfcli.model.weights import without_weights
 
 _VIDEO_FRAMES = 16
 _DETECTION_SIZE = 800

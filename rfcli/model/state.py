@@ -17,8 +17,8 @@ import torch
 from torch import nn
 
 from rfcli.errors import RfcliError
-from rfcli.frontends.pytorch.harness.operators import Invocation, OperatorHook
-from rfcli.frontends.pytorch.harness.places import place_of
+from rfcli.model.operators import Invocation, OperatorHook
+from rfcli.model.places import place_of
 
 Protect = Callable[[torch.Tensor], None]
 _KINDS = (OrderedDict, dict, list, set, deque)

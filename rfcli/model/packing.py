@@ -6,8 +6,8 @@ from dataclasses import replace
 import torch
 
 from rfcli.errors import RfcliError
-from rfcli.frontends.pytorch.harness.inputs import Input
-from rfcli.frontends.pytorch.harness.subject import Subject
+from rfcli.model.inputs import Input
+from rfcli.model.subject import Subject
 
 _NUMBER_THE_SEGMENTS = ("seq_idx", "segment_ids", "document_ids", "doc_ids")
 

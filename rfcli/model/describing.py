@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 from rfcli.errors import RfcliError, listing, suggest
-from rfcli.frontends.pytorch.harness.inputs import AXES, Input
-from rfcli.frontends.pytorch.harness.operators import map_only
-from rfcli.frontends.pytorch.harness.subject import Arguments, Slot
-from rfcli.frontends.pytorch.options import Examples, PerInput, TraceOptions
+from rfcli.model.inputs import AXES, Input
+from rfcli.model.operators import map_only
+from rfcli.model.options import Examples, PerInput, TraceOptions
+from rfcli.model.subject import Arguments, Slot
 from rfcli.network import TIME
 
 T = TypeVar("T")

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from rfcli.frontends.pytorch.harness.inputs import Input
-from rfcli.frontends.pytorch.harness.operators import map_only
-from rfcli.frontends.pytorch.harness.outputs import picked
-from rfcli.frontends.pytorch.harness.places import call_user
+from rfcli.model.inputs import Input
+from rfcli.model.operators import map_only
+from rfcli.model.outputs import picked
+from rfcli.model.places import call_user
 from rfcli.network import TIME
 
 

@@ -13,12 +13,12 @@ import torch
 from torch.nn.modules.module import register_module_forward_hook
 
 from rfcli.errors import Place, RfcliError
-from rfcli.frontends.pytorch.harness.foreign import Foreign, as_twin
-from rfcli.frontends.pytorch.harness.operators import Invocation, OperatorHook, constructing_bias_objects, uncompiled
-from rfcli.frontends.pytorch.harness.outputs import first_tensor, named_tensors
-from rfcli.frontends.pytorch.harness.places import current_place, place_of
-from rfcli.frontends.pytorch.harness.state import borrowed
-from rfcli.frontends.pytorch.harness.subject import Subject
+from rfcli.model.foreign import Foreign, as_twin
+from rfcli.model.operators import Invocation, OperatorHook, constructing_bias_objects, uncompiled
+from rfcli.model.outputs import first_tensor, named_tensors
+from rfcli.model.places import current_place, place_of
+from rfcli.model.state import borrowed
+from rfcli.model.subject import Subject
 
 
 class ModelRaised(RfcliError):

@@ -1,0 +1,1 @@
+"""Loads a PyTorch model, builds its inputs, and runs it without harm."""

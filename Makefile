@@ -16,8 +16,8 @@ test: $(INSTALLED)
 
 docs: $(INSTALLED)
 	$(BIN)/python tests/rules_page.py > docs/rules.md
-	$(BIN)/rfcli plot configs/detector_centered.yaml --kind taps -o docs/images/taps.png
-	$(BIN)/rfcli plot resnet50 --kind field -o docs/images/field.png
+	$(BIN)/rfcli plot configs/detector_centered.yaml --kind taps --force -o docs/images/taps.png
+	$(BIN)/rfcli plot resnet50 --kind field --force -o docs/images/field.png
 
 # The peers are installed only here. Compiling first gives what a plain install has.
 bench: $(INSTALLED)

@@ -1,6 +1,8 @@
 """Ways to say how a model is called: example inputs, named arguments, a part of the result, and files."""
 
+import json
 from collections import namedtuple
+from unittest import mock
 
 import pytest
 import torch
@@ -256,3 +258,21 @@ def test_a_config_that_cannot_be_built_gets_one_message(project, tmp_path, confi
         project("lm/config.json", config)
     ran = run("check", "hf:lm", *options)
     assert (ran.status, words in ran.err, (tmp_path / "ran").exists()) == (2, True, False), ran.err
+
+
+@pytest.mark.parametrize(
+    ("config", "choice"),
+    [
+        (hf.MistralConfig(**TINY, **HEADS), {"attn_implementation": "kernels-community/flash-attn3"}),
+        (hf.MistralConfig(**TINY, **HEADS), {"attn_implementation": "flash_attention_2"}),
+        (hf.MixtralConfig(**TINY, **HEADS), {"experts_implementation": "sonicmoe"}),
+        (hf.FuyuConfig(**TINY, num_attention_heads=2), {"attn_implementation": {"text_config": "someone/kernel"}}),
+    ],
+)
+def test_a_kernel_that_a_config_names_is_not_loaded(project, monkeypatch, config, choice):
+    asked = mock.Mock(side_effect=OSError)
+    monkeypatch.setattr("transformers.integrations.hub_kernels.get_kernel", asked)
+    project("lm/config.json", json.dumps(config.to_dict() | choice))
+    report = run("check", "hf:lm", "--format", "json").json
+    assert (report["passed"], asked.called) == (True, False)
+    assert "rfcli loads no kernel" in report["notes"][0]

@@ -1,4 +1,5 @@
 import re
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -87,3 +88,30 @@ def test_one_line_marks_a_duration_only_at_one_rate(project):
     project("fast.yaml", "{rate: 16000, layers: [[3]]}")
     assert run("plot", "slow.yaml", "fast.yaml", "--target", "300ms", "-o", "growth.png").status == 2
     assert run("plot", "slow.yaml", "fast.yaml", "--target", "300", "-o", "growth.png").status == 0
+
+
+@pytest.mark.parametrize("ending", ["png", "svg", "pdf"])
+def test_only_a_picture_as_rfcli_drew_it_is_replaced(ending, tmp_path):
+    file = tmp_path / f"out.{ending}"
+    plot = ("plot", CONFIGS / "tcn.yaml", "-o", file)
+    assert [run(*plot).status, run(*plot, "--kind", "taps").status] == [0, 0]
+    drawn = file.read_bytes()
+    for content in (b"", b"notes", drawn[:100] + b"an edit" + drawn[100:]):
+        file.write_bytes(content)
+        ran = run(*plot)
+        assert (ran.status, "--force" in ran.err, file.read_bytes()) == (2, True, content)
+    assert run(*plot, "--force").status == 0
+    if ending == "png":
+        Image.open(file).verify()
+    elif ending == "svg":
+        assert ElementTree.parse(file).getroot().tag.endswith("svg")
+
+
+def test_erf_keeps_other_files_too(project):
+    project("net.py", "import torch\nnet = torch.nn.Conv1d(1, 1, 3)")
+    erf = ("erf", "net.py:net", "--samples", 1, "-o")
+    for name in ("photo.png", "data.npy"):
+        file = project(name, "mine")
+        assert (run(*erf, name).status, file.read_text()) == (2, "mine")
+        assert run(*erf, name, "--force").status == 0
+    assert [run(*erf, name).status for name in ("photo.png", "data.npy")] == [0, 2]

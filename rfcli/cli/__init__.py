@@ -7,11 +7,10 @@ import sys
 import traceback
 from contextlib import suppress
 
+from rfcli.cli.supervisor import CANNOT_ANALYSE, INTERRUPTED, supervised
 from rfcli.errors import RfcliError
 
 CHECK_FAILED = 1
-CANNOT_ANALYSE = 2
-INTERRUPTED = 130
 _LARGE_BLOCK = 31 << 20
 
 
@@ -20,7 +19,13 @@ class Finished(BaseException):
 
 
 def main() -> None:
-    """Keeps exit status 1 for a failed check: Python and typer would use it for a crash as well."""
+    # A program that has redirected `sys.stdout` expects the output there, which a child process could not give it.
+    is_embedded = sys.stdout is None or sys.stdout is not sys.__stdout__
+    sys.exit(exit_status() if is_embedded else supervised(exit_status))
+
+
+def exit_status() -> int:
+    """Runs the command. Keeps exit status 1 for a failed check: Python and typer would use it for a crash as well."""
     # Importing torch makes a million objects that live to the end. Searching them for garbage, while they are
     # made and again at exit, would take a third of the run.
     gc.set_threshold(100_000, 50, 50)
@@ -39,18 +44,18 @@ def main() -> None:
 
         run_command()
     except Finished as finished:
-        sys.exit(finished.args[0])
-    except SystemExit as stop:
-        sys.exit(CANNOT_ANALYSE if stop.code == CHECK_FAILED else stop.code)
+        return int(finished.args[0])
+    except SystemExit as stop:  # typer's own, after --help, a usage error or Ctrl-C.
+        return next((status for status in (0, INTERRUPTED) if status == stop.code), CANNOT_ANALYSE)
     except KeyboardInterrupt:
-        sys.exit(INTERRUPTED)
+        return INTERRUPTED
     except RfcliError as error:
         from rfcli.cli.running import complain
 
         complain(error)
     except MemoryError:
         print("error: out of memory", file=sys.stderr)
-    except Exception:
+    except BaseException:
         traceback.print_exc()
         print("rfcli crashed. That is a bug in rfcli, not a verdict on the network.", file=sys.stderr)
-    sys.exit(CANNOT_ANALYSE)
+    return CANNOT_ANALYSE

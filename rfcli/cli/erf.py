@@ -7,8 +7,8 @@ import typer
 
 from rfcli.cli import options
 from rfcli.cli.running import progress, remark, show
-from rfcli.project.files import PICTURE_SUFFIXES, check_writable
 from rfcli.project.jobs import Job
+from rfcli.project.pictures import check_drawable
 
 
 @options.for_targets()
@@ -30,6 +30,7 @@ def command(
     outputs: Annotated[
         list[Path] | None, typer.Option("-o", "--output", metavar="FILE", help="A picture, or .npy for the raw map.")
     ] = None,
+    force: options.Force = False,
     object_size: options.ObjectSize = None,
     form: options.Format = options.TextOrJson.text,
 ) -> None:
@@ -41,7 +42,7 @@ def command(
     """
     options.require_model(target, "erf")
     for path in outputs or ():
-        check_writable(path, overwrite=True, endings=(*PICTURE_SUFFIXES, ".npy"), inputs=inputs or ())
+        check_drawable(path, force=force, other_endings=[".npy"], inputs=inputs or ())
     from rfcli.tools.erf.measuring import Setup, measure
     from rfcli.tools.erf.text import print_measurement
 

@@ -10,8 +10,9 @@ import typer
 from rfcli.cli import options
 from rfcli.cli.running import remark
 from rfcli.errors import RfcliError
-from rfcli.project.files import PICTURE_SUFFIXES, check_writable, read_image
+from rfcli.project.files import read_image
 from rfcli.project.jobs import Job
+from rfcli.project.pictures import check_drawable
 from rfcli.units import Length
 
 
@@ -35,6 +36,7 @@ def command(
     at: Annotated[
         str | None, typer.Option(metavar="POSITION", help="For field: the output to draw, such as 3,5.")
     ] = None,
+    force: options.Force = False,
 ) -> None:
     """Draw a field, its growth or its connections to a file.
 
@@ -48,7 +50,7 @@ def command(
         raise RfcliError("several targets, --target and --object are for --kind growth")
     if kind is not Kind.field and (image or at):
         raise RfcliError("--image and --at are for --kind field")
-    check_writable(output, overwrite=True, endings=PICTURE_SUFFIXES, inputs=[image] if image else [])
+    check_drawable(output, force=force, inputs=[image] if image else [])
     jobs = options.jobs_for(targets, flags)
     analyses = [job.analysis() for job in jobs]
     first = analyses[0]

@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from rfcli.analysis import NO_EVIDENCE, Analysis, Evidence
+from rfcli.analysis import NO_EVIDENCE, Analysis, Evidence, Remark
 from rfcli.analysis.segments import crossings
 from rfcli.examine.timed import Timed
 from rfcli.examine.timing import timed_trace
 from rfcli.examine.variants import in_training, traced_evidence
 from rfcli.examine.witnesses import cross_checked, segments_checked, windows_checked, without_unconfirmed_leaks
-from rfcli.model.runner import quietly
+from rfcli.model.sandbox import Stopped, quietly
 from rfcli.network import INPUT, Edge, Unknown
 
 _CONTRADICTED = "the running model contradicts the trace"
@@ -20,6 +20,16 @@ def with_evidence(timed: Timed, analysis: Analysis, *, may_pass: bool, windows: 
     `may_pass` says that the trace alone would pass as causal, or within its budget. With `windows`, the verdict
     rests on the width of the field.
     """
+    try:
+        return _examined(timed, analysis, may_pass, windows)
+    except Stopped as stop:
+        layer = replace(analysis.network.layers[analysis.reported[0].layer], place=stop.place)
+        when = "in training mode" if stop.training else "on another input"
+        remark = Remark(layer, f"the run was stopped, since {stop.reason}", when=when)
+        return replace(analysis, evidence=Evidence(unknown=(remark,)))
+
+
+def _examined(timed: Timed, analysis: Analysis, may_pass: bool, windows: bool) -> Analysis:
     evidence = NO_EVIDENCE
     if timed.growth and not may_pass:
         analysis = without_unconfirmed_leaks(timed, analysis)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from rfcli.errors import RfcliError
 from rfcli.frontends.pytorch.trace import Trace, trace_layers
-from rfcli.model.runner import quietly
+from rfcli.model.sandbox import quietly
 from rfcli.network import Network
 
 

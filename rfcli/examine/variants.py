@@ -15,7 +15,8 @@ from rfcli.examine.plan import SCALES, rows_to_try, signals_of
 from rfcli.examine.retracing import has_layer, trace_again
 from rfcli.examine.timed import Timed
 from rfcli.frontends.pytorch.trace import Trace, trace_layers, trace_rows
-from rfcli.model.runner import ModuleResult, Outlet, quietly
+from rfcli.model.runner import ModuleResult, Outlet
+from rfcli.model.sandbox import quietly
 from rfcli.network import INPUT, Clock, Reach
 
 _MOST_QUESTIONS = 4

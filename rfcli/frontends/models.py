@@ -1,10 +1,11 @@
 """Loads a model of either kind: one of PyTorch, or an ONNX file."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 
 from rfcli.errors import Place, RfcliError
+from rfcli.model.isolation import isolation, restored
 from rfcli.model.loading import built_model, subject_of
 from rfcli.model.options import TraceOptions, is_onnx
 from rfcli.model.subject import Subject
@@ -16,18 +17,19 @@ def loaded(
 ) -> Iterator[Subject]:
     """Loads a model. Meanwhile its code can import its neighbours, and what it prints goes to standard error."""
     name = target if isinstance(target, str) else type(target).__name__
-    if is_onnx(target):
-        require_onnx(name)
-        from rfcli.frontends.onnx.opening import onnx_model
+    with isolation(name), ExitStack() as scope:
+        if is_onnx(target):
+            require_onnx(name)
+            from rfcli.frontends.onnx.opening import onnx_model
 
-        built, options = onnx_model(name, options)
-        yield subject_of(built, name, options, segments)
-        return
-    with built_model(target, options, weightless, segments) as built:
+            built, options = onnx_model(name, options)
+        else:
+            built = scope.enter_context(built_model(target, options, weightless, segments))
         subject = subject_of(built, name, options, segments)
         if subject.is_weightless and not weightless:
             raise RfcliError(f"{name} has no weights in memory, so it cannot be measured; `analyze` needs none")
-        yield subject
+        with restored(subject.model):
+            yield subject
 
 
 def require_onnx(file: str) -> None:

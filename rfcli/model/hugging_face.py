@@ -1,20 +1,28 @@
 """A transformers model, built from its config alone. No weights are downloaded, and no code from the hub is run."""
 
 import inspect
+from collections.abc import Iterator
+from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from rfcli.errors import RfcliError, suggest
 from rfcli.model.built import Built
 from rfcli.model.inputs import Input
+from rfcli.model.sandbox import patched
 from rfcli.model.weights import without_weights
 
 _MOST_REAL_PARAMETERS = 200_000_000
 """A larger model gets no weights, since the cross-check would take minutes and gigabytes."""
 _TOKENS = 128
 _SAMPLES = 16_000
+_IN_PYTORCH = {
+    "attn_implementation": ("eager", "sdpa", "flex_attention"),
+    "experts_implementation": ("eager", "batched_mm", "grouped_mm"),
+}
+"""Any other choice may come from the hub. Even `flash_attention_2` does, where its package is missing."""
 
 
 def transformers_model(name: str, args: dict[str, Any], project: Path | None, *, is_packed: bool) -> Built:
@@ -25,13 +33,16 @@ def transformers_model(name: str, args: dict[str, Any], project: Path | None, *,
     config = _config(transformers, name, args, project)
     kinds = (getattr(transformers, own, None) for own in config.architectures or ())
     kind: Any = next(filter(None, kinds), None) or transformers.MODEL_MAPPING[type(config)]
-    with without_weights():
-        model = kind(config)
-    if sum(parameter.numel() for parameter in model.parameters()) <= _MOST_REAL_PARAMETERS:
-        model = kind(config)
+    notes = list(dict.fromkeys(_without_kernels(config)))
+    # Some models fetch a kernel by themselves where there is a GPU, and do without it if that fails.
+    with patched(import_module("transformers.integrations.hub_kernels"), "get_kernel_hub", _refuse_kernel):
+        with without_weights():
+            model = kind(config)
+        if sum(parameter.numel() for parameter in model.parameters()) <= _MOST_REAL_PARAMETERS:
+            model = kind(config)
     takes = inspect.signature(model.forward).parameters
     signal = _signal(model.main_input_name, config)
-    inputs, notes = [signal] if signal else [], []
+    inputs = [signal] if signal else []
     if signal and config.is_encoder_decoder and "decoder_input_ids" in takes:
         encoded = Input(signal.shape, "N".ljust(len(signal.shape), "C"), name=signal.name)
         inputs = [Input((1, _TOKENS), "NT", name="decoder_input_ids"), encoded]
@@ -41,6 +52,23 @@ def transformers_model(name: str, args: dict[str, Any], project: Path | None, *,
     if window := getattr(config, "sliding_window", None):
         notes.append(f"The config has a sliding window of {window}. It shows only at a --shape a few times as long.")
     return Built(model, tuple(inputs), tuple(notes), call_args={"use_cache": False} if "use_cache" in takes else {})
+
+
+def _without_kernels(config: Any) -> Iterator[str]:
+    """Takes each choice of a kernel out of the config and the configs within it, and yields a note for each."""
+    for option, plain in _IN_PYTORCH.items():
+        name = f"_{option}_internal"  # The property would set it in the inner configs as well.
+        if (chosen := getattr(config, name, None)) is not None and chosen not in plain:
+            setattr(config, name, None)
+            yield f"The config's {option} is {chosen!r}. rfcli loads no kernel, so it checks the default in its place."
+    for value in vars(config).values():
+        for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]:
+            if hasattr(inner, "_attn_implementation"):
+                yield from _without_kernels(inner)
+
+
+def _refuse_kernel(name: str, *args: object, **kwargs: object) -> NoReturn:
+    raise FileNotFoundError(f"rfcli runs no code from the hub, so it does not load the kernel {name}")
 
 
 def _config(transformers: Any, name: str, args: dict[str, Any], project: Path | None) -> Any:

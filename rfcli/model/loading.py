@@ -1,8 +1,7 @@
 """From a target's name to a model with its inputs."""
 
-import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext, redirect_stdout
+from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from dataclasses import replace
 
@@ -15,16 +14,20 @@ from rfcli.model.describing import described, guessed_input
 from rfcli.model.hugging_face import transformers_model
 from rfcli.model.importing import import_model, importable
 from rfcli.model.inputs import Input
+from rfcli.model.isolation import protect_arguments, running
 from rfcli.model.options import TraceOptions
 from rfcli.model.packing import packed
 from rfcli.model.places import call_user, noting_where_modules_are_built, place_of
+from rfcli.model.process import seeded
 from rfcli.model.subject import Subject
 from rfcli.model.zoo import timm_model, torchvision_model
 from rfcli.network import TIME
 
 
 def subject_of(built: Built, name: str, options: TraceOptions, segments: Sequence[int]) -> Subject:
-    subject = _ready(_subject(built, name, options, sum(segments)))
+    subject = _subject(built, name, options, sum(segments))
+    protect_arguments(*subject.arguments.args, *subject.arguments.kwargs.values())
+    subject = _ready(subject)
     return packed(subject, segments) if segments else subject
 
 
@@ -41,7 +44,7 @@ def built_model(target: object, options: TraceOptions, weightless: bool, segment
     if target.endswith(".py") and source != "hf":
         raise RfcliError(f"name the model in it, as in {target}:MyModel", Place(target))
     own_code, args = source not in ("", "timm", "hf") and not target.endswith(".pt2"), dict(options.arg)
-    with redirect_stdout(sys.stderr), importable(source, options.project) if own_code else nullcontext():
+    with importable(source, options.project) if own_code else nullcontext():
         with building(target):
             if own_code:
                 built = import_model(source, name, args)
@@ -59,10 +62,14 @@ def built_model(target: object, options: TraceOptions, weightless: bool, segment
 @contextmanager
 def building(target: str) -> Iterator[None]:
     """Seeds the building of a model, notes the lines that do it, and words what it raises."""
+    users_seed = torch.initial_seed()
     try:
-        with noting_where_modules_are_built(), torch.random.fork_rng([]):
-            torch.manual_seed(0)
-            yield
+        with noting_where_modules_are_built(), seeded(0):
+            try:
+                torch.manual_seed(0)
+                yield
+            finally:
+                torch.manual_seed(users_seed)  # A GPU that is not yet in use will take the last seed that was set.
     except RfcliError:
         raise
     except (Exception, SystemExit) as error:
@@ -106,9 +113,10 @@ def _ready(subject: Subject) -> Subject:
     """Runs a copy of a model with lazy layers once, so that they take their shapes."""
     if not any(map(nn.parameter.is_lazy, (*subject.model.parameters(), *subject.model.buffers()))):
         return subject
-    subject = replace(subject, model=deepcopy(subject.model).eval())
+    original, subject = subject.model, replace(subject, model=deepcopy(subject.model))
     try:
-        with torch.no_grad(), torch.random.fork_rng([]):
+        with running(original), torch.no_grad():
+            subject.model.eval()
             subject.run([torch.zeros(given.shape, dtype=given.dtype) for given in subject.inputs])
     except Exception as error:
         message = f"{subject.name} raised {type(error).__name__} on an input of shape {subject.inputs[0]}: {error}"

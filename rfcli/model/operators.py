@@ -15,8 +15,21 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_map_only as map_only
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_AUTOGRAD = torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)
+for _key in ("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor"):
+    _AUTOGRAD = _AUTOGRAD.add(getattr(torch._C.DispatchKey, _key))
 _SEQUENCES = (list, tuple)
 without_method_hooks = torch._C.DisableTorchFunction
+lazy_copy = torch._lazy_clone
+"""Shares a tensor's memory until either of the two is written to."""
+address_of: Callable[[torch.Tensor], int] = torch._C._data_address  # type: ignore[attr-defined]
+"""Unlike `data_ptr`, it does not count as a write."""
+PRINT_OPTIONS = torch._tensor_str.PRINT_OPTS
+ARCHIVE_WRITERS = (
+    "torch._C",
+    *("PyTorchFileWriter.__init__", "ScriptModule.save", "ScriptModule._save_for_mobile", "ScriptFunction.save"),
+)
+"""A module, and its methods that write to the path that they are given. `torch.save` ends in the first."""
 SHAPE_ONLY = {
     *("empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "randint_like"),
     *("new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full"),
@@ -220,6 +233,36 @@ def after_each_module(hook: Callable[..., None]) -> Iterator[None]:
             yield
         finally:  # The handle leaves this entry behind.
             torch.nn.modules.module._global_forward_hooks_with_kwargs.pop(handle.id, None)
+
+
+@contextmanager
+def with_whole_operators() -> Iterator[None]:
+    """Has operators such as lstm and stft arrive whole at a hook, and not in pieces.
+
+    Inference mode would do so too, but a tensor that it makes breaks training if it stays in a cache.
+    """
+    with torch.no_grad(), torch._C._ExcludeDispatchKeyGuard(_AUTOGRAD):
+        yield
+
+
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    """Whether PyTorch's own kernels work on it, and no subclass's."""
+    return type(tensor).__torch_dispatch__ is torch._C._disabled_torch_dispatch_impl
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Gives the count of writes by which autograd notices a change."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def set_version(tensor: torch.Tensor, version: int) -> None:
+    torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+
+def script_attributes(module: torch.nn.Module) -> list[str]:
+    """Names the plain attributes that TorchScript keeps for a module outside Python."""
+    concrete = vars(module).get("_concrete_type") if isinstance(module, torch.jit.ScriptModule) else None
+    return list(concrete.get_attributes()) if concrete else []
 
 
 def has_compiler() -> bool:

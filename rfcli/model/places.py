@@ -61,11 +61,23 @@ def place_of(error: BaseException) -> Place | None:
     return next(own, None) or next((Place(file, line) for file, line in lines if _is_users(file) is False), None)
 
 
+def first_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"
+
+
 @cache
 def _is_users(file: str) -> bool | None:
     """False for a library's file; None for one of PyTorch, rfcli or Python."""
     is_plumbing = file.startswith(_PLUMBING) or (file.startswith(_STANDARD_LIBRARY) and not is_installed(file))
     return None if is_plumbing else not is_installed(file)
+
+
+def is_users_file(file: str) -> bool:
+    return _is_users(file) is True
+
+
+def is_rfclis_file(file: str) -> bool:
+    return file.startswith(_RFCLI)
 
 
 def is_installed(file: str) -> bool:

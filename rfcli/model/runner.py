@@ -1,11 +1,8 @@
 """Runs the untraced model as inference does, and catches the tensors that are asked for."""
 
-import io
-import logging
-import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr, redirect_stdout
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,10 +11,11 @@ from torch.nn.modules.module import register_module_forward_hook
 
 from rfcli.errors import Place, RfcliError
 from rfcli.model.foreign import Foreign, as_twin
-from rfcli.model.operators import Invocation, OperatorHook, constructing_bias_objects, uncompiled
+from rfcli.model.isolation import running
+from rfcli.model.operators import Invocation, OperatorHook, constructing_bias_objects, uncompiled, with_whole_operators
 from rfcli.model.outputs import first_tensor, named_tensors
-from rfcli.model.places import current_place, place_of
-from rfcli.model.state import borrowed
+from rfcli.model.places import current_place, first_line, place_of
+from rfcli.model.sandbox import quietly
 from rfcli.model.subject import Subject
 
 
@@ -59,23 +57,6 @@ class _AllCaught(BaseException):
     """Ends a run early. Not an `Exception`, so that the model does not catch it."""
 
 
-def first_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """Silences a repeated run: what the model has to say, it has said in the first."""
-    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        level = logging.root.manager.disable
-        logging.disable()
-        try:
-            yield
-        finally:
-            logging.disable(level)
-
-
 def run_untraced(
     subject: Subject,
     tensors: Sequence[torch.Tensor],
@@ -110,8 +91,8 @@ def run_untraced(
         return invoked.run()
 
     with (
-        borrowed(model, seed=seed),
         quietly(),
+        running(model, seed=seed),
         uncompiled(),
         torch.set_grad_enabled(bool(backward)),
         as_twin() if backward else nullcontext(),
@@ -119,8 +100,8 @@ def run_untraced(
     ):
         if modules:  # A hook on the module itself would take a transformer layer off its fast path.
             hooks.enter_context(register_module_forward_hook(after_module))
-        if operands:  # Only in inference mode do operators arrive whole, as they did when the outlet was chosen.
-            hooks.enter_context(torch.inference_mode())
+        if operands:  # Operators must arrive as they did when the outlet was chosen.
+            hooks.enter_context(with_whole_operators())
         if operands or subject.is_weightless:
             hooks.enter_context(OperatorHook(at_operator))
             hooks.enter_context(constructing_bias_objects())

@@ -8,19 +8,18 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from rfcli.model.state import Protect, has_memory
+from rfcli.model.memory import has_memory
 
 _LARGEST_RESERVED = 1 << 28
 """A layer reserves its weight before that can be moved to the meta device. The system may refuse more elements."""
 
 
-def wake(model: nn.Module, protect: Protect = lambda tensor: None, *, biases: bool = True) -> None:
+def wake(model: nn.Module, *, biases: bool = True) -> None:
     """Fills in the weights that are all zeros, such as the last norm of a residual branch: they hide their branch."""
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
         is_bias = "bias" in name
         if parameter.is_floating_point() and has_memory(parameter) and (biases or not is_bias) and not parameter.any():
-            protect(parameter)
             random = torch.randn(parameter.shape, generator=generator) / 10
             parameter.data.copy_(torch.ones(()) if parameter.dim() <= 1 and not is_bias else random)
 

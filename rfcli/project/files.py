@@ -12,7 +12,6 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 SPEC_SUFFIXES = (".yaml", ".yml", ".json")
-PICTURE_SUFFIXES = (".png", ".svg", ".pdf")
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".webp", ".tif", ".tiff", ".gif")
 MAX_FILE_BYTES = 128 << 20
 

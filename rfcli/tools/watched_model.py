@@ -13,7 +13,8 @@ from rfcli.examine import Timed, timed_trace
 from rfcli.examine.crosscheck.growth import Growth
 from rfcli.examine.watching import outlet_of
 from rfcli.frontends.pytorch.trace.outlets import Placed
-from rfcli.model.runner import ModuleResult, Returned, quietly, run_untraced
+from rfcli.model.runner import ModuleResult, Returned, run_untraced
+from rfcli.model.sandbox import quietly
 from rfcli.model.subject import Subject
 from rfcli.network import ceil_div
 from rfcli.project.jobs import Job

@@ -10,8 +10,8 @@ import torch
 from rfcli.analysis import CrossCheck, Witness
 from rfcli.examine.crosscheck.rounding import Difference, Outcome
 from rfcli.model.inputs import Input
+from rfcli.model.isolation import borrowed
 from rfcli.model.runner import ModelRaised, Outlet, run_untraced
-from rfcli.model.state import borrowed
 from rfcli.model.subject import Subject
 from rfcli.model.weights import wake
 from rfcli.network import Clock
@@ -103,8 +103,8 @@ def _searched(subject: Subject, signals: Sequence[Signal], search: Callable[["_P
         return CrossCheck(0, obstacle="it has no weights to run with")
     has_flags = any(given.holds_flags for given in subject.inputs[1:])
     runs, witness, problem = 0, None, None
-    with borrowed(subject.model) as protect:
-        wake(subject.model, protect)
+    with borrowed(subject.model):
+        wake(subject.model)
         for form in [_as_drawn, *[_flags_off] * has_flags, _positive]:
             if witness and form is _positive:
                 break

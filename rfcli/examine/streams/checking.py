@@ -19,10 +19,10 @@ from rfcli.examine.streams.loading import Streamer, streamer
 from rfcli.examine.streams.precision import in_double_precision, widened
 from rfcli.examine.streams.weights import Pairing
 from rfcli.examine.timed import Timed
+from rfcli.model.isolation import tensors_of
 from rfcli.model.operators import tensors_in
 from rfcli.model.options import Against, TraceOptions
 from rfcli.model.runner import Returned
-from rfcli.model.state import tensors_of
 from rfcli.network import TIME, ceil_div
 
 _PEAK = 6

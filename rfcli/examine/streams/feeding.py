@@ -15,11 +15,11 @@ from torch.nn.modules.module import register_module_forward_hook
 from rfcli.examine.streams.loading import Streamer
 from rfcli.examine.streams.precision import widened
 from rfcli.model.foreign import Foreign
+from rfcli.model.isolation import running
 from rfcli.model.operators import map_only, uncompiled
 from rfcli.model.outputs import first_tensor, named_tensors
-from rfcli.model.places import call_user, place_of
-from rfcli.model.runner import first_line, quietly
-from rfcli.model.state import borrowed, tensors_of
+from rfcli.model.places import call_user, first_line, place_of
+from rfcli.model.sandbox import quietly
 from rfcli.model.subject import Slot, Subject
 from rfcli.network import TIME
 
@@ -53,9 +53,7 @@ def _running(model: nn.Module, outputs: ModuleOutputs | None) -> Iterator[Counte
             turns[name] += 1
             outputs.setdefault((name, turns[name]), []).append(tensor.clone())
 
-    with borrowed(model) as protect, quietly(), uncompiled(), torch.no_grad(), register_module_forward_hook(note):
-        for tensor in (own for own in tensors_of(model) if not isinstance(own, nn.Parameter)):
-            protect(tensor)
+    with quietly(), running(model), uncompiled(), torch.no_grad(), register_module_forward_hook(note):
         yield turns
 
 

@@ -1,9 +1,8 @@
 """Builds a streaming model, and finds the state that it starts from."""
 
 import inspect
-import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +13,7 @@ from rfcli.errors import RfcliError
 from rfcli.frontends.models import require_onnx
 from rfcli.model.built import exported_file
 from rfcli.model.importing import importable, imported, made_by
+from rfcli.model.isolation import protect_arguments
 from rfcli.model.loading import building
 from rfcli.model.options import Against, TraceOptions, Zeros, is_onnx
 from rfcli.model.places import on_each_new_module
@@ -50,7 +50,7 @@ def streamer(against: Against, offline: Subject, options: TraceOptions) -> Itera
         source, _, name = target.rpartition(":")
         if source in ("", "hf", "timm"):
             raise RfcliError(f"--against {target}: name the streaming model as in file.py:NAME")
-        with redirect_stdout(sys.stderr), importable(source, options.project):
+        with importable(source, options.project):
             with building(target):
                 found = imported(source, name)
                 shared = {} if _has_module(found) or not callable(found) else _named_by(found, options.arg)
@@ -112,4 +112,5 @@ def _opened(made: Any, name: str | None, against: Against, offline: Subject, sta
     elif len(given) == 1 and isinstance(given[0], list | tuple):
         # Several states; the example arguments of a call, which start with the chunk; or one nested state.
         states = [tuple(given[0]), tuple(given[0][len(offline.arguments.args) or 1 :]), tuple(given)]
+    protect_arguments(*states, call_args)
     return Streamer(name or type(model).__name__, model, tuple(states), call_args)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from rfcli.model.state import tensors_of
+from rfcli.model.isolation import tensors_of
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from torch import nn
 
 from rfcli.errors import listing
 from rfcli.model.foreign import Foreign
-from rfcli.model.state import borrowed
+from rfcli.model.isolation import borrowed
 from rfcli.model.weights import wake
 
 Weights = Mapping[str, torch.Tensor]
@@ -72,22 +72,20 @@ class Pairing:
     @contextmanager
     def _from_file(self) -> Iterator[None]:
         self._was_given, offline = True, self._models[0]
-        with borrowed(offline) as protect:
+        with borrowed(offline):
             ours = {**dict(offline.named_buffers()), **self._ours}
             for name, twin in _matched(ours, self._theirs, self.prefixes).items():
-                protect(ours[twin])
                 ours[twin].data.copy_(self._theirs[name])
             yield
 
     @contextmanager
     def _copied(self) -> Iterator[None]:
         offline, live = self._models
-        with borrowed(offline) as protect_offline, borrowed(live) as protect_live:
-            wake(offline, protect_offline)
+        with borrowed(offline), borrowed(live):
+            wake(offline)
             ours, theirs = (dict(own.named_buffers(remove_duplicate=False)) for own in self._models)
             for source, target in ((self._ours, self._theirs), (ours, theirs)):
                 for name, twin in _matched(source, target, self.prefixes).items():
-                    protect_live(target[name])
                     target[name].data.copy_(source[twin].data)
             yield
 
@@ -103,9 +101,8 @@ class Pairing:
             ours, theirs = {twin: ours[twin] for twin in names.values()}, {name: theirs[name] for name in names}
         with ExitStack() as undo:
             for model, blank in zip(self._models, (ours, theirs)):
-                protect = undo.enter_context(borrowed(model))
+                undo.enter_context(borrowed(model))
                 for weight in blank.values():
-                    protect(weight)
                     weight.data.fill_(_FILL)
             yield
 

@@ -21,8 +21,8 @@ from rfcli.frontends.onnx.stepping import whole_stream
 from rfcli.frontends.onnx.trial_inputs import shortest_chunks, trial_inputs
 from rfcli.frontends.onnx.twin import Opaque
 from rfcli.model.built import Built
+from rfcli.model.isolation import borrowed
 from rfcli.model.options import PerInput, TraceOptions
-from rfcli.model.state import borrowed
 from rfcli.model.weights import wake
 
 T = TypeVar("T")
@@ -146,8 +146,8 @@ def _layout(name: str, step: Step, tensors: list[Tensor], signal: int, *, is_str
     call, graph = step.call, step.call.runtime().file.model.graph
     states, port = {call.ports[own.input].name for own in step.states}, call.ports[signal]
     of_states = moved_by(graph, states) - moved_by(graph, {own.name for own in call.ports} - states)
-    with borrowed(call) as protect:
-        wake(call, protect, biases=False)
+    with borrowed(call):
+        wake(call, biases=False)
         evidence = evidence_for(
             call, step.in_order([*tensors, *(own.zeros() for own in step.states)]), signal, of_states
         )

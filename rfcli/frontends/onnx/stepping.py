@@ -8,8 +8,8 @@ from torch import Tensor
 from rfcli.errors import RfcliError
 from rfcli.frontends.onnx.interface import Port
 from rfcli.frontends.onnx.model import Cut, Step, Stream
+from rfcli.model.isolation import borrowed
 from rfcli.model.options import TraceOptions
-from rfcli.model.state import borrowed
 from rfcli.model.weights import wake
 
 _FEWEST_STEPS, _MOST_STEPS = 16, 1024
@@ -55,8 +55,8 @@ def _steps_to_fill(step: Step, chunks: list[Tensor]) -> int:
     most = max(_FEWEST_STEPS, min(_MOST_STEPS, _MOST_NODE_RUNS // nodes))
     deepest = sum(max(state.shape, default=1) for state in step.states)
     other = [own * 3 + 1 if own.is_floating_point() else torch.zeros_like(own) for own in chunks]
-    with borrowed(step) as protect:
-        wake(step, protect, biases=False)
+    with borrowed(step):
+        wake(step, biases=False)
         states = [step(*first, *(own.zeros() for own in step.states))[len(step.results) :] for first in (chunks, other)]
         for steps in range(1, min(deepest, most // 3) + 1):
             if all(map(torch.equal, *states)):

@@ -14,6 +14,7 @@ from matplotlib.ticker import MaxNLocator
 
 from rfcli.network import Network
 from rfcli.project.files import write_file
+from rfcli.project.pictures import stamped
 from rfcli.report.screen import printable
 from rfcli.rules.wording import unit_of
 
@@ -38,7 +39,7 @@ def save(draw: Callable[[], Figure], path: Path) -> None:
     with matplotlib.rc_context(_SETTINGS), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         draw().savefig(buffer, format=path.suffix.lower()[1:], dpi=200)
-    write_file(path, buffer.getvalue())
+    write_file(path, stamped(buffer.getvalue(), path.suffix.lower()))
 
 
 def new_figure(height: float, title: str, note: str = "", width: float = WIDTH) -> Figure:

@@ -86,6 +86,8 @@ def escape(recorder: Recorder, name: str, tensors: Sequence[torch.Tensor], *, va
         if not all(map(partial(_is_fixed, recorder), tensors)):
             recorder.returned[f"escape {len(recorder.returned)}"] = recorder.prints.of(tensors)
         way = "an `if` whose two ways do different work" if name == "bool" else f"{name}()"
+        if action := recorder.settings.lessons.stopped.get(current_site()):
+            way = f"an `if` whose other way was stopped, since it {action}"
         # A stock norm reads its count of batches for its momentum alone.
         harmless = not values or type(recorder.calls[-1].module).forward is nn.BatchNorm1d.forward
         if any(shadow.terms for shadow in shadows):

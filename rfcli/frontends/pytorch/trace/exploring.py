@@ -1,7 +1,5 @@
 """Runs a model as often as it takes to find one run that stands for every way that it could go."""
 
-import io
-import sys
 from dataclasses import replace
 from functools import partial
 
@@ -14,7 +12,7 @@ from rfcli.frontends.pytorch.trace.running import Recording, TraceRaised, run_tr
 from rfcli.frontends.pytorch.trace.settings import Settings
 from rfcli.model.operators import has_compiler
 from rfcli.model.places import Site
-from rfcli.model.runner import quietly
+from rfcli.model.sandbox import Stopped, quietly
 from rfcli.model.subject import Subject
 
 
@@ -58,8 +56,7 @@ def _every_way(subject: Subject, settings: Settings, follows_rows: bool) -> Reco
 
 
 def _other_way(subject: Subject, settings: Settings, follows_rows: bool, forcing: Forcing) -> Way[Recording]:
-    questions, stdin = Questions(forcing, settings.lessons.distrusted), sys.stdin
-    sys.stdin = io.StringIO()  # A guard may start a debugger.
+    questions = Questions(forcing, settings.lessons.distrusted)
     try:
         with quietly():
             return _as_a_way(run_traced(subject, settings, follows_rows, questions))
@@ -67,8 +64,10 @@ def _other_way(subject: Subject, settings: Settings, follows_rows: bool, forcing
         return Way(error.questions.asked, None, error.is_refusal)
     except (RfcliError, EndlessLoop):
         return Way(questions.asked, None)
-    finally:
-        sys.stdin = stdin
+    except Stopped as stop:
+        if questions.last_forced is not None:
+            settings.lessons.stopped[questions.last_forced] = stop.action + f" ({stop.place})" * bool(stop.place)
+        return Way(questions.asked, None)
 
 
 def _counted_at(way: Way[Recording], known: Answers, settings: Settings, follows_rows: bool) -> set[Site]:

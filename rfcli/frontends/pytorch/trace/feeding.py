@@ -40,8 +40,7 @@ class Feed:
     def tensors(self, scale: float) -> list[torch.Tensor]:
         main = self.inputs[0]
         try:
-            with torch.inference_mode():
-                self._tensors = self._subject.samples(scale=scale)
+            self._tensors = self._subject.samples(scale=scale)
         except (RuntimeError, MemoryError):
             raise RfcliError(f"{self._subject.name}: an input of shape {main} does not fit in memory") from None
         for index, (given, tensor) in enumerate(zip(self.inputs, self._tensors)):

@@ -22,15 +22,13 @@ from rfcli.frontends.pytorch.trace.values.bounds import bounds_of_result, out_of
 from rfcli.frontends.pytorch.trace.values.ledger import FREE, Origin
 from rfcli.model.operators import SHAPE_ONLY, Invocation, shares, tensors_in
 from rfcli.model.places import current_place, current_site
-from rfcli.model.state import numpy_draws
+from rfcli.model.process import numpy_draws
 from rfcli.progress import is_progress_due, show_progress
 
 _GIVE_NO_VALUE = ("sym_", "is_contiguous", "is_same_size", "is_pinned", "is_set_to", "_has_compatible", "_assert")
 
 
 def follow_operator(recorder: Recorder, invoked: Invocation, mode: AbstractContextManager[Any]) -> Any:
-    for tensor in invoked.written:
-        recorder.protect(tensor)
     if recorder.pauses:
         fingerprint, result = recorder.prints.of_call(invoked), invoked.run()
         recorder.prints.note(fingerprint, invoked.changed(tensors_in([result])))

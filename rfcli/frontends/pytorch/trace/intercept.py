@@ -1,7 +1,8 @@
 """Hooks on operators, on tensor methods and on modules. They only report to a recorder."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -21,8 +22,10 @@ from rfcli.model.operators import (
     is_higher_order,
     tensors_in,
     uncompiled,
+    with_whole_operators,
     without_method_hooks,
 )
+from rfcli.model.sandbox import NativeCalls, Sandbox
 from rfcli.model.threads import sparing_threads
 
 _HAND_OVER_VALUES = {"numpy", "tolist", "__array__", "__float__", "__int__", "__index__", "__complex__"}
@@ -75,23 +78,50 @@ class _Methods(TorchFunctionMode):
 
 
 @contextmanager
-def intercepted(recorder: Recorder) -> Iterator[None]:
+def intercepted(recorder: Recorder, sandbox: Sandbox) -> Iterator[None]:
     """Sends operators, tensor methods and modules to the recorder. The hooks are global: the model gets none."""
+    native_calls, open_hooks, thread = NativeCalls(sandbox), 0, get_ident()
 
-    def enter(module: torch.nn.Module, args: Any) -> None:
-        with without_method_hooks():
-            modules.enter(recorder, module, args)
+    def hook(work: Callable[..., Any]) -> Callable[..., Any]:
+        """Once a branch is forced, the model's code between the hooks is watched, unless it has a custom rule."""
 
-    def leave(module: torch.nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> None:
-        with without_method_hooks():
-            modules.leave(recorder, module, args, kwargs, output)
+        def unwatched(*args: Any) -> Any:
+            nonlocal open_hooks
+            native_calls.watch(False)
+            open_hooks += 1
+            try:
+                return work(*args)
+            finally:
+                open_hooks -= 1
+                if recorder.questions.is_forced and not (open_hooks or recorder.pauses):
+                    native_calls.watch(True)
+
+        return unwatched
+
+    def module_hook(work: Callable[..., None]) -> Callable[..., None]:
+        unwatched = hook(work)
+
+        def call(module: torch.nn.Module, *args: Any) -> None:
+            if get_ident() == thread:  # Another thread's operators are not seen either.
+                with without_method_hooks():
+                    unwatched(recorder, module, *args)
+
+        return call
 
     def follow(invoked: Invocation) -> Any:
         before_work_on(invoked.inputs)
         return follow_operator(recorder, invoked, operators)
 
-    operators = OperatorHook(follow)
-    # In inference mode whole operators arrive, such as lstm and stft, not their pieces.
-    with register_module_forward_pre_hook(enter), after_each_module(leave), uncompiled(), torch.inference_mode():  # noqa: SIM117
-        with sparing_threads() as before_work_on, constructing_bias_objects(), _Methods(recorder), operators:
-            yield
+    operators = OperatorHook(hook(follow))
+    with (
+        register_module_forward_pre_hook(module_hook(modules.enter)),
+        after_each_module(module_hook(modules.leave)),
+        uncompiled(),
+        with_whole_operators(),
+        sparing_threads() as before_work_on,
+        constructing_bias_objects(),
+        _Methods(recorder),
+        operators,
+        native_calls,
+    ):
+        yield

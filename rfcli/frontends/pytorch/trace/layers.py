@@ -19,7 +19,8 @@ from rfcli.frontends.pytorch.trace.recorder import Recorder
 from rfcli.frontends.pytorch.trace.running import Recording
 from rfcli.frontends.pytorch.trace.settings import Settings
 from rfcli.model.inputs import other_layout
-from rfcli.model.runner import Returned, quietly
+from rfcli.model.runner import Returned
+from rfcli.model.sandbox import quietly
 from rfcli.model.subject import Subject
 from rfcli.network import INPUT, TIME, Layer, Network, Output, Reach, Role
 

@@ -28,15 +28,13 @@ from rfcli.frontends.pytorch.trace.unseen import Unseen
 from rfcli.frontends.pytorch.trace.values import Ledger
 from rfcli.model.foreign import Foreign
 from rfcli.model.places import current_place
-from rfcli.model.state import Protect, numpy_draws
+from rfcli.model.process import numpy_draws
 from rfcli.model.subject import Subject
 from rfcli.network import TIME
 
 
 class Recorder:
-    def __init__(
-        self, subject: Subject, settings: Settings, protect: Protect, questions: Questions, *, follows_rows: bool
-    ) -> None:
+    def __init__(self, subject: Subject, settings: Settings, questions: Questions, *, follows_rows: bool) -> None:
         model, main = subject.model, subject.inputs[0]
         size = (main.batch,) if follows_rows else tuple(main.axes.values())
         self.drafts = Drafts([Draft((), size, None, repeats=(1,) * len(size))], settings.fitting)
@@ -57,7 +55,7 @@ class Recorder:
         self.operations: list[Operation] = []
         self.statistics = TrainingStatistics(main, settings.lessons.updated_buffers)
         self.failed_in: ModuleCall | None = None
-        self.settings, self.protect = settings, protect
+        self.settings = settings
         self.time = list(main.axes).index(TIME) if TIME in main.axes and not follows_rows else None
         """The time axis, if positions along one are followed."""
         if settings.may_give_up and self.time not in settings.fitting.lists:

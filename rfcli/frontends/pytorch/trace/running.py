@@ -3,8 +3,7 @@
 import dis
 import random
 from dataclasses import dataclass, replace
-
-import torch
+from types import CodeType
 
 from rfcli.errors import RfcliError
 from rfcli.frontends.pytorch.trace import exits
@@ -17,10 +16,13 @@ from rfcli.frontends.pytorch.trace.settings import Settings
 from rfcli.frontends.pytorch.trace.statistics import MOMENTS
 from rfcli.model.foreign import as_twin
 from rfcli.model.inputs import other_layout
+from rfcli.model.isolation import running
+from rfcli.model.operators import with_whole_operators
 from rfcli.model.outputs import closed_parts, named_tensors
-from rfcli.model.places import BUILT_AT, place_of
-from rfcli.model.runner import ModelRaised, quietly
-from rfcli.model.state import borrowed, numpy_draws
+from rfcli.model.places import BUILT_AT, is_rfclis_file, place_of
+from rfcli.model.process import numpy_draws
+from rfcli.model.runner import ModelRaised
+from rfcli.model.sandbox import quietly
 from rfcli.model.subject import Subject
 from rfcli.progress import clear_progress
 
@@ -66,16 +68,20 @@ def _has_moments(recording: Recording) -> bool:
 
 
 def _run(subject: Subject, settings: Settings, follows_rows: bool, questions: Questions) -> Recording:
-    with borrowed(subject.model, training=settings.training, seed=settings.seed) as protect:
-        recorder = Recorder(subject, settings, protect, questions, follows_rows=follows_rows)
+    with running(subject.model, training=settings.training, seed=settings.seed) as sandbox:
+        recorder = Recorder(subject, settings, questions, follows_rows=follows_rows)
         tensors, before = recorder.feed.tensors(settings.scale), _python_random_state()
         try:
-            with intercepted(recorder), as_twin():
+            with intercepted(recorder, sandbox), as_twin():
                 result = subject.run(tensors)
         except RfcliError:
             raise
         except (Exception, SystemExit) as error:
             raise _model_error(subject, recorder, error) from None
+        except BaseException as error:
+            if not (questions.is_forced and _has_asked(recorder, _raising_code(error))):
+                raise
+            raise _model_error(subject, recorder, error) from None  # A guard may end training as Ctrl-C would.
         finally:
             clear_progress()
         recorder.ledger.note_replaced_buffers()
@@ -83,7 +89,7 @@ def _run(subject: Subject, settings: Settings, follows_rows: bool, questions: Qu
             exits.give_up(
                 recorder, "output", f"{name} is a {type(part).__name__}, which cannot be searched for tensors"
             )
-        with torch.inference_mode():
+        with with_whole_operators():
             results = {name: exits.returned(recorder, name, tensor) for name, tensor in named_tensors(result).items()}
         subject = replace(subject, inputs=tuple(recorder.feed.inputs))
         return Recording(subject, recorder, results, _python_random_state() != before)
@@ -115,12 +121,21 @@ def _model_error(subject: Subject, recorder: Recorder, error: BaseException) -> 
 
 def _is_refusal(recorder: Recorder, error: BaseException) -> bool:
     """Whether the error is a `raise`, an `assert` or an exit that follows straight from an answer."""
+    code = _raising_code(error)
+    at_once = recorder.questions.last is not None and recorder.questions.last[1] == len(recorder.operations)
+    return isinstance(error, SystemExit) or (code is not None and (at_once or _has_asked(recorder, code)))
+
+
+def _has_asked(recorder: Recorder, code: CodeType | None) -> bool:
+    return any(code is own for site in recorder.questions.asked for own, _ in site)
+
+
+def _raising_code(error: BaseException) -> CodeType | None:
+    """Gives the function whose `raise` or `assert` this is; None for any other error, and for one of rfcli's."""
     trace = error.__traceback__
     while trace and trace.tb_next:
         trace = trace.tb_next
     assert trace is not None
     code = trace.tb_frame.f_code
     is_raise = dis.opname[code.co_code[trace.tb_lasti]] == "RAISE_VARARGS"
-    asked_here = any(code is own for site in recorder.questions.asked for own, _ in site)
-    at_once = recorder.questions.last is not None and recorder.questions.last[1] == len(recorder.operations)
-    return isinstance(error, SystemExit) or (is_raise and (asked_here or at_once))
+    return code if is_raise and not is_rfclis_file(code.co_filename) else None

@@ -22,6 +22,8 @@ class Lessons:
     """By whether the model trains: it does the same work however many rows an expert gets."""
     distrusted: set[Site] = field(default_factory=set)
     """Where a value that goes to Python has turned out to matter."""
+    stopped: dict[Site, str] = field(default_factory=dict)
+    """What the other way of an `if` does that cannot be contained."""
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import torch
 
 from rfcli.frontends.pytorch.trace.by_storage import ByStorage
 from rfcli.frontends.pytorch.trace.values import Ledger
-from rfcli.model.state import has_memory
+from rfcli.model.memory import has_memory
 
 _LEAVE_UNSET = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 _FILL_EVENLY = ("zeros", "zeros_like", "new_zeros", "ones", "ones_like", "new_ones", "full", "full_like", "new_full")

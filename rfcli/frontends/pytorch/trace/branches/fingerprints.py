@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from rfcli.frontends.pytorch.trace.by_storage import ByStorage
+from rfcli.model.memory import has_memory
 from rfcli.model.operators import Invocation
-from rfcli.model.state import has_memory
 
 IsRouted = Callable[[torch.Tensor], bool]
 _MAY_COPY = ("reshape", "flatten", "contiguous", "clone")

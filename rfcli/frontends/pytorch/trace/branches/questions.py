@@ -48,6 +48,12 @@ class Questions:
         """The last site with a forced answer, and the operators that had run by then."""
         self.is_invented = False
         """The run has left the path that the real model takes on its input."""
+        self.last_forced: Site | None = None
+        """The last site whose answer was not the one that the values give."""
+
+    @property
+    def is_forced(self) -> bool:
+        return self.last_forced is not None
 
     def afresh(self) -> "Questions":
         return Questions(self.forcing, self.distrusted)
@@ -60,11 +66,14 @@ class Questions:
         forcing = self.forcing
         if question.turns > forcing.most_turns.get(site, question.turns):
             raise EndlessLoop
-        found = forcing.answers[site] if site in forcing.answers else natural()
+        true = natural()
+        found = forcing.answers.get(site, true)
         if forcing.flipped == (site, question.turns % 2):
             found = not found
         if site in forcing.answers or found is None:
             self.last = site, operators
         self.is_invented |= found is None
+        if bool(found) is not true:
+            self.last_forced = site
         question.answers.add(bool(found))
         return bool(found)

@@ -10,6 +10,7 @@ from torch import nn
 
 from rfcli.frontends.pytorch.trace.by_storage import ByStorage
 from rfcli.frontends.pytorch.trace.values.parts import DERIVATIONS, MAKE_PARTS, FixedPart, of_any_pointwise
+from rfcli.model.isolation import tensors_of
 from rfcli.model.operators import (
     Invocation,
     call_by_name,
@@ -21,7 +22,6 @@ from rfcli.model.operators import (
     tensors_in,
     whole_storage,
 )
-from rfcli.model.state import tensors_of
 
 T = TypeVar("T")
 

@@ -1,0 +1,131 @@
+"""Runs a command in a child process, so that nothing which a model does to its process can pass for a verdict."""
+
+import io
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from time import sleep
+from typing import NoReturn
+
+CANNOT_ANALYSE = 2
+INTERRUPTED = 130
+_CODES = {0: 180, 1: 181, CANNOT_ANALYSE: 182, INTERRUPTED: 183}
+"""By exit status, the code by which the child says that it has come to its end. No program gives these by chance."""
+_GRACE_SECONDS = 2
+"""For the child to clean up after Ctrl-C, and for exit handlers and threads after the command."""
+_POLL_SECONDS = 0.25
+_FORKS = sys.platform == "linux"
+"""A fork saves Python's start. Windows has none, and the libraries of macOS are not safe after one."""
+_CHILD = """import sys
+sys.path[:] = {path}
+from {module} import {function}
+from rfcli.cli.supervisor import run_as_child
+run_as_child({function}, {parent})"""
+
+
+def supervised(command: Callable[[], int]) -> int:
+    """Gives the command's exit status; 2 if its process ends in any other way. The child does not return."""
+    parent = os.getpid()
+    if not _FORKS:
+        import subprocess
+
+        code = _CHILD.format(path=ascii(sys.path), module=command.__module__, function=command.__name__, parent=parent)
+        process = subprocess.Popen([sys.executable, "-c", code, *sys.argv[1:]])
+        return _status_of(process.pid, process.wait)
+    if not (child := os.fork()):
+        run_as_child(command, parent)
+    return _status_of(child, lambda: os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+
+
+def _status_of(child: int, wait: Callable[[], int]) -> int:
+    is_interrupted = False
+
+    def interrupt(number: int, frame: object) -> None:
+        nonlocal is_interrupted
+        is_interrupted = True
+        if sys.platform != "win32":  # There the console tells both, and os.kill would end the child at once.
+            _signal(child, signal.SIGINT)
+        _after_grace(lambda: _signal(child, getattr(signal, "SIGKILL", signal.SIGTERM)))
+
+    if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
+        signal.signal(signal.SIGINT, interrupt)
+    code = wait()
+    if is_interrupted:
+        return INTERRUPTED
+    if (status := next((status for status, own in _CODES.items() if own == code), None)) is not None:
+        return status
+    print(f"error: the run ended without a verdict, since {_cause(code)}", file=sys.stderr)
+    return CANNOT_ANALYSE
+
+
+def _cause(code: int) -> str:
+    if code == -getattr(signal, "SIGKILL", signal.SIGTERM):
+        return "its process was killed, perhaps for lack of memory"
+    if 0 <= code < 256:
+        return f"the model's code ended the process, with status {code}"
+    crash = (signal.strsignal(-code) or f"signal {-code}").lower() if code < 0 else f"error {code:#x}"
+    return f"its process crashed ({crash}). PYTHONFAULTHANDLER=1 shows where"
+
+
+def _signal(process: int, number: int) -> None:
+    with suppress(OSError):
+        os.kill(process, number)
+
+
+def _after_grace(action: Callable[[], object]) -> None:
+    timer = threading.Timer(_GRACE_SECONDS, action)
+    timer.daemon = True
+    timer.start()
+
+
+def run_as_child(command: Callable[[], int], parent: int) -> NoReturn:
+    threading.Thread(target=_end_with, args=[parent], daemon=True).start()
+    if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
+        signal.signal(signal.SIGINT, _InterruptOnce())
+    results = sys.stdout = _Results.taking_over()
+    code = _CODES[command()]
+    with suppress(OSError):  # The command has reported that.
+        results.close()
+    sys.stdout = sys.stderr
+    _after_grace(lambda: os._exit(code))
+    sys.exit(code)
+
+
+class _InterruptOnce:
+    """A terminal signals both processes, and the parent passes its signal on. That must not cut the clean-up short."""
+
+    has_fired = False
+
+    def __call__(self, number: int, frame: object) -> None:
+        if not self.has_fired:
+            self.has_fired = True
+            raise KeyboardInterrupt
+
+
+def _end_with(parent: int) -> None:
+    """Leaves no child running when the parent is killed, as by a CI's time limit."""
+    if sys.platform == "win32":
+        import _winapi
+
+        _winapi.WaitForSingleObject(_winapi.OpenProcess(_winapi.SYNCHRONIZE, False, parent), _winapi.INFINITE)
+    while sys.platform != "win32" and os.getppid() == parent:
+        sleep(_POLL_SECONDS)
+    os._exit(CANNOT_ANALYSE)
+
+
+class _Results(io.TextIOWrapper):
+    """Standard output, which only the command can write to."""
+
+    @classmethod
+    def taking_over(cls) -> "_Results":
+        """Descriptor 1, to which compiled code and other programs write, then leads to standard error."""
+        results = cls(open(os.dup(1), "wb"), sys.stdout.encoding, line_buffering=sys.stdout.isatty())  # noqa: SIM115
+        os.dup2(2, 1)
+        return results
+
+    def write(self, text: str, /) -> int:
+        is_the_commands = threading.current_thread() is threading.main_thread()
+        return super().write(text) if is_the_commands else sys.stderr.write(text)

@@ -1,0 +1,111 @@
+"""The one place that runs a user's model. Whatever the model does, it, the process and the files stay as they were.
+
+with isolation("Net"):                  # once, from loading the model to its last run
+    with borrowed(model):               # to change its weights for some runs
+        with running(model, seed=1):    # for each run
+            model(x)
+"""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+
+from rfcli.errors import RfcliError
+from rfcli.model.interrupts import deferring_interrupts
+from rfcli.model.memory import PrivateCopies, has_memory
+from rfcli.model.places import call_user, first_line, place_of
+from rfcli.model.process import keeping_random_state, keeping_settings, seeded
+from rfcli.model.reachable import Reachable
+from rfcli.model.sandbox import Sandbox, Stopped, printing_to_stderr, sandboxed
+from rfcli.model.snapshot import Snapshot
+
+
+@dataclass
+class _Isolation:
+    copies: PrivateCopies = field(default_factory=PrivateCopies)
+    arguments: list[object] = field(default_factory=list)
+    latest: dict[int, Snapshot] = field(default_factory=dict)
+    """By the model's id. Most runs start from the state that the last one did."""
+
+
+_LOCK = threading.RLock()
+"""Hooks, patches and the random state belong to the whole process, so threads take turns."""
+_ACTIVE: list[_Isolation] = []
+
+
+@contextmanager
+def isolation(name: str) -> Iterator[None]:
+    """Lets models be loaded and run. What one raises past all handlers, such as SystemExit, becomes bad input."""
+    with _LOCK, deferring_interrupts(), keeping_random_state(), printing_to_stderr():
+        _ACTIVE.append(active := _Isolation())
+        try:
+            yield
+        except Stopped as stop:
+            raise RfcliError(f"{name} was stopped, since {stop.reason}", stop.place) from None
+        except (Exception, KeyboardInterrupt, GeneratorExit):
+            raise
+        except BaseException as error:
+            raise RfcliError(f"{name} raised {first_line(error)}", place_of(error)) from None
+        finally:
+            _ACTIVE.pop().latest.clear()
+            active.copies.move_back()
+
+
+def protect_arguments(*values: object) -> None:
+    """Has these put back after each run too, such as a cache that is passed to `forward`."""
+    _ACTIVE[-1].arguments += values
+    _ACTIVE[-1].latest.clear()
+
+
+@contextmanager
+def restored(model: nn.Module) -> Iterator[Reachable]:
+    """Afterwards puts back all that the model can reach."""
+    active = _ACTIVE[-1]
+    snapshot = active.latest.pop(id(model), None)
+    if snapshot is None or not snapshot.is_current():
+        snapshot = Snapshot(model, active.arguments, active.copies)
+    active.latest[id(model)] = snapshot
+    try:
+        yield snapshot.reachable
+    finally:
+        snapshot.restore()
+        active.latest[id(model)] = snapshot
+
+
+@contextmanager
+def borrowed(model: nn.Module) -> Iterator[None]:
+    """Sets eval mode, which may merge an adapter into the weights, and lets the caller change those for a while."""
+    with restored(model) as reachable:
+        with keeping_settings(), seeded(0), sandboxed(reachable, training=False):
+            _set_mode(model, training=False)
+        yield
+
+
+@contextmanager
+def running(model: nn.Module, *, training: bool = False, seed: int = 0) -> Iterator[Sandbox]:
+    """Surrounds one run. Raises `Stopped` if the model tries something that cannot be contained."""
+    with restored(model) as reachable, keeping_settings(), seeded(seed):  # noqa: SIM117
+        with sandboxed(reachable, training=training) as sandbox:
+            _set_mode(model, training=training)
+            yield sandbox
+
+
+def _set_mode(model: nn.Module, *, training: bool) -> None:
+    for module in model.modules():
+        if isinstance(module, torch.fx.GraphModule):  # An exported graph has one mode, and raises on being told of any.
+            vars(module).pop("train", None)
+            vars(module).pop("eval", None)
+    try:
+        call_user(model.train if training else model.eval)
+    except (Exception, SystemExit) as error:
+        what = f"{type(model).__name__}.{'train' if training else 'eval'}()"
+        raise RfcliError(f"{what} raised {type(error).__name__}: {error}", place_of(error)) from None
+
+
+def tensors_of(model: nn.Module) -> list[torch.Tensor]:
+    """Gives the tensors with memory that the model can reach."""
+    return list(filter(has_memory, Reachable(model).tensors))

@@ -1,0 +1,139 @@
+"""Keeps the values of a model's tensors and arrays safe. Copies are made on write, so most cost nothing."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Any
+from weakref import WeakSet
+
+import numpy as np
+import torch
+from torch import nn
+
+from rfcli.model.operators import address_of, is_ordinary, lazy_copy
+
+_MOST_ARRAY_BYTES = 128 << 20
+"""So much of numpy's memory is compared after each run. The larger arrays are made read-only instead."""
+_PRIVATE: WeakSet[torch.UntypedStorage] = WeakSet()
+
+
+def has_memory(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested or nn.parameter.is_lazy(tensor))
+
+
+def has_own_values(tensor: torch.Tensor) -> bool:
+    """Whether its values lie in its storage. A subclass that wraps other tensors has only a storage in name."""
+    return has_memory(tensor) and is_ordinary(tensor)
+
+
+class PrivateCopies:
+    """Moves tensors onto copies of their memory, so that no run can write to the user's own."""
+
+    def __init__(self) -> None:
+        self._originals: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._copies: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
+        self._locked: list[np.ndarray] = []
+
+    def move(self, tensors: Sequence[torch.Tensor], arrays: Sequence[np.ndarray]) -> None:
+        new = [tensor for tensor in tensors if id(tensor) not in self._originals]
+        aliased = _aliased({tensor.untyped_storage() for tensor in new}, arrays)
+        for tensor in new:
+            storage = tensor.untyped_storage()
+            self._originals[id(tensor)] = tensor, tensor.data
+            if storage in aliased or storage in _PRIVATE or tensor.is_quantized or tensor.is_conj() or tensor.is_neg():
+                continue
+            if storage not in self._copies:
+                self._copies[storage] = _lazy_copy(storage) or storage.clone()
+                _PRIVATE.add(self._copies[storage])
+            with torch.inference_mode(tensor.is_inference()):
+                view = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+                tensor.data = view.set_(self._copies[storage], tensor.storage_offset(), tensor.shape, tensor.stride())
+
+    def lock_the_largest(self, arrays: Iterable[np.ndarray]) -> list[np.ndarray]:
+        """Gives the arrays that can still be written to."""
+        writable, total = [], 0
+        for array in sorted((own for own in arrays if own.flags.writeable), key=lambda own: own.nbytes):
+            total += array.nbytes
+            if total <= _MOST_ARRAY_BYTES:
+                writable.append(array)
+            else:
+                self._locked.append(array)
+                array.flags.writeable = False
+        return writable
+
+    def move_back(self) -> None:
+        for tensor, data in self._originals.values():
+            tensor.data = data
+        for array in reversed(self._locked):
+            with suppress(ValueError):  # It has become the view of a read-only array.
+                array.flags.writeable = True
+        originals, copies = list(self._copies), WeakSet(self._copies.values())
+        self._originals, self._copies, self._locked = {}, {}, []
+        # Whoever asks for the address first gets new memory. The user's must stay: a CUDA graph may point to it.
+        for storage in (*copies, *originals):
+            storage.data_ptr()
+
+
+class SavedStorage:
+    def __init__(self, storage: torch.UntypedStorage) -> None:
+        self._storage, self._bytes = storage, _as_bytes(storage)
+        self._save()
+
+    def _save(self) -> None:
+        lazy = _lazy_copy(self._storage)
+        self._saved = self._storage.clone() if lazy is None else lazy
+        self._address = None if lazy is None else address_of(self._bytes)
+
+    def is_changed(self) -> bool:
+        if self._storage.nbytes() != self._saved.nbytes():
+            return True
+        if self._address is None:
+            return not torch.equal(self._bytes, _as_bytes(self._saved))
+        return address_of(self._bytes) != self._address  # A write has given it memory of its own.
+
+    def restore(self) -> None:
+        if self._storage.nbytes() != self._saved.nbytes():
+            self._storage.resize_(self._saved.nbytes())
+        self._storage.copy_(self._saved)
+        self._save()
+
+
+class SavedArray:
+    def __init__(self, array: np.ndarray) -> None:
+        self._array = array.view(np.ndarray)
+        self._saved = self._array.copy()
+
+    def is_changed(self) -> bool:
+        return self._array.tobytes() != self._saved.tobytes()
+
+    def restore(self) -> None:
+        self._array[...] = self._saved
+
+
+def _as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def _lazy_copy(storage: torch.UntypedStorage) -> torch.UntypedStorage | None:
+    """None for memory that PyTorch has not allocated, such as a file's or numpy's: a write to that would crash."""
+    if storage.resizable() or storage in _PRIVATE:
+        with suppress(RuntimeError):  # Shared memory, or a device without lazy copies.
+            return lazy_copy(_as_bytes(storage)).untyped_storage()
+    return None
+
+
+def _aliased(storages: Iterable[torch.UntypedStorage], arrays: Iterable[np.ndarray]) -> set[Any]:
+    """Finds the storages whose memory is also an array's or another storage's. A copy would part the two."""
+    spans: list[tuple[int, int, Any]] = [
+        (address_of(_as_bytes(own)), own.nbytes(), own) for own in storages if not own.resizable()
+    ]
+    for array in arrays if spans else ():
+        while isinstance(array.base, np.ndarray):
+            array = array.base
+        spans.append((array.ctypes.data, array.nbytes, None))
+    aliased, furthest, reaching = set(), 0, None
+    for start, size, storage in sorted(spans, key=lambda span: span[:2]):
+        if start < furthest:
+            aliased |= {storage, reaching}
+        if start + size > furthest:
+            furthest, reaching = start + size, storage
+    return aliased

@@ -1,0 +1,87 @@
+"""Puts back the settings and the random state of the process, which a model may change as it runs."""
+
+import logging
+import random
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from rfcli.model.operators import PRINT_OPTIONS
+
+Setting = tuple[Callable[[], Any], Callable[[Any], object]]
+"""A function that reads it, and one that writes it."""
+
+
+def _attribute(owner: object, name: str) -> Setting:
+    return partial(getattr, owner, name), partial(setattr, owner, name)
+
+
+def _set_root_handlers(handlers: list[logging.Handler]) -> None:
+    logging.root.handlers[:] = handlers
+
+
+_SETTINGS: list[Setting] = [
+    *(_attribute(sys, name) for name in ("stdin", "stdout", "stderr", "excepthook")),
+    (lambda: list(logging.root.handlers), _set_root_handlers),
+    (lambda: logging.root.level, logging.root.setLevel),
+    (lambda: logging.root.manager.disable, logging.disable),
+    (np.geterr, lambda errors: np.seterr(**errors)),
+    (np.get_printoptions, lambda options: np.set_printoptions(**options)),
+    (lambda: dict(vars(PRINT_OPTIONS)), vars(PRINT_OPTIONS).update),
+    (torch.get_default_dtype, torch.set_default_dtype),
+    (torch.get_num_threads, torch.set_num_threads),
+    (torch.is_grad_enabled, torch.set_grad_enabled),
+    (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
+    (torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms),
+    *(_attribute(torch.backends.cudnn, name) for name in ("enabled", "benchmark", "deterministic")),
+]
+
+
+@contextmanager
+def keeping_settings() -> Iterator[None]:
+    before = [read() for read, _ in _SETTINGS]
+    try:
+        yield
+    finally:
+        for (read, write), value in zip(_SETTINGS, before):
+            if read() != value:
+                write(value)
+
+
+@contextmanager
+def keeping_random_state() -> Iterator[None]:
+    python_state, numpy_state = random.getstate(), np.random.get_state(legacy=False)
+    states = [(generator, generator.get_state()) for generator in _torch_generators()]
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        for generator, state in states:
+            generator.set_state(state)
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    with keeping_random_state():
+        random.seed(seed)
+        np.random.seed(seed)
+        for generator in _torch_generators():
+            generator.manual_seed(seed)
+        yield
+
+
+def _torch_generators() -> tuple[torch.Generator, ...]:
+    """CUDA has none until it is first used."""
+    return torch.default_generator, *torch.cuda.default_generators
+
+
+def numpy_draws() -> tuple[int, int]:
+    """Gives a mark that changes with each draw from numpy's global generator."""
+    state = np.random.get_state(legacy=False)["state"]
+    return int(state["key"][0]), int(state["pos"])

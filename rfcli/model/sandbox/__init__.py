@@ -1,0 +1,26 @@
+"""Keeps a running model from the world outside its process. It guards against accidents, not against malice.
+
+While a model runs, the functions that lead outside have stand-ins. These act only in the model's threads. An
+audit hook stops what gets past them.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rfcli.model.reachable import Reachable
+from rfcli.model.sandbox import files, handles, system, waiting
+from rfcli.model.sandbox.audit import start_auditing
+from rfcli.model.sandbox.console import printing_anew, printing_to_stderr, quietly
+from rfcli.model.sandbox.context import Sandbox, Stopped, inside
+from rfcli.model.sandbox.native_calls import NativeCalls
+from rfcli.model.sandbox.stand_ins import patched, standing_in
+
+
+@contextmanager
+def sandboxed(reachable: Reachable, *, training: bool) -> Iterator[Sandbox]:
+    start_auditing()
+    sandbox = Sandbox(reachable.sources, training=training)
+    namespaces = {id(namespace): namespace for namespace, _ in reachable.variables}
+    with standing_in(namespaces.values()), handles.guarding(reachable.handles), printing_anew(), sandbox:  # noqa: SIM117
+        with inside(sandbox):
+            yield sandbox

@@ -1,0 +1,111 @@
+"""Sends what a model prints or logs to standard error, or nowhere. Other threads print as they did."""
+
+import io
+import logging
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TextIO
+
+from rfcli.model.sandbox.context import SANDBOX, Sandbox, outside
+from rfcli.model.sandbox.stand_ins import patched, stands_in_for
+
+_CONSOLE: ContextVar[TextIO | None] = ContextVar("console", default=None)
+"""Where this thread's output goes; None unless it is loading or running a model."""
+_TARGET: ContextVar[TextIO | None] = ContextVar("target", default=None)
+"""Where that is handed on to; None while it is silenced."""
+
+
+class _Forwarder(io.RawIOBase):
+    """Lies under a real text stream, so that a model finds `buffer` and all else. It cannot be closed."""
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        if target := _TARGET.get():
+            with outside():  # A notebook sends its output through a socket.
+                target.write(bytes(data).decode(errors="replace"))
+        return memoryview(data).nbytes
+
+    def fileno(self) -> int:
+        return 2
+
+    def close(self) -> None:
+        pass
+
+
+class _Output:
+    """Takes the place of `sys.stdout` or `sys.stderr`."""
+
+    def __init__(self, real: TextIO) -> None:
+        self._real = real
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(_CONSOLE.get() or object.__getattribute__(self, "_real"), name)
+
+
+class _Input:
+    """Takes the place of `sys.stdin`."""
+
+    def __init__(self, real: TextIO) -> None:
+        self._real = real
+
+    def __getattr__(self, name: str) -> Any:
+        if (sandbox := SANDBOX.get()) and name in ("read", "readline", "readlines", "buffer", "__iter__"):
+            sandbox.stop("waits for input")
+        return getattr(object.__getattribute__(self, "_real"), name)
+
+    def __iter__(self) -> Any:
+        return self.__getattr__("__iter__")()
+
+
+@contextmanager
+def _setting(variable: ContextVar[TextIO | None], stream: TextIO | None) -> Iterator[None]:
+    token = variable.set(stream)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+@contextmanager
+def printing_to_stderr() -> Iterator[None]:
+    target = _TARGET.get() if _CONSOLE.get() else sys.stderr
+    with (
+        patched(sys, "stdout", _Output(sys.stdout)),
+        patched(sys, "stderr", _Output(sys.stderr)),
+        patched(sys, "stdin", _Input(sys.stdin)),
+        _setting(_TARGET, target),
+        printing_anew(),
+    ):
+        yield
+
+
+@contextmanager
+def printing_anew() -> Iterator[None]:
+    """Starts a new stream, in case the model has detached or reconfigured the last."""
+    stream = io.TextIOWrapper(_Forwarder(), "utf-8", "backslashreplace", "", write_through=True)  # type: ignore[type-var]
+    with _setting(_CONSOLE, stream):
+        yield
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Silences a repeated run: what the model has to say, it has said in the first."""
+    with _setting(_TARGET, None), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
+
+
+@stands_in_for("logging", "Handler.handle")
+def _log(sandbox: Sandbox, real: Any, /, handler: logging.Handler, record: logging.LogRecord) -> None:
+    """A record is shown if it was meant for the console. None goes to a file or a server."""
+    is_for_console = isinstance(handler, logging.StreamHandler) and not isinstance(handler, logging.FileHandler)
+    if is_for_console and _TARGET.get() and handler.filter(record):
+        try:
+            print(handler.format(record), file=sys.stderr)
+        except (TypeError, ValueError):  # Its arguments do not fit its message.
+            handler.handleError(record)

@@ -1,0 +1,181 @@
+"""Stops a forced branch before it calls compiled code whose effects rfcli does not know.
+
+No stand-in sees what such code does. Python's profile function sees each call of a plain C function. Cython, nanobind,
+cffi and ctypes make other objects, so a trace function looks at what each line names. Both slow Python down, and are
+only set once a branch is forced.
+"""
+
+import ctypes
+import dis
+import sys
+import weakref
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import lru_cache, partial
+from inspect import getattr_static
+from types import BuiltinFunctionType, CodeType, FrameType, WrapperDescriptorType
+from typing import Any
+
+from rfcli.model.places import call_user
+from rfcli.model.sandbox.context import SANDBOX, Sandbox, Stopped
+from rfcli.model.sandbox.libraries import is_setting_itself_up
+from rfcli.model.sandbox.stand_ins import stands_in_for
+
+_KNOWN_PACKAGES = {
+    *("torch", "torchvision", "torchaudio", "optree", "safetensors", "soundfile", "numpy", "scipy", "pandas", "rfcli"),
+    *("matplotlib", "PIL", "kiwisolver", "contourpy", "fontTools", "yaml", "regex", "psutil", "pydantic_core"),
+    *sys.stdlib_module_names,
+}
+"""They write files only through Python, or through a function that has a stand-in."""
+_ESCAPES = {
+    "posix": ("_exit", "abort", "write"),
+    "nt": ("_exit", "abort", "write"),
+    "time": ("sleep",),
+    "select": ("select", "poll", "control"),
+    "_queue": ("put", "put_nowait", "get"),
+    "_csv": ("writerow", "writerows"),
+    "sqlite3": ("execute", "executemany", "executescript"),
+    "safetensors": ("serialize_file",),
+}
+"""By package, what waits or reaches the outside if it is called past its stand-in, or has none."""
+_COLLECTIVES = (
+    *("all_", "barrier", "broadcast", "destroy", "gather"),
+    *("irecv", "isend", "recv", "reduce", "scatter", "send"),
+)
+_C_FUNCTION: Any = ctypes.CFUNCTYPE(None).__base__
+
+
+class NativeCalls:
+    """Watches one thread."""
+
+    def __init__(self, sandbox: Sandbox) -> None:
+        self._sandbox, self._is_on, self._has_been_on = sandbox, False, False
+        self._profiler, self._tracer = sys.getprofile(), sys.gettrace()
+
+    def __enter__(self) -> "NativeCalls":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.watch(False)
+        if self._has_been_on:
+            sys.settrace(self._tracer)
+            if self._profiler:  # cProfile leaves an object there that is no profile function.
+                sys.setprofile(self._profiler) if callable(self._profiler) else self._profiler.enable()
+
+    def watch(self, is_on: bool) -> None:
+        if is_on == self._is_on:
+            return
+        if not self._has_been_on:
+            self._has_been_on = self._sandbox.is_forced = True
+            self._watch_running_frames()
+        self._is_on = is_on
+        sys.settrace(self._on_frame if is_on else None)
+        sys.setprofile(self._on_call if is_on else None)
+
+    def _watch_running_frames(self) -> None:
+        frame: FrameType | None = sys._getframe()
+        while frame and frame.f_code is not call_user.__code__:
+            if _package_of(frame) not in _KNOWN_PACKAGES:
+                frame.f_trace = self._on_line
+            frame = frame.f_back
+
+    def _on_frame(self, frame: FrameType, event: str, value: object) -> Any:
+        name = frame.f_code.co_name
+        if name.startswith(_COLLECTIVES) and frame.f_globals.get("__name__") == "torch.distributed.distributed_c10d":
+            self._stop_from_trace(frame, f"torch.distributed.{name}")
+        return None if _package_of(frame) in _KNOWN_PACKAGES else self._on_line
+
+    def _on_line(self, frame: FrameType, event: str, value: object) -> Any:
+        if sys.getprofile() is None and self._is_on:  # Python drops it once it raises, but a `finally` may still run.
+            sys.setprofile(self._on_call)
+        for names in _dotted_names(frame.f_code).get(frame.f_lineno, ()) if event == "line" else ():
+            if any(map(_is_opaque, _values_along(frame, names))):
+                self._stop_from_trace(frame, ".".join(names))
+        return self._on_line
+
+    def _on_call(self, frame: FrameType, event: str, function: Any) -> None:
+        if event == "c_call":
+            name = function.__name__
+            package = _package(function.__module__ or _defining_class(function.__self__, name).__module__)
+            is_unknown = package not in _KNOWN_PACKAGES and _package_of(frame) != "soundfile"
+            if is_unknown or name in _ESCAPES.get(package, ()):
+                self._stop(f"{package}.{name}")
+
+    def _stop_from_trace(self, frame: FrameType, name: str) -> None:
+        """Python drops a trace function that raises, and then the frame's own. That is the moment to set it again."""
+
+        def trace_again() -> None:
+            self._watch_running_frames()
+            sys.settrace(self._on_frame)
+
+        try:
+            self._stop(name)
+        except Stopped:
+            frame.f_trace = partial(self._on_line)
+            weakref.finalize(frame.f_trace, trace_again).atexit = False
+            raise
+
+    def _stop(self, name: str) -> None:
+        if SANDBOX.get() and not is_setting_itself_up():
+            self._sandbox.stop(f"calls {name}")
+
+
+@stands_in_for("ctypes", "CDLL.__getitem__")
+def _find_c_function(sandbox: Sandbox, real: Any, /, library: ctypes.CDLL, name: str) -> Any:
+    return sandbox.stop(f"calls {name} in a C library") if sandbox.is_forced else real(library, name)
+
+
+def _package(module: object) -> str:
+    return str(module).partition(".")[0]
+
+
+def _package_of(frame: FrameType) -> str:
+    return _package(frame.f_globals.get("__name__"))
+
+
+def _defining_class(owner: object, method: str) -> type:
+    """A method that the user's class inherits from a tensor or a dict is no compiled code of the user's."""
+    return next((base for base in reversed(type(owner).__mro__) if method in vars(base)), object)
+
+
+@lru_cache(4096)
+def _dotted_names(code: CodeType) -> dict[int | None, list[list[str]]]:
+    """Lists by line each variable that is read, with the attributes that are read of it."""
+    found, names = defaultdict[int | None, list[list[str]]](list), list[str]()
+    for instruction in dis.get_instructions(code):
+        operation, name = instruction.opname, instruction.argval
+        if operation in ("LOAD_ATTR", "LOAD_METHOD"):
+            names.append(name)
+        elif any(kind in operation for kind in ("LOAD_GLOBAL", "LOAD_FAST", "LOAD_DEREF", "LOAD_NAME")):
+            for variable in name if isinstance(name, tuple) else [name]:  # One instruction may load two.
+                names = [variable]
+                found[instruction.positions and instruction.positions.lineno].append(names)
+        elif operation != "EXTENDED_ARG":
+            names = []
+    return found
+
+
+def _values_along(frame: FrameType, names: list[str]) -> Iterator[object]:
+    """Looks a dotted name up step by step, without running any code."""
+    with suppress(AttributeError, KeyError):
+        yield (value := frame.f_locals[names[0]] if names[0] in frame.f_locals else frame.f_globals[names[0]])
+        for name in names[1:]:
+            yield (value := getattr_static(value, name))
+
+
+def _is_opaque(value: Any) -> bool:
+    """Whether it is compiled code of an unknown package that the profile function would not see being called."""
+    kind = type(value)
+    if issubclass(kind, _C_FUNCTION) or _package(kind.__module__) in ("cffi", "_cffi_backend"):
+        return True
+    if issubclass(kind, type):
+        members = vars(value)
+        is_compiled = isinstance(members.get("__new__"), BuiltinFunctionType) or (
+            "__init__" in members and type(members["__init__"]).__name__ in ("instancemethod", "nb_method")
+        )
+    else:
+        caller = _defining_class(value, "__call__")
+        is_in_c = isinstance(vars(caller).get("__call__"), WrapperDescriptorType)
+        is_compiled = is_in_c and (_package(caller.__module__) not in _KNOWN_PACKAGES or "cython" in caller.__name__)
+    return is_compiled and _package(getattr(value, "__module__", None)) not in _KNOWN_PACKAGES

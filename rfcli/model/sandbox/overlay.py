@@ -1,0 +1,87 @@
+"""The file system as one run sees it: its own changes, over the real files, which stay as they are."""
+
+import errno
+import os
+import shutil
+import tempfile
+from itertools import count
+from pathlib import Path
+
+
+class Overlay:
+    """Maps each path that the run has changed to the place of its contents.
+
+    What is written lies in a scratch folder. A moved or linked file stays where it really is. A deleted one maps to a
+    place where nothing is.
+    """
+
+    def __init__(self) -> None:
+        self._places: dict[Path, Path] = {}
+        self._scratch: Path | None = None
+        self._numbers = count()
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._places
+
+    @property
+    def scratch(self) -> Path:
+        self._scratch = self._scratch or Path(tempfile.mkdtemp(prefix="rfcli-")).resolve()
+        return self._scratch
+
+    def is_scratch(self, path: Path) -> bool:
+        return self._scratch is not None and Path(os.path.realpath(path)).is_relative_to(self._scratch)
+
+    def holds(self, status: os.stat_result) -> bool:
+        """Whether this is the status of a file in the scratch folder."""
+        files = self._scratch.rglob("*") if self._scratch else ()
+        return any(os.path.samestat(status, file.stat()) for file in files)
+
+    def readable(self, path: Path) -> Path:
+        changed = next((own for own in (path, *path.parents) if own in self._places), None)
+        return path if changed is None else self._places[changed] / path.relative_to(changed)
+
+    def writable(self, path: Path, *, keeps_contents: bool) -> Path:
+        """Gives a file to write to in its place. It is taken for granted that the folder exists."""
+        place = self.readable(path)
+        if place.is_dir() or (self.is_scratch(place) and place.parent.is_dir()):
+            return place  # Opening a folder to write fails by itself.
+        self._places[path] = copy = self._vacancy(path)
+        if place.is_file():
+            shutil.copyfile(place, copy) if keeps_contents else copy.touch()
+        return copy
+
+    def make_folder(self, path: Path) -> None:
+        if os.path.lexists(place := self.readable(path)):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(path))
+        if not (self.is_scratch(place) and place.parent.is_dir()):
+            self._places[path] = place = self._vacancy(path)
+        place.mkdir()
+
+    def link(self, source: Path, path: Path) -> None:
+        below = {path / own.relative_to(source): at for own, at in self._places.items() if source in own.parents}
+        self._replace(path, self.readable(source))
+        self._places |= below
+
+    def remove(self, path: Path) -> None:
+        self.readable(path).lstat()
+        self._replace(path, self._vacancy(path))
+
+    def names_in(self, folder: Path) -> list[str]:
+        names = {*os.listdir(self.readable(folder)), *(own.name for own in self._places if own.parent == folder)}
+        return sorted(name for name in names if os.path.lexists(self.readable(folder / name)))
+
+    def touches(self, folder: Path) -> bool:
+        return self.readable(folder) != folder or any(own.parent == folder for own in self._places)
+
+    def _replace(self, path: Path, place: Path) -> None:
+        self._places = {own: at for own, at in self._places.items() if path not in own.parents} | {path: place}
+
+    def _vacancy(self, path: Path) -> Path:
+        """Gives an unused place with the same name, since its ending may choose a format."""
+        (folder := self.scratch / str(next(self._numbers))).mkdir()
+        return folder / path.name
+
+    def discard(self) -> None:
+        if self._scratch:
+            shutil.rmtree(self._scratch, ignore_errors=True)

@@ -1,0 +1,256 @@
+"""Saves the state that a model can reach, and puts back what has changed."""
+
+import gc
+import random
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from operator import is_
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import nn
+
+from rfcli.model.memory import PrivateCopies, SavedArray, SavedStorage, has_own_values
+from rfcli.model.operators import set_version, version_of
+from rfcli.model.reachable import Reachable, contents
+
+_ABSENT = object()
+
+
+class _Saved(Protocol):
+    def is_changed(self) -> bool: ...
+
+    def restore(self) -> None: ...
+
+
+class Snapshot:
+    def __init__(self, model: nn.Module, others: Sequence[object], copies: PrivateCopies) -> None:
+        self.reachable = found = Reachable(model, others)
+        gradients = [own.grad for own in found.tensors if own.is_leaf and own.grad is not None]
+        tensors = list({id(own): own for own in (*found.tensors, *gradients)}.values())
+        with_values = list(filter(has_own_values, tensors))
+        copies.move(with_values, found.arrays)
+        variables = {(id(namespace), name): (namespace, name) for namespace, name in found.variables}
+        self._parts: list[_Saved] = [
+            *map(SavedStorage, {own.untyped_storage() for own in with_values if own.numel()}),
+            *map(SavedArray, copies.lock_the_largest(found.arrays)),
+            *(_SavedTensor(own) for own in tensors if not nn.parameter.is_lazy(own)),
+            _SavedEmpties([pair for pair in found.containers if not pair[1].__len__(pair[0])]),
+            *(_SavedContainer(*pair) for pair in found.containers if pair[1].__len__(pair[0])),
+            *(_SavedAttribute(*pair) for pair in found.attributes),
+            *(_SavedVariable(*pair) for pair in variables.values()),
+            *map(_SavedClass, found.classes),
+            *map(_saved_generator, found.generators),
+            *map(_SavedMemo, found.memoized),
+        ]
+
+    def is_current(self) -> bool:
+        return not any(part.is_changed() for part in self._parts)
+
+    def restore(self) -> None:
+        """Puts every part back, even if one fails. It can be called again, and takes nothing away meanwhile."""
+        with ExitStack() as steps:
+            for part in reversed([part for part in self._parts if part.is_changed()]):
+                steps.callback(part.restore)
+
+
+class _SavedContainer:
+    def __init__(self, container: Any, kind: Any) -> None:
+        self._container, self._kind, self._contents = container, kind, contents(container, kind)
+
+    def is_changed(self) -> bool:
+        return not _are_same(contents(self._container, self._kind), self._contents)
+
+    def restore(self) -> None:
+        container, kind = self._container, self._kind
+        if issubclass(kind, dict):
+            _restore_mapping(container, kind, dict(zip(self._contents[::2], self._contents[1::2])))
+        elif kind is set:
+            set.intersection_update(container, self._contents)
+            set.update(container, self._contents)
+            self._contents = contents(container, kind)  # Their order may differ now.
+        elif kind is deque:
+            deque.clear(container)
+            deque.extend(container, self._contents)
+        else:
+            kind.__setitem__(container, slice(None), self._contents)
+
+
+def _restore_mapping(mapping: Any, kind: Any, saved: dict[Any, Any]) -> None:
+    for key in [key for key in kind.keys(mapping) if key not in saved]:
+        kind.__delitem__(mapping, key)
+    is_in_order = _are_same(list(kind.keys(mapping)), list(saved))
+    for key, value in saved.items():
+        if not is_in_order and kind.__contains__(mapping, key):
+            kind.__delitem__(mapping, key)
+        kind.__setitem__(mapping, key, value)
+
+
+class _SavedEmpties:
+    """Most containers are empty tables of hooks, and these are quicker to look at together."""
+
+    def __init__(self, containers: list[tuple[Any, Any]]) -> None:
+        self._containers = containers
+
+    def is_changed(self) -> bool:
+        return any([kind.__len__(container) for container, kind in self._containers])  # noqa: C419 - it is faster
+
+    def restore(self) -> None:
+        for container, kind in self._containers:
+            kind.clear(container)
+
+
+class _SavedTensor:
+    """All of a tensor but its values."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor, self._data = tensor, tensor.data if has_own_values(tensor) else None
+        self._is_leaf, self._requires_grad, self._version = tensor.is_leaf, tensor.requires_grad, version_of(tensor)
+        self._gradient = tensor.grad if tensor.is_leaf else None
+        self._placement = self._placement_now()
+
+    def _placement_now(self) -> tuple[object, ...]:
+        tensor = self._tensor
+        if self._data is None or tensor.layout != torch.strided:
+            return ()
+        return tensor.untyped_storage(), tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()
+
+    def is_changed(self) -> bool:
+        tensor = self._tensor
+        return (
+            (tensor.is_leaf, tensor.requires_grad) != (self._is_leaf, self._requires_grad)
+            or version_of(tensor) != self._version
+            or (self._is_leaf and tensor.grad is not self._gradient)
+            or self._placement_now() != self._placement
+        )
+
+    def restore(self) -> None:
+        tensor = self._tensor
+        if self._is_leaf and not tensor.is_leaf:
+            tensor.detach_()
+        if self._data is not None and self._placement_now() != self._placement:
+            tensor.data = self._data
+        if self._is_leaf and tensor.requires_grad != self._requires_grad:
+            tensor.requires_grad = self._requires_grad
+        if self._is_leaf and tensor.grad is not self._gradient:
+            tensor.grad = self._gradient
+        if version_of(tensor) != self._version:  # A pending backward pass would take the tensor for modified.
+            set_version(tensor, self._version)
+
+
+class _SavedValue:
+    """State that is read and written through two functions."""
+
+    def __init__(self, read: Callable[[], Any], write: Callable[[Any], object]) -> None:
+        self._read, self._write, self._value = read, write, read()
+
+    def is_changed(self) -> bool:
+        return not _is_equal(self._read(), self._value)
+
+    def restore(self) -> None:
+        self._write(self._value)
+
+
+def _saved_generator(generator: Any) -> _SavedValue:
+    if isinstance(generator, torch.Generator):
+        return _SavedValue(
+            lambda: generator.get_state().numpy().tobytes(),
+            lambda state: generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8)),
+        )
+    if isinstance(generator, random.SystemRandom):
+        return _SavedValue(lambda: None, lambda state: None)
+    if isinstance(generator, random.Random):
+        return _SavedValue(generator.getstate, generator.setstate)
+    if isinstance(generator, np.random.RandomState):
+        return _SavedValue(lambda: generator.get_state(legacy=False), generator.set_state)
+    bits = generator.bit_generator
+    return _SavedValue(lambda: bits.state, lambda state: setattr(bits, "state", state))
+
+
+class _SavedAttribute:
+    def __init__(self, owner: object, name: str) -> None:
+        self._owner, self._name = owner, name
+        self._value = self._read()
+
+    def _read(self) -> object:
+        try:
+            return getattr(self._owner, self._name)
+        except (AttributeError, ValueError):  # An empty slot or cell.
+            return _ABSENT
+
+    def is_changed(self) -> bool:
+        value = self._read()
+        # TorchScript builds a number or a list anew each time that it is read.
+        is_built_anew = value is not self._value and isinstance(self._owner, torch.jit.ScriptModule)
+        return not _is_equal(value, self._value) if is_built_anew else value is not self._value
+
+    def restore(self) -> None:
+        if self._value is _ABSENT:
+            object.__delattr__(self._owner, self._name)
+        elif isinstance(self._owner, torch.jit.ScriptModule):
+            setattr(self._owner, self._name, self._value)
+        else:
+            object.__setattr__(self._owner, self._name, self._value)
+
+
+class _SavedVariable:
+    def __init__(self, namespace: dict[str, Any], name: str) -> None:
+        self._namespace, self._name, self._value = namespace, name, namespace.get(name, _ABSENT)
+
+    def is_changed(self) -> bool:
+        return self._namespace.get(self._name, _ABSENT) is not self._value
+
+    def restore(self) -> None:
+        if self._value is _ABSENT:
+            del self._namespace[self._name]
+        else:
+            self._namespace[self._name] = self._value
+
+
+class _SavedClass:
+    def __init__(self, kind: type) -> None:
+        self._kind, self._members = kind, dict(vars(kind))
+
+    def is_changed(self) -> bool:
+        return not _are_same(vars(self._kind).values(), self._members.values())
+
+    def restore(self) -> None:
+        for name in vars(self._kind).keys() - self._members.keys():
+            type.__delattr__(self._kind, name)
+        for name, value in self._members.items():
+            if vars(self._kind).get(name, _ABSENT) is not value:
+                type.__setattr__(self._kind, name, value)
+        self._members = dict(vars(self._kind))  # One that was deleted now comes last.
+
+
+class _SavedMemo:
+    """An `lru_cache`. Single entries cannot be taken out, so it is emptied if a run may have left tensors in it."""
+
+    def __init__(self, function: Any) -> None:
+        self._function, self._misses = function, function.cache_info().misses
+
+    def is_changed(self) -> bool:
+        return bool(self._function.cache_info().misses != self._misses)
+
+    def restore(self) -> None:
+        entries = [own for own in gc.get_referents(self._function) if not callable(own) or isinstance(own, nn.Module)]
+        if Reachable(nn.Module(), [own for own in entries if own is not vars(self._function)]).tensors:
+            self._function.cache_clear()
+        self._misses = self._function.cache_info().misses
+
+
+def _are_same(first: Iterable[object], second: Iterable[object]) -> bool:
+    first, second = list(first), list(second)
+    return len(first) == len(second) and all(map(is_, first, second))
+
+
+def _is_equal(first: Any, second: Any) -> bool:
+    if first is second or type(first) is not type(second) or isinstance(first, torch.Tensor):
+        return first is second
+    if isinstance(first, dict):
+        return _is_equal(list(first.items()), list(second.items()))
+    if isinstance(first, list | tuple):
+        return len(first) == len(second) and all(map(_is_equal, first, second))
+    return bool(np.array_equal(first, second) if isinstance(first, np.ndarray) else first == second)

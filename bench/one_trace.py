@@ -34,4 +34,5 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     with loaded(*model_and_options(sys.argv[1]), weightless=False) as subject:
         forward = cost(torch.no_grad()(lambda: subject.run(subject.samples())))
-        print(*forward, *cost(lambda: trace_layers(subject, Settings())))
+        trace = cost(lambda: trace_layers(subject, Settings()))
+    print(*forward, *trace)

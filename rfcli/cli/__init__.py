@@ -7,7 +7,7 @@ import sys
 import traceback
 from contextlib import suppress
 
-from rfcli.cli.supervisor import CANNOT_ANALYSE, INTERRUPTED, supervised
+from rfcli.cli.supervisor import CANNOT_ANALYSE, INTERRUPTED, supervise
 from rfcli.errors import RfcliError
 
 CHECK_FAILED = 1
@@ -21,7 +21,9 @@ class Finished(BaseException):
 def main() -> None:
     # A program that has redirected `sys.stdout` expects the output there, which a child process could not give it.
     is_embedded = sys.stdout is None or sys.stdout is not sys.__stdout__
-    sys.exit(exit_status() if is_embedded else supervised(exit_status))
+    if is_embedded:
+        sys.exit(exit_status())
+    supervise(exit_status)
 
 
 def exit_status() -> int:

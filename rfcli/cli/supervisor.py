@@ -26,18 +26,19 @@ from rfcli.cli.supervisor import run_as_child
 run_as_child({function}, {parent})"""
 
 
-def supervised(command: Callable[[], int]) -> int:
-    """Gives the command's exit status; 2 if its process ends in any other way. The child does not return."""
+def supervise(command: Callable[[], int]) -> NoReturn:
+    """Exits with the status that the command returns; with 2 if its process ends in any other way."""
     parent = os.getpid()
     if not _FORKS:
         import subprocess
 
         code = _CHILD.format(path=ascii(sys.path), module=command.__module__, function=command.__name__, parent=parent)
         process = subprocess.Popen([sys.executable, "-c", code, *sys.argv[1:]])
-        return _status_of(process.pid, process.wait)
+        sys.exit(_status_of(process.pid, process.wait))
     if not (child := os.fork()):
         run_as_child(command, parent)
-    return _status_of(child, lambda: os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    # The child has the exit handlers and the buffers that this process had, and has dealt with them.
+    os._exit(_status_of(child, lambda: os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])))
 
 
 def _status_of(child: int, wait: Callable[[], int]) -> int:
@@ -57,7 +58,7 @@ def _status_of(child: int, wait: Callable[[], int]) -> int:
         return INTERRUPTED
     if (status := next((status for status, own in _CODES.items() if own == code), None)) is not None:
         return status
-    print(f"error: the run ended without a verdict, since {_cause(code)}", file=sys.stderr)
+    print(f"error: the run ended without a verdict, since {_cause(code)}", file=sys.stderr, flush=True)
     return CANNOT_ANALYSE
 
 

@@ -32,12 +32,13 @@ def call_user(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 def current_place() -> Place | None:
     """Gives the user's own line that is running, or failing that one in a library other than torch."""
     frame: FrameType | None = sys._getframe(1)
-    in_library, top = None, call_user.__code__
-    while frame and (code := frame.f_code) is not top:
-        if (is_users := _is_users(code.co_filename)) is not None:
-            if is_users:
-                return Place(shown(code.co_filename), frame.f_lineno)
-            in_library = in_library or frame
+    in_library, here = None, globals()
+    while frame and not (frame.f_globals is here and frame.f_code is call_user.__code__):
+        # Asking a frame for its code is an audit event, and so is slow.
+        if _is_users(frame.f_globals.get("__file__") or frame.f_code.co_filename) is not None:
+            if is_users := _is_users(file := frame.f_code.co_filename):
+                return Place(shown(file), frame.f_lineno)
+            in_library = in_library or (None if is_users is None else frame)
         frame = frame.f_back
     return in_library and Place(in_library.f_code.co_filename, in_library.f_lineno)
 
@@ -46,9 +47,9 @@ def current_site() -> Site:
     """Tells apart the points that a run can be at: the same line is another site if it was called from another."""
     site = []
     frame: FrameType | None = sys._getframe()
-    while frame and frame.f_code is not call_user.__code__:
-        if not frame.f_code.co_filename.startswith(_RFCLI):
-            site.append((frame.f_code, frame.f_lasti))
+    while frame and (code := frame.f_code) is not call_user.__code__:
+        if not code.co_filename.startswith(_RFCLI):
+            site.append((code, frame.f_lasti))
         frame = frame.f_back
     return tuple(site)
 

@@ -44,7 +44,7 @@ class Reachable:
         """Each with the built-in type that reads it, since a subclass may do anything."""
         self.attributes: list[tuple[object, str]] = []
         """Those that lie in no instance's dict."""
-        self.variables: list[tuple[dict[str, Any], str]] = []
+        self._globals: dict[tuple[int, str], tuple[dict[str, Any], str]] = {}
         self.classes: list[type] = []
         self.tensors: list[torch.Tensor] = []
         self.arrays: list[np.ndarray] = []
@@ -57,6 +57,8 @@ class Reachable:
         self.sources = {kind.__module__ for kind in kinds if _package(kind.__module__) not in _FRAMEWORKS}
         """The Python modules that define the model."""
         self._walk([*modules, *others], _MOST_OBJECTS + _OBJECTS_PER_MODULE * len(modules))
+        self.variables = list(self._globals.values())
+        """The global ones, each with its namespace."""
         own = chain(model.parameters(), model.buffers())
         self.tensors = list({id(tensor): tensor for tensor in chain(own, self.tensors)}.values())
 
@@ -123,7 +125,7 @@ class Reachable:
     ) -> Iterator[object]:
         """Yields these variables' values. A module among them leads on to its own, as in `utils.CACHE`."""
         for name in names:
-            self.variables.append((namespace, name))
+            self._globals[id(namespace), name] = namespace, name
             yield (value := namespace.get(name))
             if type(value) is ModuleType and id(value) not in entered and self._is_followed(vars(value)):
                 entered.add(id(value))

@@ -32,7 +32,6 @@ class Snapshot:
         tensors = list({id(own): own for own in (*found.tensors, *gradients)}.values())
         with_values = list(filter(has_own_values, tensors))
         copies.move(with_values, found.arrays)
-        variables = {(id(namespace), name): (namespace, name) for namespace, name in found.variables}
         self._parts: list[_Saved] = [
             *map(SavedStorage, {own.untyped_storage() for own in with_values if own.numel()}),
             *map(SavedArray, copies.lock_the_largest(found.arrays)),
@@ -40,7 +39,7 @@ class Snapshot:
             _SavedEmpties([pair for pair in found.containers if not pair[1].__len__(pair[0])]),
             *(_SavedContainer(*pair) for pair in found.containers if pair[1].__len__(pair[0])),
             *(_SavedAttribute(*pair) for pair in found.attributes),
-            *(_SavedVariable(*pair) for pair in variables.values()),
+            *(_SavedVariable(*pair) for pair in found.variables),
             *map(_SavedClass, found.classes),
             *map(_saved_generator, found.generators),
             *map(_SavedMemo, found.memoized),

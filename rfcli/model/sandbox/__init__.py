@@ -20,7 +20,6 @@ from rfcli.model.sandbox.stand_ins import patched, standing_in
 def sandboxed(reachable: Reachable, *, training: bool) -> Iterator[Sandbox]:
     start_auditing()
     sandbox = Sandbox(reachable.sources, training=training)
-    namespaces = {id(namespace): namespace for namespace, _ in reachable.variables}
-    with standing_in(namespaces.values()), handles.guarding(reachable.handles), printing_anew(), sandbox:  # noqa: SIM117
+    with standing_in(reachable.variables), handles.guarding(reachable.handles), printing_anew(), sandbox:  # noqa: SIM117
         with inside(sandbox):
             yield sandbox

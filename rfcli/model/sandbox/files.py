@@ -68,8 +68,9 @@ stands_in_for("_winapi", "CopyFile2")(_redirecting(1, "", "w"))
 
 # Compiled code that opens a file by itself.
 stands_in_for(*ARCHIVE_WRITERS)(_redirecting(1, "filename", "w"))
-stands_in_for("safetensors", "serialize_file")(_redirecting(1, "filename", "w"))
-stands_in_for("safetensors", "safe_open")(_redirecting(0, "filename", "r"))
+for _module in ("safetensors", "safetensors.torch", "safetensors.numpy"):
+    stands_in_for(_module, "serialize_file")(_redirecting(1, "filename", "w"))
+    stands_in_for(_module, "safe_open")(_redirecting(0, "filename", "r"))
 stands_in_for("soundfile", "SoundFile.__init__")(_redirecting(1, "file", "r", mode_at=2))
 stands_in_for("torchaudio", "save")(_redirecting(0, "uri", "w"))
 stands_in_for("h5py", "File.__init__")(_redirecting(1, "name", "r", mode_at=2))
@@ -87,7 +88,10 @@ def _connect(sandbox: Sandbox, real: Any, /, database: Any, *args: Any, **kwargs
     return _open_database(sandbox, real, database, *args, **kwargs)
 
 
+@stands_in_for("builtins", "open")
 @stands_in_for("io", "open", "FileIO")
+@stands_in_for("tarfile", "bltn_open")
+@stands_in_for("bz2", "_builtin_open")
 def _open(sandbox: Sandbox, real: Any, /, *args: Any, opener: Any = None, **kwargs: Any) -> Any:
     if opener is None:
         return _open_directly(sandbox, real, *args, **kwargs)

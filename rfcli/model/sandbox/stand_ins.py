@@ -18,8 +18,6 @@ H = TypeVar("H", bound=Handler)
 _ABSENT = object()
 _HANDLERS: dict[str, dict[str, Handler]] = {}
 """By module, and by the dotted name within it."""
-_UNPATCHED = ("posix", "nt", "_io")
-"""Python's import system calls these directly."""
 
 
 def stands_in_for(module: str, *names: str) -> Callable[[H], H]:
@@ -36,7 +34,7 @@ class StandIn:
     """Calls the handler in a sandbox. Anywhere else it is the real function or class, so it may safely stay behind."""
 
     def __init__(self, real: Any, handler: Handler) -> None:
-        self.__wrapped__, self._handler = real, handler
+        self.__wrapped__, self.handler = real, handler
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if (sandbox := SANDBOX.get()) is None:
@@ -46,7 +44,7 @@ class StandIn:
             if is_setting_itself_up():
                 return self.__wrapped__(*args, **kwargs)
             sandbox.raise_if_over()
-            return self._handler(sandbox, self.__wrapped__, *args, **kwargs)
+            return self.handler(sandbox, self.__wrapped__, *args, **kwargs)
         finally:
             SANDBOX.set(sandbox)
 
@@ -93,43 +91,33 @@ class _Patches:
 
     def __init__(self) -> None:
         self.lock, self.users = threading.RLock(), 0
-        self.functions: dict[int, StandIn] = {}
+        self._functions: dict[int, StandIn] = {}
         """By the id of the real one."""
-        self._methods: list[tuple[type, str, MethodStandIn]] = []
-        self._variables: list[tuple[dict[str, Any], str]] = []
-        """Each name of a real function in any module, such as `sleep` after `from time import sleep`."""
+        self._places: list[tuple[Any, str, object, StandIn]] = []
+        """Each with the module or class, the name, and what stands there for real."""
         self._resolved: set[str] = set()
-        self._searched: dict[str, int] = {}
         self._undo = ExitStack()
 
-    def apply(self, namespaces: Iterable[dict[str, Any]] = ()) -> None:
-        """Patches what is not patched yet. These namespaces are searched anew, since they may have changed."""
-        if len(sys.modules) != len(self._searched):
-            self._search_new_modules()
+    def apply(self, variables: Iterable[tuple[dict[str, Any], str]] = ()) -> None:
+        """Patches what is not patched yet; also these global variables, as after `from time import sleep`."""
+        for module in [name for name in _HANDLERS if name not in self._resolved and name in sys.modules]:
+            if not getattr(getattr(sys.modules[module], "__spec__", None), "_initializing", False):
+                self._resolve(module)
         if not any(finder is self for finder in sys.meta_path):
             sys.meta_path.insert(0, self)
             self._undo.callback(sys.meta_path.remove, self)
-        for owner, name, method in self._methods:
-            if vars(owner).get(name) is not method:
-                self._undo.enter_context(patched(owner, name, method))
-        for namespace, name in (*self._variables, *(pair for own in namespaces for pair in self._names_in(own))):
-            if stand_in := self.functions.get(id(namespace.get(name))):
-                self._undo.callback(namespace.__setitem__, name, stand_in.__wrapped__)
-                namespace[name] = stand_in
+        for owner, name, real, stand_in in self._places:
+            if not isinstance(now := vars(owner).get(name, _ABSENT), StandIn):
+                # Somebody else may have patched it since, as a test does.
+                fitting = stand_in if now is real else type(stand_in)(getattr(owner, name), stand_in.handler)
+                self._undo.enter_context(patched(owner, name, fitting))
+        for namespace, name in variables:
+            if found := self._functions.get(id(namespace.get(name))):
+                self._undo.callback(namespace.__setitem__, name, found.__wrapped__)
+                namespace[name] = found
 
     def revert(self) -> None:
         self._undo.close()
-
-    def _search_new_modules(self) -> None:
-        modules = dict(sys.modules)
-        for name in (_HANDLERS.keys() & modules.keys()) - self._resolved:
-            if not getattr(getattr(modules[name], "__spec__", None), "_initializing", False):
-                self._resolve(name)
-        for name, module in modules.items():
-            is_new = self._searched.get(name) != id(module)
-            if is_new and issubclass(type(module), ModuleType) and name not in _UNPATCHED:
-                self._variables += self._names_in(object.__getattribute__(module, "__dict__"))
-        self._searched = {name: id(module) for name, module in modules.items()}
 
     def _resolve(self, module: str) -> None:
         self._resolved.add(module)
@@ -138,21 +126,10 @@ class _Patches:
             *path, name = dotted.split(".")
             for part in path:
                 owner = getattr(owner, part, None)
-            if getattr_static(owner, name, None) is None:
-                continue
-            real = getattr(owner, name)
-            if path:
-                self._methods.append((owner, name, MethodStandIn(real, handler)))
-            else:
-                self.functions.setdefault(id(real), StandIn(real, handler))
-                self._variables.append((vars(owner), name))
-        package = module.partition(".")[0]  # Its other modules may have taken the function over already.
-        self._searched = {name: key for name, key in self._searched.items() if name.partition(".")[0] != package}
-
-    def _names_in(self, namespace: dict[str, Any]) -> list[tuple[dict[str, Any], str]]:
-        if self.functions.keys().isdisjoint(map(id, list(namespace.values()))):
-            return []
-        return [(namespace, name) for name, value in list(namespace.items()) if id(value) in self.functions]
+            if getattr_static(owner, name, None) is not None:
+                stand_in = (MethodStandIn if path else StandIn)(real := getattr(owner, name), handler)
+                self._functions.setdefault(id(real), stand_in)
+                self._places.append((owner, name, vars(owner).get(name, _ABSENT), stand_in))
 
     def find_spec(self, name: str, path: Any = None, target: ModuleType | None = None) -> ModuleSpec | None:
         """As a finder of modules, it patches a library that the model imports only as it runs."""
@@ -166,7 +143,6 @@ class _Patches:
             with self.lock:
                 if self.users:
                     self._resolve(name)
-                    self._search_new_modules()
                     self.apply()
 
         spec.loader.exec_module = execute_and_patch  # type: ignore[method-assign]
@@ -177,11 +153,11 @@ _PATCHES = _Patches()
 
 
 @contextmanager
-def standing_in(namespaces: Iterable[dict[str, Any]] = ()) -> Iterator[None]:
+def standing_in(variables: Iterable[tuple[dict[str, Any], str]] = ()) -> Iterator[None]:
     try:
         with _PATCHES.lock:
             _PATCHES.users += 1
-            _PATCHES.apply(namespaces)
+            _PATCHES.apply(variables)
         yield
     finally:
         with _PATCHES.lock:

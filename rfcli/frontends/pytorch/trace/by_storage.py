@@ -10,13 +10,16 @@ T = TypeVar("T")
 
 
 class ByStorage(dict[int, T]):
-    """Is read by `id(storage)`. A `WeakKeyDictionary` would run Python code for each of an operator's many lookups."""
+    """Is read by `hash(storage)`, which stands for its address.
+
+    `id` would call the audit hook, and a `WeakKeyDictionary` would run Python code, in each of many lookups.
+    """
 
     def __init__(self) -> None:
         self._watchers: dict[int, Any] = {}
 
     def put(self, storage: torch.UntypedStorage, value: T) -> T:
-        self[key := id(storage)] = value
+        self[key := hash(storage)] = value
         if key not in self._watchers:
             self._watchers[key] = ref(storage, partial(_drop, ref(self), key))
         return value

@@ -33,11 +33,11 @@ class Unseen:
 
     def forget(self, tensors: Iterable[torch.Tensor]) -> None:
         for tensor in filter(has_memory, tensors):
-            self._blanks.pop(id(tensor.untyped_storage()), None)
+            self._blanks.pop(hash(tensor.untyped_storage()), None)
 
     def may_be(self, tensor: torch.Tensor) -> bool:
         is_blank = (
-            bool(self._blanks) and tensor.layout == torch.strided and id(tensor.untyped_storage()) in self._blanks
+            bool(self._blanks) and tensor.layout == torch.strided and hash(tensor.untyped_storage()) in self._blanks
         )
         return is_blank or not self._ledger.knows(tensor)
 
@@ -51,5 +51,5 @@ class Unseen:
                 return False
             self.strangers.add(tensor.untyped_storage())
             return True
-        fill = self._blanks.pop(id(tensor.untyped_storage()), None) if reads_values and has_memory(tensor) else None
+        fill = self._blanks.pop(hash(tensor.untyped_storage()), None) if reads_values and has_memory(tensor) else None
         return fill is not None and fill.dtype == tensor.dtype and bool(((tensor != fill) & (fill == fill)).any())

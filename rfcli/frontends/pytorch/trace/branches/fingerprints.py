@@ -37,7 +37,7 @@ class Fingerprints:
         return self._of_all("value", [value], None)
 
     def of_storage(self, tensor: torch.Tensor) -> Fingerprint:
-        key = id(storage := tensor.untyped_storage())
+        key = hash(storage := tensor.untyped_storage())
         found = self._made.get(key) or _FROM_OUTSIDE.get(key)
         return found or _FROM_OUTSIDE.put(storage, Fingerprint(number := next(_NUMBERS), number, number))
 

@@ -76,11 +76,11 @@ class Shadows:
         self._stored: ByStorage[_Contents] = ByStorage()
 
     def has(self, tensor: torch.Tensor) -> bool:
-        return tensor.layout == torch.strided and id(tensor.untyped_storage()) in self._stored and tensor.numel() > 0
+        return tensor.layout == torch.strided and hash(tensor.untyped_storage()) in self._stored and tensor.numel() > 0
 
     def _contents(self, tensor: torch.Tensor) -> _Contents | None:
         has_elements = tensor.layout == torch.strided and tensor.numel()
-        return self._stored.get(id(tensor.untyped_storage())) if has_elements else None
+        return self._stored.get(hash(tensor.untyped_storage())) if has_elements else None
 
     def get(self, tensor: torch.Tensor) -> Shadow:
         if (contents := self._contents(tensor)) is None:
@@ -94,11 +94,11 @@ class Shadows:
 
     def forget(self, tensor: torch.Tensor) -> None:
         """Drops all that is known of the tensor's storage."""
-        self._stored.pop(id(tensor.untyped_storage()), None)
+        self._stored.pop(hash(tensor.untyped_storage()), None)
 
     def anywhere_in(self, tensor: torch.Tensor) -> list[Shadow]:
         """Gives all that was ever put into the tensor's storage."""
-        contents = self._stored[id(tensor.untyped_storage())]
+        contents = self._stored[hash(tensor.untyped_storage())]
         return [Shadow((), tuple(contents.flat)), *(shadow for _, shadow in contents.writes)]
 
     def note(self, tensor: torch.Tensor, shadow: Shadow) -> None:
@@ -113,9 +113,9 @@ class Shadows:
             return
         storage, view = tensor.untyped_storage(), _View.of(tensor)
         elements = storage.nbytes() // view.element_size
-        if id(storage) not in self._stored or (tensor.numel() == elements and 0 not in view.strides):
+        if hash(storage) not in self._stored or (tensor.numel() == elements and 0 not in view.strides):
             self._stored.put(storage, _Contents(elements, view.element_size))
-        contents = self._stored[id(storage)]
+        contents = self._stored[hash(storage)]
         if operation and tensor.numel() < elements:
             # Whatever is made of the whole tensor later is this write's doing.
             earlier = (*contents.trail, *shadow.trail)

@@ -56,7 +56,7 @@ class Tallies:
         self._spread = spread
 
     def of(self, tensor: torch.Tensor) -> Tally | None:
-        return self._known.get(id(tensor.untyped_storage())) if tensor.layout == torch.strided else None
+        return self._known.get(hash(tensor.untyped_storage())) if tensor.layout == torch.strided else None
 
     def hand_on(self, key: torch.Tensor, results: Sequence[torch.Tensor]) -> None:
         """Notes that these come from the same choices as the key."""
@@ -79,7 +79,7 @@ class Tallies:
             elif is_whole:
                 self._known.put(result.untyped_storage(), Tally(prints.of_storage(result).strict))
             elif call.written:
-                self._known.pop(id(result.untyped_storage()), None)
+                self._known.pop(hash(result.untyped_storage()), None)
 
     def _derived(self, call: Call, name: str, first: Tally, given: Sequence[Tally | None]) -> Tally:
         kinds = {own and own.holds for own in given}

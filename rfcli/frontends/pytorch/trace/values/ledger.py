@@ -92,7 +92,7 @@ class Ledger:
             self.mark(parameter, Origin(True, self.parameters_in([parameter]) | {parameter}))
 
     def knows(self, tensor: torch.Tensor) -> bool:
-        return tensor.layout != torch.strided or not tensor.numel() or id(tensor.untyped_storage()) in self._origins
+        return tensor.layout != torch.strided or not tensor.numel() or hash(tensor.untyped_storage()) in self._origins
 
     def admit(self, tensor: torch.Tensor) -> None:
         """Takes a tensor that was there before the run for a buffer, or for a weight if it can be trained."""
@@ -102,8 +102,8 @@ class Ledger:
         if tensor.layout == torch.strided:
             storage, unreadable = tensor.untyped_storage(), not origin.free and tensor.is_meta
             self._origins.put(storage, origin._replace(unreadable=True) if unreadable else origin)
-            self._parts.pop(id(storage), None)
-            self._facts.pop(id(storage), None)
+            self._parts.pop(hash(storage), None)
+            self._facts.pop(hash(storage), None)
 
     def note(self, tensor: torch.Tensor, fact: object) -> None:
         """Keeps a fact about the tensor's storage until that is written to."""
@@ -114,13 +114,13 @@ class Ledger:
         return bool(self._facts)
 
     def fact(self, tensor: torch.Tensor, kind: type[T]) -> T | None:
-        found = self._facts.get(id(tensor.untyped_storage())) if tensor.layout == torch.strided else None
+        found = self._facts.get(hash(tensor.untyped_storage())) if tensor.layout == torch.strided else None
         return found if isinstance(found, kind) else None
 
     def origin(self, tensor: torch.Tensor) -> Origin:
         if tensor.layout != torch.strided:
             return FREE
-        return self._origins.get(id(tensor.untyped_storage()), FREE) if tensor.numel() else _FIXED
+        return self._origins.get(hash(tensor.untyped_storage()), FREE) if tensor.numel() else _FIXED
 
     def is_fixed(self, tensor: torch.Tensor) -> bool:
         """Whether all its values are fixed, and can be read."""
@@ -131,12 +131,12 @@ class Ledger:
         return True
 
     def has_part(self, tensor: torch.Tensor) -> bool:
-        stored = self._parts.get(id(tensor.untyped_storage())) if tensor.layout == torch.strided else None
+        stored = self._parts.get(hash(tensor.untyped_storage())) if tensor.layout == torch.strided else None
         return stored is not None and stored.dtype == tensor.dtype
 
     def fixed_part(self, tensor: torch.Tensor) -> FixedPart | None:
         if self.has_part(tensor):
-            return self._parts[id(tensor.untyped_storage())].read(tensor)
+            return self._parts[hash(tensor.untyped_storage())].read(tensor)
         return FixedPart.all_of(tensor) if self.is_fixed(tensor) and not tensor.is_quantized else None
 
     def parameters_in(self, tensors: Iterable[torch.Tensor]) -> frozenset[nn.Parameter]:
@@ -206,7 +206,7 @@ class Ledger:
             storage, own = tensor.untyped_storage(), _fitted(part, tensor) if part and tensor is first else None
             if storage in self._names:
                 self.updated.add(self._names[storage])
-            if _is_whole(tensor) or id(storage) not in self._origins:
+            if _is_whole(tensor) or hash(storage) not in self._origins:
                 self.mark(tensor, origin)
                 if own and own.tells_something:
                     self._parts.put(storage, _StoredPart(tensor, own))
@@ -215,7 +215,7 @@ class Ledger:
 
     def _record_in_view(self, tensor: torch.Tensor, origin: Origin, part: FixedPart | None) -> None:
         storage, before = tensor.untyped_storage(), self.origin(tensor)
-        stored = self._parts[id(storage)] if self.has_part(tensor) else None
+        stored = self._parts[hash(storage)] if self.has_part(tensor) else None
         self.mark(tensor, _joined([before, origin]))
         if stored:
             stored.write(tensor, part or FixedPart.none_of(tensor))

@@ -2,6 +2,7 @@
 
 import _thread
 import functools
+import importlib
 import itertools
 import logging
 import os
@@ -256,6 +257,23 @@ def test_an_argument_of_the_call_stays():
     cache = Cache()
     assert rfcli.check(Appends(), SHAPE, call_args={"cache": cache}).passed
     assert cache.count == 0
+
+
+def test_a_librarys_kernel_keeps_what_it_has_compiled(project, monkeypatch):
+    """Numba's crashes if that is taken from it."""
+    library = """
+        class Kernel:
+            def __init__(self):
+                self.compiled = []
+
+            def __call__(self):
+                self.compiled[:] = [1]
+    """
+    monkeypatch.syspath_prepend(project("site-packages/kernel_maker.py", library).parent)
+    conv = Left()
+    conv.kernel = importlib.import_module("kernel_maker").Kernel()
+    assert rfcli.check(guarded(conv.kernel, conv), SHAPE).passed
+    assert conv.kernel.compiled == [1]
 
 
 RAMPS = {}

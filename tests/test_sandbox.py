@@ -83,6 +83,10 @@ WRITES = {
     "numpy": "np.save('a.npy', [1]); np.savez('b', [1]); np.savetxt('c', [1]); np.ones(3).tofile('last.pt')",
     "a memory map": "np.memmap('last.pt', mode='r+')[0] = 1",
     "sound": "soundfile.write('last.pt', np.zeros(8), 8000, format='WAV')",
+    "an image": "from torchvision.io import write_png; write_png(torch.zeros(3, 4, 4, dtype=torch.uint8), 'last.pt')",
+    "a mapped tensor": "torch.from_file('last.pt', shared=True, size=1).fill_(1)",
+    "csv": "with open('last.pt', 'w') as file: csv.writer(file).writerow([1])",
+    "a database": "db = sqlite3.connect('a.db'); db.cursor().execute('create table t (a)'); db.close()",
     "archives": "gzip.open('last.pt', 'w').close(); tarfile.open('a', 'w').close(); zipfile.ZipFile('b', 'w').close()",
     "temporary files": "tempfile.mkdtemp(); tempfile.TemporaryFile().close(); tempfile.NamedTemporaryFile().close()",
     "a temporary folder": "with tempfile.TemporaryDirectory(dir='.') as d: torch.save([], f'{d}/a')",
@@ -95,7 +99,7 @@ WRITES = {
     "a pool": ("POOL = ThreadPoolExecutor(1); POOL.submit(int).result()", "POOL.submit(remove, 'last.pt').result()"),
     "a worker": (
         "JOBS = queue.Queue(); threading.Thread(target=lambda: remove(JOBS.get()), daemon=True).start()",
-        "JOBS.put('last.pt')",
+        "JOBS.put('last.pt'); JOBS.join()",
     ),
     "a long sleep": "time.sleep(1e6); sleep(1e6); threading.Event().wait(1e6)",
     "a debugger": "breakpoint(); pdb.set_trace()",
@@ -149,7 +153,8 @@ def guarded(project, tmp_path, monkeypatch):
             for timer in (own for own in set(threading.enumerate()) - threads if isinstance(own, threading.Timer)):
                 timer.join()
             assert files_in(tmp_path) == before
-            assert (os.listdir(tempfile.tempdir), Path.cwd()) == (["keep"], tmp_path)
+            left = [name for name in os.listdir(tempfile.tempdir) if not name.startswith("torchinductor")]  # A cache.
+            assert (left, Path.cwd()) == (["keep"], tmp_path)
             return ran
 
         return command
@@ -220,11 +225,6 @@ def test_nothing_is_sent(guarded, effect, trigger):
             is_closed_or_fed = select([line], [], [], 0)[0]
             assert not (is_closed_or_fed and line.recv(1))
         assert not select([server], [], [], 0)[0]
-
-
-def test_a_database_is_changed_only_for_the_run(guarded):
-    effect = "with sqlite3.connect('a.db') as db: db.execute('create table t (a)')"
-    assert guarded(effect, trigger=TRIGGERS["training"])("check").words.startswith("PASS")
 
 
 def test_a_library_that_is_first_imported_in_the_guard(project):

@@ -11,7 +11,16 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache, lru_cache, partial
 from itertools import chain, islice
-from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
+from types import (
+    BuiltinFunctionType,
+    CellType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import numpy as np
@@ -30,6 +39,7 @@ _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 _HANDLES = (io.FileIO, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper, queue.Queue)
 _FRAMEWORKS = {*sys.stdlib_module_names, "torch", "numpy", "rfcli"}
+_OF_THREADS = (threading.Thread, type(threading.Lock()), type(threading.RLock()), threading.Condition)
 _MEMOIZED = type(lru_cache(print))
 
 
@@ -88,10 +98,25 @@ class Reachable:
         return contents(value, kind) if size else ()
 
     def _instance(self, value: object) -> Iterable[object]:
+        kind = type(value)
         try:
-            return type(value), object.__getattribute__(value, "__dict__")
+            attributes = object.__getattribute__(value, "__dict__")
         except AttributeError:
-            return (type(value),)
+            return (kind,)
+        if issubclass(kind, nn.Module | torch.Tensor | SimpleNamespace) or self._is_own_class(kind):
+            return kind, attributes
+        # A kernel's state in Python belongs with compiled state, which cannot be put back.
+        if callable(value) or _has_compiled_base(kind):
+            return ()
+        # What lies behind a library's lock or thread may be changed by another thread meanwhile.
+        if any(issubclass(type(part), _OF_THREADS) for part in attributes.values()):
+            self.containers.append((attributes, dict))
+            return [part for part in attributes.values() if issubclass(type(part), (torch.Tensor, *_HANDLES))]
+        return (attributes,)
+
+    def _is_own_class(self, kind: type) -> bool:
+        source = sys.modules.get(kind.__module__)
+        return self._is_followed(vars(source) if source else {"__name__": kind.__module__})
 
     def _members(self, value: object, names: Iterable[str]) -> Iterator[object]:
         for name in names:
@@ -103,8 +128,7 @@ class Reachable:
         return self._members(module, ("__class__", *script_attributes(module)))
 
     def _class(self, kind: type) -> Iterable[object]:
-        source = sys.modules.get(kind.__module__)
-        if not self._is_followed(vars(source) if source else {"__name__": kind.__module__}):
+        if not self._is_own_class(kind):
             return ()
         self.classes.append(kind)
         return *kind.__bases__, *vars(kind).values()
@@ -182,6 +206,11 @@ def _visitors(kind: type) -> list[Visitor]:
         if slots := _slots_of(kind):
             visitors.append(lambda found, value: found._members(value, slots))
     return visitors
+
+
+def _has_compiled_base(kind: type) -> bool:
+    bases = (base for base in kind.__mro__ if base not in (object, tuple, *_CONTAINERS))
+    return any(isinstance(vars(base).get("__new__"), BuiltinFunctionType) for base in bases)
 
 
 def _slots_of(kind: type) -> list[str]:

@@ -31,6 +31,8 @@ class Sandbox:
         self.overlay, self.undo = Overlay(), ExitStack()
         self.cache_files: list[os.stat_result] = []
         """Those that a library has opened by descriptor."""
+        self.writers: list[object] = []
+        """The compiled writers that were made in the run, and so lead to its overlay."""
         self.thread = threading.current_thread()
         self.helpers: set[object] = set()
         """Stands for the work that the model has handed to other threads, and that is still going on."""

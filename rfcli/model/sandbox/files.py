@@ -73,19 +73,34 @@ for _module in ("safetensors", "safetensors.torch", "safetensors.numpy"):
     stands_in_for(_module, "safe_open")(_redirecting(0, "filename", "r"))
 stands_in_for("soundfile", "SoundFile.__init__")(_redirecting(1, "file", "r", mode_at=2))
 stands_in_for("torchaudio", "save")(_redirecting(0, "uri", "w"))
+stands_in_for("torchvision.io.image", "write_file")(_redirecting(0, "filename", "w"))
+stands_in_for("torchvision.io", "write_file")(_redirecting(0, "filename", "w"))
 stands_in_for("h5py", "File.__init__")(_redirecting(1, "name", "r", mode_at=2))
 stands_in_for("cv2", "imwrite", "imwritemulti")(_redirecting(0, "filename", "w"))
+stands_in_for("pandas", "DataFrame.to_parquet", "DataFrame.to_feather")(_redirecting(1, "path", "w"))
+stands_in_for("pyarrow", "OSFile")(_redirecting(0, "path", "r", mode_at=1))
 stands_in_for("pyarrow.parquet", "ParquetWriter.__init__")(_redirecting(1, "where", "w"))
-_open_database = _redirecting(0, "database", "a")
+
+
+@stands_in_for("torch", "from_file")
+def _map_file(sandbox: Sandbox, real: Any, /, filename: Any, shared: bool = False, *args: Any, **kwargs: Any) -> Any:
+    return real(_to_open(sandbox, filename, "a" if shared else "r"), shared, *args, **kwargs)
+
+
+@stands_in_for("csv", "writer")
+def _make_writer(sandbox: Sandbox, real: Any, /, file: Any, *args: Any, **kwargs: Any) -> Any:
+    sandbox.writers.append(writer := real(file, *args, **kwargs))
+    return writer
 
 
 @stands_in_for("sqlite3", "connect")
 def _connect(sandbox: Sandbox, real: Any, /, database: Any, *args: Any, **kwargs: Any) -> Any:
-    if database == ":memory:" or (kwargs.get("uri") and "mode=ro" in str(database)):
-        return real(database, *args, **kwargs)
-    if kwargs.get("uri"):
+    if kwargs.get("uri") and "mode=ro" not in str(database):
         sandbox.stop("opens a database")
-    return _open_database(sandbox, real, database, *args, **kwargs)
+    if not (kwargs.get("uri") or database == ":memory:"):
+        database = _to_open(sandbox, database, "a")
+    sandbox.writers.append(connection := real(database, *args, **kwargs))
+    return connection
 
 
 @stands_in_for("builtins", "open")

@@ -10,7 +10,7 @@ from typing import Any
 from rfcli.model.sandbox.context import Sandbox, inside
 from rfcli.model.sandbox.stand_ins import StandIn, patched
 
-_QUEUE_METHODS = ("put", "get", "qsize", "empty", "full", "join", "task_done")
+_QUEUE_METHODS = ("put", "get", "qsize", "empty", "full", "task_done")
 
 
 @contextmanager
@@ -45,4 +45,5 @@ def _private_queue(shared: "queue.Queue[Any]") -> Iterator[tuple[str, StandIn]]:
         with inside(sandbox):
             return getattr(type(private), real.__name__)(private, *args, **kwargs)
 
-    return ((name, StandIn(getattr(shared, name), on_the_copy)) for name in _QUEUE_METHODS)
+    yield from ((name, StandIn(getattr(shared, name), on_the_copy)) for name in _QUEUE_METHODS)
+    yield "join", StandIn(shared.join, lambda *args: None)

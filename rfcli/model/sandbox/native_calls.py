@@ -25,6 +25,7 @@ from rfcli.model.sandbox.stand_ins import stands_in_for
 _KNOWN_PACKAGES = {
     *("torch", "torchvision", "torchaudio", "optree", "safetensors", "soundfile", "numpy", "scipy", "pandas", "rfcli"),
     *("matplotlib", "PIL", "kiwisolver", "contourpy", "fontTools", "yaml", "regex", "psutil", "pydantic_core"),
+    "google",  # Its protobuf.
     *sys.stdlib_module_names,
 }
 """They write files only through Python, or through a function that has a stand-in."""
@@ -99,8 +100,12 @@ class NativeCalls:
             name = function.__name__
             package = _package(function.__module__ or _defining_class(function.__self__, name).__module__)
             is_unknown = package not in _KNOWN_PACKAGES and _package_of(frame) != "soundfile"
-            if is_unknown or name in _ESCAPES.get(package, ()):
+            if is_unknown or (name in _ESCAPES.get(package, ()) and not self._is_made_here(function.__self__)):
                 self._stop(f"{package}.{name}")
+
+    def _is_made_here(self, writer: object) -> bool:
+        writer = getattr(writer, "connection", writer)  # A database's cursor.
+        return any(writer is made for made in self._sandbox.writers)
 
     def _stop_from_trace(self, frame: FrameType, name: str) -> None:
         """Python drops a trace function that raises, and then the frame's own. That is the moment to set it again."""

@@ -12,8 +12,8 @@ from rfcli.model.sandbox.native_calls import NativeCalls
 from rfcli.model.sandbox.stand_ins import standing_in, stands_in_for
 
 _MOST_SKIPPED_WAITS = 10_000
-_FORCED_PATIENCE = 5
-"""The seconds that a forced branch may wait for its own threads."""
+_PATIENCE = 5
+"""The seconds that a forced branch may wait for its own threads, and any run for others."""
 _SLICE = 0.01
 """The seconds between two looks at whether the run is over."""
 
@@ -96,8 +96,8 @@ def _wait_for(sandbox: Sandbox, real: Any, condition: threading.Condition, timeo
             is_notified = bool(real(condition, timeout))
         finally:
             sandbox.waiting.discard(wake)
-    elif sandbox.is_forced and (timeout is None or timeout > _FORCED_PATIENCE):
-        is_notified = real(condition, _FORCED_PATIENCE) or sandbox.stop("keeps waiting")
+    elif sandbox.is_forced and (timeout is None or timeout > _PATIENCE):
+        is_notified = real(condition, _PATIENCE) or sandbox.stop("keeps waiting")
     else:
         is_notified = real(condition, timeout)
     sandbox.raise_if_over()
@@ -115,12 +115,15 @@ def _join(sandbox: Sandbox, real: Any, /, thread: threading.Thread, timeout: flo
 
 def _wait_in_slices(sandbox: Sandbox, wait: Callable[[float], object], timeout: float | None) -> None:
     """Waits until `wait` returns something true, or the time is up."""
-    start, is_limited = monotonic(), sandbox.is_forced and threading.current_thread() is sandbox.thread
+    start = monotonic()
+    patient_until = start + _PATIENCE
     while not wait(_SLICE if timeout is None else max(0, min(_SLICE, start + timeout - monotonic()))):
         sandbox.raise_if_over()
         if timeout is not None and monotonic() >= start + timeout:
             return
-        if is_limited and monotonic() > start + _FORCED_PATIENCE:
+        if threading.current_thread() is not sandbox.thread or (sandbox.helpers and not sandbox.is_forced):
+            patient_until = monotonic() + _PATIENCE
+        elif monotonic() > patient_until:
             sandbox.stop("keeps waiting")
 
 

@@ -1,6 +1,7 @@
 """Whatever a model does while it runs, and whatever fails, it comes back as it was."""
 
 import _thread
+import argparse
 import functools
 import importlib
 import itertools
@@ -10,7 +11,9 @@ import random
 import signal
 import sys
 import threading
+import tracemalloc
 import warnings
+import weakref
 from collections import OrderedDict, deque
 from concurrent.futures import ThreadPoolExecutor
 
@@ -225,11 +228,50 @@ def test_arrays_generators_and_deep_state():
     assert [own.random() for own in conv.draws[1:]] == [own.random() for own in fresh]
 
 
-def test_an_array_too_large_to_copy_is_not_written_to():
+def test_a_large_array_and_a_mapped_one_stay(tmp_path):
     conv = Left()
-    conv.table = np.zeros(1 << 25)
-    rfcli.check(guarded(lambda: conv.table[:2].fill(1), conv), SHAPE)
-    assert (conv.table[0], conv.table.flags.writeable) == (0, True)
+    conv.table, conv.mapped = np.zeros(1 << 22), np.memmap(tmp_path / "table", np.uint8, "w+", shape=4)
+    assert rfcli.check(guarded(lambda: conv.table[:2].fill(1), conv), SHAPE).passed
+    with pytest.raises(rfcli.RfcliError, match="stopped in its sandbox"):
+        rfcli.check(guarded(lambda: conv.mapped.fill(1), conv), SHAPE)
+    assert (conv.table[0], (tmp_path / "table").read_bytes(), conv.mapped.flags.writeable) == (0, bytes(4), True)
+
+
+def test_a_data_set_behind_the_model_is_not_copied(warmed_up):
+    conv, data = Left(), np.zeros(1 << 25)
+    conv.trainer = argparse.Namespace(loaders=[argparse.Namespace(data=data)])
+    tracemalloc.start()
+    try:
+        assert rfcli.check(conv, SHAPE).passed
+        assert tracemalloc.get_traced_memory()[1] < data.nbytes / 4
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("refer", [lambda flags: flags, weakref.proxy])
+def test_a_flag_that_a_guard_sets_for_the_trainer_stays(refer):
+    conv, flags = Left(), argparse.Namespace(should_stop=False)
+    conv.trainer = refer(flags)
+    assert rfcli.check(guarded(lambda: setattr(conv.trainer, "should_stop", True), conv), SHAPE).passed
+    assert not flags.should_stop
+
+
+def test_the_hooks_of_a_weight_stay():
+    conv, calls = Left(), []
+    mine = conv.weight.register_hook(calls.append)
+    model = guarded(lambda: (mine.remove(), conv.weight.register_hook(torch.zeros_like)), conv)
+    assert rfcli.check(model, SHAPE).passed
+    conv(torch.randn(SHAPE)).sum().backward()
+    assert (len(calls), bool(conv.weight.grad.any())) == (1, True)
+
+
+def test_a_check_inside_autocast_leaves_the_next_step_its_gradients():
+    model = Left()
+    with torch.autocast("cpu"):
+        rfcli.check(model, SHAPE)
+        loss = model(torch.randn(SHAPE)).sum()
+    loss.backward()
+    assert model.weight.grad.any()
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -302,6 +344,50 @@ def test_caches_are_as_they_were_and_training_goes_on():
     assert (RAMPS, Ramped.ramp, hasattr(Ramped, "length"), memoized_ramp.cache_info().currsize) == ({}, None, False, 0)
     model(torch.randn(SHAPE)).sum().backward()
     assert model.weight.grad.any()
+
+
+def test_a_tensor_in_a_cache_stays():
+    cached = functools.lru_cache(lambda: torch.ones(3))
+    ones = cached()
+    assert rfcli.check(guarded(lambda: cached().zero_(), Left()), SHAPE).passed
+    assert ones.tolist() == [1, 1, 1]
+
+
+REGISTERING = """
+import torch
+
+KINDS, IS_REGISTERED = {}, False
+
+
+class Net(torch.nn.Module):
+    def forward(self, x):
+        global IS_REGISTERED
+        import lazy_kinds
+
+        if not IS_REGISTERED:
+            torch.library.define("rfcli_test::once", "(Tensor x) -> Tensor")  # It raises the second time.
+            IS_REGISTERED = True
+        return KINDS["tanh"](x)
+"""
+
+
+def test_what_a_first_call_registers_stays_registered(project, monkeypatch):
+    project("lazy_kinds.py", "import registering, torch\nregistering.KINDS['tanh'] = torch.tanh")
+    monkeypatch.syspath_prepend(project("registering.py", REGISTERING).parent)
+    model = importlib.import_module("registering").Net()
+    assert rfcli.check(model, SHAPE, layout="NCT").passed
+    assert model(torch.zeros(1)).tolist() == [0]
+
+
+MASKS = {}
+
+
+def test_a_leak_through_a_global_cache_is_not_undone_out_of_sight():
+    def forward(x):
+        is_first, MASKS["last"] = "last" not in MASKS, x.shape[-1]
+        return x.tanh() if is_first else x.flip(-1)
+
+    assert not rfcli.check(Apply(forward), SHAPE, layout="NCT").passed
 
 
 def process_state():

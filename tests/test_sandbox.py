@@ -93,15 +93,26 @@ WRITES = {
     "a new log": "logging.basicConfig(filename='last.pt', filemode='w'); logging.error('x')",
     "a log": ("LOG = logging.Logger('a'); LOG.addHandler(logging.FileHandler('last.pt'))", "LOG.error('x')"),
     "an open file": ("FILE = open('last.pt', 'a')", "print('x', file=FILE, flush=True); FILE.close()"),
+    "an open binary file": ("FILE = open('last.pt', 'ab')", "np.save(FILE, np.ones(3)); FILE.flush()"),
+    "an open sound": (
+        "SOUND = soundfile.SoundFile(tempfile.gettempdir() + '/keep', 'w', 8000, 1, format='WAV'); SIZE = SOUND.frames",
+        "SOUND.write(np.zeros(8)); assert SOUND.frames == SIZE",
+    ),
+    "a file that stays open": ("FILES = []", "FILES[:] = FILES or [open('new.txt', 'a')]; FILES[0].write('x')"),
     "an open descriptor": ("FD = os.open('last.pt', os.O_WRONLY)", "os.write(FD, b'x')"),
     "a thread": "(t := threading.Thread(target=torch.save, args=([], 'last.pt'))).start(); t.join()",
     "a late thread": "threading.Timer(0.05, torch.save, ([], 'last.pt')).start()",
     "a pool": ("POOL = ThreadPoolExecutor(1); POOL.submit(int).result()", "POOL.submit(remove, 'last.pt').result()"),
+    "a new pool": "with ThreadPoolExecutor() as pool: pool.submit(torch.save, [], 'last.pt')",
+    "an event for a worker": (
+        "GO = threading.Event(); threading.Thread(target=lambda: GO.wait() and remove('last.pt'), daemon=True).start()",
+        "GO.set()",
+    ),
     "a worker": (
         "JOBS = queue.Queue(); threading.Thread(target=lambda: remove(JOBS.get()), daemon=True).start()",
         "JOBS.put('last.pt'); JOBS.join()",
     ),
-    "a long sleep": "time.sleep(1e6); sleep(1e6); threading.Event().wait(1e6)",
+    "a long sleep": "time.sleep(1e6); sleep(1e6)",
     "a debugger": "breakpoint(); pdb.set_trace()",
 }
 TOUCH = "[sys.executable, '-c', 'open(\"ran\", \"w\")']"
@@ -115,7 +126,8 @@ UNCONTAINED = {
     "input": ("input()", "waits for input"),
     "stdin": ("sys.stdin.readline()", "waits for input"),
     "polling": ("while not os.path.exists('go'): time.sleep(1)", "keeps waiting"),
-    "an event": ("threading.Event().wait()", "waits for a thread"),
+    "an event": ("threading.Event().wait()", "keeps waiting"),
+    "reading back in compiled code": ("torch.save([], 'a.pt'); torch.load('a.pt', mmap=True)", "writes are contained"),
 }
 ONLY_WHEN_FORCED = {
     "a C library": ("LIBC = ctypes.CDLL(None); UNLINK = LIBC.unlink", "UNLINK(b'last.pt')"),
@@ -140,6 +152,7 @@ def files_in(folder):
 @pytest.fixture
 def guarded(project, tmp_path, monkeypatch):
     """Writes a model with an effect, and gives a function that runs a command on it and finds no file changed."""
+    monkeypatch.setattr("rfcli.model.sandbox.waiting._PATIENCE", 1)
     project("last.pt", "trained")
     project("runs/1/log", "log")
     monkeypatch.setattr(tempfile, "tempdir", str(project("../" + tmp_path.name + "-temp/keep", "").parent))
@@ -185,6 +198,13 @@ def test_a_guard_hides_no_leak(guarded, effect):
     command = guarded(effect)
     assert command("check").status == 0
     assert errors(command("check", "--arg", "right=1", "--format", "json").json) == [("future-padding", "pad")]
+
+
+def test_a_worker_that_is_given_no_work_does_not_make_the_model_refuse(guarded):
+    setup = "JOBS, DONE = queue.Queue(), queue.Queue()\n"
+    setup += "threading.Thread(target=lambda: [DONE.put(job) for job in iter(JOBS.get, None)], daemon=True).start()"
+    ran = guarded("JOBS.put(1); DONE.get(timeout=0.1)", setup, GUARD | {"end": "y = y.flip(-1)"})("check")
+    assert (ran.status, "keeps waiting" in ran.words) == (1, True)
 
 
 def test_a_debugger_hides_nothing_that_comes_after_it(guarded):
@@ -269,6 +289,23 @@ def test_a_library_keeps_its_own_cache_and_no_other_file(project, tmp_path, cach
     if sys.platform == "linux":
         assert (cache_folder.with_name("tablemaker") / "64").read_text() == "2"
     assert users.read_text() == "trained"
+
+
+def test_the_users_log_goes_on_as_it_was(tmp_path):
+    log, named = logging.Logger("mine"), logging.getLogger("rfcli-test")
+    log.addHandler(handler := logging.FileHandler(tmp_path / "log", "w"))
+
+    def forward(x):
+        if x.isnan().any():
+            named.addHandler(logging.FileHandler(tmp_path / "other")), named.setLevel(1)
+            log.error("the model's"), logging.shutdown()
+            raise ValueError
+        return x.tanh()
+
+    assert rfcli.check(Apply(forward), (1, C, 64), layout="NCT").passed
+    log.error("mine"), handler.close()
+    assert ((tmp_path / "log").read_text(), named.handlers, named.level) == ("mine\n", [], 0)
+    assert not (tmp_path / "other").exists()
 
 
 def test_the_users_other_threads_and_pools_are_not_contained(tmp_path):

@@ -1,5 +1,6 @@
 """Only a verdict exits 0 or 1, whatever a model does to its process. These run the real command."""
 
+import functools
 import json
 import os
 import signal
@@ -90,6 +91,17 @@ threading.Thread(target=time.sleep, args=[1e6]).start()
     ran = command(*CHECK, start=start)
     assert (ran.returncode, json.loads(ran.stdout)["cross_check"]["obstacle"]) == (0, None)
     assert all(words in ran.stderr for words in ("a program", "a thread", "descriptor", "buffer", "original"))
+
+
+def test_an_exit_handler_may_take_its_time(net, tmp_path):
+    net(setup="atexit.register(lambda: time.sleep(3) or open('flushed', 'w').close())")
+    assert (command(*CHECK).returncode, (tmp_path / "flushed").exists()) == (0, True)
+
+
+@on_posix
+def test_a_parent_that_ignores_its_children():
+    ignoring = functools.partial(signal.signal, signal.SIGCHLD, signal.SIG_IGN)
+    assert command("check", "-", input="- {kernel: 3, padding: same}", preexec_fn=ignoring).returncode == 1
 
 
 @on_posix

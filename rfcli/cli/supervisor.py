@@ -1,5 +1,6 @@
 """Runs a command in a child process, so that nothing which a model does to its process can pass for a verdict."""
 
+import atexit
 import io
 import os
 import signal
@@ -8,14 +9,14 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from time import sleep
-from typing import NoReturn
+from typing import Any, NoReturn
 
 CANNOT_ANALYSE = 2
 INTERRUPTED = 130
 _CODES = {0: 180, 1: 181, CANNOT_ANALYSE: 182, INTERRUPTED: 183}
 """By exit status, the code by which the child says that it has come to its end. No program gives these by chance."""
 _GRACE_SECONDS = 2
-"""For the child to clean up after Ctrl-C, and for exit handlers and threads after the command."""
+"""For the child to clean up after Ctrl-C, and for threads after the command."""
 _POLL_SECONDS = 0.25
 _FORKS = sys.platform == "linux"
 """A fork saves Python's start. Windows has none, and the libraries of macOS are not safe after one."""
@@ -28,7 +29,17 @@ run_as_child({function}, {parent})"""
 
 def supervise(command: Callable[[], int]) -> NoReturn:
     """Exits with the status that the command returns; with 2 if its process ends in any other way."""
+    try:
+        _supervise(command)
+    except OSError as error:
+        print(f"error: cannot run a child process: {error}", file=sys.stderr)
+        sys.exit(CANNOT_ANALYSE)
+
+
+def _supervise(command: Callable[[], int]) -> NoReturn:
     parent = os.getpid()
+    if sys.platform != "win32":  # Where that is inherited as ignored, a child's status is lost.
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     if not _FORKS:
         import subprocess
 
@@ -76,10 +87,11 @@ def _signal(process: int, number: int) -> None:
         os.kill(process, number)
 
 
-def _after_grace(action: Callable[[], object]) -> None:
+def _after_grace(action: Callable[[], object]) -> threading.Timer:
     timer = threading.Timer(_GRACE_SECONDS, action)
     timer.daemon = True
     timer.start()
+    return timer
 
 
 def run_as_child(command: Callable[[], int], parent: int) -> NoReturn:
@@ -91,7 +103,13 @@ def run_as_child(command: Callable[[], int], parent: int) -> NoReturn:
     with suppress(OSError):  # The command has reported that.
         results.close()
     sys.stdout = sys.stderr
-    _after_grace(lambda: os._exit(code))
+
+    def leave_the_threads() -> None:
+        atexit._run_exitfuncs()
+        os._exit(code)
+
+    # Python waits for the threads, and then runs the exit handlers, this one first. Those may take their time.
+    atexit.register(_after_grace(leave_the_threads).cancel)
     sys.exit(code)
 
 
@@ -128,5 +146,15 @@ class _Results(io.TextIOWrapper):
         return results
 
     def write(self, text: str, /) -> int:
-        is_the_commands = threading.current_thread() is threading.main_thread()
-        return super().write(text) if is_the_commands else sys.stderr.write(text)
+        return super().write(text) if _is_main_thread() else sys.stderr.write(text)
+
+    @property
+    def buffer(self) -> Any:
+        return super().buffer if _is_main_thread() else sys.stderr.buffer
+
+    def fileno(self) -> int:
+        return super().fileno() if _is_main_thread() else 1
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()

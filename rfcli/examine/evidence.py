@@ -25,7 +25,7 @@ def with_evidence(timed: Timed, analysis: Analysis, *, may_pass: bool, windows: 
     except Stopped as stop:
         layer = replace(analysis.network.layers[analysis.reported[0].layer], place=stop.place)
         when = "in training mode" if stop.training else "on another input"
-        remark = Remark(layer, f"the run was stopped, since {stop.reason}", when=when)
+        remark = Remark(layer, f"the run was stopped in its sandbox, since it {stop.action}", when=when)
         return replace(analysis, evidence=Evidence(unknown=(remark,)))
 
 

@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from inspect import CO_GENERATOR
 from traceback import walk_stack
 from types import FrameType
 from typing import Any
@@ -21,7 +22,9 @@ class _Handler:
 
     def __init__(self, previous: Any) -> None:
         self._previous = previous
-        self._callers = {frame for frame, _ in walk_stack(sys._getframe())}
+        frames = (frame for frame, _ in walk_stack(sys._getframe()))
+        # A generator will be resumed from an `__exit__`, which has to be seen.
+        self._callers = {frame for frame in frames if not frame.f_code.co_flags & CO_GENERATOR}
         self._timer: threading.Timer | None = None
         self._is_pending = self._is_closing = self._has_interrupted = False
 

@@ -6,6 +6,7 @@ with isolation("Net"):                  # once, from loading the model to its la
             model(x)
 """
 
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,11 +18,11 @@ from torch import nn
 from rfcli.errors import RfcliError
 from rfcli.model.interrupts import deferring_interrupts
 from rfcli.model.memory import PrivateCopies, has_memory
-from rfcli.model.places import call_user, first_line, place_of
+from rfcli.model.places import call_user, first_line, is_users_file, place_of
 from rfcli.model.process import keeping_random_state, keeping_settings, seeded
 from rfcli.model.reachable import Reachable
 from rfcli.model.sandbox import Sandbox, Stopped, printing_to_stderr, sandboxed
-from rfcli.model.snapshot import Snapshot
+from rfcli.model.snapshot import Shared, Snapshot
 
 
 @dataclass
@@ -45,7 +46,7 @@ def isolation(name: str) -> Iterator[None]:
         try:
             yield
         except Stopped as stop:
-            raise RfcliError(f"{name} was stopped, since {stop.reason}", stop.place) from None
+            raise RfcliError(f"{name} was stopped in its sandbox, since it {stop.action}", stop.place) from None
         except (Exception, KeyboardInterrupt, GeneratorExit):
             raise
         except BaseException as error:
@@ -61,26 +62,32 @@ def protect_arguments(*values: object) -> None:
     _ACTIVE[-1].latest.clear()
 
 
-@contextmanager
-def restored(model: nn.Module) -> Iterator[Reachable]:
-    """Afterwards puts back all that the model can reach."""
+def _snapshot_of(model: nn.Module) -> Snapshot:
     active = _ACTIVE[-1]
     snapshot = active.latest.pop(id(model), None)
     if snapshot is None or not snapshot.is_current():
         snapshot = Snapshot(model, active.arguments, active.copies)
     active.latest[id(model)] = snapshot
+    return snapshot
+
+
+@contextmanager
+def restored(model: nn.Module) -> Iterator[None]:
+    """Afterwards puts back the model, and the caches of tensors that it shares with the rest of the program."""
+    snapshot = _snapshot_of(model)
     try:
-        yield snapshot.reachable
+        yield
     finally:
-        snapshot.restore()
-        active.latest[id(model)] = snapshot
+        snapshot.restore(Shared.TENSORS)
+        _ACTIVE[-1].latest[id(model)] = snapshot
 
 
 @contextmanager
 def borrowed(model: nn.Module) -> Iterator[None]:
     """Sets eval mode, which may merge an adapter into the weights, and lets the caller change those for a while."""
-    with restored(model) as reachable:
-        with keeping_settings(), seeded(0), sandboxed(reachable, training=False):
+    with restored(model):
+        reachable = _ACTIVE[-1].latest[id(model)].reachable
+        with keeping_settings(), seeded(0), sandboxed(Sandbox(reachable, training=False)):
             _set_mode(model, training=False)
         yield
 
@@ -88,10 +95,25 @@ def borrowed(model: nn.Module) -> Iterator[None]:
 @contextmanager
 def running(model: nn.Module, *, training: bool = False, seed: int = 0) -> Iterator[Sandbox]:
     """Surrounds one run. Raises `Stopped` if the model tries something that cannot be contained."""
-    with restored(model) as reachable, keeping_settings(), seeded(seed):  # noqa: SIM117
-        with sandboxed(reachable, training=training) as sandbox:
+    snapshot, modules = _snapshot_of(model), len(sys.modules)
+    sandbox = Sandbox(snapshot.reachable, training=training)
+    torch.clear_autocast_cache()
+    try:
+        with keeping_settings(), seeded(seed), sandboxed(sandbox):
             _set_mode(model, training=training)
             yield sandbox
+    finally:
+        torch.clear_autocast_cache()  # The user's next step would get casts without a gradient.
+        # What the program remembers of an effect is undone with that effect. An import cannot be undone.
+        is_undone = sandbox.is_rolled_back and not _has_imported_own_code(modules, sandbox)
+        snapshot.restore(Shared.ALL if is_undone else Shared.NOTHING)
+
+
+def _has_imported_own_code(known: int, sandbox: Sandbox) -> bool:
+    """Looks at the modules after the first so many."""
+    new = list(sys.modules.items())[known:] if len(sys.modules) > known else []
+    files = ((name, getattr(module, "__dict__", {}).get("__file__")) for name, module in new)
+    return any(name.partition(".")[0] in sandbox.packages or (file and is_users_file(file)) for name, file in files)
 
 
 def _set_mode(model: nn.Module, *, training: bool) -> None:
@@ -108,4 +130,4 @@ def _set_mode(model: nn.Module, *, training: bool) -> None:
 
 def tensors_of(model: nn.Module) -> list[torch.Tensor]:
     """Gives the tensors with memory that the model can reach."""
-    return list(filter(has_memory, Reachable(model).tensors))
+    return list(filter(has_memory, Reachable(list(model.modules())).tensors))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakSet
 
 import numpy as np
@@ -11,8 +11,9 @@ from torch import nn
 
 from rfcli.model.operators import address_of, is_ordinary, lazy_copy
 
-_MOST_ARRAY_BYTES = 128 << 20
-"""So much of numpy's memory is compared after each run. The larger arrays are made read-only instead."""
+T = TypeVar("T", torch.Tensor, np.ndarray)
+_MOST_FAR_BYTES = 16 << 20
+"""So much is copied of what no module holds directly, and cannot be copied on write. More may be a data set."""
 _PRIVATE: WeakSet[torch.UntypedStorage] = WeakSet()
 
 
@@ -23,6 +24,24 @@ def has_memory(tensor: torch.Tensor) -> bool:
 def has_own_values(tensor: torch.Tensor) -> bool:
     """Whether its values lie in its storage. A subclass that wraps other tensors has only a storage in name."""
     return has_memory(tensor) and is_ordinary(tensor)
+
+
+def worth_saving(values: Iterable[T], near: set[int]) -> list[T]:
+    """Leaves out the largest of the tensors and arrays that are not `near`, and would have to be copied."""
+    kept, total = [], 0
+    for value in sorted(values, key=_bytes_to_copy):
+        total += 0 if id(value) in near else _bytes_to_copy(value)
+        if id(value) in near or total <= _MOST_FAR_BYTES:
+            kept.append(value)
+    return kept
+
+
+def _bytes_to_copy(value: torch.Tensor | np.ndarray) -> int:
+    if isinstance(value, np.ndarray):
+        return value.nbytes
+    storage = value.untyped_storage()
+    is_lazy = storage in _PRIVATE or (storage.resizable() and (value.is_cuda or not storage.is_shared()))
+    return 0 if is_lazy else storage.nbytes()
 
 
 class PrivateCopies:
@@ -48,17 +67,9 @@ class PrivateCopies:
                 view = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
                 tensor.data = view.set_(self._copies[storage], tensor.storage_offset(), tensor.shape, tensor.stride())
 
-    def lock_the_largest(self, arrays: Iterable[np.ndarray]) -> list[np.ndarray]:
-        """Gives the arrays that can still be written to."""
-        writable, total = [], 0
-        for array in sorted((own for own in arrays if own.flags.writeable), key=lambda own: own.nbytes):
-            total += array.nbytes
-            if total <= _MOST_ARRAY_BYTES:
-                writable.append(array)
-            else:
-                self._locked.append(array)
-                array.flags.writeable = False
-        return writable
+    def lock(self, array: np.ndarray) -> None:
+        self._locked.append(array)
+        array.flags.writeable = False
 
     def move_back(self) -> None:
         for tensor, data in self._originals.values():
@@ -100,13 +111,17 @@ class SavedStorage:
 class SavedArray:
     def __init__(self, array: np.ndarray) -> None:
         self._array = array.view(np.ndarray)
-        self._saved = self._array.copy()
+        self._objects = self._array.copy() if array.dtype.hasobject else None
+        self._bytes = bytearray(self._array.tobytes())
 
     def is_changed(self) -> bool:
-        return self._array.tobytes() != self._saved.tobytes()
+        if self._objects is not None:
+            return self._bytes != self._array.tobytes()
+        return self._bytes != self._array.ravel().view(np.uint8).data  # It compares without a copy.
 
     def restore(self) -> None:
-        self._array[...] = self._saved
+        array = self._array
+        array[...] = np.ndarray(array.shape, array.dtype, self._bytes) if self._objects is None else self._objects
 
 
 def _as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:

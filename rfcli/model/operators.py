@@ -247,7 +247,7 @@ def with_whole_operators() -> Iterator[None]:
 
 def is_ordinary(tensor: torch.Tensor) -> bool:
     """Whether PyTorch's own kernels work on it, and no subclass's."""
-    return type(tensor).__torch_dispatch__ is torch._C._disabled_torch_dispatch_impl
+    return type(tensor).__torch_dispatch__ is torch._C._disabled_torch_dispatch_impl and not tensor._is_zerotensor()
 
 
 def version_of(tensor: torch.Tensor) -> int:
@@ -257,6 +257,11 @@ def version_of(tensor: torch.Tensor) -> int:
 
 def set_version(tensor: torch.Tensor, version: int) -> None:
     torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+
+def hooks_of(tensor: torch.Tensor) -> list[dict[int, Any]]:
+    """Gives the tables of gradient hooks that the tensor has so far."""
+    return [table for table in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if table is not None]
 
 
 def script_attributes(module: torch.nn.Module) -> list[str]:

@@ -4,7 +4,7 @@ import logging
 import random
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -21,14 +21,18 @@ def _attribute(owner: object, name: str) -> Setting:
     return partial(getattr, owner, name), partial(setattr, owner, name)
 
 
-def _set_root_handlers(handlers: list[logging.Handler]) -> None:
-    logging.root.handlers[:] = handlers
+def _unless_mixed(read: Callable[[], Any], write: Callable[[Any], object]) -> Setting:
+    """PyTorch has two ways to set precision, and the older one cannot be read once the newer has been used."""
+
+    def read_or_none() -> Any:
+        with suppress(RuntimeError):
+            return read()
+
+    return read_or_none, lambda value: value is None or write(value)
 
 
 _SETTINGS: list[Setting] = [
     *(_attribute(sys, name) for name in ("stdin", "stdout", "stderr", "excepthook")),
-    (lambda: list(logging.root.handlers), _set_root_handlers),
-    (lambda: logging.root.level, logging.root.setLevel),
     (lambda: logging.root.manager.disable, logging.disable),
     (np.geterr, lambda errors: np.seterr(**errors)),
     (np.get_printoptions, lambda options: np.set_printoptions(**options)),
@@ -39,6 +43,13 @@ _SETTINGS: list[Setting] = [
     (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
     (torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms),
     *(_attribute(torch.backends.cudnn, name) for name in ("enabled", "benchmark", "deterministic")),
+    _attribute(torch.backends.mkldnn, "enabled"),
+    _unless_mixed(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+    _unless_mixed(*_attribute(torch.backends.cudnn, "allow_tf32")),
+    *(
+        (getattr(torch.backends.cuda, f"{kernel}_sdp_enabled"), getattr(torch.backends.cuda, f"enable_{kernel}_sdp"))
+        for kernel in ("flash", "mem_efficient", "math", "cudnn")
+    ),
 ]
 
 

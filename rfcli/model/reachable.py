@@ -1,26 +1,20 @@
 """Finds the state that a model can reach: its attributes, its classes, and the variables that its code names."""
 
 import dis
+import gc
 import io
 import queue
 import random
 import sys
 import threading
+import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache, lru_cache, partial
 from itertools import chain, islice
-from types import (
-    BuiltinFunctionType,
-    CellType,
-    CodeType,
-    FunctionType,
-    MemberDescriptorType,
-    MethodType,
-    ModuleType,
-    SimpleNamespace,
-)
+from math import inf
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -33,55 +27,73 @@ from rfcli.model.places import is_users_file
 _MOST_OBJECTS = 100_000
 """Besides the modules' own. A model that holds its trainer would otherwise lead on to the whole data set."""
 _OBJECTS_PER_MODULE = 50
+_OWN_DEPTH = 4
+"""A module, its attributes, a container among these, and its items."""
 _MOST_ITEMS = 1_000_000
 _CONTAINERS = (OrderedDict, dict, list, set, deque, bytearray)
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
-_HANDLES = (io.FileIO, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper, queue.Queue)
+_HANDLES = (io.FileIO, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper, queue.Queue, threading.Event)
 _FRAMEWORKS = {*sys.stdlib_module_names, "torch", "numpy", "rfcli"}
+_NOT_ENTERED = {
+    *("threading", "_thread", "queue", "concurrent", "multiprocessing", "subprocess", "asyncio", "selectors"),
+    *("logging", "socket", "ssl", "http", "sqlite3", "unittest", "importlib", "typing", "enum", "pathlib"),
+    *("builtins", "functools", "weakref", "_weakrefset", "io", "_io", "os", "rfcli"),
+}
+"""The state of these packages' objects is not the model's to undo."""
 _OF_THREADS = (threading.Thread, type(threading.Lock()), type(threading.RLock()), threading.Condition)
 _MEMOIZED = type(lru_cache(print))
 
 
 class Reachable:
-    """What can be reached from a model and from further values, the nearest first.
+    """What can be reached from some modules and other values, the nearest first.
 
-    Code is followed if it is the user's, or stands in a file that defines one of the model's modules.
+    Code is followed if it is the user's, or stands in a file that defines one of the modules. What can only be reached
+    through a class or a global variable is *shared* with the rest of the program.
     """
 
-    def __init__(self, model: nn.Module, others: Sequence[object] = ()) -> None:
+    def __init__(self, modules: Sequence[nn.Module], others: Sequence[object] = ()) -> None:
         self.containers: list[tuple[Any, Any]] = []
         """Each with the built-in type that reads it, since a subclass may do anything."""
         self.attributes: list[tuple[object, str]] = []
         """Those that lie in no instance's dict."""
-        self._globals: dict[tuple[int, str], tuple[dict[str, Any], str]] = {}
+        self.variables: dict[int, tuple[dict[str, Any], set[str]]] = {}
+        """Each global namespace, with the names that are used of it."""
         self.classes: list[type] = []
         self.tensors: list[torch.Tensor] = []
         self.arrays: list[np.ndarray] = []
         self.generators: list[Any] = []
         self.memoized: list[Any] = []
         self.handles: list[Any] = []
-        """What leads to the outside: open files and queues."""
-        modules = list(model.modules())
+        """What leads to the outside or to another thread: open files, queues and events."""
         kinds = {base for kind in set(map(type, modules)) for base in kind.__mro__}
         self.sources = {kind.__module__ for kind in kinds if _package(kind.__module__) not in _FRAMEWORKS}
         """The Python modules that define the model."""
-        self._walk([*modules, *others], _MOST_OBJECTS + _OBJECTS_PER_MODULE * len(modules))
-        self.variables = list(self._globals.values())
-        """The global ones, each with its namespace."""
-        own = chain(model.parameters(), model.buffers())
-        self.tensors = list({id(tensor): tensor for tensor in chain(own, self.tensors)}.values())
+        self._seen: dict[int, object] = {}
+        self._budget = _MOST_OBJECTS + _OBJECTS_PER_MODULE * len(modules)
+        self._shared: list[object] = []
+        further = self._walk([*modules, *others], _OWN_DEPTH)
+        self.near = set(self._seen)
+        """The ids of the modules' attributes, and of what these hold directly."""
+        self._walk(further)
+        self.unshared = set(self._seen)
+        while self._shared:
+            level, self._shared = self._shared, []
+            self._walk(level)
 
-    def _walk(self, level: list[Any], budget: int) -> None:
-        seen: dict[int, object] = {}
-        while level and len(seen) < budget:
-            new = {id(value): value for value in level if type(value) not in _ATOMS and id(value) not in seen}
-            level = []
-            for key, value in islice(new.items(), budget - len(seen)):
-                seen[key] = value
-                kind: type = type(value)
-                for visit in _visitors(kind):
-                    level += visit(self, value)
+    def _walk(self, level: list[Any], depth: float = inf) -> list[Any]:
+        """Gives what lies beyond that depth."""
+        seen = self._seen
+        while level and depth > 0:
+            new = {id(value): value for value in level if type(value) not in _ATOMS}
+            level, depth = [], depth - 1
+            for key, value in new.items():
+                if key not in seen and (len(seen) < self._budget or issubclass(type(value), torch.Tensor)):
+                    seen[key] = value
+                    kind: type = type(value)
+                    for visit in _visitors(kind):
+                        level += visit(self, value)
+        return level
 
     def _is_followed(self, namespace: dict[str, Any]) -> bool:
         """Whether code with these global variables is the model's."""
@@ -103,13 +115,15 @@ class Reachable:
             attributes = object.__getattribute__(value, "__dict__")
         except AttributeError:
             return (kind,)
-        if issubclass(kind, nn.Module | torch.Tensor | SimpleNamespace) or self._is_own_class(kind):
+        is_pythons = _package(kind.__module__) in sys.stdlib_module_names
+        if is_pythons or issubclass(kind, nn.Module | torch.Tensor) or self._is_own_class(kind):
             return kind, attributes
         # A kernel's state in Python belongs with compiled state, which cannot be put back.
         if callable(value) or _has_compiled_base(kind):
             return ()
         # What lies behind a library's lock or thread may be changed by another thread meanwhile.
         if any(issubclass(type(part), _OF_THREADS) for part in attributes.values()):
+            self._seen[id(attributes)] = attributes
             self.containers.append((attributes, dict))
             return [part for part in attributes.values() if issubclass(type(part), (torch.Tensor, *_HANDLES))]
         return (attributes,)
@@ -128,32 +142,47 @@ class Reachable:
         return self._members(module, ("__class__", *script_attributes(module)))
 
     def _class(self, kind: type) -> Iterable[object]:
-        if not self._is_own_class(kind):
-            return ()
-        self.classes.append(kind)
-        return *kind.__bases__, *vars(kind).values()
+        if self._is_own_class(kind):
+            self.classes.append(kind)
+            self._shared += (*kind.__bases__, *vars(kind).values())
+        return ()
+
+    def _memo(self, function: Any) -> Iterable[object]:
+        self.memoized.append(function)
+        self._shared += (getattr(function, "__wrapped__", None), *memo_entries(function))
+        return ()
 
     def _function(self, function: FunctionType) -> Iterator[object]:
         namespace = function.__globals__
         if _package(str(namespace.get("__name__"))) == "rfcli":
             return
         yield from function.__closure__ or ()  # A library's decorator keeps the user's function there.
-        if not self._is_followed(namespace):
-            return
-        yield from (function.__defaults__, function.__kwdefaults__, vars(function))
-        variables, attributes = _names_in(function.__code__)
-        yield from self._variables(namespace, variables, attributes, set())
+        if self._is_followed(namespace):
+            yield from (function.__defaults__, function.__kwdefaults__, vars(function))
+            self._note_variables(namespace, *_names_in(function.__code__), set())
 
-    def _variables(
-        self, namespace: dict[str, Any], names: Iterable[str], attributes: Iterable[str], entered: set[int]
-    ) -> Iterator[object]:
-        """Yields these variables' values. A module among them leads on to its own, as in `utils.CACHE`."""
-        for name in names:
-            self._globals[id(namespace), name] = namespace, name
-            yield (value := namespace.get(name))
+    def _note_variables(
+        self, namespace: dict[str, Any], names: frozenset[str], attributes: frozenset[str], entered: set[int]
+    ) -> None:
+        """A module among the variables leads on to its own, as in `utils.CACHE`."""
+        self.variables.setdefault(id(namespace), (namespace, set()))[1].update(names)
+        for value in map(namespace.get, names):
+            self._shared.append(value)
             if type(value) is ModuleType and id(value) not in entered and self._is_followed(vars(value)):
                 entered.add(id(value))
-                yield from self._variables(vars(value), attributes, attributes, entered)
+                self._note_variables(vars(value), attributes, attributes, entered)
+
+
+def memo_entries(function: Any) -> list[object]:
+    """Gives the arguments and results that an `lru_cache` holds. Only the garbage collector is shown them."""
+    parts = [part for part in gc.get_referents(function) if part is not vars(function)]
+    return [part for part in parts if not isinstance(part, FunctionType | type)]
+
+
+def _behind_proxy(found: Reachable, proxy: Any) -> Iterable[object]:
+    with suppress(ReferenceError, AttributeError):
+        return [proxy.__dict__]
+    return ()
 
 
 def contents(container: Any, kind: Any) -> list[Any]:
@@ -179,15 +208,16 @@ _VISITORS: list[tuple[Any, Visitor]] = [
     (np.ndarray, _listing("arrays")),
     (_GENERATORS, _listing("generators")),
     (_HANDLES, _listing("handles")),
-    (_MEMOIZED, _listing("memoized")),
-    ((_MEMOIZED, staticmethod, classmethod), lambda _, wrapper: [getattr(wrapper, "__wrapped__", None)]),
+    (_MEMOIZED, Reachable._memo),
+    ((staticmethod, classmethod), lambda _, wrapper: [wrapper.__func__]),
     (tuple, lambda _, items: islice(tuple.__iter__(items), _MOST_ITEMS)),
     (FunctionType, Reachable._function),
     (MethodType, lambda _, method: (method.__self__, method.__func__)),
     (property, lambda _, member: (member.fget, member.fset)),
     (partial, lambda _, call: (call.func, call.args, call.keywords)),
     (CellType, lambda found, cell: found._members(cell, ["cell_contents"])),
-    (SimpleNamespace, Reachable._instance),
+    ((*weakref.ProxyTypes, threading.local), _behind_proxy),
+    (weakref.ref, lambda _, reference: [weakref.ref.__call__(reference)]),
 ]
 
 
@@ -198,10 +228,8 @@ def _visitors(kind: type) -> list[Visitor]:
     visitors = [visit for kinds, visit in _VISITORS if issubclass(kind, kinds)]
     if base := next((base for base in _CONTAINERS if issubclass(kind, base)), None):
         visitors.append(lambda found, value: found._container(value, base))
-    # Loggers, locks, threads and their like are not the model's to undo, and neither is rfcli's own machinery.
-    package = _package(str(kind.__module__))
-    is_plain = package not in sys.stdlib_module_names and package != "rfcli"
-    if issubclass(kind, nn.Module) or (is_plain and not issubclass(kind, ModuleType | threading.Thread)):
+    is_plain = _package(str(kind.__module__)) not in _NOT_ENTERED
+    if issubclass(kind, nn.Module) or (is_plain and not issubclass(kind, (ModuleType, threading.Thread, queue.Queue))):
         visitors.append(Reachable._instance)
         if slots := _slots_of(kind):
             visitors.append(lambda found, value: found._members(value, slots))

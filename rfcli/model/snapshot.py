@@ -1,10 +1,10 @@
 """Saves the state that a model can reach, and puts back what has changed."""
 
-import gc
 import random
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
+from enum import Enum, auto
 from operator import is_
 from typing import Any, Protocol
 
@@ -12,11 +12,23 @@ import numpy as np
 import torch
 from torch import nn
 
-from rfcli.model.memory import PrivateCopies, SavedArray, SavedStorage, has_own_values
-from rfcli.model.operators import set_version, version_of
-from rfcli.model.reachable import Reachable, contents
+from rfcli.model.memory import PrivateCopies, SavedArray, SavedStorage, has_own_values, worth_saving
+from rfcli.model.operators import hooks_of, set_version, version_of
+from rfcli.model.reachable import Reachable, contents, memo_entries
 
 _ABSENT = object()
+
+
+class Shared(Enum):
+    """How much is put back of the state in classes and global variables.
+
+    A flag there may stand for something that stays, such as a registered operator, so it is not always undone.
+    """
+
+    NOTHING = auto()
+    TENSORS = auto()
+    """The caches that hold tensors, which may come from weights or types that rfcli has made up."""
+    ALL = auto()
 
 
 class _Saved(Protocol):
@@ -25,34 +37,60 @@ class _Saved(Protocol):
     def restore(self) -> None: ...
 
 
+class _SavedHolder(_Saved, Protocol):
+    def new_values(self) -> Iterable[object]: ...
+
+
 class Snapshot:
     def __init__(self, model: nn.Module, others: Sequence[object], copies: PrivateCopies) -> None:
-        self.reachable = found = Reachable(model, others)
-        gradients = [own.grad for own in found.tensors if own.is_leaf and own.grad is not None]
-        tensors = list({id(own): own for own in (*found.tensors, *gradients)}.values())
-        with_values = list(filter(has_own_values, tensors))
+        self.reachable = found = Reachable(list(model.modules()), others)
+        with_values = worth_saving(filter(has_own_values, found.tensors), found.near)
+        gradients = [own.grad for own in with_values if own.is_leaf and own.grad is not None]
+        with_values = list({id(own): own for own in (*with_values, *filter(has_own_values, gradients))}.values())
         copies.move(with_values, found.arrays)
+        arrays = worth_saving((own for own in found.arrays if own.flags.writeable), found.near)
+        for array in (own for own in arrays if isinstance(own, np.memmap)):
+            copies.lock(array)  # A write would reach its file.
+        containers = [pair for pair in found.containers if id(pair[0]) in found.unshared]
         self._parts: list[_Saved] = [
             *map(SavedStorage, {own.untyped_storage() for own in with_values if own.numel()}),
-            *map(SavedArray, copies.lock_the_largest(found.arrays)),
-            *(_SavedTensor(own) for own in tensors if not nn.parameter.is_lazy(own)),
-            _SavedEmpties([pair for pair in found.containers if not pair[1].__len__(pair[0])]),
-            *(_SavedContainer(*pair) for pair in found.containers if pair[1].__len__(pair[0])),
-            *(_SavedAttribute(*pair) for pair in found.attributes),
-            *(_SavedVariable(*pair) for pair in found.variables),
-            *map(_SavedClass, found.classes),
+            *(SavedArray(own) for own in arrays if own.flags.writeable),
+            *(_SavedTensor(own) for own in (*found.tensors, *gradients) if not nn.parameter.is_lazy(own)),
+            _SavedEmpties([pair for pair in containers if not pair[1].__len__(pair[0])]),
+            *(_SavedContainer(*pair) for pair in containers if pair[1].__len__(pair[0])),
+            *(_SavedAttribute(*pair) for pair in found.attributes if id(pair[0]) in found.unshared),
             *map(_saved_generator, found.generators),
+        ]
+        self._shared: list[_SavedHolder] = [
+            *(_SavedContainer(*pair) for pair in found.containers if id(pair[0]) not in found.unshared),
+            *(_SavedAttribute(*pair) for pair in found.attributes if id(pair[0]) not in found.unshared),
+            *(_SavedVariables(*pair) for pair in found.variables.values()),
+            *map(_SavedClass, found.classes),
             *map(_SavedMemo, found.memoized),
         ]
 
     def is_current(self) -> bool:
-        return not any(part.is_changed() for part in self._parts)
+        return not any(part.is_changed() for part in (*self._parts, *self._shared))
 
-    def restore(self) -> None:
+    def restore(self, shared: Shared) -> None:
         """Puts every part back, even if one fails. It can be called again, and takes nothing away meanwhile."""
+        changed = [part for part in self._parts if part.is_changed()]
+        for holder in () if shared is Shared.NOTHING else self._shared:
+            if holder.is_changed() and (shared is Shared.ALL or _hold_tensors(holder.new_values())):
+                changed.append(holder)
         with ExitStack() as steps:
-            for part in reversed([part for part in self._parts if part.is_changed()]):
+            for part in reversed(changed):
                 steps.callback(part.restore)
+
+
+def _hold_tensors(values: Iterable[object]) -> bool:
+    found = Reachable([], list(values))
+    return any(id(tensor) in found.unshared for tensor in found.tensors)
+
+
+def _new_in(values: Iterable[object], before: Iterable[object]) -> list[object]:
+    known = set(map(id, before))
+    return [value for value in values if id(value) not in known]
 
 
 class _SavedContainer:
@@ -61,6 +99,9 @@ class _SavedContainer:
 
     def is_changed(self) -> bool:
         return not _are_same(contents(self._container, self._kind), self._contents)
+
+    def new_values(self) -> Iterable[object]:
+        return _new_in(contents(self._container, self._kind), self._contents)
 
     def restore(self) -> None:
         container, kind = self._container, self._kind
@@ -108,7 +149,10 @@ class _SavedTensor:
         self._tensor, self._data = tensor, tensor.data if has_own_values(tensor) else None
         self._is_leaf, self._requires_grad, self._version = tensor.is_leaf, tensor.requires_grad, version_of(tensor)
         self._gradient = tensor.grad if tensor.is_leaf else None
-        self._placement = self._placement_now()
+        self._placement, self._hooks = self._placement_now(), self._hooks_now()
+
+    def _hooks_now(self) -> dict[int, dict[int, Any]]:
+        return {id(table): dict(table) for table in hooks_of(self._tensor) if table}
 
     def _placement_now(self) -> tuple[object, ...]:
         tensor = self._tensor
@@ -123,6 +167,7 @@ class _SavedTensor:
             or version_of(tensor) != self._version
             or (self._is_leaf and tensor.grad is not self._gradient)
             or self._placement_now() != self._placement
+            or self._hooks_now() != self._hooks
         )
 
     def restore(self) -> None:
@@ -135,6 +180,8 @@ class _SavedTensor:
             tensor.requires_grad = self._requires_grad
         if self._is_leaf and tensor.grad is not self._gradient:
             tensor.grad = self._gradient
+        for table in hooks_of(tensor):
+            _restore_mapping(table, type(table), self._hooks.get(id(table), {}))
         if version_of(tensor) != self._version:  # A pending backward pass would take the tensor for modified.
             set_version(tensor, self._version)
 
@@ -185,6 +232,9 @@ class _SavedAttribute:
         is_built_anew = value is not self._value and isinstance(self._owner, torch.jit.ScriptModule)
         return not _is_equal(value, self._value) if is_built_anew else value is not self._value
 
+    def new_values(self) -> Iterable[object]:
+        return [self._read()]
+
     def restore(self) -> None:
         if self._value is _ABSENT:
             object.__delattr__(self._owner, self._name)
@@ -194,18 +244,28 @@ class _SavedAttribute:
             object.__setattr__(self._owner, self._name, self._value)
 
 
-class _SavedVariable:
-    def __init__(self, namespace: dict[str, Any], name: str) -> None:
-        self._namespace, self._name, self._value = namespace, name, namespace.get(name, _ABSENT)
+class _SavedVariables:
+    """They are put back together, as a cached mask must be with its length."""
+
+    def __init__(self, namespace: dict[str, Any], names: Iterable[str]) -> None:
+        self._namespace, self._names = namespace, list(names)
+        self._values = self._read()
+
+    def _read(self) -> list[object]:
+        return [self._namespace.get(name, _ABSENT) for name in self._names]
 
     def is_changed(self) -> bool:
-        return self._namespace.get(self._name, _ABSENT) is not self._value
+        return not _are_same(self._read(), self._values)
+
+    def new_values(self) -> Iterable[object]:
+        return _new_in(self._read(), self._values)
 
     def restore(self) -> None:
-        if self._value is _ABSENT:
-            del self._namespace[self._name]
-        else:
-            self._namespace[self._name] = self._value
+        for name, value in zip(self._names, self._values):
+            if value is _ABSENT:
+                self._namespace.pop(name, None)
+            else:
+                self._namespace[name] = value
 
 
 class _SavedClass:
@@ -214,6 +274,9 @@ class _SavedClass:
 
     def is_changed(self) -> bool:
         return not _are_same(vars(self._kind).values(), self._members.values())
+
+    def new_values(self) -> Iterable[object]:
+        return _new_in(vars(self._kind).values(), self._members.values())
 
     def restore(self) -> None:
         for name in vars(self._kind).keys() - self._members.keys():
@@ -225,7 +288,7 @@ class _SavedClass:
 
 
 class _SavedMemo:
-    """An `lru_cache`. Single entries cannot be taken out, so it is emptied if a run may have left tensors in it."""
+    """An `lru_cache`. Single entries cannot be taken out, so it is emptied."""
 
     def __init__(self, function: Any) -> None:
         self._function, self._misses = function, function.cache_info().misses
@@ -233,11 +296,12 @@ class _SavedMemo:
     def is_changed(self) -> bool:
         return bool(self._function.cache_info().misses != self._misses)
 
+    def new_values(self) -> Iterable[object]:
+        return memo_entries(self._function)
+
     def restore(self) -> None:
-        entries = [own for own in gc.get_referents(self._function) if not callable(own) or isinstance(own, nn.Module)]
-        if Reachable(nn.Module(), [own for own in entries if own is not vars(self._function)]).tensors:
-            self._function.cache_clear()
-        self._misses = self._function.cache_info().misses
+        self._function.cache_clear()
+        self._misses = 0
 
 
 def _are_same(first: Iterable[object], second: Iterable[object]) -> bool:

@@ -7,7 +7,6 @@ audit hook stops what gets past them.
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from rfcli.model.reachable import Reachable
 from rfcli.model.sandbox import files, handles, system, waiting
 from rfcli.model.sandbox.audit import start_auditing
 from rfcli.model.sandbox.console import printing_anew, printing_to_stderr, quietly
@@ -17,9 +16,9 @@ from rfcli.model.sandbox.stand_ins import patched, standing_in
 
 
 @contextmanager
-def sandboxed(reachable: Reachable, *, training: bool) -> Iterator[Sandbox]:
+def sandboxed(sandbox: Sandbox) -> Iterator[None]:
     start_auditing()
-    sandbox = Sandbox(reachable.sources, training=training)
-    with standing_in(reachable.variables), handles.guarding(reachable.handles), printing_anew(), sandbox:  # noqa: SIM117
+    reachable = sandbox.reachable
+    with standing_in(reachable.variables.values()), handles.guarding(reachable.handles), printing_anew(), sandbox:  # noqa: SIM117
         with inside(sandbox):
-            yield sandbox
+            yield

@@ -100,6 +100,21 @@ def quietly() -> Iterator[None]:
         yield
 
 
+@stands_in_for("logging", "Logger.addHandler", "Logger.removeHandler", "Logger.setLevel")
+def _configure(sandbox: Sandbox, real: Any, /, logger: logging.Logger, *args: Any, **kwargs: Any) -> None:
+    def put_back(handlers: list[logging.Handler], level: int) -> None:
+        logger.handlers[:] = handlers
+        logger.setLevel(level)
+
+    sandbox.at_end(put_back, list(logger.handlers), logger.level)
+    real(logger, *args, **kwargs)
+
+
+@stands_in_for("logging", "shutdown", "Handler.close", "FileHandler.close")
+def _keep_open(sandbox: Sandbox, real: Any, /, *args: Any) -> None:
+    """A handler that is closed would lose the user's later records."""
+
+
 @stands_in_for("logging", "Handler.handle")
 def _log(sandbox: Sandbox, real: Any, /, handler: logging.Handler, record: logging.LogRecord) -> None:
     """A record is shown if it was meant for the console. None goes to a file or a server."""

@@ -71,7 +71,7 @@ stands_in_for(*ARCHIVE_WRITERS)(_redirecting(1, "filename", "w"))
 for _module in ("safetensors", "safetensors.torch", "safetensors.numpy"):
     stands_in_for(_module, "serialize_file")(_redirecting(1, "filename", "w"))
     stands_in_for(_module, "safe_open")(_redirecting(0, "filename", "r"))
-stands_in_for("soundfile", "SoundFile.__init__")(_redirecting(1, "file", "r", mode_at=2))
+stands_in_for("torch.autograd.profiler", "profile.export_chrome_trace")(_redirecting(1, "path", "w"))
 stands_in_for("torchaudio", "save")(_redirecting(0, "uri", "w"))
 stands_in_for("torchvision.io.image", "write_file")(_redirecting(0, "filename", "w"))
 stands_in_for("torchvision.io", "write_file")(_redirecting(0, "filename", "w"))
@@ -85,6 +85,18 @@ stands_in_for("pyarrow.parquet", "ParquetWriter.__init__")(_redirecting(1, "wher
 @stands_in_for("torch", "from_file")
 def _map_file(sandbox: Sandbox, real: Any, /, filename: Any, shared: bool = False, *args: Any, **kwargs: Any) -> Any:
     return real(_to_open(sandbox, filename, "a" if shared else "r"), shared, *args, **kwargs)
+
+
+@stands_in_for("soundfile", "SoundFile.__init__")
+def _open_sound(sandbox: Sandbox, real: Any, /, sound: object, *args: Any, **kwargs: Any) -> None:
+    sandbox.writers.append(sound)
+    _redirecting(1, "file", "r", mode_at=2)(sandbox, real, sound, *args, **kwargs)
+
+
+@stands_in_for("soundfile", "SoundFile.write", "SoundFile.buffer_write", "SoundFile.truncate")
+def _write_sound(sandbox: Sandbox, real: Any, /, sound: object, *args: Any, **kwargs: Any) -> None:
+    if any(sound is made for made in sandbox.writers):
+        real(sound, *args, **kwargs)
 
 
 @stands_in_for("csv", "writer")
@@ -193,7 +205,7 @@ def _set_metadata(sandbox: Sandbox, real: Any, /, path: Any, *args: Any, **kwarg
         real(path, *args, **kwargs)
 
 
-@stands_in_for("os", "stat", "lstat", "access", "readlink", "listxattr", "getxattr")
+@stands_in_for("os", "stat", "lstat", "access", "readlink", "statvfs", "listxattr", "getxattr")
 @stands_in_for(os.path.__name__, "exists", "lexists", "isfile", "isdir")
 def _read_metadata(sandbox: Sandbox, real: Any, /, *args: Any, **kwargs: Any) -> Any:
     if args and kwargs.get("dir_fd") is None:
@@ -255,8 +267,15 @@ class _Entries:
 
 @stands_in_for("os", "chdir")
 def _change_folder(sandbox: Sandbox, real: Any, /, path: Any) -> None:
-    sandbox.undo.callback(real, os.getcwd())
+    sandbox.at_end(real, os.getcwd())
     real(_to_read(sandbox, path))
+
+
+@stands_in_for("tempfile", "NamedTemporaryFile")
+def _temporary_file(sandbox: Sandbox, real: Any, /, *args: Any, dir: Any = None, **kwargs: Any) -> Any:
+    """It removes itself past the stand-ins, so it has to be a real file."""
+    with inside(sandbox):
+        return real(*args, **kwargs)
 
 
 @stands_in_for("tempfile", "gettempdir")

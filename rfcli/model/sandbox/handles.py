@@ -1,49 +1,81 @@
-"""Guards the ways out that a model holds from before the run: open files and queues."""
+"""Guards the ways out that a model holds from before the run: open files, queues and events."""
 
+import io
+import os
 import queue
 import sys
+import tempfile
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from copy import copy
 from typing import Any
 
 from rfcli.model.sandbox.context import Sandbox, inside
-from rfcli.model.sandbox.stand_ins import StandIn, patched
+from rfcli.model.sandbox.stand_ins import Handler, StandIn, patched
 
 _QUEUE_METHODS = ("put", "get", "qsize", "empty", "full", "task_done")
+_EVENT_METHODS = ("set", "clear", "is_set", "wait")
 
 
 @contextmanager
 def guarding(handles: Iterable[Any]) -> Iterator[None]:
     with ExitStack() as undo:
         for handle in handles:
-            for name, stand_in in _private_queue(handle) if isinstance(handle, queue.Queue) else _muted_file(handle):
-                undo.enter_context(patched(handle, name, stand_in))
+            for name, handler in (_muted(handle) if isinstance(handle, io.IOBase) else _private(handle)).items():
+                undo.enter_context(patched(handle, name, StandIn(getattr(handle, name), handler)))
         yield
 
 
-def _muted_file(file: Any) -> Iterator[tuple[str, StandIn]]:
+def _do_nothing(*args: object) -> None:
+    pass
+
+
+def _muted(file: Any) -> dict[str, Handler]:
+    try:
+        is_readable, is_writable = file.readable(), file.writable()
+    except ValueError:  # It is closed, or detached.
+        return {}
+    is_console = file in (sys.__stdout__, sys.__stderr__)
+
     def write(sandbox: Sandbox, real: Any, /, data: Any) -> int:
-        if file in (sys.__stdout__, sys.__stderr__) and isinstance(data, str):
-            return sys.stderr.write(data)
-        return len(data) if isinstance(data, str) else memoryview(data).nbytes
+        if isinstance(data, str):
+            return sys.stderr.write(data) if is_console else len(data)
+        return memoryview(data).nbytes
 
-    yield "write", StandIn(file.write, write)
-    for name in ("writelines", "truncate", "seek", "close") if not file.closed and file.writable() else ():
-        if name != "seek" or not file.readable():
-            yield name, StandIn(getattr(file, name), lambda *args: None)
+    def fileno(sandbox: Sandbox, real: Any, /) -> int:
+        """Compiled code writes through the descriptor."""
+        if is_readable:
+            sandbox.stop("uses the descriptor of a file that was open before")
+        descriptor, _ = tempfile.mkstemp(dir=sandbox.overlay.scratch)
+        sandbox.at_end(os.close, descriptor)
+        return descriptor
+
+    def seek(sandbox: Sandbox, real: Any, /, *args: int) -> Any:
+        sandbox.at_end(real, file.tell())
+        return real(*args)
+
+    handlers: dict[str, Handler] = {"write": write, "seek": seek}
+    handlers |= dict.fromkeys(("writelines", "truncate", "close"), _do_nothing)
+    return (handlers if is_console else handlers | {"fileno": fileno}) if is_writable else {"close": _do_nothing}
 
 
-def _private_queue(shared: "queue.Queue[Any]") -> Iterator[tuple[str, StandIn]]:
-    """The run works on a copy, so that a thread at the other end is given nothing to do."""
-    private = copy(shared)
-    queue.Queue.__init__(private, shared.maxsize)
-    with shared.mutex:
-        private.queue, private.unfinished_tasks = copy(shared.queue), shared.unfinished_tasks
+def _private(shared: Any) -> dict[str, Handler]:
+    """The run works on a copy of a queue or an event, so that a thread at the other end is given nothing to do."""
+    private, is_event = copy(shared), isinstance(shared, threading.Event)
+    if is_event:
+        threading.Event.__init__(private)
+        if shared.is_set():
+            private.set()
+    else:
+        queue.Queue.__init__(private, shared.maxsize)
+        with shared.mutex:
+            private.queue, private.unfinished_tasks = copy(shared.queue), shared.unfinished_tasks
 
     def on_the_copy(sandbox: Sandbox, real: Any, /, *args: Any, **kwargs: Any) -> Any:
+        sandbox.has_withheld |= real.__name__ in ("put", "set", "get", "wait")
         with inside(sandbox):
             return getattr(type(private), real.__name__)(private, *args, **kwargs)
 
-    yield from ((name, StandIn(getattr(shared, name), on_the_copy)) for name in _QUEUE_METHODS)
-    yield "join", StandIn(shared.join, lambda *args: None)
+    handlers: dict[str, Handler] = dict.fromkeys(_EVENT_METHODS if is_event else _QUEUE_METHODS, on_the_copy)
+    return handlers if is_event else handlers | {"join": _do_nothing}

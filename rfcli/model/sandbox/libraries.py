@@ -14,6 +14,7 @@ from rfcli.model.sandbox.context import Sandbox
 _CACHE_KEEPERS = (
     *("torch.utils.cpp_extension.", "torch.hub.load", "huggingface_hub.file_download.", "huggingface_hub._snapshot"),
     *("triton.", "numba.", "cupy.cuda.compiler.", "ctypes.util.", "platform."),
+    "multiprocessing.resource_tracker.",  # A lock starts it, such as that of any progress bar on macOS.
 )
 """The functions, by how their full names start, that run a compiler or fetch a file to fill a cache."""
 _SHORTEST_NAME = 4

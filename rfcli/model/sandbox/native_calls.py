@@ -9,6 +9,7 @@ import ctypes
 import dis
 import sys
 import weakref
+from _thread import LockType
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
@@ -40,6 +41,8 @@ _ESCAPES = {
     "safetensors": ("serialize_file",),
 }
 """By package, what waits or reaches the outside if it is called past its stand-in, or has none."""
+_WITH_STAND_INS = ("soundfile", "concurrent")
+"""What these do in compiled code has passed a stand-in."""
 _COLLECTIVES = (
     *("all_", "barrier", "broadcast", "destroy", "gather"),
     *("irecv", "isend", "recv", "reduce", "scatter", "send"),
@@ -77,7 +80,7 @@ class NativeCalls:
     def _watch_running_frames(self) -> None:
         frame: FrameType | None = sys._getframe()
         while frame and frame.f_code is not call_user.__code__:
-            if _package_of(frame) not in _KNOWN_PACKAGES:
+            if not _is_known(frame):
                 frame.f_trace = self._on_line
             frame = frame.f_back
 
@@ -85,7 +88,7 @@ class NativeCalls:
         name = frame.f_code.co_name
         if name.startswith(_COLLECTIVES) and frame.f_globals.get("__name__") == "torch.distributed.distributed_c10d":
             self._stop_from_trace(frame, f"torch.distributed.{name}")
-        return None if _package_of(frame) in _KNOWN_PACKAGES else self._on_line
+        return None if _is_known(frame) else self._on_line
 
     def _on_line(self, frame: FrameType, event: str, value: object) -> Any:
         if sys.getprofile() is None and self._is_on:  # Python drops it once it raises, but a `finally` may still run.
@@ -99,8 +102,9 @@ class NativeCalls:
         if event == "c_call":
             name = function.__name__
             package = _package(function.__module__ or _defining_class(function.__self__, name).__module__)
-            is_unknown = package not in _KNOWN_PACKAGES and _package_of(frame) != "soundfile"
-            if is_unknown or (name in _ESCAPES.get(package, ()) and not self._is_made_here(function.__self__)):
+            escapes = name in _ESCAPES.get(package, ()) and not self._is_made_here(function.__self__)
+            escapes |= name == "acquire" and type(function.__self__) is LockType and not _is_known(frame)
+            if (escapes or package not in _KNOWN_PACKAGES) and _package_of(frame) not in _WITH_STAND_INS:
                 self._stop(f"{package}.{name}")
 
     def _is_made_here(self, writer: object) -> bool:
@@ -137,6 +141,10 @@ def _package(module: object) -> str:
 
 def _package_of(frame: FrameType) -> str:
     return _package(frame.f_globals.get("__name__"))
+
+
+def _is_known(frame: FrameType) -> bool:
+    return _package_of(frame) in _KNOWN_PACKAGES
 
 
 def _defining_class(owner: object, method: str) -> type:

@@ -25,6 +25,10 @@ class Overlay:
         return not self._places
 
     @property
+    def is_used(self) -> bool:
+        return bool(self._places or self._scratch)
+
+    @property
     def scratch(self) -> Path:
         self._scratch = self._scratch or Path(tempfile.mkdtemp(prefix="rfcli-")).resolve()
         return self._scratch

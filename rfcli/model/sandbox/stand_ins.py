@@ -98,7 +98,7 @@ class _Patches:
         self._resolved: set[str] = set()
         self._undo = ExitStack()
 
-    def apply(self, variables: Iterable[tuple[dict[str, Any], str]] = ()) -> None:
+    def apply(self, variables: Iterable[tuple[dict[str, Any], set[str]]] = ()) -> None:
         """Patches what is not patched yet; also these global variables, as after `from time import sleep`."""
         for module in [name for name in _HANDLERS if name not in self._resolved and name in sys.modules]:
             if not getattr(getattr(sys.modules[module], "__spec__", None), "_initializing", False):
@@ -111,7 +111,7 @@ class _Patches:
                 # Somebody else may have patched it since, as a test does.
                 fitting = stand_in if now is real else type(stand_in)(getattr(owner, name), stand_in.handler)
                 self._undo.enter_context(patched(owner, name, fitting))
-        for namespace, name in variables:
+        for namespace, name in ((namespace, name) for namespace, names in variables for name in names):
             if found := self._functions.get(id(namespace.get(name))):
                 self._undo.callback(namespace.__setitem__, name, found.__wrapped__)
                 namespace[name] = found
@@ -153,7 +153,7 @@ _PATCHES = _Patches()
 
 
 @contextmanager
-def standing_in(variables: Iterable[tuple[dict[str, Any], str]] = ()) -> Iterator[None]:
+def standing_in(variables: Iterable[tuple[dict[str, Any], set[str]]] = ()) -> Iterator[None]:
     try:
         with _PATCHES.lock:
             _PATCHES.users += 1

@@ -56,9 +56,13 @@ def _raise_signal(sandbox: Sandbox, real: Any, /, number: int) -> NoReturn:
 
 @stands_in_for("builtins", "breakpoint")
 @stands_in_for("pdb", "set_trace")
-@stands_in_for("signal", "alarm", "setitimer")
 def _skip(sandbox: Sandbox, real: Any, /, *args: Any, **kwargs: Any) -> None:
-    """A debugger is told to go on at once, and no alarm is set."""
+    """A debugger is told to go on at once."""
+
+
+@stands_in_for("signal", "alarm", "setitimer")
+def _set_no_alarm(sandbox: Sandbox, real: Any, /, *args: Any) -> object:
+    return 0 if real.__name__ == "alarm" else (0.0, 0.0)
 
 
 @stands_in_for("atexit", "register")
@@ -75,7 +79,7 @@ def _set_handler(sandbox: Sandbox, real: Any, /, signalnum: int, handler: object
 @stands_in_for("os", "_Environ.__setitem__", "_Environ.__delitem__")
 def _set_variable(sandbox: Sandbox, real: Any, /, variables: Any, name: Any, *value: Any) -> None:
     if name in variables:
-        sandbox.undo.callback(variables.update, {name: variables[name]})
+        sandbox.at_end(variables.update, {name: variables[name]})
     else:
-        sandbox.undo.callback(variables.pop, name, None)
+        sandbox.at_end(variables.pop, name, None)
     real(variables, name, *value)

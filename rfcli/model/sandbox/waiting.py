@@ -37,6 +37,7 @@ def _as_helper(sandbox: Sandbox, work: Callable[..., Any]) -> tuple[Callable[...
 @stands_in_for("threading", "Thread.start")
 def _start_thread(sandbox: Sandbox, real: Any, /, thread: threading.Thread) -> None:
     work, until_done = _as_helper(sandbox, thread.run)
+    sandbox.has_transient_state = True
 
     def run() -> None:
         with until_done, suppress(Stopped, SystemExit):
@@ -73,33 +74,30 @@ def _sleep(sandbox: Sandbox, real: Any, /, seconds: float) -> None:
 
 @stands_in_for("threading", "Condition.wait")
 def _wait(sandbox: Sandbox, real: Any, /, condition: threading.Condition, timeout: float | None = None) -> bool:
-    """Events, queues, semaphores and futures all wait here."""
-    if threading.current_thread() is not sandbox.thread or sandbox.helpers:
-        return _wait_for(sandbox, real, condition, timeout)
-    if timeout is None:
-        sandbox.stop("waits for a thread that it has not started")
-    _skip_a_wait(sandbox)
-    return False
+    """Events, queues, semaphores and futures all wait here; not in slices, since a notice between two would be lost."""
+    if threading.current_thread() is not sandbox.thread:
+        return _wait_as_helper(sandbox, real, condition, timeout)
+    is_cut_short = (sandbox.is_forced or not sandbox.helpers) and (timeout is None or timeout > _PATIENCE)
+    is_notified = bool(real(condition, _PATIENCE if is_cut_short else timeout))
+    sandbox.raise_if_over()
+    if not is_notified:
+        sandbox.seconds_waited += (timeout or 0) * sandbox.is_forced
+        if is_cut_short or sandbox.has_withheld or sandbox.seconds_waited > _PATIENCE:
+            sandbox.stop("keeps waiting")
+    return is_notified
 
 
-def _wait_for(sandbox: Sandbox, real: Any, condition: threading.Condition, timeout: float | None) -> bool:
-    """Waits in one go, since a notice between two slices would be lost. The end of the run is a notice too."""
-
+def _wait_as_helper(sandbox: Sandbox, real: Any, condition: threading.Condition, timeout: float | None) -> bool:
     def wake() -> None:
         with condition:
             condition.notify_all()
 
-    if threading.current_thread() is not sandbox.thread:
-        sandbox.waiting.add(wake)
-        try:
-            sandbox.raise_if_over()
-            is_notified = bool(real(condition, timeout))
-        finally:
-            sandbox.waiting.discard(wake)
-    elif sandbox.is_forced and (timeout is None or timeout > _PATIENCE):
-        is_notified = real(condition, _PATIENCE) or sandbox.stop("keeps waiting")
-    else:
-        is_notified = real(condition, timeout)
+    sandbox.waiting.add(wake)
+    try:
+        sandbox.raise_if_over()
+        is_notified = bool(real(condition, timeout))
+    finally:
+        sandbox.waiting.discard(wake)
     sandbox.raise_if_over()
     return is_notified
 

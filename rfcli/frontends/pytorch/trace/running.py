@@ -79,7 +79,7 @@ def _run(subject: Subject, settings: Settings, follows_rows: bool, questions: Qu
         except (Exception, SystemExit) as error:
             raise _model_error(subject, recorder, error) from None
         except BaseException as error:
-            if not (questions.is_forced and _has_asked(recorder, _raising_code(error))):
+            if not (questions.is_forced and _raising_code(error)):
                 raise
             raise _model_error(subject, recorder, error) from None  # A guard may end training as Ctrl-C would.
         finally:
@@ -122,12 +122,9 @@ def _model_error(subject: Subject, recorder: Recorder, error: BaseException) -> 
 def _is_refusal(recorder: Recorder, error: BaseException) -> bool:
     """Whether the error is a `raise`, an `assert` or an exit that follows straight from an answer."""
     code = _raising_code(error)
+    asked_here = any(code is own for site in recorder.questions.asked for own, _ in site)
     at_once = recorder.questions.last is not None and recorder.questions.last[1] == len(recorder.operations)
-    return isinstance(error, SystemExit) or (code is not None and (at_once or _has_asked(recorder, code)))
-
-
-def _has_asked(recorder: Recorder, code: CodeType | None) -> bool:
-    return any(code is own for site in recorder.questions.asked for own, _ in site)
+    return isinstance(error, SystemExit) or (code is not None and (asked_here or at_once))
 
 
 def _raising_code(error: BaseException) -> CodeType | None:

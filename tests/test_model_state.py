@@ -232,8 +232,7 @@ def test_a_large_array_and_a_mapped_one_stay(tmp_path):
     conv = Left()
     conv.table, conv.mapped = np.zeros(1 << 22), np.memmap(tmp_path / "table", np.uint8, "w+", shape=4)
     assert rfcli.check(guarded(lambda: conv.table[:2].fill(1), conv), SHAPE).passed
-    with pytest.raises(rfcli.RfcliError, match="stopped in its sandbox"):
-        rfcli.check(guarded(lambda: conv.mapped.fill(1), conv), SHAPE)
+    assert not rfcli.check(guarded(lambda: conv.mapped.fill(1), conv), SHAPE).passed
     assert (conv.table[0], (tmp_path / "table").read_bytes(), conv.mapped.flags.writeable) == (0, bytes(4), True)
 
 

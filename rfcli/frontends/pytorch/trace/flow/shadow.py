@@ -48,6 +48,10 @@ class Shadow:
     def varies_along(self, dim: int) -> bool:
         return any(term.varies_along(dim) for term in self.terms)
 
+    def differs_along(self, dim: int) -> bool:
+        """Whether the elements along `dim` read other positions, or some of them read a layer that others do not."""
+        return any(term.varies_along(dim) or term.present.shape[dim] > 1 for term in self.terms)
+
     def mapped(self, shape: Shape, change: Callable[[Term], Term | None], task: object = None) -> "Shadow":
         """Changes each term. A `task` that, with both shapes, says all that the change does lets it be remembered."""
         terms = self.terms

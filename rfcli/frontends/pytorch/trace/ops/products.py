@@ -49,7 +49,7 @@ def _summed_product(
     sides = []
     for shadow, (order, sizes), other, dims in zip(shadows, layouts, factors[::-1], places[::-1]):
         side = shadow.permuted(order).reshaped(sizes).broadcast(shape)
-        zeros = call.fixed_where(other, lambda values: values == 0) if any(map(side.varies_along, summed)) else None
+        zeros = call.fixed_where(other, lambda values: values == 0) if any(map(side.differs_along, summed)) else None
         if zeros is not None and (call.ledger.has_part(other) or _FEWEST_ZEROS_IN_A_MASK <= zeros.mean() < 1):
             zeros = zeros[(None,) * (other.dim() - zeros.ndim)]
             its_order, its_sizes = arranged(zeros.shape, dims)

@@ -115,6 +115,7 @@ def check(
     causal: bool | None = None,
     max_lookahead: Span | None = None,
     max_latency: Span | None = None,
+    max_length: int | None = None,
     chunk: Span | None = None,
     target: Span | None = None,
     max_rf: Span | None = None,
@@ -126,6 +127,8 @@ def check(
     named = {rule: [layers] if isinstance(layers, str) else layers for rule, layers in (ignore or {}).items()}
     if not all(isinstance(length, int) and length > 0 for length in segments or ()):
         raise RfcliError(f"segments: expected whole numbers from 1 up, such as [20, 12, 32], got {segments!r}")
+    if max_length is not None and not (isinstance(max_length, int) and max_length > 0):
+        raise RfcliError(f"max_length: expected a whole number from 1 up, such as 4096, got {max_length!r}")
     expected = Expectations(
         layer,
         causal,
@@ -137,6 +140,7 @@ def check(
         tuple(Ignore(rule, name) for rule, names in named.items() for name in names),
         None if segments is None else tuple(segments),
         _parsed("max_latency", max_latency, parse_length),
+        max_length,
     )
     tracing = TraceOptions.of(shape, layout, dtype, args, call_args, pick, state)
     job = Job(model, tracing, _parsed("rate", rate, parse_rate), expected)

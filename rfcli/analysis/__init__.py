@@ -2,15 +2,17 @@
 
 from rfcli.analysis.evidence import (
     NO_EVIDENCE,
+    Counterexample,
     CrossCheck,
+    End,
     Evidence,
     Mismatch,
     Remark,
+    ScenarioResult,
     SoftMask,
     StreamCheck,
     StreamRun,
     Variant,
-    Witness,
 )
 from rfcli.analysis.field import MAX_STORED_BITS, Field, field_of
 from rfcli.analysis.heads import Reported

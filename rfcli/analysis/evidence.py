@@ -1,9 +1,13 @@
 """What further traces of a model, and runs of the model itself, have shown beyond its layer list."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from typing import TYPE_CHECKING, Any
 
+from rfcli.errors import Place
 from rfcli.network import Layer
+from rfcli.scenario import GIVEN, Scenario
 
 if TYPE_CHECKING:
     from rfcli.analysis.run import Analysis
@@ -18,8 +22,11 @@ class Variant:
     analysis: "Analysis"
     when: str
     """Such as "at a length of 65"."""
-    training: bool = False
-    other_length: bool = False
+    scenario: Scenario
+
+    @property
+    def training(self) -> bool:
+        return self.scenario.training
 
 
 @dataclass(frozen=True)
@@ -27,9 +34,14 @@ class Remark:
     """Something to say of a layer that the layer list may not have."""
 
     layer: Layer | None
-    text: str = ""
-    training: bool = False
-    when: str = "with several rows in the batch"
+    text: str
+    scenario: Scenario
+    place: Place | None = None
+    """For one about no layer."""
+
+    @property
+    def problem(self) -> str:
+        return f"rfcli cannot model {self.layer.name}: {self.text}" if self.layer else self.text
 
 
 @dataclass(frozen=True)
@@ -45,7 +57,7 @@ class SoftMask:
 
 
 @dataclass(frozen=True)
-class Witness:
+class Counterexample:
     """An output of the running model that moved, though it should not have."""
 
     layer: int
@@ -56,16 +68,62 @@ class Witness:
     change: float
     shape: tuple[int, ...]
     scale: float
+    scenario: Scenario = GIVEN
     axis: int | None = None
     """Set if the output reads two places along this axis that lie further apart than its window."""
+    crosses_segments: bool = False
+
+    @property
+    def is_across_rows(self) -> bool:
+        return self.input is None and self.axis is None
+
+    def is_due_to(self, masks: Sequence[SoftMask]) -> bool:
+        """Whether a soft mask that gives way on loud input explains it."""
+        return self.input is not None and not self.crosses_segments and not all(mask.is_safe for mask in masks)
 
 
 @dataclass(frozen=True)
 class CrossCheck:
     runs: int
-    witness: Witness | None = None
+    counterexample: Counterexample | None = None
     obstacle: str | None = None
     """Why it proved nothing."""
+
+    def joined(self, later: "CrossCheck") -> "CrossCheck":
+        found = self.counterexample or later.counterexample
+        return CrossCheck(self.runs + later.runs, found, None if found else self.obstacle or later.obstacle)
+
+
+class End(StrEnum):
+    """How a scenario ends. Only the first two allow a PASS."""
+
+    HELD = "held"
+    REFUSED = "refused"
+    """The untraced model raises too."""
+    LEAK = "leak"
+    UNKNOWN = "unknown"
+
+
+@dataclass(frozen=True)
+class ScenarioResult:
+    scenario: Scenario
+    length: int
+    rows: int | None
+    end: End
+    is_traced: bool = False
+    """A trace of its path knows every layer."""
+    cross_check: CrossCheck | None = None
+    reason: str | None = None
+    """Why it is refused, unknown, or not traced."""
+    unknown: Remark | None = None
+
+    @property
+    def is_cross_checked(self) -> bool:
+        return self.cross_check is not None and self.cross_check.runs > 0 and not self.cross_check.obstacle
+
+    def __str__(self) -> str:
+        witnesses = ["traced"] * self.is_traced + ["cross-checked"] * self.is_cross_checked
+        return ", ".join([self.end, *witnesses]) + (f": {self.reason}" if self.reason else "")
 
 
 @dataclass(frozen=True)
@@ -125,22 +183,53 @@ class StreamCheck:
 
 @dataclass(frozen=True)
 class Evidence:
+    scenarios: tuple[ScenarioResult, ...] = ()
     variants: tuple[Variant, ...] = ()
     row_mixing: Remark | None = None
-    unknown: tuple[Remark, ...] = ()
-    """What could not be modelled or run, with several rows or in training."""
     training_statistics: tuple[Layer, ...] = ()
     soft_masks: tuple[SoftMask, ...] = ()
     cross_check: CrossCheck | None = None
+    """Of all the scenarios together. Its counterexample is one in eval mode."""
+    left_out: tuple[str, ...] = ()
+    """Words for each input, output, branch or mode that the verdict does not cover."""
     stream: StreamCheck | None = None
 
-    @property
-    def witness(self) -> Witness | None:
-        return self.cross_check.witness if self.cross_check else None
+    @classmethod
+    def of(cls, scenarios: Sequence[ScenarioResult], **parts: Any) -> "Evidence":
+        """The first scenario is the given call. The last counterexample is the one that ended the check, if one did."""
+        checks = [result.cross_check for result in scenarios if result.cross_check]
+        found = [
+            own.counterexample for own in checks if own.counterexample and not own.counterexample.scenario.training
+        ]
+        obstacle = checks[0].obstacle if checks and not found else None
+        together = CrossCheck(sum(own.runs for own in checks), found[-1] if found else None, obstacle)
+        return cls(tuple(scenarios), cross_check=together if checks else None, **parts)
 
-    def has_unbounded_leak(self, layer: int) -> bool:
+    def with_cross_check(self, later: CrossCheck) -> "Evidence":
+        """Adds the runs on another claim. That this claim could not be tested does not undo the earlier ones."""
+        if self.cross_check is None:
+            return replace(self, cross_check=later)
+        return replace(self, cross_check=self.cross_check.joined(replace(later, obstacle=None)))
+
+    @property
+    def counterexample(self) -> Counterexample | None:
+        return self.cross_check.counterexample if self.cross_check else None
+
+    @property
+    def counterexamples(self) -> list[Counterexample]:
+        """Of every scenario, those in training included."""
+        found = (result.cross_check.counterexample for result in self.scenarios if result.cross_check)
+        return list(dict.fromkeys(filter(None, (self.counterexample, *found))))
+
+    @property
+    def unknown(self) -> list[Remark]:
+        """What could not be modelled or run, and keeps a scenario from holding."""
+        return [result.unknown for result in self.scenarios if result.unknown and result.end is not End.HELD]
+
+    def has_unbounded_leak(self, layer: int, *, in_training: bool = True) -> bool:
         """Whether it shows a leak at this reported layer that no budget covers."""
-        runs_ahead = self.witness is not None and self.witness.layer == layer and self.witness.axis is None
+        found = (own for own in self.counterexamples if in_training or not own.scenario.training)
+        runs_ahead = any(own.layer == layer and own.axis is None for own in found)
         return runs_ahead or self.row_mixing is not None or not all(mask.is_safe for mask in self.soft_masks)
 
 

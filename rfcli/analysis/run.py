@@ -87,20 +87,20 @@ class Analysis:
             return None
         if self.evidence.has_unbounded_leak(reported):
             return False
-        # A cross-check stops at its first witness, so it has cleared no other output.
-        if self.timing.fields[reported].reach == Reach.UNKNOWN or self.evidence.witness:
+        # A cross-check stops at its first counterexample, so it has cleared no other output.
+        if self.timing.fields[reported].reach == Reach.UNKNOWN or self.evidence.counterexample:
             return None
         worst = self._own_worst(reported)
         each: list[bool | None] = [worst is not None and worst <= budget]
         each += [variant.analysis.is_causal(end, budget) for variant, end in self._counterparts(reported)]
-        each += [None for remark in self.evidence.unknown if not remark.training]
+        each += [None for _ in self.evidence.unknown]
         return False if False in each else None if None in each else True
 
     def latency(self, reported: int) -> Latency | None:
         """Gives the longest wait over all outputs, borders and eval-mode variants; None where no bound is known."""
         evidence = self.evidence
-        is_doubted = evidence.witness or any(not remark.training for remark in evidence.unknown)
-        if self.timing is None or is_doubted or evidence.has_unbounded_leak(reported):
+        is_doubted = evidence.counterexample or any(not remark.scenario.training for remark in evidence.unknown)
+        if self.timing is None or is_doubted or evidence.has_unbounded_leak(reported, in_training=False):
             return None
         worst = latency_of(self.timing, reported, self.border_reads[reported])
         for variant, end in self._counterparts(reported):
@@ -116,7 +116,7 @@ class Analysis:
         return max(filter(None, each), key=lambda own: own.samples) if all(each) else None
 
     def _counterparts(self, reported: int) -> Iterator[tuple[Variant, int]]:
-        """Gives the reported layer as each variant has it. What is unknown only in training is left to a warning."""
+        """Gives the reported layer as each variant has it. What is unknown in training, the cross-check judges."""
         position = [end.layer for end in self.reported].index(reported)
         for variant in self.evidence.variants:
             other = variant.analysis

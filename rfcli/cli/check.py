@@ -1,6 +1,7 @@
 """`rfcli check`: the gate."""
 
 import sys
+from contextlib import nullcontext
 from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Annotated
 import typer
 
 from rfcli.cli import CHECK_FAILED, options
-from rfcli.cli.running import Run, remark
+from rfcli.cli.running import Run, logging_runs, remark
 from rfcli.errors import Place, RfcliError
 from rfcli.expectations import Expectations, Ignore
 from rfcli.project.config import find_config
@@ -43,6 +44,9 @@ def command(
     ] = None,
     max_lookahead: options.MaxLookahead = None,
     max_latency: Annotated[Length | None, options.length_option("The longest that an output may wait.")] = None,
+    max_length: Annotated[
+        int | None, typer.Option(min=1, metavar="STEPS", help="Judge a model on inputs up to this long.")
+    ] = None,
     chunk: options.Chunk = None,
     no_holes: Annotated[
         bool | None, typer.Option("--no-holes/--allow-holes", help="Fail on holes in the field.")
@@ -58,6 +62,7 @@ def command(
     diff: Annotated[bool, typer.Option("--diff", help="Show what --fix would change, and write nothing.")] = False,
     in_full: Annotated[bool, typer.Option("--all", help="Show every finding, also of targets that pass.")] = False,
     config: Annotated[Path | None, typer.Option(metavar="FILE", help="Use this in place of pyproject.toml.")] = None,
+    verbose: Annotated[bool, typer.Option("-v", "--verbose", help="Log each run of a model, and why.")] = False,
     form: Annotated[CheckFormat, options.format_option()] = CheckFormat.text,
 ) -> int:
     """Exit 1 if a network reads the future or sees too little.
@@ -72,7 +77,7 @@ def command(
         raise RfcliError("--diff prints a patch, so it takes no --format")
     ignores = tuple(map(_ignore, ignore or ()))
     lengths = None if segments is None else options.whole_numbers(segments, "--segments")
-    asked = (causal, max_lookahead, chunk, target, max_rf, no_holes, ignores, lengths, max_latency)
+    asked = (causal, max_lookahead, chunk, target, max_rf, no_holes, ignores, lengths, max_latency, max_length)
     expected = Expectations(flags.expected.layer, *asked)
     streaming = options.against(against, against_arg, against_call_arg)
     flags, found = replace(flags, expected=expected, against=streaming), find_config(config)
@@ -82,7 +87,8 @@ def command(
 
     def work(job: Job) -> Verdict:
         if not (fix or diff):
-            return job.verdict(enforced=True)
+            with logging_runs() if verbose else nullcontext():
+                return job.verdict(enforced=True)
         outcome = checked_after_fixes(job, write=not diff)
         sys.stdout.write(outcome.patch * diff)
         remark(outcome.summary)
@@ -96,9 +102,6 @@ def command(
         if not diff:
             _print(form, *verdicts[-1], in_full=in_full, is_alone=len(jobs) == 1)
     _finish(run, form, verdicts)
-    if not targets and not run.status and all(verdict.gate.asks_nothing for verdict, _ in verdicts):
-        problem = "nothing was checked: no target has a time axis, a target, a max-rf or no-holes"
-        raise RfcliError(problem, Place(found.file or "pyproject.toml"))
     return run.status
 
 

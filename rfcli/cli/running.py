@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import wraps
 from typing import TypeVar
 
@@ -62,6 +63,22 @@ def with_status(command: Callable[..., int | None]) -> Callable[..., None]:
         raise Finished(status)
 
     return run
+
+
+@contextmanager
+def logging_runs() -> Iterator[None]:
+    import logging
+
+    log, handler = logging.getLogger("rfcli"), logging.StreamHandler(sys.stderr)
+    log.addHandler(handler)
+    log.setLevel(logging.DEBUG)
+    log.propagate = False  # A model's file may have set up a handler of its own.
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(logging.NOTSET)
+        log.propagate = True
 
 
 def complain(error: RfcliError) -> None:

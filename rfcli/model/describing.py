@@ -144,6 +144,7 @@ def _by_input(values: PerInput[T], given: Sequence[_Given], option: str) -> list
 def _input(given: _Given, layout: str | None, dtype: str | None, main: Input | None) -> Input:
     shape, default = given.shape, given.default
     bare = Input(shape, "", _dtype(dtype) or _usual_dtype(given), name=given.name, example=given.example)
+    bare = replace(bare, role_is_guessed=layout is None and default is None)
     if main and layout is None and _is_a_mask(given.example):
         last = "T" if shape[-1] == main.axes.get(TIME) else "C"
         leading = "N" * (len(shape) > 2 and shape[0] == main.batch)

@@ -32,6 +32,10 @@ class Input:
     """It always holds its example, as an attention mask does that is passed in."""
     counts_steps: bool = False
     """It holds 0, 1, 2, ... along time."""
+    real_flag: int | None = None
+    """For a padding mask, what it holds at the steps that are no padding."""
+    role_is_guessed: bool = False
+    """It is taken for no part of the signal, though nobody has said so."""
 
     @property
     def is_fixed(self) -> bool:
@@ -48,9 +52,8 @@ class Input:
 
     @property
     def is_padding_mask(self) -> bool:
-        """Whether its flags say which positions are padding, as far as its type or its name tells."""
-        is_named_so = self.name is None or "mask" in self.name or "pad" in self.name
-        return self.holds_flags and (self.dtype == torch.bool or is_named_so)
+        """Whether its name says that its flags tell which positions are padding."""
+        return self.holds_flags and any(word in (self.name or "").lower() for word in ("mask", "pad"))
 
     @property
     def axis_dims(self) -> list[int]:

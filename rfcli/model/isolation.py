@@ -109,6 +109,11 @@ def running(model: nn.Module, *, training: bool = False, seed: int = 0) -> Itera
         snapshot.restore(Shared.ALL if is_undone else Shared.NOTHING)
 
 
+def has_changed(model: nn.Module) -> bool:
+    """Whether the run that is going on has changed the model's state so far."""
+    return not _ACTIVE[-1].latest[id(model)].is_current()
+
+
 def _has_imported_own_code(known: int, sandbox: Sandbox) -> bool:
     """Looks at the modules after the first so many."""
     new = list(sys.modules.items())[known:] if len(sys.modules) > known else []

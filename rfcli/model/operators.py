@@ -241,7 +241,7 @@ def with_whole_operators() -> Iterator[None]:
 
     Inference mode would do so too, but a tensor that it makes breaks training if it stays in a cache.
     """
-    with torch.no_grad(), torch._C._ExcludeDispatchKeyGuard(_AUTOGRAD):
+    with torch._C._ExcludeDispatchKeyGuard(_AUTOGRAD):
         yield
 
 

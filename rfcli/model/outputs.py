@@ -1,8 +1,9 @@
 """Finds the tensors in whatever a model returns."""
 
 import re
+import sys
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from enum import Enum
 from inspect import ismemberdescriptor
 from numbers import Number
@@ -49,16 +50,53 @@ def picked(result: Any, path: str) -> Any:
     return result
 
 
+def with_steps_stacked(result: Any, lists: Collection[str]) -> "_Named":
+    """Gives the result with each of these lists as one tensor, whose last dimension runs along the list."""
+    parts: dict[str, Any] = {}
+    for name, leaf in _leaves(result, "output", ()):
+        if (whole := list_name(name)) in lists:
+            parts.setdefault(whole, []).append(leaf)
+        else:
+            parts[name] = leaf
+    return _Named({name: torch.stack(part, -1) if name in lists else part for name, part in parts.items()})
+
+
+def list_name(name: str) -> str:
+    """Gives the name that an item shares with the others of its list.
+
+    >>> list_name("output[1][17]")
+    'output[1][:]'
+    """
+    return re.sub(r"\[\d+\](?!.*\[\d+\])", "[:]", name)
+
+
+class _Named(dict[str, Any]):
+    """A result whose parts have their names already."""
+
+
 def closed_parts(result: Any) -> dict[str, Any]:
     """Gives the parts that may hold a tensor but cannot be opened, such as a generator or a closure."""
-    return {name: leaf for name, leaf in _leaves(result, "output", ()) if not isinstance(leaf, torch.Tensor)}
+    leaves = _leaves(result, "output", ())
+    return {name: leaf for name, leaf in leaves if not (isinstance(leaf, torch.Tensor) or _is_a_cache(leaf))}
+
+
+def caches(result: Any) -> list[str]:
+    """Names the key-value caches of transformers in a result. They are the state for the next call, and not judged."""
+    return [name for name, leaf in _leaves(result, "output", ()) if _is_a_cache(leaf)]
+
+
+def _is_a_cache(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("transformers.cache_utils"), "Cache", ()))
 
 
 def _leaves(value: Any, name: str, around: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
-    # A key-value cache is the model's state for its next call, not a result.
-    if isinstance(value, _HOLD_NO_RESULT) or type(value).__name__.endswith("Cache") or id(value) in around:
+    if isinstance(value, _Named):
+        yield from value.items()
         return
-    parts = None if isinstance(value, torch.Tensor) or len(around) == _DEEPEST else _parts(value)
+    if isinstance(value, _HOLD_NO_RESULT) or id(value) in around:
+        return
+    is_whole = isinstance(value, torch.Tensor) or _is_a_cache(value) or len(around) == _DEEPEST
+    parts = None if is_whole else _parts(value)
     if parts is None:
         yield name, value
     for suffix, part in parts or ():

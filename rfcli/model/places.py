@@ -77,6 +77,11 @@ def is_users_file(file: str) -> bool:
     return _is_users(file) is True
 
 
+def is_model_code(frame: FrameType) -> bool:
+    """Whether the frame runs the user's code or a library's, and not that of PyTorch, rfcli or Python."""
+    return _is_users(frame.f_code.co_filename) is not None
+
+
 def is_rfclis_file(file: str) -> bool:
     return file.startswith(_RFCLI)
 

@@ -92,6 +92,10 @@ def _torch_generators() -> tuple[torch.Generator, ...]:
     return torch.default_generator, *torch.cuda.default_generators
 
 
+def first_torch_draw(seed: int) -> float:
+    return float(torch.rand((), generator=torch.Generator().manual_seed(seed)))
+
+
 def numpy_draws() -> tuple[int, int]:
     """Gives a mark that changes with each draw from numpy's global generator."""
     state = np.random.get_state(legacy=False)["state"]

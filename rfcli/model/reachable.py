@@ -64,6 +64,10 @@ class Reachable:
         self.arrays: list[np.ndarray] = []
         self.generators: list[Any] = []
         self.memoized: list[Any] = []
+        self.code: list[CodeType] = []
+        """Of the user's own functions."""
+        self.closed_over: list[tuple[str, object]] = []
+        """The variables of their closures and their default arguments, each with its name."""
         self.handles: list[Any] = []
         """What leads to the outside or to another thread: open files, queues and events."""
         kinds = {base for kind in set(map(type, modules)) for base in kind.__mro__}
@@ -158,6 +162,9 @@ class Reachable:
             return
         yield from function.__closure__ or ()  # A library's decorator keeps the user's function there.
         if self._is_followed(namespace):
+            if is_users_file(function.__code__.co_filename):
+                self.code.append(function.__code__)
+                self.closed_over += _bound_values(function)
             yield from (function.__defaults__, function.__kwdefaults__, vars(function))
             self._note_variables(namespace, *_names_in(function.__code__), set())
 
@@ -171,6 +178,15 @@ class Reachable:
             if type(value) is ModuleType and id(value) not in entered and self._is_followed(vars(value)):
                 entered.add(id(value))
                 self._note_variables(vars(value), attributes, attributes, entered)
+
+
+def _bound_values(function: FunctionType) -> Iterator[tuple[str, object]]:
+    code = function.__code__
+    yield from zip(reversed(code.co_varnames[: code.co_argcount]), reversed(function.__defaults__ or ()))
+    yield from (function.__kwdefaults__ or {}).items()
+    for name, cell in zip(code.co_freevars, function.__closure__ or ()):
+        with suppress(ValueError):  # An empty cell.
+            yield name, cell.cell_contents
 
 
 def memo_entries(function: Any) -> list[object]:

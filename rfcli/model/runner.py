@@ -1,10 +1,10 @@
-"""Runs the untraced model as inference does, and catches the tensors that are asked for."""
+"""Runs the untraced model in its scenario, and catches the tensors that are asked for."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.nn.modules.module import register_module_forward_hook
@@ -15,12 +15,26 @@ from rfcli.model.isolation import running
 from rfcli.model.operators import Invocation, OperatorHook, constructing_bias_objects, uncompiled, with_whole_operators
 from rfcli.model.outputs import first_tensor, named_tensors
 from rfcli.model.places import current_place, first_line, place_of
-from rfcli.model.sandbox import quietly
+from rfcli.model.sandbox import Sandbox, quietly
 from rfcli.model.subject import Subject
+
+T = TypeVar("T")
+Around = Callable[[], AbstractContextManager[object]]
+"""Surrounds the model's call, inside its sandbox."""
+_EARLIER_SEED = 1000
+"""Of the input of an earlier call, which no other run draws."""
 
 
 class ModelRaised(RfcliError):
     pass
+
+
+class TensorMissing(ModelRaised):
+    """The model ran, but did not make a tensor that was asked for."""
+
+
+class OutOfMemory(RfcliError):
+    """It tells of this machine, and so is no refusal by the model."""
 
 
 @dataclass(frozen=True)
@@ -57,17 +71,78 @@ class _AllCaught(BaseException):
     """Ends a run early. Not an `Exception`, so that the model does not catch it."""
 
 
+@contextmanager
+def in_its_scenario(subject: Subject) -> Iterator[Sandbox]:
+    """Surrounds one call, traced or not, with the mode, the draws and the earlier call of its scenario."""
+    scenario = subject.scenario
+    with (
+        running(subject.model, training=scenario.training, seed=scenario.seed) as sandbox,
+        torch.set_grad_enabled(scenario.training),
+    ):
+        if scenario.earlier_length:
+            earlier = subject.at(scenario.earlier_length)
+            with _untraced(earlier, Invocation.run if subject.is_weightless else None):
+                earlier.run(earlier.samples(_EARLIER_SEED))
+        yield sandbox
+
+
+@contextmanager
+def _untraced(subject: Subject, at_operator: Callable[[Invocation], Any] | None) -> Iterator[None]:
+    with quietly(), uncompiled(), ExitStack() as hooks:
+        if at_operator:
+            hooks.enter_context(OperatorHook(at_operator))
+            hooks.enter_context(constructing_bias_objects())
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            is_memory = isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error)
+            kind = OutOfMemory if is_memory else ModelRaised
+            raise kind(f"{subject.name} raised {first_line(error)}", place_of(error)) from None
+
+
+def _twice(run: Callable[[], T]) -> T:
+    """Every run starts from the same state, so a refusal repeats. An error that does not must drop no check."""
+    try:
+        return run()
+    except ModelRaised:
+        return run()
+
+
+def run_whole(
+    subject: Subject, at_operator: Callable[[Invocation], Any] | None = None, around: Around = nullcontext
+) -> dict[str, tuple[int, ...]]:
+    """Runs the model to its end on noise, for the shape of each output. `at_operator` gets each operator whole."""
+
+    def run() -> dict[str, tuple[int, ...]]:
+        with in_its_scenario(subject):
+            tensors, hook = subject.samples(), at_operator or (Invocation.run if subject.is_weightless else None)
+            with around(), with_whole_operators() if hook else nullcontext(), _untraced(subject, hook):
+                return {name: tuple(tensor.shape) for name, tensor in named_tensors(subject.run(tensors)).items()}
+
+    return run() if at_operator else _twice(run)
+
+
 def run_untraced(
     subject: Subject,
     tensors: Sequence[torch.Tensor],
     outlets: Sequence[Outlet],
-    seed: int = 0,
+    around: Around = nullcontext,
     backward: Callable[[list[torch.Tensor]], list[torch.Tensor]] | None = None,
 ) -> list[torch.Tensor]:
-    """Runs the model for the tensor at each outlet. Every run starts from the same state.
+    """Runs the model for the tensor at each outlet.
 
     `backward` turns them into gradients. It runs before the weights are put back, since a model may mask them in place.
     """
+    return _twice(lambda: _run_for(subject, tensors, outlets, around, backward))
+
+
+def _run_for(
+    subject: Subject,
+    tensors: Sequence[torch.Tensor],
+    outlets: Sequence[Outlet],
+    around: Around,
+    backward: Callable[[list[torch.Tensor]], list[torch.Tensor]] | None,
+) -> list[torch.Tensor]:
     model, caught = subject.model, dict[Outlet, torch.Tensor]()
     modules = {id(model.get_submodule(one.path)): one for one in outlets if isinstance(one, ModuleResult)}
     operands = [one for one in outlets if isinstance(one, Operand)]
@@ -75,7 +150,7 @@ def run_untraced(
 
     def catch(outlet: Outlet, tensor: torch.Tensor | None) -> None:
         if tensor is not None and outlet not in caught:
-            caught[outlet] = tensor.clone()
+            caught[outlet] = (tensor if backward else tensor.detach()).clone()
         if caught.keys() >= set(outlets):
             raise _AllCaught
 
@@ -90,33 +165,24 @@ def run_untraced(
                 catch(one, invoked.inputs[one.index])
         return invoked.run()
 
-    with (
-        quietly(),
-        running(model, seed=seed),
-        uncompiled(),
-        torch.set_grad_enabled(bool(backward)),
-        as_twin() if backward else nullcontext(),
-        ExitStack() as hooks,
-    ):
+    with in_its_scenario(subject), around(), ExitStack() as hooks:
+        if backward:
+            hooks.enter_context(torch.enable_grad())
+            hooks.enter_context(as_twin())
         if modules:  # A hook on the module itself would take a transformer layer off its fast path.
             hooks.enter_context(register_module_forward_hook(after_module))
         if operands:  # Operators must arrive as they did when the outlet was chosen.
             hooks.enter_context(with_whole_operators())
-        if operands or subject.is_weightless:
-            hooks.enter_context(OperatorHook(at_operator))
-            hooks.enter_context(constructing_bias_objects())
         try:
-            if isinstance(model, Foreign) and modules and not backward:
-                for one, tensor in zip(
-                    modules.values(), model.tapped(list(tensors), [one.path for one in modules.values()])
-                ):
-                    catch(one, tensor)
-            for name, tensor in named_tensors(subject.run([tensor.clone() for tensor in tensors])).items():
-                if Returned(name) in outlets:
-                    catch(Returned(name), tensor)
+            with _untraced(subject, at_operator if operands or subject.is_weightless else None):
+                if isinstance(model, Foreign) and modules and not backward:
+                    paths = [one.path for one in modules.values()]
+                    for one, tensor in zip(modules.values(), model.tapped(list(tensors), paths)):
+                        catch(one, tensor)
+                for name, tensor in named_tensors(subject.run([tensor.clone() for tensor in tensors])).items():
+                    if Returned(name) in outlets:
+                        catch(Returned(name), tensor)
         except _AllCaught:
             found = [caught[outlet] for outlet in outlets]
             return backward(found) if backward else found
-        except (Exception, SystemExit) as error:
-            raise ModelRaised(f"{subject.name} raised {first_line(error)}", place_of(error)) from None
-    raise ModelRaised(f"{subject.name} does not make the reported tensor when it runs untraced")
+    raise TensorMissing(f"{subject.name} does not make the reported tensor when it runs untraced")

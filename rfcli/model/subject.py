@@ -1,17 +1,25 @@
 """A model that is ready to run, whatever kind of target named it."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import nn
 
+from rfcli.model.devices import as_if_on
 from rfcli.model.inputs import Input
 from rfcli.model.operators import map_only
-from rfcli.model.outputs import picked
+from rfcli.model.outputs import picked, with_steps_stacked
+from rfcli.model.padding import padded
 from rfcli.model.places import call_user
 from rfcli.network import TIME
+from rfcli.scenario import GIVEN, Scenario
+
+FEW_TOKENS = 512
+"""The vocabulary of a narrowed copy."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +50,18 @@ class Subject:
     pick: str | None = None
     segments: tuple[int, ...] = ()
     """The lengths of the documents or clips that the input packs."""
+    scenario: Scenario = GIVEN
+    step_lists: frozenset[str] = frozenset()
+    """The lists in its result that hold one tensor for each step."""
+    narrowed: nn.Module | None = None
+    """For a model without weights, a copy with fewer channels that runs in its place."""
+
+    @property
+    def runnable(self) -> "Subject":
+        if self.narrowed is None:
+            return self
+        inputs = (replace(own, vocabulary=own.vocabulary and min(own.vocabulary, FEW_TOKENS)) for own in self.inputs)
+        return replace(self, model=self.narrowed, inputs=tuple(inputs), narrowed=None)
 
     @property
     def is_weightless(self) -> bool:
@@ -53,8 +73,15 @@ class Subject:
             raise ValueError("the segments fix the input's length")
         given = (self.arguments.args, dict(self.arguments.kwargs))
         args, kwargs = map_only(Slot, lambda slot: tensors[slot.index], given)
-        result = call_user(self.model, *args, **kwargs)
-        return result if self.pick is None else picked(result, self.pick)
+        with as_if_on(self.scenario.device, self.device) if self.scenario.device else nullcontext():
+            result = call_user(self.model, *args, **kwargs)
+        result = result if self.pick is None else picked(result, self.pick)
+        return with_steps_stacked(result, self.step_lists) if self.step_lists else result
+
+    @property
+    def device(self) -> torch.device:
+        held = chain(self.model.parameters(), self.model.buffers())
+        return next((own.device for own in held if own.is_floating_point()), torch.device("cpu"))
 
     @property
     def length(self) -> int:
@@ -72,7 +99,11 @@ class Subject:
         """Gives the same model on an input with this length in time, and this many rows in the batch."""
         return self.resized({TIME: length} | ({"batch": rows} if rows else {}))
 
+    def under(self, scenario: Scenario) -> "Subject":
+        """Gives the same model, called as the scenario says."""
+        return replace(self.at(scenario.length or self.length, scenario.rows), scenario=scenario)
+
     def samples(self, seed: int = 0, scale: float = 1) -> list[torch.Tensor]:
         generator = torch.Generator().manual_seed(seed)
         tensors = [given.sample(self.model, generator, scale) for given in self.inputs]
-        return [own.fill_(self.length) if given.is_length else own for given, own in zip(self.inputs, tensors)]
+        return padded(self.inputs, tensors, self.scenario)

@@ -51,7 +51,7 @@ class Job:
         if self.tracing.pairs and not (is_onnx(self.model) or (self.against and is_onnx(self.against.model))):
             raise RfcliError("--state INPUT=OUTPUT is for an ONNX step graph")
         is_stock = self._is_stock
-        with opened(self.model, self.tracing, self.expected) as loaded:
+        with opened(self.model, self.tracing, self.expected, weightless=not self.against) as loaded:
             if is_stock:
                 STOCK.put(self._key, loaded.network)
             yield replace(loaded, network=self.adopted(loaded.network), expected=self.expected.over(loaded.expected))
@@ -76,7 +76,13 @@ class Job:
 
     @property
     def _key(self) -> object:
-        return self.model, replace(self.tracing, project=None), self.expected.layer, self.expected.segments
+        return (
+            self.model,
+            replace(self.tracing, project=None),
+            self.expected.layer,
+            self.expected.segments,
+            self.expected.max_length,
+        )
 
     def verdict(self, *, enforced: bool, object_size: Length | None = None) -> Verdict:
         if not self._is_stock:
@@ -94,7 +100,7 @@ class Job:
 
     def _fresh_verdict(self, enforced: bool, object_size: Length | None) -> Verdict:
         with self.opened() as loaded:
-            verdict = verdict_on(loaded, enforced=enforced, object_size=object_size)
+            verdict = verdict_on(loaded, enforced=enforced, object_size=object_size, has_stream=bool(self.against))
             return self._with_stream(loaded, verdict.analysis, verdict.gate) if enforced and self.against else verdict
 
     def stream_verdict(self) -> Verdict:
@@ -106,12 +112,12 @@ class Job:
 
     def _with_stream(self, loaded: Loaded, analysis: Analysis, gate: Gate) -> Verdict:
         require_time_axis(loaded.network, "--against")
-        if loaded.timed is None or self.against is None:
+        if loaded.baseline is None or self.against is None:
             how = f"`rfcli export {self.model} -o model.py` makes one of a spec"
             raise RfcliError(f"--against runs the offline model too; {how}")
-        from rfcli.examine.streams import stream_check
+        from rfcli.stream import stream_check
 
-        found = stream_check(loaded.timed, analysis, self.against, self.tracing, chunk_of(loaded))
+        found = stream_check(loaded.baseline, analysis, self.against, self.tracing, chunk_of(loaded))
         return Verdict.on(
             replace(analysis, evidence=replace(analysis.evidence, stream=found)), replace(gate, streams=True)
         )
@@ -125,22 +131,35 @@ class Job:
         return self.load().analysis()
 
 
-def verdict_on(loaded: Loaded, *, enforced: bool, object_size: Length | None = None) -> Verdict:
+def verdict_on(
+    loaded: Loaded, *, enforced: bool, object_size: Length | None = None, has_stream: bool = False
+) -> Verdict:
     """Analyses and judges a target. A model that may pass is examined further. Unless `enforced`, nothing fails."""
     network, expected = loaded.network, loaded.expected
     gate = replace(_gate(network, expected, enforced), object_size=at_least(network, object_size, "--object"))
     analysis = replace(loaded.analysis(), chunk=chunk_of(loaded) or 1)
     verdict = Verdict.on(analysis, gate)
-    if loaded.timed is None:
+    if enforced and gate.asks_nothing and expected.causal is None and not has_stream:
+        raise RfcliError(_nothing_checked(network))
+    if loaded.baseline is None:
         return verdict
-    from rfcli.examine import require_something_to_check, with_evidence
+    from rfcli.gate import Asked, require_time_is_right, with_evidence
 
     if enforced:
-        require_something_to_check(loaded.timed, analysis, causal=gate.causal, asks_nothing=gate.asks_nothing)
+        require_time_is_right(loaded.baseline, analysis, causal=gate.causal)
     may_pass = bool(verdict.within_budget) or verdict.judged.excuse_a_leak or verdict.is_fast_enough
     rests_on_width = enforced and verdict.passed and bool(gate.max_rf or not (gate.causal or gate.asks_nothing))
-    examined = with_evidence(loaded.timed, analysis, may_pass=may_pass, windows=rests_on_width)
+    asked = Asked(gate.max_lookahead if may_pass else None, rests_on_width, expected.max_length)
+    examined = with_evidence(loaded.baseline, analysis, asked)
     return verdict if examined is analysis else Verdict.on(examined, gate)
+
+
+def _nothing_checked(network: Network) -> str:
+    return (
+        f"{network.name}: nothing was checked, since it has only {listing(network.axes)}, and no time axis. "
+        f"Name one {_how_to_name_time(network)}; or ask for --target, --max-rf or --no-holes. "
+        "--no-causal passes it if every layer is known"
+    )
 
 
 def chunk_of(loaded: Loaded) -> int | None:
@@ -202,11 +221,12 @@ def positions(network: Network, length: Length | None, option: str) -> Fraction 
 
 
 def require_time_axis(network: Network, what: str) -> None:
-    if network.time_axis is not None:
-        return
+    if network.time_axis is None:
+        has = f"{network.name} has only {listing(network.axes)}"
+        raise RfcliError(f"{what} needs a time axis, but {has}; name one {_how_to_name_time(network)}")
+
+
+def _how_to_name_time(network: Network) -> str:
     if network.syntax == "yaml":
-        how = f"in the spec, such as `axes: [{', '.join([*network.axes[:-1], 'time'])}]`"
-    else:
-        how = "with a T in --layout, such as --layout NCHT"
-    has = f"{network.name} has only {listing(network.axes)}"
-    raise RfcliError(f"{what} needs a time axis, but {has}; name one {how}")
+        return f"in the spec, such as `axes: [{', '.join([*network.axes[:-1], 'time'])}]`"
+    return "with a T in --layout, such as --layout NCHT"

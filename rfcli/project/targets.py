@@ -16,8 +16,8 @@ from rfcli.network import Network
 from rfcli.project.files import MAX_FILE_BYTES, SPEC_SUFFIXES, read_file
 
 if TYPE_CHECKING:
-    from rfcli.examine import Timed
     from rfcli.frontends.spec import SpecFile
+    from rfcli.gate import Baseline
 
 
 @dataclass(frozen=True)
@@ -26,18 +26,18 @@ class Loaded:
     expected: Expectations = field(default_factory=Expectations)
     """What a spec asks of itself."""
     spec: "SpecFile | None" = None
-    timed: "Timed | None" = None
+    baseline: "Baseline | None" = None
     """For a model, what is needed to run it again."""
 
     def analysis(self) -> Analysis:
         """Analyses a spec. A model was analysed when it was traced, and may only have been given a name or a rate."""
-        if self.timed:
-            return replace(self.timed.analysis, network=self.network)
+        if self.baseline:
+            return replace(self.baseline.analysis, network=self.network)
         return analyse(self.network, self.expected.layer)
 
 
 @contextmanager
-def opened(model: Any, options: TraceOptions, expected: Expectations) -> Iterator[Loaded]:
+def opened(model: Any, options: TraceOptions, expected: Expectations, *, weightless: bool = True) -> Iterator[Loaded]:
     """Opens a target as the command line takes it, a path, a spec as Python data, or a module.
 
     A model can run while this lasts. Its clock is measured at the expected layer, or else at its outputs.
@@ -48,12 +48,12 @@ def opened(model: Any, options: TraceOptions, expected: Expectations) -> Iterato
     elif is_spec(model):
         yield _spec(model, options)
     else:
-        from rfcli.examine import timed_trace
         from rfcli.frontends.models import loaded
+        from rfcli.gate import baseline_of
 
-        with loaded(model, options, weightless=True, segments=expected.segments or ()) as subject:
-            timed = timed_trace(subject, expected.layer)
-            yield Loaded(timed.trace.network, timed=timed)
+        with loaded(model, options, weightless=weightless, segments=expected.segments or ()) as subject:
+            baseline = baseline_of(subject, expected.layer, max_length=expected.max_length)
+            yield Loaded(baseline.trace.network, baseline=baseline)
 
 
 def _spec(model: Any, options: TraceOptions) -> Loaded:

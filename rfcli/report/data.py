@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from math import isfinite
 from typing import Any
 
-from rfcli.analysis import Latency, Mismatch, Reported, StreamCheck, Witness
+from rfcli.analysis import Counterexample, Latency, Mismatch, Reported, ScenarioResult, StreamCheck
 from rfcli.analysis.coverage import beyond_the_input
 from rfcli.errors import Place
 from rfcli.network import INPUT, Network
@@ -44,6 +44,8 @@ def to_dict(verdict: Verdict, depth: int | None = None) -> Json:
         "findings": list(map(_finding, verdict.findings)),
         "ignored": list(map(_finding, verdict.judged.ignored)),
         "notes": list(network.notes),
+        "scenarios": list(map(_scenario, verdict.analysis.evidence.scenarios)),
+        "left_out": list(verdict.analysis.evidence.left_out),
         "cross_check": _cross_check(verdict),
         "stream": _stream(verdict.analysis.evidence.stream),
         "checks": checks if gate.enforced else None,
@@ -51,12 +53,26 @@ def to_dict(verdict: Verdict, depth: int | None = None) -> Json:
     }
 
 
+def _scenario(result: ScenarioResult) -> Json:
+    scenario = result.scenario
+    return {
+        "length": result.length,
+        "rows": result.rows,
+        "padding": str(scenario.padding),
+        **{key: getattr(scenario, key) for key in ("padding_token", "training", "seed", "earlier_length", "device")},
+        "end": str(result.end),
+        "traced": result.is_traced,
+        "cross_checked": result.is_cross_checked,
+        "reason": result.reason,
+    }
+
+
 def _cross_check(verdict: Verdict) -> Json | None:
     checked = verdict.analysis.evidence.cross_check
     if checked is None:
         return None
-    witness = checked.witness and witness_record(verdict.network, checked.witness)
-    return {"runs": checked.runs, "obstacle": checked.obstacle, "witness": witness}
+    found = [counterexample_record(verdict.network, own) for own in verdict.analysis.evidence.counterexamples]
+    return {"runs": checked.runs, "obstacle": checked.obstacle, "witness": next(iter(found), None)}
 
 
 def _stream(check: StreamCheck | None) -> Json | None:
@@ -81,9 +97,14 @@ def _stream(check: StreamCheck | None) -> Json | None:
     }
 
 
-def witness_record(network: Network, witness: Witness) -> Json:
-    figures = {key: getattr(witness, key) for key in ("output", "input", "change", "scale")}
-    return {"layer": network.layers[witness.layer].name, **figures, "shape": list(witness.shape)}
+def counterexample_record(network: Network, found: Counterexample) -> Json:
+    figures = {key: getattr(found, key) for key in ("output", "input", "change", "scale")}
+    return {
+        "layer": network.layers[found.layer].name,
+        **figures,
+        "shape": list(found.shape),
+        "when": found.scenario.when,
+    }
 
 
 def _finding(finding: Finding) -> Json:

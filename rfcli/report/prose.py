@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from rfcli.analysis import NO_EVIDENCE, Analysis, Field, Latency, Reported, StreamCheck
+from rfcli.analysis import NO_EVIDENCE, Analysis, End, Evidence, Field, Latency, Reported, StreamCheck
 from rfcli.analysis.coverage import beyond_the_input
 from rfcli.errors import listing
 from rfcli.network import INPUT, Network, Reach
@@ -154,13 +154,21 @@ def verdict_line(verdict: Verdict) -> str:
         facts.append(stream_fact(verdict.network, stream))
     if not gate.causal:
         facts.append("causality not checked" + (" (--no-causal)" if analysis.timing else " (no time axis)"))
-    if (checked := analysis.evidence.cross_check) and verdict.passed:
-        facts.append(f"not cross-checked, since {checked.obstacle}" if checked.obstacle else "cross-checked")
+    facts += _evidence_facts(analysis.evidence) if verdict.passed else ()
     severities = [finding.severity for finding in verdict.findings]
     counts = [counted(severities.count(kind), kind) for kind in ("error", "warning") if kind in severities]
     counts += [f"{len(verdict.judged.ignored)} ignored"] if verdict.judged.ignored else []
     facts += [listing(counts)] if counts else []
     return f"{'PASS' if verdict.passed else 'FAIL'} {verdict.network.name}: {'; '.join(facts)}"
+
+
+def _evidence_facts(evidence: Evidence) -> Iterator[str]:
+    """Words how far a PASS reaches, and who has borne it out."""
+    if lengths := sorted({result.length for result in evidence.scenarios if result.end is not End.REFUSED}):
+        yield f"lengths {lengths[0]:,} to {lengths[-1]:,}" if lengths[1:] else f"length {lengths[0]:,}"
+    if checked := evidence.cross_check:
+        yield f"not cross-checked, since {checked.obstacle}" if checked.obstacle else "cross-checked"
+    yield from evidence.left_out
 
 
 def _causal_fact(verdict: Verdict, layers: list[int]) -> str:

@@ -3,17 +3,26 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
-from rfcli.analysis import Analysis, Variant, Witness
+from rfcli.analysis import Analysis, Counterexample, End, Variant
 from rfcli.network import Layer, Role
 from rfcli.rules import causality
 from rfcli.rules.causality import WHEN_CAUSAL
 from rfcli.rules.leaks import leaks_of
 from rfcli.rules.rule import Example, Fault, Fix, Gate, Rule, Severity
+from rfcli.scenario import Padding
 
 Find = Callable[[Analysis, Gate], Iterable[Fault]]
 _BY_LENGTH = (
     "upsample by a fixed factor, and crop any surplus off the end; or, if the signal always comes in whole hops, "
     "say so with --chunk"
+)
+_UNTRACED = (
+    "the trace does not show this. Look for a mask that disagrees with `is_causal`, a wrong custom rule, "
+    "or work in a C extension; `--layer` narrows it down"
+)
+_WITH_PADDING = (
+    "with a finite fill, a padded step that has no key left reads them all, and a later layer may hand that on to a "
+    "real step. Zero the padded steps after the attention, or let each step attend to itself"
 )
 
 
@@ -33,7 +42,7 @@ def _in_variant(analysis: Analysis, variant: Variant, find: Find, gate: Gate) ->
     end = variant.analysis.reported[0].layer
     for fault in (fault for fault in find(variant.analysis, gate) if fault.severity != "note"):
         layer = variant.analysis.network.layers[fault.layer]
-        help = _BY_LENGTH if variant.other_length and variant.analysis.is_causal(end) is False else fault.fix.help
+        help = _BY_LENGTH if variant.scenario.length and variant.analysis.is_causal(end) is False else fault.fix.help
         yield _at(analysis, layer, f"{variant.when}, {fault.message}", help)
 
 
@@ -42,58 +51,52 @@ def _at(analysis: Analysis, layer: Layer | None, message: str, help: str, severi
     return Fault(analysis.reported[0].layer, message, Fix(help), severity, layer)
 
 
-def witness_text(analysis: Analysis, witness: Witness) -> str:
-    name, amount = analysis.network.layers[witness.layer].name, f"moves by {witness.change:.3g}"
-    noise = f"on noise of scale {witness.scale:g} and shape {','.join(map(str, witness.shape))}"
-    if witness.axis is not None:
-        where = f"two places along {analysis.network.axes[witness.axis]} that lie further apart than its traced window"
+def counterexample_text(analysis: Analysis, found: Counterexample) -> str:
+    name, amount = analysis.network.layers[found.layer].name, f"moves by {found.change:.3g}"
+    noise = f"on noise of scale {found.scale:g} and shape {','.join(map(str, found.shape))}"
+    if when := replace(found.scenario, length=None, rows=None).when:  # The shape has these two.
+        noise += f", {when}"
+    if found.axis is not None:
+        where = f"two places along {analysis.network.axes[found.axis]} that lie further apart than its traced window"
         return f"an output of {name} {amount} when the input changes at either of {where}, {noise}"
-    if witness.input is None:
+    if found.input is None:
         return f"a row of {name} {amount} when another row of the batch changes, {noise}"
-    return f"output {witness.output} of {name} {amount} when input {witness.input} changes, {noise}"
+    return f"output {found.output} of {name} {amount} when input {found.input} changes, {noise}"
+
+
+def _shown(analysis: Analysis, found: Counterexample, help: str, severity: Severity | None = None) -> Fault:
+    return Fault(found.layer, f"in the running model, {counterexample_text(analysis, found)}", Fix(help), severity)
 
 
 def _batch_mixing(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
-    remark, witness = analysis.evidence.row_mixing, analysis.evidence.witness
+    remark = analysis.evidence.row_mixing
     help = "keep the batch apart: look for a missing `batch_first=True`, or a `view` that should be a `transpose`"
     if remark and remark.layer:
-        when = "in training mode, " * remark.training
-        message = f"{when}{remark.layer.name} ({remark.layer.type}) lets a row of the batch read another row"
-        yield _at(analysis, remark.layer, message, help)
-    elif witness and _is_across_rows(witness):
-        yield Fault(witness.layer, f"in the running model, {witness_text(analysis, witness)}", Fix(help))
-
-
-def _is_across_rows(witness: Witness) -> bool:
-    return witness.input is None and witness.axis is None
-
-
-def _gave_way(analysis: Analysis) -> Witness | None:
-    """Gives the witness, if a soft mask explains it."""
-    witness, masks = analysis.evidence.witness, analysis.evidence.soft_masks
-    return witness if witness and witness.input is not None and not all(mask.is_safe for mask in masks) else None
+        when = replace(remark.scenario, length=None, rows=None).when
+        message = f"{remark.layer.name} ({remark.layer.type}) lets a row of the batch read another row"
+        yield _at(analysis, remark.layer, f"{when}, {message}" if when else message, help)
+    yield from (_shown(analysis, found, help) for found in analysis.evidence.counterexamples if found.is_across_rows)
 
 
 def _soft_masks(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
-    witness = _gave_way(analysis)
-    for mask in sorted(analysis.evidence.soft_masks, key=lambda mask: mask.is_safe):
+    masks = analysis.evidence.soft_masks
+    found = next((own for own in analysis.evidence.counterexamples if own.is_due_to(masks)), None)
+    for mask in sorted(masks, key=lambda mask: mask.is_safe):
         message = f"{analysis.network.layers[mask.layer].name} is masked with {mask.fill:.3g}, "
         if mask.is_safe:
             message += "which holds only while the scores stay far below that"
         else:
             message += f"but on loud input its scores reach {mask.score:.3g}"
-            message += f": {witness_text(analysis, witness)}" if witness else ""
+            message += f": {counterexample_text(analysis, found)}" if found else ""
         yield Fault(mask.layer, message, Fix("mask with `-torch.inf`"), None if mask.is_safe else "error")
 
 
 def _contradictions(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
-    witness = analysis.evidence.witness
-    if witness and not _is_across_rows(witness) and not (gate.causal and _gave_way(analysis)):
-        help = (
-            "the trace does not show this. Look for a mask that disagrees with `is_causal`, a wrong custom rule, "
-            "or work in a C extension; `--layer` narrows it down"
-        )
-        yield Fault(witness.layer, f"in the running model, {witness_text(analysis, witness)}", Fix(help))
+    for found in analysis.evidence.counterexamples:
+        has_own_rule = found.scenario.training or found.is_due_to(analysis.evidence.soft_masks)
+        if not (found.is_across_rows or (gate.causal and has_own_rule and not found.crosses_segments)):
+            is_padded = found.scenario.padding in (Padding.LEFT, Padding.EXAMPLE)
+            yield _shown(analysis, found, _WITH_PADDING if is_padded else _UNTRACED)
 
 
 def _training_leaks(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
@@ -102,20 +105,21 @@ def _training_leaks(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
     leaks, evidence, layers = leaks_of(analysis), analysis.evidence, analysis.network.layers
     each_rule = ((rule, at_every_length(rule).find(analysis, gate)) for rule in causality.RULES)
     in_eval = {(rule.name, (own.elsewhere or layers[own.layer]).name) for rule, faults in each_rule for own in faults}
-    unknown = [(remark.layer, remark.text) for remark in evidence.unknown if remark.training]
     for variant in (variant for variant in evidence.variants if variant.training):
         for rule in causality.RULES:
             faults = _in_variant(analysis, variant, rule.find, gate)
             new = (own for own in faults if own.elsewhere and (rule.name, own.elsewhere.name) not in in_eval)
             yield from (replace(own, severity="error") for own in new)
-        other = variant.analysis
-        each = ((other.network.layers[index], own) for index in other.feeding_reported() for own in other.fields[index])
-        unknown = [*((layer, own.unknown_because) for layer, own in each if own.unknown_because), *unknown]
-    if unknown and all(analysis.is_causal(end.layer) is not None for end in analysis.reported):
-        layer, reason = unknown[0]
-        problem = f"rfcli cannot model {layer.name}: {reason}" if layer else reason
-        message = f"training mode is not checked, since {problem}"
-        yield _at(analysis, layer, message, "the verdict holds for eval mode alone", "warning")
+    for found in evidence.counterexamples:
+        if found.scenario.training and not (found.is_across_rows or found.crosses_segments):
+            yield _shown(analysis, found, "look at what the model does under `if self.training`", "error")
+    trained = [result for result in evidence.scenarios if result.scenario.training]
+    if trained and all(result.end is End.REFUSED for result in trained):
+        message = f"training mode is not checked, since {trained[0].reason}"
+        yield _at(analysis, None, message, "the verdict holds for eval mode alone", "warning")
+    for remark in [result.unknown for result in trained if result.end is End.HELD and result.unknown][:1]:
+        message = f"training mode is only cross-checked, since {remark.problem}"
+        yield _at(analysis, remark.layer, message, "in training, the verdict holds for the present weights", "warning")
     stock = (index for index in analysis.feeding_reported() if layers[index].role == Role.BATCH_NORM)
     norms = [
         (index, layers[index]) for index in stock if leaks.timing.fields[index].clock and index not in leaks.mixing
@@ -201,7 +205,7 @@ RULES = (
         "note",
         when=f"{WHEN_CAUSAL}; an error unless it is a norm's statistics",
         what="The model reads later steps in training, though not in eval mode. Most often that is BatchNorm. "
-        "If training mode cannot be modelled, this is a warning.",
+        "If the model refuses to train, or only the running model can judge it, this is a warning.",
         why="The shipped model is causal. But it can learn to lean on what it is shown of the future, and then "
         "does worse live than in training.",
         example=Example(

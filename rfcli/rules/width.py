@@ -1,6 +1,7 @@
 """Rules about the field's width: whether it is known, and within the bounds that were asked for."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from rfcli.analysis import Analysis
 from rfcli.network import Reach
@@ -9,6 +10,8 @@ from rfcli.rules.conditions import at_every_length
 from rfcli.rules.rule import Example, Fault, Fix, Gate, Rule
 from rfcli.rules.wording import length_on, on_axes
 
+_NOT_RUN = "the model takes such a call, so no verdict holds without it; -v shows each run"
+
 
 def _unknown_ops(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
     help = "nothing after it is known; --layer reports on an earlier layer"
@@ -16,11 +19,8 @@ def _unknown_ops(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
         help = "nothing after it is known. `rfcli verify` measures the file, and --layer reports on an earlier layer"
     elif analysis.network.syntax == "python":
         help = "nothing after it is known. `rfcli verify` measures the model, and `rfcli.rule_for` declares a rule"
-    if analysis.evidence.witness:  # That finding tells why nothing is known.
+    if analysis.evidence.counterexample:  # That finding tells why nothing is known.
         return
-    for remark in (remark for remark in analysis.evidence.unknown if remark.layer and not remark.training):
-        message = f"{remark.when}, rfcli cannot model {remark.layer and remark.layer.name}: {remark.text}"
-        yield Fault(analysis.reported[0].layer, message, Fix(help), elsewhere=remark.layer)
     # The turns of a loop are one cause.
     causes: dict[object, Fault] = {}
     for index in analysis.feeding_reported():
@@ -29,6 +29,12 @@ def _unknown_ops(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
             fault = Fault(index, f"rfcli cannot model {layer.name}: {reason}", Fix(help))
             causes.setdefault((layer.groups, layer.place or index, reason), fault)
     yield from causes.values()
+    end = analysis.reported[0].layer
+    for remark in analysis.evidence.unknown:
+        if gate.causal or gate.segments or not remark.scenario.training:
+            message = ", ".join(filter(None, (remark.scenario.when, remark.problem)))
+            layer = remark.layer or replace(analysis.network.layers[end], place=remark.place)
+            yield Fault(end, message, Fix(help if remark.layer else _NOT_RUN), elsewhere=layer)
 
 
 def _short_fields(analysis: Analysis, gate: Gate) -> Iterator[Fault]:

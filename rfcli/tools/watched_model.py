@@ -9,14 +9,14 @@ import torch
 
 from rfcli.analysis import Analysis, Field
 from rfcli.errors import RfcliError
-from rfcli.examine import Timed, timed_trace
-from rfcli.examine.crosscheck.growth import Growth
-from rfcli.examine.watching import outlet_of
 from rfcli.frontends.pytorch.trace.outlets import Placed
+from rfcli.gate import Baseline, baseline_of
+from rfcli.gate.hook_points import outlet_of
 from rfcli.model.runner import ModuleResult, Returned, run_untraced
 from rfcli.model.sandbox import quietly
 from rfcli.model.subject import Subject
 from rfcli.network import ceil_div
+from rfcli.probe.growth import Growth
 from rfcli.project.jobs import Job
 
 Progress = Callable[[list[int]], Iterable[int]]
@@ -26,19 +26,19 @@ Progress = Callable[[list[int]], Iterable[int]]
 @dataclass(frozen=True)
 class WatchedModel:
     job: Job
-    timed: Timed
+    baseline: Baseline
     analysis: Analysis
     position: int = 0
     """Which of the reported layers it is about."""
 
     @classmethod
     def of(cls, job: Job, subject: Subject) -> "WatchedModel":
-        timed = timed_trace(subject, job.expected.layer, always=True)
-        return cls(job, timed, replace(timed.analysis, network=job.adopted(timed.trace.network)))
+        baseline = baseline_of(subject, job.expected.layer, always=True)
+        return cls(job, baseline, replace(baseline.analysis, network=job.adopted(baseline.trace.network)))
 
     @property
     def subject(self) -> Subject:
-        return self.timed.trace.subject
+        return self.baseline.trace.subject
 
     @property
     def layer(self) -> int:
@@ -76,7 +76,7 @@ class WatchedModel:
 
     @cached_property
     def outlet(self) -> Placed:
-        found = outlet_of(self.timed.trace, self.layer, (Returned, ModuleResult))
+        found = outlet_of(self.baseline.trace, self.layer, (Returned, ModuleResult))
         if found is None:
             name = self.analysis.network.layers[self.layer].name
             raise RfcliError(f"{name} is the output of no module, so it cannot be watched; name a module with --layer")

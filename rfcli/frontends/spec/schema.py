@@ -28,11 +28,14 @@ class Input(Keys):
 class Checks(Keys):
     """What a spec or a config file expects. The keys are those of `Expectations`."""
 
-    spellings = {key: key.replace("-", "_") for key in ("max-lookahead", "max-latency", "max-rf", "no-holes")}
+    spellings = {
+        key: key.replace("-", "_") for key in ("max-lookahead", "max-latency", "max-length", "max-rf", "no-holes")
+    }
     layer: Name | None = None
     causal: bool | None = None
     max_lookahead: Budget | None = None
     max_latency: Span | None = None
+    max_length: Count | None = None
     chunk: Span | None = None
     target: Span | None = None
     max_rf: Span | None = None

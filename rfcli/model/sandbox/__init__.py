@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from rfcli.model.sandbox import files, handles, system, waiting
 from rfcli.model.sandbox.audit import start_auditing
 from rfcli.model.sandbox.console import printing_anew, printing_to_stderr, quietly
-from rfcli.model.sandbox.context import Sandbox, Stopped, inside
+from rfcli.model.sandbox.context import Sandbox, Stopped, current_sandbox, inside
 from rfcli.model.sandbox.native_calls import NativeCalls
 from rfcli.model.sandbox.stand_ins import patched, standing_in
 

@@ -96,6 +96,12 @@ class Sandbox:
 SANDBOX: ContextVar[Sandbox | None] = ContextVar("sandbox", default=None)
 
 
+def current_sandbox() -> Sandbox:
+    sandbox = SANDBOX.get()
+    assert sandbox is not None, "no model is running"
+    return sandbox
+
+
 @contextmanager
 def inside(sandbox: Sandbox | None) -> Iterator[None]:
     token = SANDBOX.set(sandbox)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
-from rfcli.analysis import Analysis, Witness
+from rfcli.analysis import Analysis, Counterexample
 from rfcli.network import Network, Reach
 
 Pair = tuple[int, int]
@@ -96,9 +96,9 @@ class AxisVerification:
 class Verification:
     analysis: Analysis
     axes: list[AxisVerification]
-    any_leak: Witness | None
+    any_leak: Counterexample | None
     """At any of the scales, lengths and rows that the gate tries."""
-    contradiction: Witness | None
+    contradiction: Counterexample | None
 
     @property
     def network(self) -> Network:

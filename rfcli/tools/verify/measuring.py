@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from rfcli.analysis import Field, Witness
+from rfcli.analysis import Counterexample, End, Field
 from rfcli.analysis.connections import Flags, Locator
-from rfcli.examine.variants import traced_evidence
-from rfcli.examine.witnesses import any_leak, cross_checked
 from rfcli.frontends.models import loaded
+from rfcli.gate import Asked, with_evidence
+from rfcli.gate.probe_witness import any_leak
 from rfcli.model.weights import wake
 from rfcli.network import Clock, Reach
 from rfcli.project.jobs import Job
@@ -31,16 +31,22 @@ def verify(job: Job, progress: Progress) -> Verification:
         return Verification(first.analysis, found, *_under_all_conditions(first))
 
 
-def _under_all_conditions(watched: WatchedModel) -> tuple[Witness | None, Witness | None]:
-    """Looks for a leak, and for one that the analysis rules out, at the gate's scales, lengths and rows."""
-    timed, analysis = watched.timed, watched.analysis
-    if timed.growth is None:
+def _under_all_conditions(watched: WatchedModel) -> tuple[Counterexample | None, Counterexample | None]:
+    """Looks for a leak, and for one that the analysis rules out, in the gate's scenarios."""
+    baseline, analysis = watched.baseline, watched.analysis
+    if baseline.growth is None:
         return None, None
+    leak = any_leak(baseline, analysis)
     if None in (analysis.is_causal(end.layer) for end in analysis.reported):
-        return any_leak(timed, analysis).witness, None
-    analysis = replace(analysis, evidence=traced_evidence(timed, analysis))
-    leak = any_leak(timed, analysis).witness
-    return leak, cross_checked(timed, analysis, thorough=True).witness if leak else None
+        return leak, None
+    evidence = with_evidence(baseline, analysis, Asked(lookahead=0)).evidence
+    leaking = (own.scenario for own in evidence.scenarios if own.end is End.LEAK and not own.scenario.training)
+    leak = (
+        leak
+        or evidence.counterexample
+        or next(filter(None, (any_leak(baseline, analysis, own) for own in leaking)), None)
+    )
+    return leak, evidence.counterexample
 
 
 def _length_for(field: Field) -> int:

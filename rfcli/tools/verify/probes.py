@@ -11,12 +11,11 @@ import torch
 
 from rfcli.analysis.connections import Flags
 from rfcli.errors import RfcliError
-from rfcli.examine.crosscheck.rounding import Difference, Outcome
-from rfcli.examine.crosscheck.trials import unlike
 from rfcli.model.runner import ModelRaised
+from rfcli.probe.perturbation import Span, replaced, unlike
+from rfcli.probe.rounding import Difference, Outcome, precision_of, scales_with_its_cause
 from rfcli.tools.watched_model import WatchedModel
 
-Span = slice | torch.Tensor
 _NUDGE = 8.0
 _GRADIENT_SCALES = (1, 1.37, 2.91)
 
@@ -24,7 +23,7 @@ _GRADIENT_SCALES = (1, 1.37, 2.91)
 class Prober:
     def __init__(self, watched: WatchedModel, axis: int) -> None:
         self.watched, self.inputs = watched, watched.subject.samples()
-        name = watched.analysis.network.axes[axis]
+        self._axis = name = watched.analysis.network.axes[axis]
         given = watched.subject.inputs
         self.dims = {index: own.axis_dims[list(own.axes).index(name)] for index, own in enumerate(given) if own.axes}
         self.noise = watched.subject.samples(seed=1)
@@ -75,21 +74,16 @@ class Prober:
             first, *others = self.watched.gradients(self.inputs, chosen, [weights * own for own in _GRADIENT_SCALES])
         except (RuntimeError, ModelRaised):
             return None
-        # A true gradient, however weak, scales with the weights. A rounding error does not.
-        moved, precision = (first != 0) & first.isfinite(), max(1e-3, 8 * torch.finfo(first.dtype).eps)
-        for scale, other in zip(_GRADIENT_SCALES[1:], others):
-            moved &= (other / scale - first).abs() <= precision * first.abs()
+        moved = scales_with_its_cause([first, *others], _GRADIENT_SCALES)
         return np.asarray(moved.movedim(self.dims[0], 0).reshape(first.shape[self.dims[0]], -1).any(1).cpu())
 
     def _changed(self, span: Span, size: float) -> list[torch.Tensor]:
-        tensors = [tensor.clone() for tensor in self.inputs]
-        for index, dim in self.dims.items():
-            whole, noise = tensors[index].movedim(dim, 0), self.noise[index].movedim(dim, 0)[span]
-            if whole.is_floating_point() or whole.is_complex():
-                whole[span] += size * noise
-            else:
-                whole[span] = unlike(self.watched.subject.inputs[index], whole[span], noise)
-        return tensors
+        given = self.watched.subject.inputs
+        others = [
+            tensor + size * noise if precision_of(tensor) else unlike(own, tensor, noise)
+            for own, tensor, noise in zip(given, self.inputs, self.noise)
+        ]
+        return replaced(given, self.inputs, others, self._axis, span)
 
     def _run(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
         result = self.watched.run(tensors)

@@ -5,11 +5,11 @@ from fractions import Fraction
 from typing import Any
 
 from rfcli.network import Reach
-from rfcli.report.data import witness_record
+from rfcli.report.data import counterexample_record
 from rfcli.report.json_form import SCHEMA
 from rfcli.report.screen import Column, Screen
 from rfcli.report.terminal import print_heading
-from rfcli.rules.conditions import witness_text
+from rfcli.rules.conditions import counterexample_text
 from rfcli.tools.verify.agreement import AxisVerification, Pair, Row, Verification
 from rfcli.units import number
 
@@ -37,7 +37,7 @@ def verification_record(result: Verification) -> dict[str, Any]:
         for one in result.axes
     ]
     witnesses = {"leak": result.any_leak, "contradiction": result.contradiction}
-    found = {key: witness_record(result.network, own) if own else None for key, own in witnesses.items()}
+    found = {key: counterexample_record(result.network, own) if own else None for key, own in witnesses.items()}
     return {"schema": SCHEMA, "name": result.network.name, "agrees": result.agrees, "checks": checks, **found}
 
 
@@ -63,9 +63,11 @@ def print_verification(screen: Screen, result: Verification) -> None:
             screen.wrapped("", remark)
     screen.line()
     if result.contradiction:
-        screen.wrapped("", f"The analysis rules this out: {witness_text(result.analysis, result.contradiction)}.")
+        screen.wrapped(
+            "", f"The analysis rules this out: {counterexample_text(result.analysis, result.contradiction)}."
+        )
     elif result.any_leak and not any(map(result.leak, result.axes)):
-        screen.wrapped("", f"A leak: {witness_text(result.analysis, result.any_leak)}.")
+        screen.wrapped("", f"A leak: {counterexample_text(result.analysis, result.any_leak)}.")
     label, style, text = {
         True: ("AGREES ", "bold green", "the running model bears the analysis out"),
         None: (

@@ -46,7 +46,7 @@ def truth(recorder: Recorder, invoked: Invocation) -> bool | None:
     if (site := current_site()) in recorder.questions.distrusted or (inputs[0].numel() != 1 and len(inputs) == 1):
         return None
     about = About.EMPTINESS if recorder.routing.tests_emptiness(inputs, site) else About.ANYTHING
-    about = About.PADDING if recorder.ledger.joint_origin(invoked, inputs).only_padding else about
+    about = About.INCIDENTAL if recorder.ledger.joint_origin(invoked, inputs).is_incidental else about
     has_values = not any(tensor.is_meta for tensor in inputs)
     return recorder.questions.answer(
         site, about, lambda: invoked.run() if has_values else None, len(recorder.operations)

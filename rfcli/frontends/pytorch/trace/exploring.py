@@ -34,7 +34,7 @@ def record(subject: Subject, settings: Settings, *, follows_rows: bool = False) 
 
 def _every_way(subject: Subject, settings: Settings, follows_rows: bool) -> Recording:
     lessons = settings.lessons
-    known = {**lessons.harmless[settings.training], **settings.answers}
+    known = {**lessons.harmless[subject.scenario.training], **settings.answers}
     try:
         first = _as_a_way(run_traced(subject, settings, follows_rows, Questions(Forcing(known), lessons.distrusted)))
     except TraceRaised as error:
@@ -46,7 +46,7 @@ def _every_way(subject: Subject, settings: Settings, follows_rows: bool) -> Reco
     found = settled(first, known, partial(_other_way, subject, settings, follows_rows))
     matter = _counted_at(found, known, settings, follows_rows) if isinstance(found, Way) else found
     if isinstance(found, Way) and found.result and not matter:
-        lessons.harmless[settings.training] |= found.answers
+        lessons.harmless[subject.scenario.training] |= found.answers
         return found.result
     if matter <= lessons.distrusted:
         return _literally(subject, settings, follows_rows)
@@ -73,12 +73,13 @@ def _other_way(subject: Subject, settings: Settings, follows_rows: bool, forcing
 def _counted_at(way: Way[Recording], known: Answers, settings: Settings, follows_rows: bool) -> set[Site]:
     """Gives the sites of the routing whose result may depend on how many rows there are."""
     assert way.result is not None
+    training = way.result.subject.scenario.training
     routing, checked = way.result.recorder.routing, settings.lessons.ignores_counts
     matter = routing.unaccounted([shadow for shadow, _ in way.result.results.values()])
     matter |= routing.asked_about_other_rows & way.skips_at
-    if matter or not routing.counted_at or settings.training in checked:
+    if matter or not routing.counted_at or training in checked:
         return matter
-    checked.add(settings.training)
+    checked.add(training)
     for parity in (0, 1):
         forcing = Forcing({**known, **way.answers}, few=parity)
         few = _other_way(way.result.subject, settings, follows_rows, forcing)

@@ -48,7 +48,7 @@ class Feed:
             if given.is_fixed:
                 self._ledger.mark(tensor, Origin(rests_on=frozenset([_label(index)])))
                 continue
-            self._ledger.mark(tensor, Origin(free=True, only_padding=index > 0 and given.is_padding_mask))
+            self._ledger.mark(tensor, Origin(free=True, is_incidental=index > 0 and given.is_padding_mask))
             if self._maker.follows_rows:
                 dims = [given.layout.index("N")] if given.batch == main.batch else []
             else:

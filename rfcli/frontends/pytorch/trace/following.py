@@ -37,7 +37,7 @@ def follow_operator(recorder: Recorder, invoked: Invocation, mode: AbstractConte
         return result
     if is_progress_due():
         where, count = recorder.calls[-1].path or "the model", len(recorder.operations)
-        show_progress(f"tracing{' in training mode' * recorder.settings.training}, at operation {count:,}, in {where}")
+        show_progress(f"tracing{' in training mode' * recorder.is_training}, at operation {count:,}, in {where}")
     place = recorder.place = current_place()
     result = _follow(recorder, invoked, mode)
     recorder.place = None
@@ -136,7 +136,7 @@ def _run(
         part = ledger.part_of_result(invoked) or out_of_bounds(ledger, invoked)
         bounds = None if is_routed else bounds_of_result(ledger, invoked)
         joint = ledger.joint_origin(invoked, read)
-        origin = (Origin(True, only_padding=True) if joint.only_padding else FREE) if sources else joint
+        origin = (Origin(True, is_incidental=True) if joint.is_incidental else FREE) if sources else joint
     try:
         result = invoked.result
     except RuntimeError:
@@ -201,9 +201,8 @@ def _apply_rule(
         return
     if operation.weighted and recorder.time is not None and (given := recorder.shadows.known(inputs[0])):
         operation.on_a_piece = is_a_piece(given, recorder.time, recorder.drafts)
-    if recorder.settings.training:
-        shadow = recorder.shadow_of(inputs[0], operation)
-        if (frozen := recorder.statistics.without(invoked.name, invoked.named, shadow, operation)) is None:
+    if recorder.is_training:
+        if (frozen := recorder.statistics.without(invoked, call, recorder.shadow_of(inputs[0], operation))) is None:
             return
         call = replace(call, _args=frozen)
     apply(call, rule)

@@ -38,13 +38,16 @@ class Trace:
     soft_masks: dict[int, tuple[float, float]]
     """By layer: a fill that masks only while the scores are small, and the largest score."""
     training_statistics: tuple[Layer, ...]
+    written_out_norms: frozenset[str]
+    """The modules that take such statistics without PyTorch's own norms."""
     relied_on: frozenset[str]
     """The buffers that were taken as fixed."""
-    draws_in_python: bool
+    caches: list[str]
+    """The parts of the result that are not judged."""
     calls: int
     """Of operators on tensors that depend on the input."""
-    padding_answers: Answers
-    """To the questions that it asked about a padding mask."""
+    incidental_answers: Answers
+    """To the branch conditions that only a padding mask or a random draw decides."""
     routes: bool
     """It sorts or picks rows by their values, and puts them back."""
     works_in_pieces: bool
@@ -147,10 +150,11 @@ def _traced(subject: Subject, settings: Settings) -> Trace:
         outlets,
         {layer_of(one): one.soft_mask for one in sorted(soft, key=_closeness) if one.soft_mask},
         tuple(map(layer_for, recorder.statistics.found)),
+        frozenset(recorder.statistics.written_out),
         frozenset(recorder.ledger.relied_on),
-        recording.draws_in_python,
+        recording.caches,
         len(recorder.operations),
-        {site: max(own.answers) for site, own in recorder.questions.asked.items() if own.about is About.PADDING},
+        {site: max(own.answers) for site, own in recorder.questions.asked.items() if own.about is About.INCIDENTAL},
         any(order.is_put_back for order in recorder.routing.orders.all),
         _works_in_pieces(recorder, layers),
     )

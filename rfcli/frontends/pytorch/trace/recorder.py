@@ -53,9 +53,9 @@ class Recorder:
         """What each module first returned; kept only while rows are followed."""
         self.outlets = Outlets(self.shadows, self.drafts)
         self.operations: list[Operation] = []
-        self.statistics = TrainingStatistics(main, settings.lessons.updated_buffers)
+        self.statistics = TrainingStatistics(self.ledger, self.prints, settings.lessons)
         self.failed_in: ModuleCall | None = None
-        self.settings = settings
+        self.settings, self.is_training = settings, subject.scenario.training
         self.time = list(main.axes).index(TIME) if TIME in main.axes and not follows_rows else None
         """The time axis, if positions along one are followed."""
         if settings.may_give_up and self.time not in settings.fitting.lists:

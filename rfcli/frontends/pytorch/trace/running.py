@@ -1,7 +1,6 @@
 """Runs a model under the recorder, again if the first run shows that it was set up wrongly."""
 
 import dis
-import random
 from dataclasses import dataclass, replace
 from types import CodeType
 
@@ -13,15 +12,12 @@ from rfcli.frontends.pytorch.trace.flow.shadow import Shadow
 from rfcli.frontends.pytorch.trace.intercept import intercepted
 from rfcli.frontends.pytorch.trace.recorder import Recorder
 from rfcli.frontends.pytorch.trace.settings import Settings
-from rfcli.frontends.pytorch.trace.statistics import MOMENTS
 from rfcli.model.foreign import as_twin
 from rfcli.model.inputs import other_layout
-from rfcli.model.isolation import running
 from rfcli.model.operators import with_whole_operators
-from rfcli.model.outputs import closed_parts, named_tensors
+from rfcli.model.outputs import caches, closed_parts, named_tensors
 from rfcli.model.places import BUILT_AT, is_rfclis_file, place_of
-from rfcli.model.process import numpy_draws
-from rfcli.model.runner import ModelRaised
+from rfcli.model.runner import ModelRaised, in_its_scenario
 from rfcli.model.sandbox import quietly
 from rfcli.model.subject import Subject
 from rfcli.progress import clear_progress
@@ -34,8 +30,8 @@ class Recording:
     recorder: Recorder
     results: dict[str, tuple[Shadow, Operation]]
     """By output."""
-    draws_in_python: bool
-    """It drew from `random` or numpy, whose numbers cannot be followed."""
+    caches: list[str]
+    """The parts of its result that are not judged."""
 
 
 class TraceRaised(ModelRaised):
@@ -51,26 +47,28 @@ class TraceRaised(ModelRaised):
 def run_traced(subject: Subject, settings: Settings, follows_rows: bool, questions: Questions) -> Recording:
     """Runs the model, and again if that showed a tensor to be something else than it was taken for."""
     lessons = settings.lessons
-    first = _run(subject, settings, follows_rows, questions)
-    ledger, strangers = first.recorder.ledger, first.recorder.unseen.strangers
+    recording = _run(subject, settings, follows_rows, questions)
+    recorder = recording.recorder
+    ledger, strangers = recorder.ledger, recorder.unseen.strangers
     news = ledger.updated - lessons.updated_buffers
     lessons.updated_buffers |= news
     lessons.strangers |= strangers
-    if not (strangers or news & ledger.relied_on or (news and settings.training and _has_moments(first))):
-        return first
+    lessons.read_in_eval |= set() if recorder.is_training else ledger.read
     with quietly():
-        return _run(first.subject, settings, follows_rows, questions.afresh())
-
-
-def _has_moments(recording: Recording) -> bool:
-    """Whether the model has taken a mean or a variance. Then it matters which modules keep running statistics."""
-    return any(operation.name in MOMENTS for operation in recording.recorder.operations)
+        if strangers or news & ledger.relied_on or (news and recorder.statistics.has_met_moments):
+            recording = _run(recording.subject, settings, follows_rows, questions.afresh())
+        if recording.recorder.statistics.untracked:
+            lessons.plain_moments |= recording.recorder.statistics.untracked
+            recording = _run(recording.subject, settings, follows_rows, questions.afresh())
+    if recording.recorder.statistics.untracked:
+        raise RfcliError(f"{subject.name} takes other statistics over time in each run")
+    return recording
 
 
 def _run(subject: Subject, settings: Settings, follows_rows: bool, questions: Questions) -> Recording:
-    with running(subject.model, training=settings.training, seed=settings.seed) as sandbox:
+    with in_its_scenario(subject) as sandbox:
         recorder = Recorder(subject, settings, questions, follows_rows=follows_rows)
-        tensors, before = recorder.feed.tensors(settings.scale), _python_random_state()
+        tensors = recorder.feed.tensors(settings.scale)
         try:
             with intercepted(recorder, sandbox), as_twin():
                 result = subject.run(tensors)
@@ -85,6 +83,7 @@ def _run(subject: Subject, settings: Settings, follows_rows: bool, questions: Qu
         finally:
             clear_progress()
         recorder.ledger.note_replaced_buffers()
+        recorder.statistics.note_tracked()
         for name, part in closed_parts(result).items():
             exits.give_up(
                 recorder, "output", f"{name} is a {type(part).__name__}, which cannot be searched for tensors"
@@ -92,11 +91,7 @@ def _run(subject: Subject, settings: Settings, follows_rows: bool, questions: Qu
         with with_whole_operators():
             results = {name: exits.returned(recorder, name, tensor) for name, tensor in named_tensors(result).items()}
         subject = replace(subject, inputs=tuple(recorder.feed.inputs))
-        return Recording(subject, recorder, results, _python_random_state() != before)
-
-
-def _python_random_state() -> object:
-    return random.getstate(), numpy_draws()
+        return Recording(subject, recorder, results, caches(result))
 
 
 def _model_error(subject: Subject, recorder: Recorder, error: BaseException) -> TraceRaised:

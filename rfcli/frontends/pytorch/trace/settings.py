@@ -14,6 +14,10 @@ from rfcli.model.places import Site
 class Lessons:
     updated_buffers: set[str] = field(default_factory=set)
     """They are free, though nothing shows it before the model writes to them."""
+    read_in_eval: set[str] = field(default_factory=set)
+    """The buffers that eval mode reads."""
+    plain_moments: set[str] = field(default_factory=set)
+    """The means and variances over time that look like a norm's statistics in training, but are none."""
     strangers: set[torch.UntypedStorage] = field(default_factory=set)
     """Tensors that were read, but that neither the model held nor an operator made."""
     harmless: dict[bool, dict[Site, bool]] = field(default_factory=lambda: {False: {}, True: {}})
@@ -28,15 +32,12 @@ class Lessons:
 
 @dataclass(frozen=True)
 class Settings:
-    training: bool = False
     scale: float = 1
     """Of the input's noise."""
-    seed: int = 0
-    """Of the model's own random draws."""
     time_dims: Mapping[str, int] = field(default_factory=dict)
     """By output, the dimension that grows with the input, where the steps do not lie along it."""
     answers: Answers = field(default_factory=dict)
-    """To questions about a padding mask."""
+    """To the branch conditions that only a padding mask or a random draw decides."""
     literal: bool = False
     """Every operator gives its true result: no answer is forced, and no routing is pretended."""
     fitting: Fitting = field(default_factory=Fitting)

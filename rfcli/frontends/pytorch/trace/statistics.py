@@ -1,39 +1,66 @@
-"""Tells a norm's statistics in training, which are only a note, from other ways to read the whole axis."""
+"""Tells a norm's statistics in training, which are only a note, from other ways to read the whole axis.
 
-from collections.abc import Collection
+A statistic is a norm's if it flows into a buffer that eval mode reads in its place.
+"""
+
+from functools import cached_property, partial
 from typing import Any
 
+from rfcli.frontends.pytorch.trace.branches.fingerprints import Fingerprints
 from rfcli.frontends.pytorch.trace.flow.drafts import Operation
 from rfcli.frontends.pytorch.trace.flow.shadow import Shadow
-from rfcli.model.inputs import Input
+from rfcli.frontends.pytorch.trace.ops import Call
+from rfcli.frontends.pytorch.trace.settings import Lessons
+from rfcli.frontends.pytorch.trace.values.ledger import Ledger, Origin
+from rfcli.model.operators import Invocation
 
 _SWITCHES = {"batch_norm": "training", "instance_norm": "use_input_stats"}
-MOMENTS = ("mean", "var", "std", "var_mean", "std_mean")
+_MOMENTS = ("mean", "var", "std", "var_mean", "std_mean")
 
 
 class TrainingStatistics:
-    def __init__(self, main: Input, updated_buffers: Collection[str]) -> None:
+    def __init__(self, ledger: Ledger, prints: Fingerprints, lessons: Lessons) -> None:
         self.found: list[Operation] = []
         """The operations that take statistics along the axis."""
-        self._main, self._tracking = main, {name.rpartition(".")[0] for name in updated_buffers}
+        self.written_out: set[str] = set()
+        """The modules that do so without PyTorch's own norms."""
+        self.untracked: set[str] = set()
+        """The moments that were taken for a norm's, and have reached no buffer."""
+        self.has_met_moments = False
+        self._ledger, self._prints, self._lessons = ledger, prints, lessons
 
-    def without(self, name: str, named: dict[str, Any], shadow: Shadow, operation: Operation) -> dict[str, Any] | None:
+    def without(self, invoked: Invocation, call: Call, shadow: Shadow) -> dict[str, Any] | None:
         """Gives the arguments with which a call takes no such statistics; None if its whole result is one.
 
         `shadow` is that of its first argument.
         """
+        name, named, operation = invoked.name, invoked.named, call.operation
         if name in _SWITCHES and named[_SWITCHES[name]] and named["running_mean"] is not None:
             dims = [*range(2, shadow.rank), *([0] if name == "batch_norm" else [])]
             self.found += [operation] * any(map(shadow.varies_along, dims))
             return named | {_SWITCHES[name]: False}
-        if name in MOMENTS and self._is_a_norms(named.get("dim") or (), shadow, operation):
-            self.found.append(operation)
-            return None
-        return named
+        if name not in _MOMENTS or not any(map(shadow.varies_along, named.get("dim") or range(shadow.rank))):
+            return named
+        self.has_met_moments = True
+        # The same moment may be taken twice: once for the output, and once for the buffer.
+        label = f"moment {self._prints.of_call(invoked).strict}"
+        inside = f"{operation.caller.path}.".lstrip(".")
+        if label in self._lessons.plain_moments or not any(name.startswith(inside) for name in self._running_buffers):
+            return named
+        self.found.append(operation)
+        self.written_out.add(operation.caller.path)
+        self.untracked.add(label)
+        origin = Origin(free=True, rests_on=frozenset([label]))
+        call.afterwards += [partial(self._ledger.mark, result, origin) for result in call.results]
+        return None
 
-    def _is_a_norms(self, given: Collection[int], shadow: Shadow, operation: Operation) -> bool:
-        """Whether a moment is a written-out norm's: it spans the axis, and is tracked or spans the batch."""
-        dims, main = {dim % shadow.rank for dim in given}, self._main
-        spans_batch = any(dim in dims and shadow.shape[dim] == main.batch for dim in (0, main.dim_of("batch") or 0))
-        is_tracked = operation.caller.path in self._tracking
-        return any(map(shadow.varies_along, dims or range(shadow.rank))) and (is_tracked or spans_batch)
+    @cached_property
+    def _running_buffers(self) -> list[str]:
+        names = self._lessons.updated_buffers & self._lessons.read_in_eval
+        return [name for name, buffer in self._ledger.buffers().items() if name in names and buffer.is_floating_point()]
+
+    def note_tracked(self) -> None:
+        """Looks, at the end of the run, which moments have reached a buffer."""
+        buffers = self._ledger.buffers() if self.untracked else {}
+        for buffer in (buffer for name, buffer in buffers.items() if name in self._running_buffers):
+            self.untracked -= self._ledger.origin(buffer).rests_on

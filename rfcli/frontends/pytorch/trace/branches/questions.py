@@ -14,7 +14,7 @@ COUNTS: Site = ()
 class About(Enum):
     ANYTHING = "anything"
     EMPTINESS = "whether any row is routed somewhere"
-    PADDING = "only a padding mask"
+    INCIDENTAL = "only a padding mask or a random draw"
 
 
 class EndlessLoop(BaseException):

@@ -28,7 +28,7 @@ class Way(Generic[T]):
 
     @property
     def answers(self) -> dict[Site, bool]:
-        return {site: max(own.answers) for site, own in self.asked.items() if own.about is not About.PADDING}
+        return {site: max(own.answers) for site, own in self.asked.items() if own.about is not About.INCIDENTAL}
 
 
 Run = Callable[[Forcing], Way[T]]

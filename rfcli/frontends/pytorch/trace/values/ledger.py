@@ -34,8 +34,8 @@ class Origin(NamedTuple):
     """The buffers and lengths that went into it. They are fixed only until shown otherwise."""
     unreadable: bool = False
     """A fixed value went into it that lies on the meta device."""
-    only_padding: bool = False
-    """All that is free in it comes from a further input that is a padding mask."""
+    is_incidental: bool = False
+    """All that is free in it comes from a padding mask or a random draw, and none from the signal or a weight."""
 
 
 FREE, _FIXED = Origin(free=True), Origin()
@@ -77,6 +77,7 @@ class Ledger:
         self.relied_on: set[str] = set()
         """The buffers whose values have been taken as fixed."""
         self.updated: set[str] = set()
+        self.read: set[str] = set()
         self._origins: ByStorage[Origin] = ByStorage()
         self._parts: ByStorage[_StoredPart] = ByStorage()
         self._facts: ByStorage[object] = ByStorage()
@@ -189,7 +190,9 @@ class Ledger:
 
     def joint_origin(self, invoked: Invocation, inputs: Sequence[torch.Tensor]) -> Origin:
         """Gives the origin of a result that is computed from these."""
-        draw = [FREE] if "nondeterministic_seeded" in invoked.tags else []
+        storages = (tensor.untyped_storage() for tensor in inputs if tensor.layout == torch.strided)
+        self.read.update(filter(None, map(self._names.get, storages)) if self._names else ())
+        draw = [Origin(free=True, is_incidental=True)] if "nondeterministic_seeded" in invoked.tags else []
         return _joined([*map(self.origin, inputs), *draw])
 
     def record(
@@ -223,24 +226,28 @@ class Ledger:
         elif part and part.tells_something:
             self._parts.put(storage, _StoredPart(tensor, part))
 
+    def buffers(self) -> dict[str, torch.Tensor]:
+        """Gives the model's buffers as they are now."""
+        return _buffers_of(self._model)
+
     def note_replaced_buffers(self) -> None:
         """Notes the buffers that a run has replaced. One built from literals and shapes does not count."""
-        for name, tensor in _buffers_of(self._model).items():
+        for name, tensor in self.buffers().items():
             origin = self.origin(tensor)
             if name in self._buffers and not shares(tensor, self._buffers[name]) and (origin.free or origin.rests_on):
                 self.updated.update([name] if origin.free else origin.rests_on & {name})
 
 
 def _joined(origins: Sequence[Origin]) -> Origin:
-    if origins and origins.count(origins[0]) == len(origins) and (origins[0].free or not origins[0].only_padding):
+    if origins and origins.count(origins[0]) == len(origins) and (origins[0].free or not origins[0].is_incidental):
         return origins[0]
-    free, parameters, rests_on, unreadable, only_padding = zip(_FIXED, *origins)
+    free, parameters, rests_on, unreadable, is_incidental = zip(_FIXED, *origins)
     return Origin(
         any(free),
         frozenset().union(*parameters),
         frozenset().union(*rests_on),
         any(unreadable),
-        any(free) and all(compress(only_padding, free)),
+        any(free) and all(compress(is_incidental, free)),
     )
 
 

@@ -11,14 +11,12 @@ import torch
 
 from rfcli.analysis import Mismatch, StreamRun
 from rfcli.errors import RfcliError
-from rfcli.examine.crosscheck.rounding import precision_of
-from rfcli.examine.streams.feeding import Feeder, ModuleOutputs, Streamed, run_whole, spans_of
-from rfcli.examine.streams.matching import Reference, by_step, delay_between, distance, errors_at, pieces_like
 from rfcli.model.outputs import named_tensors
 from rfcli.model.subject import Subject
-
-_JITTER = 4e-9
-"""In double precision. It is large enough to change how a step in single precision rounds now and then."""
+from rfcli.probe.perturbation import jittered
+from rfcli.probe.rounding import precision_of
+from rfcli.stream.feeding import Feeder, ModuleOutputs, Streamed, run_whole, spans_of
+from rfcli.stream.matching import Reference, by_step, delay_between, distance, errors_at, pieces_like
 
 
 @dataclass(frozen=True)
@@ -47,15 +45,7 @@ class Comparison:
 
     @cached_property
     def _jittered(self) -> list[torch.Tensor]:
-        generator = torch.Generator().manual_seed(0)
-
-        def jittered(tensor: torch.Tensor) -> torch.Tensor:
-            size = max(_JITTER, precision_of(tensor))
-            return tensor * (1 + size * torch.randn(tensor.shape, generator=generator)).to(tensor.device).to(
-                tensor.real.dtype
-            )
-
-        return [jittered(own) if precision_of(own) else own for own in self.signal]
+        return jittered(self.signal)
 
     @cached_property
     def _wholes(self) -> list[list[torch.Tensor]]:

@@ -10,20 +10,20 @@ import torch
 from rfcli.analysis import Analysis, StreamCheck, StreamRun
 from rfcli.analysis.streaming import Plan, plan_of
 from rfcli.errors import RfcliError
-from rfcli.examine.crosscheck.growth import Growth
-from rfcli.examine.crosscheck.trials import unlike
-from rfcli.examine.lengths import hop_of
-from rfcli.examine.streams.comparing import Comparison, Output
-from rfcli.examine.streams.feeding import Feeder, spans_of
-from rfcli.examine.streams.loading import Streamer, streamer
-from rfcli.examine.streams.precision import in_double_precision, widened
-from rfcli.examine.streams.weights import Pairing
-from rfcli.examine.timed import Timed
+from rfcli.gate.baseline import Baseline
+from rfcli.gate.lengths import hop_of
 from rfcli.model.isolation import tensors_of
 from rfcli.model.operators import tensors_in
 from rfcli.model.options import Against, TraceOptions
 from rfcli.model.runner import Returned
 from rfcli.network import TIME, ceil_div
+from rfcli.probe.growth import Growth
+from rfcli.probe.perturbation import unlike
+from rfcli.stream.comparing import Comparison, Output
+from rfcli.stream.feeding import Feeder, spans_of
+from rfcli.stream.loading import Streamer, streamer
+from rfcli.stream.precision import in_double_precision, widened
+from rfcli.stream.weights import Pairing
 
 _PEAK = 6
 _SEVERAL = 5
@@ -44,17 +44,17 @@ class _Needs:
 
 
 def stream_check(
-    timed: Timed, analysis: Analysis, against: Against, options: TraceOptions, chunk: int | None
+    baseline: Baseline, analysis: Analysis, against: Against, options: TraceOptions, chunk: int | None
 ) -> StreamCheck:
     """Runs both models. Without a chunk size, it tries one hop, several, and uneven chunks."""
-    subject, plan = timed.trace.subject, plan_of(analysis)
+    subject, plan = baseline.trace.subject, plan_of(analysis)
     if subject.is_weightless:
         raise RfcliError(f"{subject.name} has no weights in memory, so it cannot be run")
     planned, latency = plan if isinstance(plan, Plan) else None, analysis.worst_latency
     window = max(analysis.fields[end.layer][analysis.network.time_axis or 0].rf or 0 for end in analysis.reported)
     needs = _Needs(planned.hop if planned else hop_of(analysis), latency.samples if latency else 0, window)
-    growth = timed.growth or Growth(subject, [own for own, _ in timed.trace.returned], subject.length, needs.hop)
-    outputs = list(_outputs(timed, growth, planned))
+    growth = baseline.growth or Growth(subject, [own for own, _ in baseline.trace.returned], subject.length, needs.hop)
+    outputs = list(_outputs(baseline, growth, planned))
     if not outputs:
         raise RfcliError(f"{subject.name} has no output that runs along time, so there is no stream to compare")
     with streamer(against, subject, options) as live:
@@ -92,9 +92,9 @@ def _differs_throughout(check: StreamCheck) -> bool:
     return bool(mismatch and not (mismatch.output or mismatch.dies_out or mismatch.problem))
 
 
-def _outputs(timed: Timed, growth: Growth, plan: Plan | None) -> Iterator[Output]:
-    for output, (outlet, _) in zip(timed.trace.network.outputs, timed.trace.returned):
-        signal = timed.signals.get(output.layer)
+def _outputs(baseline: Baseline, growth: Growth, plan: Plan | None) -> Iterator[Output]:
+    for output, (outlet, _) in zip(baseline.trace.network.outputs, baseline.trace.returned):
+        signal = baseline.signals.get(output.layer)
         dims = growth.growing_dims(outlet)
         if dims is None:  # It takes only one length.
             dims = [signal.dim] if signal and signal.dim is not None else []

@@ -72,6 +72,15 @@ class Difference:
             yield self.before.run([old + (new - old) * part if precision_of(old) else old for old, new in pairs])
 
 
+def scales_with_its_cause(effects: Sequence[torch.Tensor], scales: Sequence[float]) -> torch.Tensor:
+    """Marks the elements of a gradient that are true. However weak, those scale with their cause; rounding does not."""
+    first = effects[0] / scales[0]
+    is_true, precision = (first != 0) & first.isfinite(), max(1e-3, 8 * precision_of(first))
+    for scale, effect in zip(scales[1:], effects[1:]):
+        is_true &= (effect / scale - first).abs() <= precision * first.abs()
+    return is_true
+
+
 def precision_of(tensor: torch.Tensor) -> float:
     return torch.finfo(tensor.dtype).eps if tensor.is_floating_point() or tensor.is_complex() else 0.0
 

@@ -2,13 +2,17 @@
 
 import numpy as np
 
-from rfcli.examine.crosscheck.growth import Growth
-from rfcli.examine.crosscheck.trials import Signal
 from rfcli.frontends.pytorch.trace import Trace
 from rfcli.frontends.pytorch.trace.flow.arrays import varying
 from rfcli.frontends.pytorch.trace.flow.positions import runs_of
 from rfcli.frontends.pytorch.trace.outlets import Placed
-from rfcli.network import SAME
+from rfcli.network import SAME, Network
+from rfcli.probe.growth import Growth
+from rfcli.probe.searches import Signal
+
+
+def has_layer(network: Network, name: str | None) -> bool:
+    return name is None or name in network.group_outputs or any(layer.name == name for layer in network.layers)
 
 
 def outlet_of(trace: Trace, layer: int, kinds: type | tuple[type, ...] = object) -> Placed | None:

@@ -12,8 +12,6 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook
 
-from rfcli.examine.streams.loading import Streamer
-from rfcli.examine.streams.precision import widened
 from rfcli.model.foreign import Foreign
 from rfcli.model.isolation import running
 from rfcli.model.operators import map_only, uncompiled
@@ -22,6 +20,8 @@ from rfcli.model.places import call_user, first_line, place_of
 from rfcli.model.sandbox import quietly
 from rfcli.model.subject import Slot, Subject
 from rfcli.network import TIME
+from rfcli.stream.loading import Streamer
+from rfcli.stream.precision import widened
 
 ModuleOutputs = dict[tuple[str, int], list[torch.Tensor]]
 """By the module's name and its turn in a call of the model, in the order in which they were first made."""

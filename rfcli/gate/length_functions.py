@@ -4,15 +4,15 @@ from dataclasses import replace
 
 from rfcli.analysis import analyse
 from rfcli.analysis.retiming import clock_without_crops, eaten_without_crops
-from rfcli.examine.crosscheck.growth import Growth
-from rfcli.examine.retracing import trace_again
-from rfcli.examine.watching import arrangement
 from rfcli.frontends.pytorch.trace import Trace
+from rfcli.gate.hook_points import arrangement
+from rfcli.gate.runs import Runs
 from rfcli.model.runner import Returned
 from rfcli.network import Clock, Global, Network
+from rfcli.probe.growth import Growth
 
 
-def true_clock(trace: Trace, end: int, traced: Clock, measured: Clock | None, base: int) -> Clock:
+def true_clock(trace: Trace, end: int, traced: Clock, measured: Clock | None, base: int, runs: Runs) -> Clock:
     network = trace.network
     if measured is None:  # There is no other length to go by.
         if traced.jump != 1 and network.layers[end].size[network.time_axis or 0] == trace.subject.length:
@@ -21,17 +21,17 @@ def true_clock(trace: Trace, end: int, traced: Clock, measured: Clock | None, ba
         return replace(traced, eats=eaten) if eaten < traced.eaten else traced
     if measured is traced or measured.jump != traced.jump:
         return measured
-    if measured.eats is None and not _pads_by_length(trace, end, traced, measured, base):
+    if measured.eats is None and not _pads_by_length(trace, end, traced, measured, base, runs):
         return measured
     # Outputs that exist early only because the last hop is padded are not due early.
     return replace(traced, eats=measured.eaten)
 
 
-def _pads_by_length(trace: Trace, end: int, traced: Clock, measured: Clock, base: int) -> bool:
+def _pads_by_length(trace: Trace, end: int, traced: Clock, measured: Clock, base: int, runs: Runs) -> bool:
     """Whether the model pads more at a length that gives more outputs than its trace foretells."""
     lengths = (measured.needs(measured.length(base) + count) for count in range(1, len(measured.shortest) + 1))
     length = next((own for own in lengths if measured.length(own) > traced.length(own)), None)
-    other = trace_again(trace, length) if length else None
+    other = runs.retrace(trace.subject.at(length), trace.settings, "how it pads its last hop") if length else None
     if other is None:
         return False
     ours = clock_without_crops(trace.network, end)
@@ -41,7 +41,7 @@ def _pads_by_length(trace: Trace, end: int, traced: Clock, measured: Clock, base
     return any(own.jump == ours.jump for own in theirs) and ours not in theirs
 
 
-def along_growing_dims(trace: Trace, growth: Growth) -> Trace:
+def along_growing_dims(trace: Trace, growth: Growth, runs: Runs) -> Trace:
     """Traces again if an output's steps do not lie along the dimension that grows."""
     time, wrong = trace.network.time_axis or 0, {}
     for output, (outlet, codes) in zip(trace.network.outputs, trace.returned):
@@ -53,7 +53,8 @@ def along_growing_dims(trace: Trace, growth: Growth) -> Trace:
             found = arrangement(codes[time], size)
             if found is None or found[0] not in dims or found[2] not in (1, trace.subject.rows):
                 wrong[outlet.name] = dims[0]
-    return (trace_again(trace, trace.subject.length, time_dims=wrong) if wrong else None) or trace
+    settings = replace(trace.settings, time_dims=wrong)
+    return (runs.retrace(trace.subject, settings, "another dimension grows") if wrong else None) or trace
 
 
 def _reshaped_length(network: Network, index: int) -> int | None:
@@ -63,14 +64,16 @@ def _reshaped_length(network: Network, index: int) -> int | None:
     return network.layers[layer.edges[0].source].size[network.time_axis or 0] if is_a_reshape else None
 
 
-def with_fixed_sizes(trace: Trace, growth: Growth) -> Network:
+def with_fixed_sizes(trace: Trace, growth: Growth, runs: Runs) -> Network:
     """Marks as global each pool or resize whose size stays as the input grows, since it reads by the length."""
     network, time = trace.network, trace.network.time_axis or 0
 
     def resizes(of: Network) -> list[int]:
         return [index for index, layer in enumerate(of.layers) if layer.sized]
 
-    other = trace_again(trace, growth.other_length) if resizes(network) and growth.other_length else None
+    if not (resizes(network) and growth.other_length):
+        return network
+    other = runs.retrace(trace.subject.at(growth.other_length), trace.settings, "whether a resize follows the input")
     if other is None or len(resizes(other.network)) != len(resizes(network)):
         return network
 

@@ -1,0 +1,9 @@
+"""The gate: judges a model in every scenario, with both witnesses.
+
+In goes a loaded model. Out comes its analysis, with the evidence that a verdict rests on. Start at `pipeline.py`.
+"""
+
+from rfcli.gate.baseline import Baseline
+from rfcli.gate.first_trace import baseline_of
+from rfcli.gate.pipeline import Asked, with_evidence
+from rfcli.gate.vacuity import require_time_is_right

@@ -1,0 +1,87 @@
+"""Makes a layer unknown where the running model and the trace disagree about it, in either direction."""
+
+from dataclasses import replace
+
+from rfcli.analysis import Analysis, analyse
+from rfcli.analysis.blame import overruns
+from rfcli.gate.baseline import Baseline
+from rfcli.gate.probe_witness import SCALES, THOROUGH_CUTS
+from rfcli.network import INPUT, Edge, Layer, Network, Reach, Unknown
+from rfcli.probe.perturbation import Noise, without_zero_weights
+from rfcli.probe.searches import Search, Signal, Trial, cross_check
+
+_CONTRADICTED = "the running model contradicts the trace"
+_UNCONFIRMED = "it may {}, but in the running model no output reads ahead"
+_AIMED_CUTS = 3
+_FAR_LOUDER = 1e6
+
+
+def contradicted(analysis: Analysis, index: int) -> Analysis:
+    """Makes this layer unknown, since nothing that the trace says of it can be trusted."""
+    network, layers = analysis.network, list(analysis.network.layers)
+    unknown = Edge(INPUT, (Unknown(_CONTRADICTED),) * len(network.axes))
+    layers[index] = replace(layers[index], edges=(*layers[index].edges, unknown))
+    return analysis.of(replace(network, layers=tuple(layers)))
+
+
+def without_unconfirmed_leaks(baseline: Baseline, analysis: Analysis) -> Analysis:
+    """Makes unknown the leaks that the tracer only assumed or fitted, unless the running model shows them."""
+    assert analysis.timing is not None
+    timing, network = analysis.timing, analysis.network
+    suspects = {end.layer: own for end in analysis.reported if (own := _assumed_leaks(analysis, end.layer))}
+    signals = [signal for signal in baseline.signals.values() if signal.layer in suspects and signal.has_steps]
+    cleared = {signal.layer for signal in signals if _never_reads_ahead(baseline, analysis, signal)}
+    confirmed = {index for end, own in suspects.items() if end not in cleared for index in own}
+    doubted = {index for end in cleared for index in suspects[end]} - confirmed
+    return analyse(_doubting(network, doubted, timing.axis), baseline.layer, analysis.chunk) if doubted else analysis
+
+
+def _never_reads_ahead(baseline: Baseline, analysis: Analysis, signal: Signal) -> bool:
+    """Whether the running model answers its input, and yet shows no output that reads ahead."""
+    assert analysis.timing is not None and baseline.growth is not None
+    subject, is_global = baseline.trace.subject.runnable, analysis.timing.fields[signal.layer].reach == Reach.GLOBAL
+    aimed = () if is_global else _samples_read_early(analysis, signal.layer)
+    trials = [Trial(Noise(scale, seed), THOROUGH_CUTS, aimed) for seed, scale in enumerate(SCALES)]
+    # A floor some decibels below the loudest frame shows only where the rest is far quieter.
+    trials.append(Trial(Noise(louder=_FAR_LOUDER), _AIMED_CUTS))
+    with without_zero_weights(subject):
+        found = cross_check(subject, [signal], Search.along_time, trials)
+    return not (found.counterexample or found.obstacle)
+
+
+def _assumed_leaks(analysis: Analysis, end: int) -> list[int]:
+    """Gives the layers at fault for this one's leak, where the fault may lie in the trace."""
+    timing, layers = analysis.timing, analysis.network.layers
+    assert timing is not None
+    if timing.fields[end].reach == Reach.GLOBAL:
+        unsized = (index for index in analysis.network.feeding([end]) if not layers[index].sized)
+        return [
+            index for index in unsized if any(own.reach == Reach.GLOBAL for own in layers[index].along(timing.axis))
+        ]
+    faults = [own.layer for own in overruns(timing, end)] if timing.fields[end].clock else []
+    return faults if any(layers[index].is_fitted for index in analysis.network.feeding([end])) else []
+
+
+def _samples_read_early(analysis: Analysis, end: int) -> tuple[int, ...]:
+    """Gives the newest samples of the outputs that read furthest ahead, the middle ones first."""
+    assert analysis.timing is not None
+    timing, field = analysis.timing, analysis.timing.fields[end]
+    clock, size, length = field.clock, field.size or 0, timing.fields[INPUT].size or 0
+    newest = ((n, timing.newest_sample(end, n)) for n in range(size))
+    early = [(clock.due(n) - own, abs(2 * n - size), own) for n, own in newest if clock and own and 0 < own < length]
+    return tuple(dict.fromkeys(sample for *_, sample in sorted(early)))[:_AIMED_CUTS]
+
+
+def _doubting(network: Network, doubted: set[int], time: int) -> Network:
+    def doubt(layer: Layer) -> Layer:
+        mixes = any(step.reach == Reach.GLOBAL for step in layer.along(time))
+        unsure = (Unknown(_UNCONFIRMED.format("read the whole time axis" if mixes else "read ahead")),) * len(
+            network.axes
+        )
+        edges = (
+            Edge(own.source, unsure) if own.steps[time].reach == Reach.GLOBAL or not mixes else own
+            for own in layer.edges
+        )
+        return replace(layer, edges=tuple(edges))
+
+    return replace(network, layers=tuple(doubt(own) if n in doubted else own for n, own in enumerate(network.layers)))

@@ -1,0 +1,170 @@
+"""Traces a model, and holds the layer list against how the lengths of its outputs really grow."""
+
+from collections import Counter
+from dataclasses import replace
+from math import lcm
+
+from rfcli.analysis import Analysis, analyse
+from rfcli.analysis.retiming import retimed
+from rfcli.frontends.pytorch.trace import Settings, Trace, trace_layers
+from rfcli.gate.baseline import Baseline
+from rfcli.gate.hook_points import outlet_of, signal_for
+from rfcli.gate.length_functions import along_growing_dims, true_clock, with_fixed_sizes
+from rfcli.gate.lengths import brief_length, hop_of, with_room
+from rfcli.gate.runs import LOG, Runs
+from rfcli.gate.windows import beyond_its_windows, noting_one_size, with_true_widths, without_growing_lookahead
+from rfcli.model.outputs import list_name
+from rfcli.model.runner import ModelRaised, Returned
+from rfcli.model.subject import Subject
+from rfcli.network import Reach
+from rfcli.probe.growth import Growth
+from rfcli.probe.paths import Path
+from rfcli.probe.searches import Signal
+
+
+def baseline_of(
+    subject: Subject,
+    layer: str | None,
+    settings: Settings | None = None,
+    *,
+    always: bool = False,
+    max_length: int | None = None,
+) -> Baseline:
+    """Traces the given call. `always` is for a tool that measures this very size, even if nothing is known of it."""
+    LOG.info("tracing %s on %s: as given", subject.name, subject.inputs[0])
+    trace = _first_trace(subject, settings or Settings())
+    baseline = beyond_its_windows(Baseline.unmeasured(trace, layer, Runs(trace.subject)))
+    if baseline.trace.network.time_axis is None:
+        baseline = noting_one_size(baseline)
+        found = {end.layer: outlet_of(baseline.trace, end.layer) for end in baseline.analysis.reported}
+        return replace(baseline, signals={index: Signal(index, own[0]) for index, own in found.items() if own})
+    baseline = _long_enough(_with_lists_of_steps(baseline))
+    baseline = baseline if always else with_true_widths(baseline, max_length)
+    if always or any(
+        baseline.analysis.fields[end.layer][0].reach != Reach.UNKNOWN for end in baseline.analysis.reported
+    ):
+        baseline = without_growing_lookahead(_in_whole_hops(_measured(baseline)))
+    return replace(noting_one_size(baseline), given_length=subject.length)
+
+
+def _first_trace(subject: Subject, settings: Settings) -> Trace:
+    try:
+        trace = trace_layers(subject, settings)
+    except ModelRaised as error:
+        if not any(given.is_length for given in subject.inputs):
+            raise
+        try:  # What was taken for a length may be the number of a speaker or a class.
+            labels = tuple(replace(given, is_length=False) for given in subject.inputs)
+            return trace_layers(replace(subject, inputs=labels), settings)
+        except ModelRaised:
+            raise error from None
+    for number, given in enumerate(trace.subject.inputs, 1):
+        if given.is_length:
+            trace = trace.noting(f"Input {number} is taken for the length of each row, and holds the full length.")
+    return trace
+
+
+def _with_lists_of_steps(baseline: Baseline) -> Baseline:
+    """Stacks each list in the result that grows with the input. One by one, its steps would pass for heads."""
+    subject, timing = baseline.trace.subject, baseline.analysis.timing
+    assert timing is not None
+    outputs = zip(baseline.trace.returned, baseline.trace.network.outputs)
+    steps = (
+        list_name(outlet.name)
+        for (outlet, _), output in outputs
+        if (timing.fields[output.layer].size or 1) == 1 and isinstance(outlet, Returned)
+    )
+    lists = {name for name, count in Counter(steps).items() if count > 1}
+    if not lists:
+        return baseline
+    paths = (
+        baseline.runs.path(subject.at(length)) for length in (subject.length, 2 * subject.length, subject.length // 2)
+    )
+    counts = [Counter(map(list_name, path.shapes)) for path in paths if isinstance(path, Path)]
+    if len(counts) > 1:
+        lists = {name for name in lists if len({count[name] for count in counts}) > 1}
+    else:  # It takes only one length.
+        lists = {name for name in lists if any(count[name] == subject.length for count in counts)}
+    stacked = (
+        baseline.on(replace(subject, step_lists=frozenset(lists)), "it returns a list of steps") if lists else None
+    )
+    return stacked or baseline
+
+
+def _long_enough(baseline: Baseline) -> Baseline:
+    """Swaps a short trace for a longer one, if that shows more."""
+    given, length = baseline.trace.subject.length, with_room(baseline.analysis)
+    note = f"A length of {given} is too short to show the field, so {length} was traced."
+    longer = _at_length(baseline, length, note) if length > given else None
+    return longer if longer and (given == 1 or _shows_more(longer.analysis, baseline.analysis)) else baseline
+
+
+def _at_length(baseline: Baseline, length: int, note: str) -> Baseline | None:
+    """Traces at another length; None if the model refuses it, or then lacks the reported layer."""
+    other = baseline.on(baseline.trace.subject.at(length), "the figures need another length")
+    return other and other.noting(note)
+
+
+def _shows_more(longer: Analysis, short: Analysis) -> bool:
+    """Whether the longer trace shows more. A field that only stretches with the input shows nothing new."""
+    theirs, ours = ([own.timing.fields[end.layer] for end in own.reported if own.timing] for own in (longer, short))
+    return len(theirs) != len(ours) or any(
+        (new.reach != old.reach and (new.reach != Reach.UNKNOWN or old.reach <= Reach.PAST))
+        or (new.jump == old.jump and new.rf != old.rf and not new.drifts)
+        for new, old in zip(theirs, ours)
+    )
+
+
+def _in_whole_hops(baseline: Baseline) -> Baseline:
+    """Traces at a whole number of hops, if some of the lookahead is only padding that completes the last hop."""
+
+    def lookahead(analysis: Analysis) -> float:
+        aheads = [analysis.local_lookahead(end.layer) for end in analysis.reported]
+        return max((ahead for ahead in aheads if ahead is not None), default=float("inf"))
+
+    trace, ours = baseline.trace, lookahead(baseline.analysis)
+    if not 0 < ours < float("inf") or baseline.whole_hops in (None, trace.subject.length):
+        return baseline
+    note = f"The model pads its input up to a whole number of hops, so a length of {baseline.whole_hops} was traced."
+    other = _at_length(baseline, baseline.whole_hops or 0, note)
+    if other is None or lookahead(other.analysis) >= ours:
+        return baseline
+    whole = _measured(other)
+    return whole if lookahead(whole.analysis) < ours else baseline
+
+
+def _measured(baseline: Baseline) -> Baseline:
+    trace, layer, analysis, runs = baseline.trace, baseline.layer, baseline.analysis, baseline.runs
+    time, returned = trace.network.time_axis, [outlet for outlet, _ in trace.returned]
+    assert time is not None
+    clocks = (analysis.fields[end.layer][time].clock for end in analysis.reported)
+    hop = lcm(hop_of(analysis), *(clock.advance for clock in clocks if clock))
+    growth = Growth(trace.subject.runnable, returned, brief_length(analysis, trace.calls), hop)
+    trace = along_growing_dims(trace, growth, runs)
+    dims = map(growth.growing_dims, returned)
+    outputs = (
+        replace(own, grows=None if found is None else bool(found)) for own, found in zip(trace.network.outputs, dims)
+    )
+    network = with_fixed_sizes(replace(trace, network=replace(trace.network, outputs=tuple(outputs))), growth, runs)
+
+    analysis, signals, whole_hops = analyse(network, layer), {}, None
+    placed = {end.layer: outlet_of(trace, end.layer) for end in analysis.reported}
+    inner = [own[0] for own in placed.values() if own and own[0] not in returned]
+    inner_growth = Growth(trace.subject.runnable, inner, growth.base, hop) if inner else growth
+    for end, own in sorted(placed.items()):
+        traced, size = analysis.fields[end][time].clock, network.layers[end].size[time]
+        watched = inner_growth if own and own[0] in inner else growth
+        signal = own and signal_for(end, own, size if traced else None, time, watched)
+        measured = None
+        if signal and signal.dim is not None:
+            measured = watched.clock(signal.outlet, signal.dim, signal.inner * signal.outer, traced)
+        if traced and size:
+            whole_hops = whole_hops or (measured if measured and measured.eats is None else traced).needs(size + 1) - 1
+            measured = true_clock(trace, end, traced, measured, watched.base, runs)
+            network = retimed(network, end, measured)
+        if signal:
+            signals[end] = replace(signal, clock=measured)
+    analysis = analysis if network is analysis.network else analyse(network, layer)
+    return Baseline(
+        replace(trace, network=network), layer, analysis, runs, trace.subject.length, growth, signals, whole_hops
+    )

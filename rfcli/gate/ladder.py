@@ -1,0 +1,139 @@
+"""Chooses the ladder of lengths at which a model is judged, within a budget that is the same on every machine."""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from rfcli.analysis import Analysis
+from rfcli.gate.lengths import hop_of
+from rfcli.gate.runs import Runs
+from rfcli.model.subject import Subject
+from rfcli.network import Window, ceil_div
+from rfcli.probe.paths import Path
+
+_USUAL_TOP = 1024
+_CHUNKS = 3
+"""A scan may be right within its first chunk and across its first border, and still wrong from then on."""
+_MOST_NUMBERS = 8
+_LONGEST_NUMBER = 1 << 16
+"""A larger number in a model is hardly a length, unless its name says so."""
+_WORK = 3e8
+"""For all the lengths that nothing in the model asks for. A billion takes about a second."""
+_WORK_PER_WINDOW = 3e9
+"""For one length that goes past a chunk or a window."""
+_GIVEN_CALLS, _GIVEN_CALLS_PER_WINDOW = 3, 12
+"""A model so large that these are more gets them in place of the two above."""
+_TRACED, _TRACED_PER_WINDOW = 2e5, 2e6
+"""The operators times the steps of a trace that is longer than the given one."""
+
+
+@dataclass(frozen=True)
+class Ladder:
+    lengths: tuple[int, ...]
+    """In rising order. The model may refuse some."""
+    traced: int | None
+    """A length beyond the given one, with its remainder, that is worth a trace whatever its path is."""
+    unreached: tuple[str, ...]
+    """The chunks and windows that it does not go past."""
+
+
+def ladder_of(subject: Subject, analysis: Analysis, runs: Runs, max_length: int | None, chunk: int) -> Ladder:
+    given, hop, costs = subject.length, hop_of(analysis), _Costs(subject, runs)
+    windows = _windows(analysis, runs)
+    top = max_length or max(_USUAL_TOP, 1 << given.bit_length()) + 1
+    needed = {length: size for size in windows for length in (size + 1, _CHUNKS * size + 1)}
+    if max_length:
+        needed |= dict.fromkeys([*(power + 1 for power in _powers(max_length)), max_length], 0)
+    first = [1, *(power + 1 for power in _powers(top)), *(hop * power for power in _powers(top // hop))]
+    second = [*_beside(_powers(top)), *_beside(windows), *_beyond_numbers(runs)]
+
+    lengths, spent = {given}, 0.0
+    for rungs in (sorted({*first, *needed}), sorted(set(second))):
+        for rung in rungs:
+            length = ceil_div(rung, chunk) * chunk
+            if length in lengths or length > (max_length or length):
+                continue
+            work = costs.foreseen(length)
+            if rung in needed and (max_length or work <= max(_WORK_PER_WINDOW, _GIVEN_CALLS_PER_WINDOW * costs.given)):
+                lengths.add(costs.measured(length))
+            elif spent + work <= max(_WORK, _GIVEN_CALLS * costs.given):
+                lengths.add(costs.measured(length))
+                spent += work
+    unreached = tuple(f"{name} {size:,}" for size, name in sorted(windows.items()) if max(lengths) <= _CHUNKS * size)
+    return Ladder(tuple(sorted(lengths)), _longest_traced(analysis, costs, windows, hop * chunk), unreached)
+
+
+def _windows(analysis: Analysis, runs: Runs) -> dict[int, str]:
+    """Gives the sizes of the model's chunks and windows, each with its name."""
+    timing, layers = analysis.timing, analysis.network.layers
+    assert timing is not None
+    found = {hop_of(analysis): "hop"}
+    for layer, field in zip(layers, timing.fields):
+        pads = (step for step in layer.along(timing.axis) if isinstance(step, Window) and step.kernel == 1)
+        # Padding on the right that adds so much fills up the one chunk that the input fits into.
+        if field.size and field.jump == 1 and any(not pad.before and 4 * pad.after > field.size for pad in pads):
+            found[field.size] = "chunk"
+    return {size: name for size, name in (found | runs.numbers.lengths).items() if size > 1}
+
+
+def _powers(top: int) -> list[int]:
+    return [1 << power for power in range(top.bit_length())]
+
+
+def _beside(sizes: Iterable[int]) -> Iterator[int]:
+    return (length for size in sizes for length in (size - 1, size) if length > 0)
+
+
+def _beyond_numbers(runs: Runs) -> Iterator[int]:
+    """Any number may be a threshold. Small ones and powers of two lie on the ladder already."""
+    numbers = sorted(number for number in runs.numbers.others if 32 < number <= _LONGEST_NUMBER)
+    beyond = [number for number in numbers if number & (number - 1) or _CHUNKS * number > _USUAL_TOP]
+    return (length for number in beyond[-_MOST_NUMBERS:] for length in (number + 1, _CHUNKS * number + 1))
+
+
+def _longest_traced(analysis: Analysis, costs: "_Costs", windows: dict[int, str], period: int) -> int | None:
+    assert analysis.timing is not None
+    given = costs.subject.length
+    widest = max(analysis.timing.fields[end.layer].rf or 0 for end in analysis.reported)
+    wanted = max(_CHUNKS * max(windows, default=0) + 1, 2 * given + 1 if 2 * widest > given else 0)
+    for length, path in sorted(costs.paths.items(), reverse=True):
+        alike = given + ceil_div(length - given, period) * period
+        allowed = _TRACED_PER_WINDOW if length <= wanted else _TRACED
+        if length > given and path.operators * length / hop_of(analysis) <= allowed and costs.is_taken(alike):
+            return alike
+    return None
+
+
+class _Costs:
+    """Foresees the work of a call from those that have run."""
+
+    def __init__(self, subject: Subject, runs: Runs) -> None:
+        self.subject, self._runs = subject, runs
+        self.paths: dict[int, Path] = {}
+        self.measured(subject.length)
+        self.given = self.foreseen(subject.length)
+
+    def is_taken(self, length: int) -> bool:
+        return isinstance(self._runs.path(self.subject.at(length)), Path)
+
+    def measured(self, length: int) -> int:
+        if isinstance(path := self._runs.path(self.subject.at(length)), Path):
+            self.paths[length] = path
+        return length
+
+    def foreseen(self, length: int) -> float:
+        """Interpolates. Past the longest call, it goes on with a parabola, since attention grows with the square."""
+        lengths = sorted(self.paths)
+        works = [self.paths[own].work for own in lengths]
+        if not lengths or length <= lengths[-1]:
+            above = bisect_left(lengths, length)
+            if above == 0:
+                return works[0] * length / lengths[0] if lengths else 0
+            share = (length - lengths[above - 1]) / (lengths[above] - lengths[above - 1])
+            return works[above - 1] + share * (works[above] - works[above - 1])
+        halfway = bisect_left(lengths, lengths[-1] / 1.5) - 1
+        if halfway < 1:
+            return works[-1] * (length / lengths[-1]) ** 2
+        slopes = [(works[at] - works[0]) / (lengths[at] - lengths[0]) for at in (halfway, -1)]
+        bend = max(0.0, (slopes[1] - slopes[0]) / (lengths[-1] - lengths[halfway]))
+        return works[0] + (length - lengths[0]) * (max(0.0, slopes[1]) + bend * (length - lengths[-1]))

@@ -1,0 +1,129 @@
+"""The second witness: holds the running model, in one scenario, to what the traces claim."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial, reduce
+
+from rfcli.analysis import Analysis, Counterexample, CrossCheck
+from rfcli.gate.baseline import Baseline
+from rfcli.gate.scenarios import is_cheap
+from rfcli.gate.trace_witness import LOUD, Traced, clock_at
+from rfcli.model.runner import Outlet, Returned
+from rfcli.model.subject import Subject
+from rfcli.network import INPUT, Clock, Reach
+from rfcli.probe.growth import Growth
+from rfcli.probe.paths import Path
+from rfcli.probe.perturbation import Noise
+from rfcli.probe.searches import Claim, Search, Signal, Trial, cross_check, has_room
+from rfcli.probe.training import with_stored_statistics
+from rfcli.scenario import GIVEN, Scenario
+
+SCALES = (1, LOUD, 1 / LOUD)
+THOROUGH_CUTS = 5
+_FEW_STEPS = 8
+"""Only on so few steps do experts go without any, and may be skipped for it."""
+_MOST_CUTS = 3
+
+
+class ProbeWitness:
+    def __init__(self, baseline: Baseline, analysis: Analysis) -> None:
+        self._baseline, self._analysis = baseline, analysis
+        self._by_form: dict[object, list[Signal]] = {}
+
+    def signals(self, subject: Subject, path: Path) -> list[Signal]:
+        """Gives the reported tensors that this scenario has, with the dimensions of their steps and their rows."""
+        form = subject.scenario.training, subject.rows, tuple((name, len(shape)) for name, shape in path.shapes.items())
+        if form not in self._by_form:
+            self._by_form[form] = self._located(subject.runnable, path)
+        return [
+            replace(signal, clock=signal.clock and clock_at(subject, self._baseline, signal.clock))
+            for signal in self._by_form[form]
+        ]
+
+    def _located(self, subject: Subject, path: Path) -> list[Signal]:
+        baseline, given = self._baseline, self._baseline.trace.subject.runnable
+        assert baseline.growth is not None
+        signals = [baseline.signals[end.layer] for end in self._analysis.reported if end.layer in baseline.signals]
+        signals = [own for own in signals if not isinstance(own.outlet, Returned) or own.outlet.name in path.shapes]
+        if subject.scenario == GIVEN and (subject.rows or 1) == 1:
+            return signals
+        outlets, hop = [signal.outlet for signal in signals], baseline.growth.hop
+        here, there = Growth(subject, outlets, subject.length, hop), Growth(given, outlets, baseline.growth.base, hop)
+
+        def located(signal: Signal) -> Signal:
+            shape, usual = here.shape(signal.outlet, here.base), there.shape(signal.outlet, there.base)
+            dim, rows = signal.dim, subject.rows or 1
+            if shape is None or usual is None or len(shape) != len(usual):  # As `squeeze()` does with one row.
+                dim = next(iter(here.growing_dims(signal.outlet) or ()), None)
+            row_dim = here.row_dim(signal.outlet, rows) if rows > 1 else None
+            is_folded = (
+                subject.rows != given.rows
+                and dim is not None
+                and dim == there.row_dim(signal.outlet, max(rows, given.rows or 1))
+            )
+            return replace(signal, dim=None if is_folded else dim, row_dim=row_dim)
+
+        return list(map(located, signals)) if signals and here.shapes(here.base) else []
+
+    def row_dims(self, subject: Subject, path: Path, signals: Sequence[Signal]) -> dict[Outlet, int]:
+        """Gives the tensors whose rows must stay apart. A head is among them, unless only a layer is to be judged."""
+        found = {signal.outlet: signal.row_dim for signal in signals}
+        if self._baseline.layer is None:
+            outlets = [Returned(name) for name in path.shapes]
+            growth = Growth(subject.runnable, outlets, subject.length, 1)
+            found = {outlet: growth.row_dim(outlet, subject.rows or 1) for outlet in outlets}
+        return {outlet: dim for outlet, dim in found.items() if dim is not None}
+
+    def other_outputs(self, subject: Subject, path: Path, ahead: int) -> list[Signal]:
+        """Gives the outputs with a step for each sample that only this scenario has, as training may."""
+        usual = self._baseline.runs.path(self._baseline.trace.subject)
+        return [
+            Signal(self._analysis.reported[0].layer, Returned(name), shape.index(subject.length), Clock(), ahead)
+            for name, shape in path.shapes.items()
+            if isinstance(usual, Path) and name not in usual.shapes and shape.count(subject.length) == 1
+        ]
+
+    def check(self, subject: Subject, signals: Sequence[Signal], claims: Sequence[Claim], traced: Traced) -> CrossCheck:
+        subject, found = subject.runnable, list[CrossCheck]()
+        steadied = partial(with_stored_statistics, subject.model, traced.written_out_norms)
+        for claim in claims:
+            trials = self._trials(subject) if claim is not Search.across_rows else [Trial()]
+            found.append(
+                cross_check(subject, signals, claim, trials, steadied if subject.scenario.training else nullcontext)
+            )
+            if found[-1].counterexample:
+                break
+        return reduce(CrossCheck.joined, found)
+
+    def _trials(self, subject: Subject) -> list[Trial]:
+        """Plans the runs: every scale for the given call, and for each other scenario a few cuts of plain noise."""
+        cheap, chunk = is_cheap(self._baseline), self._analysis.chunk
+        if subject.scenario == GIVEN:
+            cuts = THOROUGH_CUTS if cheap else 2
+            return [Trial(Noise(scale, seed), cuts, chunk=chunk) for seed, scale in enumerate(SCALES)]
+        is_sparse = self._baseline.trace.routes and subject.length <= _FEW_STEPS
+        scales = (1, LOUD, 1) if is_sparse else (1,)
+        return [Trial(Noise(scale, seed), _MOST_CUTS if cheap else 2, chunk=chunk) for seed, scale in enumerate(scales)]
+
+    def windows(self) -> CrossCheck:
+        """Tests that no output reads outside its window."""
+        analysis, sizes = self._analysis, self._analysis.network.layers[INPUT].size
+        signals = [
+            replace(
+                signal, window=tuple(own.rf if own.reach == Reach.LOCAL else None for own in analysis.fields[layer])
+            )
+            for layer, signal in self._baseline.signals.items()
+        ]
+        if not any(has_room(window, size or 0) for signal in signals for window, size in zip(signal.window, sizes)):
+            return CrossCheck(0, obstacle="the input has no room around the field")
+        return cross_check(self._baseline.trace.subject.runnable, signals, Search.beyond_windows)
+
+
+def any_leak(baseline: Baseline, analysis: Analysis, scenario: Scenario = GIVEN) -> Counterexample | None:
+    """Looks for any output that reads ahead or reads another row, whatever the traces say."""
+    subject, witness = baseline.trace.subject.under(scenario), ProbeWitness(baseline, analysis)
+    path = baseline.runs.path(subject)
+    signals = witness.signals(subject, path) if isinstance(path, Path) else []
+    claims: list[Claim] = [Search.along_time, *[Search.across_rows] * ((subject.rows or 1) > 1)]
+    return witness.check(subject, signals, claims, Traced()).counterexample if signals else None

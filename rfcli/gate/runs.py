@@ -1,0 +1,95 @@
+"""The one place where the gate runs or traces a model in another way than it was given. No failure is swallowed."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TypeVar
+
+from rfcli.errors import Place, RfcliError
+from rfcli.frontends.pytorch.trace import Settings, Trace, trace_layers
+from rfcli.frontends.pytorch.trace.running import TraceRaised
+from rfcli.model.numbers import Numbers, numbers_of
+from rfcli.model.places import first_line
+from rfcli.model.runner import ModelRaised
+from rfcli.model.sandbox import Stopped, quietly
+from rfcli.model.subject import Subject
+from rfcli.probe.paths import Path, path_of
+
+T = TypeVar("T")
+LOG = logging.getLogger("rfcli")
+
+
+@dataclass(frozen=True)
+class Failure:
+    reason: str
+    place: Place | None = None
+    is_refusal: bool = False
+    """The model does not take such a call. Any other failure leaves that call unknown."""
+    is_stop: bool = False
+    """The sandbox stopped it."""
+
+
+def attempted(work: Callable[[], T]) -> T | Failure:
+    """Does the work. Whatever goes wrong in it, an error of rfcli's own included, comes back as a failure."""
+    try:
+        with quietly():
+            return work()
+    except Stopped as stop:
+        return Failure(f"the run was stopped in its sandbox, since it {stop.action}", stop.place, is_stop=True)
+    except RfcliError as error:
+        is_refusal = error.is_refusal if isinstance(error, TraceRaised) else isinstance(error, ModelRaised)
+        return Failure(error.message.splitlines()[0], error.place, is_refusal)
+    except Exception as error:
+        LOG.debug("an error in rfcli", exc_info=True)
+        return Failure(f"rfcli itself failed with {first_line(error.__cause__ or error)}")
+
+
+class Runs:
+    """Keeps the paths and the traces of one model, so that none is made twice."""
+
+    def __init__(self, subject: Subject) -> None:
+        self.failures: list[tuple[Subject, Failure]] = []
+        """Of the traces that `retrace` could not make, though the model takes that call."""
+        self._subject = subject
+        self._paths: dict[object, Path | Failure] = {}
+        self._traces: dict[object, Trace | Failure] = {}
+
+    @cached_property
+    def numbers(self) -> Numbers:
+        return numbers_of(self._subject.runnable.model)
+
+    def path(self, subject: Subject) -> Path | Failure:
+        key = _call_of(subject)
+        if key not in self._paths:
+            self._paths[key] = attempted(lambda: path_of(subject.runnable))
+        return self._paths[key]
+
+    def trace(self, subject: Subject, settings: Settings, why: str) -> Trace | Failure:
+        chosen = settings.scale, settings.fitting, (*settings.time_dims.items(), *settings.answers.items())
+        key = _call_of(subject), subject.notes, chosen
+        if key not in self._traces:
+            LOG.info("tracing %s on %s: %s", subject.name, subject.inputs[0], why)
+            self._traces[key] = self.traced(subject, lambda: trace_layers(subject, settings), bool(settings.answers))
+        return self._traces[key]
+
+    def traced(self, subject: Subject, trace: Callable[[], T], is_forced: bool = False) -> T | Failure:
+        """Makes a trace. It is refused only if the untraced model raises too, or a forced branch does on purpose."""
+        found = attempted(trace)
+        if not isinstance(found, Failure) or found.is_stop or (is_forced and found.is_refusal):
+            return found
+        if isinstance(untraced := self.path(subject), Failure) and untraced.is_refusal:
+            return untraced
+        found = attempted(trace)  # An error that does not repeat must not leave the call to one witness.
+        return replace(found, is_refusal=False) if isinstance(found, Failure) else found
+
+    def retrace(self, subject: Subject, settings: Settings, why: str) -> Trace | None:
+        """Makes a trace that the figures need; None if the model refuses it, or if it has gone into `failures`."""
+        found = self.trace(subject, settings, why)
+        if isinstance(found, Failure) and not found.is_refusal:
+            self.failures.append((subject, found))
+        return None if isinstance(found, Failure) else found
+
+
+def _call_of(subject: Subject) -> object:
+    return subject.inputs, subject.step_lists, replace(subject.scenario, length=None, rows=None)

@@ -1,0 +1,155 @@
+"""Lists the scenarios of a model. The list comes from the model and the options, never from which trace worked."""
+
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+
+import numpy as np
+
+from rfcli.gate.baseline import Baseline
+from rfcli.gate.ladder import Ladder
+from rfcli.gate.lengths import worst_lengths
+from rfcli.gate.runs import attempted
+from rfcli.model.foreign import Foreign
+from rfcli.model.process import first_torch_draw
+from rfcli.model.subject import Subject
+from rfcli.probe.paths import Path, changes_its_state
+from rfcli.scenario import GIVEN, Padding, Scenario
+
+_CHEAP_WORK = 3e7
+"""Of one call. A model below it gets pairs of variations too, and all of them at the given length."""
+_SEEDS = 256
+
+
+@dataclass(frozen=True)
+class Planned:
+    scenario: Scenario
+    why_traced: str | None = None
+    """Why it is traced even if an earlier scenario has run the same operators."""
+
+
+def is_cheap(baseline: Baseline) -> bool:
+    given = baseline.runs.path(baseline.trace.subject)
+    return isinstance(given, Path) and given.work < _CHEAP_WORK
+
+
+def scenarios_of(subject: Subject, baseline: Baseline, ladder: Ladder | None, chunk: int) -> list[Planned]:
+    """Starts from the given call, varies one thing at a time, and adds the pairs that are cheap."""
+    assert baseline.growth is not None
+    cheap = is_cheap(baseline)
+    brief = GIVEN if cheap else Scenario(length=baseline.growth.base)
+    rows, paddings = list(_rows(subject, brief)), list(_paddings(subject, baseline, brief))
+    planned = [Planned(GIVEN), *map(Planned, rows), *map(Planned, paddings)]
+    if ladder:
+        planned += _lengths(subject, baseline, ladder, chunk)
+    planned += map(Planned, _draws(subject, baseline, brief))
+    if not isinstance(subject.model, Foreign):
+        planned += _later_calls(subject, ladder, brief)
+        planned += map(Planned, _other_device(subject, baseline, brief))
+        planned.append(Planned(Scenario(training=True), "training mode"))
+        pairs = [scenario for scenario in rows if scenario.rows == 2 or (subject.rows or 1) > 1][:1]
+        pairs += [*paddings, *_two_lengths(subject, ladder)] if cheap else []
+        planned += (Planned(replace(scenario, training=True)) for scenario in pairs)
+        # BatchNorm may refuse a single row.
+        trained = (replace(scenario, training=True) for scenario in (GIVEN, *pairs[:1]))
+        taken = next((own for own in trained if isinstance(baseline.runs.path(subject.under(own)), Path)), None)
+        planned += map(Planned, _draws(subject, baseline, taken) if taken else ())
+    if cheap and subject.rows == 1:
+        planned += (Planned(replace(scenario, rows=2)) for scenario in _two_lengths(subject, ladder))
+    return _each_once(subject, planned)
+
+
+def _each_once(subject: Subject, planned: list[Planned]) -> list[Planned]:
+    whys: dict[Scenario, str | None] = {}
+    for plan in planned:
+        length, rows = plan.scenario.length, plan.scenario.rows
+        scenario = replace(
+            plan.scenario,
+            length=None if length == subject.length else length,
+            rows=None if rows == subject.rows else rows,
+        )
+        whys[scenario] = whys.get(scenario) or plan.why_traced
+    return [Planned(*pair) for pair in whys.items()]
+
+
+def _lengths(subject: Subject, baseline: Baseline, ladder: Ladder, chunk: int) -> Iterator[Planned]:
+    assert baseline.growth is not None
+    base, given = baseline.growth.base, baseline.given_length
+    remainders = worst_lengths(baseline.analysis, base, chunk)
+    brief, whole = (baseline.runs.path(subject.at(length)) for length in (base, subject.length))
+    if not (isinstance(brief, Path) and isinstance(whole, Path) and brief.steps == whole.steps):
+        # The model takes another path on a brief input, so that says nothing of the remainders on this one.
+        remainders += worst_lengths(baseline.analysis, subject.length, chunk)
+    yield from (Planned(Scenario(length), "a remainder of the hop") for length in remainders)
+    if given % chunk == 0:
+        yield Planned(Scenario(given), "the given length")
+    yield from (Planned(Scenario(length)) for length in ladder.lengths)
+    if ladder.traced:
+        yield Planned(Scenario(ladder.traced), "the top of the ladder")
+
+
+def _two_lengths(subject: Subject, ladder: Ladder | None) -> list[Scenario]:
+    """Gives a short length and a long one, to pair with other variations."""
+    shorter = [length for length in ladder.lengths if length < subject.length] if ladder else []
+    return [Scenario(length) for length in (*shorter[len(shorter) // 2 :][:1], ladder and ladder.traced) if length]
+
+
+def _rows(subject: Subject, brief: Scenario) -> Iterator[Scenario]:
+    return (replace(brief, rows=rows) for rows in (2, 1) if subject.rows not in (None, rows))
+
+
+def _paddings(subject: Subject, baseline: Baseline, brief: Scenario) -> Iterator[Scenario]:
+    main, *others = subject.inputs
+    masks, lengths = [own for own in others if own.real_flag is not None], [own for own in others if own.is_length]
+    if any(given.holds_flags and given.real_flag is None for given in others):
+        yield replace(brief, padding=Padding.FLAGS_OFF)
+    if subject.segments:  # A packed row has no padding.
+        return
+    vocabulary = subject.runnable.inputs[0].vocabulary or 1
+    tokens = sorted({0, *(token for token in baseline.runs.numbers.padding_tokens if 0 <= token < vocabulary)})
+    sides = [Padding.LEFT] if masks or not lengths else []
+    sides += [Padding.RIGHT] if masks or lengths or main.vocabulary else []
+    for token in tokens[-3:]:
+        yield from (replace(brief, padding=side, padding_token=token) for side in sides)
+    if subject.rows and (masks or lengths):
+        rows = max(2, subject.rows)
+        yield from (
+            replace(brief, rows=rows, padding=own, padding_token=tokens[-1]) for own in (*sides, Padding.UNSORTED)
+        )
+    if any(given.example is not None and given.example.shape == given.shape for given in (*masks, *lengths)):
+        yield Scenario(padding=Padding.EXAMPLE)
+
+
+def _draws(subject: Subject, baseline: Baseline, scenario: Scenario) -> list[Scenario]:
+    path = baseline.runs.path(subject.under(scenario))
+    return [replace(scenario, seed=seed) for seed in _extreme_seeds()] if isinstance(path, Path) and path.draws else []
+
+
+@cache
+def _extreme_seeds() -> list[int]:
+    """Gives the seeds with the lowest and the highest first draw, in Python, in numpy and in PyTorch."""
+    firsts = (
+        lambda seed: random.Random(seed).random(),
+        lambda seed: np.random.RandomState(seed).random(),
+        first_torch_draw,
+    )
+    return [
+        seed for draw in firsts for ranked in [sorted(range(1, _SEEDS), key=draw)] for seed in (ranked[0], ranked[-1])
+    ]
+
+
+def _later_calls(subject: Subject, ladder: Ladder | None, brief: Scenario) -> Iterator[Planned]:
+    """A cache that the first call has made may be too short for the second, or longer than it."""
+    length = brief.length or subject.length
+    if attempted(lambda: changes_its_state(subject.under(brief).runnable)) is not False:
+        yield Planned(replace(brief, earlier_length=length), "a second call")
+        for other in _two_lengths(subject, ladder):
+            yield Planned(replace(brief, earlier_length=other.length))
+
+
+def _other_device(subject: Subject, baseline: Baseline, brief: Scenario) -> Iterator[Scenario]:
+    scenario = replace(brief, device="cpu" if subject.runnable.device.type == "cuda" else "cuda")
+    path = baseline.runs.path(subject.under(scenario))
+    if not isinstance(path, Path) or path.asks_for_device:
+        yield scenario

@@ -1,0 +1,64 @@
+"""Settles what a model's further inputs are, and names all that a check leaves out."""
+
+from collections.abc import Iterator, Sequence
+
+from rfcli.analysis import End, ScenarioResult
+from rfcli.errors import RfcliError, listing
+from rfcli.gate.baseline import Baseline
+from rfcli.gate.ladder import Ladder
+from rfcli.model.inputs import Input
+from rfcli.model.subject import Subject
+from rfcli.probe.input_roles import dim_along_time, with_padding_masks
+
+
+def with_input_roles(baseline: Baseline) -> Subject:
+    """Finds the padding masks. Refuses an input that was taken for no signal, and behaves as one."""
+    subject, signals = baseline.trace.subject, list(baseline.signals.values())
+    timed = next((signal for signal in signals if signal.has_steps), None)
+    for index, given in _guessed_to_be_no_signal(subject) if timed and not subject.runnable.is_weightless else ():
+        assert timed is not None
+        if (dim := dim_along_time(subject.runnable, index, timed)) is not None:
+            raise RfcliError(
+                f"{subject.name}: {_name(index, given)} was taken for no part of the signal, but its dimension {dim} "
+                f"runs along time, at another rate. rfcli cannot judge such an input. To leave it out of the check, "
+                f"give each input its --layout, and this one {given.layout}"
+            )
+    return with_padding_masks(subject, [signal.outlet for signal in signals]) if signals else subject
+
+
+def _guessed_to_be_no_signal(subject: Subject) -> list[tuple[int, Input]]:
+    inputs = enumerate(subject.inputs)
+    return [(index, given) for index, given in inputs if given.role_is_guessed and not (given.axes or given.is_fixed)]
+
+
+def _name(index: int, given: Input) -> str:
+    return f"`{given.name}`" if given.name else f"input {index + 1}"
+
+
+def left_out(baseline: Baseline, ladder: Ladder | None, results: Sequence[ScenarioResult]) -> Iterator[str]:
+    """Words each input, output, branch and mode that the verdict does not cover."""
+    if inputs := [_name(*pair) for pair in _guessed_to_be_no_signal(baseline.trace.subject)]:
+        yield f"{listing(inputs)} taken for no signal"
+    if baseline.trace.caches:
+        yield f"the cache {listing(f'`{name}`' for name in baseline.trace.caches)} not judged"
+    longest = max((result.length for result in results), default=0)
+    is_longer_refused = any(result.end is End.REFUSED and result.length == longest for result in results)
+    if ladder and ladder.unreached and not is_longer_refused:
+        yield f"short of three times its {listing(ladder.unreached)} (--max-length)"
+    kinds = {
+        "training mode": [result for result in results if result.scenario.training],
+        "a second call": [result for result in results if result.scenario.earlier_length],
+        "a GPU": [result for result in results if result.scenario.device == "cuda"],
+        "a CPU": [result for result in results if result.scenario.device == "cpu"],
+    }
+    for kind, own in kinds.items():
+        if own and all(result.end is End.REFUSED for result in own):
+            yield f"its branch for {kind} cannot run here" if own[0].scenario.device else f"it refuses {kind}"
+        elif any(result.end is End.HELD and result.unknown for result in own):
+            yield f"{kind} only cross-checked"
+        elif own and _is_cross_checked(results[:1]) and not _is_cross_checked(own):
+            yield f"{kind} only traced"
+
+
+def _is_cross_checked(results: Sequence[ScenarioResult]) -> bool:
+    return any(result.is_cross_checked for result in results)

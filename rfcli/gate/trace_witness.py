@@ -1,0 +1,161 @@
+"""The first witness: traces a scenario along time and across its rows, once for each path that differs."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+
+from rfcli.analysis import Analysis, Remark, SoftMask, Variant, analyse
+from rfcli.analysis.retiming import retimed
+from rfcli.frontends.pytorch.trace import Settings, Trace, trace_rows
+from rfcli.gate.baseline import Baseline
+from rfcli.gate.hook_points import has_layer
+from rfcli.gate.lengths import hop_of
+from rfcli.gate.runs import LOG, Failure, attempted
+from rfcli.model.runner import Outlet
+from rfcli.model.subject import Subject
+from rfcli.network import INPUT, Clock, Layer
+from rfcli.probe.paths import Path
+from rfcli.scenario import GIVEN, Padding
+
+LOUD = 100
+_MOST_PATHS = 32
+"""Through the branches that a padding mask or a random draw decides."""
+
+
+@dataclass(frozen=True)
+class Traced:
+    """What the traces of one path have shown."""
+
+    analyses: tuple[Analysis, ...] = ()
+    """One for each way through its branches."""
+    failure: Failure | None = None
+    """Why some way has none."""
+    written_out_norms: frozenset[str] = frozenset()
+
+    @property
+    def unknown(self) -> tuple[Layer | None, str] | None:
+        """The first layer that cannot be modelled, and why; None if all is known."""
+        for analysis in self.analyses:
+            for index in analysis.feeding_reported():
+                for reason in filter(None, (field.unknown_because for field in analysis.fields[index])):
+                    return analysis.network.layers[index], reason
+        return (None, self.failure.reason) if self.failure else None
+
+
+class TraceWitness:
+    def __init__(self, baseline: Baseline, analysis: Analysis) -> None:
+        self.variants: list[Variant] = []
+        self.row_mixing: Remark | None = None
+        self.training_statistics: dict[str, Layer] = {}
+        self._baseline, self._analysis = baseline, analysis
+        self._by_path: dict[object, Traced] = {}
+        self._by_call: dict[object, Traced] = {}
+        self._rows_by_path: dict[object, Remark | None] = {}
+
+    def on_the_path_of(self, subject: Subject, path: Path) -> Traced | None:
+        """Gives the traces of an earlier scenario that ran the same operators."""
+        scenario = subject.scenario
+        is_same_size = not (scenario.length or scenario.rows) and scenario.padding is Padding.NONE
+        return self._by_path.get((scenario.training, path.digest if is_same_size else frozenset(path.steps)))
+
+    def has_traced(self, subject: Subject) -> bool:
+        return subject.scenario in self._by_call
+
+    def trace(self, subject: Subject, path: Path, why: str) -> Traced:
+        """Traces this very scenario along time."""
+        scenario = subject.scenario
+        if scenario not in self._by_call:
+            traced = self._by_call[scenario] = self._traced(subject, why)
+            for key in (path.digest, frozenset(path.steps)):
+                self._by_path.setdefault((scenario.training, key), traced)
+        return self._by_call[scenario]
+
+    def _traced(self, subject: Subject, why: str) -> Traced:
+        baseline, scenario = self._baseline, subject.scenario
+        analyses, failure, norms = [], None, set[str]()
+        ways = self._each_way(subject, baseline.trace.settings, why)
+        for way in islice(ways, _MOST_PATHS):
+            if isinstance(way, Failure):
+                failure = failure or (None if way.is_refusal else way)
+            elif way is baseline.trace:
+                analyses.append(self._analysis)
+            elif has_layer(way.network, baseline.layer):
+                found = attempted(lambda: self._aligned(way))  # noqa: B023 - it is called at once
+                if isinstance(found, Failure):
+                    failure = failure or found
+                    continue
+                branch = "on another branch" if way.settings.answers else ""
+                when = ", ".join(filter(None, (scenario.when, branch)))
+                self.variants.append(Variant(found, when, scenario))
+                self.training_statistics |= {layer.name: layer for layer in way.training_statistics}
+                analyses.append(found)
+                norms |= way.written_out_norms
+        if next(ways, None) is not None:
+            failure = Failure("it branches too often on its padding mask or on random draws to try every way")
+        return Traced(tuple(analyses), failure, frozenset(norms))
+
+    def _each_way(self, subject: Subject, settings: Settings, why: str) -> Iterator[Trace | Failure]:
+        """Traces the call, and then each other way through the branches that the signal has no part in."""
+        is_first = subject.scenario == GIVEN and not settings.answers
+        trace = self._baseline.trace if is_first else self._baseline.runs.trace(subject, settings, why)
+        yield trace
+        answers = dict(settings.answers)
+        for site, answer in () if isinstance(trace, Failure) else trace.incidental_answers.items():
+            if site not in settings.answers:
+                turned = replace(settings, answers=answers | {site: not answer})
+                yield from self._each_way(subject, turned, "the other way of a branch")
+                answers[site] = answer
+
+    def _aligned(self, trace: Trace) -> Analysis:
+        """Analyses another trace, with its outputs due when the first one's are."""
+        baseline, analysis = self._baseline, self._analysis
+        ours, time = analysis.network, analysis.network.time_axis or 0
+        grows = {outlet: output.grows for (outlet, _), output in zip(baseline.trace.returned, ours.outputs)}
+        pairs = zip(trace.returned, trace.network.outputs)
+        outputs = tuple(replace(output, grows=grows.get(outlet)) for (outlet, _), output in pairs)
+        network = replace(trace.network, name=ours.name, rate=ours.rate, outputs=outputs)
+        theirs = analyse(network, baseline.layer, analysis.chunk)
+        for end, twin in (
+            zip(analysis.reported, theirs.reported) if len(analysis.reported) == len(theirs.reported) else ()
+        ):
+            clock = analysis.fields[end.layer][time].clock
+            if clock and theirs.fields[twin.layer][time].clock:
+                network = retimed(network, twin.layer, clock_at(trace.subject, baseline, clock))
+        return theirs.of(network)
+
+    def across_rows(self, subject: Subject, path: Path, row_dims: dict[Outlet, int]) -> Remark | None:
+        """Traces whether the rows stay apart. Gives what cannot be modelled, if anything."""
+        scenario = subject.scenario
+        key = scenario.training, subject.rows, frozenset(path.steps)
+        if key not in self._rows_by_path:
+            LOG.info("tracing %s on %s: across its rows", subject.name, subject.inputs[0])
+            settings, unknown = self._baseline.trace.settings, None
+            found = self._baseline.runs.traced(subject, lambda: trace_rows(subject, settings, row_dims))
+            if isinstance(found, Failure):
+                unknown = Remark(None, found.reason, scenario)
+            elif found.mixed_at:
+                self.row_mixing = self.row_mixing or Remark(found.mixed_at, "", scenario)
+            elif found.unknown and self._baseline.layer is None:
+                unknown = Remark(*found.unknown, scenario)
+            self._rows_by_path[key] = unknown
+        return self._rows_by_path[key]
+
+    def soft_masks(self) -> tuple[SoftMask, ...]:
+        """Lists the soft masks, each with the largest score that it meets on loud input."""
+        trace, judged = self._baseline.trace, {INPUT, *self._analysis.feeding_reported()}
+        found = {layer: mask for layer, mask in trace.soft_masks.items() if layer in judged}
+        settings = replace(trace.settings, scale=LOUD)
+        loud = self._baseline.runs.retrace(trace.subject, settings, "a soft mask, on loud input") if found else None
+        louder = loud.soft_masks if loud else {}
+        return tuple(
+            SoftMask(layer, fill, max(score, louder.get(layer, (0, 0))[1])) for layer, (fill, score) in found.items()
+        )
+
+
+def clock_at(subject: Subject, baseline: Baseline, clock: Clock) -> Clock:
+    """Gives when the outputs are due in a scenario. At another length, that is the sample which each stands for."""
+    length, scenario = baseline.trace.subject.length, subject.scenario
+    is_alike = subject.length == length or (
+        scenario.training and (subject.length - length) % hop_of(baseline.analysis) == 0
+    )
+    return clock if is_alike else Clock.steady(clock.jump, clock.eaten)

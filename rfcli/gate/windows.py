@@ -1,0 +1,142 @@
+"""Figures that depend on the input's size: a window that covers the whole map, or a table without a pattern."""
+
+from dataclasses import replace
+
+from rfcli.analysis import Field, analyse
+from rfcli.errors import listing
+from rfcli.gate.baseline import Baseline
+from rfcli.gate.ladder import ladder_of
+from rfcli.gate.lengths import hop_of
+from rfcli.network import Gather, Global, Network, Reach, Role, Scan
+
+_LARGER = (2, 4)
+
+
+def beyond_its_windows(baseline: Baseline) -> Baseline:
+    """Swaps a trace in which an attention window covers the whole map for one on a larger input."""
+    covered, sizes = _covered_axes(baseline.trace.network), baseline.trace.subject.inputs[0].axes
+    if not covered:
+        return baseline
+    problem = f"At this size the window of {next(iter(covered.values()))} covers the whole map"
+    for factor in _LARGER:
+        larger = baseline.trace.subject.resized({axis: sizes[axis] * factor for axis in covered})
+        other = baseline.on(larger, "a window covers the whole map")
+        if other is None:
+            break
+        if not _covered_axes(other.trace.network) and other.trace.settings.fitting == baseline.trace.settings.fitting:
+            size = "×".join(map(str, larger.inputs[0].axes.values()))
+            return other.noting(f"{problem}, so {size} was traced. The shapes and the cost are those of that size.")
+    return baseline.noting(f"{problem}, and the model shows no more at a larger one. The figures hold at this size.")
+
+
+def with_true_widths(baseline: Baseline, max_length: int | None) -> Baseline:
+    """Holds the field against a trace at the top of the ladder.
+
+    A window that is longer than the given input shows there. One that grows with the input becomes `past`.
+    """
+    subject, ours = baseline.trace.subject, _time_fields(baseline)
+    attends = any(layer.role in (Role.ATTENTION, Role.PRODUCT) for layer in baseline.trace.network.layers)
+    may_be_a_window = Reach.GLOBAL if attends and baseline.runs.numbers.lengths else Reach.PAST
+    if subject.segments or any(field.reach > may_be_a_window or field.drifts or field.at_one_size for field in ours):
+        return baseline
+    top = ladder_of(subject, baseline.analysis, baseline.runs, max_length, 1).traced
+    longer = baseline.on(subject.at(top), "the top of the ladder") if top else None
+    theirs = _time_fields(longer) if longer else []
+    if longer is None or [field.jump for field in theirs] != [field.jump for field in ours]:
+        return baseline
+    wider = [index for index, (old, new) in enumerate(zip(ours, theirs)) if _is_wider(new, old)]
+    if not wider:
+        return baseline
+    hop = hop_of(baseline.analysis)
+    between = longer.trace.subject.length - (longer.trace.subject.length - subject.length) // (2 * hop) * hop
+    middle = baseline.on(subject.at(between), "whether its window grows")
+    halfway = _time_fields(middle) if middle else []
+    if len(halfway) == len(theirs) and not any(map(_grows, theirs, halfway)):
+        return longer.noting(f"A length of {subject.length} is too short to show the field, so {top} was traced.")
+    growing = [baseline.analysis.reported[index].layer for index in wider if ours[index].reach == Reach.LOCAL]
+    return _reaching_back(baseline, growing) if growing else baseline
+
+
+def _time_fields(baseline: Baseline) -> list[Field]:
+    timing = baseline.analysis.timing
+    assert timing is not None
+    return [timing.fields[end.layer] for end in baseline.analysis.reported]
+
+
+def _is_wider(longer: Field, short: Field) -> bool:
+    """Whether the longer trace has a window where the short one has none, or has a narrower one."""
+    return longer.reach == Reach.LOCAL and (short.reach != Reach.LOCAL or _grows(longer, short))
+
+
+def _grows(longer: Field, short: Field) -> bool:
+    return longer.reach == short.reach == Reach.LOCAL and (longer.rf or 0) > (short.rf or 0)
+
+
+def _reaching_back(baseline: Baseline, ends: list[int]) -> Baseline:
+    """Lets these layers read all the past of what they read."""
+    network = baseline.trace.network
+    layers, time = list(network.layers), network.time_axis or 0
+    for index in ends:
+        edges = (
+            edge.with_step(time, Scan(step, learned=False))
+            for edge in layers[index].edges
+            if (step := edge.steps[time].local)
+        )
+        layers[index] = replace(layers[index], edges=(*layers[index].edges, *edges))
+    trace = replace(baseline.trace, network=replace(network, layers=tuple(layers)))
+    grown = Baseline.unmeasured(trace, baseline.layer, baseline.runs)
+    return grown.noting("Its window grows with the input, so it reads as `past`. The width is that at this length.")
+
+
+def noting_one_size(baseline: Baseline) -> Baseline:
+    """Says where the figures hold only at the traced size."""
+    analysis, timing = baseline.analysis, baseline.analysis.timing
+    reaches_back = timing and any(timing.fields[end.layer].reach == Reach.PAST for end in analysis.reported)
+    if reaches_back and baseline.trace.settings.fitting.waits:
+        baseline = baseline.noting("In a loop over pieces, a window longer than the input reads as `past`.")
+    fields = zip(analysis.network.axes, zip(*(analysis.fields[end.layer] for end in analysis.reported)))
+    axes = [axis for axis, own in fields if any(field.at_one_size for field in own)]
+    if not axes:
+        return baseline
+    note = f"Along {listing(axes)}, what the outputs read follows no pattern. The figures are exact at this size only."
+    return baseline.noting(note)
+
+
+def without_growing_lookahead(baseline: Baseline) -> Baseline:
+    """Makes global the steps without a pattern that read ahead, unless the model has only one length.
+
+    Their lookahead holds at this length alone, so no budget can cover it.
+    """
+    network, timing = baseline.analysis.network, baseline.analysis.timing
+    assert timing is not None
+    ahead = [end.layer for end in baseline.analysis.reported if baseline.analysis.local_lookahead(end.layer)]
+    if not (baseline.growth and baseline.growth.other_length and any(timing.fields[end].at_one_size for end in ahead)):
+        return baseline
+    layers = list(network.layers)
+    for index in network.feeding(ahead):
+        for edge, lead in zip(layers[index].edges, timing.edge_leads[index]):
+            step = edge.steps[timing.axis].local
+            if step and not step.repeats and (lead or 0) > max(0, timing.lead[edge.source] or 0):
+                keeps = step.rate == 1
+                others = (own for own in layers[index].edges if own is not edge or not keeps)
+                layers[index] = replace(layers[index], edges=(*others, edge.with_step(timing.axis, Global(keeps))))
+    network = replace(network, layers=tuple(layers))
+    return replace(baseline, trace=replace(baseline.trace, network=network), analysis=analyse(network, baseline.layer))
+
+
+def _covered_axes(network: Network) -> dict[str, str]:
+    """Gives the axes that an attention window may cover only since they are short, each with the first such layer.
+
+    The last stage of a Swin on a 224 image is one. Its window is real, and shows on a larger image.
+    """
+    widest, found = [1] * len(network.axes), dict[str, str]()
+    for layer in network.layers:
+        if layer.role not in (Role.ATTENTION, Role.PRODUCT) or not all(layer.size):
+            continue
+        for edge in layer.edges:
+            for axis, (step, length) in enumerate(zip(edge.steps, network.layers[edge.source].size)):
+                if isinstance(step, Gather) and step.rate == 1 and step.repeats:
+                    widest[axis] = max(widest[axis], step.advance)
+                elif step.reach == Reach.GLOBAL and length and length <= widest[axis]:
+                    found.setdefault(network.axes[axis], layer.name)
+    return found

@@ -1,0 +1,72 @@
+"""Tells a model that its tensors lie on another device, so that it takes the branch for that device."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from rfcli.model.places import is_model_code
+from rfcli.model.sandbox import patched
+
+_TYPES = ("cpu", "cuda")
+_ON_QUESTION: ContextVar[Callable[[bool], None]] = ContextVar("on_question", default=lambda may_branch: None)
+
+
+@contextmanager
+def on_each_question(hook: Callable[[bool], None]) -> Iterator[None]:
+    """Calls the hook whenever a misled model asks for a device, with whether it may branch on the answer."""
+    token = _ON_QUESTION.set(hook)
+    try:
+        yield
+    finally:
+        _ON_QUESTION.reset(token)
+
+
+class _Device(TorchFunctionMode):
+    """Only the model's code is misled. PyTorch gets the true device, in its questions and in its arguments."""
+
+    def __init__(self, told: str, true: torch.device) -> None:
+        super().__init__()
+        self._told, self._true = torch.device("cuda:0" if told == "cuda" else told), true
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        asked = getattr(func.__self__, "__name__", "") if name == "__get__" else None
+        if asked in ("device", "is_cuda", "is_cpu") and is_model_code(frame := sys._getframe(1)):
+            _ON_QUESTION.get()(asked != "device" or _names_a_device(frame))
+            return self._told if asked == "device" else asked == f"is_{self._told.type}"
+        if name == self._told.type == "cuda":
+            return args[0]
+        if name == "to":
+            args = tuple(map(self._truly, args))
+        if kwargs and "device" in kwargs:
+            kwargs = kwargs | {"device": self._truly(kwargs["device"])}
+        return func(*args, **(kwargs or {}))
+
+    def _truly(self, value: Any) -> Any:
+        is_told = isinstance(value, torch.device | str) and str(value).partition(":")[0] == self._told.type
+        return self._true if is_told else value
+
+
+def _names_a_device(frame: FrameType) -> bool:
+    constants = (part for own in frame.f_code.co_consts for part in (own if isinstance(own, tuple) else [own]))
+    return any(isinstance(constant, str) and constant.startswith(_TYPES) for constant in constants)
+
+
+@contextmanager
+def as_if_on(device: str, true: torch.device) -> Iterator[None]:
+    truly_available = torch.cuda.is_available
+
+    def is_available() -> bool:
+        if not is_model_code(sys._getframe(1)):
+            return truly_available()
+        _ON_QUESTION.get()(True)
+        return device == "cuda"
+
+    with patched(torch.cuda, "is_available", is_available), _Device(device, true):
+        yield

@@ -1,0 +1,74 @@
+"""Writes a scenario's padding into a model's masks, lengths and tokens, and reads back which steps are real."""
+
+from collections.abc import Sequence
+
+import torch
+
+from rfcli.model.inputs import Input
+from rfcli.network import TIME
+from rfcli.scenario import Padding, Scenario
+
+_EIGHTHS = {Padding.RIGHT: (8, 5, 3), Padding.UNSORTED: (5, 8, 3), Padding.LEFT: (5, 8, 3)}
+"""How much of each row is real, row by row."""
+
+
+def padded(inputs: Sequence[Input], tensors: Sequence[torch.Tensor], scenario: Scenario) -> list[torch.Tensor]:
+    if TIME not in inputs[0].axes:
+        return list(tensors)
+    real = _planned_steps(inputs, tensors, scenario)
+    is_told = any(given.is_length or given.real_flag is not None for given in inputs)
+    result = []
+    for index, (given, tensor) in enumerate(zip(inputs, tensors)):
+        if scenario.padding is Padding.EXAMPLE and given.example is not None and (index or not given.vocabulary):
+            is_padding = given.is_length or given.real_flag is not None
+            tensor = given.example.to(tensor, copy=True) if is_padding else tensor
+        elif given.is_length:
+            counts = real.sum(1) if scenario.padding is not Padding.LEFT else torch.tensor(real.shape[1])
+            tensor = counts[: len(tensor)].to(tensor) if counts.dim() else tensor.new_full(tensor.shape, int(counts))
+        elif given.real_flag is not None:
+            tensor = (_laid_out(real, given) == bool(given.real_flag)).expand(given.shape).to(tensor, copy=True)
+        elif index and given.holds_flags and scenario.padding is Padding.FLAGS_OFF:
+            tensor = torch.zeros_like(tensor)
+        elif not index and (given.vocabulary or not is_told) and not real.all():
+            # A model without a mask may know padding by its token, or by its silence.
+            tensor = tensor.masked_fill(~_laid_out(real, given).to(tensor.device), scenario.padding_token)
+        result.append(tensor)
+    return result
+
+
+def real_steps(inputs: Sequence[Input], tensors: Sequence[torch.Tensor], scenario: Scenario) -> torch.Tensor:
+    """Says by row and step what is no padding."""
+    real = _planned_steps(inputs, tensors, scenario)
+    for given, tensor in zip(inputs, tensors) if scenario.padding is Padding.EXAMPLE else ():
+        if given.is_length:
+            real = real & (torch.arange(real.shape[1]) < tensor.cpu()[:, None])
+        elif given.real_flag is not None:
+            real = real & _by_row_and_step(tensor.cpu() == given.real_flag, given)
+    return real
+
+
+def _planned_steps(inputs: Sequence[Input], tensors: Sequence[torch.Tensor], scenario: Scenario) -> torch.Tensor:
+    main = inputs[0]
+    rows, length = main.batch or 1, main.axes[TIME]
+    if scenario.padding is Padding.EXAMPLE and main.vocabulary and main.example is not None:
+        return _by_row_and_step(main.example.cpu() != scenario.padding_token, main).expand(rows, length)
+    if scenario.padding not in _EIGHTHS:
+        return torch.ones(rows, length, dtype=torch.bool)
+    eighths = _EIGHTHS[scenario.padding] if rows > 1 else (5,)
+    counts = torch.tensor([max(1, length * eighths[min(row, 2)] // 8) for row in range(rows)])
+    real = torch.arange(length) < counts[:, None]
+    return real.flip(1) if scenario.padding is Padding.LEFT else real
+
+
+def _laid_out(real: torch.Tensor, given: Input) -> torch.Tensor:
+    """Arranges flags by row and step so that they broadcast to the input."""
+    batch, time = given.dim_of("batch"), given.layout.index("T")
+    real = real[: given.batch or 1]
+    real = real.T if batch is not None and time < batch else real
+    return real.reshape([size if dim in (batch, time) else 1 for dim, size in enumerate(given.shape)])
+
+
+def _by_row_and_step(flags: torch.Tensor, given: Input) -> torch.Tensor:
+    batch, time = given.dim_of("batch"), given.layout.index("T")
+    flags = flags.movedim(time, 0)[None] if batch is None else flags.movedim((batch, time), (0, 1))
+    return flags.reshape(*flags.shape[:2], -1).any(2)

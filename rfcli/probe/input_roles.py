@@ -1,0 +1,70 @@
+"""Measures what a model's further inputs are for: which are padding masks, and which run along time."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import torch
+
+from rfcli.model.inputs import Input
+from rfcli.model.runner import ModelRaised, Outlet
+from rfcli.model.subject import Subject
+from rfcli.network import TIME
+from rfcli.probe.perturbation import Noise, Probe, spliced
+from rfcli.probe.searches import Signal
+
+_FEWER = 0.9
+"""A flag hides a step if at most this share of the outputs still moves with that step."""
+
+
+def with_padding_masks(subject: Subject, outlets: Sequence[Outlet]) -> Subject:
+    """Marks each padding mask with the flag of its real steps. Some models take True for real, and some for padding."""
+    inputs = list(subject.inputs)
+    for index, given in enumerate(inputs):
+        if index and given.holds_flags and TIME in given.axes and _is_binary(given):
+            flags: list[int] = []
+            with suppress(ModelRaised):  # It may refuse a gap in its mask. Then the name tells.
+                flags = [] if subject.runnable.is_weightless else _real_flags(subject.runnable, index, outlets)
+            by_name = int("pad" not in (given.name or "").lower()) if given.is_padding_mask else None
+            inputs[index] = replace(given, real_flag=flags[0] if len(flags) == 1 else by_name)
+    return replace(subject, inputs=tuple(inputs))
+
+
+def _is_binary(given: Input) -> bool:
+    return given.example is None or given.example.is_meta or bool(((given.example == 0) | (given.example == 1)).all())
+
+
+def _real_flags(subject: Subject, index: int, outlets: Sequence[Outlet]) -> list[int]:
+    """Gives each flag among which a few steps with the other flag reach fewer outputs than they otherwise would."""
+    span = slice(subject.length // 4, subject.length // 2)
+    main, mask = subject.inputs[0].layout.index("T"), subject.inputs[index].layout.index("T")
+    tensors, others = Noise().drawn(subject)
+
+    def moved(around: int, inside: int) -> int:
+        background, gap = (torch.full_like(tensors[index], flag) for flag in (around, inside))
+        tensors[index] = spliced(background, gap, mask, span)
+        difference = Probe(subject, outlets, list(tensors)).on(
+            [spliced(tensors[0], others[0], main, span), *tensors[1:]]
+        )
+        return sum(int(difference.change(number).count_nonzero()) for number in range(len(outlets)))
+
+    return [flag for flag in (0, 1) if moved(flag, 1 - flag) < _FEWER * moved(flag, flag)]
+
+
+def dim_along_time(subject: Subject, index: int, signal: Signal) -> int | None:
+    """Finds a dimension of an input whose end reaches only later outputs than its start does."""
+    tensors, others = Noise().drawn(subject)
+    probe = Probe(subject, [signal.outlet], tensors)
+    steps = signal.steps(probe.base.results[0]).expand(probe.base.results[0].shape)
+
+    def first_moved(dim: int, span: slice) -> int | None:
+        changed = [*tensors[:index], spliced(tensors[index], others[index], dim, span), *tensors[index + 1 :]]
+        moved = steps[probe.on(changed).change(0) > 0]
+        return int(moved.min()) if moved.numel() else None
+
+    for dim, (size, letter) in enumerate(zip(subject.inputs[index].shape, subject.inputs[index].layout)):
+        if letter == "C" and size > 1:
+            start, end = first_moved(dim, slice(size // 2)), first_moved(dim, slice(-1, None))
+            if start is not None and end is not None and 4 * (end - start) > int(steps.max()):
+                return dim
+    return None

@@ -1,0 +1,141 @@
+"""Notes which operators a model runs at which lines, and how much work they are."""
+
+import random
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from math import isqrt
+from typing import Any
+
+import torch
+
+from rfcli.model.devices import on_each_question
+from rfcli.model.foreign import Foreign, as_twin
+from rfcli.model.isolation import has_changed
+from rfcli.model.operators import Invocation, tensors_in
+from rfcli.model.places import current_place
+from rfcli.model.process import numpy_draws
+from rfcli.model.runner import ModelRaised, run_whole
+from rfcli.model.sandbox import NativeCalls, current_sandbox
+from rfcli.model.subject import Subject
+
+_OPERATOR = 10_000
+"""The call of an operator takes about as long as so many elements do."""
+_MACS_PER_ELEMENT = 32
+_MATRIX_PRODUCTS = {"linear", "matmul", "mm", "bmm", "einsum", "addmm", "baddbmm"}
+_RECURRENCES = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
+_DRAWS = ("rand", "bernoulli", "multinomial", "uniform", "normal", "exponential", "poisson", "geometric")
+
+
+@dataclass
+class Path:
+    """One untraced run."""
+
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """By output."""
+    steps: set[object] = field(default_factory=set)
+    """Each operator with its line, its switches and the operator before it. Sizes and turns of loops are left out."""
+    digest: int = 0
+    """Of all the operators in order, with their sizes and numbers."""
+    operators: int = 0
+    work: int = 0
+    """In elements that are read or written. Unlike seconds, they are the same on every machine."""
+    draws: bool = False
+    """It draws random numbers, other than for dropout."""
+    asks_for_device: bool = False
+
+
+def path_of(subject: Subject) -> Path:
+    """Raises ModelRaised only if the model refuses this call when nothing watches it."""
+    if isinstance(subject.model, Foreign):  # Its own runtime says what it takes, and its twin shows the operators.
+        run_whole(subject)
+    recorder = _PathRecorder()
+    try:
+        recorder.path.shapes = run_whole(subject, recorder.at_operator, recorder.around)
+    except ModelRaised:
+        recorder.path.shapes = run_whole(subject, around=recorder.around_plain_run)
+        recorder.path.steps.add(object())  # Its path is unknown, and so equals no other.
+        recorder.path.digest = id(recorder)
+    return recorder.path
+
+
+def changes_its_state(subject: Subject) -> bool:
+    """Whether a call leaves something behind for the next one. The model must be in eval mode already."""
+    changes = []
+
+    @contextmanager
+    def around() -> Iterator[None]:
+        yield
+        changes.append(has_changed(subject.model))
+
+    run_whole(subject, around=around)
+    return any(changes)
+
+
+class _PathRecorder:
+    def __init__(self) -> None:
+        self.path, self._last = Path(), 0
+
+    @contextmanager
+    def around(self) -> Iterator[None]:
+        before = random.getstate(), numpy_draws()
+        with as_twin(), self.around_plain_run():
+            yield
+        self.path.draws |= (random.getstate(), numpy_draws()) != before
+
+    @contextmanager
+    def around_plain_run(self) -> Iterator[None]:
+        """A branch for another device must not reach a compiled kernel, which would take the tensors on trust."""
+        with ExitStack() as scope:
+            native_calls = scope.enter_context(NativeCalls(current_sandbox()))
+
+            def note_question(may_branch: bool) -> None:
+                self.path.asks_for_device = True
+                if may_branch:
+                    native_calls.watch(True)
+
+            scope.enter_context(on_each_question(note_question))
+            yield
+
+    def at_operator(self, invoked: Invocation) -> Any:
+        path, values = self.path, invoked.named.values()
+        step = hash((id(invoked.func), current_place(), *map(_switch, values)))
+        path.steps.add((self._last, step))
+        path.digest = hash((path.digest, step, *map(_size_or_value, values)))
+        path.draws = path.draws or invoked.name.startswith(_DRAWS)
+        result, self._last = invoked.run(), step
+        path.operators += 1
+        path.work += _OPERATOR + (0 if invoked.is_view else _elements(invoked, tensors_in([result])))
+        return result
+
+
+def _switch(value: object) -> object:
+    """Gives what of an argument does not change with the input's size."""
+    if isinstance(value, torch.Tensor):
+        return value.dim()
+    return repr(value) if value is None or isinstance(value, bool | str) else None
+
+
+def _size_or_value(value: object) -> object:
+    if isinstance(value, torch.Tensor):
+        return None if value.is_nested else value.shape
+    if isinstance(value, list | tuple):
+        return tuple(map(_size_or_value, value))
+    return repr(value) if isinstance(value, int | float) else None
+
+
+def _elements(invoked: Invocation, results: list[torch.Tensor]) -> int:
+    inputs, name, made = invoked.inputs, invoked.name, sum(result.numel() for result in results)
+    macs = 0
+    if name == "embedding":
+        return made
+    if name in _MATRIX_PRODUCTS and len(inputs) > 1:
+        left, right = inputs[1:3] if "add" in name else inputs[:2]
+        macs = isqrt(left.numel() * right.numel() * made)
+    elif name.startswith("conv") and len(inputs) > 1:
+        macs = made * inputs[1].numel() // max(1, len(inputs[1]))
+    elif name in _RECURRENCES:
+        macs = sum(weight.numel() for weight in inputs[1:]) * inputs[0].numel() // max(1, inputs[0].shape[-1])
+    elif name == "scaled_dot_product_attention" and not inputs[0].is_nested:
+        macs = (2 * inputs[0].shape[-1] + _MACS_PER_ELEMENT) * inputs[0].shape[:-1].numel() * inputs[1].shape[-2]
+    return made + sum(tensor.numel() for tensor in inputs) + macs // _MACS_PER_ELEMENT

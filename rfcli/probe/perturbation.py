@@ -1,0 +1,109 @@
+"""The one way to perturb a running model: a span of its input is replaced by other values."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+
+import torch
+
+from rfcli.model.inputs import Input
+from rfcli.model.isolation import borrowed
+from rfcli.model.padding import padded
+from rfcli.model.runner import Around, ModelRaised, Outlet, run_untraced
+from rfcli.model.subject import Subject
+from rfcli.model.weights import wake
+from rfcli.probe.rounding import Difference, Outcome, precision_of
+
+Span = slice | torch.Tensor
+_JITTER = 4e-9
+"""In double precision. It is large enough to change how a step in single precision rounds now and then."""
+
+
+@dataclass(frozen=True)
+class Noise:
+    """An input, and what replaces parts of it."""
+
+    scale: float = 1
+    seed: int = 0
+    louder: float = 3
+    """What replaces the input is louder than it, so that it also changes a maximum."""
+    is_positive: bool = False
+    """For a model that takes a logarithm or a root of its input."""
+
+    def drawn(self, subject: Subject) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+        """Gives both. They differ at every step that is no padding."""
+        first = self._formed(subject, subject.samples(2 * self.seed, self.scale))
+        second = self._formed(subject, subject.samples(2 * self.seed + 1, self.scale * self.louder))
+        return first, padded(subject.inputs, list(map(unlike, subject.inputs, first, second)), subject.scenario)
+
+    def _formed(self, subject: Subject, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        return [
+            tensor.abs() if self.is_positive and tensor.is_floating_point() and not given.is_fixed else tensor
+            for given, tensor in zip(subject.inputs, tensors)
+        ]
+
+
+class Probe:
+    """A model's results on one input, to hold those on changed inputs against."""
+
+    def __init__(
+        self, subject: Subject, outlets: Sequence[Outlet], tensors: Sequence[torch.Tensor], around: Around = nullcontext
+    ) -> None:
+        self.subject, self._outlets, self._around = subject, outlets, around
+        self.runs = 0
+        self.has_moved = False
+        self.base = Outcome.of(self._run, tensors)
+
+    def _run(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        self.runs += 1
+        return run_untraced(self.subject, tensors, self._outlets, self._around)
+
+    def on(self, tensors: Sequence[torch.Tensor]) -> Difference:
+        """Finds what moves on these inputs. Nothing does if the model refuses their values."""
+        try:
+            difference = Difference(self.base, Outcome.of(self._run, tensors))
+        except ModelRaised:
+            return Difference(self.base, self.base)
+        self.has_moved = self.has_moved or difference.exists
+        return difference
+
+
+def replaced(
+    inputs: Sequence[Input], tensors: Sequence[torch.Tensor], others: Sequence[torch.Tensor], axis: str, span: Span
+) -> list[torch.Tensor]:
+    """Gives the tensors with this span of an axis, or of the "batch", taken from the others."""
+    dims = [None if given.is_fixed else given.dim_of(axis) for given in inputs]
+    return [one if dim is None else spliced(one, other, dim, span) for one, other, dim in zip(tensors, others, dims)]
+
+
+def spliced(tensor: torch.Tensor, other: torch.Tensor, dim: int, span: Span) -> torch.Tensor:
+    result = tensor.clone()
+    result.movedim(dim, 0)[span] = other.movedim(dim, 0)[span]
+    return result
+
+
+def unlike(given: Input, tensor: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    """Gives the other tensor, with each whole number that came out the same changed to a neighbour."""
+    if given.is_fixed or precision_of(tensor):
+        return other
+    neighbours = (tensor.long() - 1).abs().clamp(max=(given.vocabulary or 2) - 1).to(tensor.dtype)
+    return torch.where(other == tensor, neighbours, other)
+
+
+def jittered(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Gives the tensors with their last digits changed."""
+    generator = torch.Generator().manual_seed(0)
+
+    def with_jitter(tensor: torch.Tensor) -> torch.Tensor:
+        noise = torch.randn(tensor.shape, generator=generator).to(tensor.device, tensor.real.dtype)
+        return tensor * (1 + max(_JITTER, precision_of(tensor)) * noise)
+
+    return [with_jitter(tensor) if precision_of(tensor) else tensor for tensor in tensors]
+
+
+@contextmanager
+def without_zero_weights(subject: Subject) -> Iterator[None]:
+    """Gives other values, for a while, to the weights that are all zeros. They would hide their branch."""
+    with borrowed(subject.model):
+        wake(subject.model)
+        yield

@@ -1,0 +1,236 @@
+"""Looks for an output that moves when a part of the input is replaced which it should not read."""
+
+import random
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
+
+import torch
+
+from rfcli.analysis import Counterexample, CrossCheck
+from rfcli.model.padding import real_steps
+from rfcli.model.runner import Around, ModelRaised, Outlet
+from rfcli.model.subject import Subject
+from rfcli.network import TIME, Clock
+from rfcli.probe.perturbation import Noise, Probe, replaced
+from rfcli.probe.rounding import Difference
+
+_NO_RESPONSE = "its output overflows on noise, or does not move"
+
+
+@dataclass(frozen=True)
+class Signal:
+    """A tensor of the model, and what is claimed of it."""
+
+    layer: int
+    outlet: Outlet
+    dim: int | None = None
+    """Its time dimension."""
+    clock: Clock | None = None
+    ahead: int | None = 0
+    """How far past its due sample an output may read; None for any distance."""
+    inner: int = 1
+    outer: int = 1
+    """Along `dim`, each step has `inner` elements, and all the steps come `outer` times."""
+    row_dim: int | None = None
+    window: tuple[int | None, ...] = ()
+    """By axis."""
+
+    @property
+    def has_steps(self) -> bool:
+        return self.clock is not None and self.dim is not None
+
+    def steps(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Gives each element's position in time. It broadcasts to the tensor."""
+        assert self.dim is not None
+        size = tensor.shape[self.dim]
+        steps = torch.arange(size) // self.inner % max(1, size // (self.inner * self.outer))
+        return _along(steps, self.dim, tensor)
+
+
+@dataclass(frozen=True)
+class Trial:
+    noise: Noise = field(default_factory=Noise)
+    cuts: int = 2
+    """At so many samples the input is replaced from there on."""
+    aimed: tuple[int, ...] = ()
+    """Further such samples."""
+    chunk: int = 1
+
+
+class Search:
+    """One trial, with a method for each kind of claim."""
+
+    def __init__(self, subject: Subject, signals: Sequence[Signal], trial: Trial, around: Around) -> None:
+        self._subject, self._signals, self._trial = subject, signals, trial
+        tensors, self._others = trial.noise.drawn(subject)
+        self.probe = Probe(subject, [signal.outlet for signal in signals], tensors, around)
+        self._results = self.probe.base.results
+
+    def _with_replaced(self, axis: str, span: slice) -> Difference:
+        return self.probe.on(replaced(self._subject.inputs, self.probe.base.inputs, self._others, axis, span))
+
+    def _found(self, index: int, output: int | None, sample: int | None, change: torch.Tensor) -> Counterexample:
+        shape, scale = self._subject.inputs[0].shape, self._trial.noise.scale
+        layer = self._signals[index].layer
+        return Counterexample(layer, output, sample, float(change.max()), shape, scale, self._subject.scenario)
+
+    def _timed(self, chunk: int) -> dict[int, tuple[torch.Tensor, torch.Tensor]]:
+        """Gives, by signal, each element's step and each step's due sample."""
+        found = {}
+        for index, (signal, result) in enumerate(zip(self._signals, self._results)):
+            if signal.clock and signal.dim is not None and signal.dim < result.dim() and result.numel():
+                steps = signal.steps(result)
+                found[index] = steps, _dues(signal.clock, int(steps.max()) + 1, chunk).to(steps.device)
+        return found
+
+    def along_time(self) -> Counterexample | None:
+        """Looks for an output that reads further past its due sample than is claimed."""
+        length, newest, judged = self._subject.length, {}, {}
+        for index, (steps, dues) in self._timed(self._trial.chunk).items():
+            if (ahead := self._signals[index].ahead) is not None:
+                newest[index], judged[index] = (dues + ahead)[steps], self._at_real_steps(index, steps)
+        tight = {cut for index in newest for cut in _cuts_after(newest[index], judged[index]) if cut < length}
+        for cut in (*self._trial.aimed, *_chosen(sorted(tight), self._trial.cuts, self._trial.noise.seed)):
+            difference = self._with_replaced(TIME, slice(cut, None))
+            for index in newest:
+                if (change := difference.change(index, (newest[index] < cut) & judged[index])).any():
+                    steps = self._signals[index].steps(change)
+                    output = int(steps.expand(change.shape)[change > 0].min())
+                    return self._furthest_input(index, output, (steps == output) & judged[index], cut, change)
+        return None
+
+    def _at_real_steps(self, index: int, steps: torch.Tensor) -> torch.Tensor:
+        """Marks the elements that stand for no padding. Only these are judged."""
+        signal, result, subject = self._signals[index], self._results[index], self._subject
+        assert signal.clock is not None
+        real = real_steps(subject.inputs, self.probe.base.inputs, subject.scenario).to(result.device)
+        samples = _dues(signal.clock, int(steps.max()) + 1, 1).clamp(max=subject.length - 1).to(result.device)[steps]
+        if signal.row_dim is None or result.shape[signal.row_dim] != len(real):
+            return real.all(0)[samples]
+        return real[_along(torch.arange(len(real)), signal.row_dim, result), samples]
+
+    def _furthest_input(
+        self, index: int, output: int, where: torch.Tensor, cut: int, change: torch.Tensor
+    ) -> Counterexample:
+        low, high, change = cut, self._subject.length, change * where
+        while high - low > 1:
+            middle = (low + high) // 2
+            moved = self._with_replaced(TIME, slice(middle, None)).change(index, where)
+            low, high, change = (middle, high, moved) if moved.any() else (low, middle, change)
+        return self._found(index, output, low, change)
+
+    def across_rows(self) -> Counterexample | None:
+        """Looks for a row of the batch that reads another."""
+        rows = self._subject.rows or 1
+        first, rest = (self._with_replaced("batch", span) for span in (slice(1), slice(1, None)))
+        for index, (signal, result) in enumerate(zip(self._signals, self._results)):
+            if signal.row_dim is None or signal.row_dim >= result.dim():
+                continue
+            if result.shape[signal.row_dim] == rows:
+                is_first = _along(torch.arange(rows) == 0, signal.row_dim, result)
+                change = first.change(index, ~is_first) + rest.change(index, is_first)
+            else:  # The rows share their dimension with something else, so only one that reads both shows.
+                change = _under_both(first, rest, index)
+            if change.any():
+                return self._found(index, None, None, change)
+        return None
+
+    def across_segments(self) -> Counterexample | None:
+        """Looks for an output that reads another segment of a packed input."""
+        ends, timed = list(accumulate(self._subject.segments)), self._timed(1)
+        for start, stop in zip([0, *ends], ends):
+            difference = self._with_replaced(TIME, slice(start, stop))
+            for index, (steps, dues) in timed.items():
+                dues = dues.clamp(max=ends[-1] - 1)
+                if (change := difference.change(index, ((dues < start) | (dues >= stop))[steps])).any():
+                    found = self._found(index, int(steps.expand(change.shape)[change > 0].min()), start, change)
+                    return replace(found, crosses_segments=True)
+        return None
+
+    def beyond_windows(self) -> Counterexample | None:
+        """Looks for an output that reads two places further apart than its window."""
+        axes = list(self._subject.inputs[0].axes.items())
+        for index, signal in enumerate(self._signals):
+            for axis, (window, (name, length)) in enumerate(zip(signal.window, axes)):
+                if not has_room(window, length):
+                    continue
+                assert window is not None
+                last, edge = (length - window) // 2, length // 8
+                spans = slice(edge, last + 1), slice(last + window, length - edge)
+                before, after = (self._with_replaced(name, span) for span in spans)
+                if (change := _under_both(before, after, index)).any():
+                    return replace(self._found(index, None, None, change), axis=axis)
+        return None
+
+
+Claim = Callable[[Search], Counterexample | None]
+
+
+def has_room(window: int | None, length: int) -> bool:
+    """Whether a window's width can be tested. Padding may bring the two ends of a short axis together."""
+    return window is not None and 4 * window <= length
+
+
+def cross_check(
+    subject: Subject,
+    signals: Sequence[Signal],
+    claim: Claim,
+    trials: Sequence[Trial] = (Trial(),),
+    around: Around = nullcontext,
+) -> CrossCheck:
+    """Tests a claim in each trial; and again on positive noise, if the model has had no use for the usual kind."""
+    if subject.is_weightless:
+        return CrossCheck(0, obstacle="it has no weights to run with")
+    runs, has_moved, obstacle = 0, False, None
+    for is_positive in (False, True):
+        for trial in trials:
+            try:
+                noise = replace(trial.noise, is_positive=is_positive)
+                search = Search(subject, signals, replace(trial, noise=noise), around)
+            except ModelRaised as error:
+                obstacle = obstacle or error.message
+                continue
+            found = claim(search)
+            runs += search.probe.runs
+            if found:
+                return CrossCheck(runs, found)
+            # With a single run there was nothing to replace: every output may read all of so short an input.
+            has_moved = has_moved or search.probe.has_moved or search.probe.runs == 1
+        if has_moved:
+            return CrossCheck(runs)
+    return CrossCheck(runs, obstacle=obstacle or _NO_RESPONSE)
+
+
+def _along(values: torch.Tensor, dim: int, tensor: torch.Tensor) -> torch.Tensor:
+    return values.reshape([-1 if own == dim else 1 for own in range(tensor.dim())]).to(tensor.device)
+
+
+def _under_both(first: Difference, second: Difference, index: int) -> torch.Tensor:
+    """Measures how far the elements move that both differences move."""
+    change = first.change(index)
+    return change.minimum(second.change(index, change > 0))
+
+
+def _dues(clock: Clock, count: int, chunk: int) -> torch.Tensor:
+    """Gives the sample at which each output is due. None can be due before the first sample."""
+    outputs, period = torch.arange(count), len(clock.shortest)
+    dues = torch.tensor(list(map(clock.due, range(period))))[outputs % period] + outputs // period * clock.advance
+    return (dues // chunk * chunk + chunk - 1).clamp(min=0)
+
+
+def _cuts_after(newest: torch.Tensor, judged: torch.Tensor) -> list[int]:
+    """Gives the first sample that each judged output must not read."""
+    return list((newest.expand(judged.shape)[judged].unique() + 1).tolist())
+
+
+def _chosen(cuts: list[int], count: int, seed: int) -> list[int]:
+    """Picks one past the middle, the borders, then any. Each trial starts further on, to meet other phases."""
+    if not cuts:
+        return []
+    inner = (5 * len(cuts) // 8) & ~1  # Its cut is odd, so no chunk of an even size ends there.
+    places = [inner + seed, len(cuts) - 1, 0, len(cuts) // 2 - 1 - seed]
+    rng = random.Random(seed)
+    places = places[2 * (seed % 2) :] + places[: 2 * (seed % 2)] + [rng.randrange(len(cuts)) for _ in range(count)]
+    return list(dict.fromkeys(cuts[place % len(cuts)] for place in places))[:count]

@@ -115,6 +115,7 @@ def check(
     causal: bool | None = None,
     max_lookahead: Span | None = None,
     max_latency: Span | None = None,
+    min_length: int | None = None,
     max_length: int | None = None,
     chunk: Span | None = None,
     target: Span | None = None,
@@ -127,8 +128,9 @@ def check(
     named = {rule: [layers] if isinstance(layers, str) else layers for rule, layers in (ignore or {}).items()}
     if not all(isinstance(length, int) and length > 0 for length in segments or ()):
         raise RfcliError(f"segments: expected whole numbers from 1 up, such as [20, 12, 32], got {segments!r}")
-    if max_length is not None and not (isinstance(max_length, int) and max_length > 0):
-        raise RfcliError(f"max_length: expected a whole number from 1 up, such as 4096, got {max_length!r}")
+    for name, length in (("min_length", min_length), ("max_length", max_length)):
+        if length is not None and not (isinstance(length, int) and length > 0):
+            raise RfcliError(f"{name}: expected a whole number from 1 up, such as 4096, got {length!r}")
     expected = Expectations(
         layer,
         causal,
@@ -140,6 +142,7 @@ def check(
         tuple(Ignore(rule, name) for rule, names in named.items() for name in names),
         None if segments is None else tuple(segments),
         _parsed("max_latency", max_latency, parse_length),
+        min_length,
         max_length,
     )
     tracing = TraceOptions.of(shape, layout, dtype, args, call_args, pick, state)

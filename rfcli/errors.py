@@ -1,4 +1,4 @@
-"""The one exception that bad input raises, and the places that it points to."""
+"""The exception that bad input raises, and the places that it points to."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -19,6 +19,10 @@ class RfcliError(Exception):
     def __init__(self, message: str, place: Place | None = None) -> None:
         super().__init__(f"{place}: {message}" if place else message)
         self.message, self.place = message, place
+
+
+class ModelRaised(RfcliError):
+    """The model's own code raised."""
 
 
 def suggest(typed: str, known: Iterable[str], most: int = 3) -> str:

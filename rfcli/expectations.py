@@ -28,8 +28,9 @@ class Expectations:
     ignore: tuple[Ignore, ...] = ()
     segments: tuple[int, ...] | None = None
     max_latency: Length | None = None
+    min_length: int | None = None
     max_length: int | None = None
-    """The top of the ladder of lengths at which a model is judged."""
+    """The two ends of the ladder of lengths at which a model is judged."""
 
     def over(self, weaker: "Expectations") -> "Expectations":
         """Fills what this leaves unsaid from `weaker`. Ignores add up."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
-from operations import band, steps_apart
+from operations import ALL, band, steps_apart
 from torch import nn
 from traced import Apply, C, Left, module, over_steps, seeded
 
@@ -151,7 +151,7 @@ def _values():
             lambda x: attend(x, (scores(x) - 1e4 * later(x)).softmax(-1)), "soft-mask", **loud
         ),
         "a soft mask in fused attention": Case(
-            over_steps(lambda x: F.scaled_dot_product_attention(x, x, x, x.new_tensor(-1e4) * ~band(x, 999))),
+            over_steps(lambda x: F.scaled_dot_product_attention(x, x, x, x.new_tensor(-1e4) * ~band(x, ALL))),
             "soft-mask",
             **loud,
         ),
@@ -173,7 +173,7 @@ def _values():
         ),
         "a branch on a draw": Case(
             With(lambda m, x: m.conv(x) if torch.rand(()) < 0.01 else x, conv=centered()),
-            "unknown-op",
+            "future-padding",
             shows=None,
         ),
         "a branch on a draw in Python": Case(
@@ -319,7 +319,7 @@ def _modes():
         "a softmax over the batch": Case(lambda x: x.softmax(0), "batch-mixing", **rows),
         "rows laid end to end": Case(
             Apply(lambda x, conv: conv(x.transpose(0, 1).flatten(1)).view(C, len(x), -1).transpose(0, 1), Left()),
-            "batch-mixing",
+            "batch-mixing future-padding",
             **rows,
         ),
         "repeat for repeat_interleave": Case(
@@ -327,7 +327,7 @@ def _modes():
         ),
         "a hint against the mask": Case(
             over_steps(
-                lambda x, layer: layer(x, ~band(x, 999, 1), is_causal=True),
+                lambda x, layer: layer(x, ~band(x, ALL, 1), is_causal=True),
                 nn.TransformerEncoderLayer(C, 2, 8, batch_first=True),
             ),
             "cross-check",

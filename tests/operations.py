@@ -6,6 +6,9 @@ from torch import nn
 from torch.nn.utils import parametrizations
 from traced import Apply, C, Left, over_steps, seeded
 
+ALL = 10**9
+"""A band that no input outgrows."""
+
 
 def steps_apart(x, dim=1):
     """[i, j] is how many steps key j lies before query i."""
@@ -31,7 +34,7 @@ def blocks(x, size):
 
 
 def softmax_written_out(x):
-    scores = torch.tanh(x @ x.transpose(1, 2)).masked_fill(~band(x, 999), float("-inf"))
+    scores = torch.tanh(x @ x.transpose(1, 2)).masked_fill(~band(x, ALL), float("-inf"))
     weights = (scores - scores.amax(-1, keepdim=True)).exp()
     return weights / weights.sum(-1, keepdim=True) @ x
 
@@ -292,25 +295,25 @@ def _past():
         "loop over prefixes": lambda x: loop(x, lambda x, t: x[..., : t + 1].mean(-1)),
         "loop over prefixes, one too long": lambda x: loop(x, lambda x, t: x[..., : t + 2].mean(-1)),
         "causal attention": over_steps(lambda x: fused(x, is_causal=True)),
-        "boolean mask": over_steps(lambda x: fused(x, attn_mask=band(x, 999))),
-        "float mask": over_steps(lambda x: fused(x, attn_mask=~band(x, 999) * torch.tensor(-1e9, dtype=x.dtype))),
-        "mask off by one": over_steps(lambda x: fused(x, attn_mask=band(x, 999, 1))),
+        "boolean mask": over_steps(lambda x: fused(x, attn_mask=band(x, ALL))),
+        "float mask": over_steps(lambda x: fused(x, attn_mask=~band(x, ALL) * torch.tensor(-1e9, dtype=x.dtype))),
+        "mask off by one": over_steps(lambda x: fused(x, attn_mask=band(x, ALL, 1))),
         "chunked mask": over_steps(lambda x: fused(x, attn_mask=blocks(x, 4) >= 0)),
-        "masked_fill": over_steps(lambda x: by_hand(x, band(x, 999))),
-        "masked_fill off by one": over_steps(lambda x: by_hand(x, band(x, 999, 1))),
-        "added mask": over_steps(lambda x: by_hand(x, band(x, 999), lambda s, ok: s + ~ok * -1e4)),
-        "subtracted mask": over_steps(lambda x: by_hand(x, band(x, 999), lambda s, ok: s - 1e9 * ~ok)),
-        "where mask": over_steps(lambda x: by_hand(x, band(x, 999), lambda s, ok: torch.where(ok, s, -1e30))),
+        "masked_fill": over_steps(lambda x: by_hand(x, band(x, ALL))),
+        "masked_fill off by one": over_steps(lambda x: by_hand(x, band(x, ALL, 1))),
+        "added mask": over_steps(lambda x: by_hand(x, band(x, ALL), lambda s, ok: s + ~ok * -1e4)),
+        "subtracted mask": over_steps(lambda x: by_hand(x, band(x, ALL), lambda s, ok: s - 1e9 * ~ok)),
+        "where mask": over_steps(lambda x: by_hand(x, band(x, ALL), lambda s, ok: torch.where(ok, s, -1e30))),
         "first row masked throughout": over_steps(
-            lambda x: by_hand(x, band(x, 999, -1), lambda s, ok: s.masked_fill(~ok, -1e9))
+            lambda x: by_hand(x, band(x, ALL, -1), lambda s, ok: s.masked_fill(~ok, -1e9))
         ),
         "softmax written out": over_steps(softmax_written_out),
         "linear attention": over_steps(lambda x: (x @ x.mT).tril() @ x),
         "einsum attention": lambda x: torch.einsum("bij,bcj->bci", torch.einsum("bci,bcj->bij", x, x).tril(), x),
         "multi-head": over_steps(
-            lambda x, mha: mha(x, x, x, attn_mask=~band(x, 999))[0], nn.MultiheadAttention(C, 2, batch_first=True)
+            lambda x, mha: mha(x, x, x, attn_mask=~band(x, ALL))[0], nn.MultiheadAttention(C, 2, batch_first=True)
         ),
-        "transformer layer": over_steps(lambda x, layer: layer(x, ~band(x, 999), is_causal=True), layer),
+        "transformer layer": over_steps(lambda x, layer: layer(x, ~band(x, ALL), is_causal=True), layer),
     }
 
 
@@ -336,12 +339,12 @@ def _global():
         "backward loop": Apply(lambda x, cell: recurrence(x, cell, reversed), nn.GRUCell(C, C)),
         "last state fed back": over_steps(lambda x, rnn: rnn(x, rnn(x)[1])[0], nn.GRU(C, C, batch_first=True)),
         "attention": over_steps(fused),
-        "mask the wrong way round": over_steps(lambda x: by_hand(x, band(x, 0, 999))),
-        "mask of zeros, not -inf": over_steps(lambda x: by_hand(x, band(x, 999), lambda s, ok: s * ok)),
-        "mask too weak": over_steps(lambda x: by_hand(x, band(x, 999), lambda s, ok: s - 5 * ~ok)),
-        "mask after the softmax": over_steps(lambda x: (torch.tanh(x @ x.mT).softmax(-1) * band(x, 999)) @ x),
+        "mask the wrong way round": over_steps(lambda x: by_hand(x, band(x, 0, ALL))),
+        "mask of zeros, not -inf": over_steps(lambda x: by_hand(x, band(x, ALL), lambda s, ok: s * ok)),
+        "mask too weak": over_steps(lambda x: by_hand(x, band(x, ALL), lambda s, ok: s - 5 * ~ok)),
+        "mask after the softmax": over_steps(lambda x: (torch.tanh(x @ x.mT).softmax(-1) * band(x, ALL)) @ x),
         "softmax over the queries": over_steps(
-            lambda x: torch.tanh(x @ x.mT).masked_fill(~band(x, 999), -1e9).softmax(-2) @ x
+            lambda x: torch.tanh(x @ x.mT).masked_fill(~band(x, ALL), -1e9).softmax(-2) @ x
         ),
     }
 

@@ -106,6 +106,7 @@ def test_a_long_report_rolls_up_and_ends_with_its_summary(project):
 
 def test_a_green_run_of_many_targets_takes_a_line_or_two_each():
     targets = [CONFIGS / f"{name}.yaml" for name in ("detector", "tcn", "eeg", "gridding", "aspp")]
+    targets += ["--target", 5]
     lines = run("check", *targets).out.splitlines()
     assert sum(line.startswith("PASS") for line in lines) == 5 and len(lines) <= 10
     assert "warning[holes]" in run("check", *targets, "--all").out

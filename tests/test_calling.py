@@ -138,7 +138,7 @@ def test_examples_keep_the_values_that_a_model_insists_on():
         return F.pad(x.sqrt(), (1, -1))
 
     report = rfcli.check(Apply(of_a_power_spectrum), torch.rand(1, C, 32))
-    assert "causal; time is dimension 2; cross-checked" in " ".join(str(report).split())
+    assert "causal; time is dimension 2; lengths 1 to 1,025; cross-checked" in " ".join(str(report).split())
 
 
 @pytest.mark.parametrize(("start", "lookahead"), [(1, 0), (2, 1)])
@@ -175,7 +175,7 @@ def test_both_ways_of_a_question_about_padding_are_judged(forgets):
     other = torch.cat([x[:, :20], -x[:, 20:]], 1)
     assert torch.equal(model(x, mask)[:, :20], model(other, mask)[:, :20]) != forgets
     report = rfcli.check(model, [(1, 32, C), (1, 32)], layout="NTC")
-    assert [one.message.split(",")[0] for one in report.findings] == ["with other values in its padding mask"] * forgets
+    assert [one.message.split(",")[0] for one in report.findings] == ["on another branch"] * forgets
     assert report.passed != forgets
 
 

@@ -19,7 +19,8 @@ EXPECTED = {
 
 @pytest.mark.parametrize("path", sorted(CONFIGS.glob("*.yaml")), ids=lambda path: path.stem)
 def test_example(path):
-    ran = run("check", path, "--format", "json")
+    is_an_image = EXPECTED[path.stem][-1] is None
+    ran = run("check", path, *["--no-causal"] * is_an_image, "--format", "json")
     assert tuple(ran.json["summary"][key] for key in ("rf", "jump", "holes", "lookahead")) == EXPECTED[path.stem]
     assert ran.status == (path.stem == "detector_centered")
 

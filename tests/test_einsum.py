@@ -24,7 +24,7 @@ def product(rng, left, right, result):
 
 @pytest.mark.parametrize("seed", range(24))
 def test_attention_by_einsum_reads_what_its_mask_leaves(seed):
-    ahead, behind, by_a_fill = [0, 0, 1, 3][seed % 4], [4, 1000][seed // 4 % 2], seed // 8
+    ahead, behind, by_a_fill = [0, 0, 1, 3][seed % 4], [4, 10**9][seed // 4 % 2], seed // 8
 
     def attend(x):
         rng, heads = random.Random(seed), x.unflatten(1, (2, 2))

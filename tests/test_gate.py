@@ -47,7 +47,7 @@ def test_many_batch_norms_give_one_note():
 
 @pytest.mark.parametrize("name", ["resnet50", "vgg16"])
 def test_a_stock_model_gives_no_warning(name):
-    assert run("check", name, "--format", "json").json["findings"] == []
+    assert run("check", name, "--no-causal", "--format", "json").json["findings"] == []
 
 
 @pytest.mark.parametrize(

@@ -171,7 +171,7 @@ def test_either_witness_alone_finds_a_planted_leak(seed, witness, monkeypatch):
     rng, (name, leak) = random.Random(seed), list(seeded(leaks).items())[seed % 12]
     blocks = rng.sample(seeded(causal_blocks), 3)
     if witness == "trace":
-        monkeypatch.setattr("rfcli.gate.evidence.cross_checked", lambda *_: CrossCheck(0))
+        monkeypatch.setattr("rfcli.gate.probe_witness.cross_check", lambda *_: CrossCheck(0))
     else:
         monkeypatch.setitem(CUSTOM_RULES, ClaimsToBeCausal, lambda _: rfcli.Scan())
     assert check_model(ClaimsToBeCausal(*blocks))["passed"]

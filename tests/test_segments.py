@@ -111,7 +111,9 @@ def test_the_running_model_is_held_to_the_borders(monkeypatch):
 def test_a_hybrid_language_model_is_stopped_by_its_convolution(project):
     hf.LlamaConfig(**TINY, **HEADS).save_pretrained("llama")
     hf.Lfm2Config(**TINY, **HEADS, layer_types=["conv", "full_attention"]).save_pretrained("hybrid")
-    assert "keeps 3 segments apart; cross-checked" in run("check", "hf:llama", "--segments", "20,12,32").words
+    assert (
+        "keeps 3 segments apart; length 64; cross-checked" in run("check", "hf:llama", "--segments", "20,12,32").words
+    )
     report = run("check", "hf:hybrid", "--shape", "1,64", "--segments", "20,12,32", "--format", "json").json
     assert [(rule, layer.startswith("layers.0.conv")) for rule, layer in errors(report)] == [("segment-leak", True)]
 

@@ -27,7 +27,7 @@ def findings(report):
 
 
 def test_a_pass_names_the_time_dimension_and_the_cross_check():
-    assert words(Left()) == "PASS Left: causal; time is dimension 2; cross-checked"
+    assert words(Left()) == "PASS Left: causal; time is dimension 2; lengths 1 to 1,025; cross-checked"
     assert "time is dimension 1" in words(nn.GRU(C, C, batch_first=True), (1, 64, C), layout="NTC")
 
 
@@ -179,7 +179,7 @@ def test_statistics_that_only_training_takes_are_a_note(norm):
     assert findings(check_model(nn.Sequential(Left(), norm))) == [("training-leak", "note")]
 
 
-@pytest.mark.parametrize("in_training", [lambda x: x / x.max().item(), lambda x: x.labels])
+@pytest.mark.parametrize("in_training", [lambda x: x + 0 * x.max().item(), lambda x: x.labels])
 def test_training_that_cannot_be_modelled_is_a_warning(in_training):
     report = check_model(With(lambda m, x: in_training(x) if m.training else x + 1))
     assert (report["passed"], findings(report)) == (True, [("training-leak", "warning")])
@@ -229,8 +229,9 @@ def test_an_overflow_proves_nothing(function):
 
 
 def test_a_model_that_cannot_run_is_not_cross_checked():
-    assert "PASS Left: causal; time is dimension 2; not cross-checked, since it has no weights" in words(
-        Left().to("meta")
+    assert (
+        "PASS Left: causal; time is dimension 2; lengths 1 to 1,025; not cross-checked, since it has no weights"
+        in words(Left().to("meta"))
     )
     assert "not cross-checked, since its output overflows" in words(Apply(lambda x: x * torch.nan))
 
@@ -322,7 +323,8 @@ def nets(project):
     [
         ("nets.py:image --shape 1,2,16,16", 2),
         ("nets.py:image", 2),
-        ("nets.py:image --shape 1,2,16,16 --layout NCHW", 0),
+        ("nets.py:image --shape 1,2,16,16 --layout NCHW", 2),
+        ("nets.py:image --shape 1,2,16,16 --no-causal", 0),
         ("nets.py:image --shape 1,2,16,16 --target 3", 0),
         ("nets.py:steps --shape 1,64,4", 2),
         ("nets.py:steps --shape 1,64,4 --layout NCT", 0),

@@ -22,7 +22,8 @@ class Lookahead:
             edges = layer.edges if field.clock and not field.lost_window else ()
             arrivals = [_through(self.newest[edge.source], edge.steps[axis]) for edge in edges]
             leads = [_lead(newest, field) for newest in arrivals]
-            self.newest.append(field.in_step([strand for newest in arrivals for strand in newest], max))
+            merged = field.in_step([strand for newest in arrivals for strand in newest], max)
+            self.newest.append(_within_the_input(merged, field) if field.at_one_size else merged)
             self.lead.append(max((lead for lead in leads if lead is not None), default=None))
             self.edge_leads.append(leads)
 
@@ -37,6 +38,14 @@ class Lookahead:
 
     def newest_sample(self, layer: int, n: int) -> int | None:
         return value_at(self.newest[layer], n, max)
+
+
+def _within_the_input(newest: Newest, field: Field) -> Newest:
+    """Leaves out the padding after the input. The one period is the whole axis, so it would come round to the start."""
+    if not (field.size and field.input_size):
+        return newest
+    last = field.input_size - 1
+    return tuple(Cycle(tuple(own and min(own, last) for own in strand.phases), strand.advance) for strand in newest)
 
 
 def _through(newest: Newest, step: Step) -> Newest:

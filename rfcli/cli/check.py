@@ -44,6 +44,9 @@ def command(
     ] = None,
     max_lookahead: options.MaxLookahead = None,
     max_latency: Annotated[Length | None, options.length_option("The longest that an output may wait.")] = None,
+    min_length: Annotated[
+        int | None, typer.Option(min=1, metavar="STEPS", help="A model never gets a shorter input than this.")
+    ] = None,
     max_length: Annotated[
         int | None, typer.Option(min=1, metavar="STEPS", help="Judge a model on inputs up to this long.")
     ] = None,
@@ -77,8 +80,8 @@ def command(
         raise RfcliError("--diff prints a patch, so it takes no --format")
     ignores = tuple(map(_ignore, ignore or ()))
     lengths = None if segments is None else options.whole_numbers(segments, "--segments")
-    asked = (causal, max_lookahead, chunk, target, max_rf, no_holes, ignores, lengths, max_latency, max_length)
-    expected = Expectations(flags.expected.layer, *asked)
+    asked = (causal, max_lookahead, chunk, target, max_rf, no_holes, ignores, lengths, max_latency)
+    expected = Expectations(flags.expected.layer, *asked, min_length, max_length)
     streaming = options.against(against, against_arg, against_call_arg)
     flags, found = replace(flags, expected=expected, against=streaming), find_config(config)
     jobs = found.completed(targets, flags) if targets else [flags.over(job) for job in found.jobs]
@@ -102,6 +105,9 @@ def command(
         if not diff:
             _print(form, *verdicts[-1], in_full=in_full, is_alone=len(jobs) == 1)
     _finish(run, form, verdicts)
+    if not targets and not run.status and all(verdict.gate.asks_nothing for verdict, _ in verdicts):
+        problem = "nothing was checked: no target has a time axis, a target, a max-rf or no-holes"
+        raise RfcliError(problem, Place(found.file or "pyproject.toml"))
     return run.status
 
 

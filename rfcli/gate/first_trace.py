@@ -6,6 +6,7 @@ from math import lcm
 
 from rfcli.analysis import Analysis, analyse
 from rfcli.analysis.retiming import retimed
+from rfcli.errors import ModelRaised
 from rfcli.frontends.pytorch.trace import Settings, Trace, trace_layers
 from rfcli.gate.baseline import Baseline
 from rfcli.gate.hook_points import outlet_of, signal_for
@@ -14,7 +15,7 @@ from rfcli.gate.lengths import brief_length, hop_of, with_room
 from rfcli.gate.runs import LOG, Runs
 from rfcli.gate.windows import beyond_its_windows, noting_one_size, with_true_widths, without_growing_lookahead
 from rfcli.model.outputs import list_name
-from rfcli.model.runner import ModelRaised, Returned
+from rfcli.model.runner import Returned
 from rfcli.model.subject import Subject
 from rfcli.network import Reach
 from rfcli.probe.growth import Growth

@@ -37,21 +37,23 @@ class Ladder:
     """The chunks and windows that it does not go past."""
 
 
-def ladder_of(subject: Subject, analysis: Analysis, runs: Runs, max_length: int | None, chunk: int) -> Ladder:
+def ladder_of(
+    subject: Subject, analysis: Analysis, runs: Runs, max_length: int | None, chunk: int, min_length: int = 1
+) -> Ladder:
     given, hop, costs = subject.length, hop_of(analysis), _Costs(subject, runs)
     windows = _windows(analysis, runs)
     top = max_length or max(_USUAL_TOP, 1 << given.bit_length()) + 1
     needed = {length: size for size in windows for length in (size + 1, _CHUNKS * size + 1)}
     if max_length:
         needed |= dict.fromkeys([*(power + 1 for power in _powers(max_length)), max_length], 0)
-    first = [1, *(power + 1 for power in _powers(top)), *(hop * power for power in _powers(top // hop))]
+    first = [min_length, *(power + 1 for power in _powers(top)), *(hop * power for power in _powers(top // hop))]
     second = [*_beside(_powers(top)), *_beside(windows), *_beyond_numbers(runs)]
 
     lengths, spent = {given}, 0.0
     for rungs in (sorted({*first, *needed}), sorted(set(second))):
         for rung in rungs:
             length = ceil_div(rung, chunk) * chunk
-            if length in lengths or length > (max_length or length):
+            if length in lengths or not min_length <= length <= (max_length or length):
                 continue
             work = costs.foreseen(length)
             if rung in needed and (max_length or work <= max(_WORK_PER_WINDOW, _GIVEN_CALLS_PER_WINDOW * costs.given)):

@@ -34,6 +34,7 @@ class Asked:
     """The budget, if the first trace alone would pass as causal or within it."""
     windows: bool = False
     """The width of the field."""
+    min_length: int = 1
     max_length: int | None = None
 
 
@@ -60,10 +61,16 @@ def with_evidence(baseline: Baseline, analysis: Analysis, asked: Asked) -> Analy
 
 def _in_every_scenario(baseline: Baseline, analysis: Analysis, asked: Asked) -> Evidence:
     subject, runs = with_input_roles(baseline), baseline.runs
-    ladder = None if subject.segments else ladder_of(subject, analysis, runs, asked.max_length, analysis.chunk)
+    ladder = (
+        None
+        if subject.segments
+        else ladder_of(subject, analysis, runs, asked.max_length, analysis.chunk, asked.min_length)
+    )
     judge = _Judge(subject, baseline, analysis, asked)
     results = []
     for planned in scenarios_of(subject, baseline, ladder, analysis.chunk):
+        if planned.scenario.length and planned.scenario.length < asked.min_length:
+            continue
         found = attempted(partial(judge.result_of, planned))
         results.append(judge.unknown(planned.scenario, found) if isinstance(found, Failure) else found)
         LOG.info("%s, %s: %s", subject.name, planned.scenario.when or "as given", results[-1])
@@ -138,7 +145,7 @@ class _Judge:
         ):
             return replace(result, end=End.LEAK, unknown=unknown if not scenario.training or checked.obstacle else None)
         if unknown is None and not traced.analyses:
-            return replace(result, end=End.REFUSED, reason="it does not run the reported layer", is_traced=False)
+            return replace(result, end=End.REFUSED, reason="it gives no output to judge", is_traced=False)
         if unknown is None:
             return result
         is_stopped = traced.failure is not None and traced.failure.is_stop

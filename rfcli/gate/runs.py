@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeVar
 
-from rfcli.errors import Place, RfcliError
+from rfcli.errors import ModelRaised, Place, RfcliError
 from rfcli.frontends.pytorch.trace import Settings, Trace, trace_layers
+from rfcli.frontends.pytorch.trace.layers import NoOutput
 from rfcli.frontends.pytorch.trace.running import TraceRaised
 from rfcli.model.numbers import Numbers, numbers_of
 from rfcli.model.places import first_line
-from rfcli.model.runner import ModelRaised
 from rfcli.model.sandbox import Stopped, quietly
 from rfcli.model.subject import Subject
 from rfcli.probe.paths import Path, path_of
@@ -28,6 +28,7 @@ class Failure:
     """The model does not take such a call. Any other failure leaves that call unknown."""
     is_stop: bool = False
     """The sandbox stopped it."""
+    has_no_output: bool = False
 
 
 def attempted(work: Callable[[], T]) -> T | Failure:
@@ -39,7 +40,9 @@ def attempted(work: Callable[[], T]) -> T | Failure:
         return Failure(f"the run was stopped in its sandbox, since it {stop.action}", stop.place, is_stop=True)
     except RfcliError as error:
         is_refusal = error.is_refusal if isinstance(error, TraceRaised) else isinstance(error, ModelRaised)
-        return Failure(error.message.splitlines()[0], error.place, is_refusal)
+        return Failure(
+            error.message.splitlines()[0], error.place, is_refusal, has_no_output=isinstance(error, NoOutput)
+        )
     except Exception as error:
         LOG.debug("an error in rfcli", exc_info=True)
         return Failure(f"rfcli itself failed with {first_line(error.__cause__ or error)}")
@@ -78,6 +81,8 @@ class Runs:
         found = attempted(trace)
         if not isinstance(found, Failure) or found.is_stop or (is_forced and found.is_refusal):
             return found
+        if found.has_no_output:  # As where a delay is longer than the input.
+            return replace(found, is_refusal=True)
         if isinstance(untraced := self.path(subject), Failure) and untraced.is_refusal:
             return untraced
         found = attempted(trace)  # An error that does not repeat must not leave the call to one witness.

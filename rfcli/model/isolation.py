@@ -15,13 +15,13 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from rfcli.errors import RfcliError
+from rfcli.errors import ModelRaised, RfcliError
 from rfcli.model.interrupts import deferring_interrupts
 from rfcli.model.memory import PrivateCopies, has_memory
 from rfcli.model.places import call_user, first_line, is_users_file, place_of
 from rfcli.model.process import keeping_random_state, keeping_settings, seeded
 from rfcli.model.reachable import Reachable
-from rfcli.model.sandbox import Sandbox, Stopped, printing_to_stderr, sandboxed
+from rfcli.model.sandbox import Sandbox, Stopped, printing_to_stderr, sandboxed, standing_in
 from rfcli.model.snapshot import Shared, Snapshot
 
 
@@ -89,7 +89,8 @@ def borrowed(model: nn.Module) -> Iterator[None]:
         reachable = _ACTIVE[-1].latest[id(model)].reachable
         with keeping_settings(), seeded(0), sandboxed(Sandbox(reachable, training=False)):
             _set_mode(model, training=False)
-        yield
+        with standing_in():  # They act only inside a sandbox, and putting them in place is a third of a small run.
+            yield
 
 
 @contextmanager
@@ -130,7 +131,7 @@ def _set_mode(model: nn.Module, *, training: bool) -> None:
         call_user(model.train if training else model.eval)
     except (Exception, SystemExit) as error:
         what = f"{type(model).__name__}.{'train' if training else 'eval'}()"
-        raise RfcliError(f"{what} raised {type(error).__name__}: {error}", place_of(error)) from None
+        raise ModelRaised(f"{what} raised {type(error).__name__}: {error}", place_of(error)) from None
 
 
 def tensors_of(model: nn.Module) -> list[torch.Tensor]:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch.nn.modules.module import register_module_forward_hook
 
-from rfcli.errors import Place, RfcliError
+from rfcli.errors import ModelRaised, Place, RfcliError
 from rfcli.model.foreign import Foreign, as_twin
 from rfcli.model.isolation import running
 from rfcli.model.operators import Invocation, OperatorHook, constructing_bias_objects, uncompiled, with_whole_operators
@@ -23,10 +23,6 @@ Around = Callable[[], AbstractContextManager[object]]
 """Surrounds the model's call, inside its sandbox."""
 _EARLIER_SEED = 1000
 """Of the input of an earlier call, which no other run draws."""
-
-
-class ModelRaised(RfcliError):
-    pass
 
 
 class TensorMissing(ModelRaised):

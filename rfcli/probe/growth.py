@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
 from functools import cached_property
 
-from rfcli.model.runner import ModelRaised, Outlet, run_untraced
+from rfcli.errors import ModelRaised
+from rfcli.model.runner import Outlet, run_untraced
 from rfcli.model.subject import Subject
 from rfcli.network import TIME, Clock, ceil_div
 

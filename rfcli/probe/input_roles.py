@@ -6,8 +6,9 @@ from dataclasses import replace
 
 import torch
 
+from rfcli.errors import ModelRaised
 from rfcli.model.inputs import Input
-from rfcli.model.runner import ModelRaised, Outlet
+from rfcli.model.runner import Outlet
 from rfcli.model.subject import Subject
 from rfcli.network import TIME
 from rfcli.probe.perturbation import Noise, Probe, spliced

@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 
+from rfcli.errors import ModelRaised
 from rfcli.model.devices import on_each_question
 from rfcli.model.foreign import Foreign, as_twin
 from rfcli.model.isolation import has_changed
 from rfcli.model.operators import Invocation, tensors_in
 from rfcli.model.places import current_place
 from rfcli.model.process import numpy_draws
-from rfcli.model.runner import ModelRaised, run_whole
+from rfcli.model.runner import run_whole
 from rfcli.model.sandbox import NativeCalls, current_sandbox
 from rfcli.model.subject import Subject
 

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 import torch
 
+from rfcli.errors import ModelRaised
 from rfcli.model.inputs import Input
 from rfcli.model.isolation import borrowed
 from rfcli.model.padding import padded
-from rfcli.model.runner import Around, ModelRaised, Outlet, run_untraced
+from rfcli.model.runner import Around, Outlet, run_untraced
 from rfcli.model.subject import Subject
 from rfcli.model.weights import wake
 from rfcli.probe.rounding import Difference, Outcome, precision_of

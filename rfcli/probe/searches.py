@@ -9,8 +9,9 @@ from itertools import accumulate
 import torch
 
 from rfcli.analysis import Counterexample, CrossCheck
+from rfcli.errors import ModelRaised
 from rfcli.model.padding import real_steps
-from rfcli.model.runner import Around, ModelRaised, Outlet
+from rfcli.model.runner import Around, Outlet
 from rfcli.model.subject import Subject
 from rfcli.network import TIME, Clock
 from rfcli.probe.perturbation import Noise, Probe, replaced

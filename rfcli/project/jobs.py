@@ -20,6 +20,7 @@ from rfcli.units import Length, step_name, written_rate
 
 _MOST_SEGMENTS = 64
 _LONGEST_PACKING = 1 << 20
+_LONGEST_INPUT = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,10 @@ class Job:
             raise RfcliError("--state SIZES is for the model of --against; an ONNX step graph takes INPUT=OUTPUT")
         if self.tracing.pairs and not (is_onnx(self.model) or (self.against and is_onnx(self.against.model))):
             raise RfcliError("--state INPUT=OUTPUT is for an ONNX step graph")
+        if (self.expected.max_length or 0) > _LONGEST_INPUT:
+            raise RfcliError(f"--max-length may be at most {_LONGEST_INPUT:,}")
+        if (self.expected.min_length or 1) > (self.expected.max_length or _LONGEST_INPUT):
+            raise RfcliError(f"--min-length {self.expected.min_length} is above the longest length, so none is left")
         is_stock = self._is_stock
         with opened(self.model, self.tracing, self.expected, weightless=not self.against) as loaded:
             if is_stock:
@@ -149,7 +154,9 @@ def verdict_on(
         require_time_is_right(loaded.baseline, analysis, causal=gate.causal)
     may_pass = bool(verdict.within_budget) or verdict.judged.excuse_a_leak or verdict.is_fast_enough
     rests_on_width = enforced and verdict.passed and bool(gate.max_rf or not (gate.causal or gate.asks_nothing))
-    asked = Asked(gate.max_lookahead if may_pass else None, rests_on_width, expected.max_length)
+    asked = Asked(
+        gate.max_lookahead if may_pass else None, rests_on_width, expected.min_length or 1, expected.max_length
+    )
     examined = with_evidence(loaded.baseline, analysis, asked)
     return verdict if examined is analysis else Verdict.on(examined, gate)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from rfcli.analysis import Analysis, Counterexample, End, Variant
-from rfcli.network import Layer, Role
+from rfcli.network import INPUT, Layer, Role
 from rfcli.rules import causality
 from rfcli.rules.causality import WHEN_CAUSAL
 from rfcli.rules.leaks import leaks_of
@@ -16,6 +16,8 @@ _BY_LENGTH = (
     "upsample by a fixed factor, and crop any surplus off the end; or, if the signal always comes in whole hops, "
     "say so with --chunk"
 )
+_AT_SOME_LENGTHS = "look at what the model computes from the length: a branch, a chunk, a pad or the size of an FFT"
+_WHEN_SHORT = f"{_AT_SOME_LENGTHS}. If it never gets so short an input, say so with --min-length"
 _UNTRACED = (
     "the trace does not show this. Look for a mask that disagrees with `is_causal`, a wrong custom rule, "
     "or work in a C extension; `--layer` narrows it down"
@@ -39,11 +41,21 @@ def at_every_length(rule: Rule) -> Rule:
 
 def _in_variant(analysis: Analysis, variant: Variant, find: Find, gate: Gate) -> Iterator[Fault]:
     """Finds the rule's faults in one variant, unless it stays within the budget."""
-    end = variant.analysis.reported[0].layer
     for fault in (fault for fault in find(variant.analysis, gate) if fault.severity != "note"):
         layer = variant.analysis.network.layers[fault.layer]
-        help = _BY_LENGTH if variant.scenario.length and variant.analysis.is_causal(end) is False else fault.fix.help
+        help = _advice(analysis, variant, layer) or fault.fix.help
         yield _at(analysis, layer, f"{variant.when}, {fault.message}", help)
+
+
+def _advice(analysis: Analysis, variant: Variant, layer: Layer) -> str | None:
+    """Gives the advice for a leak that comes with the length; None where the rule's own advice fits."""
+    length, timing, other = variant.scenario.length, analysis.timing, variant.analysis
+    if not (length and timing) or other.is_causal(other.reported[0].layer) is not False:
+        return None
+    if layer.sized or any(step.local and step.local.rate > 1 for step in layer.along(timing.axis)):
+        return _BY_LENGTH
+    is_short = length < (timing.fields[INPUT].size or 0) // 2
+    return _WHEN_SHORT if is_short else _AT_SOME_LENGTHS
 
 
 def _at(analysis: Analysis, layer: Layer | None, message: str, help: str, severity: Severity | None = None) -> Fault:

@@ -29,12 +29,14 @@ class Checks(Keys):
     """What a spec or a config file expects. The keys are those of `Expectations`."""
 
     spellings = {
-        key: key.replace("-", "_") for key in ("max-lookahead", "max-latency", "max-length", "max-rf", "no-holes")
+        key: key.replace("-", "_")
+        for key in ("max-lookahead", "max-latency", "min-length", "max-length", "max-rf", "no-holes")
     }
     layer: Name | None = None
     causal: bool | None = None
     max_lookahead: Budget | None = None
     max_latency: Span | None = None
+    min_length: Count | None = None
     max_length: Count | None = None
     chunk: Span | None = None
     target: Span | None = None

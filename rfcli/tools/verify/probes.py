@@ -10,8 +10,7 @@ import numpy as np
 import torch
 
 from rfcli.analysis.connections import Flags
-from rfcli.errors import RfcliError
-from rfcli.model.runner import ModelRaised
+from rfcli.errors import ModelRaised, RfcliError
 from rfcli.probe.perturbation import Span, replaced, unlike
 from rfcli.probe.rounding import Difference, Outcome, precision_of, scales_with_its_cause
 from rfcli.tools.watched_model import WatchedModel

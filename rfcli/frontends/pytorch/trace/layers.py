@@ -25,6 +25,10 @@ from rfcli.model.subject import Subject
 from rfcli.network import INPUT, TIME, Layer, Network, Output, Reach, Role
 
 
+class NoOutput(RfcliError):
+    """Nothing that the model returns depends on its input."""
+
+
 @dataclass(frozen=True)
 class Trace:
     subject: Subject
@@ -65,8 +69,8 @@ def trace_layers(subject: Subject, settings: Settings) -> Trace:
     """Traces a model; and again with a more patient fitting, if the usual one finds no pattern."""
     axes = list(subject.inputs[0].axes)
     every, time = frozenset(range(len(axes))), frozenset([axes.index(TIME)] if TIME in axes else [])
-    if subject.segments:
-        settings = replace(settings, fitting=Fitting(lists=every, exact=time))
+    if subject.segments:  # A layer made of a single turn of a loop would round what that turn reads.
+        settings = replace(settings, fitting=Fitting(lists=every, exact=time, waits=time))
     first = _unless_hopeless(subject, settings)
     fittings = [Fitting(every - time), Fitting(every - time, waits=time), Fitting(every), Fitting(every, waits=time)]
     if first and first.works_in_pieces and not subject.segments:
@@ -195,7 +199,7 @@ def _ends(recording: Recording, settings: Settings) -> dict[str, tuple[int, tupl
     if not ends and recorder.drafts.escape is not None:
         ends["output"] = recorder.drafts.escape, None
     if not ends:
-        raise RfcliError(f"{recording.subject.name} returns no tensor that depends on its input")
+        raise NoOutput(f"{recording.subject.name} returns no tensor that depends on its input")
     return ends
 
 

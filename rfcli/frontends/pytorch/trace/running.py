@@ -4,7 +4,7 @@ import dis
 from dataclasses import dataclass, replace
 from types import CodeType
 
-from rfcli.errors import RfcliError
+from rfcli.errors import ModelRaised, RfcliError
 from rfcli.frontends.pytorch.trace import exits
 from rfcli.frontends.pytorch.trace.branches.questions import Questions
 from rfcli.frontends.pytorch.trace.flow.drafts import Operation
@@ -17,7 +17,7 @@ from rfcli.model.inputs import other_layout
 from rfcli.model.operators import with_whole_operators
 from rfcli.model.outputs import caches, closed_parts, named_tensors
 from rfcli.model.places import BUILT_AT, is_rfclis_file, place_of
-from rfcli.model.runner import ModelRaised, in_its_scenario
+from rfcli.model.runner import in_its_scenario
 from rfcli.model.sandbox import quietly
 from rfcli.model.subject import Subject
 from rfcli.progress import clear_progress

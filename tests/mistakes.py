@@ -47,7 +47,7 @@ class ThroughAnFFT(nn.Module):
     """A causal convolution whose rounding errors spread over the whole axis."""
 
     def forward(self, x):
-        size, kernel = 2 * x.shape[-1], torch.linspace(1, 2, 9)
+        size, kernel = 2 * x.shape[-1] + 8, torch.linspace(1, 2, 9)
         return torch.fft.irfft(torch.fft.rfft(x, size) * torch.fft.rfft(kernel, size))[..., : x.shape[-1]]
 
 

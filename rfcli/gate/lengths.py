@@ -37,6 +37,11 @@ def with_room(analysis: Analysis, least: int = 0) -> int:
     return length + ceil_div(wanted - length, hop) * hop
 
 
+def least_traceable(analysis: Analysis) -> int:
+    """Gives the shortest input that leaves each layer two positions. A trace cannot tell one from a pooled axis."""
+    return max(field.clock.needs(2) for field in _time_fields(analysis) if field.clock)
+
+
 def brief_length(analysis: Analysis, calls: int) -> int:
     """Picks a short length for the many runs that need not be as long as the given input.
 

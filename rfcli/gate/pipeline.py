@@ -13,6 +13,7 @@ from rfcli.gate.baseline import Baseline
 from rfcli.gate.confirmation import contradicted, without_unconfirmed_leaks
 from rfcli.gate.first_trace import baseline_of
 from rfcli.gate.ladder import ladder_of
+from rfcli.gate.lengths import least_traceable
 from rfcli.gate.probe_witness import ProbeWitness
 from rfcli.gate.runs import LOG, Failure, attempted
 from rfcli.gate.scenarios import Planned, scenarios_of
@@ -69,7 +70,7 @@ def _in_every_scenario(baseline: Baseline, analysis: Analysis, asked: Asked) -> 
     judge = _Judge(subject, baseline, analysis, asked)
     results = []
     for planned in scenarios_of(subject, baseline, ladder, analysis.chunk):
-        if planned.scenario.length and planned.scenario.length < asked.min_length:
+        if planned.scenario.length and planned.scenario.length < judge.shortest:
             continue
         found = attempted(partial(judge.result_of, planned))
         results.append(judge.unknown(planned.scenario, found) if isinstance(found, Failure) else found)
@@ -100,6 +101,8 @@ class _Judge:
         self.soft_masks = self.traces.soft_masks()
         self._probes = ProbeWitness(baseline, analysis)
         self._subject, self._baseline, self._analysis, self._asked = subject, baseline, analysis, asked
+        self._least_traceable = min(least_traceable(analysis), subject.length)
+        self.shortest = max(asked.min_length, self._least_traceable if subject.runnable.is_weightless else 1)
 
     def result_of(self, planned: Planned) -> ScenarioResult:
         scenario, subject = planned.scenario, self._subject.under(planned.scenario)
@@ -118,6 +121,10 @@ class _Judge:
 
         # Trace it, unless an earlier scenario took the same path. Hold the running model to what the trace claims.
         signals = self._probes.signals(subject, path)
+        if subject.length < self._least_traceable:
+            checked = self._cross_check(subject, path, signals, Traced())
+            end = End.LEAK if checked.counterexample else End.HELD
+            return replace(result, end=end, cross_check=checked, reason="a layer has only one position")
         why = planned.why_traced or (None if any(own.has_steps for own in signals) else "no output can be watched")
         traced = None if why else self.traces.on_the_path_of(subject, path)
         traced = traced or self.traces.trace(subject, path, why or "a new path")

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TypeVar
 
 from rfcli.errors import ModelRaised, Place, RfcliError
@@ -68,12 +68,14 @@ class Runs:
             self._paths[key] = attempted(lambda: path_of(subject.runnable))
         return self._paths[key]
 
-    def trace(self, subject: Subject, settings: Settings, why: str) -> Trace | Failure:
+    def trace(self, subject: Subject, settings: Settings, why: str, *, may_narrow: bool = False) -> Trace | Failure:
+        """Traces a call. With `may_narrow` its shapes and costs do not matter, and a narrowed copy will do."""
         chosen = settings.scale, settings.fitting, (*settings.time_dims.items(), *settings.answers.items())
         key = _call_of(subject), subject.notes, chosen
         if key not in self._traces:
             LOG.info("tracing %s on %s: %s", subject.name, subject.inputs[0], why)
-            self._traces[key] = self.traced(subject, lambda: trace_layers(subject, settings), bool(settings.answers))
+            trace = partial(trace_layers, subject.runnable if may_narrow else subject, settings)
+            self._traces[key] = self.traced(subject, trace, bool(settings.answers))
         return self._traces[key]
 
     def traced(self, subject: Subject, trace: Callable[[], T], is_forced: bool = False) -> T | Failure:

@@ -37,6 +37,8 @@ def _name(index: int, given: Input) -> str:
 
 def left_out(baseline: Baseline, ladder: Ladder | None, results: Sequence[ScenarioResult]) -> Iterator[str]:
     """Words each input, output, branch and mode that the verdict does not cover."""
+    if baseline.trace.subject.narrowed is not None:
+        yield "run as a narrowed copy"
     if inputs := [_name(*pair) for pair in _guessed_to_be_no_signal(baseline.trace.subject)]:
         yield f"{listing(inputs)} taken for no signal"
     if baseline.trace.caches:

@@ -97,7 +97,7 @@ class TraceWitness:
     def _each_way(self, subject: Subject, settings: Settings, why: str) -> Iterator[Trace | Failure]:
         """Traces the call, and then each other way through the branches that the signal has no part in."""
         is_first = subject.scenario == GIVEN and not settings.answers
-        trace = self._baseline.trace if is_first else self._baseline.runs.trace(subject, settings, why)
+        trace = self._baseline.trace if is_first else self._baseline.runs.trace(subject, settings, why, may_narrow=True)
         yield trace
         answers = dict(settings.answers)
         for site, answer in () if isinstance(trace, Failure) else trace.incidental_answers.items():
@@ -130,7 +130,7 @@ class TraceWitness:
         if key not in self._rows_by_path:
             LOG.info("tracing %s on %s: across its rows", subject.name, subject.inputs[0])
             settings, unknown = self._baseline.trace.settings, None
-            found = self._baseline.runs.traced(subject, lambda: trace_rows(subject, settings, row_dims))
+            found = self._baseline.runs.traced(subject, lambda: trace_rows(subject.runnable, settings, row_dims))
             if isinstance(found, Failure):
                 unknown = Remark(None, found.reason, scenario)
             elif found.mixed_at:

@@ -1,6 +1,6 @@
 """A model as its source hands it over, with what that source knows about calling it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,10 @@ class Built:
     call_args: Mapping[str, object] = field(default_factory=dict)
     layout_is_guessed: bool | None = None
     """Set by a source that has worked the layout out itself."""
+    narrowed: Iterable[nn.Module] = ()
+    """For a model without weights, copies with fewer channels. The first that runs does so in its place."""
+    in_full: Callable[[], nn.Module] | None = None
+    """Builds it with weights, if it is small enough for that."""
 
     @classmethod
     def of(cls, value: Any) -> "Built":

@@ -2,20 +2,25 @@
 
 import inspect
 from collections.abc import Iterator
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
+from torch import nn
 
 from rfcli.errors import RfcliError, suggest
 from rfcli.model.built import Built
 from rfcli.model.inputs import Input
-from rfcli.model.sandbox import patched
+from rfcli.model.narrowing import narrowings
+from rfcli.model.sandbox import patched, quietly
 from rfcli.model.weights import without_weights
 
 _MOST_REAL_PARAMETERS = 200_000_000
 """A larger model gets no weights, since the cross-check would take minutes and gigabytes."""
+_FEW_PARAMETERS = 5_000_000
+"""A smaller one runs about as fast as a narrowed copy would."""
 _TOKENS = 128
 _SAMPLES = 16_000
 _IN_PYTORCH = {
@@ -25,7 +30,9 @@ _IN_PYTORCH = {
 """Any other choice may come from the hub. Even `flash_attention_2` does, where its package is missing."""
 
 
-def transformers_model(name: str, args: dict[str, Any], project: Path | None, *, is_packed: bool) -> Built:
+def transformers_model(
+    name: str, args: dict[str, Any], project: Path | None, *, is_packed: bool, weightless: bool
+) -> Built:
     try:
         import transformers
     except ModuleNotFoundError:
@@ -34,12 +41,11 @@ def transformers_model(name: str, args: dict[str, Any], project: Path | None, *,
     kinds = (getattr(transformers, own, None) for own in config.architectures or ())
     kind: Any = next(filter(None, kinds), None) or transformers.MODEL_MAPPING[type(config)]
     notes = list(dict.fromkeys(_without_kernels(config)))
-    # Some models fetch a kernel by themselves where there is a GPU, and do without it if that fails.
-    with patched(import_module("transformers.integrations.hub_kernels"), "get_kernel_hub", _refuse_kernel):
-        with without_weights():
-            model = kind(config)
-        if sum(parameter.numel() for parameter in model.parameters()) <= _MOST_REAL_PARAMETERS:
-            model = kind(config)
+    with without_weights():
+        model = _built(kind, config)
+    in_full = partial(_built, kind, config) if _size(model) <= _MOST_REAL_PARAMETERS else None
+    if in_full and not (weightless and _size(model) > _FEW_PARAMETERS):
+        model, in_full = in_full(), None
     takes = inspect.signature(model.forward).parameters
     signal = _signal(model.main_input_name, config)
     inputs = [signal] if signal else []
@@ -49,9 +55,45 @@ def transformers_model(name: str, args: dict[str, Any], project: Path | None, *,
         notes.append(f"The decoder is judged, along `decoder_input_ids`. It may read all of `{signal.name}`.")
     elif is_packed and "position_ids" in takes:
         inputs.append(Input((1, _TOKENS), "NT", name="position_ids"))
-    if window := getattr(config, "sliding_window", None):
-        notes.append(f"The config has a sliding window of {window}. It shows only at a --shape a few times as long.")
-    return Built(model, tuple(inputs), tuple(notes), call_args={"use_cache": False} if "use_cache" in takes else {})
+    call_args = {"use_cache": False} if "use_cache" in takes else {}
+    narrowed = _narrowed_copies(model, config)
+    return Built(model, tuple(inputs), tuple(notes), call_args=call_args, narrowed=narrowed, in_full=in_full)
+
+
+def _built(kind: Any, config: Any) -> Any:
+    # Some models fetch a kernel by themselves where there is a GPU, and do without it if that fails.
+    with patched(import_module("transformers.integrations.hub_kernels"), "get_kernel_hub", _refuse_kernel):
+        return kind(config)
+
+
+def _size(model: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())
+
+
+def _narrowed_copies(model: nn.Module, config: Any) -> Iterator[nn.Module]:
+    """Yields the narrowed copies that build, and that have the same kinds of module as the model."""
+    for settings in narrowings(config.to_dict()):
+        try:
+            with quietly():
+                narrow = type(config).from_dict(settings)
+                list(_without_kernels(narrow))
+                _choose_like(narrow, config)
+                with without_weights():
+                    is_small = _size(_built(type(model), narrow)) <= _MOST_REAL_PARAMETERS
+                copy = _built(type(model), narrow) if is_small else None
+        except Exception:  # Each config has its own rules for which sizes go together.
+            continue
+        if copy is not None and set(map(type, copy.modules())) == set(map(type, model.modules())):
+            yield copy
+
+
+def _choose_like(narrow: Any, config: Any) -> None:
+    """Takes over the choice of attention and of experts, which a config's dict leaves out."""
+    for name in (f"_{option}_internal" for option in _IN_PYTORCH):
+        setattr(narrow, name, getattr(config, name, None))
+    for key, inner in vars(config).items():
+        if hasattr(inner, "_attn_implementation") and hasattr(narrow, key):
+            _choose_like(getattr(narrow, key), inner)
 
 
 def _without_kernels(config: Any) -> Iterator[str]:

@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from rfcli.errors import Place, RfcliError
+from rfcli.errors import ModelRaised, Place, RfcliError
 from rfcli.model.built import Built, exported_file, is_model
 from rfcli.model.describing import described, guessed_input
 from rfcli.model.hugging_face import transformers_model
@@ -19,6 +19,7 @@ from rfcli.model.options import TraceOptions
 from rfcli.model.packing import packed
 from rfcli.model.places import call_user, noting_where_modules_are_built, place_of
 from rfcli.model.process import seeded
+from rfcli.model.runner import run_whole
 from rfcli.model.subject import Subject
 from rfcli.model.zoo import timm_model, torchvision_model
 from rfcli.network import TIME
@@ -28,7 +29,26 @@ def subject_of(built: Built, name: str, options: TraceOptions, segments: Sequenc
     subject = _subject(built, name, options, sum(segments))
     protect_arguments(*subject.arguments.args, *subject.arguments.kwargs.values())
     subject = _ready(subject)
-    return packed(subject, segments) if segments else subject
+    subject = packed(subject, segments) if segments else subject
+    return _with_a_model_that_runs(subject, built) if subject.is_weightless else subject
+
+
+def _with_a_model_that_runs(subject: Subject, built: Built) -> Subject:
+    """Gives a model without weights a narrowed copy; or else its weights, if it is small or needs their values."""
+    with building(subject.name):
+        copies = (replace(subject, narrowed=copy) for copy in built.narrowed)
+        found = next((own for own in copies if _runs(own.runnable)), None)
+        if built.in_full and not (found and _runs(subject)):
+            return replace(subject, model=built.in_full())
+    return found or subject
+
+
+def _runs(subject: Subject) -> bool:
+    try:
+        run_whole(subject)
+    except ModelRaised:
+        return False
+    return True
 
 
 @contextmanager
@@ -49,7 +69,9 @@ def built_model(target: object, options: TraceOptions, weightless: bool, segment
             if own_code:
                 built = import_model(source, name, args)
             elif source == "hf":
-                built = call_user(transformers_model, name, args, options.project, is_packed=bool(segments))
+                built = call_user(
+                    transformers_model, name, args, options.project, is_packed=bool(segments), weightless=weightless
+                )
             elif target.endswith(".pt2"):
                 built = exported_file(target, args)
             elif source:

@@ -12,6 +12,7 @@ from rfcli.scenario import GIVEN, Scenario
 if TYPE_CHECKING:
     from rfcli.analysis.run import Analysis
 
+CONTRADICTED = "the running model contradicts the trace"
 _SAFE_SHARE = 0.01
 
 

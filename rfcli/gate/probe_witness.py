@@ -1,6 +1,6 @@
 """The second witness: holds the running model, in one scenario, to what the traces claim."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial, reduce
@@ -8,7 +8,7 @@ from functools import partial, reduce
 from rfcli.analysis import Analysis, Counterexample, CrossCheck
 from rfcli.gate.baseline import Baseline
 from rfcli.gate.scenarios import is_cheap
-from rfcli.gate.trace_witness import LOUD, Traced, clock_at
+from rfcli.gate.trace_witness import LOUD, Traced, TraceWitness, clock_at
 from rfcli.model.runner import Outlet, Returned
 from rfcli.model.subject import Subject
 from rfcli.network import INPUT, Clock, Reach
@@ -27,8 +27,9 @@ _MOST_CUTS = 3
 
 
 class ProbeWitness:
-    def __init__(self, baseline: Baseline, analysis: Analysis) -> None:
-        self._baseline, self._analysis = baseline, analysis
+    def __init__(self, baseline: Baseline, analysis: Analysis, *, judges_time: bool = True) -> None:
+        """Without `judges_time`, the model may read ahead and across its rows."""
+        self._baseline, self._analysis, self._judges_time = baseline, analysis, judges_time
         self._by_form: dict[object, list[Signal]] = {}
 
     def signals(self, subject: Subject, path: Path) -> list[Signal]:
@@ -75,7 +76,50 @@ class ProbeWitness:
             found = {outlet: growth.row_dim(outlet, subject.rows or 1) for outlet in outlets}
         return {outlet: dim for outlet, dim in found.items() if dim is not None}
 
-    def other_outputs(self, subject: Subject, path: Path, ahead: int) -> list[Signal]:
+    def test(
+        self, subject: Subject, path: Path, signals: Sequence[Signal], traces: TraceWitness, traced: Traced
+    ) -> CrossCheck:
+        """Tests all that is claimed of this scenario: along time, across segments and across rows."""
+        claimed = list(traced.analyses)
+        if traced.unknown or not claimed:  # Then it must do no worse than in eval mode elsewhere.
+            claimed += (variant.analysis for variant in traces.variants if not variant.training)
+        watched = [replace(signal, ahead=self._lookahead(signal, claimed)) for signal in signals]
+        if traced.unknown and self._judges_time and self._baseline.layer is None:
+            watched += self._other_outputs(subject, path, max((signal.ahead or 0 for signal in watched), default=0))
+        timed = [signal for signal in watched if signal.has_steps]
+        claims: list[Claim] = []
+        if any(signal.ahead is not None for signal in timed):
+            claims.append(Search.along_time)
+        if timed and subject.segments and not traced.crosses(subject.segments):
+            claims.append(Search.across_segments)
+        if self._judges_time and not traces.row_mixing and any(signal.row_dim is not None for signal in watched):
+            claims.append(Search.across_rows)
+        checked = self.check(subject, watched, claims, traced) if claims else CrossCheck(0)
+        is_partial = not timed or (self._judges_time and subject.scenario == GIVEN)
+        if checked.counterexample or checked.obstacle or not is_partial:
+            return checked
+        return replace(checked, obstacle=next(self._unwatched(timed), None))
+
+    def _lookahead(self, signal: Signal, claimed: Sequence[Analysis]) -> int | None:
+        """Gives the largest lookahead of this signal in the first trace and in these."""
+        reported = [end.layer for end in self._analysis.reported]
+        aheads = [self._analysis.worst_lookahead(signal.layer) if self._judges_time else None]
+        for other in claimed:
+            is_alike = len(other.reported) == len(reported)
+            ends = [other.reported[reported.index(signal.layer)]] if is_alike else other.reported
+            aheads += (other.worst_lookahead(end.layer) for end in ends if other.is_causal(end.layer) is not None)
+        return None if None in aheads else max(ahead or 0 for ahead in aheads)
+
+    def _unwatched(self, timed: Sequence[Signal]) -> Iterator[str]:
+        """Says why the cross-check leaves a reported layer out."""
+        for end in self._analysis.reported:
+            name = self._analysis.network.layers[end.layer].name
+            if self._analysis.worst_lookahead(end.layer) is None:
+                yield f"{name} may read any distance ahead"
+            elif not any(signal.layer == end.layer for signal in timed):
+                yield f"{name} cannot be watched without tracing"
+
+    def _other_outputs(self, subject: Subject, path: Path, ahead: int) -> list[Signal]:
         """Gives the outputs with a step for each sample that only this scenario has, as training may."""
         usual = self._baseline.runs.path(self._baseline.trace.subject)
         return [

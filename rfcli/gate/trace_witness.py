@@ -1,11 +1,12 @@
 """The first witness: traces a scenario along time and across its rows, once for each path that differs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
 from rfcli.analysis import Analysis, Remark, SoftMask, Variant, analyse
 from rfcli.analysis.retiming import retimed
+from rfcli.analysis.segments import crossings
 from rfcli.frontends.pytorch.trace import Settings, Trace, trace_rows
 from rfcli.gate.baseline import Baseline
 from rfcli.gate.hook_points import has_layer
@@ -40,6 +41,18 @@ class Traced:
                 for reason in filter(None, (field.unknown_because for field in analysis.fields[index])):
                     return analysis.network.layers[index], reason
         return (None, self.failure.reason) if self.failure else None
+
+    def exceeds(self, lookahead: int | None) -> bool:
+        """Whether an output reads further ahead than this."""
+        ends = ((analysis, end.layer) for analysis in self.analyses for end in analysis.reported)
+        return lookahead is not None and any(analysis.is_causal(end, lookahead) is False for analysis, end in ends)
+
+    def reads_further_than(self, other: Analysis) -> bool:
+        return self.exceeds(min(other.worst_lookahead(end.layer) or 0 for end in other.reported))
+
+    def crosses(self, segments: Sequence[int]) -> bool:
+        ends = ((analysis, end.layer) for analysis in self.analyses for end in analysis.reported)
+        return bool(segments) and any(crossings(analysis, end, segments) for analysis, end in ends)
 
 
 class TraceWitness:

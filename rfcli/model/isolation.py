@@ -89,7 +89,8 @@ def borrowed(model: nn.Module) -> Iterator[None]:
         reachable = _ACTIVE[-1].latest[id(model)].reachable
         with keeping_settings(), seeded(0), sandboxed(Sandbox(reachable, training=False)):
             _set_mode(model, training=False)
-        with standing_in():  # They act only inside a sandbox, and putting them in place is a third of a small run.
+        # The stand-ins act only inside a sandbox, and to put them in place is a fifth of a small run.
+        with standing_in(reachable.variables.values()):
             yield
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from rfcli.analysis import Analysis
+from rfcli.analysis.evidence import CONTRADICTED
 from rfcli.network import Reach
 from rfcli.rules import dilations
 from rfcli.rules.conditions import at_every_length
@@ -19,15 +20,14 @@ def _unknown_ops(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
         help = "nothing after it is known. `rfcli verify` measures the file, and --layer reports on an earlier layer"
     elif analysis.network.syntax == "python":
         help = "nothing after it is known. `rfcli verify` measures the model, and `rfcli.rule_for` declares a rule"
-    if analysis.evidence.counterexample:  # That finding tells why nothing is known.
-        return
     # The turns of a loop are one cause.
     causes: dict[object, Fault] = {}
     for index in analysis.feeding_reported():
         layer = analysis.network.layers[index]
         for reason in filter(None, (field.unknown_because for field in analysis.fields[index])):
-            fault = Fault(index, f"rfcli cannot model {layer.name}: {reason}", Fix(help))
-            causes.setdefault((layer.groups, layer.place or index, reason), fault)
+            if reason != CONTRADICTED:  # The counterexample has a finding of its own.
+                fault = Fault(index, f"rfcli cannot model {layer.name}: {reason}", Fix(help))
+                causes.setdefault((layer.groups, layer.place or index, reason), fault)
     yield from causes.values()
     end = analysis.reported[0].layer
     for remark in analysis.evidence.unknown:

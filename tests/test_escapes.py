@@ -142,7 +142,7 @@ def test_a_bound_on_the_field_is_cross_checked_on_any_axis():
         lambda x: x @ torch.from_numpy(np.triu(np.ones((x.shape[-1],) * 2, np.float32))),
         lambda x, gain=torch.ones(C, 1): x * gain,  # noqa: B008
         lambda x: x * GLOBAL_GAIN,
-        lambda x: x if x.shape[-1] > 3 and torch.ones(1) > 0 else x.flip(-1),
+        lambda x: x if x.dim() == 3 and torch.ones(1) > 0 else x.flip(-1),
         lambda x: (x.mean(), torch.special.zeta(x, x).flip(-1), x + 1)[2],
         lambda x: (torch._assert_async(x.isfinite().all()), x + 1)[1],
         lambda x: torch.add(x, 1, out=torch.empty(0)),

@@ -110,10 +110,21 @@ def test_chunks_move_the_due_sample(chunk):
 
 
 def test_without_a_time_axis_causality_is_not_checked_and_cannot_be_asked_for():
-    assert "causality not checked" in run("check", CONFIGS / "unet.yaml").words
+    for asked in (["--no-causal"], ["--target", 44]):
+        ran = run("check", CONFIGS / "unet.yaml", *asked)
+        assert ran.status == 0 and "causality not checked" in ran.words
     ran = run("check", CONFIGS / "unet.yaml", "--causal")
     assert ran.status == 2
     assert "axes: [height, time]" in ran.err
+
+
+@pytest.mark.parametrize(("target", "advice"), [("eeg.yaml", "axes: [height, time]"), ("resnet18", "--layout")])
+def test_a_check_that_checks_nothing_is_refused(project, target, advice):
+    project("eeg.yaml", "- {kernel: [1, 63], padding: same}")
+    for _ in ("fresh", "from the cache"):
+        ran = run("check", target)
+        assert (ran.status, ran.out) == (2, "")
+        assert all(words in ran.err for words in ("nothing was checked", advice, "--no-causal"))
 
 
 def test_flags_turn_checks_on_and_off():

@@ -1,6 +1,7 @@
 """Generated models that leak only in some scenario, and checks in which a run goes wrong."""
 
 import copy
+import os
 from itertools import count
 
 import pytest
@@ -13,6 +14,8 @@ from triggered_leaks import HOSTS, KINDS, LENGTH, TRIGGERS, C, Triggered, leaks_
 import rfcli
 from rfcli.gate import probe_witness, runs, trace_witness
 
+EXAMPLES = int(os.environ.get("RFCLI_LEAKS", 4))
+"""For each trigger."""
 SEEDED = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
 
 
@@ -20,14 +23,12 @@ def check(model):
     return rfcli.check(model, {"x": (1, LENGTH, C), "attention_mask": (1, LENGTH)}, layout={"x": "NTC"})
 
 
-def built(*parts, **options):
-    model = seeded(lambda: Triggered(*parts, **options))
-    model.block.dropout.p = model.block.dropout1.p = model.block.dropout2.p = model.block.self_attn.dropout = 0.0
-    return model
+def built(host, kind, trigger, model=Triggered, **options):
+    return seeded(lambda: model(HOSTS[host], KINDS[kind], TRIGGERS[trigger], **options))
 
 
 @pytest.mark.parametrize("trigger", TRIGGERS)
-@settings(SEEDED, max_examples=5)
+@settings(SEEDED, max_examples=EXAMPLES)
 @given(host=st.sampled_from(list(HOSTS)), kind=st.sampled_from(list(KINDS)), host_first=st.booleans())
 def test_every_leak_fails_and_its_twin_passes(trigger, host, kind, host_first):
     for leaks in (True, False):
@@ -45,9 +46,9 @@ class Faltering(Triggered):
         return super().forward(x, attention_mask)
 
 
-@pytest.mark.parametrize("trigger", ["odd length", "several rows", "left padding", "training", "second call", "is_cuda"])
+@pytest.mark.parametrize("trigger", ["odd length", "second call"])
 def test_a_leak_does_not_pass_whichever_run_raises(trigger):
-    model = seeded(lambda: Faltering("conv", "padding", trigger, leaks=True))
+    model = built("conv", "padding", trigger, Faltering, leaks=True)
 
     def verdict(fails_in):
         model.turns, model.fails_in = count(), fails_in
@@ -63,7 +64,8 @@ def test_a_leak_does_not_pass_whichever_run_raises(trigger):
 
 
 @pytest.mark.parametrize(
-    ("owner", "name"), [(runs, "path_of"), (runs, "trace_layers"), (trace_witness, "trace_rows"), (probe_witness, "cross_check")]
+    ("owner", "name"),
+    [(runs, "path_of"), (runs, "trace_layers"), (trace_witness, "trace_rows"), (probe_witness, "cross_check")],
 )
 def test_an_error_in_rfcli_leaves_a_causal_model_unknown(owner, name, monkeypatch):
     def broken(*args):

@@ -94,7 +94,7 @@ def test_the_detector_reaches_500_with_a_last_rate_of_32():
 
 
 def test_gridding_keeps_its_width_with_rates_1_2_3():
-    (finding,) = rfcli.check(CONFIGS / "gridding.yaml").findings
+    (finding,) = rfcli.check(CONFIGS / "gridding.yaml", causal=False).findings
     assert finding.help == "a dilation of 1 for first and 3 for third leaves no holes, in a field of 13 pixels"
 
 

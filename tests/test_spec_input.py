@@ -51,7 +51,7 @@ def test_a_variant_gives_the_clean_result(variant):
 
 def test_a_leading_zero_is_not_octal_and_a_tuple_is_a_list():
     assert analyzed("- kernel: 010").json["summary"]["rf"] == [10]
-    assert analyzed("- kernel: (3, 5)").json["summary"]["rf"] == [3, 5]
+    assert run("analyze", "-", "--format", "json", stdin=b"- kernel: (3, 5)").json["summary"]["rf"] == [3, 5]
 
 
 @pytest.mark.parametrize(

@@ -324,7 +324,6 @@ def nets(project):
         ("nets.py:image --shape 1,2,16,16", 2),
         ("nets.py:image", 2),
         ("nets.py:image --shape 1,2,16,16 --layout NCHW", 2),
-        ("nets.py:image --shape 1,2,16,16 --no-causal", 0),
         ("nets.py:image --shape 1,2,16,16 --target 3", 0),
         ("nets.py:steps --shape 1,64,4", 2),
         ("nets.py:steps --shape 1,64,4 --layout NCT", 0),

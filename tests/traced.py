@@ -55,6 +55,7 @@ def traced(model, shape=(1, C, 64)):
 def check_model(model, *shapes, layout=None, **options):
     shapes = shapes or [(1, C, 64)]
     layout = layout or {2: "NT", 3: "NCT", 4: "NCHW", 5: "NCDHW"}[len(shapes[0])]
+    options = options if "T" in str(layout) else {"causal": False} | options
     return rfcli.check(module(model), shapes, layout=layout, **options).to_dict()
 
 

@@ -38,13 +38,20 @@ def scan_in_chunks(x, *, whole_chunk):
 
 
 HOSTS = {
-    "conv": lambda m, x: conv(m.host_conv, x, 2, 0).tanh(),
-    "gru": lambda m, x: m.rnn(x)[0],
-    "attention": lambda m, x: x + F.scaled_dot_product_attention(x, x, x, is_causal=True),
-    "transformer": lambda m, x: m.block(x, later(x), is_causal=True),
-    "strided": lambda m, x: x + conv(m.down, x, 1, 0).repeat_interleave(2, 1)[:, : x.shape[1]],
-    "batch norm": lambda m, x: m.norm(x.mT).mT,
+    "conv": (lambda: nn.Conv1d(C, C, 3), lambda m, x: conv(m.layer, x, 2, 0).tanh()),
+    "gru": (lambda: nn.GRU(C, C, batch_first=True), lambda m, x: m.layer(x)[0]),
+    "attention": (nn.Identity, lambda m, x: x + F.scaled_dot_product_attention(x, x, x, is_causal=True)),
+    "transformer": (
+        lambda: nn.TransformerEncoderLayer(C, 2, 8, batch_first=True),
+        lambda m, x: m.layer(x, later(x), is_causal=True),
+    ),
+    "strided": (
+        lambda: nn.Conv1d(C, C, 2, 2),
+        lambda m, x: x + conv(m.layer, x, 1, 0).repeat_interleave(2, 1)[:, : x.shape[1]],
+    ),
+    "batch norm": (lambda: nn.BatchNorm1d(C), lambda m, x: m.layer(x.mT).mT),
 }
+"""Each builds a layer, and runs it."""
 KINDS = {
     "padding": lambda m, x, leaks: conv(m.conv, x, 2 - leaks, int(leaks)),
     "mask off by one": lambda m, x, leaks: attend(x, later(x, int(leaks))),
@@ -67,12 +74,13 @@ class Trigger:
     seed: int = 0
     calls: int = 1
     """These say how to call the model so that it holds."""
+    window_size: int | None = None
 
 
 TRIGGERS = {
     "short input": Trigger(lambda m, x, mask: x.shape[1] < 8, length=7),
     "long input": Trigger(lambda m, x, mask: x.shape[1] > 700, length=701),
-    "beyond its window": Trigger(lambda m, x, mask: x.shape[1] > 2 * m.window_size, length=1201),
+    "beyond its window": Trigger(lambda m, x, mask: x.shape[1] > 2 * m.window_size, length=1201, window_size=600),
     "odd length": Trigger(lambda m, x, mask: x.shape[1] % 2, length=41),
     "whole blocks": Trigger(lambda m, x, mask: x.shape[1] % 64 == 0, length=64),
     "several rows": Trigger(lambda m, x, mask: len(x) > 1, rows=2),
@@ -92,15 +100,10 @@ TRIGGERS = {
 class Triggered(nn.Module):
     def __init__(self, host, kind, trigger, *, leaks, host_first=True):
         super().__init__()
-        self.parts, self.leaks, self.host_first = (HOSTS[host], KINDS[kind], TRIGGERS[trigger].holds), leaks, host_first
-        self.host_conv, self.conv, self.down = nn.Conv1d(C, C, 3), nn.Conv1d(C, C, 3), nn.Conv1d(C, C, 2, 2)
-        self.rnn, self.norm = nn.GRU(C, C, batch_first=True), nn.BatchNorm1d(C)
-        self.block = nn.TransformerEncoderLayer(C, 2, 8, batch_first=True)
-        self.gate = nn.Parameter(torch.zeros(C))
+        self.parts, self.leaks, self.host_first = (host[1], kind, trigger.holds), leaks, host_first
+        self.layer, self.conv, self.gate = host[0](), nn.Conv1d(C, C, 3), nn.Parameter(torch.zeros(C))
         self.calls, self.as_on_a_gpu = 0, False
-        self.counts_calls = trigger == "second call"
-        if trigger == "beyond its window":
-            self.window_size = 600
+        self.counts_calls, self.window_size = trigger.calls > 1, trigger.window_size
 
     def forward(self, x, attention_mask):
         host, kind, holds = self.parts
@@ -113,7 +116,7 @@ class Triggered(nn.Module):
 def leaks_by_brute_force(model, trigger):
     """Calls the model as the trigger says, and looks whether a real step moves with a later one."""
     model = model.double().train(trigger.training)
-    model.norm.eval()
+    model.layer.eval()  # Running statistics and dropout are no leak.
     model.gate.data.fill_(1)
     model.as_on_a_gpu = True
     mask = torch.ones(trigger.rows, trigger.length, dtype=torch.int64)

@@ -31,6 +31,8 @@ _TRACED, _TRACED_PER_WINDOW = 2e5, 2e6
 class Ladder:
     lengths: tuple[int, ...]
     """In rising order. The model may refuse some."""
+    works: dict[int, int]
+    """Of one call, by each length that the model takes."""
     traced: int | None
     """A length beyond the given one, with its remainder, that is worth a trace whatever its path is."""
     unreached: tuple[str, ...]
@@ -62,7 +64,8 @@ def ladder_of(
                 lengths.add(costs.measured(length))
                 spent += work
     unreached = tuple(f"{name} {size:,}" for size, name in sorted(windows.items()) if max(lengths) <= _CHUNKS * size)
-    return Ladder(tuple(sorted(lengths)), _longest_traced(analysis, costs, windows, hop * chunk), unreached)
+    works = {length: path.work for length, path in costs.paths.items()}
+    return Ladder(tuple(sorted(lengths)), works, _longest_traced(analysis, costs, windows, hop * chunk), unreached)
 
 
 def _windows(analysis: Analysis, runs: Runs) -> dict[int, str]:

@@ -33,13 +33,13 @@ def _length(analysis: Analysis) -> int:
 def with_room(analysis: Analysis, least: int = 0) -> int:
     """Finds the least length from `least` up with the given one's remainder, and enough positions in each layer."""
     hop, length = hop_of(analysis), _length(analysis)
-    wanted = max(least, *(field.clock.needs(FEWEST_STEPS) for field in _time_fields(analysis) if field.clock))
+    wanted = max(least, shortest_with(analysis, FEWEST_STEPS))
     return length + ceil_div(wanted - length, hop) * hop
 
 
-def least_traceable(analysis: Analysis) -> int:
-    """Gives the shortest input that leaves each layer two positions. A trace cannot tell one from a pooled axis."""
-    return max(field.clock.needs(2) for field in _time_fields(analysis) if field.clock)
+def shortest_with(analysis: Analysis, positions: int) -> int:
+    """Gives the shortest input that leaves each layer so many positions."""
+    return max(field.clock.needs(positions) for field in _time_fields(analysis) if field.clock)
 
 
 def brief_length(analysis: Analysis, calls: int) -> int:

@@ -11,7 +11,7 @@ from rfcli.gate.baseline import Baseline
 from rfcli.gate.confirmation import contradicted, without_unconfirmed_leaks
 from rfcli.gate.first_trace import baseline_of
 from rfcli.gate.ladder import ladder_of
-from rfcli.gate.lengths import least_traceable
+from rfcli.gate.lengths import shortest_with
 from rfcli.gate.probe_witness import ProbeWitness
 from rfcli.gate.runs import LOG, Failure, attempted
 from rfcli.gate.scenarios import Planned, scenarios_of
@@ -84,7 +84,8 @@ class _Judge:
         self.soft_masks = self.traces.soft_masks()
         self._probes = ProbeWitness(baseline, analysis, judges_time=asked.lookahead is not None)
         self._subject, self._runs, self._analysis, self._asked = subject, baseline.runs, analysis, asked
-        self._least_traceable = min(least_traceable(analysis), subject.length)
+        # A trace cannot tell a layer with one position from one that has pooled its axis.
+        self._least_traceable = min(shortest_with(analysis, 2), subject.length)
 
     def takes(self, planned: Planned) -> bool:
         """Whether the length is one that the user allows, and that some witness can judge."""

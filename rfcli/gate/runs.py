@@ -71,7 +71,9 @@ class Runs:
     def trace(self, subject: Subject, settings: Settings, why: str, *, may_narrow: bool = False) -> Trace | Failure:
         """Traces a call. With `may_narrow` its shapes and costs do not matter, and a narrowed copy will do."""
         chosen = settings.scale, settings.fitting, (*settings.time_dims.items(), *settings.answers.items())
-        key = _call_of(subject), subject.notes, chosen
+        # A trace holds for whatever a padding mask holds.
+        unmarked = replace(subject, inputs=tuple(replace(given, real_flag=None) for given in subject.inputs))
+        key = _call_of(unmarked), subject.notes, chosen
         if key not in self._traces:
             LOG.info("tracing %s on %s: %s", subject.name, subject.inputs[0], why)
             trace = partial(trace_layers, subject.runnable if may_narrow else subject, settings)

@@ -90,9 +90,11 @@ def _lengths(subject: Subject, baseline: Baseline, ladder: Ladder, chunk: int) -
 
 
 def _two_lengths(subject: Subject, ladder: Ladder | None) -> list[Scenario]:
-    """Gives a short length and a long one, to pair with other variations."""
-    shorter = [length for length in ladder.lengths if length < subject.length] if ladder else []
-    return [Scenario(length) for length in (*shorter[len(shorter) // 2 :][:1], ladder and ladder.traced) if length]
+    """Gives a short length and the longest that is cheap, to pair with other variations."""
+    works = ladder.works if ladder else {}
+    shorter = [length for length in sorted(works) if length < subject.length]
+    longer = [length for length in sorted(works) if length > subject.length and works[length] < _CHEAP_WORK]
+    return list(map(Scenario, (*shorter[len(shorter) // 2 :][:1], *longer[-1:])))
 
 
 def _rows(subject: Subject, brief: Scenario) -> Iterator[Scenario]:

@@ -8,9 +8,10 @@ from rfcli.analysis import Analysis, Remark, SoftMask, Variant, analyse
 from rfcli.analysis.retiming import retimed
 from rfcli.analysis.segments import crossings
 from rfcli.frontends.pytorch.trace import Settings, Trace, trace_rows
+from rfcli.frontends.pytorch.trace.flow.drafts import Fitting
 from rfcli.gate.baseline import Baseline
 from rfcli.gate.hook_points import has_layer
-from rfcli.gate.lengths import hop_of
+from rfcli.gate.lengths import FEWEST_STEPS, hop_of, shortest_with
 from rfcli.gate.runs import LOG, Failure, attempted
 from rfcli.model.runner import Outlet
 from rfcli.model.subject import Subject
@@ -86,7 +87,12 @@ class TraceWitness:
     def _traced(self, subject: Subject, why: str) -> Traced:
         baseline, scenario = self._baseline, subject.scenario
         analyses, failure, norms = [], None, set[str]()
-        ways = self._each_way(subject, baseline.trace.settings, why)
+        settings = baseline.trace.settings
+        if subject.length < min(shortest_with(self._analysis, FEWEST_STEPS), baseline.trace.subject.length):
+            settings = replace(
+                settings, fitting=Fitting.exactly(self._analysis.network.axes)
+            )  # No pattern shows in so few steps.
+        ways = self._each_way(subject, settings, why)
         for way in islice(ways, _MOST_PATHS):
             if isinstance(way, Failure):
                 failure = failure or (None if way.is_refusal else way)

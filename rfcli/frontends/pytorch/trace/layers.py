@@ -69,13 +69,13 @@ def trace_layers(subject: Subject, settings: Settings) -> Trace:
     """Traces a model; and again with a more patient fitting, if the usual one finds no pattern."""
     axes = list(subject.inputs[0].axes)
     every, time = frozenset(range(len(axes))), frozenset([axes.index(TIME)] if TIME in axes else [])
-    if subject.segments:  # A layer made of a single turn of a loop would round what that turn reads.
-        settings = replace(settings, fitting=Fitting(lists=every, exact=time, waits=time))
+    if subject.segments:
+        settings = replace(settings, fitting=Fitting.exactly(axes))
     first = _unless_hopeless(subject, settings)
     fittings = [Fitting(every - time), Fitting(every - time, waits=time), Fitting(every), Fitting(every, waits=time)]
-    if first and first.works_in_pieces and not subject.segments:
+    if first and first.works_in_pieces and not settings.fitting.exact:
         fittings = fittings[1::2] if _lacks_a_pattern(first.network) else fittings[1:2]
-    elif first and (subject.segments or not _lacks_a_pattern(first.network)):
+    elif first and (settings.fitting.exact or not _lacks_a_pattern(first.network)):
         return first
     subject, has_given_up = first.subject if first else subject, first is None
     for fitting in (own for own in dict.fromkeys(fittings) if own != settings.fitting):

@@ -1,7 +1,7 @@
 """Layers while the model still runs: they have no names yet, and some will turn out unused."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from math import gcd
 
@@ -10,7 +10,7 @@ from torch import nn
 from rfcli.errors import Place
 from rfcli.frontends.pytorch.trace.flow.memo import Memo
 from rfcli.frontends.pytorch.trace.flow.positions import Codebook
-from rfcli.network import SAME, Edge, Reach, Resample, Role, Step, Unknown, Window
+from rfcli.network import SAME, TIME, Edge, Reach, Resample, Role, Step, Unknown, Window
 
 UNREADABLE = "it may be masked by a tensor on the meta device, which holds no values"
 _ANY_LENGTH = 1 << 30
@@ -105,6 +105,12 @@ class Fitting:
     """Those on which a pattern must hold for every output."""
     waits: frozenset[int] = frozenset()
     """Those of which a piece makes no layer, since a loop will join it with the others."""
+
+    @classmethod
+    def exactly(cls, axes: Sequence[str]) -> "Fitting":
+        """Gives the fitting that rounds nothing along time, not even what a single turn of a loop reads."""
+        time = frozenset([axes.index(TIME)] if TIME in axes else [])
+        return cls(lists=frozenset(range(len(axes))), exact=time, waits=time)
 
 
 @dataclass

@@ -15,7 +15,7 @@ WIDTHS = {
     64: "hidden_size d_model n_embd embed_dim embedding_size word_embed_proj_dim emb_dim intermediate_size ffn_dim "
     "decoder_ffn_dim encoder_ffn_dim n_inner d_inner dff",
     32: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size",
-    16: "q_lora_rank kv_lora_rank chunk_size mamba_chunk_size",
+    16: "q_lora_rank kv_lora_rank",
     8: "rotary_dim num_experts num_local_experts n_routed_experts",
     4: "num_attention_heads num_key_value_heads n_head n_heads decoder_attention_heads encoder_attention_heads",
     2: "num_experts_per_tok",

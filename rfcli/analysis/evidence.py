@@ -167,6 +167,8 @@ class StreamRun:
     mismatch: Mismatch | None = None
     refusal: str | None = None
     """What it raised on the first chunk."""
+    rows: int | None = None
+    """Of the batch, if not as given."""
 
 
 @dataclass(frozen=True)

@@ -61,7 +61,7 @@ def _first_trace(subject: Subject, settings: Settings) -> Trace:
             raise error from None
     for number, given in enumerate(trace.subject.inputs, 1):
         if given.is_length:
-            trace = trace.noting(f"Input {number} is taken for the length of each row, and holds the full length.")
+            trace = trace.noting(f"Input {number} is taken for the length of each row.")
     return trace
 
 

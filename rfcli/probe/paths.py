@@ -22,6 +22,8 @@ from rfcli.model.subject import Subject
 
 _OPERATOR = 10_000
 """The call of an operator takes about as long as so many elements do."""
+_OPERATOR_WITHOUT_VALUES = 50_000
+"""PyTorch works out most shapes on the meta device in Python."""
 _MACS_PER_ELEMENT = 32
 _MATRIX_PRODUCTS = {"linear", "matmul", "mm", "bmm", "einsum", "addmm", "baddbmm"}
 _RECURRENCES = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
@@ -106,7 +108,11 @@ class _PathRecorder:
         path.draws = path.draws or invoked.name.startswith(_DRAWS)
         result, self._last = invoked.run(), step
         path.operators += 1
-        path.work += _OPERATOR + (0 if invoked.is_view else _elements(invoked, tensors_in([result])))
+        results = tensors_in([result])
+        if any(tensor.is_meta for tensor in results):
+            path.work += _OPERATOR_WITHOUT_VALUES
+        else:
+            path.work += _OPERATOR + (0 if invoked.is_view else _elements(invoked, results))
         return result
 
 

@@ -82,7 +82,7 @@ def _stream(check: StreamCheck | None) -> Json | None:
 
     if check is None:
         return None
-    plain = ("chunks", "delay", "warm_up", "difference", "refusal")
+    plain = ("chunks", "delay", "warm_up", "difference", "refusal", "rows")
     runs = [
         {key: getattr(run, key) for key in plain}
         | {"sizes": list(run.sizes), "mismatch": run.mismatch and mismatch(run.mismatch)}

@@ -29,7 +29,8 @@ def _mismatches(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
         return
     unit, span = unit_of(network, network.time_axis or 0), found.samples
     samples = f"{unit}s {span[0]} to {span[-1]}" if len(span) > 1 else f"{unit} {span[0]}"
-    message = f"in {chunks_text(network, run)}, {check.name} first differs in chunk {found.chunk} ({samples})"
+    message = f"with {counted(run.rows, 'row')} in the batch, " if run.rows else ""
+    message += f"in {chunks_text(network, run)}, {check.name} first differs in chunk {found.chunk} ({samples})"
     if found.problem:
         message += f": {found.problem}"
     else:

@@ -1,9 +1,10 @@
 """Chooses the signal and the chunks for a comparison, and sets the two models up for it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from math import ceil
+from typing import Any
 
 import torch
 
@@ -13,9 +14,10 @@ from rfcli.errors import RfcliError
 from rfcli.gate.baseline import Baseline
 from rfcli.gate.lengths import hop_of
 from rfcli.model.isolation import tensors_of
-from rfcli.model.operators import tensors_in
+from rfcli.model.operators import map_only, tensors_in
 from rfcli.model.options import Against, TraceOptions
 from rfcli.model.runner import Returned
+from rfcli.model.subject import Subject
 from rfcli.network import TIME, ceil_div
 from rfcli.probe.growth import Growth
 from rfcli.probe.perturbation import unlike
@@ -24,6 +26,7 @@ from rfcli.stream.feeding import Feeder, spans_of
 from rfcli.stream.loading import Streamer, streamer
 from rfcli.stream.precision import in_double_precision, widened
 from rfcli.stream.weights import Pairing
+from rfcli.units import counted
 
 _PEAK = 6
 _SEVERAL = 5
@@ -65,11 +68,35 @@ def stream_check(
         make = partial(_comparison, growth, length, outputs, needs, pairing)
         for note, same_weights in pairing.ways(is_untrained=is_untrained):
             with same_weights:
-                runs = _most_precise_runs(make, subject.model, live, cuts)
-            check = StreamCheck(live.name, length, tuple(runs), (note,) if note else ())
+                runs = _most_precise_runs(partial(make, None), subject.model, live, cuts)
+                check = StreamCheck(live.name, length, tuple(runs), (note,) if note else ())
+                for rows in (rows for rows in (2, 1) if subject.rows not in (None, rows)):
+                    if not check.failed and growth.shapes(growth.base, rows):
+                        check = _with_other_rows(check, partial(make, rows), subject, live, rows)
             if not _differs_throughout(check):
                 break
     return _concluded(check, pairing, subject.name)
+
+
+def _with_other_rows(
+    check: StreamCheck, make: Callable[..., Comparison | None], subject: Subject, live: Streamer, rows: int
+) -> StreamCheck:
+    """Compares a batch of another size, in the last chunks that the streaming model has taken."""
+    cuts = [run.sizes for run in check.runs if not run.refusal][-1:]
+    states = (_with_rows(state, dim, subject.rows or 1, rows) for dim in (0, 1) for state in live.states)
+    runs = _most_precise_runs(make, subject.model, replace(live, states=tuple(states)), cuts) if cuts else []
+    failed = [replace(run, rows=rows) for run in runs if run.mismatch and not run.mismatch.problem]
+    if failed or not any(run.refusal or run.mismatch for run in runs):
+        return replace(check, runs=(*check.runs, *failed))
+    return replace(check, notes=(*check.notes, f"The streaming model takes no batch of {counted(rows, 'row')}."))
+
+
+def _with_rows(state: tuple[Any, ...], dim: int, before: int, rows: int) -> tuple[Any, ...]:
+    def resized(tensor: torch.Tensor) -> torch.Tensor:
+        has_rows = tensor.dim() > dim and tensor.shape[dim] == before
+        return tensor.index_select(dim, torch.arange(rows, device=tensor.device) % before) if has_rows else tensor
+
+    return tuple(map_only(torch.Tensor, resized, state))
 
 
 def _most_precise_runs(
@@ -124,10 +151,17 @@ def _length(growth: Growth, live: Streamer, needs: _Needs, cuts: Sequence[Sequen
 
 
 def _comparison(
-    growth: Growth, length: int, outputs: Sequence[Output], needs: _Needs, pairing: Pairing, *, is_wide: bool
+    growth: Growth,
+    length: int,
+    outputs: Sequence[Output],
+    needs: _Needs,
+    pairing: Pairing,
+    rows: int | None,
+    *,
+    is_wide: bool,
 ) -> Comparison | None:
     """Finds a signal to which the offline model responds. None if it does not run in double precision."""
-    subject = growth.subject.at(length)
+    subject = growth.subject.at(length, rows)
     first, second = ([widened(own) if is_wide else own for own in subject.samples(seed)] for seed in (0, 1))
     second = list(map(unlike, subject.inputs, first, second))
     for given, tensor in zip(subject.inputs, first):  # A max-pool reads its oldest step only as a peak leaves it.

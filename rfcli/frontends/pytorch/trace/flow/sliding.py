@@ -14,7 +14,7 @@ from rfcli.frontends.pytorch.trace.flow.planning import Urge
 from rfcli.frontends.pytorch.trace.flow.positions import runs_of
 from rfcli.frontends.pytorch.trace.flow.shadow import Shadow, Shape
 from rfcli.frontends.pytorch.trace.flow.terms import Term
-from rfcli.network import SAME, Edge, Reach, Step
+from rfcli.network import SAME, Edge, Reach, Step, Window
 from rfcli.network.tables import source_table
 
 SHORTEST_PIECE = 16
@@ -124,11 +124,17 @@ def _slid_part(
     )
 
 
+def _is_pooled(shadow: Shadow) -> bool:
+    return all(codes.size == 1 for term in shadow.terms for codes in term.codes)
+
+
 def _elementwise(shadow: Shadow, steps: Mapping[int, Step], shape: Shape) -> Shadow:
     for dim, step in steps.items():
         after = (*shadow.shape[:dim], shape[dim], *shadow.shape[dim + 1 :])
         uniform = not any(t.varies_along(dim) or t.present.shape[dim] > 1 for t in shadow.parts or shadow.terms)
-        if step.local is None or step.reach == Reach.GLOBAL or (uniform and not shadow.trail):
+        # Zeros beside a single element are the state before a scan's only chunk, and must go on reading nothing.
+        pads_one = shadow.shape[dim] == 1 and isinstance(step, Window) and step.kernel == 1 and _is_pooled(shadow)
+        if step.local is None or step.reach == Reach.GLOBAL or (uniform and not shadow.trail and not pads_one):
             shadow = shadow.reduced([dim]).broadcast(after)
             continue
         if step.reach == Reach.PAST:

@@ -21,7 +21,7 @@ docs: $(INSTALLED)
 
 # The peers are installed only here. Compiling first gives what a plain install has.
 bench: $(INSTALLED)
-	$(BIN)/pip install --quiet "torchlens[tabular]==2.36.1" torchscan==0.2.0
+	$(BIN)/pip install --quiet "torchlens[tabular]==2.36.1" torchscan==0.2.0 diffusers
 	$(BIN)/python -m compileall -q rfcli
 	$(BIN)/python bench/run.py
 

@@ -41,6 +41,25 @@ class EagerAttention(nn.Linear):
         return (query @ key.mT / 4).masked_fill(later, -torch.inf).softmax(-1) @ value
 
 
+def mamba2():
+    """Two layers of the 2.7B model, with their weights."""
+    from transformers import Mamba2Config, Mamba2Model
+
+    return Mamba2Model(Mamba2Config(hidden_size=2560, num_heads=80, n_groups=1, num_hidden_layers=2, use_cache=False))
+
+
+def gpt2():
+    from transformers import AutoConfig, GPT2LMHeadModel
+
+    return GPT2LMHeadModel(AutoConfig.from_pretrained("openai-community/gpt2"))
+
+
+def wan(width):
+    from diffusers import AutoencoderKLWan
+
+    return AutoencoderKLWan(base_dim=width)
+
+
 class Loop(nn.Linear):
     def __init__(self):
         super().__init__(8, 8)

@@ -15,6 +15,13 @@ MOST_EXTRA_MEGABYTES = 100
 ONE_PASS, MOST_PASSES = "one forward pass", 20
 
 
+CHECKS = {
+    "gpt2": ("hf:openai-community/gpt2", "Passes", 15),
+    "mamba2": ("Mamba-2, two layers of full width", "CPU s", 60),
+    "wan": ("diffusers' Wan VAE, narrowed", "CPU s", 30),
+    "wan in full": ("the same, of full width",),
+}
+"""By its name in one_check.py, and laid out as TRACES is."""
 SECOND_TIME = ", a second time"
 TRACES = {
     "xlstm": ("xLSTM, 48 tokens", "CPU s", 3),
@@ -82,6 +89,7 @@ def rows(folder):
     yield "the same, with --exact", rfcli("design", "--target", 10**6, "--exact"), None, None
     yield "check 1,000 layers", rfcli("check", folder / "1000.yaml"), None, None
     yield "check 10,000 layers", rfcli("check", folder / "10000.yaml"), "check 1,000 layers", 12
+    yield "check a small model", own_model(4, 128), torch, 2
     yield "check a model, 20 blocks", own_model(20, 16_000), torch, 1.6
     for name, size in {"200 blocks": (200, 16_000), "10 times the input": (20, 160_000)}.items():
         yield f"{ONE_PASS}, {name}", one_forward(f"Stack({size[0]})", f"1, 32, {size[1]}"), None, None
@@ -109,13 +117,13 @@ def one_row(name, command):
         return measured(command, cache)
 
 
-def print_traces():
+def print_in_process(work, script, table):
     """Gives the missed targets."""
-    print("\n| Tracing | CPU s | Passes | Memory | Target |\n|---|--:|--:|--:|---|")
+    print(f"\n| {work} | CPU s | Passes | Memory | Target |\n|---|--:|--:|--:|---|")
     missed = []
-    commands = [[sys.executable, HERE / "one_trace.py", name] for name in TRACES]
+    commands = [[sys.executable, HERE / script, name] for name in table]
     rounds = [[subprocess.check_output(own, stderr=subprocess.DEVNULL) for own in commands] for _ in range(ROUNDS)]
-    for (title, *limits), runs in zip(TRACES.values(), zip(*rounds)):
+    for (title, *limits), runs in zip(table.values(), zip(*rounds)):
         forward, before, seconds, peak = map(min, zip(*(map(float, run.split()[-4:]) for run in runs)))
         found = {"CPU s": seconds, "Passes": seconds / forward, "Memory": peak / before}
         targets = dict(zip(limits[::2], limits[1::2]))
@@ -150,7 +158,8 @@ def print_processes():
 
 
 def main():
-    missed = print_processes() + print_traces()
+    missed = print_processes() + print_in_process("Tracing", "one_trace.py", TRACES)
+    missed += print_in_process("Checking", "one_check.py", CHECKS)
     sys.exit(f"\nmissed: {'; '.join(missed)}" if missed else 0)
 
 

@@ -59,7 +59,7 @@ def test_json_lists_each_scenario_with_its_end():
     assert {length for length, end in ends.items() if end != "held"} == {1, 2}  # Shorter than its kernel.
     assert {3, 4, 5, 63, 64, 65, 1023, 1024, 1025} <= ends.keys()
     assert {(own["rows"], own["training"]) for own in scenarios} == {(1, False), (2, False), (1, True), (2, True)}
-    assert all(own["traced"] and own["cross_checked"] for own in plain if own["length"] > 3)
+    assert all(own["traced"] and own["cross_checked"] for own in plain if own["length"] > 4)
 
 
 def test_the_options_set_the_ends_of_the_ladder(project):

@@ -23,6 +23,9 @@ from rfcli.probe.paths import Path
 from rfcli.probe.perturbation import without_zero_weights
 from rfcli.scenario import GIVEN, Scenario
 
+_FEWEST_POSITIONS = 3
+"""With fewer in some layer, a trace cannot tell a step, or a piece of the axis, from the axis pooled away."""
+
 
 @dataclass(frozen=True)
 class Asked:
@@ -84,8 +87,7 @@ class _Judge:
         self.soft_masks = self.traces.soft_masks()
         self._probes = ProbeWitness(baseline, analysis, judges_time=asked.lookahead is not None)
         self._subject, self._runs, self._analysis, self._asked = subject, baseline.runs, analysis, asked
-        # A trace cannot tell a layer with one position from one that has pooled its axis.
-        self._least_traceable = min(shortest_with(analysis, 2), subject.length)
+        self._least_traceable = min(shortest_with(analysis, _FEWEST_POSITIONS), subject.length)
 
     def takes(self, planned: Planned) -> bool:
         """Whether the length is one that the user allows, and that some witness can judge."""
@@ -109,7 +111,7 @@ class _Judge:
         if subject.length < self._least_traceable:
             checked = cross_check(Traced())
             end = End.LEAK if checked.counterexample else End.HELD
-            return replace(held, end=end, cross_check=checked, reason="a layer has only one position")
+            return replace(held, end=end, cross_check=checked, reason="it is too short to trace")
 
         # Trace it, unless an earlier scenario took the same path.
         why = planned.why_traced or (None if any(signal.has_steps for signal in signals) else "it cannot be watched")

@@ -119,6 +119,8 @@ class Drafts:
     fitting: Fitting = field(default_factory=Fitting)
     gives_up_on: int | None = None
     """An axis on which blocks without a pattern end the run, since another fitting can be tried."""
+    unrolled_in_vain: int = 0
+    """How many layers have been traced back through for a pattern that did not show."""
     weights_waiting: int = 0
     """How many operations with weights of their own have run since the last layer was made."""
     escape: int | None = None

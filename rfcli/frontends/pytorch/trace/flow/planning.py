@@ -18,6 +18,7 @@ from rfcli.network import SAME, Reach, Window
 
 _MOST_TERMS_TO_TRY = 12
 _LONGEST_WAIT = 16
+_MOST_UNROLLED = 500
 _FEWEST_TURNS_OF_A_LOOP = 8
 _MOST_WEIGHTS_WAITING, _MOST_TERMS_WAITING = 16, 8
 
@@ -105,6 +106,7 @@ def plan_layer(shadow: Shadow, drafts: Drafts, urge: Urge, learned: bool) -> Pla
         terms = traced_back(terms, latest, drafts)
         if with_border and not any(drafts.layers[latest].size):  # The last turn of a loop, which reads all the axis.
             terms = reduce(coalesced, range(len(drafts.layers[latest].size)), terms)
+    drafts.unrolled_in_vain += len(bypassed)
     if with_border or not drafts.fitting.lists:
         return with_border
     if len(shadow.terms) <= _MOST_TERMS_TO_TRY:
@@ -138,7 +140,9 @@ def is_a_piece(shadow: Shadow, axis: int, drafts: Drafts) -> bool:
 
 
 def is_hopeless(shadow: Shadow, drafts: Drafts) -> bool:
-    """Whether the whole signal has gone through blocks that made no layer. Each further one would cost more."""
+    """Whether blocks, or the turns of a loop over pieces, have long made no layer. Each further one would cost more."""
+    if drafts.gives_up_on is not None and not drafts.fitting.waits and drafts.unrolled_in_vain > _MOST_UNROLLED:
+        return True
     if drafts.gives_up_on is None or len(shadow.terms) <= _MOST_TERMS_WAITING:
         return False
     return drafts.weights_waiting > _MOST_WEIGHTS_WAITING and _spans(shadow.terms, drafts.gives_up_on, drafts)

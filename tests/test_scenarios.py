@@ -1,7 +1,9 @@
 """The list of scenarios: what it finds, what it leaves alone, and what the verdict says of it."""
 
 import dataclasses
+import random
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -73,6 +75,8 @@ def test_the_options_set_the_ends_of_the_ladder(project):
     )
     with pytest.raises(rfcli.RfcliError, match="none is left"):
         check_model(beyond, min_length=9, max_length=8)
+    with pytest.raises(rfcli.RfcliError, match="longer than the input"):
+        check_model(beyond, min_length=65)
     project("pyproject.toml", '[[tool.rfcli.targets]]\nmodel = "torch.nn:ReLU"\nshape = [1, 2, 16]\nmax-length = 40')
     ran = run("check", "-v")
     assert "lengths 1 to 40;" in ran.words and "in training mode: held, traced, cross-checked" in ran.err
@@ -287,3 +291,115 @@ def test_a_stream_is_compared_with_two_rows():
 
     with pytest.raises(AssertionError, match="with 2 rows in the batch"):
         rfcli.assert_streams(Left(), Live(C, C, 3), (1, C, 64), state=[torch.zeros(1, C, 2)])
+
+
+def test_min_length_drops_no_other_scenario_of_a_dear_model():
+    wide = nn.Sequential(nn.Linear(C, 512), nn.Linear(512, 512), nn.Linear(512, C))
+    model = Net(lambda m, x: m.rnn(m.wide(x))[0], wide=wide, rnn=nn.GRU(C, C))
+    report = check(model, (1, 4000, C), min_length=400).to_dict()
+    assert [rule for rule, _ in errors(report)] == ["batch-mixing"]
+    assert min(own["length"] for own in report["scenarios"]) == 400
+
+
+@pytest.mark.parametrize("update", ["in place", "through data", "by a sum"])
+@pytest.mark.parametrize("shift", [0, -1])
+def test_a_written_out_norm_hides_nothing_else_in_training(update, shift):
+    def run(m, x):
+        if not m.training:
+            return x - m.level
+        mean = x.sum((0, 1)) / x[..., 0].numel() if update == "by a sum" else x.mean((0, 1))
+        if update == "through data":
+            m.level.data = m.level.lerp(mean.detach(), 0.1)
+        else:
+            m.level.lerp_(mean.detach(), 0.1)
+        return (x - mean).roll(shift * torch.randint(1, 4, ()).item(), 1)
+
+    model = Net(run)
+    model.register_buffer("level", torch.zeros(C))
+    assert check(model).passed == (shift == 0)
+
+
+def test_a_scripted_batch_norm_is_a_note_too():
+    model = nn.Sequential(nn.ConstantPad1d((2, 0), 0.0), nn.Conv1d(C, C, 3), nn.BatchNorm1d(C))
+    assert check_model(torch.jit.script(model))["passed"]
+
+
+@pytest.mark.parametrize("example", [torch.ones(1, 40), torch.zeros(1, 40)], ids=["of ones", "added"])
+@pytest.mark.parametrize("then_a_conv", [False, True])
+def test_a_padding_mask_of_floats(example, then_a_conv):
+    def run(m, x, mask):
+        y = with_a_fill(x, (mask != example[0, 0])[:, None])
+        return m.conv(y.mT).mT if then_a_conv else y
+
+    model = with_input("attention_mask")(run, conv=Left())
+    assert check(model, (torch.randn(STEPS), example), layout=["NTC", "NT"]).passed != then_a_conv
+
+
+def test_the_token_that_pads_the_example_is_tried():
+    model = Net(
+        lambda m, ids: m.conv(with_a_fill(m.embed(ids), ids[:, None] == 7).mT), embed=nn.Embedding(50, C), conv=Left()
+    )
+    assert not rfcli.check(model, torch.tensor([[7] * 5 + list(range(10, 45))]), layout="NT")
+
+
+@pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState, random.Random])
+def test_a_generator_of_the_models_own_gets_other_seeds(make):
+    model = Net(lambda m, x: causal(x, not (m.training and m.rng.random() < 0.1)), rng=make(0))
+    assert not check(model)
+    assert model.rng.random() == make(0).random()
+
+
+def test_a_draw_that_only_a_long_input_makes():
+    assert not check(Net(lambda m, x: causal(x, not (m.training and x.shape[1] > 50 and random.random() < 0.5))))
+
+
+def test_a_second_call_after_a_cache_has_grown():
+    def run(m, x):
+        length = x.shape[1]
+        m.hidden = later(x) if length > len(m.hidden) else m.hidden
+        start = max(128 - length, 0)
+        return F.scaled_dot_product_attention(x, x, x, ~m.hidden[-length:, start : start + length])
+
+    assert "in a second call" in line(check(Net(run, hidden=later(torch.zeros(1, 128)))))
+
+
+@pytest.mark.parametrize("ahead", [0, 8])
+def test_an_output_that_only_training_has(ahead):
+    def run(m, x):
+        if not m.training:
+            return {"y": x + 1}
+        x = x * torch.randint(1, 3, ()).item()
+        return {"y": x + 1, "aux": m.head(F.pad(x.mT, (1 - ahead, ahead)))}
+
+    report = check(Net(run, head=nn.Conv1d(C, 40, 2, 2)))
+    assert report.passed == (not ahead) and ("of output['aux'] moves" in line(report)) == bool(ahead)
+
+
+class AsksForItsDevice(nn.Module):
+    def forward(self, x):
+        return F.scaled_dot_product_attention(x, x, x, is_causal=x.get_device() < 0 and not x.is_cuda)
+
+
+def test_other_ways_to_ask_for_the_device():
+    assert not check(Net(lambda m, x: causal(x, x.get_device() < 0)))
+    assert "its scripted branch for another device is not run" in line(check(torch.jit.script(AsksForItsDevice())))
+
+
+def test_a_refused_second_row_is_named():
+    assert "it refuses two rows" in line(check(Net(lambda m, x: causal(x).view(1, x.shape[1], C))))
+
+
+def test_a_note_in_eval_mode_hides_no_error_in_training():
+    model = Net(lambda m, x: m.conv(F.pad(x, (0, 4) if m.training else (3, 1))), conv=nn.Conv1d(C, C, 5))
+    assert errors(check_model(model, max_lookahead=2)) == [("training-leak", "pad")]
+
+
+def test_a_last_chunk_of_one_step_is_no_leak():
+    def run(m, x):
+        state, done = x.new_zeros(len(x), C, C), []
+        for chunk in x.split(64, 1):
+            done.append(chunk @ state + (chunk @ chunk.mT).tril() @ chunk)
+            state = state + chunk.mT @ chunk
+        return torch.cat(done, 1)
+
+    assert check(Net(run))

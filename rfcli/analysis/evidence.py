@@ -70,6 +70,8 @@ class Counterexample:
     shape: tuple[int, ...]
     scale: float
     scenario: Scenario = GIVEN
+    name: str | None = None
+    """Of the output, if the layer list does not have it."""
     axis: int | None = None
     """Set if the output reads two places along this axis that lie further apart than its window."""
     crosses_segments: bool = False

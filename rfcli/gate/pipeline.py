@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from rfcli.analysis import NO_EVIDENCE, Analysis, CrossCheck, End, Evidence, Remark, ScenarioResult
+from rfcli.errors import RfcliError
 from rfcli.gate.baseline import Baseline
 from rfcli.gate.confirmation import contradicted, without_unconfirmed_leaks
 from rfcli.gate.first_trace import baseline_of
@@ -62,9 +63,14 @@ def with_evidence(baseline: Baseline, analysis: Analysis, asked: Asked) -> Analy
 
 def _in_every_scenario(baseline: Baseline, analysis: Analysis, asked: Asked) -> Evidence:
     subject, runs, chunk = with_input_roles(baseline), baseline.runs, analysis.chunk
-    ladder = None if subject.segments else ladder_of(subject, analysis, runs, asked.max_length, chunk, asked.min_length)
+    if asked.min_length > baseline.given_length:
+        problem = f"--min-length {asked.min_length} is longer than the input, which has {baseline.given_length} steps"
+        raise RfcliError(f"{subject.name}: {problem}. Give a --shape that the model does get")
     judge, results = _Judge(subject, baseline, analysis, asked), []
-    for planned in filter(judge.takes, scenarios_of(subject, baseline, ladder, chunk)):
+    # Without weights, no witness is left for an input that is too short to trace.
+    shortest = max(asked.min_length, judge.least_traceable if subject.runnable.is_weightless else 1)
+    ladder = None if subject.segments else ladder_of(subject, analysis, runs, asked.max_length, chunk, shortest)
+    for planned in scenarios_of(subject, baseline, ladder, chunk, shortest):
         found = attempted(partial(judge.result_of, planned))
         results.append(judge.unknown(planned.scenario, found) if isinstance(found, Failure) else found)
         LOG.info("%s, %s: %s", subject.name, planned.scenario.when or "as given", results[-1])
@@ -87,12 +93,7 @@ class _Judge:
         self.soft_masks = self.traces.soft_masks()
         self._probes = ProbeWitness(baseline, analysis, judges_time=asked.lookahead is not None)
         self._subject, self._runs, self._analysis, self._asked = subject, baseline.runs, analysis, asked
-        self._least_traceable = min(shortest_with(analysis, _FEWEST_POSITIONS), subject.length)
-
-    def takes(self, planned: Planned) -> bool:
-        """Whether the length is one that the user allows, and that some witness can judge."""
-        shortest = self._least_traceable if self._subject.runnable.is_weightless else 1
-        return not planned.scenario.length or planned.scenario.length >= max(shortest, self._asked.min_length)
+        self.least_traceable = min(shortest_with(analysis, _FEWEST_POSITIONS), subject.length)
 
     def result_of(self, planned: Planned) -> ScenarioResult:
         scenario, subject = planned.scenario, self._subject.under(planned.scenario)
@@ -108,7 +109,7 @@ class _Judge:
             return replace(held, reason="there is no future to read")
         signals = self._probes.signals(subject, path)
         cross_check = partial(self._probes.test, subject, path, signals, self.traces)
-        if subject.length < self._least_traceable:
+        if subject.length < self.least_traceable:
             checked = cross_check(Traced())
             end = End.LEAK if checked.counterexample else End.HELD
             return replace(held, end=end, cross_check=checked, reason="it is too short to trace")

@@ -7,16 +7,17 @@ from functools import partial, reduce
 
 from rfcli.analysis import Analysis, Counterexample, CrossCheck
 from rfcli.gate.baseline import Baseline
+from rfcli.gate.lengths import hop_of
 from rfcli.gate.scenarios import is_cheap
 from rfcli.gate.trace_witness import LOUD, Traced, TraceWitness, clock_at
 from rfcli.model.runner import Outlet, Returned
 from rfcli.model.subject import Subject
-from rfcli.network import INPUT, Clock, Reach
+from rfcli.network import INPUT, Reach
 from rfcli.probe.growth import Growth
 from rfcli.probe.paths import Path
 from rfcli.probe.perturbation import Noise
 from rfcli.probe.searches import Claim, Search, Signal, Trial, cross_check, has_room
-from rfcli.probe.training import with_stored_statistics
+from rfcli.probe.training import without_statistics
 from rfcli.scenario import GIVEN, Scenario
 
 SCALES = (1, LOUD, 1 / LOUD)
@@ -85,7 +86,10 @@ class ProbeWitness:
             claimed += (variant.analysis for variant in traces.variants if not variant.training)
         watched = [replace(signal, ahead=self._lookahead(signal, claimed)) for signal in signals]
         if traced.unknown and self._judges_time and self._baseline.layer is None:
-            watched += self._other_outputs(subject, path, max((signal.ahead or 0 for signal in watched), default=0))
+            others = list(self._other_outputs(subject, path, max((own.ahead or 0 for own in watched), default=0)))
+            if unclear := next((signal for signal in others if not signal.has_steps), None):
+                return CrossCheck(0, obstacle=f"the steps of {unclear.name} cannot be found")
+            watched += others
         timed = [signal for signal in watched if signal.has_steps]
         claims: list[Claim] = []
         if any(signal.ahead is not None for signal in timed):
@@ -119,18 +123,24 @@ class ProbeWitness:
             elif not any(signal.layer == end.layer for signal in timed):
                 yield f"{name} cannot be watched without tracing"
 
-    def _other_outputs(self, subject: Subject, path: Path, ahead: int) -> list[Signal]:
-        """Gives the outputs with a step for each sample that only this scenario has, as training may."""
-        usual = self._baseline.runs.path(self._baseline.trace.subject)
-        return [
-            Signal(self._analysis.reported[0].layer, Returned(name), shape.index(subject.length), Clock(), ahead)
-            for name, shape in path.shapes.items()
-            if isinstance(usual, Path) and name not in usual.shapes and shape.count(subject.length) == 1
-        ]
+    def _other_outputs(self, subject: Subject, path: Path, ahead: int) -> Iterator[Signal]:
+        """Gives the outputs along time that only this scenario has, as training may."""
+        usual, rows = self._baseline.runs.path(self._baseline.trace.subject), subject.rows or 1
+        outlets = [Returned(name) for name in path.shapes if isinstance(usual, Path) and name not in usual.shapes]
+        if not outlets:
+            return
+        growth = Growth(subject.runnable, outlets, subject.length, hop_of(self._analysis))
+        for outlet in outlets:
+            signal = Signal(self._analysis.reported[0].layer, outlet, ahead=ahead, name=outlet.name)
+            dims = growth.growing_dims(outlet)
+            if dims is None and any(size > 1 for size in path.shapes[outlet.name]):
+                yield signal
+            elif dims and not (rows > 1 and dims[0] == growth.row_dim(outlet, rows)):  # One row shows those.
+                yield replace(signal, dim=dims[0], clock=growth.clock(outlet, dims[0], 1, None))
 
     def check(self, subject: Subject, signals: Sequence[Signal], claims: Sequence[Claim], traced: Traced) -> CrossCheck:
         subject, found = subject.runnable, list[CrossCheck]()
-        steadied = partial(with_stored_statistics, subject.model, traced.written_out_norms)
+        steadied = partial(without_statistics, traced.written_out_norms)
         for claim in claims:
             trials = self._trials(subject) if claim is not Search.across_rows else [Trial()]
             found.append(

@@ -3,23 +3,27 @@
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
+from math import lcm
 
 import numpy as np
 
 from rfcli.gate.baseline import Baseline
 from rfcli.gate.ladder import Ladder
-from rfcli.gate.lengths import worst_lengths
+from rfcli.gate.lengths import hop_of, worst_lengths
 from rfcli.gate.runs import attempted
 from rfcli.model.foreign import Foreign
+from rfcli.model.padding import tokens_at_the_ends
 from rfcli.model.process import first_torch_draw
 from rfcli.model.subject import Subject
+from rfcli.network import ceil_div
 from rfcli.probe.paths import Path, changes_its_state
 from rfcli.scenario import GIVEN, Padding, Scenario
 
 _CHEAP_WORK = 3e7
 """Of one call. A model below it gets pairs of variations too, and all of them at the given length."""
 _SEEDS = 256
+_MOST_TOKENS = 3
 
 
 @dataclass(frozen=True)
@@ -34,29 +38,38 @@ def is_cheap(baseline: Baseline) -> bool:
     return isinstance(given, Path) and given.work < _CHEAP_WORK
 
 
-def scenarios_of(subject: Subject, baseline: Baseline, ladder: Ladder | None, chunk: int) -> list[Planned]:
+def scenarios_of(
+    subject: Subject, baseline: Baseline, ladder: Ladder | None, chunk: int, min_length: int
+) -> list[Planned]:
     """Starts from the given call, varies one thing at a time, and adds the pairs that are cheap."""
     assert baseline.growth is not None
-    cheap = is_cheap(baseline)
-    brief = GIVEN if cheap else Scenario(length=baseline.growth.base)
+    cheap, period = is_cheap(baseline), lcm(hop_of(baseline.analysis), chunk)
+
+    def allowed(length: int) -> int:
+        """Gives the first length from `min_length` on that leaves the same remainder."""
+        return length + max(0, ceil_div(min_length - length, period)) * period
+
+    brief = GIVEN if cheap else Scenario(length=min(subject.length, allowed(baseline.growth.base)))
     rows, paddings = list(_rows(subject, brief)), list(_paddings(subject, baseline, brief))
-    planned = [Planned(GIVEN), *map(Planned, rows), *map(Planned, paddings)]
+    lengths = _two_lengths(subject, ladder)
+    planned = [Planned(GIVEN), *map(Planned, (*rows, *paddings))]
     if ladder:
-        planned += _lengths(subject, baseline, ladder, chunk)
-    planned += map(Planned, _draws(subject, baseline, brief))
-    if not isinstance(subject.model, Foreign):
-        planned += _later_calls(subject, ladder, brief)
-        planned += map(Planned, _other_device(subject, baseline, brief))
-        planned.append(Planned(Scenario(training=True), "training mode"))
-        pairs = [scenario for scenario in rows if scenario.rows == 2 or (subject.rows or 1) > 1][:1]
-        pairs += [*paddings, *_two_lengths(subject, ladder)] if cheap else []
-        planned += (Planned(replace(scenario, training=True)) for scenario in pairs)
-        # BatchNorm may refuse a single row.
-        trained = (replace(scenario, training=True) for scenario in (GIVEN, *pairs[:1]))
-        taken = next((own for own in trained if isinstance(baseline.runs.path(subject.under(own)), Path)), None)
-        planned += map(Planned, _draws(subject, baseline, taken) if taken else ())
+        planned += (
+            Planned(Scenario(allowed(length)), why) for length, why in _lengths(subject, baseline, ladder, chunk)
+        )
+    planned += map(Planned, _draws(subject, baseline, [brief, *lengths[-1:]]))
     if cheap and subject.rows == 1:
-        planned += (Planned(replace(scenario, rows=2)) for scenario in _two_lengths(subject, ladder))
+        planned += (Planned(replace(scenario, rows=2)) for scenario in lengths)
+    if isinstance(subject.model, Foreign):  # An exported graph has no state, no device and no training.
+        return _each_once(subject, planned)
+
+    planned += _later_calls(subject, brief, lengths)
+    planned += map(Planned, _other_device(subject, baseline, brief))
+    planned.append(Planned(Scenario(training=True), "training mode"))
+    pairs = [*rows[:1], *((*paddings, *lengths) if cheap else ())]
+    trained = [replace(scenario, training=True) for scenario in (GIVEN, *pairs)]
+    planned += map(Planned, (*trained, *_draws(subject, baseline, trained)))
+    planned += map(Planned, _other_device(subject, baseline, replace(brief, training=True)) if cheap else ())
     return _each_once(subject, planned)
 
 
@@ -73,7 +86,8 @@ def _each_once(subject: Subject, planned: list[Planned]) -> list[Planned]:
     return [Planned(*pair) for pair in whys.items()]
 
 
-def _lengths(subject: Subject, baseline: Baseline, ladder: Ladder, chunk: int) -> Iterator[Planned]:
+def _lengths(subject: Subject, baseline: Baseline, ladder: Ladder, chunk: int) -> Iterator[tuple[int, str | None]]:
+    """Yields each length, and why it is traced whatever its path is."""
     assert baseline.growth is not None
     base, given = baseline.growth.base, baseline.given_length
     remainders = worst_lengths(baseline.analysis, base, chunk)
@@ -81,12 +95,12 @@ def _lengths(subject: Subject, baseline: Baseline, ladder: Ladder, chunk: int) -
     if not (isinstance(brief, Path) and isinstance(whole, Path) and brief.steps == whole.steps):
         # The model takes another path on a brief input, so that says nothing of the remainders on this one.
         remainders += worst_lengths(baseline.analysis, subject.length, chunk)
-    yield from (Planned(Scenario(length), "a remainder of the hop") for length in remainders)
+    yield from ((length, "a remainder of the hop") for length in remainders)
     if given % chunk == 0:
-        yield Planned(Scenario(given), "the given length")
-    yield from (Planned(Scenario(length)) for length in ladder.lengths)
+        yield given, "the given length"
+    yield from ((length, None) for length in ladder.lengths)
     if ladder.traced:
-        yield Planned(Scenario(ladder.traced), "the top of the ladder")
+        yield ladder.traced, "a long input"
 
 
 def _two_lengths(subject: Subject, ladder: Ladder | None) -> list[Scenario]:
@@ -109,23 +123,29 @@ def _paddings(subject: Subject, baseline: Baseline, brief: Scenario) -> Iterator
     if subject.segments:  # A packed row has no padding.
         return
     vocabulary = subject.runnable.inputs[0].vocabulary or 1
-    tokens = sorted({0, *(token for token in baseline.runs.numbers.padding_tokens if 0 <= token < vocabulary)})
+    likely = (*tokens_at_the_ends(main), *sorted(baseline.runs.numbers.padding_tokens, reverse=True))
+    tokens = list(dict.fromkeys([*[token for token in likely if 0 < token < vocabulary][:_MOST_TOKENS], 0]))
     sides = [Padding.LEFT] if masks or not lengths else []
     sides += [Padding.RIGHT] if masks or lengths or main.vocabulary else []
-    for token in tokens[-3:]:
+    for token in tokens:
         yield from (replace(brief, padding=side, padding_token=token) for side in sides)
     if subject.rows and (masks or lengths):
         rows = max(2, subject.rows)
         yield from (
-            replace(brief, rows=rows, padding=own, padding_token=tokens[-1]) for own in (*sides, Padding.UNSORTED)
+            replace(brief, rows=rows, padding=own, padding_token=tokens[0]) for own in (*sides, Padding.UNSORTED)
         )
     if any(given.example is not None and given.example.shape == given.shape for given in (*masks, *lengths)):
         yield Scenario(padding=Padding.EXAMPLE)
 
 
-def _draws(subject: Subject, baseline: Baseline, scenario: Scenario) -> list[Scenario]:
-    path = baseline.runs.path(subject.under(scenario))
-    return [replace(scenario, seed=seed) for seed in _extreme_seeds()] if isinstance(path, Path) and path.draws else []
+def _draws(subject: Subject, baseline: Baseline, scenarios: list[Scenario]) -> Iterator[Scenario]:
+    """Gives other seeds to the first of the scenarios that draws at all, and to each that has more kinds of draw."""
+    most = 0
+    for scenario in scenarios:
+        path = baseline.runs.path(subject.under(scenario))
+        if isinstance(path, Path) and len(path.draws) > most:
+            most = len(path.draws)
+            yield from (replace(scenario, seed=seed) for seed in _extreme_seeds())
 
 
 @cache
@@ -134,6 +154,7 @@ def _extreme_seeds() -> list[int]:
     firsts = (
         lambda seed: random.Random(seed).random(),
         lambda seed: np.random.RandomState(seed).random(),
+        lambda seed: np.random.default_rng(seed).random(),
         first_torch_draw,
     )
     return [
@@ -141,13 +162,13 @@ def _extreme_seeds() -> list[int]:
     ]
 
 
-def _later_calls(subject: Subject, ladder: Ladder | None, brief: Scenario) -> Iterator[Planned]:
+def _later_calls(subject: Subject, brief: Scenario, lengths: list[Scenario]) -> Iterator[Planned]:
     """A cache that the first call has made may be too short for the second, or longer than it."""
-    length = brief.length or subject.length
-    if attempted(lambda: changes_its_state(subject.under(brief).runnable)) is not False:
-        yield Planned(replace(brief, earlier_length=length), "a second call")
-        for other in _two_lengths(subject, ladder):
-            yield Planned(replace(brief, earlier_length=other.length))
+    why: str | None = "a second call"
+    for first in (subject.under(scenario).runnable for scenario in (brief, *lengths)):
+        if attempted(partial(changes_its_state, first)) is not False:
+            yield Planned(replace(brief, earlier_length=first.length), why)
+            why = None
 
 
 def _other_device(subject: Subject, baseline: Baseline, brief: Scenario) -> Iterator[Scenario]:

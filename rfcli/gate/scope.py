@@ -6,9 +6,11 @@ from rfcli.analysis import End, ScenarioResult
 from rfcli.errors import RfcliError, listing
 from rfcli.gate.baseline import Baseline
 from rfcli.gate.ladder import Ladder
+from rfcli.model.devices import asks_in_a_script
 from rfcli.model.inputs import Input
 from rfcli.model.subject import Subject
 from rfcli.probe.input_roles import dim_along_time, with_padding_masks
+from rfcli.scenario import Padding
 
 
 def with_input_roles(baseline: Baseline) -> Subject:
@@ -47,6 +49,15 @@ def left_out(baseline: Baseline, ladder: Ladder | None, results: Sequence[Scenar
     is_longer_refused = any(result.end is End.REFUSED and result.length == longest for result in results)
     if ladder and ladder.unreached and not is_longer_refused:
         yield f"short of three times its {listing(ladder.unreached)} (--max-length)"
+    if asks_in_a_script(baseline.trace.subject.model):
+        yield "its scripted branch for another device is not run"
+    in_eval = [result for result in results if not result.scenario.training]
+    for kind, own in {
+        "two rows": [result for result in in_eval if result.rows == 2],
+        "padding": [result for result in in_eval if result.scenario.padding in (Padding.LEFT, Padding.RIGHT)],
+    }.items():
+        if own and all(result.end is End.REFUSED for result in own):
+            yield f"it refuses {kind}"
     kinds = {
         "training mode": [result for result in results if result.scenario.training],
         "a second call": [result for result in results if result.scenario.earlier_length],

@@ -7,6 +7,7 @@ from itertools import islice
 from rfcli.analysis import Analysis, Remark, SoftMask, Variant, analyse
 from rfcli.analysis.retiming import retimed
 from rfcli.analysis.segments import crossings
+from rfcli.errors import Place
 from rfcli.frontends.pytorch.trace import Settings, Trace, trace_rows
 from rfcli.frontends.pytorch.trace.flow.drafts import Fitting
 from rfcli.gate.baseline import Baseline
@@ -15,11 +16,13 @@ from rfcli.gate.lengths import FEWEST_STEPS, hop_of, shortest_with
 from rfcli.gate.runs import LOG, Failure, attempted
 from rfcli.model.runner import Outlet
 from rfcli.model.subject import Subject
-from rfcli.network import INPUT, Clock, Layer
+from rfcli.network import INPUT, Clock, Layer, Reach
 from rfcli.probe.paths import Path
 from rfcli.scenario import GIVEN, Padding
 
 LOUD = 100
+_LONGEST_EXACT = 4200
+"""An exact trace lists what each output reads, which grows with the square of the length."""
 _MOST_PATHS = 32
 """Through the branches that a padding mask or a random draw decides."""
 
@@ -32,7 +35,7 @@ class Traced:
     """One for each way through its branches."""
     failure: Failure | None = None
     """Why some way has none."""
-    written_out_norms: frozenset[str] = frozenset()
+    written_out_norms: frozenset[tuple[str, Place | None]] = frozenset()
 
     @property
     def unknown(self) -> tuple[Layer | None, str] | None:
@@ -86,13 +89,8 @@ class TraceWitness:
 
     def _traced(self, subject: Subject, why: str) -> Traced:
         baseline, scenario = self._baseline, subject.scenario
-        analyses, failure, norms = [], None, set[str]()
-        settings = baseline.trace.settings
-        if subject.length < min(shortest_with(self._analysis, FEWEST_STEPS), baseline.trace.subject.length):
-            settings = replace(
-                settings, fitting=Fitting.exactly(self._analysis.network.axes)
-            )  # No pattern shows in so few steps.
-        ways = self._each_way(subject, settings, why)
+        analyses, failure, norms = [], None, set[tuple[str, Place | None]]()
+        ways = self._each_way(subject, self._settings_for(subject, why), why)
         for way in islice(ways, _MOST_PATHS):
             if isinstance(way, Failure):
                 failure = failure or (None if way.is_refusal else way)
@@ -112,6 +110,20 @@ class TraceWitness:
         if next(ways, None) is not None:
             failure = Failure("it branches too often on its padding mask or on random draws to try every way")
         return Traced(tuple(analyses), failure, frozenset(norms))
+
+    def _settings_for(self, subject: Subject, why: str) -> Settings:
+        """Chooses the fitting that rounds nothing where the usual one cannot find a pattern, or has rounded one up."""
+        baseline, usual = self._baseline, self._baseline.trace.settings
+        exact = replace(usual, fitting=Fitting.exactly(self._analysis.network.axes))
+        if subject.length < min(shortest_with(self._analysis, FEWEST_STEPS), baseline.trace.subject.length):
+            return exact
+        if subject.scenario.length and subject.length <= _LONGEST_EXACT and not _reads_all(baseline.analysis):
+            # A last chunk of a step or two leaves the one before it reading nearly all of the axis.
+            rough = baseline.runs.trace(subject, usual, why, may_narrow=True)
+            if isinstance(rough, Trace) and _reads_all(analyse(rough.network)):
+                closer = baseline.runs.trace(subject, exact, "the same, without rounding", may_narrow=True)
+                return exact if isinstance(closer, Trace) and not _reads_all(analyse(closer.network)) else usual
+        return usual
 
     def _each_way(self, subject: Subject, settings: Settings, why: str) -> Iterator[Trace | Failure]:
         """Traces the call, and then each other way through the branches that the signal has no part in."""
@@ -169,6 +181,12 @@ class TraceWitness:
         return tuple(
             SoftMask(layer, fill, max(score, louder.get(layer, (0, 0))[1])) for layer, (fill, score) in found.items()
         )
+
+
+def _reads_all(analysis: Analysis) -> bool:
+    """Whether a layer that is no part of a head may read the whole time axis."""
+    time = analysis.network.time_axis or 0
+    return any(analysis.fields[end.layer][time].reach > Reach.PAST for end in analysis.reported)
 
 
 def clock_at(subject: Subject, baseline: Baseline, clock: Clock) -> Clock:

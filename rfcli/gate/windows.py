@@ -30,7 +30,7 @@ def beyond_its_windows(baseline: Baseline) -> Baseline:
 
 
 def with_true_widths(baseline: Baseline, max_length: int | None) -> Baseline:
-    """Holds the field against a trace at the top of the ladder.
+    """Holds the field against a trace of a long input.
 
     A window that is longer than the given input shows there. One that grows with the input becomes `past`.
     """
@@ -40,7 +40,7 @@ def with_true_widths(baseline: Baseline, max_length: int | None) -> Baseline:
     if subject.segments or any(field.reach > may_be_a_window or field.drifts or field.at_one_size for field in ours):
         return baseline
     top = ladder_of(subject, baseline.analysis, baseline.runs, max_length, 1).traced
-    longer = baseline.on(subject.at(top), "the top of the ladder") if top else None
+    longer = baseline.on(subject.at(top), "a long input") if top else None
     theirs = _time_fields(longer) if longer else []
     if longer is None or [field.jump for field in theirs] != [field.jump for field in ours]:
         return baseline

@@ -165,15 +165,27 @@ def _input(given: _Given, layout: str | None, dtype: str | None, main: Input | N
     counts = own.dtype in (torch.int16, torch.int32, torch.int64)
     if own.name == "position_ids" and own.is_whole and "T" in own.layout:
         return replace(own, counts_steps=True)
-    return replace(own, is_length=own.layout == "N" and counts and TIME in main.axes)
+    return replace(own, is_length=own.layout == "N" and counts and TIME in main.axes, is_float_mask=_is_float_mask(own))
+
+
+def _is_float_mask(given: Input) -> bool:
+    """Whether it is named as a mask, has one float for each step, and holds nothing but flags or a fill."""
+    has_channels = any(size > 1 for size, letter in zip(given.shape, given.layout) if letter not in "NT")
+    if given.is_whole or has_channels or "mask" not in (given.name or "").lower() or TIME not in given.axes:
+        return False
+    example = given.example
+    return example is None or (not example.is_meta and _is_open_or_shut(example))
+
+
+def _is_open_or_shut(example: torch.Tensor) -> bool:
+    return bool(((example == 0) | (example == 1) | (example.double() <= -1e4)).all())
 
 
 def _is_a_mask(example: torch.Tensor | None) -> bool:
     """Whether the tensor is square, and holds two different values, as an attention mask does."""
     if example is None or example.is_meta or example.dim() < 2 or example.shape[-1] != example.shape[-2]:
         return False
-    is_open_or_shut = (example == 0) | (example == 1) | (example.double() <= -1e4)
-    return len(example.unique()) == 2 and bool(is_open_or_shut.all()) and example.shape[-1] > 2
+    return len(example.unique()) == 2 and _is_open_or_shut(example) and example.shape[-1] > 2
 
 
 def _layout_beside(main: Input, given: _Given) -> str | None:

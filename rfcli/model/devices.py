@@ -1,5 +1,6 @@
 """Tells a model that its tensors lie on another device, so that it takes the branch for that device."""
 
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -40,6 +41,9 @@ class _Device(TorchFunctionMode):
         if asked in ("device", "is_cuda", "is_cpu") and is_model_code(frame := sys._getframe(1)):
             _ON_QUESTION.get()(asked != "device" or _names_a_device(frame))
             return self._told if asked == "device" else asked == f"is_{self._told.type}"
+        if name == "get_device" and is_model_code(sys._getframe(1)):
+            _ON_QUESTION.get()(True)
+            return 0 if self._told.type == "cuda" else -1
         if name == self._told.type == "cuda":
             return args[0]
         if name == "to":
@@ -56,6 +60,13 @@ class _Device(TorchFunctionMode):
 def _names_a_device(frame: FrameType) -> bool:
     constants = (part for own in frame.f_code.co_consts for part in (own if isinstance(own, tuple) else [own]))
     return any(isinstance(constant, str) and constant.startswith(_TYPES) for constant in constants)
+
+
+def asks_in_a_script(model: torch.nn.Module) -> bool:
+    """Whether TorchScript code in the model asks for a type of device. It cannot be misled."""
+    scripts = (module for module in model.modules() if isinstance(module, torch.jit.ScriptModule))
+    graphs = (str(getattr(script, "inlined_graph", "")) for script in scripts if hasattr(script, "forward"))
+    return any(re.search(r"prim::(is_cuda|is_cpu|type)\(", graph) for graph in graphs)
 
 
 @contextmanager

@@ -32,6 +32,8 @@ class Input:
     """It always holds its example, as an attention mask does that is passed in."""
     counts_steps: bool = False
     """It holds 0, 1, 2, ... along time."""
+    is_float_mask: bool = False
+    """It is a padding mask of floats: ones and zeros, or zeros and a fill that is added to the scores."""
     real_flag: int | None = None
     """For a padding mask, what it holds at the steps that are no padding."""
     role_is_guessed: bool = False
@@ -47,8 +49,19 @@ class Input:
 
     @property
     def holds_flags(self) -> bool:
-        """Whether it has a whole number for each position that is no token, as a padding mask has."""
-        return self.is_whole and bool(self.axes) and not (self.vocabulary or self.is_fixed)
+        """Whether it has a flag or a whole number for each position that is no token, as a padding mask has."""
+        return (self.is_whole or self.is_float_mask) and bool(self.axes) and not (self.vocabulary or self.is_fixed)
+
+    @property
+    def fill(self) -> float | None:
+        """For a mask that is added to the scores, what it holds at the padding."""
+        if not self.is_float_mask or self.example is None or self.example.max() > 0:
+            return None
+        return float(self.example.min()) or -torch.inf
+
+    @property
+    def _is_noise(self) -> bool:
+        return not (self.is_whole or self.is_constant or self.is_float_mask)
 
     @property
     def is_padding_mask(self) -> bool:
@@ -82,7 +95,7 @@ class Input:
         weight = next((own for own in chain(model.parameters(), model.buffers()) if own.is_floating_point()), None)
         device = torch.device("cpu") if weight is None else weight.device
         dtype = self.dtype or (torch.get_default_dtype() if weight is None else weight.dtype)
-        if device.type == "meta" and (self.is_whole or self.is_constant):
+        if device.type == "meta" and not self._is_noise:
             device = torch.device("cpu")
         if device.type == "meta":
             return torch.ones(self.shape, dtype=dtype, device=device)
@@ -90,8 +103,8 @@ class Input:
             steps = torch.arange(self.axes[TIME]).reshape([-1 if letter == "T" else 1 for letter in self.layout])
             return steps.expand(self.shape).to(device, dtype, copy=True)
         if (values := self._from_example(generator)) is not None:
-            return (values if self.is_whole or self.is_constant else values * scale).to(device, dtype)
-        if not self.is_whole:
+            return (values * scale if self._is_noise else values).to(device, dtype)
+        if self._is_noise:
             return torch.randn(self.shape, generator=generator, dtype=dtype).mul_(scale).to(device)
         low, high = (self.vocabulary // 4, self.vocabulary * 3 // 4 + 1) if self.vocabulary else (1, 2)
         return torch.randint(low, high, self.shape, generator=generator).to(device, dtype)
@@ -102,7 +115,7 @@ class Input:
         if example is None or example.is_meta or (self.vocabulary and not self.is_constant):
             return None
         example = example.detach().cpu()
-        if not (self.is_whole or self.is_constant):
+        if self._is_noise:
             if not example.any() or (self.axes and (example == example.flatten()[0]).all()):
                 return None
             if generator.initial_seed():

@@ -19,7 +19,7 @@ from rfcli.errors import ModelRaised, RfcliError
 from rfcli.model.interrupts import deferring_interrupts
 from rfcli.model.memory import PrivateCopies, has_memory
 from rfcli.model.places import call_user, first_line, is_users_file, place_of
-from rfcli.model.process import keeping_random_state, keeping_settings, seeded
+from rfcli.model.process import keeping_random_state, keeping_settings, reseed, seeded
 from rfcli.model.reachable import Reachable
 from rfcli.model.sandbox import Sandbox, Stopped, printing_to_stderr, sandboxed, standing_in
 from rfcli.model.snapshot import Shared, Snapshot
@@ -103,6 +103,8 @@ def running(model: nn.Module, *, training: bool = False, seed: int = 0) -> Itera
     try:
         with keeping_settings(), seeded(seed), sandboxed(sandbox):
             _set_mode(model, training=training)
+            for generator in snapshot.reachable.generators if seed else ():
+                reseed(generator, seed)
             yield sandbox
     finally:
         torch.clear_autocast_cache()  # The user's next step would get casts without a gradient.
@@ -114,6 +116,11 @@ def running(model: nn.Module, *, training: bool = False, seed: int = 0) -> Itera
 def has_changed(model: nn.Module) -> bool:
     """Whether the run that is going on has changed the model's state so far."""
     return not _ACTIVE[-1].latest[id(model)].is_current()
+
+
+def has_drawn(model: nn.Module) -> bool:
+    """Whether the run that is going on has drawn from a generator of the model's own."""
+    return _ACTIVE[-1].latest[id(model)].has_drawn()
 
 
 def _has_imported_own_code(known: int, sandbox: Sandbox) -> bool:

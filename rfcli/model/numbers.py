@@ -11,7 +11,7 @@ from rfcli.model.reachable import Reachable, contents
 
 _LENGTH = re.compile(r"chunk|window|block_(size|len)|segment_(size|len)|context_(size|len)|(attention|attn)_span")
 _COUNT = re.compile(r"(^|_)(n|num|max|layers?|dim|id)(_|$)")
-_PADDING_TOKEN = re.compile(r"_?pad(ding)?_?(token)?_?(id|idx|index|token|value)?", re.IGNORECASE)
+_PADDING_TOKEN = re.compile(r"(.*_)?(pad|pad(ding)?_?(token)?_?(id|idx|index|token|value))", re.IGNORECASE)
 _MOST_ITEMS = 512
 """A larger container holds data, such as a vocabulary."""
 
@@ -29,7 +29,7 @@ def numbers_of(model: nn.Module) -> Numbers:
     named = [(name, number) for name, value in _named_values(found) for number in _whole_numbers(value)]
     lengths = {number: name for name, number in named if _LENGTH.search(name.lower()) and not _COUNT.search(name)}
     literals = (number for code in found.code for number in _literals(code))
-    tokens = (number for name, number in named if _PADDING_TOKEN.fullmatch(name) and name not in ("pad", "padding"))
+    tokens = (number for name, number in named if _PADDING_TOKEN.fullmatch(name))
     return Numbers(lengths, frozenset([*(number for _, number in named), *literals]), frozenset(tokens))
 
 

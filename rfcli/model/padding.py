@@ -15,18 +15,20 @@ _EIGHTHS = {Padding.RIGHT: (8, 5, 3), Padding.UNSORTED: (5, 8, 3), Padding.LEFT:
 def padded(inputs: Sequence[Input], tensors: Sequence[torch.Tensor], scenario: Scenario) -> list[torch.Tensor]:
     if TIME not in inputs[0].axes:
         return list(tensors)
-    real = _planned_steps(inputs, tensors, scenario)
+    real = _planned_steps(inputs[0], scenario)
     is_told = any(given.is_length or given.real_flag is not None for given in inputs)
     result = []
     for index, (given, tensor) in enumerate(zip(inputs, tensors)):
-        if scenario.padding is Padding.EXAMPLE and given.example is not None and (index or not given.vocabulary):
-            is_padding = given.is_length or given.real_flag is not None
-            tensor = given.example.to(tensor, copy=True) if is_padding else tensor
+        tells_padding = given.is_length or given.real_flag is not None
+        if scenario.padding is Padding.EXAMPLE and tells_padding and given.example is not None:
+            tensor = given.example.to(tensor, copy=True)
         elif given.is_length:
             counts = real.sum(1) if scenario.padding is not Padding.LEFT else torch.tensor(real.shape[1])
             tensor = counts[: len(tensor)].to(tensor) if counts.dim() else tensor.new_full(tensor.shape, int(counts))
         elif given.real_flag is not None:
-            tensor = (_laid_out(real, given) == bool(given.real_flag)).expand(given.shape).to(tensor, copy=True)
+            at_padding = 1 - given.real_flag if given.fill is None else given.fill
+            flags = torch.where(_laid_out(real, given), given.real_flag, at_padding)
+            tensor = flags.expand(given.shape).to(tensor, copy=True)
         elif index and given.holds_flags and scenario.padding is Padding.FLAGS_OFF:
             tensor = torch.zeros_like(tensor)
         elif not index and (given.vocabulary or not is_told) and not real.all():
@@ -38,7 +40,7 @@ def padded(inputs: Sequence[Input], tensors: Sequence[torch.Tensor], scenario: S
 
 def real_steps(inputs: Sequence[Input], tensors: Sequence[torch.Tensor], scenario: Scenario) -> torch.Tensor:
     """Says by row and step what is no padding."""
-    real = _planned_steps(inputs, tensors, scenario)
+    real = _planned_steps(inputs[0], scenario)
     for given, tensor in zip(inputs, tensors) if scenario.padding is Padding.EXAMPLE else ():
         if given.is_length:
             real = real & (torch.arange(real.shape[1]) < tensor.cpu()[:, None])
@@ -47,11 +49,17 @@ def real_steps(inputs: Sequence[Input], tensors: Sequence[torch.Tensor], scenari
     return real
 
 
-def _planned_steps(inputs: Sequence[Input], tensors: Sequence[torch.Tensor], scenario: Scenario) -> torch.Tensor:
-    main = inputs[0]
+def tokens_at_the_ends(given: Input) -> list[int]:
+    """Gives each token that a row of the example starts or ends with twice, as padding does."""
+    if not given.vocabulary or given.example is None or given.example.is_meta:
+        return []
+    steps = given.example.movedim(given.layout.index("T"), 0)
+    ends = (steps[:2], steps[-2:]) if len(steps) > 1 else ()
+    return sorted({int(token) for first, second in ends for token in first[first == second]})
+
+
+def _planned_steps(main: Input, scenario: Scenario) -> torch.Tensor:
     rows, length = main.batch or 1, main.axes[TIME]
-    if scenario.padding is Padding.EXAMPLE and main.vocabulary and main.example is not None:
-        return _by_row_and_step(main.example.cpu() != scenario.padding_token, main).expand(rows, length)
     if scenario.padding not in _EIGHTHS:
         return torch.ones(rows, length, dtype=torch.bool)
     eighths = _EIGHTHS[scenario.padding] if rows > 1 else (5,)

@@ -87,6 +87,15 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
+def reseed(generator: Any, seed: int) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    else:
+        generator.seed(seed)
+
+
 def _torch_generators() -> tuple[torch.Generator, ...]:
     """CUDA has none until it is first used."""
     return torch.default_generator, *torch.cuda.default_generators

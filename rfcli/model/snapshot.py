@@ -52,6 +52,7 @@ class Snapshot:
         for array in (own for own in arrays if isinstance(own, np.memmap)):
             copies.lock(array)  # A write would reach its file.
         containers = [pair for pair in found.containers if id(pair[0]) in found.unshared]
+        self._generators = list(map(_saved_generator, found.generators))
         self._parts: list[_Saved] = [
             *map(SavedStorage, {own.untyped_storage() for own in with_values if own.numel()}),
             *(SavedArray(own) for own in arrays if own.flags.writeable),
@@ -59,7 +60,7 @@ class Snapshot:
             _SavedEmpties([pair for pair in containers if not pair[1].__len__(pair[0])]),
             *(_SavedContainer(*pair) for pair in containers if pair[1].__len__(pair[0])),
             *(_SavedAttribute(*pair) for pair in found.attributes if id(pair[0]) in found.unshared),
-            *map(_saved_generator, found.generators),
+            *self._generators,
         ]
         self._shared: list[_SavedHolder] = [
             *(_SavedContainer(*pair) for pair in found.containers if id(pair[0]) not in found.unshared),
@@ -71,6 +72,9 @@ class Snapshot:
 
     def is_current(self) -> bool:
         return not any(part.is_changed() for part in (*self._parts, *self._shared))
+
+    def has_drawn(self) -> bool:
+        return any(generator.is_changed() for generator in self._generators)
 
     def restore(self, shared: Shared) -> None:
         """Puts every part back, even if one fails. It can be called again, and takes nothing away meanwhile."""

@@ -22,7 +22,9 @@ def with_padding_masks(subject: Subject, outlets: Sequence[Outlet]) -> Subject:
     """Marks each padding mask with the flag of its real steps. Some models take True for real, and some for padding."""
     inputs = list(subject.inputs)
     for index, given in enumerate(inputs):
-        if index and given.holds_flags and TIME in given.axes and _is_binary(given):
+        if given.fill is not None:
+            inputs[index] = replace(given, real_flag=0)
+        elif index and given.holds_flags and TIME in given.axes and _is_binary(given):
             flags: list[int] = []
             with suppress(ModelRaised):  # It may refuse a gap in its mask. Then the name tells.
                 flags = [] if subject.runnable.is_weightless else _real_flags(subject.runnable, index, outlets)

@@ -12,7 +12,7 @@ import torch
 from rfcli.errors import ModelRaised
 from rfcli.model.devices import on_each_question
 from rfcli.model.foreign import Foreign, as_twin
-from rfcli.model.isolation import has_changed
+from rfcli.model.isolation import has_changed, has_drawn
 from rfcli.model.operators import Invocation, tensors_in
 from rfcli.model.places import current_place
 from rfcli.model.process import numpy_draws
@@ -43,8 +43,8 @@ class Path:
     operators: int = 0
     work: int = 0
     """In elements that are read or written. Unlike seconds, they are the same on every machine."""
-    draws: bool = False
-    """It draws random numbers, other than for dropout."""
+    draws: set[object] = field(default_factory=set)
+    """The lines at which PyTorch draws random numbers, other than for dropout, and each other source of them."""
     asks_for_device: bool = False
 
 
@@ -52,7 +52,7 @@ def path_of(subject: Subject) -> Path:
     """Raises ModelRaised only if the model refuses this call when nothing watches it."""
     if isinstance(subject.model, Foreign):  # Its own runtime says what it takes, and its twin shows the operators.
         run_whole(subject)
-    recorder = _PathRecorder()
+    recorder = _PathRecorder(subject.runnable.model)
     try:
         recorder.path.shapes = run_whole(subject, recorder.at_operator, recorder.around)
     except ModelRaised:
@@ -76,15 +76,16 @@ def changes_its_state(subject: Subject) -> bool:
 
 
 class _PathRecorder:
-    def __init__(self) -> None:
-        self.path, self._last = Path(), 0
+    def __init__(self, model: torch.nn.Module) -> None:
+        self.path, self._model, self._last = Path(), model, 0
 
     @contextmanager
     def around(self) -> Iterator[None]:
-        before = random.getstate(), numpy_draws()
+        python, numpy = random.getstate(), numpy_draws()
         with as_twin(), self.around_plain_run():
             yield
-        self.path.draws |= (random.getstate(), numpy_draws()) != before
+        used = {"python": random.getstate() != python, "numpy": numpy_draws() != numpy, "own": has_drawn(self._model)}
+        self.path.draws.update(source for source, is_used in used.items() if is_used)
 
     @contextmanager
     def around_plain_run(self) -> Iterator[None]:
@@ -105,7 +106,7 @@ class _PathRecorder:
         step = hash((id(invoked.func), current_place(), *map(_switch, values)))
         path.steps.add((self._last, step))
         path.digest = hash((path.digest, step, *map(_size_or_value, values)))
-        path.draws = path.draws or invoked.name.startswith(_DRAWS)
+        path.draws.update([step] if invoked.name.startswith(_DRAWS) else ())
         result, self._last = invoked.run(), step
         path.operators += 1
         results = tensors_in([result])

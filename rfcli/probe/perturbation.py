@@ -39,7 +39,9 @@ class Noise:
 
     def _formed(self, subject: Subject, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         return [
-            tensor.abs() if self.is_positive and tensor.is_floating_point() and not given.is_fixed else tensor
+            tensor.abs()
+            if self.is_positive and tensor.is_floating_point() and not (given.is_fixed or given.holds_flags)
+            else tensor
             for given, tensor in zip(subject.inputs, tensors)
         ]
 

@@ -37,6 +37,8 @@ class Signal:
     row_dim: int | None = None
     window: tuple[int | None, ...] = ()
     """By axis."""
+    name: str | None = None
+    """Of an output that the layer list does not have."""
 
     @property
     def has_steps(self) -> bool:
@@ -74,8 +76,8 @@ class Search:
 
     def _found(self, index: int, output: int | None, sample: int | None, change: torch.Tensor) -> Counterexample:
         shape, scale = self._subject.inputs[0].shape, self._trial.noise.scale
-        layer = self._signals[index].layer
-        return Counterexample(layer, output, sample, float(change.max()), shape, scale, self._subject.scenario)
+        signal, scenario = self._signals[index], self._subject.scenario
+        return Counterexample(signal.layer, output, sample, float(change.max()), shape, scale, scenario, signal.name)
 
     def _timed(self, chunk: int) -> dict[int, tuple[torch.Tensor, torch.Tensor]]:
         """Gives, by signal, each element's step and each step's due sample."""

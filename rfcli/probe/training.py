@@ -2,31 +2,43 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from inspect import signature
 from typing import Any
 
+import torch
 import torch.nn.functional as F
-from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from rfcli.errors import Place
+from rfcli.model.operators import Invocation, OperatorHook, call_by_name, constructing_bias_objects, map_only
+from rfcli.model.places import current_place
+
 _DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout)
-_NORM_SWITCHES = {F.batch_norm: "training", F.instance_norm: "use_input_stats"}
+_SWITCHES = ("training", "use_input_stats")
+_MOMENT = 0.5
+"""It serves as a mean and as a variance, also where that is a mean of squares less a squared mean."""
 
 
-class _Steadied(TorchFunctionMode):
+class _WithoutDropout(TorchFunctionMode):
+    """Where tokens are routed, a later one can shift the draws of an earlier one."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _DROPOUTS:  # Where tokens are routed, a later one can shift the draws of an earlier one.
-            return args[0]
-        if func not in _NORM_SWITCHES:
-            return func(*args, **(kwargs or {}))
-        named = signature(func).bind(*args, **(kwargs or {})).arguments
-        return func(**named | ({} if named.get("running_mean") is None else {_NORM_SWITCHES[func]: False}))
+        return args[0] if func in _DROPOUTS else func(*args, **(kwargs or {}))
 
 
 @contextmanager
-def with_stored_statistics(model: nn.Module, written_out_norms: Collection[str]) -> Iterator[None]:
-    """Has each norm use its running statistics, and turns dropout off."""
-    for path in written_out_norms:
-        model.get_submodule(path).training = False
-    with _Steadied():
+def without_statistics(moments: Collection[tuple[str, Place | None]]) -> Iterator[None]:
+    """Has PyTorch's norms use their running statistics, and turns dropout off.
+
+    `moments` are the operators, each with its line, by which other norms take theirs. Those give a constant.
+    """
+    names = {name for name, _ in moments}
+
+    def at_operator(invoked: Invocation) -> Any:
+        if invoked.named.get("running_mean") is not None:
+            return call_by_name(invoked.func, invoked.named | dict.fromkeys(_SWITCHES, False))
+        if invoked.name in names and (invoked.name, current_place()) in moments:
+            return map_only(torch.Tensor, lambda moment: torch.full_like(moment, _MOMENT), invoked.run())
+        return invoked.run()
+
+    with _WithoutDropout(), OperatorHook(at_operator), constructing_bias_objects():
         yield

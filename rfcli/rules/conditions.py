@@ -54,8 +54,11 @@ def _advice(analysis: Analysis, variant: Variant, layer: Layer) -> str | None:
         return None
     if layer.sized or any(step.local and step.local.rate > 1 for step in layer.along(timing.axis)):
         return _BY_LENGTH
-    is_short = length < (timing.fields[INPUT].size or 0) // 2
-    return _WHEN_SHORT if is_short else _AT_SOME_LENGTHS
+    return _WHEN_SHORT if _is_short(analysis, length) else _AT_SOME_LENGTHS
+
+
+def _is_short(analysis: Analysis, length: int | None) -> bool:
+    return bool(length and analysis.timing and 2 * length < (analysis.timing.fields[INPUT].size or 0))
 
 
 def _at(analysis: Analysis, layer: Layer | None, message: str, help: str, severity: Severity | None = None) -> Fault:
@@ -64,7 +67,7 @@ def _at(analysis: Analysis, layer: Layer | None, message: str, help: str, severi
 
 
 def counterexample_text(analysis: Analysis, found: Counterexample) -> str:
-    name, amount = analysis.network.layers[found.layer].name, f"moves by {found.change:.3g}"
+    name, amount = found.name or analysis.network.layers[found.layer].name, f"moves by {found.change:.3g}"
     noise = f"on noise of scale {found.scale:g} and shape {','.join(map(str, found.shape))}"
     if when := replace(found.scenario, length=None, rows=None).when:  # The shape has these two.
         noise += f", {when}"
@@ -108,7 +111,8 @@ def _contradictions(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
         has_own_rule = found.scenario.training or found.is_due_to(analysis.evidence.soft_masks)
         if not (found.is_across_rows or (gate.causal and has_own_rule and not found.crosses_segments)):
             is_padded = found.scenario.padding in (Padding.LEFT, Padding.EXAMPLE)
-            yield _shown(analysis, found, _WITH_PADDING if is_padded else _UNTRACED)
+            by_length = _WHEN_SHORT if _is_short(analysis, found.scenario.length) else _UNTRACED
+            yield _shown(analysis, found, _WITH_PADDING if is_padded else by_length)
 
 
 def _training_leaks(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
@@ -116,7 +120,8 @@ def _training_leaks(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
         return
     leaks, evidence, layers = leaks_of(analysis), analysis.evidence, analysis.network.layers
     each_rule = ((rule, at_every_length(rule).find(analysis, gate)) for rule in causality.RULES)
-    in_eval = {(rule.name, (own.elsewhere or layers[own.layer]).name) for rule, faults in each_rule for own in faults}
+    errors = ((rule, fault) for rule, faults in each_rule for fault in faults if fault.severity != "note")
+    in_eval = {(rule.name, (fault.elsewhere or layers[fault.layer]).name) for rule, fault in errors}
     for variant in (variant for variant in evidence.variants if variant.training):
         for rule in causality.RULES:
             faults = _in_variant(analysis, variant, rule.find, gate)

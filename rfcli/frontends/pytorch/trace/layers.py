@@ -5,7 +5,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from rfcli.errors import RfcliError
+from rfcli.errors import Place, RfcliError
 from rfcli.frontends.pytorch.trace.branches.questions import About, Answers
 from rfcli.frontends.pytorch.trace.exploring import record
 from rfcli.frontends.pytorch.trace.flow.drafts import Draft, Fitting, Operation
@@ -42,8 +42,8 @@ class Trace:
     soft_masks: dict[int, tuple[float, float]]
     """By layer: a fill that masks only while the scores are small, and the largest score."""
     training_statistics: tuple[Layer, ...]
-    written_out_norms: frozenset[str]
-    """The modules that take such statistics without PyTorch's own norms."""
+    written_out_norms: frozenset[tuple[str, Place | None]]
+    """The operators that take such statistics for other norms than PyTorch's own, each with its line."""
     relied_on: frozenset[str]
     """The buffers that were taken as fixed."""
     caches: list[str]

@@ -1,11 +1,12 @@
 """Tells a norm's statistics in training, which are only a note, from other ways to read the whole axis.
 
-A statistic is a norm's if it flows into a buffer that eval mode reads in its place.
+A statistic is a norm's if it flows into a buffer that eval mode reads.
 """
 
 from functools import cached_property, partial
 from typing import Any
 
+from rfcli.errors import Place
 from rfcli.frontends.pytorch.trace.branches.fingerprints import Fingerprints
 from rfcli.frontends.pytorch.trace.flow.drafts import Operation
 from rfcli.frontends.pytorch.trace.flow.shadow import Shadow
@@ -15,15 +16,15 @@ from rfcli.frontends.pytorch.trace.values.ledger import Ledger, Origin
 from rfcli.model.operators import Invocation
 
 _SWITCHES = {"batch_norm": "training", "instance_norm": "use_input_stats"}
-_MOMENTS = ("mean", "var", "std", "var_mean", "std_mean")
+_MOMENTS = ("sum", "mean", "var", "std", "var_mean", "std_mean")
 
 
 class TrainingStatistics:
     def __init__(self, ledger: Ledger, prints: Fingerprints, lessons: Lessons) -> None:
         self.found: list[Operation] = []
         """The operations that take statistics along the axis."""
-        self.written_out: set[str] = set()
-        """The modules that do so without PyTorch's own norms."""
+        self.written_out: set[tuple[str, Place | None]] = set()
+        """The operators that do so for other norms than PyTorch's own, each with its line."""
         self.untracked: set[str] = set()
         """The moments that were taken for a norm's, and have reached no buffer."""
         self.has_met_moments = False
@@ -48,7 +49,7 @@ class TrainingStatistics:
         if label in self._lessons.plain_moments or not any(name.startswith(inside) for name in self._running_buffers):
             return named
         self.found.append(operation)
-        self.written_out.add(operation.caller.path)
+        self.written_out.add((name, operation.place))
         self.untracked.add(label)
         origin = Origin(free=True, rests_on=frozenset([label]))
         call.afterwards += [partial(self._ledger.mark, result, origin) for result in call.results]

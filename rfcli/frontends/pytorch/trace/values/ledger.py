@@ -17,7 +17,6 @@ from rfcli.model.operators import (
     map_only,
     out_of_place,
     plain_name,
-    shares,
     tags_of,
     tensors_in,
     whole_storage,
@@ -83,7 +82,8 @@ class Ledger:
         self._facts: ByStorage[object] = ByStorage()
         self._counted: set[nn.Parameter] = set()
         self._model, self._buffers = model, _buffers_of(model)
-        self._names = {tensor.untyped_storage(): name for name, tensor in self._buffers.items()}
+        self._storages = {name: tensor.untyped_storage() for name, tensor in self._buffers.items()}
+        self._names = {storage: name for name, storage in self._storages.items()}
         for tensor in tensors_of(model):
             self.admit(tensor)
         for name, tensor in self._buffers.items():
@@ -234,7 +234,8 @@ class Ledger:
         """Notes the buffers that a run has replaced. One built from literals and shapes does not count."""
         for name, tensor in self.buffers().items():
             origin = self.origin(tensor)
-            if name in self._buffers and not shares(tensor, self._buffers[name]) and (origin.free or origin.rests_on):
+            is_replaced = name in self._storages and tensor.untyped_storage() is not self._storages[name]
+            if is_replaced and (origin.free or origin.rests_on):
                 self.updated.update([name] if origin.free else origin.rests_on & {name})
 
 

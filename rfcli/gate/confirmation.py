@@ -1,12 +1,13 @@
 """Makes a layer unknown where the running model and the trace disagree about it, in either direction."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from rfcli.analysis import Analysis, analyse
 from rfcli.analysis.blame import overruns
 from rfcli.analysis.evidence import CONTRADICTED
-from rfcli.gate.baseline import Baseline
 from rfcli.gate.probe_witness import SCALES, THOROUGH_CUTS
+from rfcli.model.subject import Subject
 from rfcli.network import INPUT, Edge, Layer, Network, Reach, Unknown
 from rfcli.probe.perturbation import Noise, without_zero_weights
 from rfcli.probe.searches import Search, Signal, Trial, cross_check
@@ -24,22 +25,24 @@ def contradicted(analysis: Analysis, index: int) -> Analysis:
     return analysis.of(replace(network, layers=tuple(layers)))
 
 
-def without_unconfirmed_leaks(baseline: Baseline, analysis: Analysis) -> Analysis:
+def without_unconfirmed_leaks(
+    subject: Subject, signals: Iterable[Signal], analysis: Analysis, layer: str | None
+) -> Analysis:
     """Makes unknown the leaks that the tracer only assumed or fitted, unless the running model shows them."""
     assert analysis.timing is not None
     timing, network = analysis.timing, analysis.network
     suspects = {end.layer: own for end in analysis.reported if (own := _assumed_leaks(analysis, end.layer))}
-    signals = [signal for signal in baseline.signals.values() if signal.layer in suspects and signal.has_steps]
-    cleared = {signal.layer for signal in signals if _never_reads_ahead(baseline, analysis, signal)}
+    signals = [signal for signal in signals if signal.layer in suspects and signal.has_steps]
+    cleared = {signal.layer for signal in signals if _never_reads_ahead(subject.runnable, analysis, signal)}
     confirmed = {index for end, own in suspects.items() if end not in cleared for index in own}
     doubted = {index for end in cleared for index in suspects[end]} - confirmed
-    return analyse(_doubting(network, doubted, timing.axis), baseline.layer, analysis.chunk) if doubted else analysis
+    return analyse(_doubting(network, doubted, timing.axis), layer, analysis.chunk) if doubted else analysis
 
 
-def _never_reads_ahead(baseline: Baseline, analysis: Analysis, signal: Signal) -> bool:
+def _never_reads_ahead(subject: Subject, analysis: Analysis, signal: Signal) -> bool:
     """Whether the running model answers its input, and yet shows no output that reads ahead."""
-    assert analysis.timing is not None and baseline.growth is not None
-    subject, is_global = baseline.trace.subject.runnable, analysis.timing.fields[signal.layer].reach == Reach.GLOBAL
+    assert analysis.timing is not None
+    is_global = analysis.timing.fields[signal.layer].reach == Reach.GLOBAL
     aimed = () if is_global else _samples_read_early(analysis, signal.layer)
     trials = [Trial(Noise(scale, seed), THOROUGH_CUTS, aimed) for seed, scale in enumerate(SCALES)]
     # A floor some decibels below the loudest frame shows only where the rest is far quieter.

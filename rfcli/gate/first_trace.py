@@ -40,7 +40,7 @@ def baseline_of(
         found = {end.layer: outlet_of(baseline.trace, end.layer) for end in baseline.analysis.reported}
         return replace(baseline, signals={index: Signal(index, own[0]) for index, own in found.items() if own})
     baseline = _long_enough(_with_lists_of_steps(baseline))
-    baseline = baseline if always else with_true_widths(baseline, max_length)
+    baseline = baseline if always else with_true_widths(replace(baseline, given_length=subject.length), max_length)
     if always or any(
         baseline.analysis.fields[end.layer][0].reach != Reach.UNKNOWN for end in baseline.analysis.reported
     ):

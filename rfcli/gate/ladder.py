@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from rfcli.analysis import Analysis
+from rfcli.gate.baseline import Baseline
 from rfcli.gate.lengths import hop_of
 from rfcli.gate.runs import Runs
 from rfcli.model.subject import Subject
@@ -19,11 +20,11 @@ _LONGEST_NUMBER = 1 << 16
 """A larger number in a model is hardly a length, unless its name says so."""
 _WORK = 3e8
 """For all the lengths that nothing in the model asks for. A billion takes about a second."""
-_WORK_PER_WINDOW = 3e9
+_WORK_PER_WINDOW = 1e9
 """For one length that goes past a chunk or a window."""
 _GIVEN_CALLS, _GIVEN_CALLS_PER_WINDOW = 3, 12
 """A model so large that these are more gets them in place of the two above."""
-_TRACED, _TRACED_PER_WINDOW = 2e5, 2e6
+_TRACED, _TRACED_PER_WINDOW = 2e5, 1e6
 """The operators times the steps of a trace that is longer than the given one."""
 
 
@@ -39,10 +40,9 @@ class Ladder:
     """The chunks and windows that it does not go past."""
 
 
-def ladder_of(
-    subject: Subject, analysis: Analysis, runs: Runs, max_length: int | None, chunk: int, min_length: int = 1
-) -> Ladder:
-    given, hop, costs = subject.length, hop_of(analysis), _Costs(subject, runs)
+def ladder_of(baseline: Baseline, subject: Subject, chunk: int, min_length: int, max_length: int | None) -> Ladder:
+    analysis, runs = baseline.analysis, baseline.runs
+    given, hop, costs = subject.length, hop_of(analysis), _Costs(subject, runs, baseline.given_length)
     windows = _windows(analysis, runs)
     top = max_length or max(_USUAL_TOP, 1 << given.bit_length()) + 1
     needed = {length: size for size in windows for length in (size + 1, _CHUNKS * size + 1)}
@@ -112,11 +112,12 @@ def _longest_traced(analysis: Analysis, costs: "_Costs", windows: dict[int, str]
 class _Costs:
     """Foresees the work of a call from those that have run."""
 
-    def __init__(self, subject: Subject, runs: Runs) -> None:
+    def __init__(self, subject: Subject, runs: Runs, given_length: int) -> None:
         self.subject, self._runs = subject, runs
         self.paths: dict[int, Path] = {}
         self.measured(subject.length)
-        self.given = self.foreseen(subject.length)
+        self.given = self.foreseen(self.measured(given_length))
+        """The work of the user's own call. The figures may have needed a longer one."""
 
     def is_taken(self, length: int) -> bool:
         return isinstance(self._runs.path(self.subject.at(length)), Path)

@@ -22,6 +22,7 @@ from rfcli.model.sandbox import quietly
 from rfcli.model.subject import Subject
 from rfcli.probe.paths import Path
 from rfcli.probe.perturbation import without_zero_weights
+from rfcli.probe.searches import Signal
 from rfcli.scenario import GIVEN, Scenario
 
 _FEWEST_POSITIONS = 3
@@ -45,7 +46,7 @@ def with_evidence(baseline: Baseline, analysis: Analysis, asked: Asked) -> Analy
     subject = baseline.trace.subject
     has_scenarios = baseline.growth is not None and (asked.lookahead is not None or bool(subject.segments))
     if baseline.growth and asked.lookahead is None:
-        analysis = without_unconfirmed_leaks(baseline, analysis)
+        analysis = without_unconfirmed_leaks(subject, baseline.signals.values(), analysis, baseline.layer)
     if not (has_scenarios or asked.windows):
         return analysis
 
@@ -69,7 +70,7 @@ def _in_every_scenario(baseline: Baseline, analysis: Analysis, asked: Asked) -> 
     judge, results = _Judge(subject, baseline, analysis, asked), []
     # Without weights, no witness is left for an input that is too short to trace.
     shortest = max(asked.min_length, judge.least_traceable if subject.runnable.is_weightless else 1)
-    ladder = None if subject.segments else ladder_of(subject, analysis, runs, asked.max_length, chunk, shortest)
+    ladder = None if subject.segments else ladder_of(baseline, subject, analysis.chunk, shortest, asked.max_length)
     for planned in scenarios_of(subject, baseline, ladder, chunk, shortest):
         found = attempted(partial(judge.result_of, planned))
         results.append(judge.unknown(planned.scenario, found) if isinstance(found, Failure) else found)
@@ -93,6 +94,7 @@ class _Judge:
         self.soft_masks = self.traces.soft_masks()
         self._probes = ProbeWitness(baseline, analysis, judges_time=asked.lookahead is not None)
         self._subject, self._runs, self._analysis, self._asked = subject, baseline.runs, analysis, asked
+        self._layer = baseline.layer
         self.least_traceable = min(shortest_with(analysis, _FEWEST_POSITIONS), subject.length)
 
     def result_of(self, planned: Planned) -> ScenarioResult:
@@ -117,7 +119,8 @@ class _Judge:
         # Trace it, unless an earlier scenario took the same path.
         why = planned.why_traced or (None if any(signal.has_steps for signal in signals) else "it cannot be watched")
         traced = None if why else self.traces.on_the_path_of(subject, path)
-        traced = traced or self.traces.trace(subject, path, why or "a new path")
+        trace = partial(self.traces.trace, subject, path, confirmed=partial(self._confirmed, subject, signals))
+        traced = traced or trace(why or "a new path")
         unknown_rows = None
         if (subject.rows or 1) > 1 and self._asked.lookahead is not None:
             unknown_rows = self.traces.across_rows(subject, path, self._probes.row_dims(subject, path, signals))
@@ -127,7 +130,7 @@ class _Judge:
         found = checked.counterexample
         if found and not found.is_across_rows and not self.traces.has_traced(subject):
             # Its own trace may name the layer at fault. Then the model is held to that trace, leak included.
-            traced = self.traces.trace(subject, path, "a counterexample")
+            traced = trace("a counterexample")
             if traced.reads_further_than(self._analysis) or traced.crosses(subject.segments):
                 checked = CrossCheck(checked.runs).joined(cross_check(traced))
         return self._ended(replace(held, is_traced=True, cross_check=checked), traced, unknown_rows)
@@ -138,6 +141,17 @@ class _Judge:
         never_runs = subject.runnable.is_weightless and isinstance(self._runs.path(self._subject), Failure)
         is_traced_anyway = never_runs and (planned.why_traced or not scenario.length)
         return Path(steps={scenario}, digest=hash(scenario)) if is_traced_anyway else path
+
+    def _confirmed(self, subject: Subject, signals: list[Signal], other: Analysis) -> Analysis:
+        """At another length, a trace may round a pattern up. What the running model does not bear out is unknown."""
+        ours, theirs = ([end.layer for end in own.reported] for own in (self._analysis, other))
+        if subject.scenario.training or not subject.scenario.length or len(ours) != len(theirs):
+            return other
+        renumbered = (replace(signal, layer=theirs[ours.index(signal.layer)]) for signal in signals)
+        is_new = Traced((other,)).exceeds(self._asked.lookahead) and not Traced((self._analysis,)).exceeds(
+            self._asked.lookahead
+        )
+        return without_unconfirmed_leaks(subject, renumbered, other, self._layer) if is_new else other
 
     def _ended(self, held: ScenarioResult, traced: Traced, unknown_rows: Remark | None) -> ScenarioResult:
         scenario, checked, mixing = held.scenario, held.cross_check, self.traces.row_mixing

@@ -10,7 +10,7 @@ import numpy as np
 
 from rfcli.gate.baseline import Baseline
 from rfcli.gate.ladder import Ladder
-from rfcli.gate.lengths import hop_of, worst_lengths
+from rfcli.gate.lengths import FEWEST_STEPS, hop_of, worst_lengths
 from rfcli.gate.runs import attempted
 from rfcli.model.foreign import Foreign
 from rfcli.model.padding import tokens_at_the_ends
@@ -65,9 +65,13 @@ def scenarios_of(
 
     planned += _later_calls(subject, brief, lengths)
     planned += map(Planned, _other_device(subject, baseline, brief))
-    planned.append(Planned(Scenario(training=True), "training mode"))
+    # The figures may have needed a far longer input than the user's, and then training would be dear.
+    as_given = (
+        Scenario(baseline.given_length) if not cheap and baseline.given_length >= FEWEST_STEPS * period else GIVEN
+    )
+    planned.append(Planned(replace(as_given, training=True), "training mode"))
     pairs = [*rows[:1], *((*paddings, *lengths) if cheap else ())]
-    trained = [replace(scenario, training=True) for scenario in (GIVEN, *pairs)]
+    trained = [replace(scenario, training=True) for scenario in (as_given, *pairs)]
     planned += map(Planned, (*trained, *_draws(subject, baseline, trained)))
     planned += map(Planned, _other_device(subject, baseline, replace(brief, training=True)) if cheap else ())
     return _each_once(subject, planned)
@@ -92,15 +96,17 @@ def _lengths(subject: Subject, baseline: Baseline, ladder: Ladder, chunk: int) -
     base, given = baseline.growth.base, baseline.given_length
     remainders = worst_lengths(baseline.analysis, base, chunk)
     brief, whole = (baseline.runs.path(subject.at(length)) for length in (base, subject.length))
-    if not (isinstance(brief, Path) and isinstance(whole, Path) and brief.steps == whole.steps):
+    is_alike = isinstance(brief, Path) and isinstance(whole, Path) and whole.steps <= brief.steps
+    if not is_alike and hop_of(baseline.analysis) > 1:
         # The model takes another path on a brief input, so that says nothing of the remainders on this one.
         remainders += worst_lengths(baseline.analysis, subject.length, chunk)
-    yield from ((length, "a remainder of the hop") for length in remainders)
+    why = "a remainder of the hop" if hop_of(baseline.analysis) > 1 or is_cheap(baseline) else None
+    yield from ((length, why) for length in remainders)
     if given % chunk == 0:
         yield given, "the given length"
-    yield from ((length, None) for length in ladder.lengths)
     if ladder.traced:
         yield ladder.traced, "a long input"
+    yield from ((length, None) for length in ladder.lengths)
 
 
 def _two_lengths(subject: Subject, ladder: Ladder | None) -> list[Scenario]:

@@ -1,6 +1,6 @@
 """The first witness: traces a scenario along time and across its rows, once for each path that differs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
@@ -65,7 +65,8 @@ class TraceWitness:
         self.row_mixing: Remark | None = None
         self.training_statistics: dict[str, Layer] = {}
         self._baseline, self._analysis = baseline, analysis
-        self._by_path: dict[object, Traced] = {}
+        self._paths: list[tuple[bool, Path, Traced]] = []
+        """Each with whether it was taken in training."""
         self._by_call: dict[object, Traced] = {}
         self._rows_by_path: dict[object, Remark | None] = {}
 
@@ -73,21 +74,27 @@ class TraceWitness:
         """Gives the traces of an earlier scenario that ran the same operators."""
         scenario = subject.scenario
         is_same_size = not (scenario.length or scenario.rows) and scenario.padding is Padding.NONE
-        return self._by_path.get((scenario.training, path.digest if is_same_size else frozenset(path.steps)))
+        earlier = ((own, traced) for training, own, traced in self._paths if training == scenario.training)
+        # Fewer turns of a loop add no step to a path, while an operator that is left out does.
+        alike = (
+            traced
+            for own, traced in earlier
+            if (path.digest == own.digest if is_same_size else path.steps <= own.steps)
+        )
+        return next(alike, None)
 
     def has_traced(self, subject: Subject) -> bool:
         return subject.scenario in self._by_call
 
-    def trace(self, subject: Subject, path: Path, why: str) -> Traced:
-        """Traces this very scenario along time."""
+    def trace(self, subject: Subject, path: Path, why: str, confirmed: Callable[[Analysis], Analysis]) -> Traced:
+        """Traces this very scenario along time. `confirmed` makes unknown each leak that the tracer only assumed."""
         scenario = subject.scenario
         if scenario not in self._by_call:
-            traced = self._by_call[scenario] = self._traced(subject, why)
-            for key in (path.digest, frozenset(path.steps)):
-                self._by_path.setdefault((scenario.training, key), traced)
+            traced = self._by_call[scenario] = self._traced(subject, why, confirmed)
+            self._paths.append((scenario.training, path, traced))
         return self._by_call[scenario]
 
-    def _traced(self, subject: Subject, why: str) -> Traced:
+    def _traced(self, subject: Subject, why: str, confirmed: Callable[[Analysis], Analysis]) -> Traced:
         baseline, scenario = self._baseline, subject.scenario
         analyses, failure, norms = [], None, set[tuple[str, Place | None]]()
         ways = self._each_way(subject, self._settings_for(subject, why), why)
@@ -101,6 +108,7 @@ class TraceWitness:
                 if isinstance(found, Failure):
                     failure = failure or found
                     continue
+                found = found if way.settings.answers else confirmed(found)  # No real run takes a forced branch.
                 branch = "on another branch" if way.settings.answers else ""
                 when = ", ".join(filter(None, (scenario.when, branch)))
                 self.variants.append(Variant(found, when, scenario))

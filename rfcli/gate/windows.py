@@ -39,7 +39,7 @@ def with_true_widths(baseline: Baseline, max_length: int | None) -> Baseline:
     may_be_a_window = Reach.GLOBAL if attends and baseline.runs.numbers.lengths else Reach.PAST
     if subject.segments or any(field.reach > may_be_a_window or field.drifts or field.at_one_size for field in ours):
         return baseline
-    top = ladder_of(subject, baseline.analysis, baseline.runs, max_length, 1).traced
+    top = ladder_of(baseline, subject, 1, 1, max_length).traced
     longer = baseline.on(subject.at(top), "a long input") if top else None
     theirs = _time_fields(longer) if longer else []
     if longer is None or [field.jump for field in theirs] != [field.jump for field in ours]:

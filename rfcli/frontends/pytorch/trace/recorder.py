@@ -37,7 +37,7 @@ class Recorder:
     def __init__(self, subject: Subject, settings: Settings, questions: Questions, *, follows_rows: bool) -> None:
         model, main = subject.model, subject.inputs[0]
         size = (main.batch,) if follows_rows else tuple(main.axes.values())
-        self.drafts = Drafts([Draft((), size, None, repeats=(1,) * len(size))], settings.fitting)
+        self.drafts = Drafts([Draft((), size, None, repeats=(1,) * len(size))], settings.fitting, main.batch or 1)
         self.maker = RowFollower(self.drafts) if follows_rows else LayerMaker(self.drafts)
         self.shadows, self.ledger = Shadows(), Ledger(model, settings.lessons.updated_buffers)
         self.unseen = Unseen(self.ledger, settings.lessons.strangers)

@@ -117,6 +117,8 @@ class Fitting:
 class Drafts:
     layers: list[Draft]
     fitting: Fitting = field(default_factory=Fitting)
+    rows: int = 1
+    """Of the batch."""
     gives_up_on: int | None = None
     """An axis on which blocks without a pattern end the run, since another fitting can be tried."""
     unrolled_in_vain: int = 0

@@ -55,7 +55,7 @@ class Labeller:
         if not dims:
             return self._unplaced(picks)
         exclusive = len(dims) == 1 and not any(dims & self.dims(other) for other in self._other_axes())
-        if exclusive and grid_first:
+        if exclusive and grid_first and not self._holds_the_rows(min(dims)):
             return self._by_grid(min(dims))
         by_anchor = next(filter(None, map(self._by_anchor, self._anchors())), None)
         if by_anchor or not exclusive:
@@ -101,6 +101,10 @@ class Labeller:
         lines = [own for term in self.terms for own in (term.codes[self.axis], term.present) if own.shape[dim] > 1]
         periods = (own for own in range(2, size // 2 + 1) if size % own == 0)
         return next((own for own in periods if all(np.array_equal(one, np.roll(one, own, dim)) for one in lines)), None)
+
+    def _holds_the_rows(self, dim: int) -> bool:
+        """Whether the dimension runs through the axis once for each row of the batch."""
+        return self.drafts.rows > 1 and self.drafts.rows * (self._period(dim) or 0) == self.shape[dim]
 
     def _in_a_batch(self, dim: int, period: int) -> Labelling | None:
         labels = along_dim(np.arange(self.shape[dim], dtype=np.int32) % period, dim, len(self.shape))

@@ -156,7 +156,8 @@ def _spans(terms: Sequence[Term], axis: int, drafts: Drafts) -> bool:
         if drafts.layers[term.layer].size[axis]
         for code in set(term.present_codes(axis).ravel().tolist())
     ]
-    return not shares or (min(shares) <= 1 / 4 and max(shares) > 7 / 8)
+    most = max(shares, default=1)
+    return not shares or (min(shares) <= 1 / 4 and (most == 1 if axis in drafts.fitting.exact else most > 7 / 8))
 
 
 def _has_stretches(terms: Sequence[Term]) -> bool:

@@ -1,9 +1,13 @@
 """Models from other packages, shrunk through their constructors, with random weights."""
 
+from contextlib import nullcontext
+
 import pytorch_tcn
 import transformers as hf
 from transformers.models.encodec.modeling_encodec import EncodecEncoder
 from transformers.models.wav2vec2.modeling_wav2vec2 import Wav2Vec2FeatureEncoder
+
+import rfcli
 
 TINY = {"vocab_size": 32, "hidden_size": 16, "num_hidden_layers": 2, "intermediate_size": 32}
 HEADS = {"num_attention_heads": 2, "num_key_value_heads": 2}
@@ -40,6 +44,11 @@ def mixtral(experts):
 
 def mamba():
     return hf.MambaModel(hf.MambaConfig(**TINY, state_size=4))
+
+
+def mamba2(weights=True):
+    with nullcontext() if weights else rfcli.without_weights():
+        return hf.Mamba2Model(hf.Mamba2Config(**TINY | {"num_hidden_layers": 1}, num_heads=2, head_dim=16, n_groups=1))
 
 
 def rwkv(use_cache=False):

@@ -233,7 +233,7 @@ def test_a_large_config_is_built_without_weights(project, config):
     config(num_hidden_layers=2, sliding_window=16).save_pretrained("lm")
     report = run("check", "hf:lm", "--format", "json").json
     assert (report["passed"], report["summary"]["rf"], report["params"] > 5e8) == (True, [31], True)
-    assert "no weights" in report["cross_check"]["obstacle"]
+    assert (report["cross_check"]["obstacle"], report["left_out"][0]) == (None, "run as a narrowed copy")
     assert run("verify", "hf:lm").status == 2
 
 

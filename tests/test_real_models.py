@@ -47,6 +47,12 @@ def test_language_model_reads_only_the_past(name):
     assert report["summary"]["reach"] == ["past"]
 
 
+@pytest.mark.parametrize("weights", [True, False])
+def test_mamba2_passes_past_three_of_its_own_chunks(weights):
+    report = check("mamba2", "--arg", f"weights={weights}", "--shape", "1,32")
+    assert report["passed"] and max(own["length"] for own in report["scenarios"] if own["traced"]) > 3 * 256
+
+
 def test_a_state_that_is_returned_is_a_head_of_its_own():
     assert check("rwkv", "--arg", "use_cache=True", "--shape", "1,32")["passed"]
 

@@ -230,7 +230,7 @@ def test_an_overflow_proves_nothing(function):
 
 def test_a_model_that_cannot_run_is_not_cross_checked():
     assert (
-        "PASS Left: causal; time is dimension 2; lengths 1 to 1,025; not cross-checked, since it has no weights"
+        "PASS Left: causal; time is dimension 2; lengths 3 to 1,025; not cross-checked, since it has no weights"
         in words(Left().to("meta"))
     )
     assert "not cross-checked, since its output overflows" in words(Apply(lambda x: x * torch.nan))

@@ -9,8 +9,9 @@ with isolation("Net"):                  # once, from loading the model to its la
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from traceback import walk_tb
 
 import torch
 from torch import nn
@@ -18,7 +19,7 @@ from torch import nn
 from rfcli.errors import ModelRaised, RfcliError
 from rfcli.model.interrupts import deferring_interrupts
 from rfcli.model.memory import PrivateCopies, has_memory
-from rfcli.model.places import call_user, first_line, is_users_file, place_of
+from rfcli.model.places import call_user, first_line, is_rfclis_file, is_users_file, place_of
 from rfcli.model.process import keeping_random_state, keeping_settings, reseed, seeded
 from rfcli.model.reachable import Reachable
 from rfcli.model.sandbox import Sandbox, Stopped, printing_to_stderr, sandboxed, standing_in
@@ -53,7 +54,16 @@ def isolation(name: str) -> Iterator[None]:
             raise RfcliError(f"{name} raised {first_line(error)}", place_of(error)) from None
         finally:
             _ACTIVE.pop().latest.clear()
+            _release_frames(sys.exception())
             active.copies.move_back()
+
+
+def _release_frames(error: BaseException | None) -> None:
+    """Drops the variables of rfcli's own frames. A snapshot in one would go on sharing the user's memory."""
+    for frame, _ in walk_tb(error.__traceback__ if isinstance(error, KeyboardInterrupt) else None):
+        if is_rfclis_file(frame.f_code.co_filename):
+            with suppress(RuntimeError):  # It is still running.
+                frame.clear()
 
 
 def protect_arguments(*values: object) -> None:

@@ -16,6 +16,7 @@ _SPREAD = 0.7
 """The precision to this power, of the largest change, is rounding too: 10⁻⁵ of it in single precision."""
 _MOST_ROUNDING = 30
 """Times the root of the precision, of the largest output: a hundredth of it in single precision."""
+_OF_THE_RESPONSE = 1e-5
 _SMALL_PARTS = (1e-3, -1e-3, 7e-4, -7e-4, 4e-4)
 _ENOUGH_ELEMENTS = 100
 _SHRINKS_BY = 64
@@ -70,6 +71,14 @@ class Difference:
         pairs = list(zip(self.before.inputs, self.after.inputs))
         for part in _SMALL_PARTS if precision_of(pairs[0][0]) else ():
             yield self.before.run([old + (new - old) * part if precision_of(old) else old for old, new in pairs])
+
+
+def most_rounding(jitter: float, response: float, ulp: float) -> float:
+    """Bounds how far two ways to compute one result may differ.
+
+    `jitter` is how far the result moves with the last digits of its input, and `response` how far with another input.
+    """
+    return _ULPS * jitter + _OF_THE_RESPONSE * response + _ULPS / 2 * ulp
 
 
 def scales_with_its_cause(effects: Sequence[torch.Tensor], scales: Sequence[float]) -> torch.Tensor:

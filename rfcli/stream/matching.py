@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import torch
 
+from rfcli.probe.rounding import most_rounding
+
 _WINDOW = 96
 _FEATURES = 8
 _CLEARLY_BETTER = 0.5
 _SINGLE = torch.finfo(torch.float32).eps
-_OF_THE_RESPONSE = 1e-5
-_NOISE_MARGIN = 16
 _ULPS = 8
 
 
@@ -50,8 +50,7 @@ class Reference:
 
     def differing(self, errors: torch.Tensor, noise: float = 0) -> torch.Tensor:
         """Says by step whether the errors exceed rounding."""
-        bound = _NOISE_MARGIN * max(noise, self.noise) + _OF_THE_RESPONSE * self.response
-        bound += _ULPS * self.precision * self.scale
+        bound = most_rounding(max(noise, self.noise), self.response, self.precision * self.scale)
         # Weights that were folded in single precision shift each feature by a constant.
         shift = errors.nanmedian(0).values.nan_to_num().clamp(*(way * _ULPS * _SINGLE * self.scale for way in (-1, 1)))
         return ~((errors.abs() <= bound) | ((errors - shift).abs() <= bound)).all(1)

@@ -467,7 +467,8 @@ def test_ctrl_c_at_any_moment(warmed_up):
     rfcli.analyze(model, SHAPE, layout="NCW")
     check_and_press_at(-1)
     before, total = (process_state(), state(model), model.gain.data_ptr()), next(calls)
-    for moment in random.Random(0).sample(range(total * 9 // 10), 150):
+    # Before the model is loaded, Python itself may drop an interrupt that lands in a finaliser.
+    for moment in random.Random(0).sample(range(200, total * 9 // 10), 150):
         calls = itertools.count()
         with pytest.raises(KeyboardInterrupt):
             check_and_press_at(moment)

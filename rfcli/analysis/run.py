@@ -138,9 +138,12 @@ class Analysis:
         return Analysis(network, _fields(network), reported, self.chunk)
 
 
-def analyse(network: Network, layer: str | None = None, chunk: int = 1) -> Analysis:
-    """Analyses a network. `layer` names the layer or module to report in place of the outputs."""
-    fields = _fields(network)
+def analyse(network: Network, layer: str | None = None, chunk: int = 1, like: Analysis | None = None) -> Analysis:
+    """Analyses a network. `layer` names the layer or module to report in place of the outputs.
+
+    `like` is an analysis of the same layers, whose fields are taken over.
+    """
+    fields = like.fields if like else _fields(network)
     reported = reported_layers(network, fields) if layer is None else [Reported(network.find(layer), layer)]
     return Analysis(network, fields, reported, chunk)
 

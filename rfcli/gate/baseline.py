@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from rfcli.analysis import Analysis, analyse
+from rfcli.analysis import Analysis
 from rfcli.frontends.pytorch.trace import Trace
 from rfcli.gate.hook_points import has_layer
 from rfcli.gate.runs import Runs
@@ -30,7 +30,7 @@ class Baseline:
 
     @classmethod
     def unmeasured(cls, trace: Trace, layer: str | None, runs: Runs) -> "Baseline":
-        return cls(trace, layer, analyse(trace.network, layer), runs)
+        return cls(trace, layer, runs.analysis(trace.network, layer), runs)
 
     def on(self, subject: Subject, why: str) -> "Baseline | None":
         """Traces another input; None if there is no such trace, or if it lacks the reported layer."""

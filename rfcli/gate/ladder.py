@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from math import inf
 
 from rfcli.analysis import Analysis
 from rfcli.gate.baseline import Baseline
@@ -101,9 +102,12 @@ def _longest_traced(analysis: Analysis, costs: "_Costs", windows: dict[int, str]
     given = costs.subject.length
     widest = max(analysis.timing.fields[end.layer].rf or 0 for end in analysis.reported)
     wanted = max(_CHUNKS * max(windows, default=0) + 1, 2 * given + 1 if 2 * widest > given else 0)
+    # A scan runs the same operators on one chunk as on several, and what it carries over may be too faint to measure.
+    chunks = [size for size, name in windows.items() if "chunk" in name.lower() and given < 2 * size]
+    past_a_chunk = {min((own for own in costs.paths if own > _CHUNKS * size), default=0) for size in chunks}
     for length, path in sorted(costs.paths.items(), reverse=True):
         alike = given + ceil_div(length - given, period) * period
-        allowed = _TRACED_PER_WINDOW if length <= wanted else _TRACED
+        allowed = inf if length in past_a_chunk else _TRACED_PER_WINDOW if length <= wanted else _TRACED
         if length > given and path.operators * length / hop_of(analysis) <= allowed and costs.is_taken(alike):
             return alike
     return None

@@ -57,7 +57,8 @@ def with_evidence(baseline: Baseline, analysis: Analysis, asked: Asked) -> Analy
 
     if baseline.trace.relied_on & baseline.trace.settings.lessons.updated_buffers and not evidence.counterexample:
         return _with_updated_buffers_free(baseline, analysis, asked)
-    if (found := evidence.counterexample) and not found.is_across_rows:
+    untraced = {result.scenario for result in evidence.scenarios if not result.is_traced}
+    if (found := evidence.counterexample) and not found.is_across_rows and found.scenario not in untraced:
         analysis = contradicted(analysis, found.layer)
     return replace(analysis, evidence=evidence)
 

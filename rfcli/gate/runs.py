@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TypeVar
 
+from rfcli.analysis import Analysis, analyse
 from rfcli.errors import ModelRaised, Place, RfcliError
 from rfcli.frontends.pytorch.trace import Settings, Trace, trace_layers
 from rfcli.frontends.pytorch.trace.layers import NoOutput
@@ -14,6 +15,7 @@ from rfcli.model.numbers import Numbers, numbers_of
 from rfcli.model.places import first_line
 from rfcli.model.sandbox import Stopped, quietly
 from rfcli.model.subject import Subject
+from rfcli.network import Network
 from rfcli.probe.paths import Path, path_of
 
 T = TypeVar("T")
@@ -49,7 +51,7 @@ def attempted(work: Callable[[], T]) -> T | Failure:
 
 
 class Runs:
-    """Keeps the paths and the traces of one model, so that none is made twice."""
+    """Keeps the paths, the traces and the analyses of one model, so that none is made twice."""
 
     def __init__(self, subject: Subject) -> None:
         self.failures: list[tuple[Subject, Failure]] = []
@@ -57,6 +59,13 @@ class Runs:
         self._subject = subject
         self._paths: dict[object, Path | Failure] = {}
         self._traces: dict[object, Trace | Failure] = {}
+        self._analyses: dict[int, Analysis] = {}
+        """By the id of their layers."""
+
+    def analysis(self, network: Network, layer: str | None = None, chunk: int = 1) -> Analysis:
+        key = id(network.layers)
+        self._analyses[key] = analyse(network, layer, chunk, like=self._analyses.get(key))
+        return self._analyses[key]
 
     @cached_property
     def numbers(self) -> Numbers:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from rfcli.analysis import Analysis, Remark, SoftMask, Variant, analyse
+from rfcli.analysis import Analysis, Remark, SoftMask, Variant
 from rfcli.analysis.retiming import retimed
 from rfcli.analysis.segments import crossings
 from rfcli.errors import Place
@@ -128,9 +128,13 @@ class TraceWitness:
         if subject.scenario.length and subject.length <= _LONGEST_EXACT and not _reads_all(baseline.analysis):
             # A last chunk of a step or two leaves the one before it reading nearly all of the axis.
             rough = baseline.runs.trace(subject, usual, why, may_narrow=True)
-            if isinstance(rough, Trace) and _reads_all(analyse(rough.network)):
+            if isinstance(rough, Trace) and _reads_all(baseline.runs.analysis(rough.network)):
                 closer = baseline.runs.trace(subject, exact, "the same, without rounding", may_narrow=True)
-                return exact if isinstance(closer, Trace) and not _reads_all(analyse(closer.network)) else usual
+                return (
+                    exact
+                    if isinstance(closer, Trace) and not _reads_all(baseline.runs.analysis(closer.network))
+                    else usual
+                )
         return usual
 
     def _each_way(self, subject: Subject, settings: Settings, why: str) -> Iterator[Trace | Failure]:
@@ -153,7 +157,7 @@ class TraceWitness:
         pairs = zip(trace.returned, trace.network.outputs)
         outputs = tuple(replace(output, grows=grows.get(outlet)) for (outlet, _), output in pairs)
         network = replace(trace.network, name=ours.name, rate=ours.rate, outputs=outputs)
-        theirs = analyse(network, baseline.layer, analysis.chunk)
+        theirs = baseline.runs.analysis(network, baseline.layer, analysis.chunk)
         for end, twin in (
             zip(analysis.reported, theirs.reported) if len(analysis.reported) == len(theirs.reported) else ()
         ):

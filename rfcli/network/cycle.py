@@ -43,7 +43,16 @@ class Cycle(Generic[T]):
 
     def through(self, step: LocalStep, combine: Combine[T]) -> "Cycle[T]":
         count, advance = compose((len(self.phases), self.advance), step.cycle)
-        return Cycle(tuple(self._over(step.sources(n), combine) for n in range(count)), advance)
+        phases: list[T | None] = []
+        before: Sequence[int] = ()
+        for sources in map(step.sources, range(count)):
+            # Within a chunk, each output reads what the one before it does, and a step more.
+            if len(before) > _SHORT_KERNEL and sources[: len(before)] == before:
+                phases.append(_combined((phases[-1], *map(self.at, sources[len(before) :])), combine))
+            else:
+                phases.append(self._over(sources, combine))
+            before = sources
+        return Cycle(tuple(phases), advance)
 
     def _over(self, sources: Sequence[int], combine: Combine[T]) -> T | None:
         if not isinstance(sources, range) or len(sources) <= max(_SHORT_KERNEL, len(self.phases)):

@@ -27,6 +27,8 @@ _OPERATOR_WITHOUT_VALUES = 50_000
 _MACS_PER_ELEMENT = 32
 _MATRIX_PRODUCTS = {"linear", "matmul", "mm", "bmm", "einsum", "addmm", "baddbmm"}
 _RECURRENCES = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
+_CHANGE_NO_POSITION = {"expand", "contiguous"}
+"""Models call these only for some sizes, and that makes no other path."""
 _DRAWS = ("rand", "bernoulli", "multinomial", "uniform", "normal", "exponential", "poisson", "geometric")
 
 
@@ -104,10 +106,12 @@ class _PathRecorder:
     def at_operator(self, invoked: Invocation) -> Any:
         path, values = self.path, invoked.named.values()
         step = hash((id(invoked.func), current_place(), *map(_switch, values)))
-        path.steps.add((self._last, step))
+        if invoked.name not in _CHANGE_NO_POSITION:
+            path.steps.add((self._last, step))
+            self._last = step
         path.digest = hash((path.digest, step, *map(_size_or_value, values)))
         path.draws.update([step] if invoked.name.startswith(_DRAWS) else ())
-        result, self._last = invoked.run(), step
+        result = invoked.run()
         path.operators += 1
         results = tensors_in([result])
         if any(tensor.is_meta for tensor in results):

@@ -58,7 +58,7 @@ def ladder_of(baseline: Baseline, subject: Subject, chunk: int, min_length: int,
             length = ceil_div(rung, chunk) * chunk
             if length in lengths or not min_length <= length <= (max_length or length):
                 continue
-            work = costs.foreseen(length)
+            work = costs.foreseen(length, is_linear=_is_a_chunk(windows.get(needed.get(rung, 0), "")))
             if rung in needed and (max_length or work <= max(_WORK_PER_WINDOW, _GIVEN_CALLS_PER_WINDOW * costs.given)):
                 lengths.add(costs.measured(length))
             elif spent + work <= max(_WORK, _GIVEN_CALLS * costs.given):
@@ -82,6 +82,10 @@ def _windows(analysis: Analysis, runs: Runs) -> dict[int, str]:
     return {size: name for size, name in (found | runs.numbers.lengths).items() if size > 1}
 
 
+def _is_a_chunk(name: str) -> bool:
+    return "chunk" in name.lower()
+
+
 def _powers(top: int) -> list[int]:
     return [1 << power for power in range(top.bit_length())]
 
@@ -103,7 +107,7 @@ def _longest_traced(analysis: Analysis, costs: "_Costs", windows: dict[int, str]
     widest = max(analysis.timing.fields[end.layer].rf or 0 for end in analysis.reported)
     wanted = max(_CHUNKS * max(windows, default=0) + 1, 2 * given + 1 if 2 * widest > given else 0)
     # A scan runs the same operators on one chunk as on several, and what it carries over may be too faint to measure.
-    chunks = [size for size, name in windows.items() if "chunk" in name.lower() and given < 2 * size]
+    chunks = [size for size, name in windows.items() if _is_a_chunk(name) and given < 2 * size]
     past_a_chunk = {min((own for own in costs.paths if own > _CHUNKS * size), default=0) for size in chunks}
     for length, path in sorted(costs.paths.items(), reverse=True):
         alike = given + ceil_div(length - given, period) * period
@@ -131,8 +135,11 @@ class _Costs:
             self.paths[length] = path
         return length
 
-    def foreseen(self, length: int) -> float:
-        """Interpolates. Past the longest call, it goes on with a parabola, since attention grows with the square."""
+    def foreseen(self, length: int, *, is_linear: bool = False) -> float:
+        """Interpolates. Past the longest call, it goes on with a parabola, since attention grows with the square.
+
+        Work in chunks rises in steps, which a parabola would take for a bend.
+        """
         lengths = sorted(self.paths)
         works = [self.paths[own].work for own in lengths]
         if not lengths or length <= lengths[-1]:
@@ -141,6 +148,8 @@ class _Costs:
                 return works[0] * length / lengths[0] if lengths else 0
             share = (length - lengths[above - 1]) / (lengths[above] - lengths[above - 1])
             return works[above - 1] + share * (works[above] - works[above - 1])
+        if is_linear:
+            return works[-1] * length / lengths[-1]
         halfway = bisect_left(lengths, lengths[-1] / 1.5) - 1
         if halfway < 1:
             return works[-1] * (length / lengths[-1]) ** 2

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial, reduce
+from functools import partial
 
 from rfcli.analysis import Analysis, Counterexample, CrossCheck
 from rfcli.gate.baseline import Baseline
@@ -13,7 +13,6 @@ from rfcli.gate.trace_witness import LOUD, Traced, TraceWitness, clock_at
 from rfcli.model.runner import Outlet, Returned
 from rfcli.model.subject import Subject
 from rfcli.network import INPUT, Reach
-from rfcli.probe.growth import Growth
 from rfcli.probe.paths import Path
 from rfcli.probe.perturbation import Noise
 from rfcli.probe.searches import Claim, Search, Signal, Trial, cross_check, has_room
@@ -37,21 +36,22 @@ class ProbeWitness:
         """Gives the reported tensors that this scenario has, with the dimensions of their steps and their rows."""
         form = subject.scenario.training, subject.rows, tuple((name, len(shape)) for name, shape in path.shapes.items())
         if form not in self._by_form:
-            self._by_form[form] = self._located(subject.runnable, path)
+            self._by_form[form] = self._located(subject, path)
         return [
             replace(signal, clock=signal.clock and clock_at(subject, self._baseline, signal.clock))
             for signal in self._by_form[form]
         ]
 
     def _located(self, subject: Subject, path: Path) -> list[Signal]:
-        baseline, given = self._baseline, self._baseline.trace.subject.runnable
+        baseline, given = self._baseline, self._baseline.trace.subject
         assert baseline.growth is not None
         signals = [baseline.signals[end.layer] for end in self._analysis.reported if end.layer in baseline.signals]
         signals = [own for own in signals if not isinstance(own.outlet, Returned) or own.outlet.name in path.shapes]
         if subject.scenario == GIVEN and (subject.rows or 1) == 1:
             return signals
         outlets, hop = [signal.outlet for signal in signals], baseline.growth.hop
-        here, there = Growth(subject, outlets, subject.length, hop), Growth(given, outlets, baseline.growth.base, hop)
+        here = baseline.runs.growth(subject, outlets, subject.length, hop)
+        there = baseline.runs.growth(given, outlets, baseline.growth.base, hop)
 
         def located(signal: Signal) -> Signal:
             shape, usual = here.shape(signal.outlet, here.base), there.shape(signal.outlet, there.base)
@@ -73,7 +73,7 @@ class ProbeWitness:
         found = {signal.outlet: signal.row_dim for signal in signals}
         if self._baseline.layer is None:
             outlets = [Returned(name) for name in path.shapes]
-            growth = Growth(subject.runnable, outlets, subject.length, 1)
+            growth = self._baseline.runs.growth(subject, outlets, subject.length, 1)
             found = {outlet: growth.row_dim(outlet, subject.rows or 1) for outlet in outlets}
         return {outlet: dim for outlet, dim in found.items() if dim is not None}
 
@@ -129,7 +129,7 @@ class ProbeWitness:
         outlets = [Returned(name) for name in path.shapes if isinstance(usual, Path) and name not in usual.shapes]
         if not outlets:
             return
-        growth = Growth(subject.runnable, outlets, subject.length, hop_of(self._analysis))
+        growth = self._baseline.runs.growth(subject, outlets, subject.length, hop_of(self._analysis))
         for outlet in outlets:
             signal = Signal(self._analysis.reported[0].layer, outlet, ahead=ahead, name=outlet.name)
             dims = growth.growing_dims(outlet)
@@ -139,16 +139,11 @@ class ProbeWitness:
                 yield replace(signal, dim=dims[0], clock=growth.clock(outlet, dims[0], 1, None))
 
     def check(self, subject: Subject, signals: Sequence[Signal], claims: Sequence[Claim], traced: Traced) -> CrossCheck:
-        subject, found = subject.runnable, list[CrossCheck]()
-        steadied = partial(without_statistics, traced.written_out_norms)
-        for claim in claims:
-            trials = self._trials(subject) if claim is not Search.across_rows else [Trial()]
-            found.append(
-                cross_check(subject, signals, claim, trials, steadied if subject.scenario.training else nullcontext)
-            )
-            if found[-1].counterexample:
-                break
-        return reduce(CrossCheck.joined, found)
+        def all_claims(search: Search) -> Counterexample | None:
+            return next(filter(None, (claim(search) for claim in claims)), None)
+
+        around = partial(without_statistics, traced.written_out_norms) if subject.scenario.training else nullcontext
+        return cross_check(subject.runnable, signals, all_claims, self._trials(subject), around)
 
     def _trials(self, subject: Subject) -> list[Trial]:
         """Plans the runs: every scale for the given call, and for each other scenario a few cuts of plain noise."""
@@ -158,7 +153,8 @@ class ProbeWitness:
             return [Trial(Noise(scale, seed), cuts, chunk=chunk) for seed, scale in enumerate(SCALES)]
         is_sparse = self._baseline.trace.routes and subject.length <= _FEW_STEPS
         scales = (1, LOUD, 1) if is_sparse else (1,)
-        return [Trial(Noise(scale, seed), _MOST_CUTS if cheap else 2, chunk=chunk) for seed, scale in enumerate(scales)]
+        cuts = _MOST_CUTS if cheap else 1 if subject.scenario.rows else 2
+        return [Trial(Noise(scale, seed), cuts, chunk=chunk) for seed, scale in enumerate(scales)]
 
     def windows(self) -> CrossCheck:
         """Tests that no output reads outside its window."""

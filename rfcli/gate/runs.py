@@ -1,7 +1,7 @@
 """The one place where the gate runs or traces a model in another way than it was given. No failure is swallowed."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TypeVar
@@ -13,9 +13,11 @@ from rfcli.frontends.pytorch.trace.layers import NoOutput
 from rfcli.frontends.pytorch.trace.running import TraceRaised
 from rfcli.model.numbers import Numbers, numbers_of
 from rfcli.model.places import first_line
+from rfcli.model.runner import Outlet, Returned
 from rfcli.model.sandbox import Stopped, quietly
 from rfcli.model.subject import Subject
 from rfcli.network import Network
+from rfcli.probe.growth import Growth, Shape, shapes_at
 from rfcli.probe.paths import Path, path_of
 
 T = TypeVar("T")
@@ -76,6 +78,18 @@ class Runs:
         if key not in self._paths:
             self._paths[key] = attempted(lambda: path_of(subject.runnable))
         return self._paths[key]
+
+    def growth(self, subject: Subject, outlets: Sequence[Outlet], base: int, hop: int) -> Growth:
+        """Measures how tensors grow. The shapes of the outputs come with the paths, and need no further run."""
+
+        def measure(call: Subject, wanted: Sequence[Outlet]) -> list[Shape] | None:
+            names = [outlet.name for outlet in wanted if isinstance(outlet, Returned)]
+            path = self.path(call) if len(names) == len(wanted) else None
+            if isinstance(path, Path) and names and path.shapes.keys() >= set(names):
+                return [path.shapes[name] for name in names]
+            return shapes_at(call.runnable, wanted)
+
+        return Growth(subject, outlets, base, hop, measure=measure)
 
     def trace(self, subject: Subject, settings: Settings, why: str, *, may_narrow: bool = False) -> Trace | Failure:
         """Traces a call. With `may_narrow` its shapes and costs do not matter, and a narrowed copy will do."""

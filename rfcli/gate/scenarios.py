@@ -100,8 +100,10 @@ def _lengths(subject: Subject, baseline: Baseline, ladder: Ladder, chunk: int) -
     if not is_alike and hop_of(baseline.analysis) > 1:
         # The model takes another path on a brief input, so that says nothing of the remainders on this one.
         remainders += worst_lengths(baseline.analysis, subject.length, chunk)
-    why = "a remainder of the hop" if hop_of(baseline.analysis) > 1 or is_cheap(baseline) else None
-    yield from ((length, why) for length in remainders)
+    if hop_of(baseline.analysis) > 1 or is_cheap(baseline):
+        yield from ((length, "a remainder of the hop") for length in remainders)
+    else:
+        yield from ((length, None) for length in remainders[-1:])
     if given % chunk == 0:
         yield given, "the given length"
     if ladder.traced:
@@ -132,7 +134,7 @@ def _paddings(subject: Subject, baseline: Baseline, brief: Scenario) -> Iterator
     likely = (*tokens_at_the_ends(main), *sorted(baseline.runs.numbers.padding_tokens, reverse=True))
     tokens = list(dict.fromkeys([*[token for token in likely if 0 < token < vocabulary][:_MOST_TOKENS], 0]))
     sides = [Padding.LEFT] if masks or not lengths else []
-    sides += [Padding.RIGHT] if masks or lengths or main.vocabulary else []
+    sides += [Padding.RIGHT] if masks or lengths or (main.vocabulary and is_cheap(baseline)) else []
     for token in tokens:
         yield from (replace(brief, padding=side, padding_token=token) for side in sides)
     if subject.rows and (masks or lengths):

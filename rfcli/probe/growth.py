@@ -16,11 +16,29 @@ _LEAST_CHANGE = 8
 _MOST_RISES = 12
 
 
+def shapes_at(subject: Subject, outlets: Sequence[Outlet]) -> list[Shape] | None:
+    try:
+        return [tuple(tensor.shape) for tensor in run_untraced(subject, subject.samples(), outlets)] or None
+    except ModelRaised:
+        return None
+
+
 class Growth:
-    def __init__(self, subject: Subject, outlets: Sequence[Outlet], base: int, hop: int, axis: str = TIME) -> None:
-        """Measures near the length `base`. `hop` is a change of length that the model is likely to take."""
+    def __init__(
+        self,
+        subject: Subject,
+        outlets: Sequence[Outlet],
+        base: int,
+        hop: int,
+        axis: str = TIME,
+        measure: Callable[[Subject, Sequence[Outlet]], list[Shape] | None] | None = None,
+    ) -> None:
+        """Measures near the length `base`. `hop` is a change of length that the model is likely to take.
+
+        `measure` takes the place of `shapes_at`, for a caller that knows some shapes already.
+        """
         self.subject, self.outlets, self.base, self.hop = subject, list(outlets), base, hop
-        self._axis = axis
+        self._axis, self._measure = axis, measure or shapes_at
         self._shapes: dict[tuple[int, int | None], list[Shape] | None] = {}
         if self.shapes(base) is None:
             self.base = subject.inputs[0].axes[axis]
@@ -30,11 +48,7 @@ class Growth:
         key = length, rows or self.subject.rows
         if key not in self._shapes:
             subject = self.subject.resized({self._axis: length} | ({"batch": rows} if rows else {}))
-            try:
-                found = run_untraced(subject, subject.samples(), self.outlets) if length > 0 else None
-            except ModelRaised:
-                found = None
-            self._shapes[key] = [tuple(tensor.shape) for tensor in found] if found else None
+            self._shapes[key] = self._measure(subject, self.outlets) if length > 0 else None
         return self._shapes[key]
 
     def shape(self, outlet: Outlet, length: int, rows: int | None = None) -> Shape | None:

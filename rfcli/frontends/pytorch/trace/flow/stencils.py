@@ -15,6 +15,7 @@ from rfcli.network import SAME, Boxes, Gather, LocalStep, Reach, Step
 
 _MOST_ELEMENTS, _MOST_SHAPES = 1 << 22, 1 << 10
 """Beyond these, finding the stencil would cost more than the trace."""
+_MOST_SHAPES_IN_A_VOLUME = 64
 
 
 class Stencil(NamedTuple):
@@ -45,7 +46,7 @@ def stencil_of_union(
     rows = [np.where(given, own, np.int32(NOTHING)) for own in spread]
     alike = np.stack([_from_the_start(books[axis], own) for axis, own in zip(axes, rows)], -1)
     examples = list({alike[index][given[index]].tobytes(): index for index in np.flatnonzero(given.any(1))}.values())
-    if len(examples) > _MOST_SHAPES:
+    if len(examples) > (_MOST_SHAPES if len(books) < 3 else _MOST_SHAPES_IN_A_VOLUME):
         return IRREGULAR
     grids = [_grid([books[axis] for axis in axes], [own[index][given[index]] for own in rows]) for index in examples]
     if all(grid.all() for grid in grids):

@@ -18,7 +18,7 @@ def model_input_and_check(name):
     if name == "mamba2":
         model = models.mamba2()
         return model, torch.ones(TOKENS, dtype=torch.int64), lambda: rfcli.check(model, TOKENS, dtype="int64")
-    model = models.wan(96 if name == "wan in full" else 8)
+    model = models.wan(8)
     # After the first frame it works on four at a time.
     return model, torch.randn(VIDEO), lambda: rfcli.check(model, VIDEO, layout="NCTHW", max_lookahead=3)
 

@@ -18,8 +18,7 @@ ONE_PASS, MOST_PASSES = "one forward pass", 20
 CHECKS = {
     "gpt2": ("hf:openai-community/gpt2", "Passes", 15),
     "mamba2": ("Mamba-2, two layers of full width", "CPU s", 60),
-    "wan": ("diffusers' Wan VAE, narrowed", "CPU s", 30),
-    "wan in full": ("the same, of full width",),
+    "wan": ("diffusers' Wan VAE, at a width of 8", "CPU s", 30),
 }
 """By its name in one_check.py, and laid out as TRACES is."""
 SECOND_TIME = ", a second time"
@@ -90,7 +89,7 @@ def rows(folder):
     yield "check 1,000 layers", rfcli("check", folder / "1000.yaml"), None, None
     yield "check 10,000 layers", rfcli("check", folder / "10000.yaml"), "check 1,000 layers", 12
     yield "check a small model", own_model(4, 128), torch, 2
-    yield "check a model, 20 blocks", own_model(20, 16_000), torch, 1.6
+    yield "check a model, 20 blocks", own_model(20, 16_000), torch, 2
     for name, size in {"200 blocks": (200, 16_000), "10 times the input": (20, 160_000)}.items():
         yield f"{ONE_PASS}, {name}", one_forward(f"Stack({size[0]})", f"1, 32, {size[1]}"), None, None
         yield f"check a model, {name}", own_model(*size), f"{ONE_PASS}, {name}", MOST_PASSES

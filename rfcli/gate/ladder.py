@@ -19,12 +19,14 @@ _CHUNKS = 3
 _MOST_NUMBERS = 8
 _LONGEST_NUMBER = 1 << 16
 """A larger number in a model is hardly a length, unless its name says so."""
-_WORK = 3e8
+_WORK = 2e8
 """For all the lengths that nothing in the model asks for. A billion takes about a second."""
 _WORK_PER_WINDOW = 1e9
 """For one length that goes past a chunk or a window."""
 _GIVEN_CALLS, _GIVEN_CALLS_PER_WINDOW = 3, 12
 """A model so large that these are more gets them in place of the two above."""
+_STEPS = 1024
+"""But the usual budget of so large a model is no more than the work of so many steps."""
 _TRACED, _TRACED_PER_WINDOW = 2e5, 1e6
 """The operators times the steps of a trace that is longer than the given one."""
 
@@ -61,7 +63,7 @@ def ladder_of(baseline: Baseline, subject: Subject, chunk: int, min_length: int,
             work = costs.foreseen(length, is_linear=_is_a_chunk(windows.get(needed.get(rung, 0), "")))
             if rung in needed and (max_length or work <= max(_WORK_PER_WINDOW, _GIVEN_CALLS_PER_WINDOW * costs.given)):
                 lengths.add(costs.measured(length))
-            elif spent + work <= max(_WORK, _GIVEN_CALLS * costs.given):
+            elif spent + work <= max(_WORK, costs.given * min(_GIVEN_CALLS, _STEPS / given)):
                 lengths.add(costs.measured(length))
                 spent += work
     unreached = tuple(f"{name} {size:,}" for size, name in sorted(windows.items()) if max(lengths) <= _CHUNKS * size)

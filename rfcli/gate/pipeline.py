@@ -15,7 +15,7 @@ from rfcli.gate.ladder import ladder_of
 from rfcli.gate.lengths import shortest_with
 from rfcli.gate.probe_witness import ProbeWitness
 from rfcli.gate.runs import LOG, Failure, attempted
-from rfcli.gate.scenarios import Planned, scenarios_of
+from rfcli.gate.scenarios import Planned, brief_length_of, is_cheap, scenarios_of
 from rfcli.gate.scope import left_out, with_input_roles
 from rfcli.gate.trace_witness import Traced, TraceWitness
 from rfcli.model.sandbox import quietly
@@ -68,11 +68,10 @@ def _in_every_scenario(baseline: Baseline, analysis: Analysis, asked: Asked) -> 
     if asked.min_length > baseline.given_length:
         problem = f"--min-length {asked.min_length} is longer than the input, which has {baseline.given_length} steps"
         raise RfcliError(f"{subject.name}: {problem}. Give a --shape that the model does get")
+    subject = replace(subject, keeps_graph=is_cheap(baseline))
     judge, results = _Judge(subject, baseline, analysis, asked), []
-    # Without weights, no witness is left for an input that is too short to trace.
-    shortest = max(asked.min_length, judge.least_traceable if subject.runnable.is_weightless else 1)
-    ladder = None if subject.segments else ladder_of(baseline, subject, analysis.chunk, shortest, asked.max_length)
-    for planned in scenarios_of(subject, baseline, ladder, chunk, shortest):
+    ladder = None if subject.segments else ladder_of(baseline, subject, chunk, judge.shortest, asked.max_length)
+    for planned in scenarios_of(subject, baseline, ladder, chunk, judge.shortest):
         found = attempted(partial(judge.result_of, planned))
         results.append(judge.unknown(planned.scenario, found) if isinstance(found, Failure) else found)
         LOG.info("%s, %s: %s", subject.name, planned.scenario.when or "as given", results[-1])
@@ -93,10 +92,13 @@ class _Judge:
     def __init__(self, subject: Subject, baseline: Baseline, analysis: Analysis, asked: Asked) -> None:
         self.traces = TraceWitness(baseline, analysis)
         self.soft_masks = self.traces.soft_masks()
-        self._probes = ProbeWitness(baseline, analysis, judges_time=asked.lookahead is not None)
         self._subject, self._runs, self._analysis, self._asked = subject, baseline.runs, analysis, asked
         self._layer = baseline.layer
-        self.least_traceable = min(shortest_with(analysis, _FEWEST_POSITIONS), subject.length)
+        self._least_traceable = min(shortest_with(analysis, _FEWEST_POSITIONS), subject.length)
+        # Without weights, no witness is left for an input that is too short to trace.
+        self.shortest = max(asked.min_length, self._least_traceable if subject.runnable.is_weightless else 1)
+        brief = brief_length_of(baseline, analysis.chunk, self.shortest)
+        self._probes = ProbeWitness(baseline, analysis, judges_time=asked.lookahead is not None, brief_length=brief)
 
     def result_of(self, planned: Planned) -> ScenarioResult:
         scenario, subject = planned.scenario, self._subject.under(planned.scenario)
@@ -112,7 +114,7 @@ class _Judge:
             return replace(held, reason="there is no future to read")
         signals = self._probes.signals(subject, path)
         cross_check = partial(self._probes.test, subject, path, signals, self.traces)
-        if subject.length < self.least_traceable:
+        if subject.length < self._least_traceable:
             checked = cross_check(Traced())
             end = End.LEAK if checked.counterexample else End.HELD
             return replace(held, end=end, cross_check=checked, reason="it is too short to trace")

@@ -27,8 +27,14 @@ _MOST_CUTS = 3
 
 
 class ProbeWitness:
-    def __init__(self, baseline: Baseline, analysis: Analysis, *, judges_time: bool = True) -> None:
-        """Without `judges_time`, the model may read ahead and across its rows."""
+    def __init__(
+        self, baseline: Baseline, analysis: Analysis, *, judges_time: bool = True, brief_length: int | None = None
+    ) -> None:
+        """Without `judges_time`, the model may read ahead and across its rows.
+
+        The call at `brief_length`, or else the given one, gets the most runs.
+        """
+        self._brief_length = brief_length or baseline.trace.subject.length
         self._baseline, self._analysis, self._judges_time = baseline, analysis, judges_time
         self._by_form: dict[object, list[Signal]] = {}
 
@@ -146,15 +152,16 @@ class ProbeWitness:
         return cross_check(subject.runnable, signals, all_claims, self._trials(subject), around)
 
     def _trials(self, subject: Subject) -> list[Trial]:
-        """Plans the runs: every scale for the given call, and for each other scenario a few cuts of plain noise."""
-        cheap, chunk = is_cheap(self._baseline), self._analysis.chunk
-        if subject.scenario == GIVEN:
-            cuts = THOROUGH_CUTS if cheap else 2
-            return [Trial(Noise(scale, seed), cuts, chunk=chunk) for seed, scale in enumerate(SCALES)]
-        is_sparse = self._baseline.trace.routes and subject.length <= _FEW_STEPS
-        scales = (1, LOUD, 1) if is_sparse else (1,)
-        cuts = _MOST_CUTS if cheap else 1 if subject.scenario.rows else 2
-        return [Trial(Noise(scale, seed), cuts, chunk=chunk) for seed, scale in enumerate(scales)]
+        """Plans the runs: every scale for one plain call, and for each other scenario a few cuts of plain noise."""
+        scales: Sequence[float]
+        cheap, scenario, brief = is_cheap(self._baseline), subject.scenario, self._brief_length
+        if replace(scenario, length=None) == GIVEN and subject.length == brief:
+            scales, cuts = SCALES, THOROUGH_CUTS if cheap else 2
+        else:
+            scales = (1, LOUD, 1) if self._baseline.trace.routes and subject.length <= _FEW_STEPS else (1,)
+            is_long = brief < self._baseline.trace.subject.length <= subject.length
+            cuts = _MOST_CUTS if cheap else 1 if scenario.rows or is_long else 2
+        return [Trial(Noise(scale, seed), cuts, chunk=self._analysis.chunk) for seed, scale in enumerate(scales)]
 
     def windows(self) -> CrossCheck:
         """Tests that no output reads outside its window."""

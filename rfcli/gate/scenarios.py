@@ -38,21 +38,29 @@ def is_cheap(baseline: Baseline) -> bool:
     return isinstance(given, Path) and given.work < _CHEAP_WORK
 
 
+def brief_length_of(baseline: Baseline, chunk: int, min_length: int) -> int:
+    """Gives the length for the variations that need not be as long as the given input."""
+    assert baseline.growth is not None
+    given, period = baseline.trace.subject.length, lcm(hop_of(baseline.analysis), chunk)
+    return given if is_cheap(baseline) else min(given, _at_least(min_length, period, baseline.growth.base))
+
+
+def _at_least(min_length: int, period: int, length: int) -> int:
+    """Gives the first length from `min_length` on that leaves the same remainder."""
+    return length + max(0, ceil_div(min_length - length, period)) * period
+
+
 def scenarios_of(
     subject: Subject, baseline: Baseline, ladder: Ladder | None, chunk: int, min_length: int
 ) -> list[Planned]:
     """Starts from the given call, varies one thing at a time, and adds the pairs that are cheap."""
     assert baseline.growth is not None
     cheap, period = is_cheap(baseline), lcm(hop_of(baseline.analysis), chunk)
-
-    def allowed(length: int) -> int:
-        """Gives the first length from `min_length` on that leaves the same remainder."""
-        return length + max(0, ceil_div(min_length - length, period)) * period
-
-    brief = GIVEN if cheap else Scenario(length=min(subject.length, allowed(baseline.growth.base)))
+    allowed = partial(_at_least, min_length, period)
+    brief = Scenario(brief_length_of(baseline, chunk, min_length))
     rows, paddings = list(_rows(subject, brief)), list(_paddings(subject, baseline, brief))
     lengths = _two_lengths(subject, ladder)
-    planned = [Planned(GIVEN), *map(Planned, (*rows, *paddings))]
+    planned = [Planned(GIVEN), *map(Planned, (brief, *rows, *paddings))]
     if ladder:
         planned += (
             Planned(Scenario(allowed(length)), why) for length, why in _lengths(subject, baseline, ladder, chunk)

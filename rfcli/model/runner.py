@@ -75,6 +75,8 @@ def in_its_scenario(subject: Subject) -> Iterator[Sandbox]:
         running(subject.model, training=scenario.training, seed=scenario.seed) as sandbox,
         torch.set_grad_enabled(scenario.training),
     ):
+        if scenario.training and not subject.keeps_graph:
+            subject.model.requires_grad_(False)
         if scenario.earlier_length:
             earlier = subject.at(scenario.earlier_length)
             with _untraced(earlier, Invocation.run if subject.is_weightless else None):

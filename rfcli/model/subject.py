@@ -53,6 +53,8 @@ class Subject:
     scenario: Scenario = GIVEN
     step_lists: frozenset[str] = frozenset()
     """The lists in its result that hold one tensor for each step."""
+    keeps_graph: bool = True
+    """Otherwise its weights need no gradient in training, so that no run holds on to all its activations."""
     narrowed: nn.Module | None = None
     """For a model without weights, a copy with fewer channels that runs in its place."""
 

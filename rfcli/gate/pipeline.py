@@ -151,10 +151,10 @@ class _Judge:
         if subject.scenario.training or not subject.scenario.length or len(ours) != len(theirs):
             return other
         renumbered = (replace(signal, layer=theirs[ours.index(signal.layer)]) for signal in signals)
-        is_new = Traced((other,)).exceeds(self._asked.lookahead) and not Traced((self._analysis,)).exceeds(
-            self._asked.lookahead
-        )
-        return without_unconfirmed_leaks(subject, renumbered, other, self._layer) if is_new else other
+        leaks_here, leaks_as_given = (Traced((own,)).exceeds(self._asked.lookahead) for own in (other, self._analysis))
+        if leaks_as_given or not leaks_here:
+            return other
+        return without_unconfirmed_leaks(subject, renumbered, other, self._layer)
 
     def _ended(self, held: ScenarioResult, traced: Traced, unknown_rows: Remark | None) -> ScenarioResult:
         scenario, checked, mixing = held.scenario, held.cross_check, self.traces.row_mixing
@@ -187,7 +187,9 @@ class _Judge:
 def _with_updated_buffers_free(baseline: Baseline, analysis: Analysis, asked: Asked) -> Analysis:
     """Starts again, since a scenario has changed a buffer that the first trace took as fixed."""
     with quietly():
-        again = baseline_of(baseline.trace.subject, baseline.layer, baseline.trace.settings)
+        again = baseline_of(
+            baseline.trace.subject, baseline.layer, baseline.trace.settings, max_length=asked.max_length
+        )
     network = replace(again.trace.network, name=analysis.network.name, rate=analysis.network.rate)
     again = replace(again, trace=replace(again.trace, relied_on=frozenset()))
     return with_evidence(again, replace(again.analysis, network=network, chunk=analysis.chunk), asked)

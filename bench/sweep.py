@@ -30,8 +30,8 @@ TO_MATCH = {"mamba2": {"num_heads": 8, "n_groups": 1}, "gpt_neo": {"attention_ty
 SMALL_FIRST = ("atto", "femto", "pico", "nano", "xxs", "xxt", "tiny", "_t0", "_b0", "_s0", "_xs", "18", "small", "base")
 
 
-class OutOfTime(BaseException):
-    """Not an `Exception`, so that no model catches it."""
+class OutOfTime(KeyboardInterrupt):
+    """No model catches it, and rfcli hands it on."""
 
 
 def logits(model, tokens):

@@ -19,7 +19,7 @@ from torch import nn
 from rfcli.errors import ModelRaised, RfcliError
 from rfcli.model.interrupts import deferring_interrupts
 from rfcli.model.memory import PrivateCopies, has_memory
-from rfcli.model.places import call_user, first_line, is_rfclis_file, is_users_file, place_of
+from rfcli.model.places import call_user, first_line, is_rfclis_file, is_users_file, package_name, place_of
 from rfcli.model.process import keeping_random_state, keeping_settings, reseed, seeded
 from rfcli.model.reachable import Reachable
 from rfcli.model.sandbox import Sandbox, Stopped, printing_to_stderr, sandboxed, standing_in
@@ -137,7 +137,7 @@ def _has_imported_own_code(known: int, sandbox: Sandbox) -> bool:
     """Looks at the modules after the first so many."""
     new = list(sys.modules.items())[known:] if len(sys.modules) > known else []
     files = ((name, getattr(module, "__dict__", {}).get("__file__")) for name, module in new)
-    return any(name.partition(".")[0] in sandbox.packages or (file and is_users_file(file)) for name, file in files)
+    return any(package_name(name) in sandbox.packages or (file and is_users_file(file)) for name, file in files)
 
 
 def _set_mode(model: nn.Module, *, training: bool) -> None:

@@ -73,6 +73,11 @@ def _is_users(file: str) -> bool | None:
     return None if is_plumbing else not is_installed(file)
 
 
+def package_name(module: object) -> str:
+    """Gives the top-level package in a module's name, which may be None."""
+    return str(module).partition(".")[0]
+
+
 def is_users_file(file: str) -> bool:
     return _is_users(file) is True
 

@@ -22,7 +22,7 @@ import torch
 from torch import nn
 
 from rfcli.model.operators import script_attributes
-from rfcli.model.places import is_users_file
+from rfcli.model.places import is_users_file, package_name
 
 _MOST_OBJECTS = 100_000
 """Besides the modules' own. A model that holds its trainer would otherwise lead on to the whole data set."""
@@ -71,7 +71,7 @@ class Reachable:
         self.handles: list[Any] = []
         """What leads to the outside or to another thread: open files, queues and events."""
         kinds = {base for kind in set(map(type, modules)) for base in kind.__mro__}
-        self.sources = {kind.__module__ for kind in kinds if _package(kind.__module__) not in _FRAMEWORKS}
+        self.sources = {kind.__module__ for kind in kinds if package_name(kind.__module__) not in _FRAMEWORKS}
         """The Python modules that define the model."""
         self._seen: dict[int, object] = {}
         self._budget = _MOST_OBJECTS + _OBJECTS_PER_MODULE * len(modules)
@@ -104,7 +104,7 @@ class Reachable:
         name, file = namespace.get("__name__"), namespace.get("__file__")
         if name in self.sources:
             return True
-        return is_users_file(file) if isinstance(file, str) else _package(str(name)) not in _FRAMEWORKS
+        return is_users_file(file) if isinstance(file, str) else package_name(name) not in _FRAMEWORKS
 
     def _container(self, value: Any, kind: Any) -> Iterable[object]:
         size = kind.__len__(value)
@@ -119,7 +119,7 @@ class Reachable:
             attributes = object.__getattribute__(value, "__dict__")
         except AttributeError:
             return (kind,)
-        is_pythons = _package(kind.__module__) in sys.stdlib_module_names
+        is_pythons = package_name(kind.__module__) in sys.stdlib_module_names
         if is_pythons or issubclass(kind, nn.Module | torch.Tensor) or self._is_own_class(kind):
             return kind, attributes
         # A kernel's state in Python belongs with compiled state, which cannot be put back.
@@ -158,7 +158,7 @@ class Reachable:
 
     def _function(self, function: FunctionType) -> Iterator[object]:
         namespace = function.__globals__
-        if _package(str(namespace.get("__name__"))) == "rfcli":
+        if package_name(namespace.get("__name__")) == "rfcli":
             return
         yield from function.__closure__ or ()  # A library's decorator keeps the user's function there.
         if self._is_followed(namespace):
@@ -244,7 +244,7 @@ def _visitors(kind: type) -> list[Visitor]:
     visitors = [visit for kinds, visit in _VISITORS if issubclass(kind, kinds)]
     if base := next((base for base in _CONTAINERS if issubclass(kind, base)), None):
         visitors.append(lambda found, value: found._container(value, base))
-    is_plain = _package(str(kind.__module__)) not in _NOT_ENTERED
+    is_plain = package_name(kind.__module__) not in _NOT_ENTERED
     if issubclass(kind, nn.Module) or (is_plain and not issubclass(kind, (ModuleType, threading.Thread, queue.Queue))):
         visitors.append(Reachable._instance)
         if slots := _slots_of(kind):
@@ -260,10 +260,6 @@ def _has_compiled_base(kind: type) -> bool:
 def _slots_of(kind: type) -> list[str]:
     members = (pair for base in kind.__mro__ if "__slots__" in vars(base) for pair in vars(base).items())
     return [name for name, member in members if isinstance(member, MemberDescriptorType)]
-
-
-def _package(module: str) -> str:
-    return module.partition(".")[0]
 
 
 @lru_cache(4096)

@@ -10,7 +10,7 @@ from typing import NoReturn
 import numpy as np
 
 from rfcli.errors import Place
-from rfcli.model.places import current_place, first_line, place_of
+from rfcli.model.places import current_place, first_line, package_name, place_of
 from rfcli.model.reachable import Reachable
 from rfcli.model.sandbox.overlay import Overlay
 
@@ -26,7 +26,7 @@ class Stopped(BaseException):
 class Sandbox:
     def __init__(self, reachable: Reachable, *, training: bool) -> None:
         self.reachable = reachable
-        self.packages = {source.partition(".")[0] for source in reachable.sources}
+        self.packages = set(map(package_name, reachable.sources))
         """Those that define the model. They count as the user's, even if they are installed."""
         self.overlay, self._undo = Overlay(), ExitStack()
         self.cache_files: list[os.stat_result] = []

@@ -8,7 +8,7 @@ from types import FrameType
 
 from platformdirs import user_cache_path
 
-from rfcli.model.places import call_user, is_installed, is_users_file
+from rfcli.model.places import call_user, is_installed, is_users_file, package_name
 from rfcli.model.sandbox.context import Sandbox
 
 _CACHE_KEEPERS = (
@@ -40,7 +40,7 @@ def is_setting_itself_up() -> bool:
 def is_own_cache(sandbox: Sandbox, path: Path) -> bool:
     """Whether the path lies in a cache folder that is named after a library which is running."""
     installed = (frame for frame in _library_frames() if is_installed(frame.f_code.co_filename))
-    packages = {str(frame.f_globals.get("__name__")).partition(".")[0] for frame in installed}
+    packages = {package_name(frame.f_globals.get("__name__")) for frame in installed}
     # PyTorch writes wherever the model tells it to, and its own caches have their keepers.
     libraries = [_plain(name) for name in packages - sandbox.packages - {"torch"}]
     path = Path(os.path.realpath(path))

@@ -18,7 +18,7 @@ from inspect import getattr_static
 from types import BuiltinFunctionType, CodeType, FrameType, WrapperDescriptorType
 from typing import Any
 
-from rfcli.model.places import call_user
+from rfcli.model.places import call_user, package_name
 from rfcli.model.sandbox.context import SANDBOX, Sandbox, Stopped
 from rfcli.model.sandbox.libraries import is_setting_itself_up
 from rfcli.model.sandbox.stand_ins import stands_in_for
@@ -101,7 +101,7 @@ class NativeCalls:
     def _on_call(self, frame: FrameType, event: str, function: Any) -> None:
         if event == "c_call":
             name = function.__name__
-            package = _package(function.__module__ or _defining_class(function.__self__, name).__module__)
+            package = package_name(function.__module__ or _defining_class(function.__self__, name).__module__)
             escapes = name in _ESCAPES.get(package, ()) and not self._is_made_here(function.__self__)
             escapes |= name == "acquire" and type(function.__self__) is LockType and not _is_known(frame)
             if (escapes or package not in _KNOWN_PACKAGES) and _package_of(frame) not in _WITH_STAND_INS:
@@ -135,12 +135,8 @@ def _find_c_function(sandbox: Sandbox, real: Any, /, library: ctypes.CDLL, name:
     return sandbox.stop(f"calls {name} in a C library") if sandbox.is_forced else real(library, name)
 
 
-def _package(module: object) -> str:
-    return str(module).partition(".")[0]
-
-
 def _package_of(frame: FrameType) -> str:
-    return _package(frame.f_globals.get("__name__"))
+    return package_name(frame.f_globals.get("__name__"))
 
 
 def _is_known(frame: FrameType) -> bool:
@@ -180,7 +176,7 @@ def _values_along(frame: FrameType, names: list[str]) -> Iterator[object]:
 def _is_opaque(value: Any) -> bool:
     """Whether it is compiled code of an unknown package that the profile function would not see being called."""
     kind = type(value)
-    if issubclass(kind, _C_FUNCTION) or _package(kind.__module__) in ("cffi", "_cffi_backend"):
+    if issubclass(kind, _C_FUNCTION) or package_name(kind.__module__) in ("cffi", "_cffi_backend"):
         return True
     if issubclass(kind, type):
         members = vars(value)
@@ -190,5 +186,7 @@ def _is_opaque(value: Any) -> bool:
     else:
         caller = _defining_class(value, "__call__")
         is_in_c = isinstance(vars(caller).get("__call__"), WrapperDescriptorType)
-        is_compiled = is_in_c and (_package(caller.__module__) not in _KNOWN_PACKAGES or "cython" in caller.__name__)
-    return is_compiled and _package(getattr(value, "__module__", None)) not in _KNOWN_PACKAGES
+        is_compiled = is_in_c and (
+            package_name(caller.__module__) not in _KNOWN_PACKAGES or "cython" in caller.__name__
+        )
+    return is_compiled and package_name(getattr(value, "__module__", None)) not in _KNOWN_PACKAGES

@@ -88,6 +88,7 @@ def analyze(
     call_args: Mapping[str, object] | None = None,
     pick: str | int | None = None,
     state: Mapping[str, str] | None = None,
+    hop: int | None = None,
     layer: str | None = None,
     rate: float | str | None = None,
     target: Span | None = None,
@@ -95,7 +96,7 @@ def analyze(
 ) -> Report:
     """Reports each layer's receptive field, jump, holes and lookahead. Nothing that it finds is an error."""
     expected = Expectations(layer, target=_parsed("target", target, parse_length))
-    tracing = TraceOptions.of(shape, layout, dtype, args, call_args, pick, state)
+    tracing = TraceOptions.of(shape, layout, dtype, args, call_args, pick, state, hop)
     job = Job(model, tracing, _parsed("rate", rate, parse_rate), expected)
     return Report(**vars(job.verdict(enforced=False, object_size=_parsed("object_size", object_size, parse_length))))
 
@@ -110,6 +111,7 @@ def check(
     call_args: Mapping[str, object] | None = None,
     pick: str | int | None = None,
     state: Mapping[str, str] | None = None,
+    hop: int | None = None,
     layer: str | None = None,
     rate: float | str | None = None,
     causal: bool | None = None,
@@ -145,7 +147,7 @@ def check(
         min_length,
         max_length,
     )
-    tracing = TraceOptions.of(shape, layout, dtype, args, call_args, pick, state)
+    tracing = TraceOptions.of(shape, layout, dtype, args, call_args, pick, state, hop)
     job = Job(model, tracing, _parsed("rate", rate, parse_rate), expected)
     return Report(**vars(job.verdict(enforced=True)))
 
@@ -165,6 +167,7 @@ def assert_streams(
     *,
     chunk: Span | None = None,
     state: "Sequence[Any] | Tensor | Mapping[str, str] | None" = None,
+    hop: int | None = None,
     layout: str | Sequence[str] | Mapping[str, str] | None = None,
     dtype: "Dtypes | None" = None,
     args: Mapping[str, object] | None = None,
@@ -178,7 +181,7 @@ def assert_streams(
     __tracebackhide__ = True
     streaming = fspath(streaming) if isinstance(streaming, PathLike) else streaming
     against = Against.of(streaming, against_args, against_call_args)
-    tracing = TraceOptions.of(shape, layout, dtype, args, call_args, pick, state)
+    tracing = TraceOptions.of(shape, layout, dtype, args, call_args, pick, state, hop)
     expected = Expectations(chunk=_parsed("chunk", chunk, parse_length))
     verdict = Job(offline, tracing, _parsed("rate", rate, parse_rate), expected, against=against).stream_verdict()
     if not verdict.passed:

@@ -1,7 +1,7 @@
 """How long an output waits for its newest sample, and which layers make it wait."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import floor
 
 from rfcli.analysis.borders import BorderReads
@@ -26,6 +26,11 @@ class Latency:
     def samples(self) -> int:
         return sum(share.samples for share in self.shares)
 
+    def with_wait(self, cause: str, samples: int) -> "Latency":
+        """Adds a wait that is no layer's doing, if there is one."""
+        share = Share(Layer(cause, "wait", (), ()), samples)
+        return replace(self, shares=(*self.shares, share)) if samples > 0 else self
+
 
 def latency_of(timing: Lookahead, end: int, border: BorderReads) -> Latency | None:
     """Finds the longest wait of any output of a layer; None if that has no bound, or is unknown."""
@@ -45,7 +50,8 @@ def latency_of(timing: Lookahead, end: int, border: BorderReads) -> Latency | No
             return None
         if longer:
             shares[cause] = shares.get(cause, 0) + max(longer)[0] - so_far
-    return Latency(tuple(Share(layers[index], shares[index]) for index in sorted(shares)))
+    latency = Latency(tuple(Share(layers[index], shares[index]) for index in sorted(shares)))
+    return latency.with_wait("the filling of a chunk", timing.network.least_latency - latency.samples)
 
 
 def _place(timing: Lookahead, layer: int, n: int) -> int:

@@ -144,6 +144,9 @@ _TARGET_OPTIONS = {
             ("state", "SIZES|IN=OUT", "Zeros for a streaming model, or a state of an ONNX step graph. One per state."),
         )
     },
+    "hop": Annotated[
+        str | None, typer.Option(metavar="STEPS", help="For chunks that overlap: the new steps in each of them.")
+    ],
 }
 
 
@@ -153,12 +156,12 @@ def for_targets(without: str = "") -> Callable[[Callable[..., T]], Callable[...,
     def extend(command: Callable[..., T]) -> Callable[..., T]:
         @wraps(command)
         def extended(**given: Any) -> T:
-            layer, rate, pick, shape, layout, dtype, arg, call_arg, state = (
+            layer, rate, pick, shape, layout, dtype, arg, call_arg, state, hop = (
                 given.pop(name, None) for name in _TARGET_OPTIONS
             )
             args = dict(_parse_arg(text, "--arg") for text in arg or ())
             call_args = dict(_parse_arg(text, "--call-arg") for text in call_arg or ())
-            tracing = TraceOptions.of(shape, layout, dtype, args, call_args, pick, state)
+            tracing = TraceOptions.of(shape, layout, dtype, args, call_args, pick, state, hop)
             return command(Job(None, tracing, rate, Expectations(layer)), **given)
 
         added = (

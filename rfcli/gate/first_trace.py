@@ -13,9 +13,11 @@ from rfcli.gate.hook_points import outlet_of, signal_for
 from rfcli.gate.length_functions import along_growing_dims, true_clock, with_fixed_sizes
 from rfcli.gate.lengths import brief_length, hop_of, with_room
 from rfcli.gate.runs import LOG, Runs
+from rfcli.gate.step_graphs import step_graph_baseline
 from rfcli.gate.windows import beyond_its_windows, noting_one_size, with_true_widths, without_growing_lookahead
 from rfcli.model.outputs import list_name
 from rfcli.model.runner import Returned
+from rfcli.model.stepwise import Stepwise
 from rfcli.model.subject import Subject
 from rfcli.network import Reach
 from rfcli.probe.growth import Growth
@@ -30,10 +32,16 @@ def baseline_of(
     *,
     always: bool = False,
     max_length: int | None = None,
+    is_chunked: bool = False,
 ) -> Baseline:
-    """Traces the given call. `always` is for a tool that measures this very size, even if nothing is known of it."""
+    """Traces the given call. `always` is for a tool that measures this very size, even if nothing is known of it.
+
+    `is_chunked` says that the signal arrives in chunks of one size.
+    """
     LOG.info("tracing %s on %s: as given", subject.name, subject.inputs[0])
     trace = _first_trace(subject, settings or Settings())
+    if isinstance(subject.model, Stepwise):
+        return step_graph_baseline(trace, layer, tries_a_long_chunk=not (always or is_chunked))
     baseline = beyond_its_windows(Baseline.unmeasured(trace, layer, Runs(trace.subject)))
     if baseline.trace.network.time_axis is None:
         baseline = noting_one_size(baseline)

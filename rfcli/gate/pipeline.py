@@ -17,8 +17,10 @@ from rfcli.gate.probe_witness import ProbeWitness
 from rfcli.gate.runs import LOG, Failure, attempted
 from rfcli.gate.scenarios import Planned, brief_length_of, is_cheap, scenarios_of
 from rfcli.gate.scope import left_out, with_input_roles
+from rfcli.gate.step_graphs import in_few_calls, with_room_for_windows
 from rfcli.gate.trace_witness import Traced, TraceWitness
 from rfcli.model.sandbox import quietly
+from rfcli.model.stepwise import Stepwise
 from rfcli.model.subject import Subject
 from rfcli.probe.paths import Path
 from rfcli.probe.perturbation import without_zero_weights
@@ -53,7 +55,7 @@ def with_evidence(baseline: Baseline, analysis: Analysis, asked: Asked) -> Analy
     with without_zero_weights(subject.runnable):
         evidence = _in_every_scenario(baseline, analysis, asked) if has_scenarios else NO_EVIDENCE
         if asked.windows and not evidence.counterexample:
-            evidence = evidence.with_cross_check(ProbeWitness(baseline, analysis).windows())
+            evidence = evidence.with_cross_check(ProbeWitness(with_room_for_windows(baseline), analysis).windows())
 
     if baseline.trace.relied_on & baseline.trace.settings.lessons.updated_buffers and not evidence.counterexample:
         return _with_updated_buffers_free(baseline, analysis, asked)
@@ -64,13 +66,17 @@ def with_evidence(baseline: Baseline, analysis: Analysis, asked: Asked) -> Analy
 
 
 def _in_every_scenario(baseline: Baseline, analysis: Analysis, asked: Asked) -> Evidence:
+    is_stepwise = isinstance(baseline.trace.subject.model, Stepwise)
+    if is_stepwise:  # No call reads a later chunk, and every call does the same. So no length is special.
+        baseline, asked = in_few_calls(baseline), replace(asked, min_length=1)
     subject, runs, chunk = with_input_roles(baseline), baseline.runs, analysis.chunk
     if asked.min_length > baseline.given_length:
         problem = f"--min-length {asked.min_length} is longer than the input, which has {baseline.given_length} steps"
         raise RfcliError(f"{subject.name}: {problem}. Give a --shape that the model does get")
     subject = replace(subject, keeps_graph=is_cheap(baseline))
     judge, results = _Judge(subject, baseline, analysis, asked), []
-    ladder = None if subject.segments else ladder_of(baseline, subject, chunk, judge.shortest, asked.max_length)
+    has_ladder = not (subject.segments or is_stepwise)
+    ladder = ladder_of(baseline, subject, chunk, judge.shortest, asked.max_length) if has_ladder else None
     for planned in scenarios_of(subject, baseline, ladder, chunk, judge.shortest):
         found = attempted(partial(judge.result_of, planned))
         results.append(judge.unknown(planned.scenario, found) if isinstance(found, Failure) else found)

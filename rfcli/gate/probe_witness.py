@@ -12,7 +12,7 @@ from rfcli.gate.scenarios import is_cheap
 from rfcli.gate.trace_witness import LOUD, Traced, TraceWitness, clock_at
 from rfcli.model.runner import Outlet, Returned
 from rfcli.model.subject import Subject
-from rfcli.network import INPUT, Reach
+from rfcli.network import Reach
 from rfcli.probe.paths import Path
 from rfcli.probe.perturbation import Noise
 from rfcli.probe.searches import Claim, Search, Signal, Trial, cross_check, has_room
@@ -165,14 +165,14 @@ class ProbeWitness:
 
     def windows(self) -> CrossCheck:
         """Tests that no output reads outside its window."""
-        analysis, sizes = self._analysis, self._analysis.network.layers[INPUT].size
+        analysis, sizes = self._analysis, self._baseline.trace.subject.inputs[0].axes.values()
         signals = [
             replace(
                 signal, window=tuple(own.rf if own.reach == Reach.LOCAL else None for own in analysis.fields[layer])
             )
             for layer, signal in self._baseline.signals.items()
         ]
-        if not any(has_room(window, size or 0) for signal in signals for window, size in zip(signal.window, sizes)):
+        if not any(has_room(window, size) for signal in signals for window, size in zip(signal.window, sizes)):
             return CrossCheck(0, obstacle="the input has no room around the field")
         return cross_check(self._baseline.trace.subject.runnable, signals, Search.beyond_windows)
 

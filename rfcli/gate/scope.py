@@ -39,6 +39,9 @@ def _name(index: int, given: Input) -> str:
 
 def left_out(baseline: Baseline, ladder: Ladder | None, results: Sequence[ScenarioResult]) -> Iterator[str]:
     """Words each input, output, branch and mode that the verdict does not cover."""
+    yield from baseline.trace.subject.left_out
+    if values := baseline.trace.subject.guessed_frame:
+        yield f"the {values} values of a call taken for one step (--layout)"
     if baseline.trace.subject.narrowed is not None:
         yield "run as a narrowed copy"
     if inputs := [_name(*pair) for pair in _guessed_to_be_no_signal(baseline.trace.subject)]:

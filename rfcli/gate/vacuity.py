@@ -20,3 +20,14 @@ def require_time_is_right(baseline: Baseline, analysis: Analysis, *, causal: boo
     if is_short and all(edge.steps[time or 0] == SAME for layer in network.layers for edge in layer.edges):
         advice = f"{other_layout(main)} If the guess is right, add --layout {main.layout}".lstrip()
         raise RfcliError(f"{guess}, but that time axis is short and no layer acts along it. {advice}")
+
+
+def require_known_frame(baseline: Baseline) -> None:
+    """Refuses to count time in a step graph whose chunk may be one frame, or as many samples."""
+    subject = baseline.trace.subject
+    if values := subject.guessed_frame:
+        raise RfcliError(
+            f"{subject.name}: the graph does not show whether a call takes {values} samples, or one frame of "
+            f"{values} values, and every duration depends on that. Give --layout, with a T on the samples or a C on "
+            "the values, as in NT or NC"
+        )

@@ -28,6 +28,10 @@ class Built:
     """For a model without weights, copies with fewer channels. The first that runs does so in its place."""
     in_full: Callable[[], nn.Module] | None = None
     """Builds it with weights, if it is small enough for that."""
+    guessed_frame: int | None = None
+    """For a step graph, so many values of each call are taken for one step, though they may be samples."""
+    left_out: tuple[str, ...] = ()
+    """Words for what no check of it will cover."""
 
     @classmethod
     def of(cls, value: Any) -> "Built":

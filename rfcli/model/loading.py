@@ -116,7 +116,8 @@ def _subject(built: Built, name: str, options: TraceOptions, length: int) -> Sub
         notes.append(f"The input's shape, {inputs[0]}, is a guess from {guessed_from}; --shape sets it.")
     guesses_layout = not (built.inputs or any(own in (None, inputs[0].name) for own, _ in options.layout))
     guesses_layout = guesses_layout if built.layout_is_guessed is None else built.layout_is_guessed
-    return Subject(name, built.model, inputs, arguments, tuple(notes), guessed_from, guesses_layout, options.pick)
+    subject = Subject(name, built.model, inputs, arguments, tuple(notes), guessed_from, guesses_layout, options.pick)
+    return replace(subject, guessed_frame=built.guessed_frame, left_out=built.left_out)
 
 
 def _roles(inputs: Sequence[Input], options: TraceOptions, is_packed: bool) -> Iterator[str]:

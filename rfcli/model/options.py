@@ -34,6 +34,8 @@ class TraceOptions:
     """For an ONNX step graph: INPUT=OUTPUT for each state that it would not pair rightly by itself."""
     state: tuple[Any, ...] = ()
     """What a streaming version starts from: tensors, or zeros."""
+    hop: int | None = None
+    """So many samples lie between the starts of two chunks, where chunks overlap."""
 
     @classmethod
     def of(
@@ -45,6 +47,7 @@ class TraceOptions:
         call_arg: Mapping[str, object] | None = None,
         pick: str | int | None = None,
         state: object = None,
+        hop: object = None,
     ) -> "TraceOptions":
         """Reads the options from the forms that people give. Example tensors may stand in place of `shape`."""
         examples = _examples(shape) if _holds_tensor(shape) else None
@@ -60,6 +63,7 @@ class TraceOptions:
             examples,
             None,
             *_states(state),
+            _hop(hop),
         )
 
     def first_given(self) -> str | None:
@@ -71,7 +75,13 @@ class TraceOptions:
         args = ({**weaker.arg, **self.arg}, {**weaker.call_arg, **self.call_arg})
         states = (self.pairs or weaker.pairs, self.state or weaker.state)
         return TraceOptions(
-            *per_input, *args, self.pick or weaker.pick, self.examples, self.project or weaker.project, *states
+            *per_input,
+            *args,
+            self.pick or weaker.pick,
+            self.examples,
+            self.project or weaker.project,
+            *states,
+            self.hop or weaker.hop,
         )
 
 
@@ -82,6 +92,12 @@ def _states(given: object) -> tuple[tuple[str, ...], tuple[Any, ...]]:
     pairs = tuple(own for own in each if isinstance(own, str) and "=" in own)
     others = (own for own in each if not (isinstance(own, str) and own in pairs))
     return pairs, tuple(own if own is None or _holds_tensor(own) else Zeros(_shape(own, least=0)) for own in others)
+
+
+def _hop(given: object) -> int | None:
+    if given is not None and not re.fullmatch(r"0*[1-9][0-9]{0,11}", str(given)):
+        raise RfcliError(f"the hop is a whole number of steps from 1 up, such as 64; got {given!r}")
+    return None if given is None else int(str(given))
 
 
 def _holds_tensor(value: object) -> bool:

@@ -57,6 +57,10 @@ class Subject:
     """Otherwise its weights need no gradient in training, so that no run holds on to all its activations."""
     narrowed: nn.Module | None = None
     """For a model without weights, a copy with fewer channels that runs in its place."""
+    guessed_frame: int | None = None
+    """For a step graph, so many values of each call are taken for one step, though they may be samples."""
+    left_out: tuple[str, ...] = ()
+    """Words for what no check of it will cover."""
 
     @property
     def runnable(self) -> "Subject":

@@ -142,6 +142,10 @@ class Network:
     element_bytes: int = 4
     is_exported: bool = False
     """It comes from a file that only runs inference, and that is mended where it was exported."""
+    call_length: int | None = None
+    """For a step graph, the samples of the chunk that each call is given."""
+    least_latency: int = 0
+    """For a step graph, the samples that it must be given before it gives anything."""
 
     @property
     def time_axis(self) -> int | None:

@@ -352,7 +352,8 @@ class Gather(LocalStep):
 
     def sources(self, n: int) -> Sequence[int]:
         turns, phase = divmod(n, len(self.phases))
-        return [source + turns * self.advance for source in self.phases[phase]]
+        sources = self.phases[phase]
+        return [source + turns * self.advance for source in sources] if turns else sources
 
     def needs(self, count: int) -> int:
         assert self.fit is not None

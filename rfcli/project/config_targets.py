@@ -15,7 +15,7 @@ from rfcli.model.options import Against, TraceOptions
 from rfcli.project.jobs import Job
 from rfcli.project.targets import file_of
 
-_TRACING_KEYS = ("shape", "layout", "dtype", "args", "call_args", "pick", "state")
+_TRACING_KEYS = ("shape", "layout", "dtype", "args", "call_args", "pick", "state", "hop")
 _AGAINST_KEYS = ("against_args", "against_call_args")
 
 

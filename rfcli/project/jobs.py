@@ -51,12 +51,15 @@ class Job:
             raise RfcliError("--state SIZES is for the model of --against; an ONNX step graph takes INPUT=OUTPUT")
         if self.tracing.pairs and not (is_onnx(self.model) or (self.against and is_onnx(self.against.model))):
             raise RfcliError("--state INPUT=OUTPUT is for an ONNX step graph")
+        if self.tracing.hop and not (is_onnx(self.model) or self.against):
+            raise RfcliError("--hop is for an ONNX step graph, or for the model of --against")
         if (self.expected.max_length or 0) > _LONGEST_INPUT:
             raise RfcliError(f"--max-length may be at most {_LONGEST_INPUT:,}")
         if (self.expected.min_length or 1) > (self.expected.max_length or _LONGEST_INPUT):
             raise RfcliError(f"--min-length {self.expected.min_length} is above the longest length, so none is left")
         is_stock = self._is_stock
-        with opened(self.model, self.tracing, self.expected, weightless=not self.against) as loaded:
+        tracing = replace(self.tracing, hop=None, pairs=()) if self.against else self.tracing
+        with opened(self.model, tracing, self.expected, weightless=not self.against) as loaded:
             if is_stock:
                 STOCK.put(self._key, loaded.network)
             yield replace(loaded, network=self.adopted(loaded.network), expected=self.expected.over(loaded.expected))
@@ -148,8 +151,10 @@ def verdict_on(
         raise RfcliError(_nothing_checked(network))
     if loaded.baseline is None:
         return verdict
-    from rfcli.gate import Asked, require_time_is_right, with_evidence
+    from rfcli.gate import Asked, require_known_frame, require_time_is_right, with_evidence
 
+    if network.rate or gate.max_latency:
+        require_known_frame(loaded.baseline)
     if enforced:
         require_time_is_right(loaded.baseline, analysis, causal=gate.causal)
     may_pass = bool(verdict.within_budget) or verdict.judged.excuse_a_leak or verdict.is_fast_enough

@@ -52,7 +52,9 @@ def opened(model: Any, options: TraceOptions, expected: Expectations, *, weightl
         from rfcli.gate import baseline_of
 
         with loaded(model, options, weightless=weightless, segments=expected.segments or ()) as subject:
-            baseline = baseline_of(subject, expected.layer, max_length=expected.max_length)
+            baseline = baseline_of(
+                subject, expected.layer, max_length=expected.max_length, is_chunked=bool(expected.chunk)
+            )
             yield Loaded(baseline.trace.network, baseline=baseline)
 
 

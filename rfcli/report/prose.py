@@ -154,7 +154,7 @@ def verdict_line(verdict: Verdict) -> str:
         facts.append(stream_fact(verdict.network, stream))
     if not gate.causal:
         facts.append("causality not checked" + (" (--no-causal)" if analysis.timing else " (no time axis)"))
-    facts += _evidence_facts(analysis.evidence) if verdict.passed else ()
+    facts += _evidence_facts(analysis.evidence, verdict.network) if verdict.passed else ()
     severities = [finding.severity for finding in verdict.findings]
     counts = [counted(severities.count(kind), kind) for kind in ("error", "warning") if kind in severities]
     counts += [f"{len(verdict.judged.ignored)} ignored"] if verdict.judged.ignored else []
@@ -162,9 +162,11 @@ def verdict_line(verdict: Verdict) -> str:
     return f"{'PASS' if verdict.passed else 'FAIL'} {verdict.network.name}: {'; '.join(facts)}"
 
 
-def _evidence_facts(evidence: Evidence) -> Iterator[str]:
+def _evidence_facts(evidence: Evidence, network: Network) -> Iterator[str]:
     """Words how far a PASS reaches, and who has borne it out."""
-    if lengths := sorted({result.length for result in evidence.scenarios if result.end is not End.REFUSED}):
+    if network.call_length:
+        yield f"fed {counted(network.call_length, step_name(network.rate))} at a time"
+    elif lengths := sorted({result.length for result in evidence.scenarios if result.end is not End.REFUSED}):
         yield f"lengths {lengths[0]:,} to {lengths[-1]:,}" if lengths[1:] else f"length {lengths[0]:,}"
     if checked := evidence.cross_check:
         yield f"not cross-checked, since {checked.obstacle}" if checked.obstacle else "cross-checked"

@@ -33,6 +33,10 @@ class Port:
     def open_dims(self) -> list[int]:
         return [dim for dim, own in enumerate(self.dims or ()) if isinstance(own, str)]
 
+    @property
+    def tells_a_length(self) -> bool:
+        return "len" in self.name and not self.dtype.is_floating_point and len(self.dims or "?") == 1
+
     def __str__(self) -> str:
         return (
             f"{self.name} [{', '.join(str(own or '?') for own in self.dims)}]" if self.dims is not None else self.name

@@ -39,19 +39,23 @@ class _Enough(Exception):
     pass
 
 
-def evidence_for(call: Call, tensors: Sequence[Tensor], signal: int, of_states: set[str]) -> Evidence:
+def evidence_for(
+    call: Call, tensors: Sequence[Tensor], signal: int, of_states: set[str], of_caches: set[str]
+) -> Evidence:
     """Changes one slice along each dimension, and sees at each site along which dimension the change is confined.
 
-    `of_states` names the values that states have gone into, but not the signal.
+    `of_states` names the values that states have gone into, but not the signal; `of_caches` those of caches.
     """
-    before, x = _sites(call, tensors, of_states), tensors[signal]
+    before, x = _sites(call, tensors, of_states, of_caches), tensors[signal]
 
     def moved_lines(dim: int, span: slice) -> list[list[int]]:
         """Counts, by site and by each of its dimensions, the positions that move."""
         changed = x.clone()
         part = changed.movedim(dim, 0)[span]
         part.copy_(3 * part + 1 if x.is_floating_point() else 1 - part.long().clamp(0, 1))
-        after = _sites(call, [changed if index == signal else own for index, own in enumerate(tensors)], of_states)
+        after = _sites(
+            call, [changed if index == signal else own for index, own in enumerate(tensors)], of_states, of_caches
+        )
         return [[_moved(old.operand, new.operand, own) for own in old.dims] for old, new in zip(before, after)]
 
     slid: list[list[int]] = [[] for _ in before]
@@ -69,11 +73,11 @@ def _moved(old: Tensor, new: Tensor, dim: int) -> int:
     return int(((old != new) & ~old.isnan()).movedim(dim, 0).unsqueeze(-1).flatten(1).any(1).sum())
 
 
-def _sites(call: Call, tensors: Sequence[Tensor], of_states: set[str]) -> list[Site]:
+def _sites(call: Call, tensors: Sequence[Tensor], of_states: set[str], of_caches: set[str]) -> list[Site]:
     found: list[Site] = []
 
     def watch(node: Node, values: Mapping[str, Any]) -> None:
-        found.extend(_sites_at(node, values, of_states))
+        found.extend(_sites_at(node, values, of_states, of_caches))
         if len(found) >= _MOST_SITES:
             raise _Enough
 
@@ -82,7 +86,7 @@ def _sites(call: Call, tensors: Sequence[Tensor], of_states: set[str]) -> list[S
     return found
 
 
-def _sites_at(node: Node, values: Mapping[str, Any], of_states: set[str]) -> Iterator[Site]:
+def _sites_at(node: Node, values: Mapping[str, Any], of_states: set[str], of_caches: set[str]) -> Iterator[Site]:
     operands, kind = node.operands(values), node.operator
     if kind in _SLIDING:
         yield Site(operands[0], range(2, operands[0].dim()))
@@ -94,7 +98,7 @@ def _sites_at(node: Node, values: Mapping[str, Any], of_states: set[str]) -> Ite
         yield Site(operands[0], [int(operands[1]) if kind == "CumSum" else 1])
     elif kind in ("Attention", "MatMul") and operands[0].dim() > 1 and node.constant(0) is node.constant(1) is None:
         yield Site(operands[0], [-2])
-    elif kind == "Concat" and not of_states.isdisjoint(node.inputs):
+    elif kind == "Concat" and not of_caches.isdisjoint(node.inputs):
         fresh = (own for own, name in zip(operands, node.inputs) if name not in of_states)
         yield from (Site(own, [node.attributes.get("axis", 0)], joins_a_state=True) for own in fresh)
 
@@ -123,7 +127,7 @@ def step_layout(shape: Sequence[int], open_dims: Sequence[int], evidence: Eviden
     """Gives the layout of a step's chunk. It has no T if the chunk is one frame; None where that is not evident."""
     rank, slid = len(shape), {dim for found in evidence.slid for dim in found}
     stretchy, single = [dim for dim in open_dims if dim], [dim for dim in range(1, rank) if shape[dim] == 1]
-    for times in (stretchy, slid & evidence.continued, slid if rank <= 3 else (), single[-1:]):
+    for times in (stretchy, slid & evidence.continued, evidence.continued, slid if rank <= 3 else (), single[-1:]):
         if len(times) == 1:
             return lettered(rank, dict.fromkeys(times, "T"))
     return lettered(rank, {}) if rank <= 2 else None

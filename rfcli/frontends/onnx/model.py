@@ -1,18 +1,16 @@
-"""A file as a model: one call of its graph, or a stream of calls that hand their states on."""
+"""A file as a model: its graph, called with its inputs as they are declared, or as a step with states."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from rfcli.errors import Place
 from rfcli.frontends.onnx.building import Builder
 from rfcli.frontends.onnx.interface import Port
 from rfcli.frontends.onnx.runtime import Runtime
 from rfcli.frontends.onnx.twin import Node, Opaque, Watcher
-from rfcli.model.foreign import Foreign, Label, Labelled, runs_as_twin
+from rfcli.model.foreign import Foreign, runs_as_twin
+from rfcli.model.stepwise import State, StepFunction
 
 
 class Call(Foreign):
@@ -74,107 +72,46 @@ class Call(Foreign):
         return {own.name: file.tensor(own) for own in file.model.graph.initializer}
 
 
-@dataclass(frozen=True)
-class State:
-    input: int
-    output: str
-    shape: tuple[int, ...]
-    """At the start of a stream of one row."""
-    batch_dims: tuple[int, ...]
-    dtype: torch.dtype
-
-    def zeros(self, rows: int = 1) -> Tensor:
-        return torch.zeros(
-            [rows if dim in self.batch_dims else size for dim, size in enumerate(self.shape)], dtype=self.dtype
-        )
-
-
-class Step(Foreign):
-    """Is called as `forward(*chunks, *states)`, and returns `(*outputs, *states)`."""
+class Step(StepFunction):
+    """A graph with its signal first and its states last."""
 
     def __init__(self, call: Call, states: Sequence[State], signal: int) -> None:
         super().__init__()
         self.call, self.states = call, list(states)
-        stateful = [state.input for state in states]
-        self.order = [
-            signal,
-            *(index for index in range(len(call.ports)) if index not in (signal, *stateful)),
-            *stateful,
-        ]
-        self.results = [name for name in call.graph.outputs if all(name != state.output for state in states)]
+        names = [port.name for port in call.ports]
+        stateful = [names.index(state.input) for state in states]
+        self.order = [signal, *(index for index in range(len(names)) if index not in (signal, *stateful)), *stateful]
+        self.outputs = [name for name in call.graph.outputs if all(name != state.output for state in states)]
 
     def in_order(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         return [tensor for _, tensor in sorted(zip(self.order, tensors, strict=True), key=lambda pair: pair[0])]
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         results = self.call.forward(*self.in_order(tensors))
-        return tuple(results[name] for name in (*self.results, *(state.output for state in self.states)))
+        return tuple(results[name] for name in (*self.outputs, *(state.output for state in self.states)))
 
     def named_weights(self) -> Mapping[str, Tensor]:
         return self.call.named_weights()
 
 
-@dataclass(frozen=True)
-class Cut:
-    """Where time lies in one input or output of a step."""
+class WholeCall(Foreign):
+    """Calls a graph once, on a whole signal. Any states are empty, or zeros."""
 
-    dim: int
-    is_added: bool = False
-    """The step has no such dimension."""
-
-
-class _Join(Labelled):
-    """Joins one output over the steps. All the steps become its one layer, which has the output's name."""
-
-    def __init__(self, label: Label, cut: Cut) -> None:
+    def __init__(self, step: Step, batch_dim: int | None) -> None:
         super().__init__()
-        self.label, self.cut = label, cut
+        self.step, self.batch_dim = step, batch_dim
 
-    def forward(self, pieces: Sequence[Tensor]) -> Tensor:
-        return (torch.stack if self.cut.is_added else torch.cat)(list(pieces), self.cut.dim)
-
-
-class Stream(Foreign):
-    """Takes a whole signal, feeds it to a step graph chunk by chunk, and joins the outputs."""
-
-    def __init__(
-        self, step: Step, chunk: int, cuts: Sequence[Cut | None], joins: Sequence[Cut], batch: int | None
-    ) -> None:
-        """`chunk` is 0 for one call on the whole signal. `batch` is the first input's dimension for that."""
-        super().__init__()
-        self.step, self.chunk, self.cuts, self.batch = step, chunk, list(cuts), batch
-        place = Place(step.call.runtime().file.name)
-        self.joins = nn.ModuleList(_Join(Label(name, (), place), cut) for name, cut in zip(step.results, joins))
-
-    def _start(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        return [state.zeros(1 if self.batch is None else tensors[0].shape[self.batch]) for state in self.step.states]
+    def _with_states(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        rows = 1 if self.batch_dim is None else tensors[0].shape[self.batch_dim]
+        return [*tensors, *(state.zeros(rows) for state in self.step.states)]
 
     def forward(self, **named: Tensor) -> dict[str, Tensor]:
-        tensors = list(named.values())
-        states = self._start(tensors)
-        if not self.chunk:
-            return dict(zip(self.step.results, self.step.forward(*tensors, *states)))
-        assert self.cuts[0] is not None
-        steps, rest = divmod(tensors[0].shape[self.cuts[0].dim], self.chunk)
-        if rest:
-            raise ValueError(f"it takes only whole chunks of {self.chunk}")
-        pieces = [
-            [own] * steps if cut is None else own.unbind(cut.dim) if cut.is_added else own.split(self.chunk, cut.dim)
-            for own, cut in zip(tensors, self.cuts)
-        ]
-        made = []
-        for chunks in zip(*pieces):
-            results = self.step.forward(*chunks, *states)
-            made.append(results[: len(self.joins)])
-            states = results[len(self.joins) :]
-        return {name: join(own) for name, join, own in zip(self.step.results, self.joins, zip(*made))}
+        return dict(zip(self.step.outputs, self.step.forward(*self._with_states(list(named.values())))))
 
     def tapped(self, tensors: list[Tensor], paths: list[str]) -> list[Tensor]:
-        if self.chunk:
-            raise ValueError("a value inside a step cannot be tapped")
         call = self.step.call
         wanted = [call.value_at(self.get_submodule(path)) for path in paths]
-        return call.native(self.step.in_order([*tensors, *self._start(tensors)]), wanted)
+        return call.native(self.step.in_order(self._with_states(tensors)), wanted)
 
     def named_weights(self) -> Mapping[str, Tensor]:
         return self.step.named_weights()

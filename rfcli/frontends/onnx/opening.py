@@ -11,14 +11,14 @@ from torch import Tensor
 from rfcli.errors import Place, RfcliError, listing, suggest
 from rfcli.frontends.onnx.auditing import audit
 from rfcli.frontends.onnx.building import moved_by
+from rfcli.frontends.onnx.chunks import frame_of, stream_of, usual_chunks
 from rfcli.frontends.onnx.file import read_onnx
 from rfcli.frontends.onnx.interface import Port, given_values, ports_of
 from rfcli.frontends.onnx.layouts import evidence_for, step_layout, whole_layout
-from rfcli.frontends.onnx.model import Call, Step, Stream
+from rfcli.frontends.onnx.model import Call, Step, WholeCall
 from rfcli.frontends.onnx.runtime import Runtime
-from rfcli.frontends.onnx.states import first_signal, paired
-from rfcli.frontends.onnx.stepping import whole_stream
-from rfcli.frontends.onnx.trial_inputs import shortest_chunks, trial_inputs
+from rfcli.frontends.onnx.states import caches_among, first_signal, hide_counters, paired
+from rfcli.frontends.onnx.trial_inputs import trial_inputs
 from rfcli.frontends.onnx.twin import Opaque
 from rfcli.model.built import Built
 from rfcli.model.isolation import borrowed
@@ -45,41 +45,46 @@ def onnx_model(name: str, options: TraceOptions) -> tuple[Built, TraceOptions]:
     step = _step(opened, options)
     inputs = step.order[: len(step.order) - len(step.states)]
     ports, tensors = [opened.call.ports[index] for index in inputs], [opened.tensors[index] for index in inputs]
-    grows = any(0 in state.shape for state in step.states) and any(ports[0].open_dims)
-    is_stream = bool(step.states) and not grows
-    if is_stream and not _by_port(options.shape, opened.call.ports, opened.signal, "--shape").get(ports[0].name):
-        tensors = shortest_chunks(step, ports, tensors)
+    grows = any(0 in state.shape for state in step.states) and ports[0].open_dims not in ([], [0])
+    is_stream = bool(options.hop) or (bool(step.states) and not grows)
+    has_shape = bool(options.examples) or ports[0].name in _by_port(
+        options.shape, opened.call.ports, opened.signal, "--shape"
+    )
+    if is_stream and not has_shape:
+        tensors = usual_chunks(step, ports, tensors)
     given = _by_port(options.layout, opened.call.ports, opened.signal, "--layout")
     layout = given.get(ports[0].name) or _layout(name, step, tensors, opened.signal, is_stream=is_stream)
-    notes = opened.notes + [f"The input {ports[0]} is taken as {layout}; --layout sets that."] * (
-        ports[0].name not in given and layout not in ("NT", "NCT", "NCHW")
-    )
-    shapes = [tuple(own.shape) for own in tensors]
-    if ports[0].open_dims not in ([], [0]) and not options.shape:
+
+    notes, shapes = list(opened.notes), [tuple(tensor.shape) for tensor in tensors]
+    if ports[0].name not in given and layout not in ("NT", "NCT", "NCHW"):
+        notes.append(f"The input {ports[0]} is taken as {layout}; --layout sets that.")
+    if ports[0].open_dims not in ([], [0]) and not has_shape:
         notes.append(f"The input {ports[0]} is given the shape {','.join(map(str, shapes[0]))}; --shape sets it.")
-    model = Stream(step, 0, [], [], layout.index("N") if "N" in layout else None)
-    if is_stream:
-        model, shapes, layout = whole_stream(model, ports, tensors, layout, options)
+    layouts = {ports[0].name: layout} | {port.name: given[port.name] for port in ports[1:] if port.name in given}
+    built = Built(
+        WholeCall(step, layout.index("N") if "N" in layout else None),
+        layout_is_guessed=ports[0].name not in given and "T" not in layout and not is_stream,
+    )
     if step.states:
-        pairs = listing(f"{own.output} to {opened.call.ports[own.input].name}" for own in step.states[:3])
-        how = (
-            f"It is run in chunks of {model.chunk}"
-            if is_stream
-            else "Only a first call, with an empty past, is checked"
-        )
+        pairs = listing(f"{state.output} to {state.input}" for state in step.states[:3])
         pairs += ", and so on" * bool(step.states[3:])
-        notes.append(f"This is a step graph, which hands {pairs}; --state INPUT=OUTPUT corrects that. {how}.")
-    layouts = {port.name: given[port.name] for port in ports[1:] if port.name in given}
+        notes.append(f"This is a step graph, which hands {pairs}; --state INPUT=OUTPUT corrects that.")
+    if is_stream:
+        stream = stream_of(step, ports, tensors, layouts, options.hop, has_shape=has_shape)
+        frame = None if ports[0].name in given else frame_of(tensors[0], layout, step)
+        built, shapes, layouts = replace(built, model=stream.model, guessed_frame=frame), stream.shapes, stream.layouts
+        notes += stream.notes
+    elif step.states:
+        built = replace(built, left_out=("only a first call, with an empty past",))
     described = replace(
         options,
         shape=tuple((port.name, shape) for port, shape in zip(ports, shapes)),
-        layout=((ports[0].name, layout), *layouts.items()),
+        layout=tuple(layouts.items()),
         dtype=tuple((port.name, str(port.dtype)) for port in ports),
         call_arg={},
+        examples=None if is_stream else options.examples,
     )
-    return Built(
-        model, notes=tuple(notes), layout_is_guessed=ports[0].name not in given and "T" not in layout
-    ), described
+    return replace(built, notes=tuple(notes)), described
 
 
 def onnx_step(name: str, options: TraceOptions) -> Step:
@@ -88,8 +93,10 @@ def onnx_step(name: str, options: TraceOptions) -> Step:
 
 
 def _step(opened: _Opened, options: TraceOptions) -> Step:
-    states = paired(opened.call.ports, opened.tensors, opened.results, options.pairs, opened.signal)
-    return Step(opened.call, states, opened.signal)
+    states = paired(opened.call, opened.tensors, opened.results, options.pairs, opened.signal)
+    step = Step(opened.call, states, opened.signal)
+    hide_counters(step)
+    return step
 
 
 def _opened(name: str, options: TraceOptions) -> _Opened:
@@ -144,12 +151,13 @@ def _by_port(values: PerInput[T], ports: Sequence[Port], signal: int, option: st
 
 def _layout(name: str, step: Step, tensors: list[Tensor], signal: int, *, is_stream: bool) -> str:
     call, graph = step.call, step.call.runtime().file.model.graph
-    states, port = {call.ports[own.input].name for own in step.states}, call.ports[signal]
+    states, port = {state.input for state in step.states}, call.ports[signal]
     of_states = moved_by(graph, states) - moved_by(graph, {own.name for own in call.ports} - states)
+    of_caches = of_states & moved_by(graph, caches_among(step))
     with borrowed(call):
         wake(call, biases=False)
         evidence = evidence_for(
-            call, step.in_order([*tensors, *(own.zeros() for own in step.states)]), signal, of_states
+            call, step.in_order([*tensors, *(own.zeros() for own in step.states)]), signal, of_states, of_caches
         )
     if layout := (step_layout if is_stream else whole_layout)(tensors[0].shape, port.open_dims, evidence):
         return layout

@@ -1,46 +1,178 @@
-"""Pairs the states that a step graph takes with those that it returns."""
+"""Pairs the states that a step graph takes with those that it returns: by name, then by what the graph does."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 from torch import Tensor
 
-from rfcli.errors import RfcliError, listing, suggest
+from rfcli.errors import Place, RfcliError, listing, suggest
+from rfcli.frontends.onnx.data_flow import DataFlow
 from rfcli.frontends.onnx.interface import Port
-from rfcli.frontends.onnx.model import State
+from rfcli.frontends.onnx.model import Call, Step
+from rfcli.model.stepwise import State
 
 _NAMED_AS_A_STATE = re.compile(
-    r"state|cache|past|hidden|mem|buf|context|history|carry|(^|[\W_])[hc]\d*($|[\W_])", re.IGNORECASE
+    r"state|cache|past|hidden|mem|buf|context|history|carry|prev|tail|(^|[\W_])[hc]\d*($|[\W_])", re.IGNORECASE
 )
-_SHORTEST_SIGNAL = 16
+_NAMED_AS_A_COUNTER = re.compile(r"offset|pos|step|processed|count|index", re.IGNORECASE)
+_TELL_THE_SIDE = {
+    *("in", "input", "i", "old", "prev", "previous", "past", "init", "initial"),
+    *("out", "output", "o", "new", "next", "present", "updated", "final", "n", "r"),
+}
+"""The words in which the two names of one state differ."""
+_TAKE_NUMBERS = ("Slice", "Range")
 
 
 def paired(
-    ports: Sequence[Port], tensors: Sequence[Tensor], results: Mapping[str, object], asked: Sequence[str], signal: int
+    call: Call, tensors: Sequence[Tensor], results: Mapping[str, object], asked: Sequence[str], signal: int
 ) -> list[State]:
-    """Pairs by shape and order, from the end. `asked` corrects that, with INPUT=OUTPUT or INPUT=none."""
-    names, chosen = [port.name for port in ports], dict(text.rpartition("=")[::2] for text in asked)
-    for name, output in chosen.items():
-        for own, known, what in ((name, names, "input"), (output, [*results, "none"], "output")):
-            if own not in known:
-                hint = suggest(own, known, 1) or f" It has {listing(known)}."
-                raise RfcliError(f"--state {name}={output}: the graph has no {what} {own!r}.{hint}")
-    free, states = [name for name in results if name not in chosen.values()], []
-    for index in reversed(range(len(ports))):
-        port, tensor = ports[index], tensors[index]
-        if port.name not in chosen and index != signal and not _is_a_second_signal(port, tensor, tensors[signal]):
-            fitting = [name for name in free if _continues(port, tensor, results[name])]
-            exact = [name for name in fitting if getattr(results[name], "shape", None) == tensor.shape]
-            if fitting and len(free) > 1:
-                free.remove(chosen.setdefault(port.name, (exact or fitting)[-1]))
-        if (output := chosen.get(port.name, "none")) != "none":
-            result = results[output]
-            if not isinstance(result, Tensor) or not _continues(port, tensor, result):
-                raise RfcliError(f"--state {port.name}={output}: that output does not fit the input {port}")
-            states.append(_state(index, port, tensor, output, result))
-    if not free:
-        raise RfcliError("--state leaves no output that is not a state")
-    return states[::-1]
+    """Finds the states. `asked` decides for some inputs, with INPUT=OUTPUT or INPUT=none."""
+    pairing = _Pairing(call, tensors, results, signal)
+    pairing.take(asked)
+    flow = pairing.flow
+    for is_pair in (pairing.share_a_name, flow.is_recurrent_state, flow.is_cache, flow.is_overlap):
+        pairing.settle(is_pair)
+    pairing.settle_by_distance()
+    pairing.require_no_doubt()
+    return pairing.states()
+
+
+class _Pairing:
+    def __init__(self, call: Call, tensors: Sequence[Tensor], results: Mapping[str, object], signal: int) -> None:
+        self.flow, self._place = DataFlow(call.graph), Place(call.runtime().file.name)
+        self._ports = {port.name: port for port in call.ports}
+        self._tensors, self._results = dict(zip(self._ports, tensors)), results
+        self._signal = call.ports[signal].name
+        self._pairs: dict[str, str] = {}
+        self._open = [name for name in self._ports if name != self._signal and self._may_be_a_state(name)]
+        self._free = list(results)
+
+    def _may_be_a_state(self, name: str) -> bool:
+        """Whole numbers are tokens, masks or lengths, unless their name says that they count."""
+        is_named = _NAMED_AS_A_STATE.search(name) or _NAMED_AS_A_COUNTER.search(name)
+        return self._tensors[name].is_floating_point() or bool(is_named)
+
+    def take(self, asked: Sequence[str]) -> None:
+        for name, output in dict(text.rpartition("=")[::2] for text in asked).items():
+            for given, known, what in ((name, [*self._ports], "input"), (output, [*self._results, "none"], "output")):
+                if given not in known:
+                    hint = suggest(given, known, 1) or f" It has {listing(known)}."
+                    raise RfcliError(f"--state {name}={output}: the graph has no {what} {given!r}.{hint}")
+            self._open = [other for other in self._open if other != name]
+            if output == "none":
+                continue
+            if not self._fits(name, output):
+                raise RfcliError(f"--state {name}={output}: that output does not fit the input {self._ports[name]}")
+            self._pairs[name], self._free = output, [other for other in self._free if other != output]
+        if not self._free:
+            raise RfcliError("--state leaves no output that is not a state")
+
+    def _fits(self, name: str, output: str) -> bool:
+        """Whether the output could be the input's next value. Where the chunk's length is open, it may take another."""
+        tensor, result = self._tensors[name], self._results[output]
+        if not isinstance(result, Tensor) or result.dtype != tensor.dtype or result.dim() != tensor.dim():
+            return False
+        is_open = self._ports[self._signal].open_dims not in ([], [0])
+        may_fit = self._ports[name].takes(result.shape) or (is_open and self._is_named_as_one(name, output))
+        return may_fit and sum(old != new for old, new in zip(tensor.shape, result.shape)) <= 1
+
+    def _candidates(self, name: str) -> list[str]:
+        return [output for output in self._free if self._fits(name, output)] if self._free[1:] else []
+
+    def _pair(self, name: str, output: str) -> None:
+        self._pairs[name] = output
+        self._open.remove(name)
+        self._free.remove(output)
+
+    def settle(self, is_pair: Callable[[str, str], bool]) -> None:
+        """Makes each pair that passes the test, if its input passes with no other output, nor its output otherwise."""
+        found = {name: [output for output in self._candidates(name) if is_pair(name, output)] for name in self._open}
+        sole = [outputs[0] for outputs in found.values() if len(outputs) == 1]
+        new = [(name, outputs[0]) for name, outputs in found.items() if len(outputs) == 1 == sole.count(outputs[0])]
+        for name, output in new[: len(self._free) - 1]:
+            self._pair(name, output)
+        if new and any(found[name] for name in self._open) and self._free[1:]:
+            self.settle(is_pair)
+
+    def _is_named_as_one(self, name: str, output: str) -> bool:
+        return name == f"{output}.1" or (_stem(name) == _stem(output) and any(map(str.isalpha, _stem(name))))
+
+    def share_a_name(self, name: str, output: str) -> bool:
+        """A second signal and its result may share a name too, as `right_in` and `right_out` do."""
+        is_a_state = _NAMED_AS_A_STATE.search(name) or not self._is_like_the_signal(name)
+        return bool(is_a_state) and self._is_named_as_one(name, output)
+
+    def _is_like_the_signal(self, name: str) -> bool:
+        return self._tensors[name].shape == self._tensors[self._signal].shape
+
+    def settle_by_distance(self) -> None:
+        """Pairs the states of cells that are written out. Each is nearest to its next value, which the outputs use."""
+
+        def distance(name: str, output: str) -> float:
+            is_named = _NAMED_AS_A_STATE.search(name) or not self._tensors[name].is_floating_point()
+            is_used = any(self.flow.feeds(output, other) for other in self._results if other != output)
+            is_likely = is_named or (is_used and not self._is_like_the_signal(name))
+            return self.flow.distances(name).get(output, float("inf")) if is_likely else float("inf")
+
+        while True:
+            pairs = sorted(
+                (distance(name, output), name, output) for name in self._open for output in self._candidates(name)
+            )
+            if not pairs or pairs[0][0] == float("inf"):
+                return
+            (least, name, output), *others = pairs
+            if any(other[0] == least and (other[1] == name or other[2] == output) for other in others):
+                return
+            self._pair(name, output)
+
+    def require_no_doubt(self) -> None:
+        for name in self._open:
+            outputs = [output for output in self._candidates(name) if not self._grows_with_the_signal(name)]
+            if outputs:
+                which = listing(outputs[:3], "or")
+                raise RfcliError(
+                    f"the graph does not show whether its input {name} is a state, whose next value is {which}. "
+                    f"If it is, add --state {name}={outputs[-1]}; if not, --state {name}=none",
+                    self._place,
+                )
+
+    def _grows_with_the_signal(self, name: str) -> bool:
+        signal = self._ports[self._signal]
+        lengths = {(signal.dims or ())[dim] for dim in signal.open_dims if dim} - {""}
+        return not lengths.isdisjoint(self._ports[name].dims or ())
+
+    def states(self) -> list[State]:
+        moved = {name for name in self._ports if name not in self._pairs and self._ports[name].dims != ()}
+        while fed := {
+            name
+            for name, output in self._pairs.items()
+            if name not in moved and any(output in self.flow.distances(source) for source in sorted(moved))
+        }:
+            moved |= fed
+        return [replace(self._state(name), is_counter=name not in moved) for name in self._ports if name in self._pairs]
+
+    def _state(self, name: str) -> State:
+        """An open dimension that has grown holds the past, and starts empty. Any other of size 1 is the batch."""
+        port, tensor, output = self._ports[name], self._tensors[name], self._pairs[name]
+        result = self._results[output]
+        assert isinstance(result, Tensor)
+        grown = [dim for dim in port.open_dims if result.shape[dim] != tensor.shape[dim]]
+        shape = tuple(0 if dim in grown else size for dim, size in enumerate(tensor.shape))
+        batch_dims = tuple(dim for dim in port.open_dims if shape[dim] == 1)
+        dim = self.flow.joined_along(name) if self.flow.is_cache(name, output) else None
+        return State(name, output, shape, batch_dims, port.dtype, None if dim is None else dim % len(shape))
+
+
+def _stem(name: str) -> tuple[str, ...]:
+    """Gives the words of a name, but for those that tell an input from an output.
+
+    >>> _stem("past_key_values.0.key") == _stem("present.0.key"), _stem("h0") == _stem("hn"), _stem("stateN")
+    (True, True, ('state',))
+    """
+    name = re.sub(r"^([hc])_?[0n]$", r"\1", name).replace("past_key_values", "past")
+    words = map(str.lower, re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+", name))
+    return tuple(word for word in words if word not in _TELL_THE_SIDE)
 
 
 def first_signal(ports: Sequence[Port], asked: Sequence[str]) -> int:
@@ -57,22 +189,18 @@ def first_signal(ports: Sequence[Port], asked: Sequence[str]) -> int:
     return next(unnamed, plain[0]) if not ports[plain[0]].name.startswith("hidden_states") else plain[0]
 
 
-def _is_a_second_signal(port: Port, tensor: Tensor, signal: Tensor) -> bool:
-    is_long = max(tensor.shape, default=0) >= _SHORTEST_SIGNAL
-    is_alike = (tensor.shape == signal.shape and is_long) or not tensor.is_floating_point()
-    return is_alike and not _NAMED_AS_A_STATE.search(port.name) and not re.search("offset|pos$|step", port.name)
+def caches_among(step: Step) -> set[str]:
+    flow = DataFlow(step.call.graph)
+    return {state.input for state in step.states if flow.is_cache(state.input, state.output)}
 
 
-def _continues(port: Port, tensor: Tensor, result: object) -> bool:
-    if not isinstance(result, Tensor) or result.dtype != tensor.dtype or not port.takes(result.shape):
-        return False
-    return result.dim() == tensor.dim() and sum(a != b for a, b in zip(result.shape, tensor.shape)) <= 1
-
-
-def _state(index: int, port: Port, tensor: Tensor, output: str, result: Tensor) -> State:
-    """An open dimension that has grown holds the past, and starts empty. Any other is the batch."""
-    grown = [dim for dim in port.open_dims if result.shape[dim] != tensor.shape[dim]]
-    shape = tuple(0 if dim in grown else size for dim, size in enumerate(tensor.shape))
-    return State(
-        index, output, shape, tuple(dim for dim in port.open_dims if dim not in grown and shape[dim] == 1), port.dtype
-    )
+def hide_counters(step: Step) -> None:
+    """Leaves to onnxruntime what is only looked up by a counter, such as positions. Its values are then free."""
+    flow, counters = DataFlow(step.call.graph), {state.input for state in step.states if state.is_counter}
+    if not counters:
+        return
+    counted = {name for counter in counters for name in flow.distances(counter)}
+    moved = {name for port in step.call.ports if port.name not in counters for name in flow.distances(port.name)}
+    for node in step.call.graph.each_node():
+        if node.operator in _TAKE_NUMBERS and node.outputs[0] in counted - moved:
+            node.give_up("it is looked up by a counter")

@@ -1,8 +1,6 @@
 """Makes up inputs for a graph whose dimensions are open."""
 
-import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from math import prod
 
 import torch
@@ -10,11 +8,9 @@ from torch import Tensor
 
 from rfcli.errors import Place, RfcliError
 from rfcli.frontends.onnx.interface import Port
-from rfcli.frontends.onnx.model import Step
 
 _WAVEFORM, _FRAMES, _SIDE, _VOXELS = (1920, 16000), (128, 1920), (224, 256), (32,)
 """The sizes that an open dimension is tried with."""
-_CHUNKS = (512, 1, 8, 16, 128, 1920)
 
 
 def trial_inputs(
@@ -42,7 +38,7 @@ def trial_inputs(
         longest = max((shape[dim] for dim in stretchy), default=1)
         for rest in dict.fromkeys([1, longest, 0]):
             each = (shapes.get(port.name) or _filled(port, symbols, longest, rest) for port in ports)
-            yield [_noise(port, shape if port is main else own, longest) for port, own in zip(ports, each)]
+            yield [noise_for(port, shape if port is main else own, longest) for port, own in zip(ports, each)]
 
 
 def _filled(port: Port, symbols: dict[str, int], longest: int, rest: int) -> tuple[int, ...]:
@@ -57,26 +53,8 @@ def _filled(port: Port, symbols: dict[str, int], longest: int, rest: int) -> tup
     return tuple(size(*own) for own in enumerate(port.dims or ()))
 
 
-def _noise(port: Port, shape: Sequence[int], length: int) -> Tensor:
+def noise_for(port: Port, shape: Sequence[int], length: int) -> Tensor:
     generator = torch.Generator().manual_seed(0)
     if port.dtype.is_floating_point:
         return torch.randn(shape, generator=generator).to(port.dtype)
-    return torch.full(shape, length if len(shape) == 1 and re.search("len", port.name) else 1).to(port.dtype)
-
-
-def shortest_chunks(step: Step, ports: Sequence[Port], tensors: list[Tensor]) -> list[Tensor]:
-    """Shrinks an open length to that of a usual chunk."""
-    stretchy = [dim for dim in ports[0].open_dims if dim]
-    for size in _CHUNKS[tensors[0].numel() > 2 * max(tensors[0].shape) :] if len(stretchy) == 1 else ():
-        length = tensors[0].shape[stretchy[0]]
-        shapes = (
-            [size if dim in port.open_dims and own == length else own for dim, own in enumerate(tensor.shape)]
-            for port, tensor in zip(ports, tensors)
-        )
-        chunks = [_noise(port, shape, size) for port, shape in zip(ports, shapes)]
-        with suppress(Exception):
-            if all(
-                own.numel() for own in step(*chunks, *(state.zeros() for state in step.states))[: len(step.results)]
-            ):
-                return chunks
-    return tensors
+    return torch.full(shape, length if port.tells_a_length else 1).to(port.dtype)

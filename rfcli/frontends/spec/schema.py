@@ -61,6 +61,7 @@ class TargetKeys(Checks):
     pick: Name | None = None
     against: Name | None = None
     state: Any = None
+    hop: Any = None
     against_args: dict[str, Any] | None = None
     against_call_args: dict[str, Any] | None = None
 

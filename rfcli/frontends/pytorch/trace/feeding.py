@@ -1,5 +1,6 @@
 """Makes a model's inputs for a trace, and learns from their use what they are."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from rfcli.errors import RfcliError
 from rfcli.frontends.pytorch.trace.branches.fingerprints import Fingerprints
 from rfcli.frontends.pytorch.trace.flow.arrays import along_dim, everywhere
+from rfcli.frontends.pytorch.trace.flow.call_tables import TableMaker
 from rfcli.frontends.pytorch.trace.flow.layering import LayerMaker
 from rfcli.frontends.pytorch.trace.flow.shadow import Shadow
 from rfcli.frontends.pytorch.trace.flow.storage import Shadows
@@ -37,7 +39,7 @@ class Feed:
         self._prints = prints
         self._tensors: list[torch.Tensor] = []
 
-    def tensors(self, scale: float) -> list[torch.Tensor]:
+    def tensors(self, scale: float, state_dims: Mapping[int, tuple[int, ...]]) -> list[torch.Tensor]:
         main = self.inputs[0]
         try:
             self._tensors = self._subject.samples(scale=scale)
@@ -55,6 +57,8 @@ class Feed:
                 dims = [dict(zip(given.axes, given.axis_dims))[axis] for axis in main.axes] if given.axes else []
             if dims:
                 self._trace(tensor, dims)
+            elif index in state_dims and isinstance(self._maker, TableMaker):
+                self._stored.write(tensor, self._maker.state(index, tuple(tensor.shape), state_dims[index]))
         return self._tensors
 
     def _trace(self, tensor: torch.Tensor, dims: list[int]) -> None:

@@ -18,9 +18,11 @@ from rfcli.frontends.pytorch.trace.outlets import Placed
 from rfcli.frontends.pytorch.trace.recorder import Recorder
 from rfcli.frontends.pytorch.trace.running import Recording
 from rfcli.frontends.pytorch.trace.settings import Settings
+from rfcli.frontends.pytorch.trace.stateful import record_stream
 from rfcli.model.inputs import other_layout
 from rfcli.model.runner import Returned
 from rfcli.model.sandbox import quietly
+from rfcli.model.stepwise import Stepwise
 from rfcli.model.subject import Subject
 from rfcli.network import INPUT, TIME, Layer, Network, Output, Reach, Role
 
@@ -67,6 +69,8 @@ class Trace:
 
 def trace_layers(subject: Subject, settings: Settings) -> Trace:
     """Traces a model; and again with a more patient fitting, if the usual one finds no pattern."""
+    if isinstance(subject.model, Stepwise):
+        return _traced(subject, settings)
     axes = list(subject.inputs[0].axes)
     every, time = frozenset(range(len(axes))), frozenset([axes.index(TIME)] if TIME in axes else [])
     if subject.segments:
@@ -103,7 +107,8 @@ def _lacks_a_pattern(network: Network) -> bool:
 
 
 def _traced(subject: Subject, settings: Settings) -> Trace:
-    recording = record(subject, settings)
+    stream = subject.model if isinstance(subject.model, Stepwise) else None
+    recording = record_stream(subject, settings) if stream else record(subject, settings)
     subject, recorder, main = recording.subject, recording.recorder, recording.subject.inputs[0]
     ends, drafts = _ends(recording, settings), recorder.drafts.layers
     shape = tuple(size for size, letter in zip(main.shape, main.layout) if letter != "N")
@@ -125,8 +130,12 @@ def _traced(subject: Subject, settings: Settings) -> Trace:
             subject.model, {path: position[own] for path, own in recorder.module_outputs.items()}
         ),
         is_exported=recorder.is_foreign,
+        call_length=stream.chunking.chunk if stream else None,
+        least_latency=stream.chunking.wait if stream else 0,
         notes=subject.notes,
-        time_dim=main.layout.index("T") if TIME in main.axes else None,
+        time_dim=main.layout.index("T")
+        if TIME in main.axes and not (stream and stream.chunking.is_one_frame)
+        else None,
         element_bytes=next((own.element_size() for own in subject.model.parameters() if own.is_floating_point()), 4),
     )
     if subject.layout_is_guessed and _mixes_time_at_once(network) and (hint := other_layout(main)):

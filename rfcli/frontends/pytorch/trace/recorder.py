@@ -13,6 +13,7 @@ from rfcli.frontends.pytorch.trace.applying import shadow_or_unknown
 from rfcli.frontends.pytorch.trace.branches.fingerprints import Fingerprint, Fingerprints
 from rfcli.frontends.pytorch.trace.branches.questions import Questions
 from rfcli.frontends.pytorch.trace.feeding import Feed
+from rfcli.frontends.pytorch.trace.flow.call_tables import TableMaker
 from rfcli.frontends.pytorch.trace.flow.drafts import Draft, Drafts, ModuleCall, Operation
 from rfcli.frontends.pytorch.trace.flow.layering import LayerMaker
 from rfcli.frontends.pytorch.trace.flow.rows import RowFollower
@@ -38,7 +39,8 @@ class Recorder:
         model, main = subject.model, subject.inputs[0]
         size = (main.batch,) if follows_rows else tuple(main.axes.values())
         self.drafts = Drafts([Draft((), size, None, repeats=(1,) * len(size))], settings.fitting, main.batch or 1)
-        self.maker = RowFollower(self.drafts) if follows_rows else LayerMaker(self.drafts)
+        maker = RowFollower if follows_rows else LayerMaker if settings.state_dims is None else TableMaker
+        self.maker = maker(self.drafts)
         self.shadows, self.ledger = Shadows(), Ledger(model, settings.lessons.updated_buffers)
         self.unseen = Unseen(self.ledger, settings.lessons.strangers)
         self.prints, self.questions = Fingerprints(), questions

@@ -68,7 +68,7 @@ def run_traced(subject: Subject, settings: Settings, follows_rows: bool, questio
 def _run(subject: Subject, settings: Settings, follows_rows: bool, questions: Questions) -> Recording:
     with in_its_scenario(subject) as sandbox:
         recorder = Recorder(subject, settings, questions, follows_rows=follows_rows)
-        tensors = recorder.feed.tensors(settings.scale)
+        tensors = recorder.feed.tensors(settings.scale, settings.state_dims or {})
         try:
             with intercepted(recorder, sandbox), as_twin():
                 result = subject.run(tensors)

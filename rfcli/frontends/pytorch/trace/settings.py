@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -28,6 +29,8 @@ class Lessons:
     """Where a value that goes to Python has turned out to matter."""
     stopped: dict[Site, str] = field(default_factory=dict)
     """What the other way of an `if` does that cannot be contained."""
+    streams: dict[object, Any] = field(default_factory=dict)
+    """Each step function that has been solved, by how it was called. That holds at any length."""
 
 
 @dataclass(frozen=True)
@@ -43,5 +46,7 @@ class Settings:
     fitting: Fitting = field(default_factory=Fitting)
     may_give_up: bool = True
     """A fitting that finds no pattern through whole blocks makes way for the next."""
+    state_dims: Mapping[int, tuple[int, ...]] | None = None
+    """For one call of a step function: by input that is a state, the dimensions along which its elements differ."""
     lessons: Lessons = field(default_factory=Lessons)
     """Shared by all the traces of one model."""

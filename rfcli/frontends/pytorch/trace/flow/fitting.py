@@ -150,7 +150,7 @@ def _repeating(table: Table, length: int, active: range) -> LocalStep | None:
         # With a stride, the last few inputs may or may not be needed. The earlier due time is the safe one.
         slack = ceil_div(advance, period) - 1
         shortest = max(length - slack, min(length, max(expected(n).last for n in range(len(table))[-period:]) + 1))
-        best = regular, _plainest(Gather(listed, advance, (len(table), shortest), border))
+        best = regular, plainest(Gather(listed, advance, (len(table), shortest), border))
     return best and best[1]
 
 
@@ -192,7 +192,7 @@ def _seems_to_repeat(table: Table, start: int, period: int, advance: int) -> boo
     return all(table[n + period].last - table[n].last in (advance, 0) for n in samples)
 
 
-def _plainest(gather: Gather) -> LocalStep:
+def plainest(gather: Gather) -> LocalStep:
     """Restates the pattern as a window or an upsampling if it is one, since those read better in a table."""
     first, *others = gather.phases
     if gather.border or not first:

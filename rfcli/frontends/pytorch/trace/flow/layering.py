@@ -22,6 +22,8 @@ _MOST_HEAD_ROWS = 32
 
 class LayerMaker:
     follows_rows = False
+    fits_patterns = True
+    """Otherwise it follows single elements, and rounds nothing."""
 
     def __init__(self, drafts: Drafts) -> None:
         self.drafts = drafts

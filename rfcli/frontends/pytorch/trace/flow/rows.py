@@ -15,6 +15,7 @@ from rfcli.frontends.pytorch.trace.flow.terms import absent_as_nothing
 
 class RowFollower(LayerMaker):
     follows_rows = True
+    fits_patterns = False
 
     def as_layer(self, shadow: Shadow, operation: Operation | None, urge: Urge = Urge.ANY_ARRANGEMENT) -> Shadow | None:
         """Wipes the trail while the rows are apart, so that a trail starts where they meet."""

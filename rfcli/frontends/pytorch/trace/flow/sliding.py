@@ -8,6 +8,7 @@ import numpy as np
 
 from rfcli.frontends.pytorch.trace.flow import terms as on_terms
 from rfcli.frontends.pytorch.trace.flow.arrays import along_dim, varying
+from rfcli.frontends.pytorch.trace.flow.call_tables import TableMaker
 from rfcli.frontends.pytorch.trace.flow.drafts import Operation, uncounted
 from rfcli.frontends.pytorch.trace.flow.layering import LayerMaker, telling_parts
 from rfcli.frontends.pytorch.trace.flow.planning import Urge
@@ -26,6 +27,11 @@ def slid(maker: LayerMaker, shadow: Shadow, steps: Mapping[int, Step], shape: Sh
     steps = {dim % shadow.rank: step for dim, step in steps.items() if step != SAME}
     if maker.follows_rows:
         return _elementwise(shadow, steps, shape)
+    if isinstance(maker, TableMaker):
+        operation.is_body |= any(
+            step.slides and not shadow.differs_along(dim) for dim, step in steps.items() if shadow.shape[dim] > 1
+        )
+        return maker.after_steps(shadow, _elementwise(shadow, steps, shape, is_exact=True), steps, operation)
     owners = _owners(maker, shadow, steps)
     moving = [dim for dim in steps if shadow.varies_along(dim)]
     operation.is_body |= not moving and any(shadow.shape[dim] > 1 and step.slides for dim, step in steps.items())
@@ -128,13 +134,14 @@ def _is_pooled(shadow: Shadow) -> bool:
     return all(codes.size == 1 for term in shadow.terms for codes in term.codes)
 
 
-def _elementwise(shadow: Shadow, steps: Mapping[int, Step], shape: Shape) -> Shadow:
+def _elementwise(shadow: Shadow, steps: Mapping[int, Step], shape: Shape, *, is_exact: bool = False) -> Shadow:
+    """Unless it `is_exact`, padding around elements that all read the same reads that too."""
     for dim, step in steps.items():
         after = (*shadow.shape[:dim], shape[dim], *shadow.shape[dim + 1 :])
         uniform = not any(t.varies_along(dim) or t.present.shape[dim] > 1 for t in shadow.parts or shadow.terms)
         # Zeros beside a single element are the state before a scan's only chunk, and must go on reading nothing.
         pads_one = shadow.shape[dim] == 1 and isinstance(step, Window) and step.kernel == 1 and _is_pooled(shadow)
-        if step.local is None or step.reach == Reach.GLOBAL or (uniform and not shadow.trail and not pads_one):
+        if step.local is None or step.reach == Reach.GLOBAL or (uniform and not (shadow.trail or pads_one or is_exact)):
             shadow = shadow.reduced([dim]).broadcast(after)
             continue
         if step.reach == Reach.PAST:

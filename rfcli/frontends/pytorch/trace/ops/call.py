@@ -158,11 +158,11 @@ class Call:
             len(shadow.terms) == 1
             and shadow.terms[0].is_a_pick
             and urge < Urge.EVEN_A_PICK
-            and not self.maker.follows_rows
+            and self.maker.fits_patterns
         ):
             return None
         failures, kind = self.maker.drafts.failures, (self.operation.caller, self.operation.name)
-        site = (*kind, current_site()) if failures[kind] >= _PATIENCE and not self.maker.follows_rows else kind
+        site = (*kind, current_site()) if failures[kind] >= _PATIENCE and self.maker.fits_patterns else kind
         if site is not kind and failures[site] >= _PATIENCE and urge == Urge.ANY_ARRANGEMENT:
             return None
         made = self.maker.as_layer(shadow, self.operation, urge)
@@ -195,7 +195,7 @@ class Call:
         """Drops the axes of a map with one position, once it is only a batch of features."""
         layer, drafts = shadow.terms[0].layer, self.maker.drafts
         size = drafts.layers[layer].size
-        if shadow.rank > 2 or set(size) - {None} != {1}:
+        if shadow.rank > 2 or set(size) - {None} != {1} or not self.maker.fits_patterns:
             return shadow
         edge = Edge(layer, tuple(Global(keeps_positions=False) if length else SAME for length in size))
         pooled = drafts.add([edge], (None,) * len(size), self.operation, uncounted(shadow.trail))

@@ -1,0 +1,93 @@
+"""What a graph does with an input, on the way to an output that may be its next value."""
+
+from collections import deque
+from collections.abc import Iterator
+from functools import cache
+
+from rfcli.frontends.onnx.twin import Graph, Node
+
+_MOVES = {
+    *("Concat", "Slice", "Split", "Gather", "Squeeze", "Unsqueeze", "Reshape", "Flatten", "Transpose"),
+    *("Identity", "Cast", "Pad", "Expand"),
+}
+_READ_ONLY_A_SHAPE = {"Shape", "Size"}
+_STATES_OF_A_RECURRENCE = {"LSTM": ((5, 1), (6, 2)), "GRU": ((5, 1),), "RNN": ((5, 1),)}
+"""The position of each among the operator's inputs, and among its outputs."""
+
+
+class DataFlow:
+    def __init__(self, graph: Graph) -> None:
+        self._makers = {name: node for node in graph.each_node() for name in node.outputs if name}
+        self._readers: dict[str, list[Node]] = {}
+        for node in graph.each_node():
+            for name in node.reads if node.operator not in _READ_ONLY_A_SHAPE else ():
+                self._readers.setdefault(name, []).append(node)
+        self.copied_from = cache(self._copied_from)
+        self.distances = cache(self._distances)
+
+    def _copied_from(self, name: str) -> frozenset[str]:
+        """Gives the values of which this one holds elements unchanged, itself included."""
+        found, pending = {name}, [name]
+        while pending:
+            if (node := self._makers.get(pending.pop())) and node.operator in _MOVES:
+                data = range(len(node.inputs) if node.operator == "Concat" else 1)
+                new = {node.inputs[position] for position in data if node.constant(position) is None} - found
+                found |= new
+                pending += new
+        return frozenset(found)
+
+    def _distances(self, name: str) -> dict[str, int]:
+        """Gives each value that depends on this one, with the fewest computations in between."""
+        found, pending = {name: 0}, deque([name])
+        while pending:
+            source = pending.popleft()
+            for node in self._readers.get(source, ()):
+                distance = found[source] + (node.operator not in _MOVES)
+                nearer = [result for result in node.outputs if result and found.get(result, distance + 1) > distance]
+                found |= dict.fromkeys(nearer, distance)
+                pending += nearer
+        return found
+
+    def _uses(self, name: str) -> Iterator[tuple[Node, str]]:
+        """Yields the nodes that read a copy of this value, each with that copy. It stops where the copy is joined."""
+        pending = [name]
+        while pending:
+            copy = pending.pop()
+            for node in self._readers.get(copy, ()):
+                yield node, copy
+                if node.operator in _MOVES - {"Concat"} and node.inputs[0] == copy:
+                    pending += node.outputs
+
+    def is_cache(self, given: str, returned: str) -> bool:
+        """Whether the input is put beside other steps, and the output keeps some of either."""
+        return any(
+            self._keeps_a_part(node, copy, returned) for node, copy in self._uses(given) if node.operator == "Concat"
+        )
+
+    def _keeps_a_part(self, node: Node, copy: str, returned: str) -> bool:
+        others = (name for name in node.inputs if name != copy)
+        kept = self.copied_from(returned)
+        return node.outputs[0] in kept or any(self.copied_from(name) & kept for name in others)
+
+    def is_overlap(self, given: str, returned: str) -> bool:
+        """Whether the input is added to one part of a value, and the output is another part."""
+        sums = ((node, copy) for node, copy in self._uses(given) if node.operator == "Add")
+        is_cut = (node := self._makers.get(returned)) is not None and node.operator in ("Slice", "Split")
+        return is_cut and any(self._keeps_a_part(node, copy, returned) for node, copy in sums)
+
+    def is_recurrent_state(self, given: str, returned: str) -> bool:
+        """Whether an RNN starts from the input, and the output is its last state."""
+        return any(
+            node.inputs[first : first + 1] == [copy] and self.copied_from(returned) & set(node.outputs[last : last + 1])
+            for node, copy in self._uses(given)
+            for first, last in _STATES_OF_A_RECURRENCE.get(node.operator, ())
+        )
+
+    def feeds(self, returned: str, other: str) -> bool:
+        """Whether the other output is worked out from the very values that this one returns."""
+        return any(other in self.distances(name) for name in self.copied_from(returned) if name in self._makers)
+
+    def joined_along(self, given: str) -> int | None:
+        """Gives the dimension along which the input, as it is, is joined with others."""
+        joins = (node for node in self._readers.get(given, ()) if node.operator == "Concat")
+        return next((int(node.attributes["axis"]) for node in joins if "axis" in node.attributes), None)

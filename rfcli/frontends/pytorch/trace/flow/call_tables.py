@@ -1,0 +1,133 @@
+"""Makes the layers of one call of a step graph. A chunk is too short to show a pattern, so each layer is a table."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from math import prod
+
+import numpy as np
+
+from rfcli.frontends.pytorch.trace.flow.arrays import along_dim, everywhere, varying
+from rfcli.frontends.pytorch.trace.flow.drafts import Draft, Drafts, Operation, uncounted
+from rfcli.frontends.pytorch.trace.flow.layering import LayerMaker
+from rfcli.frontends.pytorch.trace.flow.planning import Urge
+from rfcli.frontends.pytorch.trace.flow.positions import Positions
+from rfcli.frontends.pytorch.trace.flow.shadow import Shadow, Shape, combined
+from rfcli.frontends.pytorch.trace.flow.terms import Term, absent_as_nothing
+from rfcli.network import INPUT, SAME, Edge, Global, Scan, Step, Transposed
+
+Table = dict[int, list[Positions]]
+"""By source layer, the cells of it that each cell reads. A cell is a slice of a tensor whose elements read alike."""
+
+
+@dataclass
+class CallTables:
+    tables: dict[int, Table] = field(default_factory=dict)
+    """By layer. A state's is what it was given in the call before."""
+    states: dict[int, int] = field(default_factory=dict)
+    """The layer that stands for each input that is a state."""
+    along_time: set[int] = field(default_factory=lambda: {INPUT})
+    """The layers whose cells are known to be steps in time, even if they all read the same."""
+    transposed: dict[int, Transposed] = field(default_factory=dict)
+    """The step of each layer that is a transposed convolution."""
+
+
+class TableMaker(LayerMaker):
+    fits_patterns = False
+
+    def __init__(self, drafts: Drafts) -> None:
+        super().__init__(drafts)
+        self.made = CallTables()
+        self._scan: Operation | None = None
+
+    def state(self, index: int, shape: Shape, dims: tuple[int, ...]) -> Shadow:
+        """Gives a state its shadow, with one cell for each place along `dims`."""
+        grid = grid_of(shape, dims)
+        self.drafts.layers.append(Draft((), (prod(grid),), None, repeats=(1,)))
+        layer = self.made.states[index] = len(self.drafts.layers) - 1
+        if shape[-1] != prod(shape) and len(dims) == 1:  # A flat vector may hold anything.
+            self.made.along_time.add(layer)
+        codes = np.arange(prod(grid), dtype=np.int32).reshape(grid)
+        return Shadow(shape, (Term(layer, self.drafts.books(layer), (codes,), everywhere(len(shape))),))
+
+    def as_layer(self, shadow: Shadow, operation: Operation | None, urge: Urge = Urge.ANY_ARRANGEMENT) -> Shadow | None:
+        """Makes a layer of work whose elements differ along one dimension at most, which may then be time."""
+        dims = differing_dims(shadow)
+        if not shadow.terms or shadow.held or len(dims) > 1 or operation is None:
+            return None
+        if operation is self._scan:  # It is whole only with the state that it goes on from.
+            self._scan = None
+            return None
+        if (dims and self._holds_channels(shadow, dims[0])) or (
+            not operation.weighted and self._only_rearranges(shadow)
+        ):
+            return None
+        return self.layer_along(shadow, next(iter(dims), None), operation)
+
+    def _holds_channels(self, shadow: Shadow, dim: int) -> bool:
+        """Whether branches were joined along the dimension, or it runs through time again and again."""
+        steps = (term.present_codes(0).ravel() for term in shadow.terms if term.layer in self.made.along_time)
+        return not shadow.varies_along(dim) or any((np.diff(codes[codes >= 0]) < 0).any() for codes in steps)
+
+    def _only_rearranges(self, shadow: Shadow) -> bool:
+        """Whether each element reads one cell at most, and the shadow is more than a layer as it stands."""
+        if shadow.is_placed and shadow.terms[0].present.size == 1:
+            return shadow.terms[0].layer in self.made.states.values()
+        reads_one_each = all(term.present_codes(0).min() >= 0 for term in shadow.terms)
+        return reads_one_each and bool(np.max(sum(term.present.astype(np.int16) for term in shadow.terms)) <= 1)
+
+    def layer_along(self, shadow: Shadow, dim: int | None, operation: Operation) -> Shadow:
+        """Makes a layer with one cell for each place along `dim`."""
+        grid = grid_of(shadow.shape, () if dim is None else (dim,))
+        table = table_of(shadow, grid)
+        edges = [Edge(source, (SAME,)) for source in table]
+        layer = self.drafts.add(edges, (prod(grid),), operation, uncounted(shadow.trail))
+        draft = self.drafts.layers[layer]
+        draft.shape, draft.dims = shadow.shape, (None if dim is None else dim - shadow.rank,)
+        self.made.tables[layer] = table
+        if dim is not None and self.is_time(shadow, dim):
+            self.made.along_time.add(layer)
+        codes = np.arange(prod(grid), dtype=np.int32)
+        codes = codes.reshape(grid) if dim is None else along_dim(codes, dim, shadow.rank)
+        return Shadow(shadow.shape, (Term(layer, self.drafts.books(layer), (codes,), everywhere(shadow.rank)),))
+
+    def is_time(self, shadow: Shadow, dim: int) -> bool:
+        return any(term.layer in self.made.along_time and term.varies_along(dim) for term in shadow.terms)
+
+    def after_steps(self, before: Shadow, after: Shadow, steps: Mapping[int, Step], operation: Operation) -> Shadow:
+        """Keeps time in sight where the steps have left every element reading the same."""
+        if len(steps) != 1 or not after.terms:
+            return after
+        ((dim, step),) = steps.items()
+        if isinstance(step, Global) and step.keeps_positions:
+            return combined([before, after], after.shape)
+        if isinstance(step, Scan) and after.differs_along(dim):
+            self._scan = operation
+        upsamples = step.local is not None and step.local.upsamples
+        starts_time = upsamples and before.rank == 3 and before.shape[dim] == 1
+        if not (starts_time or isinstance(step, Transposed)) or differing_dims(after) not in ([dim], []):
+            return after
+        if not (starts_time or after.differs_along(dim)):
+            return after
+        made = self.layer_along(after, dim, operation)
+        self.made.along_time.add(made.terms[0].layer)
+        if isinstance(step, Transposed):
+            self.made.transposed[made.terms[0].layer] = step
+        return made
+
+
+def differing_dims(shadow: Shadow) -> list[int]:
+    return sorted({dim for term in shadow.terms for array in (*term.codes, term.present) for dim in varying(array)})
+
+
+def grid_of(shape: Shape, dims: tuple[int, ...]) -> Shape:
+    return tuple(size if dim in dims else 1 for dim, size in enumerate(shape))
+
+
+def table_of(shadow: Shadow, grid: Shape) -> Table:
+    """Tabulates what each cell of the grid reads. The elements of a cell must all read the same."""
+    table: Table = {}
+    for term in shadow.terms:
+        codes = np.broadcast_to(absent_as_nothing(term, 0), grid).ravel().tolist()
+        rows = list(map(term.books[0].positions, codes))
+        table[term.layer] = list(map(Positions.joined, table[term.layer], rows)) if term.layer in table else rows
+    return table

@@ -19,6 +19,27 @@ class Stack(nn.Sequential):
         super().__init__(*(Block(2 ** (index % 10)) for index in range(blocks)))
 
 
+class CachedStack(Stack):
+    """One step of the stack, with a cache for each block."""
+
+    def forward(self, x, *caches):
+        kept = []
+        for block, cache in zip(self, caches):
+            both = torch.cat([cache, x], 2)
+            kept.append(both[..., x.shape[2] :])
+            x = x + block.mix(F.glu(block.conv(both), 1))
+        return x, *kept
+
+
+def export_stacks(folder, blocks):
+    """Writes the stack as offline.onnx, and one step of it as step.onnx."""
+    torch.onnx.export(Stack(blocks), torch.randn(1, 32, 128), f"{folder}/offline.onnx", dynamo=False)
+    step = CachedStack(blocks)
+    caches = {f"cache_{index}": torch.zeros(1, 32, block.conv.dilation[0]) for index, block in enumerate(step)}
+    names = {"input_names": ["x", *caches], "output_names": ["y", *(f"new_{name}" for name in caches)]}
+    torch.onnx.export(step, (torch.randn(1, 32, 1), *caches.values()), f"{folder}/step.onnx", dynamo=False, **names)
+
+
 class Transformer(nn.Module):
     def __init__(self, layers):
         super().__init__()

@@ -93,6 +93,11 @@ def rows(folder):
     for name, size in {"200 blocks": (200, 16_000), "10 times the input": (20, 160_000)}.items():
         yield f"{ONE_PASS}, {name}", one_forward(f"Stack({size[0]})", f"1, 32, {size[1]}"), None, None
         yield f"check a model, {name}", own_model(*size), f"{ONE_PASS}, {name}", MOST_PASSES
+    export = f"import sys; sys.path.insert(0, {str(HERE)!r}); import models; models.export_stacks({str(folder)!r}, 80)"
+    subprocess.run(python(export), check=True, stderr=subprocess.DEVNULL)
+    offline = "check an ONNX file, 80 blocks"
+    yield offline, rfcli("check", folder / "offline.onnx"), None, None
+    yield "check its step graph, 80 caches", rfcli("check", folder / "step.onnx"), offline, 2
     yield f"{ONE_PASS}, a transformer", one_forward("Transformer(8)", "1, 2048, 512"), None, None
     command = rfcli("check", f"{HERE}/models.py:Transformer", "--arg", "layers=8", "--shape", "1,2048,512")
     yield "check a model, a transformer", [*command, "--layout", "NTC"], f"{ONE_PASS}, a transformer", MOST_PASSES

@@ -39,15 +39,14 @@ class BorderReads:
     """By the layer that makes the copies."""
     widespread: set[int]
     """The layers whose copies reach too many outputs to follow."""
-    far: int
-    """What comes from this sample on may come from the input's end, which no chunk and no budget covers."""
+    far: dict[int, int]
+    """By that layer, the sample from which on a copy may be of the input's end. No chunk and no budget covers those."""
 
 
 def border_reads(lookahead: Lookahead, reported: int) -> BorderReads:
     """Follows each layer's border copies to the reported layer."""
-    far = (lookahead.fields[INPUT].size or _FAR) // 2
     if lookahead.fields[reported].clock is None:
-        return BorderReads({}, set(), far)
+        return BorderReads({}, set(), {})
     live: dict[int, dict[int, Early]] = {}
     widespread: set[int] = set()
     followed = 0
@@ -58,15 +57,23 @@ def border_reads(lookahead: Lookahead, reported: int) -> BorderReads:
         most = MAX_FOLLOWED if followed < MAX_FOLLOWED_IN_ALL else 0
         widespread.update(cause for cause, early in live[index].items() if len(early) >= most)
         live[index] = {cause: early for cause, early in live[index].items() if cause not in widespread}
-    return BorderReads(live[reported], widespread, far)
+    return BorderReads(live[reported], widespread, {cause: _far_for(lookahead, cause) for cause in live[reported]})
+
+
+def _far_for(lookahead: Lookahead, cause: int) -> int:
+    """A reflection reads as far on any input. Of other copies, one length does not show where they come from."""
+    steps = (step.local for step in lookahead.network.layers[cause].along(lookahead.axis))
+    is_near = all(step and step.padding_mode in ("reflect", "replicate") for step in steps)
+    return (_FAR if is_near else lookahead.fields[INPUT].size or _FAR) // 2
 
 
 def border_leaks(lookahead: Lookahead, reported: int, reads: BorderReads, chunk: int) -> list[BorderLeak]:
     """Picks the copies that arrive too early. A later crop or delay may have made the others safe."""
-    clock, far = lookahead.fields[reported].clock, reads.far
+    clock = lookahead.fields[reported].clock
     leaks = [BorderLeak(cause) for cause in reads.widespread]
     for cause, early in reads.early.items():
         assert clock is not None
+        far = reads.far[cause]
         ahead = {n: sample - max(clock.due(n, chunk if sample < far else 1), 0) for n, sample in early.items()}
         if late := [n for n in ahead if ahead[n] > 0]:
             sample = early[min(late)]

@@ -53,3 +53,9 @@ def beyond_the_input(analysis: Analysis) -> list[int]:
     return [
         index for index in analysis.feeding_reported() if layers[index].role == Role.CONVOLUTION and adds_nothing(index)
     ]
+
+
+def fixed_size_layer(analysis: Analysis, layer: int, axis: int) -> int | None:
+    """Finds the first layer on the way to this one that keeps its size as the input grows."""
+    layers = analysis.network.layers
+    return next((index for index in analysis.network.feeding([layer]) if axis in layers[index].fixed_axes), None)

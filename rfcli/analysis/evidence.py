@@ -84,6 +84,10 @@ class Counterexample:
         """Whether a soft mask that gives way on loud input explains it."""
         return self.input is not None and not self.crosses_segments and not all(mask.is_safe for mask in masks)
 
+    def may_be_accepted(self, masks: Sequence[SoftMask]) -> bool:
+        """Whether it comes under a rule that an ignore can name."""
+        return self.is_across_rows or self.scenario.training or self.is_due_to(masks)
+
 
 @dataclass(frozen=True)
 class CrossCheck:
@@ -93,7 +97,7 @@ class CrossCheck:
     """Why it proved nothing."""
 
     def joined(self, later: "CrossCheck") -> "CrossCheck":
-        found = self.counterexample or later.counterexample
+        found = later.counterexample or self.counterexample
         return CrossCheck(self.runs + later.runs, found, None if found else self.obstacle or later.obstacle)
 
 
@@ -171,6 +175,8 @@ class StreamRun:
     """What it raised on the first chunk."""
     rows: int | None = None
     """Of the batch, if not as given."""
+    behind: int = 0
+    """The most samples that it has been given, after a chunk, without giving their outputs."""
 
 
 @dataclass(frozen=True)
@@ -180,6 +186,8 @@ class StreamCheck:
     length: int
     runs: tuple[StreamRun, ...]
     notes: tuple[str, ...] = ()
+    wait: int = 0
+    """The samples that an output may wait for because the stream is late, or takes only long chunks."""
 
     @property
     def failed(self) -> StreamRun | None:
@@ -219,6 +227,11 @@ class Evidence:
     @property
     def counterexample(self) -> Counterexample | None:
         return self.cross_check.counterexample if self.cross_check else None
+
+    @property
+    def contradiction(self) -> Counterexample | None:
+        """The counterexample that no ignore can accept. With any other, every check must still be made."""
+        return next((found for found in self.counterexamples if not found.may_be_accepted(self.soft_masks)), None)
 
     @property
     def counterexamples(self) -> list[Counterexample]:

@@ -46,7 +46,7 @@ def latency_of(timing: Lookahead, end: int, border: BorderReads) -> Latency | No
         longer = [
             (wait, sample) for n, sample in early.items() if (wait := sample - _place(timing, end, n) + 1) > so_far
         ]
-        if any(sample >= border.far for _, sample in longer):
+        if any(sample >= border.far[cause] for _, sample in longer):
             return None
         if longer:
             shares[cause] = shares.get(cause, 0) + max(longer)[0] - so_far

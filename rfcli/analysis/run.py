@@ -76,6 +76,15 @@ class Analysis:
         others = (variant.analysis.worst_lookahead(end) for variant, end in self._counterparts(reported))
         return _most([self._own_worst(reported), *others])
 
+    @cached_property
+    def lookahead_in_eval(self) -> int | None:
+        """Over all the reported layers, borders and eval-mode variants; None where no bound is known."""
+        ends = [end.layer for end in self.reported]
+        if any(self.evidence.has_unbounded_leak(end, in_training=False) for end in ends):
+            return None
+        others = (variant.analysis.lookahead_in_eval for variant in self.evidence.variants if not variant.training)
+        return _most([*map(self._own_worst, ends), *others])
+
     def _own_worst(self, reported: int) -> int | None:
         if self.timing is None or self.timing.fields[reported].reach > Reach.PAST:
             return None
@@ -107,6 +116,8 @@ class Analysis:
             if worst and not variant.training:
                 other = variant.analysis.latency(end)
                 worst = other and (replace(other, when=variant.when) if other.samples > worst.samples else worst)
+        if worst and (stream := evidence.stream):
+            return worst.with_wait(f"the delay of {stream.name}", stream.wait - worst.samples)
         return worst
 
     @cached_property
@@ -144,7 +155,8 @@ def analyse(network: Network, layer: str | None = None, chunk: int = 1, like: An
     `like` is an analysis of the same layers, whose fields are taken over.
     """
     fields = like.fields if like else _fields(network)
-    reported = reported_layers(network, fields) if layer is None else [Reported(network.find(layer), layer)]
+    named = [] if layer is None else [Reported(*found) for found in network.find_each(layer).items()]
+    reported = named or reported_layers(network, fields)
     return Analysis(network, fields, reported, chunk)
 
 

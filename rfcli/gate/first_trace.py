@@ -9,17 +9,24 @@ from rfcli.analysis.retiming import retimed
 from rfcli.errors import ModelRaised
 from rfcli.frontends.pytorch.trace import Settings, Trace, trace_layers
 from rfcli.gate.baseline import Baseline
+from rfcli.gate.fixed_sizes import with_fixed_axes
 from rfcli.gate.hook_points import outlet_of, signal_for
 from rfcli.gate.length_functions import along_growing_dims, true_clock, with_fixed_sizes
 from rfcli.gate.lengths import brief_length, hop_of, with_room
 from rfcli.gate.runs import LOG, Runs
 from rfcli.gate.step_graphs import step_graph_baseline
-from rfcli.gate.windows import beyond_its_windows, noting_one_size, with_true_widths, without_growing_lookahead
+from rfcli.gate.windows import (
+    beyond_its_windows,
+    noting_one_size,
+    with_true_widths,
+    without_growing_lookahead,
+    without_impossible_lookahead,
+)
 from rfcli.model.outputs import list_name
 from rfcli.model.runner import Returned
 from rfcli.model.stepwise import Stepwise
 from rfcli.model.subject import Subject
-from rfcli.network import Reach
+from rfcli.network import INPUT, Network, Reach
 from rfcli.probe.growth import Growth
 from rfcli.probe.paths import Path
 from rfcli.probe.searches import Signal
@@ -44,7 +51,7 @@ def baseline_of(
         return step_graph_baseline(trace, layer, tries_a_long_chunk=not (always or is_chunked))
     baseline = beyond_its_windows(Baseline.unmeasured(trace, layer, Runs(trace.subject)))
     if baseline.trace.network.time_axis is None:
-        baseline = noting_one_size(baseline)
+        baseline = _with_given_cost(with_fixed_axes(noting_one_size(baseline)), trace.network)
         found = {end.layer: outlet_of(baseline.trace, end.layer) for end in baseline.analysis.reported}
         return replace(baseline, signals={index: Signal(index, own[0]) for index, own in found.items() if own})
     baseline = _long_enough(_with_lists_of_steps(baseline))
@@ -52,8 +59,19 @@ def baseline_of(
     if always or any(
         baseline.analysis.fields[end.layer][0].reach != Reach.UNKNOWN for end in baseline.analysis.reported
     ):
-        baseline = without_growing_lookahead(_in_whole_hops(_measured(baseline)))
-    return replace(noting_one_size(baseline), given_length=subject.length)
+        baseline = without_impossible_lookahead(without_growing_lookahead(_in_whole_hops(_measured(baseline))))
+    baseline = _with_given_cost(with_fixed_axes(noting_one_size(baseline)), trace.network)
+    return replace(baseline, given_length=subject.length)
+
+
+def _with_given_cost(baseline: Baseline, given: Network) -> Baseline:
+    shape = given.layers[INPUT].shape
+    if shape is None or shape == baseline.trace.network.layers[INPUT].shape:
+        return baseline
+    network = replace(baseline.trace.network, given_cost=(shape, given.macs))
+    return replace(
+        baseline, trace=replace(baseline.trace, network=network), analysis=replace(baseline.analysis, network=network)
+    )
 
 
 def _first_trace(subject: Subject, settings: Settings) -> Trace:

@@ -12,7 +12,7 @@ from rfcli.probe.searches import Signal
 
 
 def has_layer(network: Network, name: str | None) -> bool:
-    return name is None or name in network.group_outputs or any(layer.name == name for layer in network.layers)
+    return name is None or network.has(name)
 
 
 def outlet_of(trace: Trace, layer: int, kinds: type | tuple[type, ...] = object) -> Placed | None:

@@ -8,7 +8,7 @@ from rfcli.frontends.pytorch.trace import Trace
 from rfcli.gate.hook_points import arrangement
 from rfcli.gate.runs import Runs
 from rfcli.model.runner import Returned
-from rfcli.network import Clock, Global, Network
+from rfcli.network import Clock, Global, Network, slowest
 from rfcli.probe.growth import Growth
 
 
@@ -24,7 +24,7 @@ def true_clock(trace: Trace, end: int, traced: Clock, measured: Clock | None, ba
     if measured.eats is None and not _pads_by_length(trace, end, traced, measured, base, runs):
         return measured
     # Outputs that exist early only because the last hop is padded are not due early.
-    return replace(traced, eats=measured.eaten)
+    return replace(traced if measured.eats is not None else slowest([traced, measured]), eats=measured.eaten)
 
 
 def _pads_by_length(trace: Trace, end: int, traced: Clock, measured: Clock, base: int, runs: Runs) -> bool:

@@ -6,7 +6,7 @@ Nothing that runs later clears a leak, and whatever goes wrong leaves its scenar
 from dataclasses import dataclass, replace
 from functools import partial
 
-from rfcli.analysis import NO_EVIDENCE, Analysis, CrossCheck, End, Evidence, Remark, ScenarioResult
+from rfcli.analysis import Analysis, CrossCheck, End, Evidence, Remark, ScenarioResult
 from rfcli.errors import RfcliError
 from rfcli.gate.baseline import Baseline
 from rfcli.gate.confirmation import contradicted, without_unconfirmed_leaks
@@ -53,23 +53,37 @@ def with_evidence(baseline: Baseline, analysis: Analysis, asked: Asked) -> Analy
         return analysis
 
     with without_zero_weights(subject.runnable):
-        evidence = _in_every_scenario(baseline, analysis, asked) if has_scenarios else NO_EVIDENCE
-        if asked.windows and not evidence.counterexample:
+        evidence = _in_every_scenario(baseline, analysis, asked) if has_scenarios else _failed_traces(baseline)
+        if asked.windows and not evidence.contradiction:
             evidence = evidence.with_cross_check(ProbeWitness(with_room_for_windows(baseline), analysis).windows())
 
-    if baseline.trace.relied_on & baseline.trace.settings.lessons.updated_buffers and not evidence.counterexample:
+    if baseline.trace.relied_on & baseline.trace.settings.lessons.updated_buffers and not evidence.contradiction:
         return _with_updated_buffers_free(baseline, analysis, asked)
     untraced = {result.scenario for result in evidence.scenarios if not result.is_traced}
-    if (found := evidence.counterexample) and not found.is_across_rows and found.scenario not in untraced:
+    if (found := evidence.contradiction) and found.scenario not in untraced:
         analysis = contradicted(analysis, found.layer)
     return replace(analysis, evidence=evidence)
+
+
+def _failed_traces(baseline: Baseline) -> Evidence:
+    """Gives as unknown each trace that the figures needed, and that could not be made."""
+    failed = baseline.runs.failures
+    return Evidence(tuple(_unknown(baseline, Scenario(call.length or None), failure) for call, failure in failed))
+
+
+def _unknown(baseline: Baseline, scenario: Scenario, failure: Failure) -> ScenarioResult:
+    subject, analysis = baseline.trace.subject.under(scenario), baseline.analysis
+    remark = Remark(
+        None, failure.reason, scenario, failure.place or analysis.network.layers[analysis.reported[0].layer].place
+    )
+    return ScenarioResult(scenario, subject.length, subject.rows, End.UNKNOWN, reason=remark.text, unknown=remark)
 
 
 def _in_every_scenario(baseline: Baseline, analysis: Analysis, asked: Asked) -> Evidence:
     is_stepwise = isinstance(baseline.trace.subject.model, Stepwise)
     if is_stepwise:  # No call reads a later chunk, and every call does the same. So no length is special.
         baseline, asked = in_few_calls(baseline), replace(asked, min_length=1)
-    subject, runs, chunk = with_input_roles(baseline), baseline.runs, analysis.chunk
+    subject, chunk = with_input_roles(baseline), analysis.chunk
     if asked.min_length > baseline.given_length:
         problem = f"--min-length {asked.min_length} is longer than the input, which has {baseline.given_length} steps"
         raise RfcliError(f"{subject.name}: {problem}. Give a --shape that the model does get")
@@ -79,13 +93,12 @@ def _in_every_scenario(baseline: Baseline, analysis: Analysis, asked: Asked) -> 
     ladder = ladder_of(baseline, subject, chunk, judge.shortest, asked.max_length) if has_ladder else None
     for planned in scenarios_of(subject, baseline, ladder, chunk, judge.shortest):
         found = attempted(partial(judge.result_of, planned))
-        results.append(judge.unknown(planned.scenario, found) if isinstance(found, Failure) else found)
+        results.append(_unknown(baseline, planned.scenario, found) if isinstance(found, Failure) else found)
         LOG.info("%s, %s: %s", subject.name, planned.scenario.when or "as given", results[-1])
         if judge.has_failed_for_good(results[-1]):
             break
-    results += (judge.unknown(Scenario(failed.length), failure) for failed, failure in runs.failures)
     return Evidence.of(
-        results,
+        [*results, *_failed_traces(baseline).scenarios],
         variants=tuple(judge.traces.variants),
         row_mixing=judge.traces.row_mixing,
         training_statistics=tuple(judge.traces.training_statistics.values()),
@@ -99,7 +112,7 @@ class _Judge:
         self.traces = TraceWitness(baseline, analysis)
         self.soft_masks = self.traces.soft_masks()
         self._subject, self._runs, self._analysis, self._asked = subject, baseline.runs, analysis, asked
-        self._layer = baseline.layer
+        self._baseline, self._layer = baseline, baseline.layer
         self._least_traceable = min(shortest_with(analysis, _FEWEST_POSITIONS), subject.length)
         # Without weights, no witness is left for an input that is too short to trace.
         self.shortest = max(asked.min_length, self._least_traceable if subject.runnable.is_weightless else 1)
@@ -115,7 +128,11 @@ class _Judge:
         if isinstance(path, Failure):
             # A kernel for another device cannot run here, whether it raises or has to be stopped.
             is_refused = scenario != GIVEN and (path.is_refusal or (path.is_stop and scenario.device is not None))
-            return replace(held, end=End.REFUSED, reason=path.reason) if is_refused else self.unknown(scenario, path)
+            return (
+                replace(held, end=End.REFUSED, reason=path.reason)
+                if is_refused
+                else _unknown(self._baseline, scenario, path)
+            )
         if subject.length == 1:
             return replace(held, reason="there is no future to read")
         signals = self._probes.signals(subject, path)
@@ -179,15 +196,10 @@ class _Judge:
             return replace(held, end=End.REFUSED, is_traced=False, reason="it gives no output to judge")
         return held
 
-    def unknown(self, scenario: Scenario, failure: Failure) -> ScenarioResult:
-        subject, end = self._subject.under(scenario), self._analysis.network.layers[self._analysis.reported[0].layer]
-        remark = Remark(None, failure.reason, scenario, failure.place or end.place)
-        return ScenarioResult(scenario, subject.length, subject.rows, End.UNKNOWN, reason=remark.text, unknown=remark)
-
     def has_failed_for_good(self, result: ScenarioResult) -> bool:
         """Whether the running model has shown a leak that no ignore can accept."""
         found = result.cross_check and result.cross_check.counterexample
-        return bool(found and not (found.is_across_rows or found.scenario.training or found.is_due_to(self.soft_masks)))
+        return bool(found and not found.may_be_accepted(self.soft_masks))
 
 
 def _with_updated_buffers_free(baseline: Baseline, analysis: Analysis, asked: Asked) -> Analysis:

@@ -11,6 +11,7 @@ from rfcli.model.inputs import Input
 from rfcli.model.subject import Subject
 from rfcli.probe.input_roles import dim_along_time, with_padding_masks
 from rfcli.scenario import Padding
+from rfcli.units import counted
 
 
 def with_input_roles(baseline: Baseline) -> Subject:
@@ -61,6 +62,12 @@ def left_out(baseline: Baseline, ladder: Ladder | None, results: Sequence[Scenar
     }.items():
         if own and all(result.end is End.REFUSED for result in own):
             yield f"it refuses {kind}"
+    plain = (result for result in in_eval if not (result.scenario.earlier_length or result.scenario.device))
+    unwatched = [
+        result for result in plain if result.end is End.HELD and result.cross_check and result.cross_check.obstacle
+    ]
+    if _is_cross_checked(results[:1]) and (count := sum(result.length >= results[0].length for result in unwatched)):
+        yield f"{counted(count, 'scenario')} only traced (-v)"
     kinds = {
         "training mode": [result for result in results if result.scenario.training],
         "a second call": [result for result in results if result.scenario.earlier_length],

@@ -3,11 +3,12 @@
 from dataclasses import replace
 
 from rfcli.analysis import Field, analyse
+from rfcli.analysis.blame import overruns
 from rfcli.errors import listing
 from rfcli.gate.baseline import Baseline
 from rfcli.gate.ladder import ladder_of
 from rfcli.gate.lengths import hop_of
-from rfcli.network import Gather, Global, Network, Reach, Role, Scan
+from rfcli.network import Edge, Gather, Global, Network, Reach, Role, Scan, Unknown
 
 _LARGER = (2, 4)
 
@@ -100,6 +101,22 @@ def noting_one_size(baseline: Baseline) -> Baseline:
         return baseline
     note = f"Along {listing(axes)}, what the outputs read follows no pattern. The figures are exact at this size only."
     return baseline.noting(note)
+
+
+def without_impossible_lookahead(baseline: Baseline) -> Baseline:
+    """Makes unknown a fitted pattern by which an output would read further ahead than the input is long."""
+    analysis, timing, length = baseline.analysis, baseline.analysis.timing, baseline.trace.subject.length
+    assert timing is not None
+    ends = (end.layer for end in analysis.reported if (analysis.lookahead(end.layer) or 0) >= length)
+    layers = list(analysis.network.layers)
+    faults = [fault.layer for end in ends for fault in overruns(timing, end) if layers[fault.layer].is_fitted]
+    if not faults:
+        return baseline
+    unknown = (Unknown("what it reads or appends seems to grow with the input's length"),) * len(analysis.network.axes)
+    first = layers[min(faults)]
+    layers[min(faults)] = replace(first, edges=tuple(Edge(edge.source, unknown) for edge in first.edges))
+    network = replace(analysis.network, layers=tuple(layers))
+    return replace(baseline, trace=replace(baseline.trace, network=network), analysis=analyse(network, baseline.layer))
 
 
 def without_growing_lookahead(baseline: Baseline) -> Baseline:

@@ -38,8 +38,7 @@ def transformers_model(
     except ModuleNotFoundError:
         raise RfcliError(f"hf:{name} needs transformers: pip install transformers") from None
     config = _config(transformers, name, args, project)
-    kinds = (getattr(transformers, own, None) for own in config.architectures or ())
-    kind: Any = next(filter(None, kinds), None) or transformers.MODEL_MAPPING[type(config)]
+    kind = _model_class(transformers, name, config)
     notes = list(dict.fromkeys(_without_kernels(config)))
     with without_weights():
         model = _built(kind, config)
@@ -58,6 +57,23 @@ def transformers_model(
     call_args = {"use_cache": False} if "use_cache" in takes else {}
     narrowed = _narrowed_copies(model, config)
     return Built(model, tuple(inputs), tuple(notes), call_args=call_args, narrowed=narrowed, in_full=in_full)
+
+
+def _model_class(transformers: Any, name: str, config: Any) -> Any:
+    """Gives the class that the config names. A stock one in place of the user's own would get a verdict in its name."""
+    own_class = "Build it in a file of your own, as in `def build(): return MyModel(config)`, and check file.py:build"
+    mapped = (getattr(config, "auto_map", None) or {}).items()
+    if code := [value for key, value in mapped if key.startswith("AutoModel")]:
+        stock = "To check the class of transformers instead, add --arg auto_map=None"
+        problem = f"its config maps the model to code of its own, {code[0]}, and rfcli runs no code from the hub"
+        raise RfcliError(f"hf:{name}: {problem}. {own_class}. {stock}")
+    named = config.architectures or ()
+    for unknown in (kind for kind in named if not hasattr(transformers, kind)):
+        stock = "To check a class of transformers instead, name it with --arg architectures=CLASS"
+        raise RfcliError(
+            f"hf:{name}: transformers has no class {unknown}, which its config names. {own_class}. {stock}"
+        )
+    return getattr(transformers, named[0]) if named else transformers.MODEL_MAPPING[type(config)]
 
 
 def _built(kind: Any, config: Any) -> Any:
@@ -129,6 +145,8 @@ def _config(transformers: Any, name: str, args: dict[str, Any], project: Path | 
     config = config_class.from_dict(dict(known))
     for key in (key for key in args if not hasattr(config, key)):
         raise RfcliError(f"hf:{name}: its config has no {key!r}.{suggest(key, config.to_dict(), 1)}")
+    if isinstance(args.get("architectures"), str):
+        args = args | {"architectures": [args["architectures"]]}
     config = config_class.from_dict(known | args)
     config.dtype = torch.float32
     return config

@@ -42,9 +42,11 @@ class Returned:
 
 @dataclass(frozen=True)
 class ModuleResult:
-    """What a module gives when it is first called."""
+    """What a module gives when it is called."""
 
     path: str
+    turn: int = 1
+    """1 for its first call."""
 
 
 @dataclass(frozen=True)
@@ -142,7 +144,8 @@ def _run_for(
     backward: Callable[[list[torch.Tensor]], list[torch.Tensor]] | None,
 ) -> list[torch.Tensor]:
     model, caught = subject.model, dict[Outlet, torch.Tensor]()
-    modules = {id(model.get_submodule(one.path)): one for one in outlets if isinstance(one, ModuleResult)}
+    modules = {(id(model.get_submodule(one.path)), one.turn): one for one in outlets if isinstance(one, ModuleResult)}
+    calls: Counter[int] = Counter()
     operands = [one for one in outlets if isinstance(one, Operand)]
     turns: Counter[tuple[Any, Place | None]] = Counter()
 
@@ -153,8 +156,9 @@ def _run_for(
             raise _AllCaught
 
     def after_module(module: torch.nn.Module, args: Any, output: Any) -> None:
-        if id(module) in modules:
-            catch(modules[id(module)], first_tensor(output))
+        calls[id(module)] += 1
+        if wanted := modules.get((id(module), calls[id(module)])):
+            catch(wanted, first_tensor(output))
 
     def at_operator(invoked: Invocation) -> Any:
         if any(one.func is invoked.func for one in operands):

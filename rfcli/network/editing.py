@@ -37,4 +37,4 @@ def edited(network: Network, changes: Iterable[Change]) -> tuple[Network, list[i
             layers.append(Layer(layer.name, "added", (Edge(len(layers) - 1, steps),), layer.size))
         moved.append(len(layers) - 1)
     outputs = tuple(replace(output, layer=moved[output.layer]) for output in network.outputs)
-    return replace(network, layers=tuple(layers), outputs=outputs, group_outputs={}), moved
+    return replace(network, layers=tuple(layers), outputs=outputs, group_outputs={}, module_calls={}), moved

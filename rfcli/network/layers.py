@@ -83,6 +83,8 @@ class Layer:
     """Pools to a fixed size, so it belongs to a head that it feeds."""
     sized: bool = False
     """It was given its output's size, which may or may not follow the input's."""
+    fixed_axes: tuple[int, ...] = ()
+    """Along these its size stays as the input grows, so its stride and every window after it grow instead."""
     is_body: bool = False
     """It slides, scans or attends along something that is no axis, so no head has it."""
     is_fitted: bool = False
@@ -134,6 +136,8 @@ class Network:
     syntax: Literal["yaml", "python"]
     """The language in which to write a fix."""
     group_outputs: Mapping[str, int] = field(default_factory=dict)
+    module_calls: Mapping[str, tuple[int | None, ...]] = field(default_factory=dict)
+    """For a module that is called several times, the layer that each call gives; None if it gives none."""
     rate: Fraction | None = None
     notes: tuple[str, ...] = ()
     """What the front end assumed, for the user to read."""
@@ -142,6 +146,8 @@ class Network:
     element_bytes: int = 4
     is_exported: bool = False
     """It comes from a file that only runs inference, and that is mended where it was exported."""
+    given_cost: tuple[tuple[int | None, ...], int | None] | None = None
+    """The input's shape as the user gave it, and the multiply-adds at that, if the figures needed another."""
     call_length: int | None = None
     """For a step graph, the samples of the chunk that each call is given."""
     least_latency: int = 0
@@ -162,6 +168,26 @@ class Network:
             hint = suggest(name, known) or " `rfcli analyze --all` lists them."
             raise RfcliError(f"{self.name} has no layer {name!r}.{hint}")
         return known[name]
+
+    def find_each(self, name: str) -> dict[int, str]:
+        """Gives what `find` does, with that name; or for a module that is called several times, each call's."""
+        module, _, turn = name.rpartition(".call_")
+        calls = {str(number): layer for number, layer in enumerate(self.module_calls.get(module, ()), 1)}
+        if layer := calls.get(turn):
+            return {layer: name}
+        if name not in self.module_calls:
+            return {self.find(name): name}
+        found: dict[int, str] = {}
+        for number, layer in enumerate(self.module_calls[name], 1):
+            if layer is None:
+                problem = f"{name} is called {len(self.module_calls[name])} times, and call {number} gives no layer"
+                raise RfcliError(f"{self.name}: {problem}. Name a later module, or one call, as in {name}.call_1")
+            found.setdefault(layer, f"{name}.call_{number}")
+        return found
+
+    def has(self, name: str) -> bool:
+        names = (*self.group_outputs, *self.module_calls, *(layer.name for layer in self.layers))
+        return name in names or name.rpartition(".call_")[0] in self.module_calls
 
     def title_of(self, index: int) -> str:
         """Gives a layer as a reader knows it: a mere call goes by the outermost module whose output it is."""

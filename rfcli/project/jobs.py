@@ -160,7 +160,7 @@ def verdict_on(
     may_pass = bool(verdict.within_budget) or verdict.judged.excuse_a_leak or verdict.is_fast_enough
     rests_on_width = enforced and verdict.passed and bool(gate.max_rf or not (gate.causal or gate.asks_nothing))
     asked = Asked(
-        gate.max_lookahead if may_pass else None, rests_on_width, expected.min_length or 1, expected.max_length
+        verdict.gate.max_lookahead if may_pass else None, rests_on_width, expected.min_length or 1, expected.max_length
     )
     examined = with_evidence(loaded.baseline, analysis, asked)
     return verdict if examined is analysis else Verdict.on(examined, gate)
@@ -207,6 +207,7 @@ def _gate(network: Network, expected: Expectations, enforced: bool) -> Gate:
         causal=network.time_axis is not None and expected.causal is not False,
         max_lookahead=floor(latency or 1) - 1 if is_implied else lookahead,
         has_lookahead_budget=not is_implied,
+        states_lookahead=expected.max_lookahead is not None and network.time_axis is not None,
         max_latency=None if latency is None else floor(latency),
         target=at_least(network, expected.target, "--target"),
         max_rf=None if max_rf is None else max(1, floor(max_rf)),

@@ -40,6 +40,7 @@ def to_dict(verdict: Verdict, depth: int | None = None) -> Json:
         "outputs": outputs,
         "params": network.params,
         "macs": verdict.network.macs,
+        "given": network.given_cost and {"input": list(network.given_cost[0]), "macs": network.given_cost[1]},
         "beyond_input": [network.layers[index].name for index in beyond_the_input(verdict.analysis)],
         "findings": list(map(_finding, verdict.findings)),
         "ignored": list(map(_finding, verdict.judged.ignored)),

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from rfcli.analysis import NO_EVIDENCE, Analysis, End, Evidence, Field, Latency, Reported, StreamCheck
-from rfcli.analysis.coverage import beyond_the_input
+from rfcli.analysis.coverage import beyond_the_input, fixed_size_layer
 from rfcli.errors import listing
 from rfcli.network import INPUT, Network, Reach
 from rfcli.report.columns import shape_text
@@ -138,8 +138,8 @@ def verdict_line(verdict: Verdict) -> str:
     """Says what the gate checked, and how that went."""
     gate, analysis = verdict.gate, verdict.analysis
     layers = [end.layer for end in analysis.reported]
-    facts = [_causal_fact(verdict, layers)] if gate.causal else []
-    if gate.causal or gate.max_latency:
+    facts = [_causal_fact(verdict, layers)] if gate.causal or gate.states_lookahead else []
+    if gate.causal or gate.states_lookahead or gate.max_latency:
         facts += [*_latency_facts(verdict), *_scope_facts(verdict)]
     if gate.target:
         facts.append(_target_fact(verdict, layers, gate.target))
@@ -152,7 +152,7 @@ def verdict_line(verdict: Verdict) -> str:
         facts.append(_segments_fact(verdict))
     if stream := analysis.evidence.stream:
         facts.append(stream_fact(verdict.network, stream))
-    if not gate.causal:
+    if not (gate.causal or gate.states_lookahead):
         facts.append("causality not checked" + (" (--no-causal)" if analysis.timing else " (no time axis)"))
     facts += _evidence_facts(analysis.evidence, verdict.network) if verdict.passed else ()
     severities = [finding.severity for finding in verdict.findings]
@@ -258,6 +258,10 @@ def _bound_fact(verdict: Verdict, layers: list[int], bound: int) -> str:
     fields = [verdict.analysis.fields[layer][axis] for layer in layers for axis in verdict.analysis.judged_axes]
     if reach := max(field.reach for field in fields):
         return "RF unknown" if reach == Reach.UNKNOWN else "RF has no bound"
+    if any(
+        fixed_size_layer(verdict.analysis, layer, axis) for layer in layers for axis in verdict.analysis.judged_axes
+    ):
+        return "RF grows with the input"
     widest = max(field.rf or 0 for field in fields)
     return f"RF {widest} {'is within' if widest <= bound else 'exceeds'} {_span(verdict, bound)}"
 

@@ -7,9 +7,9 @@ from functools import partial
 from rfcli.analysis import Analysis
 from rfcli.analysis.blame import Overrun
 from rfcli.analysis.lookahead import Lookahead
-from rfcli.network import SAME, Resample, Role, Transposed, Window
+from rfcli.network import SAME, Gather, Resample, Role, Transposed, Window
 from rfcli.rules.leaks import leaks_of
-from rfcli.rules.repairs import has_no_padding
+from rfcli.rules.repairs import has_no_padding, opens_a_prefix
 from rfcli.rules.rule import Example, Fault, Fix, Gate, Rule, Severity
 from rfcli.rules.wording import length_on
 from rfcli.units import counted, decimal, step_name
@@ -50,6 +50,8 @@ def _stretches(timing: Lookahead, index: int) -> bool:
 
 def _because(timing: Lookahead, overrun: Overrun) -> str:
     step, jump = overrun.edge.steps[timing.axis], timing.fields[overrun.edge.source].jump
+    if timing.network.call_length and step.local and isinstance(step.local, Gather):
+        return ": it reads later steps of its chunk"
     if _stretches(timing, overrun.layer):
         return ": it stretches its input to another length, which moves later steps to earlier places"
     if timing.network.layers[overrun.layer].measured_clocks and step == SAME:
@@ -98,9 +100,14 @@ def _may_forecast(analysis: Analysis) -> bool:
     return output.grows is False or (not output.grows and analysis.timing.fields[output.layer].clock is None)
 
 
-def _edge_leaks(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
+def _future_padding(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
+    yield from _overruns(analysis, gate, upsampling=False)
+    yield from _border_leaks(analysis, gate, masks=True)
+
+
+def _border_leaks(analysis: Analysis, gate: Gate, *, masks: bool) -> Iterator[Fault]:
     leaks = leaks_of(analysis)
-    for leak in leaks.borders.values():
+    for leak in (leak for leak in leaks.borders.values() if opens_a_prefix(leaks.timing, leak.layer) == masks):
         layer = analysis.network.layers[leak.layer]
         steps = filter(None, (step.local for step in layer.along(leaks.timing.axis)))
         mode = next((step.padding_mode for step in steps if step.padding_mode != "zeros"), None)
@@ -108,7 +115,12 @@ def _edge_leaks(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
         sample = "the end of the input" if leak.sample is None else f"{step_name(analysis.network.rate)} {leak.sample}"
         witness = "" if leak.output is None else f": output {leak.output} reads {sample}"
         severity: Severity | None = "note" if leak.ahead is not None and leak.ahead <= gate.max_lookahead else None
-        message = f"{cause} copies later steps to the border{witness}"
+        what = (
+            "lets the first steps read later ones, as a prefix mask does"
+            if masks
+            else "copies later steps to the border"
+        )
+        message = f"{cause} {what}{witness}"
         yield Fault(leak.layer, message, leaks.fix("border", leak.layer), severity)
 
 
@@ -117,11 +129,12 @@ RULES = (
         "future-padding",
         "error",
         WHEN_CAUSAL,
-        what="A layer pads on the right of the time axis, or shifts it, so that its outputs read later samples.",
+        what="A layer pads on the right of the time axis, shifts it, or masks too little, so that its outputs read "
+        "later samples.",
         why="Offline the model is shown the future and scores well. Live, those samples have yet to arrive.",
         example=Example(failing="- {kernel: 5, padding: same}", fixed="- {kernel: 5, padding: causal}"),
         applies=lambda gate: gate.causal,
-        find=lambda analysis, gate: _overruns(analysis, gate, upsampling=False),
+        find=_future_padding,
     ),
     Rule(
         "upsample-lookahead",
@@ -129,7 +142,8 @@ RULES = (
         WHEN_CAUSAL,
         what="Upsampling makes outputs from a step that is complete only after the first of them are due.",
         why="No layer pads on the right, so the model looks causal, yet some phases of its output read ahead. "
-        "If the signal arrives in whole frames, say so with --chunk.",
+        "A delay mends that. --chunk accepts it, which is right only if the signal arrives in whole frames and the "
+        "outputs predict nothing within them.",
         example=Example(
             failing="- {type: pool, kernel: 2}\n- {type: upsample, scale: 2}",
             fixed="- {type: pool, kernel: 2}\n- {type: upsample, scale: 2}\n- {type: pad, amount: [1, -1]}",
@@ -161,6 +175,6 @@ RULES = (
             fixed="- {kernel: 3, padding: causal, padding_mode: zeros}",
         ),
         applies=lambda gate: gate.causal,
-        find=_edge_leaks,
+        find=lambda analysis, gate: _border_leaks(analysis, gate, masks=False),
     ),
 )

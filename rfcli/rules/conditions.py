@@ -13,8 +13,8 @@ from rfcli.scenario import Padding
 
 Find = Callable[[Analysis, Gate], Iterable[Fault]]
 _BY_LENGTH = (
-    "upsample by a fixed factor, and crop any surplus off the end; or, if the signal always comes in whole hops, "
-    "say so with --chunk"
+    "upsample by a fixed factor, and crop any surplus off the end. With --chunk only whole chunks are judged, "
+    "and an output may read all of its own"
 )
 _AT_SOME_LENGTHS = "look at what the model computes from the length: a branch, a chunk, a pad or the size of an FFT"
 _WHEN_SHORT = f"{_AT_SOME_LENGTHS}. If it never gets so short an input, say so with --min-length"

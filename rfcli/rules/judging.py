@@ -28,6 +28,7 @@ UNUSED_IGNORE = Rule(
 RULES = (
     *map(conditions.at_every_length, causality.RULES),
     *conditions.RULES,
+    waiting.LONG_LOOKAHEAD,
     waiting.LONG_LATENCY,
     packing.SEGMENT_LEAK,
     streaming.STREAM_MISMATCH,
@@ -67,13 +68,17 @@ def findings_of(analysis: Analysis, gate: Gate) -> Findings:
     ignores = [_checked(ignore) for ignore in gate.ignore]
     unused = [ignore for ignore in ignores if rule_named(ignore.rule).applies(gate)]
     kept: list[tuple[int, Finding]] = []
-    ignored = []
+    ignored: list[Finding] = []
     for rule in (rule for rule in RULES if rule.applies(gate)):
+        if rule is waiting.LONG_LOOKAHEAD and gate.causal and not Findings((), tuple(ignored)).excuse_a_leak:
+            continue  # Each layer at fault has an error of its own.
         own = []
         for fault in _one_per_layer(rule, analysis, gate):
             matching = [one for one in ignores if one.rule == rule.name and _matches(one, _layer_of(fault, layers))]
             unused = [ignore for ignore in unused if ignore not in matching]
-            if matching:
+            if matching and rule.is_budget and not fault.severity:
+                own.append(replace(fault, message=f"{fault.message}. An ignore does not lift a budget"))
+            elif matching:
                 ignored.append(_finding(rule, fault, layers, gate))
             else:
                 own.append(fault)

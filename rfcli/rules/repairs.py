@@ -10,7 +10,10 @@ from rfcli.rules.rule import Fix
 from rfcli.units import counted
 
 _MASK = "mask it, so that each step attends only to itself and to earlier steps"
-_ALLOW = "allow for it with --max-latency, or with --chunk if the signal comes in whole hops"
+BUDGETS = (
+    "--max-latency or --chunk would accept that it reads ahead. That suits outputs which may wait for their input, "
+    "but if they predict later steps, as a language model's do, it passes a leak of the labels"
+)
 _CHOOSE = "let each step choose for itself, and put rows that are sorted or picked back by the same index"
 _PER_STEP = ("use `type: layernorm`, which takes each step on its own", "use LayerNorm over the channels of each step")
 _RUNNING = ("use a running statistic: `type: cumsum`", "use a running statistic, such as one made with cumsum")
@@ -46,12 +49,19 @@ def for_mixing(timing: Lookahead, index: int) -> Fix:
     return Fix(helps[timing.network.syntax == "python"], changes)
 
 
+def opens_a_prefix(timing: Lookahead, index: int) -> bool:
+    """Whether what the layer's first outputs read early is the doing of a mask, and no copy."""
+    return timing.network.layers[index].role in (Role.ATTENTION, Role.PRODUCT)
+
+
 def for_border(timing: Lookahead, index: int) -> Fix:
     layer = timing.network.layers[index]
     steps = layer.along(timing.axis)
     changes = tuple(
         Change(index, timing.axis, step.with_local(lambda local: local.zero_filled()), step) for step in steps
     )
+    if opens_a_prefix(timing, index):
+        return Fix(f"{_MASK}. A prefix that is seen whole is safe only if no loss is taken on it", changes)
     if timing.network.syntax == "python":
         return Fix(_UNCENTERED if _centres_frames(timing, index) else "fill the border with zeros", changes)
     key = _mode_key(layer.role)
@@ -108,13 +118,18 @@ def delayed(timing: Lookahead, overrun: Overrun) -> Fix:
     delay, layer = counted(steps, "step"), timing.network.layers[overrun.layer]
     if timing.network.syntax == "yaml":
         help = f"delay its output by {delay} with {_pad_code(timing, overrun, steps, -steps)}"
-        help += f", which keeps the wait; or {_ALLOW}" * overrun.upsamples(timing)
+        help += f". {BUDGETS}" * overrun.upsamples(timing)
+    elif timing.network.call_length and not overrun.upsamples(timing):
+        help = f"let each step of a chunk read only itself, earlier steps and the state. {BUDGETS}"
+    elif layer.type == "istft":
+        help = f"its outputs have to wait for their last frame, and a delay would only rename the wait. {BUDGETS}"
     elif overrun.upsamples(timing):
-        help = f"its outputs have to wait for that step, and a delay would only rename the wait; {_ALLOW}"
+        code = _pad_code(timing, overrun, steps, -steps)
+        help = f"delay its output by {delay}{code and f', as {code} does'}. {BUDGETS}"
     elif layer.role in (Role.ATTENTION, Role.PRODUCT):
         help = f"move its mask by {delay}, so that each step attends only to itself and to earlier steps"
     else:
-        help = f"let it read {delay} earlier, or {_ALLOW}"
+        help = f"let it read {delay} earlier. {BUDGETS}"
     return Fix(help, (Change(overrun.layer, timing.axis, Window(before=steps, after=-steps)),))
 
 

@@ -31,6 +31,8 @@ class Gate:
     max_latency: int | None = None
     has_lookahead_budget: bool = True
     """False if `max_lookahead` only follows from `max_latency`."""
+    states_lookahead: bool = False
+    """The user has given `max_lookahead`, so nothing lifts it."""
     streams: bool = False
     """A streaming version must equal it."""
 
@@ -38,6 +40,7 @@ class Gate:
     def asks_nothing(self) -> bool:
         return not (
             self.causal
+            or self.states_lookahead
             or self.target
             or self.max_rf
             or self.no_holes
@@ -87,6 +90,8 @@ class Rule:
     example: Example
     applies: Callable[[Gate], object]
     find: Callable[[Analysis, Gate], Iterable[Fault]]
+    is_budget: bool = False
+    """It holds a figure against a bound that the user has stated, so no ignore accepts its errors."""
     once: bool = False
     """The same remedy serves every layer, so only the first is named."""
 

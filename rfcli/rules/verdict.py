@@ -1,6 +1,6 @@
 """The gate's pass or fail."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from rfcli.analysis import Analysis
@@ -19,6 +19,10 @@ class Verdict:
 
     @classmethod
     def on(cls, analysis: Analysis, gate: Gate) -> Self:
+        latency, lookahead = analysis.worst_latency if gate.max_latency else None, None
+        if latency and not gate.has_lookahead_budget and latency.samples <= (gate.max_latency or 0):
+            lookahead = analysis.lookahead_in_eval  # It only follows from a budget that is kept.
+        gate = replace(gate, max_lookahead=max(gate.max_lookahead, lookahead or 0))
         return cls(analysis, gate, findings_of(analysis, gate))
 
     @property

@@ -1,4 +1,4 @@
-"""The rule for the latency budget."""
+"""The rules for the budgets of lookahead and latency."""
 
 from collections.abc import Iterator
 
@@ -8,6 +8,18 @@ from rfcli.rules.rule import Example, Fault, Fix, Gate, Rule
 from rfcli.rules.wording import length_on, spenders
 
 _HELP = "move padding from the right of these layers to the left, pad those that have none, or shorten their windows"
+_FOR_A_STREAM = "let the stream take shorter chunks, and give each output as soon as it can be had"
+
+
+def _long_lookahead(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
+    assert analysis.timing is not None
+    network, time, ahead = analysis.network, analysis.timing.axis, analysis.lookahead_in_eval
+    is_unknown = any(analysis.timing.fields[end.layer].reach == Reach.UNKNOWN for end in analysis.reported)
+    if not is_unknown and (ahead is None or ahead > gate.max_lookahead):  # What is unknown is an error of its own.
+        figure = "has no bound" if ahead is None else f"is {length_on(network, time, ahead)}"
+        message = f"the lookahead {figure}, over the budget of {length_on(network, time, gate.max_lookahead)}"
+        help = "raise the budget, or mend the layers that `rfcli analyze` shows to read ahead"
+        yield Fault(analysis.reported[0].layer, message, Fix(help))
 
 
 def _long_latency(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
@@ -21,7 +33,8 @@ def _long_latency(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
         largest = max(latency.shares[1:] or latency.shares, key=lambda share: share.samples).layer
         if latency.shares[1:]:
             message = f"{when}the latency is {figure}: {spenders(latency)}"
-            yield Fault(first, message, Fix(_HELP), None if is_over else "note", largest)
+            help = _HELP if largest in network.layers or latency.when else _FOR_A_STREAM
+            yield Fault(first, message, Fix(help), None if is_over else "note", largest)
         return
     fields = [analysis.timing.fields[end.layer] for end in analysis.reported]
     if any(field.reach == Reach.UNKNOWN for field in fields):
@@ -44,4 +57,20 @@ LONG_LATENCY = Rule(
     example=Example(failing="- {kernel: 9}", fixed="- {kernel: 9, padding: causal}", options="--max-latency 4"),
     applies=lambda gate: gate.max_latency,
     find=_long_latency,
+    is_budget=True,
+)
+LONG_LOOKAHEAD = Rule(
+    "long-lookahead",
+    "error",
+    when="with --max-lookahead, if a leak is ignored or causality is not checked",
+    what="The outputs read further ahead than the budget allows.",
+    why="An ignore accepts that a layer reads ahead. How far the whole network may do so, the budget alone says.",
+    example=Example(
+        failing="- {name: front, kernel: 9, padding: same}",
+        fixed="- {name: front, kernel: 5, padding: same}",
+        options="--max-lookahead 2 --no-causal",
+    ),
+    applies=lambda gate: gate.states_lookahead,
+    find=_long_lookahead,
+    is_budget=True,
 )

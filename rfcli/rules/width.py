@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from rfcli.analysis import Analysis
+from rfcli.analysis.coverage import fixed_size_layer
 from rfcli.analysis.evidence import CONTRADICTED
 from rfcli.network import Reach
 from rfcli.rules import dilations
@@ -69,6 +70,11 @@ def _long_fields(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
                     f"{network.layers[field.reach_from].name} reads {field.reach.extent}, so no bound of {bound} holds"
                 )
                 yield Fault(field.reach_from, message, Fix("put a layer with a window in its place"))
+            elif field.reach != Reach.UNKNOWN and (fixed := fixed_size_layer(analysis, end.layer, axis)):
+                message = f"{network.layers[fixed].name} keeps its size as the input grows, so the window grows "
+                yield Fault(
+                    fixed, f"{message}instead, and no bound of {bound} holds", Fix("resize or pool by a factor")
+                )
             elif field.rf and axis in wide:
                 message = f"{name} sees {length_on(network, axis, field.rf)}{on_axes(network, wide)}, more than {bound}"
                 yield Fault(end.layer, message, dilations.narrowing(analysis, position, wide, gate.max_rf))
@@ -129,6 +135,7 @@ RULES = (
             ),
             applies=lambda gate: gate.max_rf,
             find=_long_fields,
+            is_budget=True,
         )
     ),
 )

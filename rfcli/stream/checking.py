@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from functools import partial
 from math import ceil
 from typing import Any
@@ -62,6 +63,9 @@ def stream_check(
         raise RfcliError(f"{subject.name} has no output that runs along time, so there is no stream to compare")
     with streamer(against, subject, options) as live:
         chunk = chunk or live.chunk
+        if options.hop and not (chunk and options.hop <= chunk):
+            raise RfcliError(f"--hop {options.hop} needs the length of a whole chunk, which is no less, as --chunk")
+        live = replace(live, overlap=(chunk or 0) - options.hop if options.hop else 0)
         cuts = [(chunk,)] if chunk else [tuple(n * needs.hop for n in own) for own in ((1,), (_SEVERAL,), _UNEVEN)]
         is_untrained = subject.name.rpartition(":")[2] == type(subject.model).__name__ and ":" in subject.name
         length, pairing = _length(growth, live, needs, cuts, analysis), Pairing(subject.model, live.model)
@@ -75,7 +79,10 @@ def stream_check(
                         check = _with_other_rows(check, partial(make, rows), subject, live, rows)
             if not _differs_throughout(check):
                 break
-    return _concluded(check, pairing, subject.name)
+    # The first output of a hop waits for the rest of it, and then for as long as the stream is behind.
+    behind, least = max(run.behind for run in check.runs), options.hop or live.chunk
+    wait = behind + (least or needs.hop) if behind or least else 0
+    return _concluded(replace(check, wait=wait), pairing, subject.name)
 
 
 def _with_other_rows(
@@ -129,7 +136,9 @@ def _outputs(baseline: Baseline, growth: Growth, plan: Plan | None) -> Iterator[
             figures = (
                 (plan.delay[output.layer], plan.warm_up[output.layer]) if plan and output.layer in plan.delay else ()
             )
-            yield Output(outlet.name, dims[0], *figures)
+            size = (growth.shape(outlet, growth.base) or ())[dims[0]]
+            jump = signal.clock.jump / signal.inner if signal and signal.clock else Fraction(growth.base, size)
+            yield Output(outlet.name, dims[0], jump, *figures)
 
 
 def _length(growth: Growth, live: Streamer, needs: _Needs, cuts: Sequence[Sequence[int]], analysis: Analysis) -> int:
@@ -184,7 +193,7 @@ def _comparison(
 
 def _runs(comparison: Comparison, live: Streamer, cuts: Sequence[Sequence[int]]) -> list[StreamRun]:
     feeders = [Feeder(live, comparison.subject, state, len(comparison.outputs)) for state in live.states]
-    starts = [spans_of(sizes, comparison.fed)[:1] for sizes in cuts]
+    starts = [spans_of(sizes, comparison.fed, live.overlap)[:1] for sizes in cuts]
     working = (own for own in feeders if any(own.run(comparison.signal, start).results for start in starts))
     feeder, runs = next(working, feeders[0]), list[StreamRun]()
     for sizes in cuts:

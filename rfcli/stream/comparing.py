@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
 from itertools import accumulate
-from math import ceil
+from math import ceil, floor
 
 import torch
 
@@ -25,6 +25,7 @@ class Output:
 
     name: str
     dim: int
+    jump: Fraction
     delay: int = 0
     warm_up: int = 0
     """The outputs that may differ at the start."""
@@ -58,7 +59,7 @@ class Comparison:
         return [_reference(wholes, output.dim) for wholes, output in zip(self._wholes, self.outputs)]
 
     def run(self, feeder: Feeder, sizes: Sequence[int]) -> StreamRun:
-        streamed = feeder.run(self.signal, spans_of(sizes, self.fed))
+        streamed = feeder.run(self.signal, spans_of(sizes, self.fed, feeder.streamer.overlap))
         run = StreamRun(tuple(sizes), len(streamed.spans))
         if streamed.raised and not streamed.results:
             return replace(run, refusal=streamed.raised)
@@ -69,7 +70,7 @@ class Comparison:
         if (failed := next((own for own in each if own.mismatch), None)) and failed.mismatch:
             module, agreeing = self._first_module(feeder, streamed.spans)
             return replace(failed, mismatch=replace(failed.mismatch, module=module, agreeing=agreeing))
-        return replace(each[0], difference=max(own.difference for own in each))
+        return replace(each[0], difference=max(own.difference for own in each), behind=max(own.behind for own in each))
 
     def _pieces(self, streamed: Streamed, index: int) -> list[torch.Tensor]:
         """Picks one output from each chunk's result: by its name, or else by its place."""
@@ -101,7 +102,9 @@ class Comparison:
             problem = f"it gives {len(joined)} outputs where the offline model gives about {due}"
         elif warm_up <= output.warm_up:
             rest = errors[warm_up:].abs().max()
-            return replace(run, delay=delay, warm_up=warm_up, difference=float(rest))
+            given = (max(0, count - delay) for count in accumulate(map(len, pieces)))
+            behind = max(span.stop - floor(count * output.jump) for span, count in zip(streamed.spans, given))
+            return replace(run, delay=delay, warm_up=warm_up, difference=float(rest), behind=max(0, behind))
         first = found[0] if found else 0
         ends = list(accumulate(map(len, pieces)))
         chunk = next((n for n, end in enumerate(ends) if first + delay < end), 0)

@@ -37,10 +37,11 @@ class Streamed:
     """What the last chunk ended in, and where."""
 
 
-def spans_of(sizes: Sequence[int], length: int) -> list[range]:
-    """Cuts whole chunks of these sizes, in turn, from a signal."""
-    borders = takewhile(lambda end: end <= length, accumulate(cycle(sizes), initial=0))
-    return [range(start, stop) for start, stop in pairwise(borders)]
+def spans_of(sizes: Sequence[int], length: int, overlap: int) -> list[range]:
+    """Cuts whole chunks of these sizes, in turn, from a signal. Each ends with `overlap` samples of the next."""
+    starts = accumulate((size - overlap for size in cycle(sizes)), initial=0)
+    borders = takewhile(lambda end: end + overlap <= length, starts)
+    return [range(start, stop + overlap) for start, stop in pairwise(borders)]
 
 
 @contextmanager

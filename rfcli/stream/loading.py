@@ -32,6 +32,8 @@ class Streamer:
     call_args: Mapping[str, Any]
     chunk: int | None = None
     """The only size of chunk that it takes."""
+    overlap: int = 0
+    """So many samples at the end of a chunk come again at the start of the next."""
 
 
 @contextmanager

@@ -61,19 +61,21 @@ class DataFlow:
     def is_cache(self, given: str, returned: str) -> bool:
         """Whether the input is put beside other steps, and the output keeps some of either."""
         return any(
-            self._keeps_a_part(node, copy, returned) for node, copy in self._uses(given) if node.operator == "Concat"
+            self._keeps_a_part(node, given, returned) for node, _ in self._uses(given) if node.operator == "Concat"
         )
 
-    def _keeps_a_part(self, node: Node, copy: str, returned: str) -> bool:
-        others = (name for name in node.inputs if name != copy)
+    def _keeps_a_part(self, node: Node, given: str, returned: str) -> bool:
+        """Whether the node joins the input with something new, and the output holds a part of that or of the result."""
+        operands = (name for position, name in enumerate(node.inputs) if node.constant(position) is None)
+        new = [sources for sources in map(self.copied_from, operands) if given not in sources]
         kept = self.copied_from(returned)
-        return node.outputs[0] in kept or any(self.copied_from(name) & kept for name in others)
+        return bool(new) and (node.outputs[0] in kept or any(sources & kept for sources in new))
 
     def is_overlap(self, given: str, returned: str) -> bool:
         """Whether the input is added to one part of a value, and the output is another part."""
-        sums = ((node, copy) for node, copy in self._uses(given) if node.operator == "Add")
+        sums = (node for node, _ in self._uses(given) if node.operator == "Add")
         is_cut = (node := self._makers.get(returned)) is not None and node.operator in ("Slice", "Split")
-        return is_cut and any(self._keeps_a_part(node, copy, returned) for node, copy in sums)
+        return is_cut and any(self._keeps_a_part(node, given, returned) for node in sums)
 
     def is_recurrent_state(self, given: str, returned: str) -> bool:
         """Whether an RNN starts from the input, and the output is its last state."""

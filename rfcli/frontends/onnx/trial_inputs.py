@@ -9,7 +9,7 @@ from torch import Tensor
 from rfcli.errors import Place, RfcliError
 from rfcli.frontends.onnx.interface import Port
 
-_WAVEFORM, _FRAMES, _SIDE, _VOXELS = (1920, 16000), (128, 1920), (224, 256), (32,)
+_WAVEFORM, _FRAMES, _SIDE, _VOXELS = (1920, 16000, 512), (128, 1920), (224, 256), (32,)
 """The sizes that an open dimension is tried with."""
 
 

@@ -42,6 +42,8 @@ def comparison(jobs: Sequence[Job]) -> Json:
     partings = [_parting(reports[0], other) for other in reports[1:]]
     compared = (*FIELD, "causal", "params", "macs", "further_outputs")
     changes = [key for key in compared if any(other[key] != first[key] for other in others)]
+    if all(report["macs"] == reports[0]["macs"] for report in reports):  # An older report has only the traced cost.
+        changes = [key for key in changes if key != "macs"]
     changes += ["layers"] * any(partings)
     return {"schema": SCHEMA, "targets": sides, "partings": partings, "changes": changes, "changed": bool(changes)}
 
@@ -56,7 +58,7 @@ def _side(report: Json) -> Json:
         "effective_paths": (effective.get("structure") or {}).get("half_peak"),
         "kernel_weights": None if _is_rolled_up(report) else sum(prod(filter(None, kernel)) for kernel in kernels),
         "params": report["params"],
-        "macs": report["macs"],
+        **{key: (report["given"] or report)[key] for key in ("input", "macs")},
         "further_outputs": [{key: output[key] for key in (*FIELD, "causal")} for output in report["outputs"][1:]],
     }
 

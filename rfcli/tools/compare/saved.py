@@ -28,6 +28,11 @@ class _Summary(_Field):
     causal: bool | None = None
 
 
+class _Given(BaseModel):
+    input: list[int | None]
+    macs: int | None
+
+
 class _Report(BaseModel):
     name: str
     axes: list[str]
@@ -36,6 +41,8 @@ class _Report(BaseModel):
     outputs: list[_Summary] = Field(default_factory=list)
     params: int | None = None
     macs: int | None = None
+    input: list[int | None] | None = None
+    given: _Given | None = None
 
 
 def saved_reports(content: bytes, file: str) -> list[Json] | None:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from rfcli.errors import listing
+from rfcli.report.columns import shape_text
 from rfcli.report.json_form import Json
 from rfcli.report.screen import Column, Screen
 from rfcli.rules.wording import abbreviated, per_axis
@@ -16,7 +17,8 @@ _LABELS = {
     "effective_paths": "effective, by paths",
     "kernel_weights": "weights per channel pair",
     "params": "parameters",
-    "macs": "multiply-adds",
+    "input": "input",
+    "macs": "multiply-adds on it",
 }
 
 
@@ -48,6 +50,8 @@ def print_comparison(screen: Screen, result: Json) -> None:
 
 
 def _cell(key: str, value: Any) -> str:
+    if key == "input" and value:
+        return shape_text(tuple(value))
     if isinstance(value, list):
         return per_axis([decimal(part) if isinstance(part, float) else part for part in value])
     if value is None or isinstance(value, bool):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from rfcli.analysis import Analysis
+from rfcli.analysis.coverage import fixed_size_layer
 from rfcli.analysis.streaming import Obstacle, least_hop
 from rfcli.network import INPUT, Change, Clock, Gather, LocalStep, Reach, Resample, Window, ceil_div
 
@@ -25,6 +26,8 @@ class Tiling:
 
 def tiling(analysis: Analysis, layer: int, axis: int) -> Tiling | Obstacle:
     """Works out the context that a tile needs: nothing on an output's way, in any layer, may lie past its ends."""
+    if fixed := fixed_size_layer(analysis, layer, axis):
+        return Obstacle(fixed, "keeps its size as the input grows, so it reads a tile otherwise than the whole")
     is_resized = any(analysis.fields[index][axis].drifts for index in analysis.network.feeding([layer]))
     analysis = analysis.after(_steady_resizes(analysis, axis)) if is_resized else analysis
     if obstacle := _obstacle(analysis, layer, axis):

@@ -79,9 +79,10 @@ def _along(watched: WatchedModel, axis: int, progress: Progress) -> AxisVerifica
         step = length // prober.outputs
         clock = Clock((1 - step,), step)
     sweep = swept(prober, axis, clock, progress)
-    folded = not sweep.skips_outputs and (not sweep.is_complete or (known and not field.drifts))
+    folded = bool(sweep.period) and not sweep.skips_outputs and (not sweep.is_complete or (known and not field.drifts))
     low = sweep.measures(sweep.certain, folded=folded)
-    high = None if sweep.possible is None else sweep.measures(sweep.possible, folded=folded)
+    # Some inputs bound all the others only if they have every phase.
+    high = sweep.measures(sweep.possible, folded=folded) if sweep.possible is not None and sweep.period else None
     analysed = Measures(field.rf, field.holes, field.reach, analysis.lookahead(watched.layer), None)
     unforeseen = unseen = None
     confirmed = sweep.skips_outputs

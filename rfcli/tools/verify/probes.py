@@ -5,16 +5,21 @@ a ReLU or a maximum. NaN finds them all, but also crosses masks, since 0 × NaN 
 """
 
 from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
 
 from rfcli.analysis.connections import Flags
 from rfcli.errors import ModelRaised, RfcliError
+from rfcli.model.operators import Invocation
+from rfcli.model.runner import run_whole
 from rfcli.probe.perturbation import Span, replaced, unlike
 from rfcli.probe.rounding import Difference, Outcome, precision_of, scales_with_its_cause
 from rfcli.tools.watched_model import WatchedModel
 
+_PYTORCHS_OWN = {"aten", "prim", "prims", "profiler"}
 _NUDGE = 8.0
 _GRADIENT_SCALES = (1, 1.37, 2.91)
 
@@ -35,6 +40,20 @@ class Prober:
         if not torch.isclose(self._run(self.inputs), self.base, 1e-3, 1e-4, equal_nan=True).all():
             raise RfcliError(f"{watched.subject.name} gives another result each time it runs on the same input")
 
+    @cached_property
+    def _may_take_nan(self) -> bool:
+        """An operator from outside PyTorch may crash on NaN, as a deformable convolution does."""
+        namespaces = set()
+
+        def note(invoked: Invocation) -> Any:
+            namespaces.add(invoked.func.namespace)
+            return invoked.run()
+
+        if not all(self.inputs[index].is_floating_point() for index in self.dims):
+            return False
+        run_whole(self.watched.subject, note)
+        return namespaces <= _PYTORCHS_OWN
+
     def nudged(self, span: slice) -> Flags:
         """Gives the outputs that change when the inputs in this span do."""
         return self._by_position(self._change(span) > 0)
@@ -49,7 +68,7 @@ class Prober:
 
     def poisoned(self, span: Span) -> Flags | None:
         """Gives the outputs that turn NaN; None if the model takes no NaN."""
-        if not all(self.inputs[index].is_floating_point() for index in self.dims):
+        if not self._may_take_nan:
             return None
         try:
             return self._by_position(self._run(self._changed(span, float("nan"))).isnan() & ~self.base.isnan())

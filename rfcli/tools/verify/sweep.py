@@ -1,6 +1,6 @@
 """Probes one axis over every phase and at both borders, and reads the field off the results."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import lcm
 
 import numpy as np
@@ -12,6 +12,7 @@ from rfcli.tools.verify.probes import Prober
 from rfcli.tools.watched_model import Progress
 
 _PROBED_IN_FULL = 256
+_STRETCH = 128
 _MOST_GRADIENTS = 8
 
 
@@ -22,7 +23,7 @@ class Sweep:
     length: int
     clock: Clock | None
     period: range
-    """Inputs in the middle that between them have every phase."""
+    """Inputs in the middle that between them have every phase. Empty if that is not known."""
     positions: list[int]
     outputs: list[int]
     """The last one is always among them."""
@@ -72,7 +73,10 @@ def swept(prober: Prober, axis: int, clock: Clock | None, progress: Progress) ->
     period = range(start, start + advance)
     if length > _PROBED_IN_FULL and (by_outputs := _by_outputs(prober, axis, period, progress)):
         return by_outputs
-    chosen = set(range(length) if length <= _PROBED_IN_FULL else (*period, *_ladder(length)))
+    # Without an analysis that repeats, nothing says how many phases there are. A long stretch has to show that.
+    is_periodic = field.reach != Reach.UNKNOWN and not field.drifts
+    stretch = period if is_periodic else _middle(length, max(2 * advance, _STRETCH))
+    chosen = set(range(length) if length <= _PROBED_IN_FULL else (*stretch, *_ladder(length)))
     rows = {0, count - 1, *range(count // 2, count)[:_MOST_GRADIENTS]}
     gradients = {n: found for n in rows if (found := prober.gradient(n)) is not None and found.any()}
     chosen.update(int(end) for found in gradients.values() for end in np.flatnonzero(found)[[0, -1]])
@@ -85,7 +89,21 @@ def swept(prober: Prober, axis: int, clock: Clock | None, progress: Progress) ->
         certain[n] |= found[positions]
     possible = None if any(column is None for column in poisoned) else np.stack(poisoned, 1)
     lost = possible is None or (certain & ~possible).any()
-    return Sweep(length, clock, period, positions, list(range(count)), certain, None if lost else possible)
+    sweep = Sweep(length, clock, period, positions, list(range(count)), certain, None if lost else possible)
+    return sweep if is_periodic or sweep.is_complete else _with_period_found(sweep, stretch)
+
+
+def _with_period_found(sweep: Sweep, stretch: range) -> Sweep:
+    """Finds after how many inputs the outputs that NaN reaches repeat. If they do not, the sweep has no period."""
+    if sweep.clock is None or sweep.possible is None:
+        return replace(sweep, period=range(0))
+    first = sweep.positions.index(stretch.start)
+    reached = [np.flatnonzero(column) for column in sweep.possible.T[first : first + len(stretch)]]
+    for advance in range(len(sweep.period), len(stretch) // 2 + 1, len(sweep.period)):
+        outputs = int(advance / sweep.clock.jump)
+        if all(np.array_equal(early + outputs, late) for early, late in zip(reached, reached[advance:])):
+            return replace(sweep, period=stretch[:advance])
+    return replace(sweep, period=range(0))
 
 
 def _by_outputs(prober: Prober, axis: int, period: range, progress: Progress) -> Sweep | None:
@@ -108,6 +126,10 @@ def _by_outputs(prober: Prober, axis: int, period: range, progress: Progress) ->
             return None
         rows.append(found)
     return Sweep(length, field.clock, period, list(range(length)), outputs, np.stack(rows), np.stack(rows))
+
+
+def _middle(length: int, count: int) -> range:
+    return range(length)[max(0, length - count) // 2 :][:count]
 
 
 def _ladder(length: int, doublings: int = 1) -> list[int]:

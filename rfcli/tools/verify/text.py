@@ -108,7 +108,9 @@ def _remarks(result: Verification, one: AxisVerification) -> Iterator[str]:
         yield "Output {} does not read input {}, though the analysis says so.".format(*one.unseen)
     if one.clipped:
         yield "The input cuts the window short, and the model has this field at no longer one."
-    if one.high is None:
+    if one.high is None and one.probed < one.length:
+        yield "NaN shows no pattern that bounds the positions which were not probed, so there are no upper bounds."
+    elif one.high is None:
         yield "This model takes or keeps no NaN, so the weakest taps may go unseen."
     elif one.high != one.low and not one.confirmed:
         yield "NaN spreads further than any nudge or gradient, as it does across a mask; it gives only upper bounds."

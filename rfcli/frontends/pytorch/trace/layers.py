@@ -13,7 +13,7 @@ from rfcli.frontends.pytorch.trace.flow.finishing import joined_levels, output_l
 from rfcli.frontends.pytorch.trace.flow.layering import NO_PATTERN
 from rfcli.frontends.pytorch.trace.flow.planning import GaveUp
 from rfcli.frontends.pytorch.trace.flow.positions import Codes
-from rfcli.frontends.pytorch.trace.naming import group_outputs, layer_for, named_layers
+from rfcli.frontends.pytorch.trace.naming import exits_of_groups, group_outputs, layer_for, named_layers
 from rfcli.frontends.pytorch.trace.outlets import Placed
 from rfcli.frontends.pytorch.trace.recorder import Recorder
 from rfcli.frontends.pytorch.trace.running import Recording
@@ -129,6 +129,13 @@ def _traced(subject: Subject, settings: Settings) -> Trace:
         group_outputs=group_outputs(
             subject.model, {path: position[own] for path, own in recorder.module_outputs.items()}
         ),
+        module_calls=exits_of_groups(list(layers.values()), [position[draft] for draft, _ in ends.values()])
+        if recorder.is_foreign
+        else {
+            path: tuple(None if draft is None else position.get(draft) for draft in calls)
+            for path, calls in recorder.module_calls.items()
+            if calls[1:]
+        },
         is_exported=recorder.is_foreign,
         call_length=stream.chunking.chunk if stream else None,
         least_latency=stream.chunking.wait if stream else 0,

@@ -14,6 +14,7 @@ from rfcli.frontends.pytorch.trace.ops import OperatorRule
 from rfcli.frontends.pytorch.trace.recorder import Recorder
 from rfcli.model.operators import tensors_in, unwrapped
 from rfcli.model.outputs import first_tensor, named_tensors
+from rfcli.model.runner import ModuleResult
 
 
 def enter(recorder: Recorder, module: nn.Module, args: Any) -> None:
@@ -77,6 +78,9 @@ def _note_output(recorder: Recorder, tensor: torch.Tensor) -> None:
     recorder.shadows.note(tensor, shadow)
     if recorder.maker.follows_rows:
         recorder.module_shadows.setdefault(caller.path, shadow)
-    elif layer is not None and caller.path and caller.turn == 1:
-        recorder.module_outputs[caller.path] = layer
-        recorder.outlets.note_module(caller.path, shadow)
+    elif caller.path:
+        recorder.module_calls.setdefault(caller.path, []).append(layer)
+        if layer is not None:
+            recorder.outlets.note_module(ModuleResult(caller.path, caller.turn), shadow)
+        if layer is not None and caller.turn == 1:
+            recorder.module_outputs[caller.path] = layer

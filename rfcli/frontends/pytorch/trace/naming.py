@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from inspect import getattr_static
 from itertools import accumulate
@@ -158,3 +158,16 @@ def group_outputs(model: nn.Module, outputs: Mapping[str, int]) -> dict[str, int
     nodes = ((model.get_submodule(path), layer) for path, layer in outputs.items())
     labelled = ((node.label, layer) for node, layer in nodes if isinstance(node, Labelled))
     return {name: layer for label, layer in labelled for name in (*label.groups, label.name)}
+
+
+def exits_of_groups(layers: Sequence[Layer], outputs: Iterable[int]) -> dict[str, tuple[int | None, ...]]:
+    """Finds the groups of a file's nodes that hand on several layers, as a module does that was called twice."""
+    exits: dict[str, set[int]] = {}
+    readers = [
+        *((edge.source, layer.groups) for layer in layers for edge in layer.edges),
+        *((end, ()) for end in outputs),
+    ]
+    for source, groups in readers:
+        for group in set(layers[source].groups) - set(groups):
+            exits.setdefault(group, set()).add(source)
+    return {group: tuple(sorted(found)) for group, found in exits.items() if len(found) > 1}

@@ -23,9 +23,11 @@ class Outlets:
         self._shadows, self._drafts = shadows, drafts
         self._turns: Counter[tuple[int, Place | None]] = Counter()
 
-    def note_module(self, path: str, shadow: Shadow) -> None:
+    def note_module(self, result: ModuleResult, shadow: Shadow) -> None:
         """Notes a module's result as an outlet. The outermost wins, since a fast path does not call the inner ones."""
-        self.by_layer[shadow.terms[0].layer] = ModuleResult(path), shadow.terms[0].codes
+        layer = shadow.terms[0].layer
+        if result.turn == 1 or not (layer in self.by_layer and isinstance(self.by_layer[layer][0], ModuleResult)):
+            self.by_layer[layer] = result, shadow.terms[0].codes
 
     def note_call(self, func: Any, place: Place | None, operands: Sequence[torch.Tensor]) -> None:
         """Notes an operator's arguments as outlets. It must be told of every call, in order to count them."""

@@ -51,6 +51,9 @@ class Recorder:
         """By output, and for each value that has escaped."""
         self.has_stood_in, self.is_foreign = False, isinstance(model, Foreign)
         self.module_outputs: dict[str, int] = {}
+        """What each module's first call gives."""
+        self.module_calls: dict[str, list[int | None]] = {}
+        """What each of its calls on the signal gives; None where that is no layer."""
         self.module_shadows: dict[str, Shadow] = {}
         """What each module first returned; kept only while rows are followed."""
         self.outlets = Outlets(self.shadows, self.drafts)

@@ -52,7 +52,7 @@ class TableMaker(LayerMaker):
     def as_layer(self, shadow: Shadow, operation: Operation | None, urge: Urge = Urge.ANY_ARRANGEMENT) -> Shadow | None:
         """Makes a layer of work whose elements differ along one dimension at most, which may then be time."""
         dims = differing_dims(shadow)
-        if not shadow.terms or shadow.held or len(dims) > 1 or operation is None:
+        if not shadow.terms or shadow.held or len(dims) > 1 or operation is None or operation.type == "concat":
             return None
         if operation is self._scan:  # It is whole only with the state that it goes on from.
             self._scan = None
@@ -103,16 +103,21 @@ class TableMaker(LayerMaker):
         if isinstance(step, Scan) and after.differs_along(dim):
             self._scan = operation
         upsamples = step.local is not None and step.local.upsamples
-        starts_time = upsamples and before.rank == 3 and before.shape[dim] == 1
-        if not (starts_time or isinstance(step, Transposed)) or differing_dims(after) not in ([dim], []):
+        if upsamples and before.rank == 3 and before.shape[dim] == 1:  # One step becomes several.
+            after = after.reduced(set(differing_dims(after)) - {dim}).broadcast(after.shape)
+        elif not (before.differs_along(dim) if isinstance(step, Transposed) else self._loses_time(before, after, dim)):
             return after
-        if not (starts_time or after.differs_along(dim)):
+        if set(differing_dims(after)) - {dim}:
             return after
         made = self.layer_along(after, dim, operation)
         self.made.along_time.add(made.terms[0].layer)
         if isinstance(step, Transposed):
             self.made.transposed[made.terms[0].layer] = step
         return made
+
+    def _loses_time(self, before: Shadow, after: Shadow, dim: int) -> bool:
+        """Whether each of several steps reads all that there are, as behind a window that is wider than the chunk."""
+        return self.is_time(before, dim) and after.shape[dim] > 1 and not after.differs_along(dim)
 
 
 def differing_dims(shadow: Shadow) -> list[int]:

@@ -32,6 +32,10 @@ class LayerMaker:
         """Makes the shadow the output of a new layer; None if it is not ready to be one."""
         if not shadow.terms or (shadow.held and urge < Urge.EVEN_A_PIECE):
             return None
+        if urge >= Urge.ON_A_GRID and _interleaves_parts(shadow):
+            assert shadow.parts is not None
+            if made := self.as_layer(replace(shadow, terms=shadow.parts, parts=None), operation, urge):
+                return made
         learned = any(step.learned for step in (*shadow.trail, *filter(None, [operation])))
         plan = plan_layer(shadow, self.drafts, urge, learned)
         if plan is None or (urge < Urge.EVEN_A_PIECE and plan.is_short_piece):
@@ -119,6 +123,13 @@ class LayerMaker:
         for step in rows if len(earlier) <= _MOST_HEAD_ROWS else ():
             edges = [Edge(self.drafts.add(edges, size, step), (SAME,) * len(size))]
         return self.drafts.add(edges, size, operation, earlier)
+
+
+def _interleaves_parts(shadow: Shadow) -> bool:
+    """Whether branches that were joined as channels have come to take turns along an axis."""
+    lines = [varying(codes) for term in shadow.terms for codes in term.codes] if shadow.parts else []
+    own_dims = {dims[0] for dims in lines if len(dims) == 1 and lines.count(dims) == 1}
+    return any(own_dims.intersection(varying(part.present)) for part in shadow.parts or ())
 
 
 def _edges(terms: Sequence[Term], labellings: Sequence[Labelling]) -> list[Edge]:

@@ -125,9 +125,13 @@ def _slid_part(
         if not part.terms:
             return None
         pooled = {axis for axis in owners if maker.drafts.layers[part.terms[0].layer].size[axis] is None}
-    return _layered(
-        maker, part, {a: dim for a, dim in owners.items() if a not in pooled}, steps, shape, None, operation.boxes
-    )
+    # A part that has lost an axis may still fill only a band of it. That band moves as the steps say.
+    banded = {dim: steps[dim] for axis, dim in owners.items() if axis in pooled and part.differs_along(dim)}
+    part = _elementwise(part, banded, tuple(shape[dim] if dim in banded else n for dim, n in enumerate(part.shape)))
+    kept = {axis: dim for axis, dim in owners.items() if axis not in pooled}
+    if len(part.terms) != 1 or any(part.terms[0].present.shape[dim] > 1 for dim in kept.values()):
+        return None
+    return _layered(maker, part, kept, steps, shape, None, operation.boxes)
 
 
 def _is_pooled(shadow: Shadow) -> bool:

@@ -188,8 +188,8 @@ class Solver:
         period = self._period(layer, rows)
         # The cells before the first that reads this chunk are steps of the call before, worked out again.
         start = next((cell for cell, row in enumerate(rows[:-period]) if self.newest(row) >= 0), len(rows) - period)
-        placed, hop = rows[start : start + period], self._chunking.hop
-        if not all(placed) or (hop % period and period % hop):
+        placed = rows[start : start + period]
+        if not self._follow_in_time(placed):
             self._cells |= dict(zip(self._cells_of(layer), rows))
             self._unplaced.append(layer)
             return
@@ -205,6 +205,14 @@ class Solver:
             return
         for cell, row in enumerate(rows):
             self._cells[layer, cell] = row if cell in apart else {(layer, Extent.WINDOW): solid(cell - start, 1)}
+
+    def _follow_in_time(self, rows: Sequence[Reads]) -> bool:
+        """Whether these can be the steps of one call. The scores of a query move on too, but over many calls."""
+        hop, newest = self._chunking.hop, list(map(self.newest, rows))
+        if not all(rows) or (hop % len(rows) and len(rows) % hop) or newest != sorted(newest):
+            return False
+        ends = {key: [row[key].last for row in rows if key in row] for key in {key for row in rows for key in row}}
+        return all(max(lasts) - min(lasts) <= self.layers[source].period for (source, _), lasts in ends.items())
 
     def _period(self, layer: int, rows: Sequence[Reads]) -> int:
         """Finds how many of a layer's cells are new in each call."""

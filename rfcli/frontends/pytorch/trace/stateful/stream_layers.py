@@ -139,19 +139,26 @@ def _time_dim(
         rows = by_dim[dim]
         sources = {key for row in rows for key in row if solver.layers[key[0]].period > 1}
         differ = any(len({row[key] for row in rows if key in row}) > 1 for key in sources)
-        return bool(sources) and (maker.is_time(shadow, dim) or (differ and shadow.varies_along(dim)))
+        if not sources and travel(dim) >= (len(rows) - 1) * chunking.hop:
+            return False
+        return maker.is_time(shadow, dim) or (differ and shadow.varies_along(dim))
 
     timed = list(filter(has_steps, by_dim))
     if timed or chunking.hop == 1:
         return max(timed, key=travel, default=None)
-    # All of it may read the whole chunk. It is still a signal if it has the chunk's length, or was convolved.
-    sizes, hop, given = shadow.shape, chunking.hop, chunking.inputs[0]
+    hop, given = chunking.hop, chunking.inputs[0]
     is_convolved = any(draft.has_body for draft in maker.drafts.layers)
-    alike = [dim for dim, size in enumerate(sizes) if size == hop or (is_convolved and size % hop == 0)]
+
+    def may_have_steps(dim: int) -> bool:
+        """The turns of a loop are layers of their own, and a dense layer lets every step read the whole chunk."""
+        size = shadow.shape[dim]
+        if dim in by_dim and (0 < travel(dim) < hop or (size > 2 and not (hop % size and size % hop))):
+            return True
+        return size == hop or (is_convolved and size % hop == 0)
+
     assert given is not None
-    if shadow.rank == rank:
-        return given.dim if given.dim in alike else None
-    return max(alike, default=None)
+    dims = [given.dim] if shadow.rank == rank and shadow.shape[given.dim] == 1 else range(shadow.rank)
+    return max(filter(may_have_steps, dims), key=lambda dim: (dim in by_dim, dim == given.dim, dim), default=None)
 
 
 def _draft(layer: int, solver: Solver, maker: TableMaker, chunking: Chunking, numbers: dict[int, int]) -> Draft:

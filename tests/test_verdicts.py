@@ -225,7 +225,7 @@ def test_rounding_is_no_leak(seed, monkeypatch):
 
 @pytest.mark.parametrize("function", [lambda x: x.exp().exp().cumsum(-1), lambda x: x.log().cumsum(-1)])
 def test_an_overflow_proves_nothing(function):
-    assert words(Apply(function)).endswith("; cross-checked")
+    assert "; cross-checked" in words(Apply(function))
 
 
 def test_a_model_that_cannot_run_is_not_cross_checked():

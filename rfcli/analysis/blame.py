@@ -86,19 +86,19 @@ def _at_the_crops(timing: Lookahead, found: list[Overrun], reported: int) -> lis
                 return []
             if (index, shift) not in seen:
                 seen.add((index, shift))
-                pending += [(reader, own, shift) for reader, own in readers[index]]
+                pending += [(reader, read_edge, shift) for reader, read_edge in readers[index]]
         return crops
 
     by_layer: dict[int, Overrun] = {}
     for overrun in found:
         crops = crops_after(overrun)
         moved = min([overrun.samples, *(crop.samples for crop in crops)]) if crops else _NONE
-        for own in (
+        for share in (
             *(replace(crop, samples=moved) for crop in crops),
             replace(overrun, samples=overrun.samples - moved),
         ):
-            if own.samples:
-                by_layer[own.layer] = max(own, by_layer.get(own.layer, own), key=lambda one: one.samples)
+            if share.samples:
+                by_layer[share.layer] = max(share, by_layer.get(share.layer, share), key=lambda one: one.samples)
     return [by_layer[index] for index in sorted(by_layer)]
 
 
@@ -116,13 +116,13 @@ def _settle(timing: Lookahead, index: int, edge: Edge, lead: int, later: _Ledger
     debt = later.phase_debt + lead - lead_before
     is_plain = step.cycle[0] == 1 and step.cycle[1] * step.rate == 1 and step.sets_length
     if not is_plain or timing.network.layers[index].measured_clocks:
-        own, debt = debt, _NONE
+        share, debt = debt, _NONE
     else:
-        own = (max(step.sources(0)) + 1 - step.needs(1)) * jump
-        debt -= own
+        share = (max(step.sources(0)) + 1 - step.needs(1)) * jump
+        debt -= share
     credit = later.credit
     if len(timing.network.layers[index].edges) > 1 and debt < later.phase_debt:
         # A merge waits for its slowest branch, which buys the others time as a crop does.
         credit, debt = credit + later.phase_debt - debt, later.phase_debt
     in_hand = max(0, -lead_before)
-    return own - in_hand - credit, _Ledger(max(_NONE, credit - own), debt)
+    return share - in_hand - credit, _Ledger(max(_NONE, credit - share), debt)

@@ -32,7 +32,7 @@ class Locator:
         last_reader = {edge.source: index for index in self.order for edge in self.layers[index].edges}
         for index in self.order[1:]:
             flags[index] = self.passed_on(index, flags)
-            flags = {own: value for own, value in flags.items() if last_reader.get(own, index + 1) > index}
+            flags = {layer: value for layer, value in flags.items() if last_reader.get(layer, index + 1) > index}
         return flags[self.layer]
 
     def passed_on(self, index: int, flags: Mapping[int, Flags]) -> Flags:

@@ -212,10 +212,12 @@ class Evidence:
         """The first scenario is the given call. The last counterexample is the one that ended the check, if one did."""
         checks = [result.cross_check for result in scenarios if result.cross_check]
         found = [
-            own.counterexample for own in checks if own.counterexample and not own.counterexample.scenario.training
+            check.counterexample
+            for check in checks
+            if check.counterexample and not check.counterexample.scenario.training
         ]
         obstacle = checks[0].obstacle if checks and not found else None
-        together = CrossCheck(sum(own.runs for own in checks), found[-1] if found else None, obstacle)
+        together = CrossCheck(sum(check.runs for check in checks), found[-1] if found else None, obstacle)
         return cls(tuple(scenarios), cross_check=together if checks else None, **parts)
 
     def with_cross_check(self, later: CrossCheck) -> "Evidence":
@@ -246,8 +248,8 @@ class Evidence:
 
     def has_unbounded_leak(self, layer: int, *, in_training: bool = True) -> bool:
         """Whether it shows a leak at this reported layer that no budget covers."""
-        found = (own for own in self.counterexamples if in_training or not own.scenario.training)
-        runs_ahead = any(own.layer == layer and own.axis is None for own in found)
+        found = (found for found in self.counterexamples if in_training or not found.scenario.training)
+        runs_ahead = any(example.layer == layer and example.axis is None for example in found)
         return runs_ahead or self.row_mixing is not None or not all(mask.is_safe for mask in self.soft_masks)
 
 

@@ -108,7 +108,7 @@ def fields_along(network: Network, axis: int) -> list[Field]:
         return fields
     # A scan also reads what lies before its newest position, and that fills holes.
     with_past = _recurrence(network, axis, widest)
-    return [_filled(own, long) if own.scanned and own.holes else own for own, long in zip(fields, with_past)]
+    return [_filled(field, long) if field.scanned and field.holes else field for field, long in zip(fields, with_past)]
 
 
 def _recurrence(network: Network, axis: int, history: int) -> list[Field]:
@@ -134,10 +134,13 @@ def field_of(layer: Layer, index: int, axis: int, earlier: Sequence[Field], room
         _ = field.telling_outputs
     except (TooManyPhases, _NoSteadyPace) as limit:
         sources = {edge.source: earlier[edge.source] for edge in layer.edges}
-        if any(own.strands for own in sources.values()) and any(own.reach == Reach.GLOBAL for own in sources.values()):
+        if any(source.strands for source in sources.values()) and any(
+            source.reach == Reach.GLOBAL for source in sources.values()
+        ):
             # It reads the whole axis anyway. Only the window around that is lost.
             bare = [
-                replace(own, strands=(), lost_window=True) if n in sources else own for n, own in enumerate(earlier)
+                replace(source, strands=(), lost_window=True) if n in sources else source
+                for n, source in enumerate(earlier)
             ]
             return field_of(layer, index, axis, bare, room, history)
         return _unknown(index, str(limit))
@@ -157,7 +160,7 @@ def _filled(field: Field, with_past: Field) -> Field:
     """Gives the same windows, with only those holes that the longer ones have too."""
 
     def filled(strand: Cycle[Taps]) -> Cycle[Taps]:
-        long = next((own for own in with_past.strands if own.jump == strand.jump), strand)
+        long = next((longer for longer in with_past.strands if longer.jump == strand.jump), strand)
         phases = (taps and (long.at(n) or taps).within(taps) for n, taps in enumerate(strand.phases))
         return Cycle(tuple(phases), strand.advance)
 
@@ -184,8 +187,12 @@ def _through(field: Field, step: Step, index: int, room: int, history: int) -> F
     local = step.local
     combine = partial(union, widest=room // (_phase_count([field]) * (local.cycle[0] if local else 1)))
     if history and step.reach == Reach.PAST:
-        pasts = (Window(ceil(history / own.jump) + 1, before=ceil(history / own.jump)) for own in field.strands)
-        field = replace(field, strands=tuple(own.through(past, combine) for own, past in zip(field.strands, pasts)))
+        pasts = (
+            Window(ceil(history / strand.jump) + 1, before=ceil(history / strand.jump)) for strand in field.strands
+        )
+        field = replace(
+            field, strands=tuple(strand.through(past, combine) for strand, past in zip(field.strands, pasts))
+        )
     return replace(
         field,
         clock=field.clock and field.clock.through(step),

@@ -84,7 +84,7 @@ def _may_be_a_signal(network: Network, output: Output, head: set[int]) -> bool:
     """Whether an output whose growth was not measured has a signal's shape: a dense layer may make one again."""
     lengths = [length for length in network.layers[output.layer].shape or () if length != 1]
     parts = [network.layers[index] for index in head]
-    is_a_state = any(own.role == Role.RECURRENCE for own in parts) and all(own.macs == 0 for own in parts)
+    is_a_state = any(part.role == Role.RECURRENCE for part in parts) and all(part.macs == 0 for part in parts)
     if output.grows is None and len(lengths) > 1 and not is_a_state:
         return True
     if network.time_axis is None or network.layers[INPUT].size[network.time_axis] not in lengths:

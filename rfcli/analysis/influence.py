@@ -75,8 +75,8 @@ def path_counts(analysis: Analysis, layer: int, output: tuple[int, ...] | None =
     for index in reversed(analysis.network.feeding([layer])[1:]):
         later = maps.pop(index, None)
         edges = analysis.network.layers[index].edges if later else ()
-        for edge in (Edge(own.source, box) for own in edges for box in own.boxes or [own.steps]):
-            steps = [step for step in (own.local for own in edge.steps) if step]
+        for edge in (Edge(whole.source, box) for whole in edges for box in whole.boxes or [whole.steps]):
+            steps = [step.local for step in edge.steps if step.local]
             placed = len(steps) == len(widths) and all(field.clock for field in analysis.fields[edge.source])
             earlier = later if placed else None
             for axis, step in enumerate(steps):

@@ -45,7 +45,9 @@ def _within_the_input(newest: Newest, field: Field) -> Newest:
     if not (field.size and field.input_size):
         return newest
     last = field.input_size - 1
-    return tuple(Cycle(tuple(own and min(own, last) for own in strand.phases), strand.advance) for strand in newest)
+    return tuple(
+        Cycle(tuple(phase and min(phase, last) for phase in strand.phases), strand.advance) for strand in newest
+    )
 
 
 def _through(newest: Newest, step: Step) -> Newest:

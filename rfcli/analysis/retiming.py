@@ -22,15 +22,15 @@ def retimed(network: Network, end: int, clock: Clock) -> Network:
     time = network.time_axis
     assert time is not None
     layers, order = list(network.layers), network.feeding([end])
-    own = _clock_of(layers, time, end)
-    if own.jump == clock.jump and not any(_lateness(own, clock)):
+    traced = _clock_of(layers, time, end)
+    if traced.jump == clock.jump and not any(_lateness(traced, clock)):
         return network
-    if own.jump != clock.jump:
+    if traced.jump != clock.jump:
         layers = _with_resize_following(layers, order, time, clock.jump)
     if _clock_of(layers, time, end).jump == clock.jump:
         layers = _with_earned_crops(layers, order, time, clock)
-    own = _clock_of(layers, time, end)
-    if own.jump != clock.jump or any(_lateness(own, clock)):
+    traced = _clock_of(layers, time, end)
+    if traced.jump != clock.jump or any(_lateness(traced, clock)):
         layers[end] = replace(layers[end], measured_clocks={time: clock})
     return replace(network, layers=tuple(layers))
 
@@ -74,8 +74,8 @@ def _with_resize_following(layers: list[Layer], order: list[int], time: int, jum
     """Lets a resize take the clock of the earlier layer whose size it has, if the output then has this jump."""
     clocks = clocks_after(layers, time)
     for index in (index for index in reversed(order) if layers[index].sized):
-        peers = (own for own in clocks if own < index and layers[own].size[time] == layers[index].size[time])
-        for clock in dict.fromkeys(clocks[own] for own in peers):
+        peers = (clock for clock in clocks if clock < index and layers[clock].size[time] == layers[index].size[time])
+        for clock in dict.fromkeys(clocks[peer] for peer in peers):
             tried = [*layers[:index], replace(layers[index], measured_clocks={time: clock}), *layers[index + 1 :]]
             if _clock_of(tried, time, order[-1]).jump == jump:
                 return tried

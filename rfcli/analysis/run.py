@@ -27,7 +27,7 @@ class Analysis:
     @cached_property
     def timing(self) -> Lookahead | None:
         time = self.network.time_axis
-        return None if time is None else Lookahead(self.network, time, [own[time] for own in self.fields])
+        return None if time is None else Lookahead(self.network, time, [field[time] for field in self.fields])
 
     @cached_property
     def border_reads(self) -> dict[int, BorderReads]:
@@ -124,7 +124,7 @@ class Analysis:
     def worst_latency(self) -> Latency | None:
         """Over all the reported layers."""
         each = [self.latency(end.layer) for end in self.reported]
-        return max(filter(None, each), key=lambda own: own.samples) if all(each) else None
+        return max(filter(None, each), key=lambda latency: latency.samples) if all(each) else None
 
     def _counterparts(self, reported: int) -> Iterator[tuple[Variant, int]]:
         """Gives the reported layer as each variant has it. What is unknown in training, the cross-check judges."""

@@ -43,7 +43,7 @@ def crossings(analysis: Analysis, reported: int, segments: Sequence[int]) -> lis
         return Crossing(index, int(starts[flags[0].argmax() + 1]))
 
     # A position belongs to the last segment that it reads, so that a layer is not blamed for what it was handed.
-    homes = {index: own & (own[:, ::-1].cumsum(1)[:, ::-1] == 1) for index, own in reads.items()}
+    homes = {index: read & (read[:, ::-1].cumsum(1)[:, ::-1] == 1) for index, read in reads.items()}
     matters, found = locator.read_by(is_wrong), []
     for index in locator.order[1:]:
         joined = locator.passed_on(index, homes)

@@ -56,7 +56,7 @@ class Plan:
 def least_hop(analysis: Analysis, layers: list[int], axis: int) -> int:
     """Gives the least shift of the input that moves each of these layers by whole periods."""
     fields = (analysis.fields[index][axis] for index in layers)
-    return lcm(*(own.advance for field in fields for own in (field.clock, *field.strands) if own))
+    return lcm(*(cycle.advance for field in fields for cycle in (field.clock, *field.strands) if cycle))
 
 
 def plan_of(analysis: Analysis, hop: int | None = None) -> Plan | Obstacle:
@@ -117,8 +117,8 @@ class _Planner:
         """Finds the first output that reads this position or a later one; or from which on all read nothing before."""
         step = self._local(edge)
         period, advance = step.cycle
-        each = ((n, own) for n in range(period) if (own := step.sources(n)))
-        ends = ((n, max(own[0], own[-1]) if newest else min(own[0], own[-1])) for n, own in each)
+        each = ((n, sources) for n in range(period) if (sources := step.sources(n)))
+        ends = ((n, max(read[0], read[-1]) if newest else min(read[0], read[-1])) for n, read in each)
         firsts = [n - (end - position) // advance * period for n, end in ends]
         return min(firsts, default=0) if newest else max(firsts, default=0) - period + 1
 

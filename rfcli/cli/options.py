@@ -169,8 +169,8 @@ def for_targets(without: str = "") -> Callable[[Callable[..., T]], Callable[...,
             for name, kind in _TARGET_OPTIONS.items()
             if name != without
         )
-        _, *own = signature(command).parameters.values()
-        vars(extended)["__signature__"] = Signature([*own, *added])
+        _, *kept = signature(command).parameters.values()
+        vars(extended)["__signature__"] = Signature([*kept, *added])
         return extended
 
     return extend

@@ -67,7 +67,7 @@ def _status_of(child: int, wait: Callable[[], int]) -> int:
     code = wait()
     if is_interrupted:
         return INTERRUPTED
-    if (status := next((status for status, own in _CODES.items() if own == code), None)) is not None:
+    if (status := next((status for status, known_code in _CODES.items() if known_code == code), None)) is not None:
         return status
     print(f"error: the run ended without a verdict, since {_cause(code)}", file=sys.stderr, flush=True)
     return CANNOT_ANALYSE

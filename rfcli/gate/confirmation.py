@@ -31,10 +31,10 @@ def without_unconfirmed_leaks(
     """Makes unknown the leaks that the tracer only assumed or fitted, unless the running model shows them."""
     assert analysis.timing is not None
     timing, network = analysis.timing, analysis.network
-    suspects = {end.layer: own for end in analysis.reported if (own := _assumed_leaks(analysis, end.layer))}
+    suspects = {end.layer: leaks for end in analysis.reported if (leaks := _assumed_leaks(analysis, end.layer))}
     signals = [signal for signal in signals if signal.layer in suspects and signal.has_steps]
     cleared = {signal.layer for signal in signals if _never_reads_ahead(subject.runnable, analysis, signal)}
-    confirmed = {index for end, own in suspects.items() if end not in cleared for index in own}
+    confirmed = {index for end, layers in suspects.items() if end not in cleared for index in layers}
     doubted = {index for end in cleared for index in suspects[end]} - confirmed
     return analyse(_doubting(network, doubted, timing.axis), layer, analysis.chunk) if doubted else analysis
 
@@ -59,9 +59,9 @@ def _assumed_leaks(analysis: Analysis, end: int) -> list[int]:
     if timing.fields[end].reach == Reach.GLOBAL:
         unsized = (index for index in analysis.network.feeding([end]) if not layers[index].sized)
         return [
-            index for index in unsized if any(own.reach == Reach.GLOBAL for own in layers[index].along(timing.axis))
+            index for index in unsized if any(step.reach == Reach.GLOBAL for step in layers[index].along(timing.axis))
         ]
-    faults = [own.layer for own in overruns(timing, end)] if timing.fields[end].clock else []
+    faults = [overrun.layer for overrun in overruns(timing, end)] if timing.fields[end].clock else []
     return faults if any(layers[index].is_fitted for index in analysis.network.feeding([end])) else []
 
 
@@ -71,7 +71,11 @@ def _samples_read_early(analysis: Analysis, end: int) -> tuple[int, ...]:
     timing, field = analysis.timing, analysis.timing.fields[end]
     clock, size, length = field.clock, field.size or 0, timing.fields[INPUT].size or 0
     newest = ((n, timing.newest_sample(end, n)) for n in range(size))
-    early = [(clock.due(n) - own, abs(2 * n - size), own) for n, own in newest if clock and own and 0 < own < length]
+    early = [
+        (clock.due(n) - sample, abs(2 * n - size), sample)
+        for n, sample in newest
+        if clock and sample and 0 < sample < length
+    ]
     return tuple(dict.fromkeys(sample for *_, sample in sorted(early)))[:_AIMED_CUTS]
 
 
@@ -82,9 +86,11 @@ def _doubting(network: Network, doubted: set[int], time: int) -> Network:
             network.axes
         )
         edges = (
-            Edge(own.source, unsure) if own.steps[time].reach == Reach.GLOBAL or not mixes else own
-            for own in layer.edges
+            Edge(edge.source, unsure) if edge.steps[time].reach == Reach.GLOBAL or not mixes else edge
+            for edge in layer.edges
         )
         return replace(layer, edges=tuple(edges))
 
-    return replace(network, layers=tuple(doubt(own) if n in doubted else own for n, own in enumerate(network.layers)))
+    return replace(
+        network, layers=tuple(doubt(layer) if n in doubted else layer for n, layer in enumerate(network.layers))
+    )

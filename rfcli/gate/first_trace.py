@@ -53,7 +53,7 @@ def baseline_of(
     if baseline.trace.network.time_axis is None:
         baseline = _with_given_cost(with_fixed_axes(noting_one_size(baseline)), trace.network)
         found = {end.layer: outlet_of(baseline.trace, end.layer) for end in baseline.analysis.reported}
-        return replace(baseline, signals={index: Signal(index, own[0]) for index, own in found.items() if own})
+        return replace(baseline, signals={index: Signal(index, placed[0]) for index, placed in found.items() if placed})
     baseline = _long_enough(_with_lists_of_steps(baseline))
     baseline = baseline if always else with_true_widths(replace(baseline, given_length=subject.length), max_length)
     if always or any(
@@ -134,7 +134,10 @@ def _at_length(baseline: Baseline, length: int, note: str) -> Baseline | None:
 
 def _shows_more(longer: Analysis, short: Analysis) -> bool:
     """Whether the longer trace shows more. A field that only stretches with the input shows nothing new."""
-    theirs, ours = ([own.timing.fields[end.layer] for end in own.reported if own.timing] for own in (longer, short))
+    theirs, ours = (
+        [analysis.timing.fields[end.layer] for end in analysis.reported if analysis.timing]
+        for analysis in (longer, short)
+    )
     return len(theirs) != len(ours) or any(
         (new.reach != old.reach and (new.reach != Reach.UNKNOWN or old.reach <= Reach.PAST))
         or (new.jump == old.jump and new.rf != old.rf and not new.drifts)
@@ -170,18 +173,19 @@ def _measured(baseline: Baseline) -> Baseline:
     trace = along_growing_dims(trace, growth, runs)
     dims = map(growth.growing_dims, returned)
     outputs = (
-        replace(own, grows=None if found is None else bool(found)) for own, found in zip(trace.network.outputs, dims)
+        replace(output, grows=None if found is None else bool(found))
+        for output, found in zip(trace.network.outputs, dims)
     )
     network = with_fixed_sizes(replace(trace, network=replace(trace.network, outputs=tuple(outputs))), growth, runs)
 
     analysis, signals, whole_hops = analyse(network, layer), {}, None
     placed = {end.layer: outlet_of(trace, end.layer) for end in analysis.reported}
-    inner = [own[0] for own in placed.values() if own and own[0] not in returned]
+    inner = [found[0] for found in placed.values() if found and found[0] not in returned]
     inner_growth = Growth(trace.subject.runnable, inner, growth.base, hop) if inner else growth
-    for end, own in sorted(placed.items()):
+    for end, watchable in sorted(placed.items()):
         traced, size = analysis.fields[end][time].clock, network.layers[end].size[time]
-        watched = inner_growth if own and own[0] in inner else growth
-        signal = own and signal_for(end, own, size if traced else None, time, watched)
+        watched = inner_growth if watchable and watchable[0] in inner else growth
+        signal = watchable and signal_for(end, watchable, size if traced else None, time, watched)
         measured = None
         if signal and signal.dim is not None:
             measured = watched.clock(signal.outlet, signal.dim, signal.inner * signal.outer, traced)

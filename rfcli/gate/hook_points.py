@@ -19,12 +19,12 @@ def outlet_of(trace: Trace, layer: int, kinds: type | tuple[type, ...] = object)
     """Finds where the layer can be watched, or else one that only pointwise layers part from it."""
     layers = trace.network.layers
     roots = list(range(len(layers)))
-    for index, own in enumerate(layers):
-        if len(own.edges) == 1 and set(own.edges[0].steps) == {SAME}:
-            roots[index] = roots[own.edges[0].source]
+    for index, reader in enumerate(layers):
+        if len(reader.edges) == 1 and set(reader.edges[0].steps) == {SAME}:
+            roots[index] = roots[reader.edges[0].source]
     twins = (layer, *(index for index, root in enumerate(roots) if root == roots[layer]))
     found = (trace.outlets[index] for index in twins if index in trace.outlets)
-    return next((own for own in found if isinstance(own[0], kinds)), None)
+    return next((placed for placed in found if isinstance(placed[0], kinds)), None)
 
 
 def signal_for(end: int, placed: Placed, size: int | None, time: int, growth: Growth) -> Signal:

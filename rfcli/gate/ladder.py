@@ -110,7 +110,7 @@ def _longest_traced(analysis: Analysis, costs: "_Costs", windows: dict[int, str]
     wanted = max(_CHUNKS * max(windows, default=0) + 1, 2 * given + 1 if 2 * widest > given else 0)
     # A scan runs the same operators on one chunk as on several, and what it carries over may be too faint to measure.
     chunks = [size for size, name in windows.items() if _is_a_chunk(name) and given < 2 * size]
-    past_a_chunk = {min((own for own in costs.paths if own > _CHUNKS * size), default=0) for size in chunks}
+    past_a_chunk = {min((path for path in costs.paths if path > _CHUNKS * size), default=0) for size in chunks}
     for length, path in sorted(costs.paths.items(), reverse=True):
         alike = given + ceil_div(length - given, period) * period
         allowed = inf if length in past_a_chunk else _TRACED_PER_WINDOW if length <= wanted else _TRACED
@@ -143,7 +143,7 @@ class _Costs:
         Work in chunks rises in steps, which a parabola would take for a bend.
         """
         lengths = sorted(self.paths)
-        works = [self.paths[own].work for own in lengths]
+        works = [self.paths[length].work for length in lengths]
         if not lengths or length <= lengths[-1]:
             above = bisect_left(lengths, length)
             if above == 0:

@@ -30,15 +30,15 @@ def true_clock(trace: Trace, end: int, traced: Clock, measured: Clock | None, ba
 def _pads_by_length(trace: Trace, end: int, traced: Clock, measured: Clock, base: int, runs: Runs) -> bool:
     """Whether the model pads more at a length that gives more outputs than its trace foretells."""
     lengths = (measured.needs(measured.length(base) + count) for count in range(1, len(measured.shortest) + 1))
-    length = next((own for own in lengths if measured.length(own) > traced.length(own)), None)
+    length = next((length for length in lengths if measured.length(length) > traced.length(length)), None)
     other = runs.retrace(trace.subject.at(length), trace.settings, "how it pads its last hop") if length else None
     if other is None:
         return False
     ours = clock_without_crops(trace.network, end)
     analysis = analyse(other.network)
-    ends = (own.layer for own in analysis.reported if analysis.timing and analysis.timing.fields[own.layer].clock)
-    theirs = [clock_without_crops(other.network, own) for own in ends]
-    return any(own.jump == ours.jump for own in theirs) and ours not in theirs
+    ends = (end.layer for end in analysis.reported if analysis.timing and analysis.timing.fields[end.layer].clock)
+    theirs = [clock_without_crops(other.network, end) for end in ends]
+    return any(clock.jump == ours.jump for clock in theirs) and ours not in theirs
 
 
 def along_growing_dims(trace: Trace, growth: Growth, runs: Runs) -> Trace:
@@ -48,7 +48,11 @@ def along_growing_dims(trace: Trace, growth: Growth, runs: Runs) -> Trace:
         dims, size = growth.growing_dims(outlet), trace.network.layers[output.layer].size[time]
         if dims is None and (length := _reshaped_length(trace.network, output.layer)):
             # With only one length nothing grows, but a reader will take the dimension that is as long for time.
-            dims = [dim for dim, own in enumerate(growth.shape(outlet, trace.subject.length) or ()) if own == length]
+            dims = [
+                dim
+                for dim, dim_size in enumerate(growth.shape(outlet, trace.subject.length) or ())
+                if dim_size == length
+            ]
         if dims and codes and size and size > 1 and isinstance(outlet, Returned):
             found = arrangement(codes[time], size)
             if found is None or found[0] not in dims or found[2] not in (1, trace.subject.rows):

@@ -22,8 +22,10 @@ def hop_of(analysis: Analysis) -> int:
     fields = _time_fields(analysis)
     # A fractional jump may come from a resize to a given size, whose period is the whole input.
     whole = [field for field in fields if field.jump and field.jump.denominator == 1 and not field.drifts]
-    periods = [own.advance for field in whole for own in (field.clock, *field.strands) if own]
-    return lcm(*periods, *(own.advance for layer in analysis.network.layers for own in layer.measured_clocks.values()))
+    periods = [cycle.advance for field in whole for cycle in (field.clock, *field.strands) if cycle]
+    return lcm(
+        *periods, *(clock.advance for layer in analysis.network.layers for clock in layer.measured_clocks.values())
+    )
 
 
 def _length(analysis: Analysis) -> int:
@@ -63,6 +65,8 @@ def worst_lengths(analysis: Analysis, base: int, chunk: int) -> list[int]:
     start = base - span if base >= 4 * span else base + 1
     near = range(ceil_div(start, chunk) * chunk, start + span, chunk)
     remainders = ((whole + 1, 1), (whole - 1, -1), (gain, 1), (gain - 1, -1), (whole, 1))
-    found = [min(near, key=lambda own: ((own - wanted) * way % hop, -own)) for wanted, way in remainders]
-    found = [own for own in found if hop == 1 or base != length or (own - length) % hop]
-    return [own for own in dict.fromkeys([*found, (base // chunk + 1) * chunk]) if own != length]
+    found = [
+        min(near, key=lambda candidate: ((candidate - wanted) * way % hop, -candidate)) for wanted, way in remainders
+    ]
+    found = [candidate for candidate in found if hop == 1 or base != length or (candidate - length) % hop]
+    return [candidate for candidate in dict.fromkeys([*found, (base // chunk + 1) * chunk]) if candidate != length]

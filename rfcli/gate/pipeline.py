@@ -170,11 +170,13 @@ class _Judge:
 
     def _confirmed(self, subject: Subject, signals: list[Signal], other: Analysis) -> Analysis:
         """At another length, a trace may round a pattern up. What the running model does not bear out is unknown."""
-        ours, theirs = ([end.layer for end in own.reported] for own in (self._analysis, other))
+        ours, theirs = ([end.layer for end in analysis.reported] for analysis in (self._analysis, other))
         if subject.scenario.training or not subject.scenario.length or len(ours) != len(theirs):
             return other
         renumbered = (replace(signal, layer=theirs[ours.index(signal.layer)]) for signal in signals)
-        leaks_here, leaks_as_given = (Traced((own,)).exceeds(self._asked.lookahead) for own in (other, self._analysis))
+        leaks_here, leaks_as_given = (
+            Traced((analysis,)).exceeds(self._asked.lookahead) for analysis in (other, self._analysis)
+        )
         if leaks_as_given or not leaks_here:
             return other
         return without_unconfirmed_leaks(subject, renumbered, other, self._layer)

@@ -52,7 +52,9 @@ class ProbeWitness:
         baseline, given = self._baseline, self._baseline.trace.subject
         assert baseline.growth is not None
         signals = [baseline.signals[end.layer] for end in self._analysis.reported if end.layer in baseline.signals]
-        signals = [own for own in signals if not isinstance(own.outlet, Returned) or own.outlet.name in path.shapes]
+        signals = [
+            signal for signal in signals if not isinstance(signal.outlet, Returned) or signal.outlet.name in path.shapes
+        ]
         if subject.scenario == GIVEN and (subject.rows or 1) == 1:
             return signals
         outlets, hop = [signal.outlet for signal in signals], baseline.growth.hop
@@ -92,7 +94,7 @@ class ProbeWitness:
             claimed += (variant.analysis for variant in traces.variants if not variant.training)
         watched = [replace(signal, ahead=self._lookahead(signal, claimed)) for signal in signals]
         if traced.unknown and self._judges_time and self._baseline.layer is None:
-            others = list(self._other_outputs(subject, path, max((own.ahead or 0 for own in watched), default=0)))
+            others = list(self._other_outputs(subject, path, max((signal.ahead or 0 for signal in watched), default=0)))
             if unclear := next((signal for signal in others if not signal.has_steps), None):
                 return CrossCheck(0, obstacle=f"the steps of {unclear.name} cannot be found")
             watched += others
@@ -168,7 +170,8 @@ class ProbeWitness:
         analysis, sizes = self._analysis, self._baseline.trace.subject.inputs[0].axes.values()
         signals = [
             replace(
-                signal, window=tuple(own.rf if own.reach == Reach.LOCAL else None for own in analysis.fields[layer])
+                signal,
+                window=tuple(field.rf if field.reach == Reach.LOCAL else None for field in analysis.fields[layer]),
             )
             for layer, signal in self._baseline.signals.items()
         ]

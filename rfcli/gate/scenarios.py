@@ -133,7 +133,10 @@ def _rows(subject: Subject, brief: Scenario) -> Iterator[Scenario]:
 
 def _paddings(subject: Subject, baseline: Baseline, brief: Scenario) -> Iterator[Scenario]:
     main, *others = subject.inputs
-    masks, lengths = [own for own in others if own.real_flag is not None], [own for own in others if own.is_length]
+    masks, lengths = (
+        [given for given in others if given.real_flag is not None],
+        [given for given in others if given.is_length],
+    )
     if any(given.holds_flags and given.real_flag is None for given in others):
         yield replace(brief, padding=Padding.FLAGS_OFF)
     if subject.segments:  # A packed row has no padding.
@@ -148,7 +151,7 @@ def _paddings(subject: Subject, baseline: Baseline, brief: Scenario) -> Iterator
     if subject.rows and (masks or lengths):
         rows = max(2, subject.rows)
         yield from (
-            replace(brief, rows=rows, padding=own, padding_token=tokens[0]) for own in (*sides, Padding.UNSORTED)
+            replace(brief, rows=rows, padding=side, padding_token=tokens[0]) for side in (*sides, Padding.UNSORTED)
         )
     if any(given.example is not None and given.example.shape == given.shape for given in (*masks, *lengths)):
         yield Scenario(padding=Padding.EXAMPLE)

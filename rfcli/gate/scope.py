@@ -56,11 +56,11 @@ def left_out(baseline: Baseline, ladder: Ladder | None, results: Sequence[Scenar
     if asks_in_a_script(baseline.trace.subject.model):
         yield "its scripted branch for another device is not run"
     in_eval = [result for result in results if not result.scenario.training]
-    for kind, own in {
+    for kind, alike in {
         "two rows": [result for result in in_eval if result.rows == 2],
         "padding": [result for result in in_eval if result.scenario.padding in (Padding.LEFT, Padding.RIGHT)],
     }.items():
-        if own and all(result.end is End.REFUSED for result in own):
+        if alike and all(result.end is End.REFUSED for result in alike):
             yield f"it refuses {kind}"
     plain = (result for result in in_eval if not (result.scenario.earlier_length or result.scenario.device))
     unwatched = [
@@ -74,12 +74,12 @@ def left_out(baseline: Baseline, ladder: Ladder | None, results: Sequence[Scenar
         "a GPU": [result for result in results if result.scenario.device == "cuda"],
         "a CPU": [result for result in results if result.scenario.device == "cpu"],
     }
-    for kind, own in kinds.items():
-        if own and all(result.end is End.REFUSED for result in own):
-            yield f"its branch for {kind} cannot run here" if own[0].scenario.device else f"it refuses {kind}"
-        elif any(result.end is End.HELD and result.unknown for result in own):
+    for kind, alike in kinds.items():
+        if alike and all(result.end is End.REFUSED for result in alike):
+            yield f"its branch for {kind} cannot run here" if alike[0].scenario.device else f"it refuses {kind}"
+        elif any(result.end is End.HELD and result.unknown for result in alike):
             yield f"{kind} only cross-checked"
-        elif own and _is_cross_checked(results[:1]) and not _is_cross_checked(own):
+        elif alike and _is_cross_checked(results[:1]) and not _is_cross_checked(alike):
             yield f"{kind} only traced"
 
 

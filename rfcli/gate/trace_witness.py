@@ -74,12 +74,12 @@ class TraceWitness:
         """Gives the traces of an earlier scenario that ran the same operators."""
         scenario = subject.scenario
         is_same_size = not (scenario.length or scenario.rows) and scenario.padding is Padding.NONE
-        earlier = ((own, traced) for training, own, traced in self._paths if training == scenario.training)
+        earlier = ((taken, traced) for training, taken, traced in self._paths if training == scenario.training)
         # Fewer turns of a loop add no step to a path, while an operator that is left out does.
         alike = (
             traced
-            for own, traced in earlier
-            if (path.digest == own.digest if is_same_size else path.steps <= own.steps)
+            for taken, traced in earlier
+            if (path.digest == taken.digest if is_same_size else path.steps <= taken.steps)
         )
         return next(alike, None)
 

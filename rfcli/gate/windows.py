@@ -96,7 +96,7 @@ def noting_one_size(baseline: Baseline) -> Baseline:
     if reaches_back and baseline.trace.settings.fitting.waits:
         baseline = baseline.noting("In a loop over pieces, a window longer than the input reads as `past`.")
     fields = zip(analysis.network.axes, zip(*(analysis.fields[end.layer] for end in analysis.reported)))
-    axes = [axis for axis, own in fields if any(field.at_one_size for field in own)]
+    axes = [axis for axis, along in fields if any(field.at_one_size for field in along)]
     if not axes:
         return baseline
     note = f"Along {listing(axes)}, what the outputs read follows no pattern. The figures are exact at this size only."
@@ -135,7 +135,7 @@ def without_growing_lookahead(baseline: Baseline) -> Baseline:
             step = edge.steps[timing.axis].local
             if step and not step.repeats and (lead or 0) > max(0, timing.lead[edge.source] or 0):
                 keeps = step.rate == 1
-                others = (own for own in layers[index].edges if own is not edge or not keeps)
+                others = (other for other in layers[index].edges if other is not edge or not keeps)
                 layers[index] = replace(layers[index], edges=(*others, edge.with_step(timing.axis, Global(keeps))))
     network = replace(network, layers=tuple(layers))
     return replace(baseline, trace=replace(baseline.trace, network=network), analysis=analyse(network, baseline.layer))

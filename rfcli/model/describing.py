@@ -46,15 +46,15 @@ def described(
     if options.examples:
         given, arguments = _from_examples(options.examples, positions)
         shapes = _by_input(options.shape, given, "--shape")
-        given = [_reshaped(own, shape) if shape else own for own, shape in zip(given, shapes)]
+        given = [_reshaped(known, shape) if shape else known for known, shape in zip(given, shapes)]
     else:
         given, arguments = _from_shapes(options.shape, defaults, positions)
     arguments = replace(arguments, kwargs={**arguments.kwargs, **options.call_arg})
     _check_names(model, arguments)
     inputs: list[Input] = []
     layouts, dtypes = _by_input(options.layout, given, "--layout"), _by_input(options.dtype, given, "--dtype")
-    for own, layout, dtype in zip(given, layouts, dtypes):
-        inputs.append(_input(own, layout, dtype, inputs[0] if inputs else None))
+    for known_input, layout, dtype in zip(given, layouts, dtypes):
+        inputs.append(_input(known_input, layout, dtype, inputs[0] if inputs else None))
     return tuple(inputs), arguments
 
 
@@ -66,15 +66,17 @@ def _forward_parameters(model: nn.Module) -> list[inspect.Parameter]:
 
 
 def _positional_names(model: nn.Module) -> Iterator[str | None]:
-    yield from (own.name for own in _forward_parameters(model) if own.kind <= own.POSITIONAL_OR_KEYWORD)
+    yield from (
+        parameter.name for parameter in _forward_parameters(model) if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD
+    )
     while True:
         yield None
 
 
 def _check_names(model: nn.Module, arguments: Arguments) -> None:
     parameters = _forward_parameters(model)
-    names = [own.name for own in parameters]
-    for name in () if any(own.kind is own.VAR_KEYWORD for own in parameters) else arguments.kwargs:
+    names = [parameter.name for parameter in parameters]
+    for name in () if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters) else arguments.kwargs:
         if name not in names:
             hint = suggest(name, names, 1) or f" It takes {listing(names)}."
             raise RfcliError(f"{type(model).__name__}.forward takes no {name!r}.{hint}")
@@ -106,9 +108,9 @@ def _reshaped(given: _Given, shape: tuple[int, ...]) -> _Given:
 def _from_shapes(
     shapes: PerInput[tuple[int, ...]], defaults: Sequence[Input], positions: Iterator[str | None]
 ) -> tuple[list[_Given], Arguments]:
-    by_name = {own.name: own for own in defaults}
+    by_name = {default.name: default for default in defaults}
     given, args, kwargs = [], [], {}
-    for index, (name, shape) in enumerate(shapes or [(own.name, own.shape) for own in defaults]):
+    for index, (name, shape) in enumerate(shapes or [(default.name, default.shape) for default in defaults]):
         default = by_name.get(name) if name else next(iter(defaults[index:]), None)
         name = name or (default.name if default else None)
         if name in kwargs:
@@ -120,7 +122,7 @@ def _from_shapes(
         given.append(_Given(name or next(positions), shape, default=default))
     # A stock model's further inputs follow the signal's size.
     sizes = dict(zip(defaults[0].layout, given[0].shape)) if defaults else {}
-    for default in (own for own in defaults[1:] if own.name and own.name not in kwargs):
+    for default in (default for default in defaults[1:] if default.name and default.name not in kwargs):
         shape = tuple(n if letter == "C" else sizes.get(letter, n) for letter, n in zip(default.layout, default.shape))
         kwargs[str(default.name)] = Slot(len(given))
         given.append(_Given(default.name, shape, default=default))
@@ -128,7 +130,7 @@ def _from_shapes(
 
 
 def _by_input(values: PerInput[T], given: Sequence[_Given], option: str) -> list[T | None]:
-    names = [own.name for own in given]
+    names = [known.name for known in given]
     found: list[T | None] = [value for name, value in values if name is None]
     if len(found) > len(given):
         raise RfcliError(f"{option} is given {len(found)} times, for {len(given)} input{'s' * (len(given) > 1)}")
@@ -152,20 +154,28 @@ def _input(given: _Given, layout: str | None, dtype: str | None, main: Input | N
     if layout is None and default and len(default.shape) == len(shape):
         layout = default.layout
     layout = layout or (_layout_beside(main, given) if main else _LAYOUT_BY_RANK.get(len(shape)))
-    own = replace(bare, layout=_checked_layout(layout, shape), mean_and_std=default.mean_and_std if default else None)
+    described_input = replace(
+        bare, layout=_checked_layout(layout, shape), mean_and_std=default.mean_and_std if default else None
+    )
     if main is None:
-        if not own.axes:
-            raise RfcliError(f"--layout {own.layout} names no axis; the first input needs a T, F, D, H or W")
-        return own
-    if own.axes and own.axes != main.axes:
+        if not described_input.axes:
+            raise RfcliError(
+                f"--layout {described_input.layout} names no axis; the first input needs a T, F, D, H or W"
+            )
+        return described_input
+    if described_input.axes and described_input.axes != main.axes:
         raise RfcliError(
-            f"the inputs {main} and {own} differ in their axes. If the later one is no part of the signal, "
+            f"the inputs {main} and {described_input} differ in their axes. If the later one is no part of the signal, "
             f"such as a speaker embedding, give it a --layout of only N and C"
         )
-    counts = own.dtype in (torch.int16, torch.int32, torch.int64)
-    if own.name == "position_ids" and own.is_whole and "T" in own.layout:
-        return replace(own, counts_steps=True)
-    return replace(own, is_length=own.layout == "N" and counts and TIME in main.axes, is_float_mask=_is_float_mask(own))
+    counts = described_input.dtype in (torch.int16, torch.int32, torch.int64)
+    if described_input.name == "position_ids" and described_input.is_whole and "T" in described_input.layout:
+        return replace(described_input, counts_steps=True)
+    return replace(
+        described_input,
+        is_length=described_input.layout == "N" and counts and TIME in main.axes,
+        is_float_mask=_is_float_mask(described_input),
+    )
 
 
 def _is_float_mask(given: Input) -> bool:
@@ -195,7 +205,9 @@ def _layout_beside(main: Input, given: _Given) -> str | None:
         return main.layout
     letters = ["N" if dim == 0 and size == main.batch else "C" for dim, size in enumerate(shape)]
     for dim in main.axis_dims:
-        alike = [own for own, size in enumerate(shape) if size == main.shape[dim] and letters[own] == "C"]
+        alike = [
+            candidate for candidate, size in enumerate(shape) if size == main.shape[dim] and letters[candidate] == "C"
+        ]
         if len(alike) == 1:
             letters[alike[0]] = main.layout[dim]
     # A longer one without the signal's length may be a signal at another rate, so the user has to say.

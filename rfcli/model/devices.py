@@ -58,7 +58,11 @@ class _Device(TorchFunctionMode):
 
 
 def _names_a_device(frame: FrameType) -> bool:
-    constants = (part for own in frame.f_code.co_consts for part in (own if isinstance(own, tuple) else [own]))
+    constants = (
+        part
+        for constant in frame.f_code.co_consts
+        for part in (constant if isinstance(constant, tuple) else [constant])
+    )
     return any(isinstance(constant, str) and constant.startswith(_TYPES) for constant in constants)
 
 

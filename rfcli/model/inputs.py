@@ -87,12 +87,14 @@ class Input:
     def resized(self, lengths: Mapping[str, int]) -> "Input":
         """Gives the input with other lengths, which go by the names of the axes, and "batch"."""
         return replace(
-            self, shape=tuple(lengths.get(_NAMES.get(own, ""), n) for n, own in zip(self.shape, self.layout))
+            self, shape=tuple(lengths.get(_NAMES.get(letter, ""), n) for n, letter in zip(self.shape, self.layout))
         )
 
     def sample(self, model: nn.Module, generator: torch.Generator, scale: float = 1) -> torch.Tensor:
         """Draws seeded noise, or tokens. The middle of a vocabulary has no token that a padding mask hides."""
-        weight = next((own for own in chain(model.parameters(), model.buffers()) if own.is_floating_point()), None)
+        weight = next(
+            (tensor for tensor in chain(model.parameters(), model.buffers()) if tensor.is_floating_point()), None
+        )
         device = torch.device("cpu") if weight is None else weight.device
         dtype = self.dtype or (torch.get_default_dtype() if weight is None else weight.dtype)
         if device.type == "meta" and not self._is_noise:

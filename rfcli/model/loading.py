@@ -37,7 +37,7 @@ def _with_a_model_that_runs(subject: Subject, built: Built) -> Subject:
     """Gives a model without weights a narrowed copy; or else its weights, if it is small or needs their values."""
     with building(subject.name):
         copies = (replace(subject, narrowed=copy) for copy in built.narrowed)
-        found = next((own for own in copies if _runs(own.runnable)), None)
+        found = next((copy for copy in copies if _runs(copy.runnable)), None)
         if built.in_full and not (found and _runs(subject)):
             return replace(subject, model=built.in_full())
     return found or subject
@@ -109,12 +109,12 @@ def _subject(built: Built, name: str, options: TraceOptions, length: int) -> Sub
             problem = "its first layer does not tell the input's shape; give it, such as --shape 1,4,128"
             raise RfcliError(f"{name}: {problem}")
         defaults, guessed_from = guess[:1], guess[1]
-    defaults = tuple(own.resized({TIME: length} if length else {}) for own in defaults)
+    defaults = tuple(default.resized({TIME: length} if length else {}) for default in defaults)
     inputs, arguments = described(built.model, options, defaults)
     notes = [*built.notes, *_roles(inputs, options, bool(length))]
     if guessed_from:
         notes.append(f"The input's shape, {inputs[0]}, is a guess from {guessed_from}; --shape sets it.")
-    guesses_layout = not (built.inputs or any(own in (None, inputs[0].name) for own, _ in options.layout))
+    guesses_layout = not (built.inputs or any(input_name in (None, inputs[0].name) for input_name, _ in options.layout))
     guesses_layout = guesses_layout if built.layout_is_guessed is None else built.layout_is_guessed
     subject = Subject(name, built.model, inputs, arguments, tuple(notes), guessed_from, guesses_layout, options.pick)
     return replace(subject, guessed_frame=built.guessed_frame, left_out=built.left_out)

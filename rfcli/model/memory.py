@@ -139,7 +139,7 @@ def _lazy_copy(storage: torch.UntypedStorage) -> torch.UntypedStorage | None:
 def _aliased(storages: Iterable[torch.UntypedStorage], arrays: Iterable[np.ndarray]) -> set[Any]:
     """Finds the storages whose memory is also an array's or another storage's. A copy would part the two."""
     spans: list[tuple[int, int, Any]] = [
-        (address_of(_as_bytes(own)), own.nbytes(), own) for own in storages if not own.resizable()
+        (address_of(_as_bytes(storage)), storage.nbytes(), storage) for storage in storages if not storage.resizable()
     ]
     for array in arrays if spans else ():
         while isinstance(array.base, np.ndarray):

@@ -111,9 +111,9 @@ class Invocation:
 
     def changed(self, results: Iterable[torch.Tensor]) -> list[torch.Tensor]:
         """Gives what it has written to, and then the results that share no memory with an input."""
-        given = [own.untyped_storage() for own in self.inputs if own.layout == torch.strided]
+        given = [given.untyped_storage() for given in self.inputs if given.layout == torch.strided]
         return self.written + [
-            own for own in results if own.layout != torch.strided or own.untyped_storage() not in given
+            result for result in results if result.layout != torch.strided or result.untyped_storage() not in given
         ]
 
     def run_in_pieces(self) -> Any:

@@ -89,9 +89,11 @@ def _states(given: object) -> tuple[tuple[str, ...], tuple[Any, ...]]:
     """Parts the states that name an input and an output from those that a streaming version starts from."""
     each: list[Any] = [f"{key}={value}" for key, value in given.items()] if isinstance(given, Mapping) else _each(given)
     each = [each] if each and all(isinstance(size, int) for size in each) else each
-    pairs = tuple(own for own in each if isinstance(own, str) and "=" in own)
-    others = (own for own in each if not (isinstance(own, str) and own in pairs))
-    return pairs, tuple(own if own is None or _holds_tensor(own) else Zeros(_shape(own, least=0)) for own in others)
+    pairs = tuple(entry for entry in each if isinstance(entry, str) and "=" in entry)
+    others = (entry for entry in each if not (isinstance(entry, str) and entry in pairs))
+    return pairs, tuple(
+        entry if entry is None or _holds_tensor(entry) else Zeros(_shape(entry, least=0)) for entry in others
+    )
 
 
 def _hop(given: object) -> int | None:

@@ -58,8 +58,10 @@ def place_of(error: BaseException) -> Place | None:
     if isinstance(error, SyntaxError) and error.filename:
         return Place(shown(error.filename), error.lineno)
     lines = [(frame.f_code.co_filename, line) for frame, line in walk_tb(error.__traceback__)][::-1]
-    own = (Place(shown(file), line) for file, line in lines if _is_users(file))
-    return next(own, None) or next((Place(file, line) for file, line in lines if _is_users(file) is False), None)
+    users_places = (Place(shown(file), line) for file, line in lines if _is_users(file))
+    return next(users_places, None) or next(
+        (Place(file, line) for file, line in lines if _is_users(file) is False), None
+    )
 
 
 def first_line(error: BaseException) -> str:

@@ -265,7 +265,9 @@ def _slots_of(kind: type) -> list[str]:
 @lru_cache(4096)
 def _names_in(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
     """Gives the global variables that a function names, and all its names. Inner functions count too."""
-    variables = {own.argval for own in dis.get_instructions(code) if own.opname.endswith("_GLOBAL")}
+    variables = {
+        instruction.argval for instruction in dis.get_instructions(code) if instruction.opname.endswith("_GLOBAL")
+    }
     names = set(code.co_names)
     for inner in (_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType)):
         variables |= inner[0]

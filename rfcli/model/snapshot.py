@@ -45,18 +45,20 @@ class Snapshot:
     def __init__(self, model: nn.Module, others: Sequence[object], copies: PrivateCopies) -> None:
         self.reachable = found = Reachable(list(model.modules()), others)
         with_values = worth_saving(filter(has_own_values, found.tensors), found.near)
-        gradients = [own.grad for own in with_values if own.is_leaf and own.grad is not None]
-        with_values = list({id(own): own for own in (*with_values, *filter(has_own_values, gradients))}.values())
+        gradients = [tensor.grad for tensor in with_values if tensor.is_leaf and tensor.grad is not None]
+        with_values = list(
+            {id(tensor): tensor for tensor in (*with_values, *filter(has_own_values, gradients))}.values()
+        )
         copies.move(with_values, found.arrays)
-        arrays = worth_saving((own for own in found.arrays if own.flags.writeable), found.near)
-        for array in (own for own in arrays if isinstance(own, np.memmap)):
+        arrays = worth_saving((array for array in found.arrays if array.flags.writeable), found.near)
+        for array in (array for array in arrays if isinstance(array, np.memmap)):
             copies.lock(array)  # A write would reach its file.
         containers = [pair for pair in found.containers if id(pair[0]) in found.unshared]
         self._generators = list(map(_saved_generator, found.generators))
         self._parts: list[_Saved] = [
-            *map(SavedStorage, {own.untyped_storage() for own in with_values if own.numel()}),
-            *(SavedArray(own) for own in arrays if own.flags.writeable),
-            *(_SavedTensor(own) for own in (*found.tensors, *gradients) if not nn.parameter.is_lazy(own)),
+            *map(SavedStorage, {tensor.untyped_storage() for tensor in with_values if tensor.numel()}),
+            *(SavedArray(array) for array in arrays if array.flags.writeable),
+            *(_SavedTensor(tensor) for tensor in (*found.tensors, *gradients) if not nn.parameter.is_lazy(tensor)),
             _SavedEmpties([pair for pair in containers if not pair[1].__len__(pair[0])]),
             *(_SavedContainer(*pair) for pair in containers if pair[1].__len__(pair[0])),
             *(_SavedAttribute(*pair) for pair in found.attributes if id(pair[0]) in found.unshared),

@@ -66,7 +66,9 @@ class Subject:
     def runnable(self) -> "Subject":
         if self.narrowed is None:
             return self
-        inputs = (replace(own, vocabulary=own.vocabulary and min(own.vocabulary, FEW_TOKENS)) for own in self.inputs)
+        inputs = (
+            replace(given, vocabulary=given.vocabulary and min(given.vocabulary, FEW_TOKENS)) for given in self.inputs
+        )
         return replace(self, model=self.narrowed, inputs=tuple(inputs), narrowed=None)
 
     @property
@@ -87,7 +89,7 @@ class Subject:
     @property
     def device(self) -> torch.device:
         held = chain(self.model.parameters(), self.model.buffers())
-        return next((own.device for own in held if own.is_floating_point()), torch.device("cpu"))
+        return next((tensor.device for tensor in held if tensor.is_floating_point()), torch.device("cpu"))
 
     @property
     def length(self) -> int:

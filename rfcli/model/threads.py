@@ -19,7 +19,7 @@ def sparing_threads() -> Iterator[Callable[[Sequence[torch.Tensor]], None]]:
 
     def before(tensors: Sequence[torch.Tensor]) -> None:
         nonlocal is_sparing
-        if is_sparing and any(own.numel() > _LARGE and not own.is_meta for own in tensors):
+        if is_sparing and any(tensor.numel() > _LARGE and not tensor.is_meta for tensor in tensors):
             torch.set_num_threads(threads)
             is_sparing = False
 

@@ -25,14 +25,14 @@ def edited(network: Network, changes: Iterable[Change]) -> tuple[Network, list[i
     layers: list[Layer] = []
     moved: list[int] = []
     for index, layer in enumerate(network.layers):
-        own = by_layer.get(index, [])
-        swaps = {(change.axis, change.old): change.step for change in own}
+        here = by_layer.get(index, [])
+        swaps = {(change.axis, change.old): change.step for change in here}
         edges = tuple(
             Edge(moved[edge.source], tuple(swaps.get(found, found[1]) for found in enumerate(edge.steps)))
             for edge in layer.edges
         )
         layers.append(replace(layer, edges=edges))
-        for change in (change for change in own if change.old is None):
+        for change in (change for change in here if change.old is None):
             steps = tuple(change.step if axis == change.axis else SAME for axis in range(len(network.axes)))
             layers.append(Layer(layer.name, "added", (Edge(len(layers) - 1, steps),), layer.size))
         moved.append(len(layers) - 1)

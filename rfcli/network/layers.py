@@ -192,7 +192,7 @@ class Network:
     def title_of(self, index: int) -> str:
         """Gives a layer as a reader knows it: a mere call goes by the outermost module whose output it is."""
         name = self.layers[index].name
-        modules = [module for module, own in self.group_outputs.items() if own == index]
+        modules = [module for module, layer in self.group_outputs.items() if layer == index]
         is_a_call = self.syntax == "python" and not self.is_exported and name not in modules
         return min(modules, key=len) if modules and is_a_call else name
 

@@ -370,7 +370,7 @@ class Gather(LocalStep):
     @property
     def crops(self) -> tuple[Fraction, Fraction]:
         """At the end, that is how long an output waits beyond the last position that it reads."""
-        waits = (self.needs(n + 1) - 1 - max(own) for n, own in enumerate(self.phases) if own and self.fit)
+        waits = (self.needs(n + 1) - 1 - max(phase) for n, phase in enumerate(self.phases) if phase and self.fit)
         return Fraction(max(0, min(self.phases[0], default=0))), Fraction(max(0, min(waits, default=0)))
 
     @property

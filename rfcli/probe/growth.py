@@ -129,7 +129,7 @@ def _from_rises(count: Count, start: int, seen: dict[int, int]) -> Clock | None:
         for period in range(1, len(rises) // 2 + 1):
             clock, cap = _repeating(rises[: period + 1]), max(seen.values())
             # An output that is cut to a fixed length stops growing, but keeps its clock.
-            if len(rises) > 2 and all(outputs == min(clock.length(own), cap) for own, outputs in seen.items()):
+            if len(rises) > 2 and all(outputs == min(clock.length(length), cap) for length, outputs in seen.items()):
                 return clock
     return None
 

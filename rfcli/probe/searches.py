@@ -207,7 +207,7 @@ def cross_check(
 
 
 def _along(values: torch.Tensor, dim: int, tensor: torch.Tensor) -> torch.Tensor:
-    return values.reshape([-1 if own == dim else 1 for own in range(tensor.dim())]).to(tensor.device)
+    return values.reshape([-1 if other == dim else 1 for other in range(tensor.dim())]).to(tensor.device)
 
 
 def _under_both(first: Difference, second: Difference, index: int) -> torch.Tensor:

@@ -59,6 +59,6 @@ def _versions() -> object:
     from importlib.util import find_spec
 
     homes = [Path(found.origin) for name in _LIBRARIES if (found := find_spec(name)) and found.origin]
-    versions = [own.read_text() for home in homes if (own := home.with_name("version.py")).is_file()]
+    versions = [file.read_text() for home in homes if (file := home.with_name("version.py")).is_file()]
     files = (*homes, *sorted(Path(rfcli.__file__).parent.rglob("*.py")))
-    return rfcli.__version__, sys.version, versions, [(str(own), own.stat().st_mtime_ns) for own in files]
+    return rfcli.__version__, sys.version, versions, [(str(path), path.stat().st_mtime_ns) for path in files]

@@ -26,9 +26,9 @@ class Config:
             entries.setdefault(_identity(entry.model), []).append(entry)
         jobs = []
         for target in targets:
-            own = for_specs if is_spec(target) else flags
-            listed = [own.over(entry) for entry in entries.get(_identity(target), ())]
-            jobs += [replace(job, model=target) for job in listed or [own]]
+            given = for_specs if is_spec(target) else flags
+            listed = [given.over(entry) for entry in entries.get(_identity(target), ())]
+            jobs += [replace(job, model=target) for job in listed or [given]]
         return jobs
 
 

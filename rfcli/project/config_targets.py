@@ -37,8 +37,8 @@ def config_targets(table: Any, text: str, file: str) -> Iterator[Job]:
         except RfcliError as error:
             raise RfcliError(error.message, place) from None
         for model in _models(keys.model, folder):
-            own = replace(tracing, project=Path(folder).resolve())
-            yield Job(model, own, keys.rate, expected, keys.name, place, against)
+            in_project = replace(tracing, project=Path(folder).resolve())
+            yield Job(model, in_project, keys.rate, expected, keys.name, place, against)
 
 
 def _models(target: str, folder: str) -> list[str]:

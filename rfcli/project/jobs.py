@@ -115,8 +115,8 @@ class Job:
         """Judges only whether the streaming version equals the model."""
         with self.opened() as loaded:
             verdict = self._with_stream(loaded, loaded.analysis(), Gate())
-            own = tuple(finding for finding in verdict.findings if finding.rule == STREAM_MISMATCH.name)
-            return replace(verdict, judged=replace(verdict.judged, kept=own))
+            mismatches = tuple(finding for finding in verdict.findings if finding.rule == STREAM_MISMATCH.name)
+            return replace(verdict, judged=replace(verdict.judged, kept=mismatches))
 
     def _with_stream(self, loaded: Loaded, analysis: Analysis, gate: Gate) -> Verdict:
         require_time_axis(loaded.network, "--against")

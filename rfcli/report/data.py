@@ -72,7 +72,7 @@ def _cross_check(verdict: Verdict) -> Json | None:
     checked = verdict.analysis.evidence.cross_check
     if checked is None:
         return None
-    found = [counterexample_record(verdict.network, own) for own in verdict.analysis.evidence.counterexamples]
+    found = [counterexample_record(verdict.network, found) for found in verdict.analysis.evidence.counterexamples]
     return {"runs": checked.runs, "obstacle": checked.obstacle, "witness": next(iter(found), None)}
 
 

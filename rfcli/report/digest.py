@@ -29,11 +29,11 @@ def by_cause(findings: Sequence[Finding]) -> list[Finding]:
 def digest(findings: Sequence[Finding]) -> tuple[list[Finding], str]:
     """Picks the findings to print, the gravest and one of each rule first. Also words what it leaves out."""
     causes = by_cause(findings)
-    firsts = {(own.rule, own.severity): own for own in reversed(causes)}.values()
+    firsts = {(cause.rule, cause.severity): cause for cause in reversed(causes)}.values()
     ranked = sorted(
-        causes, key=lambda own: (all(own is not first for first in firsts), _SEVERITIES.index(own.severity))
+        causes, key=lambda cause: (all(cause is not first for first in firsts), _SEVERITIES.index(cause.severity))
     )
     left_out = ranked[MOST_FINDINGS:]
-    shown = [own for own in causes if any(own is kept for kept in ranked[:MOST_FINDINGS])]
-    rules = listing(dict.fromkeys(own.rule for own in left_out)) if left_out else ""
+    shown = [cause for cause in causes if any(cause is kept for kept in ranked[:MOST_FINDINGS])]
+    rules = listing(dict.fromkeys(finding.rule for finding in left_out)) if left_out else ""
     return shown, rules and f"{counted(len(left_out), 'more cause')}, of {rules}; --all lists every finding."

@@ -9,7 +9,7 @@ from rfcli.errors import Place
 def in_repository(*places: Place | None) -> Place | None:
     """Gives the first of these that is a file of the repository; or else one that stands for the project."""
     here = Path.cwd().resolve()
-    root = next((own for own in (here, *here.parents) if (own / ".git").exists()), None)
+    root = next((folder for folder in (here, *here.parents) if (folder / ".git").exists()), None)
     root = root or Path(os.environ.get("GITHUB_WORKSPACE") or here).resolve()
     # Such as owner/name/.github/workflows/check.yml@refs/heads/main.
     workflow = os.environ.get("GITHUB_WORKFLOW_REF", "").partition("@")[0].split("/", 2)[-1]

@@ -62,7 +62,7 @@ def rows_of(verdict: Verdict, view: View) -> list[Row]:
 
 
 def _by_depth(layers: Sequence[Layer], depth: int | None) -> Blocks:
-    return [own.groups[depth - 1] if depth and len(own.groups) >= depth else None for own in layers]
+    return [layer.groups[depth - 1] if depth and len(layer.groups) >= depth else None for layer in layers]
 
 
 def _by_repeats(layers: Sequence[Layer], level: int) -> Blocks:

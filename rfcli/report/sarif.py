@@ -53,8 +53,8 @@ def _text(message: str) -> Json:
     return {"text": message.replace("](", "] (").replace("{", "{{").replace("}", "}}")}
 
 
-def _location(own: Place | None, fallback: Place) -> Json:
-    if (place := in_repository(own, fallback)) is None:
+def _location(given: Place | None, fallback: Place) -> Json:
+    if (place := in_repository(given, fallback)) is None:
         return {}
     uri = quote(place.file, errors="surrogateescape")
     return {"physicalLocation": {"artifactLocation": {"uri": uri}, "region": {"startLine": place.line or 1}}}

@@ -87,7 +87,9 @@ class Screen:
         def row(cells: Iterable[str], style: str) -> None:
             for parts in zip_longest(*(cell.split("\n") for cell in cells), fillvalue=""):
                 filled = ((part, " " * (width - cell_len(part))) for part, width in zip(parts, widths))
-                aligned = (fill + part if own.numeric else part + fill for (part, fill), own in zip(filled, columns))
+                aligned = (
+                    fill + part if column.numeric else part + fill for (part, fill), column in zip(filled, columns)
+                )
                 self.line((" " * gap).join(aligned).rstrip(), style)
 
         row((column.title for column in columns), "bold")

@@ -60,7 +60,7 @@ def print_pass(screen: Screen, verdict: Verdict) -> None:
     """Prints a target that has passed as one of many: its verdict, and the rules that warn."""
     label, words = prose.verdict_line(verdict).split(" ", 1)
     screen.write((label, "bold green"), (f" {words}", ""))
-    if rules := dict.fromkeys(own.rule for own in verdict.findings if own.severity == "warning"):
+    if rules := dict.fromkeys(finding.rule for finding in verdict.findings if finding.severity == "warning"):
         screen.line(f"     --all shows the warnings of {listing(rules)}", "dim")
 
 

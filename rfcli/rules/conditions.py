@@ -95,7 +95,7 @@ def _batch_mixing(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
 
 def _soft_masks(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
     masks = analysis.evidence.soft_masks
-    found = next((own for own in analysis.evidence.counterexamples if own.is_due_to(masks)), None)
+    found = next((found for found in analysis.evidence.counterexamples if found.is_due_to(masks)), None)
     for mask in sorted(masks, key=lambda mask: mask.is_safe):
         message = f"{analysis.network.layers[mask.layer].name} is masked with {mask.fill:.3g}, "
         if mask.is_safe:
@@ -125,8 +125,8 @@ def _training_leaks(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
     for variant in (variant for variant in evidence.variants if variant.training):
         for rule in causality.RULES:
             faults = _in_variant(analysis, variant, rule.find, gate)
-            new = (own for own in faults if own.elsewhere and (rule.name, own.elsewhere.name) not in in_eval)
-            yield from (replace(own, severity="error") for own in new)
+            new = (fault for fault in faults if fault.elsewhere and (rule.name, fault.elsewhere.name) not in in_eval)
+            yield from (replace(fault, severity="error") for fault in new)
     for found in evidence.counterexamples:
         if found.scenario.training and not (found.is_across_rows or found.crosses_segments):
             yield _shown(analysis, found, "look at what the model does under `if self.training`", "error")

@@ -107,7 +107,8 @@ def narrowing(analysis: Analysis, position: int, axes: Sequence[int], bound: int
     trial = _Trial(analysis, position, axes)
     excess = max(field.rf or 0 for field in trial.fields) - bound
     lowered = (
-        {index: 2 * own.dilation - trial.rate_for(index, excess)} for index, own in reversed(trial.windows.items())
+        {index: 2 * window.dilation - trial.rate_for(index, excess)}
+        for index, window in reversed(trial.windows.items())
     )
     if fix := trial.one_change((rates for rates in lowered if min(rates.values()) > 0), lambda width: width <= bound):
         return fix
@@ -141,7 +142,7 @@ def closing_holes(analysis: Analysis, position: int, axes: Sequence[int]) -> Fix
 def _hole_free_rates(trial: _Trial) -> Rates:
     """Lowers each dilation to what the field before it covers. The last one may rise, to win the width back."""
     axis, rates = trial.axes[0], {}
-    fields = [own[axis] for own in trial.analysis.fields]
+    fields = [field[axis] for field in trial.analysis.fields]
     for index in trial.analysis.network.feeding([trial.end])[1:]:
         layer = trial.layers[index]
         if window := trial.windows.get(index):

@@ -72,18 +72,19 @@ def findings_of(analysis: Analysis, gate: Gate) -> Findings:
     for rule in (rule for rule in RULES if rule.applies(gate)):
         if rule is waiting.LONG_LOOKAHEAD and gate.causal and not Findings((), tuple(ignored)).excuse_a_leak:
             continue  # Each layer at fault has an error of its own.
-        own = []
+        faults = []
         for fault in _one_per_layer(rule, analysis, gate):
             matching = [one for one in ignores if one.rule == rule.name and _matches(one, _layer_of(fault, layers))]
             unused = [ignore for ignore in unused if ignore not in matching]
             if matching and rule.is_budget and not fault.severity:
-                own.append(replace(fault, message=f"{fault.message}. An ignore does not lift a budget"))
+                faults.append(replace(fault, message=f"{fault.message}. An ignore does not lift a budget"))
             elif matching:
                 ignored.append(_finding(rule, fault, layers, gate))
             else:
-                own.append(fault)
+                faults.append(fault)
         kept += [
-            (fault.layer, _finding(rule, fault, layers, gate)) for fault in (_rolled_up(own) if rule.once else own)
+            (fault.layer, _finding(rule, fault, layers, gate))
+            for fault in (_rolled_up(faults) if rule.once else faults)
         ]
     in_order = (finding for _, finding in sorted(kept, key=lambda pair: pair[0]))
     return Findings((*in_order, *(_unused(ignore, layers) for ignore in unused)), tuple(ignored))

@@ -29,10 +29,10 @@ class Leaks:
         """By layer: its largest share in any output's lookahead, and the largest such lookahead."""
         found = dict(self._every_overrun)
         # Upsampling is no cause if it stays within a chunk, or only shifts the phases of another layer's lookahead.
-        suspects = [layer for layer, (own, _) in found.items() if own.upsamples(self.timing)]
+        suspects = [layer for layer, (overrun, _) in found.items() if overrun.upsamples(self.timing)]
         suspects += [layer for layer in found if layer not in suspects and self.analysis.chunk > 1]
         for layer in suspects[:_MOST_SUSPECTS]:
-            others = (repairs.delayed(self.timing, own) for index, (own, _) in found.items() if index != layer)
+            others = (repairs.delayed(self.timing, overrun) for index, (overrun, _) in found.items() if index != layer)
             after = self.analysis.after(change for fix in others for change in fix.changes)
             if not any(after.local_lookahead(end.layer) for end in after.reported):
                 del found[layer]

@@ -17,9 +17,9 @@ _ANY_OTHER = "run it on each segment, or mask what it reads at each border"
 def _segment_leaks(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
     from rfcli.analysis.segments import crossings
 
-    for own, when in [(analysis, ""), *((one.analysis, f"{one.when}, ") for one in analysis.evidence.variants)]:
-        for crossing in (one for end in own.reported for one in crossings(own, end.layer, gate.segments)):
-            layer = own.network.layers[crossing.layer]
+    for traced, when in [(analysis, ""), *((one.analysis, f"{one.when}, ") for one in analysis.evidence.variants)]:
+        for crossing in (one for end in traced.reported for one in crossings(traced, end.layer, gate.segments)):
+            layer = traced.network.layers[crossing.layer]
             message = f"{when}{layer.name} ({layer.type}) reads across the border before step {crossing.border}"
             order = analysis.reported[0].layer if when else crossing.layer
             yield Fault(order, message, Fix(_HELP.get(layer.role, _ANY_OTHER)), elsewhere=layer)

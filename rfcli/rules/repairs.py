@@ -71,7 +71,7 @@ def for_border(timing: Lookahead, index: int) -> Fix:
 def _centres_frames(timing: Lookahead, index: int) -> bool:
     """Whether the layer is the padding that `torch.stft` adds by itself."""
     layer, later = timing.network.layers[index], timing.network.layers[index + 1 : index + 2]
-    return layer.role == Role.PADDING and any(own.type == "stft" and own.place == layer.place for own in later)
+    return layer.role == Role.PADDING and any(after.type == "stft" and after.place == layer.place for after in later)
 
 
 def bypassed_layers(analysis: Analysis) -> set[int]:
@@ -154,8 +154,8 @@ def _repadded(timing: Lookahead, overrun: Overrun, fixed: Window | Transposed) -
         is_a_crop = timing.network.layers[overrun.layer].type == "crop"
         key = "amount" if is_a_crop else key
         steps = [
-            replace(own, before=-own.before, after=-own.after) if is_a_crop and isinstance(own, Window) else own
-            for own in steps
+            replace(step, before=-step.before, after=-step.after) if is_a_crop and isinstance(step, Window) else step
+            for step in steps
         ]
         keys[key] = _yaml_padding(Role.PADDING if is_a_crop else role, steps, timing.axis)
         help = f"use `{key}: {keys[key]}`"

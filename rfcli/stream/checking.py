@@ -57,7 +57,9 @@ def stream_check(
     planned, latency = plan if isinstance(plan, Plan) else None, analysis.worst_latency
     window = max(analysis.fields[end.layer][analysis.network.time_axis or 0].rf or 0 for end in analysis.reported)
     needs = _Needs(planned.hop if planned else hop_of(analysis), latency.samples if latency else 0, window)
-    growth = baseline.growth or Growth(subject, [own for own, _ in baseline.trace.returned], subject.length, needs.hop)
+    growth = baseline.growth or Growth(
+        subject, [outlet for outlet, _ in baseline.trace.returned], subject.length, needs.hop
+    )
     outputs = list(_outputs(baseline, growth, planned))
     if not outputs:
         raise RfcliError(f"{subject.name} has no output that runs along time, so there is no stream to compare")
@@ -66,7 +68,7 @@ def stream_check(
         if options.hop and not (chunk and options.hop <= chunk):
             raise RfcliError(f"--hop {options.hop} needs the length of a whole chunk, which is no less, as --chunk")
         live = replace(live, overlap=(chunk or 0) - options.hop if options.hop else 0)
-        cuts = [(chunk,)] if chunk else [tuple(n * needs.hop for n in own) for own in ((1,), (_SEVERAL,), _UNEVEN)]
+        cuts = [(chunk,)] if chunk else [tuple(n * needs.hop for n in hops) for hops in ((1,), (_SEVERAL,), _UNEVEN)]
         is_untrained = subject.name.rpartition(":")[2] == type(subject.model).__name__ and ":" in subject.name
         length, pairing = _length(growth, live, needs, cuts, analysis), Pairing(subject.model, live.model)
         make = partial(_comparison, growth, length, outputs, needs, pairing)
@@ -113,7 +115,7 @@ def _most_precise_runs(
     with in_double_precision(offline, live.model):
         comparison = make(is_wide=True)
         runs = _runs(comparison, live, cuts) if comparison else []
-    if runs and not all(own.refusal or (own.mismatch and own.mismatch.problem) for own in runs):
+    if runs and not all(run.refusal or (run.mismatch and run.mismatch.problem) for run in runs):
         return runs
     comparison = make(is_wide=False)
     assert comparison is not None
@@ -145,9 +147,11 @@ def _length(growth: Growth, live: Streamer, needs: _Needs, cuts: Sequence[Sequen
     """Picks a length that fills every cache, the streaming model's own too, or else the longest that will do."""
     given, settled = growth.subject.length, 2 * (needs.window + needs.latency)
     held = [
-        own for own in (*tensors_of(live.model), *tensors_in(live.states[0])) if not isinstance(own, torch.nn.Parameter)
+        tensor
+        for tensor in (*tensors_of(live.model), *tensors_in(live.states[0]))
+        if not isinstance(tensor, torch.nn.Parameter)
     ]
-    deepest = min(_MOST_HOPS_FOR_A_STATE, 2 * max((size for own in held for size in own.shape), default=0))
+    deepest = min(_MOST_HOPS_FOR_A_STATE, 2 * max((size for tensor in held for size in tensor.shape), default=0))
     wanted = settled + _ROUNDS * max(map(sum, cuts))
     for length in (max(wanted, max(_FEWEST_HOPS, deepest) * needs.hop), wanted):
         length = given + max(0, ceil_div(length - given, needs.hop)) * needs.hop
@@ -171,18 +175,22 @@ def _comparison(
 ) -> Comparison | None:
     """Finds a signal to which the offline model responds. None if it does not run in double precision."""
     subject = growth.subject.at(length, rows)
-    first, second = ([widened(own) if is_wide else own for own in subject.samples(seed)] for seed in (0, 1))
+    first, second = ([widened(tensor) if is_wide else tensor for tensor in subject.samples(seed)] for seed in (0, 1))
     second = list(map(unlike, subject.inputs, first, second))
     for given, tensor in zip(subject.inputs, first):  # A max-pool reads its oldest step only as a peak leaves it.
         if tensor.is_floating_point() and given.example is None and (dim := given.dim_of(TIME)) is not None:
             tensor.select(dim, length // 3).add_(_PEAK)
     slack = ceil(max(needs.window + needs.latency + needs.hop, length / 4))
     for form in (torch.clone, torch.abs):  # A model may take a logarithm of its input.
-        signals = [[form(own) if own.is_floating_point() else own for own in signal] for signal in (first, second)]
+        signals = [
+            [form(tensor) if tensor.is_floating_point() else tensor for tensor in signal] for signal in (first, second)
+        ]
         fed = length - max(0, needs.latency - 1)
         comparison = Comparison(subject, outputs, signals[0], signals[1], fed, slack, pairing.prefixes)
         try:
-            if all(own.response and own.steps.isfinite().any(1).all() for own in comparison.references):
+            if all(
+                reference.response and reference.steps.isfinite().any(1).all() for reference in comparison.references
+            ):
                 return comparison
         except Exception as error:
             if is_wide:
@@ -194,7 +202,7 @@ def _comparison(
 def _runs(comparison: Comparison, live: Streamer, cuts: Sequence[Sequence[int]]) -> list[StreamRun]:
     feeders = [Feeder(live, comparison.subject, state, len(comparison.outputs)) for state in live.states]
     starts = [spans_of(sizes, comparison.fed, live.overlap)[:1] for sizes in cuts]
-    working = (own for own in feeders if any(own.run(comparison.signal, start).results for start in starts))
+    working = (feeder for feeder in feeders if any(feeder.run(comparison.signal, start).results for start in starts))
     feeder, runs = next(working, feeders[0]), list[StreamRun]()
     for sizes in cuts:
         if len(sizes) == 1 or not any(run.refusal for run in runs):

@@ -52,7 +52,7 @@ class Comparison:
     def _wholes(self) -> list[list[torch.Tensor]]:
         signals = (self.signal, self.other_signal, self._jittered)
         results = [named_tensors(run_whole(self.subject, signal)) for signal in signals]
-        return [[own[output.name] for own in results] for output in self.outputs]
+        return [[result[output.name] for result in results] for output in self.outputs]
 
     @cached_property
     def references(self) -> list[Reference]:
@@ -67,18 +67,22 @@ class Comparison:
             problem = f"it raises {streamed.raised}"
             return replace(run, mismatch=Mismatch(len(streamed.results), streamed.spans[-1], 0, 0, 0, problem=problem))
         each = [self._held(feeder, streamed, index, run) for index in range(len(self.outputs))]
-        if (failed := next((own for own in each if own.mismatch), None)) and failed.mismatch:
+        if (failed := next((result for result in each if result.mismatch), None)) and failed.mismatch:
             module, agreeing = self._first_module(feeder, streamed.spans)
             return replace(failed, mismatch=replace(failed.mismatch, module=module, agreeing=agreeing))
-        return replace(each[0], difference=max(own.difference for own in each), behind=max(own.behind for own in each))
+        return replace(
+            each[0], difference=max(result.difference for result in each), behind=max(result.behind for result in each)
+        )
 
     def _pieces(self, streamed: Streamed, index: int) -> list[torch.Tensor]:
         """Picks one output from each chunk's result: by its name, or else by its place."""
         output, whole = self.outputs[index], self._wholes[index][0]
-        parts = [own.get(output.name, next(iter([*own.values()][index:]), None)) for own in streamed.results]
+        parts = [result.get(output.name, next(iter([*result.values()][index:]), None)) for result in streamed.results]
         if (pieces := pieces_like(whole, output.dim, parts)) is None:
             shape = next(
-                list(own.shape) for own in parts if own is not None and pieces_like(whole, output.dim, [own]) is None
+                list(part.shape)
+                for part in parts
+                if part is not None and pieces_like(whole, output.dim, [part]) is None
             )
             problem = f"the streaming model returns the shape {shape}, which is no piece of {list(whole.shape)}"
             raise RfcliError(f"{self.subject.name}: {problem} along dimension {output.dim}")
@@ -119,10 +123,10 @@ class Comparison:
         for signal, modules in zip((self.signal, self.other_signal, self._jittered), wholes):
             run_whole(self.subject, signal, modules)
         theirs, agreeing = feeder.run(self.signal, spans, watch=True).modules, list[str]()
-        share = max(own.warm_up / len(whole.steps) for own, whole in zip(self.outputs, self.references))
+        share = max(output.warm_up / len(whole.steps) for output, whole in zip(self.outputs, self.references))
         for (name, turn), (whole, *_) in wholes[0].items():
             parts = theirs.get((self.prefixes[1] + name.removeprefix(self.prefixes[0]), turn), [])
-            others = [own[name, turn][0] for own in wholes if (name, turn) in own]
+            others = [outputs[name, turn][0] for outputs in wholes if (name, turn) in outputs]
             if len(parts) < len(spans) or len(others) < len(wholes) or parts[-1].dim() != whole.dim():
                 continue
             dim = next((dim for dim in range(whole.dim()) if parts[-1].shape[dim] != whole.shape[dim]), None)
@@ -142,5 +146,5 @@ class Comparison:
 
 def _reference(wholes: Sequence[torch.Tensor], dim: int) -> Reference:
     """Takes the results on the signal, on another one, and on the first with its last digits changed."""
-    steps, other, jittered = (by_step(own, dim) for own in wholes)
+    steps, other, jittered = (by_step(whole, dim) for whole in wholes)
     return Reference(steps, distance(steps, other), distance(steps, jittered), precision_of(wholes[0]))

@@ -75,7 +75,7 @@ class Feeder:
 
     def run(self, tensors: Sequence[torch.Tensor], spans: Sequence[range], *, watch: bool = False) -> Streamed:
         streamed, is_wide = Streamed(), torch.get_default_dtype() == torch.float64
-        state = map_only(torch.Tensor, lambda own: (widened(own) if is_wide else own).clone(), self.state)
+        state = map_only(torch.Tensor, lambda tensor: (widened(tensor) if is_wide else tensor).clone(), self.state)
         with _running(self.streamer.model, streamed.modules if watch else None) as turns:
             for span in spans:
                 turns.clear()
@@ -85,15 +85,19 @@ class Feeder:
                 except (Exception, SystemExit) as error:
                     streamed.raised = first_line(error) + (f" ({place})" if (place := place_of(error)) else "")
                     break
-                streamed.results.append({name: own.clone() for name, own in named_tensors(result).items()})
+                streamed.results.append({name: tensor.clone() for name, tensor in named_tensors(result).items()})
         return streamed
 
     def _chunks(self, tensors: Sequence[torch.Tensor], span: range) -> list[torch.Tensor]:
         def chunk(tensor: torch.Tensor, dim: int | None, is_length: bool) -> torch.Tensor:
-            own = tensor if dim is None else tensor.narrow(dim, span.start, len(span))
-            return torch.full_like(own, len(span)) if is_length else own.clone(memory_format=torch.contiguous_format)
+            piece = tensor if dim is None else tensor.narrow(dim, span.start, len(span))
+            return (
+                torch.full_like(piece, len(span)) if is_length else piece.clone(memory_format=torch.contiguous_format)
+            )
 
-        return [chunk(tensor, own.dim_of(TIME), own.is_length) for own, tensor in zip(self.offline.inputs, tensors)]
+        return [
+            chunk(tensor, given.dim_of(TIME), given.is_length) for given, tensor in zip(self.offline.inputs, tensors)
+        ]
 
     def _step(self, chunks: list[torch.Tensor], state: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
         model, given = self.streamer.model, self.offline.arguments

@@ -81,7 +81,7 @@ def _named_by(function: Callable[..., Any], values: Mapping[str, Any]) -> dict[s
         parameters = inspect.signature(function).parameters
     except ValueError:  # A traced TorchScript module has no signature.
         return {}
-    takes_any = any(own.kind is own.VAR_KEYWORD for own in parameters.values())
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     return {key: value for key, value in values.items() if takes_any or key in parameters}
 
 
@@ -110,7 +110,7 @@ def _opened(made: Any, name: str | None, against: Against, offline: Subject, sta
     call_args = _named_by(model.forward, by_name) | dict(against.call_arg)
     states: list[tuple[Any, ...]] = [tuple(given)]
     if state:
-        states = [tuple(torch.zeros(own.shape) if isinstance(own, Zeros) else own for own in state)]
+        states = [tuple(torch.zeros(given.shape) if isinstance(given, Zeros) else given for given in state)]
     elif len(given) == 1 and isinstance(given[0], list | tuple):
         # Several states; the example arguments of a call, which start with the chunk; or one nested state.
         states = [tuple(given[0]), tuple(given[0][len(offline.arguments.args) or 1 :]), tuple(given)]

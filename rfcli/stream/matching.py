@@ -76,7 +76,9 @@ def delay_between(offline: torch.Tensor, streamed: torch.Tensor, furthest: int, 
     others = streamed[start + least : stop + furthest].nan_to_num(0, 0, 0) @ mix
     misfit = torch.stack([(others[at : at + len(window)] - window).abs().mean() for at in range(furthest - least + 1)])
     best = int(misfit.argmin()) + least
-    usual = min((own for own in (0, *likely) if least <= own <= furthest), key=lambda own: float(misfit[own - least]))
+    usual = min(
+        (delay for delay in (0, *likely) if least <= delay <= furthest), key=lambda delay: float(misfit[delay - least])
+    )
     return best if misfit[best - least] < _CLEARLY_BETTER * misfit[usual - least] else usual
 
 

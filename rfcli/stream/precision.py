@@ -12,8 +12,8 @@ from rfcli.model.isolation import tensors_of
 @contextmanager
 def in_double_precision(*models: nn.Module) -> Iterator[None]:
     """Widens all that the models hold. A fault deep in an untrained network may move its output very little."""
-    tensors = {id(own): own for model in models for own in tensors_of(model)}
-    before, default = [(own, own.data) for own in tensors.values()], torch.get_default_dtype()
+    tensors = {id(tensor): tensor for model in models for tensor in tensors_of(model)}
+    before, default = [(tensor, tensor.data) for tensor in tensors.values()], torch.get_default_dtype()
     try:
         torch.set_default_dtype(torch.float64)
         for tensor, data in before:

@@ -25,7 +25,7 @@ class Pairing:
         self._models = offline, live
         self._ours, self._theirs = map(_named_weights, self._models)
         self._was_given = False
-        self._has_file = any(isinstance(own, Foreign) for own in self._models)
+        self._has_file = any(isinstance(model, Foreign) for model in self._models)
         self.prefixes = max(
             _prefixes(self._ours, self._theirs), key=lambda pair: len(_matched(self._ours, self._theirs, pair))
         )
@@ -60,14 +60,16 @@ class Pairing:
             )
             return f"no output agrees, from the first on. {advice}" if self._differ_in_weights() else None
         known = set(map(_contents, self._ours.values()))
-        if not self._strays or all(_contents(own) in known for own in self._theirs.values()):
+        if not self._strays or all(_contents(tensor) in known for tensor in self._theirs.values()):
             return None
         return _mismatch(self._ours, self._theirs, self._strays, set(self._names.values()))
 
     def _differ_in_weights(self) -> bool:
         """Whether the file has none of the module's weights, under any name."""
         known = set(map(_contents, self._theirs.values()))
-        return not self._was_given and not any(_contents(own) in known for own in self._ours.values() if own.dim() > 1)
+        return not self._was_given and not any(
+            _contents(tensor) in known for tensor in self._ours.values() if tensor.dim() > 1
+        )
 
     @contextmanager
     def _from_file(self) -> Iterator[None]:
@@ -83,7 +85,7 @@ class Pairing:
         offline, live = self._models
         with borrowed(offline), borrowed(live):
             wake(offline)
-            ours, theirs = (dict(own.named_buffers(remove_duplicate=False)) for own in self._models)
+            ours, theirs = (dict(model.named_buffers(remove_duplicate=False)) for model in self._models)
             for source, target in ((self._ours, self._theirs), (ours, theirs)):
                 for name, twin in _matched(source, target, self.prefixes).items():
                     target[name].data.copy_(source[twin].data)
@@ -93,10 +95,10 @@ class Pairing:
     def _kept(self) -> Iterator[None]:
         """Fills the weights that are all zeros in both with one value, which is the same in any arrangement."""
         ours, theirs = (
-            {name: own for name, own in weights.items() if "bias" not in name and not own.any()}
+            {name: weight for name, weight in weights.items() if "bias" not in name and not weight.any()}
             for weights in (self._ours, self._theirs)
         )
-        if Counter(own.numel() for own in ours.values()) != Counter(own.numel() for own in theirs.values()):
+        if Counter(tensor.numel() for tensor in ours.values()) != Counter(tensor.numel() for tensor in theirs.values()):
             names = _matched(ours, theirs, self.prefixes)
             ours, theirs = {twin: ours[twin] for twin in names.values()}, {name: theirs[name] for name in names}
         with ExitStack() as undo:
@@ -114,8 +116,8 @@ def _named_weights(model: nn.Module) -> Weights:
 def _prefixes(ours: Weights, theirs: Weights) -> Iterator[tuple[str, str]]:
     """Yields the ways in which one model may wrap the other."""
     yield "", ""
-    yield from (("", f"{name}.") for name in dict.fromkeys(own.partition(".")[0] for own in theirs))
-    yield from ((f"{name}.", "") for name in dict.fromkeys(own.partition(".")[0] for own in ours))
+    yield from (("", f"{name}.") for name in dict.fromkeys(name.partition(".")[0] for name in theirs))
+    yield from ((f"{name}.", "") for name in dict.fromkeys(name.partition(".")[0] for name in ours))
 
 
 def _matched(ours: Weights, theirs: Weights, prefixes: tuple[str, str]) -> dict[str, str]:

@@ -96,7 +96,7 @@ class WatchedModel:
             if not result.requires_grad:
                 return [torch.zeros_like(first) for _ in weights]
             grad = partial(torch.autograd.grad, result, first, retain_graph=True, materialize_grads=True)
-            return [grad(own.to(result))[0] for own in weights]
+            return [grad(weight.to(result))[0] for weight in weights]
 
         return run_untraced(self.subject, [first, *tensors[1:]], [self.outlet[0]], backward=backward)
 
@@ -104,10 +104,10 @@ class WatchedModel:
         """Gives each element's position on the axis; negative where it has none. It broadcasts to the output."""
         if self.fields[axis].size and (codes := self.outlet[1]):
             return torch.from_numpy(codes[axis].astype("int64")).to(output.device)
-        own, dims = self.subject.inputs[0], self.growth(axis).growing_dims(self.outlet[0])
+        main, dims = self.subject.inputs[0], self.growth(axis).growing_dims(self.outlet[0])
         if dims is None:  # It takes only one length, so the shape has to tell.
             alike = [dim for dim, length in enumerate(output.shape) if length == self.size[axis]]
-            dims = [own.axis_dims[axis]] if output.dim() == len(own.shape) else alike
+            dims = [main.axis_dims[axis]] if output.dim() == len(main.shape) else alike
         shape = [length if dim in dims[:1] else 1 for dim, length in enumerate(output.shape)]
         return torch.arange(prod(shape), device=output.device).reshape(shape)
 

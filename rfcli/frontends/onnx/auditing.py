@@ -35,7 +35,7 @@ def _problem(node: Node, values: dict[str, Any], read: set[str]) -> str | None:
         return uncovered.reason(node.operator)
     except Exception as error:
         return f"{problem}: {next(iter(str(error).splitlines()), type(error).__name__)}"
-    draws = any(isinstance(own, Node) and own.operator.startswith("Random") for own in node.modules())
+    draws = any(isinstance(inner, Node) and inner.operator.startswith("Random") for inner in node.modules())
     return (
         None
         if draws or all(agree(results.get(name), values[name]) for name in node.outputs if name in read)

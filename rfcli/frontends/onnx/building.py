@@ -38,10 +38,10 @@ def moved_by(graph: GraphProto, moved: set[str]) -> set[str]:
 def _moved_in_turns(node: NodeProto, body: GraphProto, moved: set[str]) -> set[str]:
     """Follows what a body hands on from one turn to the next, until that adds nothing."""
     first = node.op_type == "Loop"  # Its first input is the number of the turn.
-    inside = moved | {own.name for own, given in list(zip(body.input, node.input))[first:] if given in moved}
+    inside = moved | {port.name for port, given in list(zip(body.input, node.input))[first:] if given in moved}
     while True:
         inside = moved_by(body, inside)
-        carried = {own.name for own, result in zip(body.input[first:], body.output) if result.name in inside}
+        carried = {port.name for port, result in zip(body.input[first:], body.output) if result.name in inside}
         if carried <= inside:
             return inside
         inside |= carried
@@ -62,16 +62,19 @@ class Builder:
     def blank_weights(self) -> dict[str, nn.Parameter]:
         """Gives by name the constants of the main graph that are all zeros, and serve only as weights."""
         graph = self.file.model.graph
-        names = {*(own.name for own in graph.initializer), *(name for node in graph.node for name in node.output)}
+        names = {*(stored.name for stored in graph.initializer), *(name for node in graph.node for name in node.output)}
         return {
-            name: own
-            for name, own in self._learned.items()
-            if name in names and name not in self._fixed and not own.any()
+            name: weight
+            for name, weight in self._learned.items()
+            if name in names and name not in self._fixed and not weight.any()
         }
 
     def _graph(self, proto: GraphProto, inputs: Sequence[str], around: Mapping[str, Tensor]) -> Graph:
-        graph, own = Graph(proto, inputs), {stored.name: self.file.tensor(stored) for stored in proto.initializer}
-        constants = ChainMap({name: value for name, value in own.items() if name not in inputs}, dict(around))
+        graph, initializers = (
+            Graph(proto, inputs),
+            {stored.name: self.file.tensor(stored) for stored in proto.initializer},
+        )
+        constants = ChainMap({name: value for name, value in initializers.items() if name not in inputs}, dict(around))
         for name in inputs:
             constants.maps[1].pop(name, None)
         nodes = [self._node(each, constants, graph) for each in _needed(proto) if not self._folded(each, constants)]
@@ -84,7 +87,9 @@ class Builder:
 
     def _bound(self, proto: NodeProto, row: Row) -> Any:
         return row.bound(
-            {own.name: self.file.attribute(own) for own in proto.attribute}, self.file.opset, len(proto.output)
+            {attribute.name: self.file.attribute(attribute) for attribute in proto.attribute},
+            self.file.opset,
+            len(proto.output),
         )
 
     def _folded(self, proto: NodeProto, constants: ChainMap[str, Tensor]) -> bool:
@@ -107,7 +112,7 @@ class Builder:
         except (Unsupported, RuntimeError, TypeError, ValueError, IndexError):
             return False  # It is tried again when the graph runs, and is then reported.
         results = [results] if isinstance(results, Tensor) else results
-        if not all(isinstance(own, Tensor) for own in results):
+        if not all(isinstance(result, Tensor) for result in results):
             return False
         constants.update(zip(proto.output, results))
         if proto.op_type == "DequantizeLinear" or not self._quantized.isdisjoint(proto.input):
@@ -174,8 +179,12 @@ class Builder:
             return
         if proto.op_type == "Scan" and self.file.opset < 9:
             raise Unsupported("opset 8")
-        plain = {own.name: self.file.attribute(own) for own in proto.attribute if own.name not in bodies}
-        graphs = {key: self._graph(body, [own.name for own in body.input], constants) for key, body in bodies.items()}
+        plain = {
+            attribute.name: self.file.attribute(attribute)
+            for attribute in proto.attribute
+            if attribute.name not in bodies
+        }
+        graphs = {key: self._graph(body, [port.name for port in body.input], constants) for key, body in bodies.items()}
         node.work = CONTROLS[proto.op_type](**graphs, **plain)
 
 
@@ -188,7 +197,7 @@ def _needed(graph: GraphProto) -> list[NodeProto]:
     makers = {name: index for index, node in enumerate(graph.node) for name in node.output if name}
     order: dict[int, None] = {}
     entered: set[int] = set()
-    wanted = {makers[own.name] for own in graph.output if own.name in makers}
+    wanted = {makers[port.name] for port in graph.output if port.name in makers}
     stack = [(index, False) for index in sorted(wanted, reverse=True)]
     while stack:
         index, is_ready = stack.pop()
@@ -207,4 +216,4 @@ def _needed(graph: GraphProto) -> list[NodeProto]:
 def _masks_a_weight(proto: NodeProto, constants: Mapping[str, Tensor]) -> bool:
     factors = [(constants[name], name) for name in proto.input]
     is_large = all(value.is_floating_point() and value.dim() > 1 and value.numel() > 1 for value, _ in factors)
-    return is_large and sum(is_mask(*own) for own in factors) == 1
+    return is_large and sum(is_mask(*factor) for factor in factors) == 1

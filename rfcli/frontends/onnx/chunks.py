@@ -117,7 +117,9 @@ def stream_of(
         for chunk, time in zip(chunks, times)
     ]
     notes = ["Of a step graph, only the time axis is followed."] * bool(set(layout) & AXES.keys() - {"T"})
-    return Stream(Stepwise(step, chunking, {}), shapes, {name: own for name, own in of_stream.items() if own}, notes)
+    return Stream(
+        Stepwise(step, chunking, {}), shapes, {name: letters for name, letters in of_stream.items() if letters}, notes
+    )
 
 
 def _layout_of(port: Port, chunk: Tensor, main: Tensor, layouts: Mapping[str, str], layout: str) -> str | None:

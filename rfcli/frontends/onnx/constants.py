@@ -29,6 +29,6 @@ def has_folded_mask(values: Tensor, name: str) -> bool:
     if values.dim() < 2 or _NAMED_AS_LEARNED.search(name) or (values == 0).float().mean() < _FEWEST_ZEROS:
         return False
     kept, whole = values != 0, torch.ones(values.shape, dtype=torch.bool)
-    triangles = (own(diagonal) for own in (whole.tril, whole.triu) for diagonal in (-1, 0, 1))
-    is_triangle = values.dim() == 2 and len(values) > 2 and any(kept.equal(own) for own in triangles)
+    triangles = (cut(diagonal) for cut in (whole.tril, whole.triu) for diagonal in (-1, 0, 1))
+    is_triangle = values.dim() == 2 and len(values) > 2 and any(kept.equal(triangle) for triangle in triangles)
     return is_triangle or len(values[kept].unique()) >= _FEWEST_VALUES

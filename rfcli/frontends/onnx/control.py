@@ -60,11 +60,13 @@ class Scan(nn.Module):
 
     def forward(self, around: Values, *inputs: Tensor) -> list[Any]:
         carried, collected = list(inputs[: self.states]), []
-        for steps in zip(*(own.unbind(axis)[::turn] for own, (axis, turn) in zip(inputs[self.states :], self.into))):
+        for steps in zip(
+            *(given.unbind(axis)[::turn] for given, (axis, turn) in zip(inputs[self.states :], self.into))
+        ):
             results = self.body.run([*carried, *steps], around)
             carried = results[: self.states]
             collected.append(results[self.states :])
-        return [*carried, *(torch.stack(own[::turn], axis) for own, (axis, turn) in zip(zip(*collected), self.out))]
+        return [*carried, *(torch.stack(steps[::turn], axis) for steps, (axis, turn) in zip(zip(*collected), self.out))]
 
 
 def _ways(axes: Sequence[int], directions: Sequence[int], count: int) -> list[tuple[int, int]]:

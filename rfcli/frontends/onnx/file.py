@@ -73,7 +73,7 @@ def read_onnx(name: str) -> OnnxFile:
         model = onnx.load_model_from_string(content)
     except DecodeError:
         model = onnx.ModelProto()
-    opset = next((own.version for own in model.opset_import if own.domain in STANDARD), None)
+    opset = next((imported.version for imported in model.opset_import if imported.domain in STANDARD), None)
     if not (model.graph.output and model.opset_import):
         raise RfcliError("it is no whole ONNX model. Was it cut short when it was copied or downloaded?", place)
     if opset is not None and opset < OLDEST_OPSET:
@@ -100,12 +100,12 @@ def _require_external_data(stored: TensorProto, model: Path) -> None:
         raise RfcliError(f"its weights are in {location}, which is missing; keep that file beside it", place)
     with path.open("rb") as file:
         _refuse_a_pointer(file.read(len(_POINTER)), Place(str(path)))
-    if path.stat().st_size < sum(int(own) for key in ("offset", "length") if (own := entries.get(key, "")).isdigit()):
+    if path.stat().st_size < sum(int(amount) for key in ("offset", "length") if (amount := entries.get(key, "")).isdigit()):
         raise RfcliError(f"its weights are in {location}, which is cut short", place)
 
 
 def subgraphs(node: NodeProto) -> dict[str, GraphProto]:
-    return {own.name: own.g for own in node.attribute if own.type == AttributeProto.GRAPH}
+    return {attribute.name: attribute.g for attribute in node.attribute if attribute.type == AttributeProto.GRAPH}
 
 
 def all_nodes(graph: GraphProto) -> Iterator[NodeProto]:
@@ -119,16 +119,16 @@ def reads_of(node: NodeProto) -> list[str]:
     """Gives a node's inputs, with the values that its subgraphs take from around it."""
     names = [name for name in node.input if name]
     for graph in subgraphs(node).values():
-        own = {value.name for value in (*graph.input, *graph.initializer)}
-        own.update(name for inner in graph.node for name in inner.output)
+        local = {value.name for value in (*graph.input, *graph.initializer)}
+        local.update(name for inner in graph.node for name in inner.output)
         read = [*(name for inner in graph.node for name in reads_of(inner)), *(value.name for value in graph.output)]
-        names += [name for name in read if name not in own]
+        names += [name for name in read if name not in local]
     return list(dict.fromkeys(names))
 
 
 def _tensors(graph: GraphProto) -> Iterator[TensorProto]:
     yield from graph.initializer
     for node in graph.node:
-        yield from (own.t for own in node.attribute if own.type == AttributeProto.TENSOR)
+        yield from (attribute.t for attribute in node.attribute if attribute.type == AttributeProto.TENSOR)
         for inner in subgraphs(node).values():
             yield from _tensors(inner)

@@ -26,12 +26,12 @@ class Port:
         if self.dims is None:
             return True
         return len(shape) == len(self.dims) and all(
-            isinstance(own, str) or own == size for own, size in zip(self.dims, shape)
+            isinstance(dim, str) or dim == size for dim, size in zip(self.dims, shape)
         )
 
     @property
     def open_dims(self) -> list[int]:
-        return [dim for dim, own in enumerate(self.dims or ()) if isinstance(own, str)]
+        return [dim for dim, size in enumerate(self.dims or ()) if isinstance(size, str)]
 
     @property
     def tells_a_length(self) -> bool:
@@ -39,14 +39,14 @@ class Port:
 
     def __str__(self) -> str:
         return (
-            f"{self.name} [{', '.join(str(own or '?') for own in self.dims)}]" if self.dims is not None else self.name
+            f"{self.name} [{', '.join(str(dim or '?') for dim in self.dims)}]" if self.dims is not None else self.name
         )
 
 
 def ports_of(file: OnnxFile) -> list[Port]:
     """Gives the inputs, the signal first. Old files also list their weights as inputs."""
-    stored = {own.name for own in file.model.graph.initializer}
-    ports = [_port(own, file) for own in file.model.graph.input if own.name not in stored]
+    stored = {stored.name for stored in file.model.graph.initializer}
+    ports = [_port(value, file) for value in file.model.graph.input if value.name not in stored]
     if not ports:
         raise RfcliError("its graph has no input", Place(file.name))
     return sorted(
@@ -58,7 +58,7 @@ def _port(value: ValueInfoProto, file: OnnxFile) -> Port:
     tensor = value.type.tensor_type
     if tensor.elem_type not in DTYPES:
         raise RfcliError(f"its input {value.name} is no tensor of numbers that rfcli can make", Place(file.name))
-    dims = tuple(own.dim_value if own.dim_value > 0 else own.dim_param for own in tensor.shape.dim)
+    dims = tuple(declared.dim_value if declared.dim_value > 0 else declared.dim_param for declared in tensor.shape.dim)
     return Port(value.name, DTYPES[tensor.elem_type], dims if tensor.HasField("shape") else None)
 
 
@@ -75,7 +75,7 @@ def given_values(
         try:
             tensor = torch.tensor(value, dtype=known[name].dtype)
             given[name] = (
-                tensor.expand([1 if isinstance(own, str) else own for own in known[name].dims or ()])
+                tensor.expand([1 if isinstance(size, str) else size for size in known[name].dims or ()])
                 if not tensor.dim()
                 else tensor
             )
@@ -92,13 +92,17 @@ def given_values(
 
 def _compared_with(file: OnnxFile, name: str) -> Tensor | None:
     nodes = list(all_nodes(file.model.graph))
-    stored = {own.name: own for own in file.model.graph.initializer}
+    stored = {stored.name: stored for stored in file.model.graph.initializer}
     stored |= {
-        own.output[0]: own.attribute[0].t
-        for own in nodes
-        if own.op_type == "Constant" and own.attribute[0].name == "value"
+        node.output[0]: node.attribute[0].t
+        for node in nodes
+        if node.op_type == "Constant" and node.attribute[0].name == "value"
     }
     others = (
-        other for own in nodes if own.op_type == "Equal" and name in own.input for other in own.input if other in stored
+        other
+        for node in nodes
+        if node.op_type == "Equal" and name in node.input
+        for other in node.input
+        if other in stored
     )
     return next((value for other in others if (value := file.tensor(stored[other])).numel() == 1), None)

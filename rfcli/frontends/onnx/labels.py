@@ -15,7 +15,7 @@ from rfcli.model.places import is_installed, shown
 def label_of(node: NodeProto, file: str) -> Label:
     name, facts = (
         node.name or next(filter(None, node.output), node.op_type),
-        {own.key: own.value for own in node.metadata_props},
+        {entry.key: entry.value for entry in node.metadata_props},
     )
     return Label(name, _groups(name, facts.get("pkg.torch.onnx.name_scopes")), _source(node, facts) or Place(file))
 
@@ -23,7 +23,7 @@ def label_of(node: NodeProto, file: str) -> Label:
 def _groups(name: str, scopes: str | None) -> tuple[str, ...]:
     with suppress(ValueError, SyntaxError, TypeError):
         if scopes:
-            return tuple(dict.fromkeys(str(own) for own in ast.literal_eval(scopes)[:-1] if own))
+            return tuple(dict.fromkeys(str(scope) for scope in ast.literal_eval(scopes)[:-1] if scope))
     paths = tuple(accumulate(name.split("/")[:-1], "{}/{}".format))
     return tuple(filter(None, paths))
 
@@ -32,5 +32,7 @@ def _source(node: NodeProto, facts: dict[str, str]) -> Place | None:
     """Picks the innermost line of the user's code from the stack that PyTorch's exporters record."""
     newer = re.findall(r'File "([^"]+)", line (\d+)', facts.get("pkg.torch.onnx.stack_trace", ""))[::-1]
     older = re.findall(r"^(.+\.py)\((\d+)\): ", node.doc_string, re.MULTILINE)
-    own = ((file, line) for file, line in (*newer, *older) if not is_installed(file) and not file.startswith("<"))
-    return next((Place(shown(file), int(line)) for file, line in own), None)
+    users_lines = (
+        (file, line) for file, line in (*newer, *older) if not is_installed(file) and not file.startswith("<")
+    )
+    return next((Place(shown(file), int(line)) for file, line in users_lines), None)

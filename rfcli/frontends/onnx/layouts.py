@@ -54,9 +54,9 @@ def evidence_for(
         part = changed.movedim(dim, 0)[span]
         part.copy_(3 * part + 1 if x.is_floating_point() else 1 - part.long().clamp(0, 1))
         after = _sites(
-            call, [changed if index == signal else own for index, own in enumerate(tensors)], of_states, of_caches
+            call, [changed if index == signal else tensor for index, tensor in enumerate(tensors)], of_states, of_caches
         )
-        return [[_moved(old.operand, new.operand, own) for own in old.dims] for old, new in zip(before, after)]
+        return [[_moved(old.operand, new.operand, dim) for dim in old.dims] for old, new in zip(before, after)]
 
     slid: list[list[int]] = [[] for _ in before]
     continued, by_all = set(), moved_lines(0, slice(None))
@@ -99,8 +99,8 @@ def _sites_at(node: Node, values: Mapping[str, Any], of_states: set[str], of_cac
     elif kind in ("Attention", "MatMul") and operands[0].dim() > 1 and node.constant(0) is node.constant(1) is None:
         yield Site(operands[0], [-2])
     elif kind == "Concat" and not of_caches.isdisjoint(node.inputs):
-        fresh = (own for own, name in zip(operands, node.inputs) if name not in of_states)
-        yield from (Site(own, [node.attributes.get("axis", 0)], joins_a_state=True) for own in fresh)
+        fresh = (operand for operand, name in zip(operands, node.inputs) if name not in of_states)
+        yield from (Site(operand, [node.attributes.get("axis", 0)], joins_a_state=True) for operand in fresh)
 
 
 def whole_layout(shape: Sequence[int], open_dims: Sequence[int], evidence: Evidence) -> str | None:
@@ -110,11 +110,11 @@ def whole_layout(shape: Sequence[int], open_dims: Sequence[int], evidence: Evide
     if rank == 1:
         return "T"
     if rank <= 3:
-        signs = [own for own in (first, stretchy if len(stretchy) == 1 else []) if own] or [long]
-        time = signs[0][0] if len(signs[0]) == 1 and all(own == signs[0] for own in signs) else None
+        signs = [dims for dims in (first, stretchy if len(stretchy) == 1 else []) if dims] or [long]
+        time = signs[0][0] if len(signs[0]) == 1 and all(dims == signs[0] for dims in signs) else None
         if time == 0 and rank == 3 and shape[1] == 1:
             return "TNC"
-        return lettered(rank, {time: "T"}) if time and not any(0 in own for own in evidence.slid) else None
+        return lettered(rank, {time: "T"}) if time and not any(0 in dims for dims in evidence.slid) else None
     axes = sorted({dim for found in evidence.slid for dim in found})
     if len(stretchy) == 1 and stretchy[0] in axes and len(axes) <= 2 and rank == 4:
         return lettered(rank, dict.fromkeys(axes, "F") | {stretchy[0]: "T"})

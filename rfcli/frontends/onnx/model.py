@@ -26,7 +26,7 @@ class Call(Foreign):
         self.feeds: Callable[[Sequence[Tensor]], dict[str, Tensor]] = lambda tensors: {
             **given,
             **blank,
-            **{port.name: own for port, own in zip(ports, tensors)},
+            **{port.name: tensor for port, tensor in zip(ports, tensors)},
         }
         self.runtime: Callable[[], Runtime] = lambda: runtime
 
@@ -57,19 +57,19 @@ class Call(Foreign):
         try:
             return self.graph.run(tensors, watch=noting)
         except (RuntimeError, IndexError, ValueError):
-            if not (guessed and any(own.has_guessed for own in self.modules() if isinstance(own, Opaque))):
+            if not (guessed and any(module.has_guessed for module in self.modules() if isinstance(module, Opaque))):
                 raise
         return [guessed[0]] * len(self.graph.outputs)  # The guess at a shape was wrong. All after it is unknown anyway.
 
     def value_at(self, node: nn.Module) -> str:
         """Gives the name of what this module returns first."""
-        if not isinstance(node, Node) or all(node is not own for own in self.graph.each_node()):
+        if not isinstance(node, Node) or all(node is not other for other in self.graph.each_node()):
             raise ValueError("a value inside a subgraph cannot be tapped")
         return str(next(filter(None, node.outputs)))
 
     def named_weights(self) -> Mapping[str, Tensor]:
         file = self.runtime().file
-        return {own.name: file.tensor(own) for own in file.model.graph.initializer}
+        return {stored.name: file.tensor(stored) for stored in file.model.graph.initializer}
 
 
 class Step(StepFunction):

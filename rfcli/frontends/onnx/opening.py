@@ -111,9 +111,9 @@ def _opened(name: str, options: TraceOptions) -> _Opened:
     call, signal = Call(Runtime(file), ports, given), first_signal(ports, options.pairs)
     shapes = _by_port(options.shape, ports, signal, "--shape")
     if options.examples:
-        by_order = tuple((None, tuple(own.shape)) for own in options.examples[0])
+        by_order = tuple((None, tuple(example.shape)) for example in options.examples[0])
         shapes = _by_port(
-            (*by_order, *((key, tuple(own.shape)) for key, own in options.examples[1].items())),
+            (*by_order, *((key, tuple(example.shape)) for key, example in options.examples[1].items())),
             ports,
             signal,
             "--shape",
@@ -129,7 +129,7 @@ def _opened(name: str, options: TraceOptions) -> _Opened:
         for node, reason in audit(call.graph, call.runtime(), call.feeds(tensors)).items():
             node.give_up(reason)
         return _Opened(call, tensors, signal, dict(zip(call.graph.outputs, results)), notes)
-    if any(isinstance(own, Opaque) for own in call.modules()):  # Then that operator is the finding.
+    if any(isinstance(module, Opaque) for module in call.modules()):  # Then that operator is the finding.
         with suppress(Exception), torch.no_grad():
             return _Opened(call, attempts[0], signal, dict(zip(call.graph.outputs, call.twin(attempts[0]))), notes)
     raise RfcliError(
@@ -152,12 +152,12 @@ def _by_port(values: PerInput[T], ports: Sequence[Port], signal: int, option: st
 def _layout(name: str, step: Step, tensors: list[Tensor], signal: int, *, is_stream: bool) -> str:
     call, graph = step.call, step.call.runtime().file.model.graph
     states, port = {state.input for state in step.states}, call.ports[signal]
-    of_states = moved_by(graph, states) - moved_by(graph, {own.name for own in call.ports} - states)
+    of_states = moved_by(graph, states) - moved_by(graph, {port.name for port in call.ports} - states)
     of_caches = of_states & moved_by(graph, caches_among(step))
     with borrowed(call):
         wake(call, biases=False)
         evidence = evidence_for(
-            call, step.in_order([*tensors, *(own.zeros() for own in step.states)]), signal, of_states, of_caches
+            call, step.in_order([*tensors, *(state.zeros() for state in step.states)]), signal, of_states, of_caches
         )
     if layout := (step_layout if is_stream else whole_layout)(tensors[0].shape, port.open_dims, evidence):
         return layout

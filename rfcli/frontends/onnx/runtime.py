@@ -28,8 +28,8 @@ class Runtime:
             model = onnx.ModelProto()
             model.CopyFrom(self.file.model)
             model.ir_version, graph = max(model.ir_version, _LISTS_INITIALIZERS_APART), model.graph
-            declared = {own.name: own for own in self.file.model.graph.input}
-            returned = {own.name for own in graph.output}
+            declared = {port.name: port for port in self.file.model.graph.input}
+            returned = {port.name for port in graph.output}
             del graph.input[:]
             graph.input.extend(declared.get(name) or _typed(name, feeds[name]) for name in feeds)
             for node in graph.node:
@@ -70,7 +70,11 @@ class Runtime:
 
 def _write_out_same_padding(node: NodeProto) -> None:
     """Gives a dilated convolution its padding in numbers. PyTorch writes it as a word, which onnxruntime refuses."""
-    given = {own.name: helper.get_attribute_value(own) for own in node.attribute} if node.op_type == "Conv" else {}
+    given = (
+        {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+        if node.op_type == "Conv"
+        else {}
+    )
     if (
         given.get("auto_pad", b"").startswith(b"SAME")
         and "kernel_shape" in given
@@ -94,6 +98,6 @@ def _ran(session: onnxruntime.InferenceSession, feeds: Mapping[str, torch.Tensor
     arrays = {name: tensor.detach().contiguous().numpy() for name, tensor in feeds.items()}
     results = session.run(list(wanted), arrays)
     return [
-        own if own is None else list(map(as_tensor, own)) if isinstance(own, list) else as_tensor(own)
-        for own in results
+        result if result is None else list(map(as_tensor, result)) if isinstance(result, list) else as_tensor(result)
+        for result in results
     ]

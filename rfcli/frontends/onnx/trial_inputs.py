@@ -27,30 +27,33 @@ def trial_inputs(
             raise RfcliError(f"--shape {','.join(map(str, shape))} does not fit its input {port}", Place(name))
     main = ports[signal]
     dims, stretchy = main.dims or (), [dim for dim in main.open_dims if dim or len(main.dims or ()) == 1]
-    features = prod(own for own in dims if isinstance(own, int))
+    features = prod(size for size in dims if isinstance(size, int))
     is_waveform = main.dtype.is_floating_point and features <= 2 and len(dims) <= 3
     sizes = {1: _WAVEFORM if is_waveform else _FRAMES, 2: _SIDE}.get(len(stretchy), _VOXELS)
     for size in (*sizes, 1) if stretchy and main.name not in shapes else sizes[:1]:
         shape = shapes.get(main.name) or tuple(
-            own if isinstance(own, int) else size if dim in stretchy else 1 for dim, own in enumerate(dims)
+            declared if isinstance(declared, int) else size if dim in stretchy else 1
+            for dim, declared in enumerate(dims)
         )
-        symbols = {own: length for own, length in zip(dims, shape) if own and isinstance(own, str)}
+        symbols = {dim: length for dim, length in zip(dims, shape) if dim and isinstance(dim, str)}
         longest = max((shape[dim] for dim in stretchy), default=1)
         for rest in dict.fromkeys([1, longest, 0]):
             each = (shapes.get(port.name) or _filled(port, symbols, longest, rest) for port in ports)
-            yield [noise_for(port, shape if port is main else own, longest) for port, own in zip(ports, each)]
+            yield [noise_for(port, shape if port is main else filled, longest) for port, filled in zip(ports, each)]
 
 
 def _filled(port: Port, symbols: dict[str, int], longest: int, rest: int) -> tuple[int, ...]:
     """Sizes a further input's open dimensions: as the signal's of the same name, and else as `rest`."""
 
-    def size(dim: int, own: int | str) -> int:
+    def size(dim: int, declared: int | str) -> int:
         is_a_length = rest == 0 and not port.dtype.is_floating_point  # A mask spans the signal and an empty past.
         return (
-            own if isinstance(own, int) else symbols.get(own) or (1 if dim == 0 else longest if is_a_length else rest)
+            declared
+            if isinstance(declared, int)
+            else symbols.get(declared) or (1 if dim == 0 else longest if is_a_length else rest)
         )
 
-    return tuple(size(*own) for own in enumerate(port.dims or ()))
+    return tuple(size(*dim_and_size) for dim_and_size in enumerate(port.dims or ()))
 
 
 def noise_for(port: Port, shape: Sequence[int], length: int) -> Tensor:

@@ -37,7 +37,7 @@ class Opaque(Labelled):
             return self._run(inputs)
         except Exception:  # It lacks the operator too. What follows is unknown whatever its shape.
             self.has_guessed = True
-            like = next((own for own in inputs if isinstance(own, Tensor)), torch.zeros(1))
+            like = next((given for given in inputs if isinstance(given, Tensor)), torch.zeros(1))
             return [torch.ones_like(like) for _ in range(self._outputs)]
 
 
@@ -76,7 +76,7 @@ class Node(Labelled):
 
     def operands(self, values: Mapping[str, Any]) -> list[Any]:
         found = [self.constant(position) for position in range(len(self.inputs))]
-        return [values[name] if name and own is None else own for name, own in zip(self.inputs, found)]
+        return [values[name] if name and constant is None else constant for name, constant in zip(self.inputs, found)]
 
     def forward(self, values: Callable[[], Values]) -> Sequence[Any]:
         """Gets its surroundings through a function, since hooks would search a dict for its operands."""
@@ -98,8 +98,8 @@ class Node(Labelled):
         for position in self.masked:
             operands[position] = operands[position] * self.get_buffer(f"mask{position}")
         for position in self.doubtful:
-            if (own := operands[position]).is_floating_point() and bool((own == 0).any()) and not is_mask(own):
-                operands[position] = own + (self.get_parameter("one") - 1)  # The same values, but learned.
+            if (factor := operands[position]).is_floating_point() and bool((factor == 0).any()) and not is_mask(factor):
+                operands[position] = factor + (self.get_parameter("one") - 1)  # The same values, but learned.
         results = self.work.forward(values, *operands) if isinstance(self.work, nn.Module) else self.work(*operands)
         return [results] if isinstance(results, Tensor) else results
 
@@ -109,7 +109,7 @@ class Graph(nn.Module):
 
     def __init__(self, proto: GraphProto, inputs: Sequence[str]) -> None:
         super().__init__()
-        self.inputs, self.outputs = list(inputs), [own.name for own in proto.output]
+        self.inputs, self.outputs = list(inputs), [port.name for port in proto.output]
         self.nodes = nn.ModuleList()
         self.constants: list[str] = []
         self.last_reads: dict[str, int] = {}

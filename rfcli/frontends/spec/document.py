@@ -97,7 +97,7 @@ class _Converter:
 
     def _mapping(self, node: yaml.MappingNode) -> dict[str, Node]:
         inherited: dict[str, Node] = {}
-        own: dict[str, Node] = {}
+        nodes: dict[str, Node] = {}
         for key, value in node.value:
             if not isinstance(key, yaml.ScalarNode):
                 raise self._error("a key must be a word, not a list or a mapping", key)
@@ -109,10 +109,10 @@ class _Converter:
                     inherited = parent.value | inherited
                 continue
             word = key.value.strip().lower()
-            if word in own:
-                raise self._error(f"repeated key {key.value!r}, first on line {own[word].line}", key)
-            own[word] = Node(converted.value, key.start_mark.line + 1, converted.span)
-        return inherited | own
+            if word in nodes:
+                raise self._error(f"repeated key {key.value!r}, first on line {nodes[word].line}", key)
+            nodes[word] = Node(converted.value, key.start_mark.line + 1, converted.span)
+        return inherited | nodes
 
     def _error(self, message: str, node: yaml.Node) -> RfcliError:
         return RfcliError(message, Place(self.file, node.start_mark.line + 1))

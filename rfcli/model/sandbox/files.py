@@ -148,7 +148,7 @@ def _write(sandbox: Sandbox, real: Any, /, descriptor: int, data: Any, *args: An
         return size and sys.stderr.buffer.write(data)
     if not stat.S_ISREG(status.st_mode):
         sandbox.stop("writes to a pipe or a device")
-    is_cache = any(os.path.samestat(status, own) for own in sandbox.cache_files)
+    is_cache = any(os.path.samestat(status, cached) for cached in sandbox.cache_files)
     return real(descriptor, data, *args) if is_cache or not status.st_nlink or sandbox.overlay.holds(status) else size
 
 

@@ -42,7 +42,7 @@ class Overlay:
         return any(os.path.samestat(status, file.stat()) for file in files)
 
     def readable(self, path: Path) -> Path:
-        changed = next((own for own in (path, *path.parents) if own in self._places), None)
+        changed = next((ancestor for ancestor in (path, *path.parents) if ancestor in self._places), None)
         return path if changed is None else self._places[changed] / path.relative_to(changed)
 
     def writable(self, path: Path, *, keeps_contents: bool) -> Path:
@@ -63,7 +63,7 @@ class Overlay:
         place.mkdir()
 
     def link(self, source: Path, path: Path) -> None:
-        below = {path / own.relative_to(source): at for own, at in self._places.items() if source in own.parents}
+        below = {path / moved.relative_to(source): at for moved, at in self._places.items() if source in moved.parents}
         self._replace(path, self.readable(source))
         self._places |= below
 
@@ -72,14 +72,14 @@ class Overlay:
         self._replace(path, self._vacancy(path))
 
     def names_in(self, folder: Path) -> list[str]:
-        names = {*os.listdir(self.readable(folder)), *(own.name for own in self._places if own.parent == folder)}
+        names = {*os.listdir(self.readable(folder)), *(known.name for known in self._places if known.parent == folder)}
         return sorted(name for name in names if os.path.lexists(self.readable(folder / name)))
 
     def touches(self, folder: Path) -> bool:
-        return self.readable(folder) != folder or any(own.parent == folder for own in self._places)
+        return self.readable(folder) != folder or any(known.parent == folder for known in self._places)
 
     def _replace(self, path: Path, place: Path) -> None:
-        self._places = {own: at for own, at in self._places.items() if path not in own.parents} | {path: place}
+        self._places = {known: at for known, at in self._places.items() if path not in known.parents} | {path: place}
 
     def _vacancy(self, path: Path) -> Path:
         """Gives an unused place with the same name, since its ending may choose a format."""

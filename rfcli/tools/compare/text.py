@@ -39,8 +39,8 @@ def print_comparison(screen: Screen, result: Json) -> None:
     for letter, parting in zip(letters[1:], result["partings"]):
         if parting:
             screen.wrapped("", f"{letters[0]} and {letter} first part at:")
-            for own, layer in zip((letters[0], letter), parting):
-                screen.wrapped(f"  {own}  ", _layer_text(layer, parting))
+            for mark, layer in zip((letters[0], letter), parting):
+                screen.wrapped(f"  {mark}  ", _layer_text(layer, parting))
     if rolled_up := [letter for letter, side in zip(letters, sides) if side["kernel_weights"] is None]:
         screen.wrapped("", f"The layers of {listing(rolled_up)} were not compared: --depth has rolled them up.")
     elif "layers" not in result["changes"]:

@@ -66,10 +66,13 @@ def spec_of(brief: Brief, stack: Stack) -> str:
     for count, level in enumerate(stack.levels, 1):
         body: list[Any] = []
         for index in range(brief.convolutions):
-            own = level if index == brief.convolutions - 1 else level._replace(stride=1)
-            ahead = min((own.kernel - 1) * own.dilation // 2, budget // jump)
+            conv_level = level if index == brief.convolutions - 1 else level._replace(stride=1)
+            ahead = min((conv_level.kernel - 1) * conv_level.dilation // 2, budget // jump)
             budget -= ahead * jump
-            body += [{"name": f"conv{count}{'ab'[index] * (brief.residual == 2)}", **_conv(brief, own, ahead)}, "relu"]
+            body += [
+                {"name": f"conv{count}{'ab'[index] * (brief.residual == 2)}", **_conv(brief, conv_level, ahead)},
+                "relu",
+            ]
         shortcut = {"shortcut": [{"type": "pool", "kernel": 1, "stride": level.stride}]} if level.stride > 1 else {}
         layers += [{"name": f"block{count}", "residual": body, **shortcut}] if brief.residual else body
         jump *= level.stride

@@ -18,25 +18,27 @@ _DEEPEST = 4
 
 def load_weights(model: nn.Module, path: Path, chosen: str | None) -> None:
     """Loads a checkpoint. `chosen` names one of its sets of weights, if it has several."""
-    place, own = Place(str(path)), model.state_dict()
+    place, expected = Place(str(path)), model.state_dict()
     tensors, versions = dict[str, torch.Tensor](), dict[str, Any]()
     for prefix, part in _nested(_state_in(path), ""):
         tensors |= {f"{prefix}{key}": value for key, value in part.items() if isinstance(value, torch.Tensor)}
         versions |= {f"{prefix}{key}".rstrip("."): value for key, value in getattr(part, "_metadata", {}).items()}
-    prefix = _prefix(tensors, list(own), chosen, place)
+    prefix = _prefix(tensors, list(expected), chosen, place)
     state: Any = OrderedDict(
         (key.removeprefix(prefix), value) for key, value in tensors.items() if key.startswith(prefix)
     )
     # Some modules refuse weights without their version. Where the file has none, it is taken to be today's.
     state._metadata = {
-        key: versions.get(f"{prefix}{key}".rstrip("."), now) for key, now in vars(own)["_metadata"].items()
+        key: versions.get(f"{prefix}{key}".rstrip("."), now) for key, now in vars(expected)["_metadata"].items()
     }
     try:
         missing, unexpected = model.load_state_dict(state, strict=False)
     except (RuntimeError, ValueError) as error:
         raise RfcliError(f"it does not fit the model: {str(error).splitlines()[-1].strip()}", place) from None
-    filled = {own[key].data_ptr() for key in state if key in own}  # safetensors keeps one of each set of tied weights.
-    missing = [key for key in missing if own[key].data_ptr() not in filled]
+    filled = {
+        expected[key].data_ptr() for key in state if key in expected
+    }  # safetensors keeps one of each set of tied weights.
+    missing = [key for key in missing if expected[key].data_ptr() not in filled]
     for keys, problem in ((missing, "it lacks"), (unexpected, "the model has no place for")):
         if keys:
             raise RfcliError(f"{problem} {counted(len(keys), 'tensor')}, such as {keys[0]!r}", place)

@@ -130,8 +130,8 @@ def _mean_gradient(
         raise RfcliError(f"{watched.subject.name} takes integers, which have no gradient; `rfcli verify` measures it")
     example = watched.run(watched.subject.samples())
     labels = [watched.labels(axis, example) for axis in range(len(watched.size))]
-    output = tuple(map(_central, watched.fields, watched.size, (int(own.max()) + 1 for own in labels)))
-    chosen = torch.stack([(own == n).expand(example.shape) for own, n in zip(labels, output)]).all(0)
+    output = tuple(map(_central, watched.fields, watched.size, (int(positions.max()) + 1 for positions in labels)))
+    chosen = torch.stack([(positions == n).expand(example.shape) for positions, n in zip(labels, output)]).all(0)
     for seed in progress(list(range(count))):
         first, *others = watched.subject.samples(seed=seed)
         if recordings:

@@ -40,7 +40,7 @@ def module_source(spec: SpecFile) -> str:
     for index, layer in enumerate(network.layers[1:], 1):
         sources = [edge.source for edge in layer.edges]
         if TYPES[layer.type] is Merge:
-            uneven = any(len({own[source] for source in sources if source in own}) > 1 for own in clocks)
+            uneven = any(len({clock[source] for source in sources if source in clock}) > 1 for clock in clocks)
             code = Code(None, _merge(layer.type, [values[source] for source in sources], uneven))
         else:
             x, me = values[sources[0]], f"self.{names[index]}"

@@ -105,7 +105,7 @@ def _dot(colour: str, label: str, marker: str = "o") -> Line2D:
 
 
 def _row_label(analysis: Analysis, fan: Fan, row: int) -> str:
-    first, *others = (analysis.network.layers[index] for index, own in fan.rows.items() if own == row)
+    first, *others = (analysis.network.layers[index] for index, its_row in fan.rows.items() if its_row == row)
     if others:
         return f"{style.shortened(first.name)} and {len(others)} more"
     dilation = getattr(first.edges[0].steps[fan.axis], "dilation", 1) if first.edges else 1

@@ -32,7 +32,7 @@ def structure_figure(analysis: Analysis, output: Sequence[int] | None, image: Im
         raise RfcliError(f"--image needs a network with two axes, but {network.name} has {listing(network.axes)}")
     sizes = [field.size for field in fields]
     if image:
-        on_image = [field.clock.length(own) if field.clock else 0 for field, own in zip(fields, image.size[::-1])]
+        on_image = [field.clock.length(side) if field.clock else 0 for field, side in zip(fields, image.size[::-1])]
         sizes = [size or other for size, other in zip(sizes, on_image)]
         output = output or [max(size or 0, 0) // 2 for size in sizes]
     for axis, (position, size) in enumerate(zip(output or (), sizes)):
@@ -119,7 +119,7 @@ def _draw_map(axes: Axes, view: FieldView, origins: list[int], image: Image | No
     colours[..., 3] = read * (1 if image is None else 0.25 + 0.5 * np.sqrt(weights))
     if image is not None:
         sizes = view.network.layers[INPUT].size
-        height, width = (sizes[axis] or own for axis, own in zip(view.map_axes, image.size[::-1]))
+        height, width = (sizes[axis] or side for axis, side in zip(view.map_axes, image.size[::-1]))
         axes.imshow(image.convert("RGB"), extent=(-0.5, width - 0.5, height - 0.5, -0.5))
     aspect: Any = "auto" if view.network.time_axis in view.map_axes else "equal"
     axes.imshow(colours, extent=(left, right, bottom, top), interpolation="nearest", aspect=aspect)

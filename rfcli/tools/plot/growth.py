@@ -41,7 +41,7 @@ def _input_size(analyses: Sequence[Analysis]) -> int | None:
 def marks_of(analyses: Sequence[Analysis], **lengths: Length | None) -> dict[str, int | None]:
     """Gives the lines to mark, by label, in positions."""
     marks, *others = (
-        {name: at_least(one.network, own, f"--{name}") for name, own in lengths.items()} for one in analyses
+        {name: at_least(one.network, length, f"--{name}") for name, length in lengths.items()} for one in analyses
     )
     if any(other != marks for other in others):
         raise RfcliError("the targets have different rates, so no one line marks a duration; give it in samples")

@@ -59,9 +59,9 @@ def label_positions(axes: Axes, side: str, network: Network, axis: int, *, relat
     """Labels the "x" or "y" side. A time axis with a rate gets milliseconds on the far side."""
     timed = axis == network.time_axis
     what = printable(network.axes[axis]) + (" from now" if timed else ", from the centre") * relative
-    own = axes.xaxis if side == "x" else axes.yaxis
-    own.set_label_text(f"{what} ({unit_of(network, axis)}s)")
-    own.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
+    ruler = axes.xaxis if side == "x" else axes.yaxis
+    ruler.set_label_text(f"{what} ({unit_of(network, axis)}s)")
+    ruler.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
     if timed:
         add_milliseconds(axes, side, network, what)
 

@@ -172,10 +172,10 @@ def _lines(view: FieldView, record: Json) -> Iterator[Line]:
     yield "Receptive field", prose.window_text(view.network, analysis.fields[view.layer], no_holes)
     bound = "" if record["read_is_exact"] else "at most "
     yield "Read", f"{bound}{record['read']} of {counted(read.size, unit)} ({decimal(100 * record['share_read'])}%)"
-    if (own := record["reads_own_position"]) is False or (own and view.is_masked):
+    if (reads_itself := record["reads_own_position"]) is False or (reads_itself and view.is_masked):
         yield (
             "Own position",
-            "read, so there is no blind spot" if own else "not read: the output has a blind spot there",
+            "read, so there is no blind spot" if reads_itself else "not read: the output has a blind spot there",
         )
     if analysis.timing:
         yield "Lookahead", prose.lookahead_text(analysis, view.layer)

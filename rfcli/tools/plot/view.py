@@ -66,16 +66,16 @@ class FieldView:
     def overstated_by(self) -> str | None:
         """The first layer that may read less than the map shows, in a shape that was not followed."""
         layers = (self.network.layers[index] for index in self.network.feeding([self.layer]))
-        rough = (own for own in layers if own.masks_by_channel or any(edge.boxes is None for edge in own.edges))
+        rough = (layer for layer in layers if layer.masks_by_channel or any(edge.boxes is None for edge in layer.edges))
         return next((layer.name for layer in rough), None)
 
     @property
     def reads_own_position(self) -> bool | None:
         """None where outputs and inputs do not pair up one to one, or where the map cannot tell."""
-        own = [own_position(self.analysis, self.layer, axis, n) for axis, n in enumerate(self.output)]
-        if None in own or beyond_the_window(self.analysis, self.layer):
+        positions = [own_position(self.analysis, self.layer, axis, n) for axis, n in enumerate(self.output)]
+        if None in positions or beyond_the_window(self.analysis, self.layer):
             return None
-        at, read = [(place or 0) - first for place, first in zip(own, self.influence.first)], self.influence.read
+        at, read = [(place or 0) - first for place, first in zip(positions, self.influence.first)], self.influence.read
         is_shown = all(0 <= place < size for place, size in zip(at, read.shape)) and bool(read[tuple(at)])
         return None if is_shown and self.overstated_by else is_shown
 
@@ -101,9 +101,9 @@ def origin_of(analysis: Analysis, layer: int, axis: int, output: int, fallback: 
     field = analysis.fields[layer][axis]
     if field.clock and axis == analysis.network.time_axis:
         return field.clock.due(output)
-    taps, own = field.taps(output), own_position(analysis, layer, axis, output)
-    if own is not None and len(field.telling_outputs) == 1:
-        return own
+    taps, position = field.taps(output), own_position(analysis, layer, axis, output)
+    if position is not None and len(field.telling_outputs) == 1:
+        return position
     return (taps.first + taps.last) // 2 if taps else fallback
 
 

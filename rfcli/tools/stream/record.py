@@ -25,12 +25,12 @@ def plan_record(verdict: Verdict, hop: int | None) -> Json:
         name = network.layers[plan.layer].name
         return record | {"obstacle": {"layer": name, "reason": f"{name} {plan.reason}"}}
     if latency is None:  # Another trace, or the running model, has shown more than the layer list.
-        leak = next((own for own in verdict.findings if own.severity != "note"), None)
+        leak = next((finding for finding in verdict.findings if finding.severity != "note"), None)
         reason = leak.message if leak else "its first outputs may read the end of the input"
         return record | {"obstacle": {"layer": leak and leak.layer, "reason": reason}}
     warm_up = max(ceil_div(plan.warm_up[end] * plan.hop, plan.per_hop[end]) for end in ends)
     lengths = {"hop": plan.hop, "latency": latency.samples, "warm_up": warm_up}
-    fixed, growing = ([own for own in plan.caches if (own.kind == "growing") == grows] for grows in (False, True))
+    fixed, growing = ([cache for cache in plan.caches if (cache.kind == "growing") == grows] for grows in (False, True))
     return (
         record
         | lengths
@@ -49,9 +49,9 @@ def plan_record(verdict: Verdict, hop: int | None) -> Json:
 def _layer(analysis: Analysis, plan: Plan, index: int) -> Json:
     layers = analysis.network.layers
     keeps = [
-        {"of": layers[own.source].name, "kind": own.kind, "steps": own.steps, "bytes": _bytes(analysis, own)}
-        for own in plan.caches
-        if own.layer == index
+        {"of": layers[cache.source].name, "kind": cache.kind, "steps": cache.steps, "bytes": _bytes(analysis, cache)}
+        for cache in plan.caches
+        if cache.layer == index
     ]
     steps = filter(None, (step.local for step in layers[index].along(analysis.network.time_axis or 0)))
     padding = next(
@@ -70,7 +70,11 @@ def _work(analysis: Analysis, plan: Plan) -> Json:
     assert analysis.timing is not None
     time, fields = analysis.timing.axis, analysis.timing.fields
     tilings = [tiling(analysis, end.layer, time) for end in analysis.reported]
-    context = [(own.before, own.history - own.before + own.ahead) for own in tilings if isinstance(own, Tiling)]
+    context = [
+        (tiling.before, tiling.history - tiling.before + tiling.ahead)
+        for tiling in tilings
+        if isinstance(tiling, Tiling)
+    ]
     buffer = plan.hop + sum(map(max, zip(*context))) if len(context) == len(tilings) else None
     clocks = {index: clock for index in plan.per_hop if (clock := fields[index].clock)}
     again = buffer and _macs(analysis, plan, lambda index: clocks[index].length(buffer))

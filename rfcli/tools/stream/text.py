@@ -29,7 +29,10 @@ def print_plan(analysis: Analysis, screen: Screen, record: Json) -> None:
             Column("per hop", [str(layer["per_hop"]) for layer, _ in rows]),
             Column("delay", [str(max(0, layer["delay"])) for layer, _ in rows]),
             Column(
-                "keeps", [_kept(own, inputs[layer["name"]] > 1) for layer, own in rows], numeric=False, foldable=True
+                "keeps",
+                [_kept(cache, inputs[layer["name"]] > 1) for layer, cache in rows],
+                numeric=False,
+                foldable=True,
             ),
         ]
         sizes = [_size(cache) for _, cache in rows]
@@ -74,7 +77,7 @@ def _warm_up(analysis: Analysis, record: Json) -> str:
         return "none"
     length = length_on(analysis.network, analysis.network.time_axis or 0, record["warm_up"])
     others = {
-        fill: [own["name"] for own in record["layers"] if own["padding"] == mode] for mode, fill in _FILLS.items()
+        fill: [layer["name"] for layer in record["layers"] if layer["padding"] == mode] for mode, fill in _FILLS.items()
     }
     fills = "".join(
         f"; for {listing(names[:3] + ['others'] * bool(names[3:]))}, {fill}" for fill, names in others.items() if names

@@ -40,11 +40,15 @@ def _under_all_conditions(watched: WatchedModel) -> tuple[Counterexample | None,
     if None in (analysis.is_causal(end.layer) for end in analysis.reported):
         return leak, None
     evidence = with_evidence(baseline, analysis, Asked(lookahead=0)).evidence
-    leaking = (own.scenario for own in evidence.scenarios if own.end is End.LEAK and not own.scenario.training)
+    leaking = (
+        scenario.scenario
+        for scenario in evidence.scenarios
+        if scenario.end is End.LEAK and not scenario.scenario.training
+    )
     leak = (
         leak
         or evidence.counterexample
-        or next(filter(None, (any_leak(baseline, analysis, own) for own in leaking)), None)
+        or next(filter(None, (any_leak(baseline, analysis, scenario) for scenario in leaking)), None)
     )
     return leak, evidence.counterexample
 
@@ -60,7 +64,7 @@ def _length_for(field: Field) -> int:
 def _roomy(watched: WatchedModel, axis: int) -> WatchedModel:
     wanted = _length_for(watched.fields[axis])
     longer = max(watched.size[axis], watched.length_near(axis, wanted) if wanted <= _LONGEST_INPUT else 0)
-    narrow = [min(length, watched.length_near(own, _OTHER_AXES)) for own, length in enumerate(watched.size)]
+    narrow = [min(length, watched.length_near(other, _OTHER_AXES)) for other, length in enumerate(watched.size)]
     sizes = ((*others[:axis], longer, *others[axis + 1 :]) for others in (narrow, watched.size))
     return next(filter(None, map(watched.resized, sizes)), watched)
 

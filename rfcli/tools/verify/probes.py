@@ -29,7 +29,11 @@ class Prober:
         self.watched, self.inputs = watched, watched.subject.samples()
         self._axis = name = watched.analysis.network.axes[axis]
         given = watched.subject.inputs
-        self.dims = {index: own.axis_dims[list(own.axes).index(name)] for index, own in enumerate(given) if own.axes}
+        self.dims = {
+            index: described.axis_dims[list(described.axes).index(name)]
+            for index, described in enumerate(given)
+            if described.axes
+        }
         self.noise = watched.subject.samples(seed=1)
         self.baseline = Outcome(lambda tensors: [self._run(tensors)], self.inputs, [watched.run(self.inputs)])
         (self.base,) = self.baseline.results
@@ -89,7 +93,9 @@ class Prober:
         chosen = self.labels == output
         weights = torch.randn(int(chosen.sum()), generator=torch.Generator().manual_seed(0))
         try:
-            first, *others = self.watched.gradients(self.inputs, chosen, [weights * own for own in _GRADIENT_SCALES])
+            first, *others = self.watched.gradients(
+                self.inputs, chosen, [weights * scale for scale in _GRADIENT_SCALES]
+            )
         except (RuntimeError, ModelRaised):
             return None
         moved = scales_with_its_cause([first, *others], _GRADIENT_SCALES)
@@ -98,8 +104,8 @@ class Prober:
     def _changed(self, span: Span, size: float) -> list[torch.Tensor]:
         given = self.watched.subject.inputs
         others = [
-            tensor + size * noise if precision_of(tensor) else unlike(own, tensor, noise)
-            for own, tensor, noise in zip(given, self.inputs, self.noise)
+            tensor + size * noise if precision_of(tensor) else unlike(described, tensor, noise)
+            for described, tensor, noise in zip(given, self.inputs, self.noise)
         ]
         return replaced(given, self.inputs, others, self._axis, span)
 

@@ -52,8 +52,8 @@ class Sweep:
             inner = abs(outputs - count // 2) <= count // 8
             groups, taps = outputs[inner], inputs[inner]
         sets = [taps[groups == group] for group in np.unique(groups)]
-        rf = max((int(np.ptp(own)) + 1 for own in sets), default=0)
-        holes = max((int(np.ptp(own)) + 1 - len(own) for own in sets), default=0)
+        rf = max((int(np.ptp(window)) + 1 for window in sets), default=0)
+        holes = max((int(np.ptp(window)) + 1 - len(window) for window in sets), default=0)
         return Measures(rf, holes, reach, int(ahead[inner & (outputs >= count // 8)].max(initial=0)), witness)
 
     @property

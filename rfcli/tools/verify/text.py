@@ -37,7 +37,9 @@ def verification_record(result: Verification) -> dict[str, Any]:
         for one in result.axes
     ]
     witnesses = {"leak": result.any_leak, "contradiction": result.contradiction}
-    found = {key: counterexample_record(result.network, own) if own else None for key, own in witnesses.items()}
+    found = {
+        key: counterexample_record(result.network, example) if example else None for key, example in witnesses.items()
+    }
     return {"schema": SCHEMA, "name": result.network.name, "agrees": result.agrees, "checks": checks, **found}
 
 

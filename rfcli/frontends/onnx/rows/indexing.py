@@ -65,7 +65,7 @@ def one_hot(indices: Tensor, depth: Tensor, values: Tensor, axis: int = -1) -> T
 @row("TopK")
 def top_k(x: Tensor, k: Any, axis: int = -1, largest: int = 1, sorted: int = 1) -> Sequence[Tensor]:
     # Among equals the first comes first, which only a stable sort promises.
-    return [own.narrow(axis, 0, int(k)) for own in x.sort(dim=axis, descending=bool(largest), stable=True)]
+    return [result.narrow(axis, 0, int(k)) for result in x.sort(dim=axis, descending=bool(largest), stable=True)]
 
 
 row("NonZero")(lambda x: x.nonzero().t())

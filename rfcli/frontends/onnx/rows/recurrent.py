@@ -43,28 +43,31 @@ def _recurrent(
     )
     require(set(ints(lengths)) <= {len(x)}, "sequences of different lengths")
     blank = x.new_zeros(len(w), x.shape[1], r.shape[-1])
-    state = [blank if own is None else own.transpose(0, 1) if layout else own for own in (h, c)[: 1 + (kind == "lstm")]]
+    state = [
+        blank if start is None else start.transpose(0, 1) if layout else start
+        for start in (h, c)[: 1 + (kind == "lstm")]
+    ]
     weights = [w, r, *(w.new_zeros(len(w), 2 * w.shape[1]) if b is None else b).chunk(2, 1)]
     if (names == usual or names == ["Relu"]) and (linear_before_reset or kind != "gru"):
         y, state = _at_once(kind if kind != "rnn" else f"rnn_{names[0].lower()}", x, weights, state, direction)
     else:
         cell = partial(_cell, kind, [_ACTIVATIONS[name] for name in names], bool(linear_before_reset))
         y, state = _step_by_step(cell, x, weights, state, direction)
-    return [y.transpose(0, 1), *(own.transpose(0, 1) for own in state)] if layout else [y.transpose(1, 2), *state]
+    return [y.transpose(0, 1), *(last.transpose(0, 1) for last in state)] if layout else [y.transpose(1, 2), *state]
 
 
 def _at_once(name: str, x: Tensor, weights: list[Tensor], state: State, direction: str) -> tuple[Tensor, State]:
     """Gives the outputs by step, row and direction, and the last state."""
     order = _PYTORCH_ORDER[name.partition("_")[0]]
-    weights = [torch.cat([own.chunk(len(order), 1)[gate] for gate in order], 1) for own in weights]
+    weights = [torch.cat([weight.chunk(len(order), 1)[gate] for gate in order], 1) for weight in weights]
     if direction == "reverse":  # PyTorch runs backwards only beside a run forwards.
-        weights, state = ([torch.cat([own, own]) for own in each] for each in (weights, state))
-    flat, both_ways = [own[way] for way in range(len(weights[0])) for own in weights], direction != "forward"
+        weights, state = ([torch.cat([tensor, tensor]) for tensor in each] for each in (weights, state))
+    flat, both_ways = [weight[way] for way in range(len(weights[0])) for weight in weights], direction != "forward"
     y, *last = getattr(torch, name)(
         x, state if name == "lstm" else state[0], flat, True, 1, 0.0, False, both_ways, False
     )
     y = y.unflatten(2, (len(weights[0]), -1))
-    return (y[:, :, 1:], [own[1:] for own in last]) if direction == "reverse" else (y, last)
+    return (y[:, :, 1:], [tensor[1:] for tensor in last]) if direction == "reverse" else (y, last)
 
 
 def _step_by_step(
@@ -72,12 +75,12 @@ def _step_by_step(
 ) -> tuple[Tensor, State]:
     outputs, lasts = [], []
     for way, (w, r, w_bias, r_bias) in enumerate(zip(*weights)):
-        own, steps, turn = [part[way] for part in state], [], -1 if way or direction == "reverse" else 1
+        state_now, steps, turn = [part[way] for part in state], [], -1 if way or direction == "reverse" else 1
         for step in F.linear(x, w, w_bias).unbind()[::turn]:
-            own = cell(step, r, r_bias, *own)
-            steps.append(own[0])
+            state_now = cell(step, r, r_bias, *state_now)
+            steps.append(state_now[0])
         outputs.append(torch.stack(steps[::turn]))
-        lasts.append(own)
+        lasts.append(state_now)
     return torch.stack(outputs, 2), [torch.stack(parts) for parts in zip(*lasts)]
 
 

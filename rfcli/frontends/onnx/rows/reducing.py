@@ -14,7 +14,7 @@ _REDUCTIONS: dict[str, Callable[..., Tensor]] = {
     "Mean": lambda x, dims, keep: x.mean(dims, keep) if x.is_floating_point() else x.double().mean(dims, keep),
     "Max": torch.amax,
     "Min": torch.amin,
-    "Prod": lambda x, dims, keep: reduce(lambda own, dim: own.prod(dim, keep), sorted(dims)[::-1], x),
+    "Prod": lambda x, dims, keep: reduce(lambda tensor, dim: tensor.prod(dim, keep), sorted(dims)[::-1], x),
     "L1": lambda x, dims, keep: x.abs().sum(dims, keep),
     "L2": lambda x, dims, keep: x.square().sum(dims, keep).sqrt(),
     "SumSquare": lambda x, dims, keep: x.square().sum(dims, keep),
@@ -98,7 +98,7 @@ def batch_norm(
 def group_norm(
     x: Tensor, scale: Tensor, bias: Tensor, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Tensor:
-    scale, bias = (own.repeat_interleave(x.shape[1] // len(own)) for own in (scale, bias))
+    scale, bias = (factor.repeat_interleave(x.shape[1] // len(factor)) for factor in (scale, bias))
     return F.group_norm(x, num_groups, scale, bias, epsilon)
 
 
@@ -181,7 +181,7 @@ def rotary(
 ) -> Tensor:
     heads = _by_head(x, num_heads)
     width = rotary_embedding_dim or heads.shape[-1]
-    cos, sin = ((own if positions is None else own[positions])[:, None, :, : width // 2] for own in (cos, sin))
+    cos, sin = ((table if positions is None else table[positions])[:, None, :, : width // 2] for table in (cos, sin))
     first, second = (
         heads[..., :width].unflatten(-1, (-1, 2) if interleaved else (2, -1)).unbind(-1 if interleaved else -2)
     )

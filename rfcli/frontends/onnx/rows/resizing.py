@@ -57,12 +57,12 @@ def resize(
     lengths = ints(sizes) or [floor(np.float32(factor) * x.shape[dim]) for dim, factor in zip(dims, factors)]
     changed = {dim: (length, factor) for dim, length, factor in zip(dims, lengths, factors) if factor != 1}
     grid = coordinate_transformation_mode
-    own = _pytorch_mode(x, changed, mode, grid, nearest_mode, cubic_coeff_a == (-0.5 if antialias else -0.75))
-    if changed and own and antialias == exclude_outside:
+    torch_mode = _pytorch_mode(x, changed, mode, grid, nearest_mode, cubic_coeff_a == (-0.5 if antialias else -0.75))
+    if changed and torch_mode and antialias == exclude_outside:
         each = [changed.get(dim, (x.shape[dim], 1.0)) for dim in range(2, x.dim())]
         size, factor = ([length for length, _ in each], None) if is_sized else (None, [scale for _, scale in each])
         corners = None if mode == "nearest" else grid == "align_corners"
-        result: Tensor = F.interpolate(x, size, factor, own, corners, antialias=bool(antialias))
+        result: Tensor = F.interpolate(x, size, factor, torch_mode, corners, antialias=bool(antialias))
         return result
     require(not antialias, "antialiasing of this kind")
     for dim, (length, scale) in changed.items():
@@ -120,4 +120,6 @@ def _blended(x: Tensor, dim: int, places: Array, cubic: float | None, excludes_o
         weights /= weights.sum(0)
     taps = np.where(far % 1 == 0, places.astype(int), taps).clip(0, x.shape[dim] - 1)  # No tap has a weight of 0.
     each = zip(torch.tensor(taps), torch.tensor(weights, dtype=x.dtype))
-    return reduce(torch.add, (x.index_select(dim, own) * along(weight, dim, x.dim()) for own, weight in each))
+    return reduce(
+        torch.add, (x.index_select(dim, positions) * along(weight, dim, x.dim()) for positions, weight in each)
+    )

@@ -22,7 +22,7 @@ row("Expand")(lambda x, shape: x.expand(np.broadcast_shapes(x.shape, ints(shape)
 row("Tile")(lambda x, repeats: x.repeat(ints(repeats)))
 row("Range")(
     lambda start, limit, delta, stash_type=1: torch.arange(
-        *(own.item() for own in (start, limit, delta)), dtype=start.dtype
+        *(number.item() for number in (start, limit, delta)), dtype=start.dtype
     )
 )
 row("SequenceEmpty")(lambda dtype=1: [[]])

@@ -77,4 +77,4 @@ def require(holds: object, what: str) -> None:
 
 def along(values: Tensor, dim: int, rank: int) -> Tensor:
     """Lays a vector along one dimension, so that it broadcasts to a tensor of this rank."""
-    return values.reshape([-1 if own == dim % rank else 1 for own in range(rank)])
+    return values.reshape([-1 if other == dim % rank else 1 for other in range(rank)])

@@ -85,7 +85,7 @@ def conv_transpose(
         wanted = output_shape[-rank:] if output_shape else [size * step for size, step in zip(x.shape[2:], strides)]
         each = zip(x.shape[2:], strides, spans, extra, wanted)
         surplus = [(size - 1) * step + span + more - goal for size, step, span, more, goal in each]
-        sides = [_split(own, auto_pad) if own >= 0 else (0, own) for own in surplus]
+        sides = [_split(total, auto_pad) if total >= 0 else (0, total) for total in surplus]
     if all(before == after for before, after in sides):
         result: Tensor = run(x, weight, bias, strides, [before for before, _ in sides], extra, group, dilations)
         return result

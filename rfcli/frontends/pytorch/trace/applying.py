@@ -37,7 +37,7 @@ def apply(call: Call, rule: OperatorRule | None) -> None:
     try:
         shadows = by_rule(call, rule)
     except (Unmodelled, Reinterpreted) as problem:
-        for draft in (own for own in layers[made_before:] if own.operation is call.operation):
+        for draft in (layer for layer in layers[made_before:] if layer.operation is call.operation):
             draft.successor = len(layers)
         shadows = _unknown(call, str(problem))
     keep(call, shadows)

@@ -26,6 +26,6 @@ class ByStorage(dict[int, T]):
 
 
 def _drop(table: "ref[ByStorage[Any]]", key: int, _: object) -> None:
-    if (own := table()) is not None:
-        own.pop(key, None)
-        del own._watchers[key]
+    if (by_storage := table()) is not None:
+        by_storage.pop(key, None)
+        del by_storage._watchers[key]

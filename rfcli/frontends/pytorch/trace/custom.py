@@ -34,12 +34,12 @@ def module_answer(rule: UserRule, module: nn.Module, args: Any, kwargs: dict[str
     bound = signature(module.forward).bind(*args, **kwargs)
     wanted = list(signature(rule).parameters)[1:]
     for position, (name, value) in enumerate(bound.arguments.items()):
-        own = bound.signature.parameters[name]
-        each = value if own.kind is Parameter.VAR_POSITIONAL else [value]
+        parameter = bound.signature.parameters[name]
+        each = value if parameter.kind is Parameter.VAR_POSITIONAL else [value]
         is_signal = all(map(call.is_traced, each)) and (position == 0 or name not in kwargs)
-        at_default = value is own.default or (isinstance(value, int | float | str) and value == own.default)
+        at_default = value is parameter.default or (isinstance(value, int | float | str) and value == parameter.default)
         if not (is_signal or at_default or name in wanted):
-            name = next(iter(value)) if own.kind is Parameter.VAR_KEYWORD else name
+            name = next(iter(value)) if parameter.kind is Parameter.VAR_KEYWORD else name
             raise Unmodelled(f"its rule does not read the argument `{name}`; give the rule a parameter of that name")
     bound.apply_defaults()
     return rule(module, **{name: value for name, value in bound.arguments.items() if name in wanted})

@@ -82,7 +82,7 @@ def escape(recorder: Recorder, name: str, tensors: Sequence[torch.Tensor], *, va
         name = _FAMILIAR_NAMES.get(name, name).strip("_")
         operation = replace(recorder.operation(name, ()), name=name, type=name)
         with recorder.paused(), recorder.routing.orders.mixed_up(tensors):
-            shadows = [recorder.shadow_of(own, operation) for own in tensors if recorder.shadows.has(own)]
+            shadows = [recorder.shadow_of(tensor, operation) for tensor in tensors if recorder.shadows.has(tensor)]
         if not all(map(partial(_is_fixed, recorder), tensors)):
             recorder.returned[f"escape {len(recorder.returned)}"] = recorder.prints.of(tensors)
         way = "an `if` whose two ways do different work" if name == "bool" else f"{name}()"

@@ -90,7 +90,7 @@ def _counted_at(way: Way[Recording], known: Answers, settings: Settings, follows
 
 
 def _sizeless(way: Way[Recording]) -> dict[str, int]:
-    return {name: own.sizeless for name, own in way.outputs.items()}
+    return {name: fingerprint.sizeless for name, fingerprint in way.outputs.items()}
 
 
 def _literally(subject: Subject, settings: Settings, follows_rows: bool) -> Recording:

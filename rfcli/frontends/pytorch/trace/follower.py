@@ -47,7 +47,7 @@ class Follower:
         except (Unmodelled, Reinterpreted):
             return None
         labels = [rows_read(shadow) for shadow in shadows]
-        if any(own is None for own in labels) or (labels[0] is not None and self._varies(call, varying(labels[0]))):
+        if any(label is None for label in labels) or (labels[0] is not None and self._varies(call, varying(labels[0]))):
             return None
         return shadows
 
@@ -67,8 +67,12 @@ class Follower:
             if self.shadows.has(tensor) or is_table or is_noise or kind == "grouped_matmul":
                 continue
             last = tensor.dim() - 2 if kind == "matmul" and name != "bias" else tensor.dim()
-            aligned = [own for own in range(last) if own + rank - tensor.dim() in dims and tensor.shape[own] > 1]
+            aligned = [
+                aligned_dim
+                for aligned_dim in range(last)
+                if aligned_dim + rank - tensor.dim() in dims and tensor.shape[aligned_dim] > 1
+            ]
             is_fixed = call.ledger.is_fixed(tensor) if aligned else False
-            if any(not is_fixed or (tensor != tensor.narrow(own, 0, 1)).any() for own in aligned):
+            if any(not is_fixed or (tensor != tensor.narrow(aligned_dim, 0, 1)).any() for aligned_dim in aligned):
                 return True
         return False

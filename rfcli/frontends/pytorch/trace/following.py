@@ -84,7 +84,7 @@ def _follow(recorder: Recorder, invoked: Invocation, mode: AbstractContextManage
         return _in_pieces(recorder, invoked, pieces, mode)
     if invoked.is_view and not (has_spectra or _has_rows(recorder, inputs)):
         results = tensors_in([invoked.result])
-        if results and all(shares(own, inputs[0]) for own in results):
+        if results and all(shares(result, inputs[0]) for result in results):
             _follow_view(recorder, invoked, rule if sources else None, results)
             return invoked.result
     return _run(recorder, invoked, rule, sources, has_spectra=has_spectra)
@@ -194,7 +194,7 @@ def _apply_rule(
     if origin.parameters:
         operation.weighted, operation.params = True, ledger.first_use(origin.parameters)
     operation.unreadable = origin.unreadable and any(
-        ledger.origin(own).unreadable and own.numel() > 1 for own in inputs
+        ledger.origin(given).unreadable and given.numel() > 1 for given in inputs
     )
     if is_routed:
         recorder.routing.apply(call, invoked, rule)

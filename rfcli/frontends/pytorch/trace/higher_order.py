@@ -11,7 +11,7 @@ from rfcli.model.operators import indexing_under_vmap
 def _over_scores(function: Callable[..., torch.Tensor], leading: int, captured: int) -> Callable[..., torch.Tensor]:
     """Maps a function of so many leading scores, then batch, head, query and key, over all four."""
     for position in (3, 2, 1, 0):
-        dims = (*(0,) * leading, *(0 if own == position else None for own in range(4)), *(None,) * captured)
+        dims = (*(0,) * leading, *(0 if other == position else None for other in range(4)), *(None,) * captured)
         function = torch.vmap(function, in_dims=dims)
     return function
 
@@ -27,7 +27,7 @@ def _flex_attention(
     score_tensors: tuple[Any, ...] = (),
     mask_tensors: tuple[Any, ...] = (),
 ) -> tuple[torch.Tensor, ...]:
-    key, value = (own.repeat_interleave(query.shape[1] // own.shape[1], 1) for own in (key, value))
+    key, value = (tensor.repeat_interleave(query.shape[1] // tensor.shape[1], 1) for tensor in (key, value))
     scores = query @ key.mT * scale
     places = [torch.arange(size, device=scores.device) for size in scores.shape]
     with indexing_under_vmap():
@@ -38,7 +38,7 @@ def _flex_attention(
     statistics = scores.new_empty(0)
     wanted = [kernel_options.get(name) for name in ("OUTPUT_LOGSUMEXP", "OUTPUT_MAX")]
     return with_weights, *(
-        own(-1) if asked else statistics for own, asked in zip((scores.logsumexp, scores.amax), wanted)
+        reduce(-1) if asked else statistics for reduce, asked in zip((scores.logsumexp, scores.amax), wanted)
     )
 
 

@@ -82,7 +82,7 @@ def trace_layers(subject: Subject, settings: Settings) -> Trace:
     elif first and (settings.fitting.exact or not _lacks_a_pattern(first.network)):
         return first
     subject, has_given_up = first.subject if first else subject, first is None
-    for fitting in (own for own in dict.fromkeys(fittings) if own != settings.fitting):
+    for fitting in (candidate for candidate in dict.fromkeys(fittings) if candidate != settings.fitting):
         with quietly(), suppress(RfcliError):  # Following single elements may pass a limit.
             other = _unless_hopeless(subject, replace(settings, fitting=fitting))
             if other and not _lacks_a_pattern(other.network):
@@ -127,7 +127,7 @@ def _traced(subject: Subject, settings: Settings) -> Trace:
         params=sum(parameter.numel() for parameter in subject.model.parameters()),
         syntax="python",
         group_outputs=group_outputs(
-            subject.model, {path: position[own] for path, own in recorder.module_outputs.items()}
+            subject.model, {path: position[draft] for path, draft in recorder.module_outputs.items()}
         ),
         module_calls=exits_of_groups(list(layers.values()), [position[draft] for draft, _ in ends.values()])
         if recorder.is_foreign
@@ -143,11 +143,15 @@ def _traced(subject: Subject, settings: Settings) -> Trace:
         time_dim=main.layout.index("T")
         if TIME in main.axes and not (stream and stream.chunking.is_one_frame)
         else None,
-        element_bytes=next((own.element_size() for own in subject.model.parameters() if own.is_floating_point()), 4),
+        element_bytes=next(
+            (parameter.element_size() for parameter in subject.model.parameters() if parameter.is_floating_point()), 4
+        ),
     )
     if subject.layout_is_guessed and _mixes_time_at_once(network) and (hint := other_layout(main)):
         network = replace(network, notes=(*network.notes, f"{network.layers[1].name} mixes the time axis away. {hint}"))
-    outlets: dict[int, Placed] = {position[at]: own for at, own in recorder.outlets.by_layer.items() if at in position}
+    outlets: dict[int, Placed] = {
+        position[at]: placed for at, placed in recorder.outlets.by_layer.items() if at in position
+    }
     outlets |= {
         position[draft]: (Returned(name), codes)
         for name, (draft, codes) in ends.items()
@@ -174,7 +178,11 @@ def _traced(subject: Subject, settings: Settings) -> Trace:
         frozenset(recorder.ledger.relied_on),
         recording.caches,
         len(recorder.operations),
-        {site: max(own.answers) for site, own in recorder.questions.asked.items() if own.about is About.INCIDENTAL},
+        {
+            site: max(asked.answers)
+            for site, asked in recorder.questions.asked.items()
+            if asked.about is About.INCIDENTAL
+        },
         any(order.is_put_back for order in recorder.routing.orders.all),
         _works_in_pieces(recorder, layers),
     )
@@ -182,13 +190,15 @@ def _traced(subject: Subject, settings: Settings) -> Trace:
 
 def _works_in_pieces(recorder: Recorder, kept: Collection[int]) -> bool:
     """Whether some work ran on several pieces of the signal, and that on a single piece has become a layer."""
-    turns = Counter((own.caller.path, own.place) for own in recorder.operations if own.on_a_piece)
+    turns = Counter(
+        (operation.caller.path, operation.place) for operation in recorder.operations if operation.on_a_piece
+    )
 
     def is_a_turn(draft: Draft) -> bool:
-        if (own := draft.operation) is None:
+        if (operation := draft.operation) is None:
             return False
-        has_others = bool(draft.piece_of) and recorder.drafts.failures[own.caller, own.name] > 1
-        return has_others or turns[own.caller.path, own.place] > 1
+        has_others = bool(draft.piece_of) and recorder.drafts.failures[operation.caller, operation.name] > 1
+        return has_others or turns[operation.caller.path, operation.place] > 1
 
     return recorder.drafts.has_rough_loop or any(is_a_turn(recorder.drafts.layers[index]) for index in kept)
 
@@ -205,7 +215,8 @@ def _ends(recording: Recording, settings: Settings) -> dict[str, tuple[int, tupl
     for name, (shadow, operation) in recording.results.items():
         if shadow.terms and TIME not in axes and (levels := joined_levels(shadow)):
             ends |= {
-                f"{name}[{own}]": output_layer(recorder.maker, level, operation, None) for own, level in levels.items()
+                f"{name}[{span}]": output_layer(recorder.maker, level, operation, None)
+                for span, level in levels.items()
             }
         elif shadow.terms:
             time = (axes.index(TIME), settings.time_dims[name]) if name in settings.time_dims else None

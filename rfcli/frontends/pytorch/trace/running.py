@@ -117,7 +117,7 @@ def _model_error(subject: Subject, recorder: Recorder, error: BaseException) -> 
 def _is_refusal(recorder: Recorder, error: BaseException) -> bool:
     """Whether the error is a `raise`, an `assert` or an exit that follows straight from an answer."""
     code = _raising_code(error)
-    asked_here = any(code is own for site in recorder.questions.asked for own, _ in site)
+    asked_here = any(code is asking_code for site in recorder.questions.asked for asking_code, _ in site)
     at_once = recorder.questions.last is not None and recorder.questions.last[1] == len(recorder.operations)
     return isinstance(error, SystemExit) or (code is not None and (asked_here or at_once))
 

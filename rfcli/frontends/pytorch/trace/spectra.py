@@ -74,7 +74,7 @@ class Spectra:
 
     def _begin(self, call: Call, dim: int, size: int) -> None:
         given, shadow = call.first, call.shadow(call.first)
-        others = [own for own in range(given.dim()) if own != dim]
+        others = [other for other in range(given.dim()) if other != dim]
         if size < given.shape[dim] or any(map(shadow.varies_along, others)):
             return
         if shadow.terms:
@@ -121,26 +121,30 @@ class Spectra:
     def _combined(self, call: Call, name: str) -> _Spectrum | None:
         operands = [value for key, value in call.leading().items() if key in ("self", "other", "mat2")]
         operands = list(call["tensors"]) if "tensors" in call else operands
-        plain = [own for own in operands if not (isinstance(own, torch.Tensor) and self.has(own))]
-        found = [self._of(own) for own in operands if isinstance(own, torch.Tensor) and self.has(own)]
-        spectra = [own for own in found if own and found[0] and own.size == found[0].size]
+        plain = [operand for operand in operands if not (isinstance(operand, torch.Tensor) and self.has(operand))]
+        found = [self._of(operand) for operand in operands if isinstance(operand, torch.Tensor) and self.has(operand)]
+        spectra = [spectrum for spectrum in found if spectrum and found[0] and spectrum.size == found[0].size]
         if len(spectra) < len(found) or not call.results[0].is_complex() or isinstance(call.get("alpha"), complex):
             return None
-        signals, size = [own.signal for own in spectra if own.signal], spectra[0].size
-        if name in (*_ADD, *_COPY) and not plain and len({id(own.signal) for own in spectra}) == 1:
-            return _with_taps(size, (lag for own in spectra for lag in own.lags), spectra[0].signal)
+        signals, size = [spectrum.signal for spectrum in spectra if spectrum.signal], spectra[0].size
+        if name in (*_ADD, *_COPY) and not plain and len({id(spectrum.signal) for spectrum in spectra}) == 1:
+            return _with_taps(size, (lag for spectrum in spectra for lag in spectrum.lags), spectra[0].signal)
         # A complex factor would turn the phase, which no window does.
-        are_gains = all(not (call.is_traced(own) or torch.as_tensor(own).is_complex()) for own in plain)
+        are_gains = all(not (call.is_traced(operand) or torch.as_tensor(operand).is_complex()) for operand in plain)
         is_product = name in _MULTIPLY or (name == "div" and len(plain) == 1 and plain[0] is operands[1])
         if is_product and are_gains and len(signals) <= 1:
-            return _with_taps(size, map(sum, product(*(own.lags for own in spectra))), next(iter(signals), None))
+            return _with_taps(
+                size, map(sum, product(*(spectrum.lags for spectrum in spectra))), next(iter(signals), None)
+            )
         return None
 
     def _convolved(self, call: Call, dim: int, spectrum: _Spectrum) -> Shadow:
         assert spectrum.signal is not None
         (length,), lags, size = spectrum.signal.shape, spectrum.lags, spectrum.size
-        shape = tuple(length if own == dim else n for own, n in enumerate(call.shape))
-        signal = spectrum.signal.reshaped([length if own == dim else 1 for own in range(len(shape))]).broadcast(shape)
+        shape = tuple(length if other == dim else n for other, n in enumerate(call.shape))
+        signal = spectrum.signal.reshaped([length if other == dim else 1 for other in range(len(shape))]).broadcast(
+            shape
+        )
         call.operation.learned, filled = True, length - self._zeros_at_the_end(spectrum.signal)
         step: Step = Window(len(lags), dilation=lags.step, before=lags[-1], after=size - length - lags[0])
         if lags[0] < 0 or filled + lags[-1] > size:

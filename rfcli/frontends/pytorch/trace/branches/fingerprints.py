@@ -45,10 +45,10 @@ class Fingerprints:
         """Gives the fingerprint of an operator's call. Ask before it runs: it may write in place."""
         draws = "nondeterministic_seeded" in invoked.tags and not is_routed
         self.draws += draws
-        own = self._of_all((id(invoked.func), draws and self.draws), invoked.named.values(), is_routed)
+        fingerprint = self._of_all((id(invoked.func), draws and self.draws), invoked.named.values(), is_routed)
         if is_routed and invoked.name in _MAY_COPY:  # Whether these give a view or a copy depends on the size.
-            return own._replace(sizeless=self.of_storage(invoked.inputs[0]).sizeless)
-        return own
+            return fingerprint._replace(sizeless=self.of_storage(invoked.inputs[0]).sizeless)
+        return fingerprint
 
     def _of_all(self, label: object, values: Collection[Any], is_routed: IsRouted | None) -> Fingerprint:
         wholes = [_NO_STORAGE]
@@ -81,7 +81,7 @@ class Fingerprints:
 
     def note(self, call: Fingerprint, changed: Sequence[torch.Tensor]) -> None:
         for index, tensor in enumerate(changed):
-            self.put(tensor, Fingerprint(*(hash((index, own)) for own in call)) if index else call)
+            self.put(tensor, Fingerprint(*(hash((index, part)) for part in call)) if index else call)
 
     def name(self, tensor: torch.Tensor, *parts: Any) -> None:
         """Gives a tensor that no operator has made the fingerprint of these parts."""

@@ -28,7 +28,7 @@ class Way(Generic[T]):
 
     @property
     def answers(self) -> dict[Site, bool]:
-        return {site: max(own.answers) for site, own in self.asked.items() if own.about is not About.INCIDENTAL}
+        return {site: max(asked.answers) for site, asked in self.asked.items() if asked.about is not About.INCIDENTAL}
 
 
 Run = Callable[[Forcing], Way[T]]
@@ -41,8 +41,8 @@ def settled(first: Way[T], forced: Answers, run: Run[T]) -> Way[T] | set[Site]:
     for _ in range(_MOST_WAYS):
         given, flipped = pending.pop(0)
         way = first if flipped is None else run(Forcing(given, turns))
-        turns |= {site: 2 * own.turns + 16 for site, own in way.asked.items() if site not in given}
-        guards |= {site for site, own in way.asked.items() if own.about is About.EMPTINESS}
+        turns |= {site: 2 * asked.turns + 16 for site, asked in way.asked.items() if site not in given}
+        guards |= {site for site, asked in way.asked.items() if asked.about is About.EMPTINESS}
         mixed = next((site for site in way.answers if len(way.asked[site].answers) > 1), None)
         if mixed is not None:
             pending += [({**given, mixed: answer}, mixed) for answer in (True, False)]
@@ -74,13 +74,13 @@ def _parting(way: Way[T], other: Way[T]) -> list[Site]:
 
 
 def _work(way: Way[T], *, lenient: bool = False) -> dict[str, int]:
-    return {name: own.lenient if lenient else own.strict for name, own in way.outputs.items()}
+    return {name: fingerprint.lenient if lenient else fingerprint.strict for name, fingerprint in way.outputs.items()}
 
 
 def _fullest(ways: list[Way[T]], forced: Answers, run: Run[T]) -> Way[T] | set[Site]:
     """Gives the way that runs every expert, if the others only leave out work on rows that are not there."""
     full = max(ways, key=lambda way: way.routed)
-    skipping = {own[0] for way in ways if way.routed < full.routed and len(own := _parting(full, way)) == 1}
+    skipping = {sites[0] for way in ways if way.routed < full.routed and len(sites := _parting(full, way)) == 1}
     # To skip all the experts may leave later layers no signal, so every other one is skipped in their place.
     looped = {site for site in skipping if site != COUNTS and full.asked[site].turns > 1}
     for site in looped:

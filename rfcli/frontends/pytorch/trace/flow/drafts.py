@@ -181,7 +181,9 @@ class Drafts:
 
 
 def _doubting_global(edge: Edge) -> Edge:
-    return replace(edge, steps=tuple(Unknown(UNREADABLE) if own.reach == Reach.GLOBAL else own for own in edge.steps))
+    return replace(
+        edge, steps=tuple(Unknown(UNREADABLE) if step.reach == Reach.GLOBAL else step for step in edge.steps)
+    )
 
 
 def _repeats(step: Step, before: int) -> int:

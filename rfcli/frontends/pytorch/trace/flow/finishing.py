@@ -34,7 +34,7 @@ def spreads_steps(shadow: Shadow) -> bool:
         return False
     (term,) = shadow.terms
     dims = [varying(codes) for codes in term.codes]
-    if any(len(own) > 1 for own in dims) or len({own[0] for own in dims if own}) < sum(map(bool, dims)):
+    if any(len(dim) > 1 for dim in dims) or len({dim[0] for dim in dims if dim}) < sum(map(bool, dims)):
         return False
     return any(
         codes.size > book.length > 1 and bool((np.diff(codes.ravel()) >= 0).all())
@@ -74,7 +74,7 @@ def output_layer(
     rearranged_only = not any(step.type in ("concat", "repeat") for step in shadow.trail)
     if time is not None:
         axis, dim = time
-        others = {own for term in shadow.terms for own in varying(term.codes[axis])} - {dim}
+        others = {other for term in shadow.terms for other in varying(term.codes[axis])} - {dim}
         along_dim = replace(shadow.reduced(others), shape=shadow.shape)
         found = maker.as_layer(along_dim, operation, Urge.EVEN_A_PICK) if others else None
         if found is None or found.terms[0].grid_dim(axis) != dim:
@@ -105,7 +105,7 @@ def joined_levels(shadow: Shadow) -> dict[str, Shadow]:
     dim = next(flattened, None)
     if dim is None or len(terms) < 2:
         return {}
-    size, others = shadow.shape[dim], tuple(own for own in range(shadow.rank) if own != dim)
+    size, others = shadow.shape[dim], tuple(other for other in range(shadow.rank) if other != dim)
     present = np.stack([np.broadcast_to(term.present.any(others), size) for term in terms])
     borders = [0, *(np.flatnonzero((present[:, 1:] != present[:, :-1]).any(0)) + 1).tolist(), size]
     levels = {}

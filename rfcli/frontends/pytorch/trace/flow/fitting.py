@@ -40,7 +40,7 @@ class _Pattern:
     def phase(self, n: int) -> Positions:
         if n not in self._phases:
             alike = self.outputs[(n - self.outputs.start) % self.period :: self.period]
-            rows = (self.table[own].shifted(-(own // self.period) * self.advance) for own in alike)
+            rows = (self.table[output].shifted(-(output // self.period) * self.advance) for output in alike)
             self._phases[n] = reduce(Positions.joined, rows, EMPTY)
         return self._phases[n]
 
@@ -107,8 +107,10 @@ def is_exact(step: Step, table: Table, length: int) -> bool:
     """Whether the step reads no more than the table says, at any output."""
     if step.local is None or step.reach == Reach.GLOBAL:
         return all(row == solid(0, length) for row in table)
-    rows = (positions_of(own[own >= 0]) for own in source_table(step.local, length, len(table)))
-    return all(own == (solid(0, row.last + 1) if step.reach and row.bits else row) for own, row in zip(table, rows))
+    rows = (positions_of(sources[sources >= 0]) for sources in source_table(step.local, length, len(table)))
+    return all(
+        traced == (solid(0, row.last + 1) if step.reach and row.bits else row) for traced, row in zip(table, rows)
+    )
 
 
 def with_blank_start(found: Fit, length: int) -> Fit:
@@ -159,7 +161,7 @@ def _may_go_on(table: Table, length: int, active: range) -> bool:
 
     def reach_the_end(rows: Table, mirrored: bool) -> bool:
         taps = [sorted(length - 1 - tap if mirrored else tap for tap in row.listed()) for row in rows]
-        return all(len(own) >= 3 and own[0] < own[1] - own[0] for own in taps)
+        return all(len(tap) >= 3 and tap[0] < tap[1] - tap[0] for tap in taps)
 
     # Two outputs at each end: a single one may wrap around or be reflected.
     last_two, first_two = table[active.stop - 2 : active.stop], table[active.start : active.start + 2]

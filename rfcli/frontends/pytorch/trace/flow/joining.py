@@ -59,8 +59,13 @@ def coalesced(terms: Iterable[Term], axis: int) -> tuple[Term, ...]:
     kept: list[Term] = []
     for term in terms:
         for index, other in enumerate(kept):
-            alike = all(same_codes(term, other, own) for own in range(len(term.codes)) if own != axis)
-            dims = {dim for own in (term, other) for array in (own.codes[axis], own.present) for dim in varying(array)}
+            alike = all(same_codes(term, other, other_axis) for other_axis in range(len(term.codes)) if other_axis != axis)
+            dims = {
+                dim
+                for either in (term, other)
+                for array in (either.codes[axis], either.present)
+                for dim in varying(array)
+            }
             if term.layer == other.layer and alike and len(dims) <= 1:
                 kept[index] = _union(other, term) or other
                 break

@@ -98,9 +98,13 @@ class Labeller:
     def _period(self, dim: int) -> int | None:
         """Finds after how many elements a dimension starts through the axis again, since it holds a batch too."""
         size = self.shape[dim]
-        lines = [own for term in self.terms for own in (term.codes[self.axis], term.present) if own.shape[dim] > 1]
-        periods = (own for own in range(2, size // 2 + 1) if size % own == 0)
-        return next((own for own in periods if all(np.array_equal(one, np.roll(one, own, dim)) for one in lines)), None)
+        lines = [
+            array for term in self.terms for array in (term.codes[self.axis], term.present) if array.shape[dim] > 1
+        ]
+        periods = (period for period in range(2, size // 2 + 1) if size % period == 0)
+        return next(
+            (period for period in periods if all(np.array_equal(one, np.roll(one, period, dim)) for one in lines)), None
+        )
 
     def _holds_the_rows(self, dim: int) -> bool:
         """Whether the dimension runs through the axis once for each row of the batch."""
@@ -145,11 +149,13 @@ class Labeller:
         """Numbers the patches that tile the axis, where they lie in one list with those of another axis."""
         if any(term.labels_axis[self.axis] for term in self.terms) or len(self.terms) > _MOST_PATCH_TERMS:
             return None
-        term = max(self.terms, key=lambda own: len(np.unique(own.present_codes(self.axis))))
+        term = max(self.terms, key=lambda candidate: len(np.unique(candidate.present_codes(self.axis))))
         codes, book = absent_as_nothing(term, self.axis), term.books[self.axis]
         patches = sorted((book.positions(code), code) for code in np.unique(codes[codes < EVERYTHING]).tolist())
         width = patches[0][0].last + 1 if patches else 0
-        if len(patches) < 2 or [own for own, _ in patches] != [solid(n * width, width) for n in range(len(patches))]:
+        if len(patches) < 2 or [patch for patch, _ in patches] != [
+            solid(n * width, width) for n in range(len(patches))
+        ]:
             return None
         if book.length - len(patches) * width >= width or (codes >= 0).any():
             return None
@@ -189,10 +195,10 @@ class Labeller:
         if sum(row.bits.bit_count() for table in tables.values() for row in table) > _MOST_LISTED:
             return None
         for index, table in tables.items():
-            own = fits[index]
-            if not (own and own.reads == range(size) and own.step.local):
+            fitted = fits[index]
+            if not (fitted and fitted.reads == range(size) and fitted.step.local):
                 fits[index] = listed(table, self.terms[index].books[self.axis].length, self.learned)
-        return tuple(own.step for own in fits.values() if own), False
+        return tuple(found_fit.step for found_fit in fits.values() if found_fit), False
 
     def _fit(self, term: Term, table: list[Positions], *, beside_labels: bool) -> Fit | None:
         length = term.books[self.axis].length

@@ -50,7 +50,7 @@ class LayerMaker:
             layer = self.drafts.add(self._blaming_attention(edges, size, absorbed), size, operation, absorbed)
         self.drafts.layers[layer].is_fitted = any(step != SAME for edge in edges for step in edge.steps)
         dims = (varying(labelling.codes) for labelling in labellings)
-        self.drafts.layers[layer].dims = tuple(own[0] - shadow.rank if len(own) == 1 else None for own in dims)
+        self.drafts.layers[layer].dims = tuple(dim[0] - shadow.rank if len(dim) == 1 else None for dim in dims)
         for bypassed in plan.bypassed:
             self.drafts.layers[bypassed].successor = layer
             # A late turn of a loop reads nearly all of the axis, which its layer has rounded up to all.
@@ -160,16 +160,18 @@ def _edges(terms: Sequence[Term], labellings: Sequence[Labelling]) -> list[Edge]
 def _is_ragged(term: Term, labellings: Sequence[Labelling]) -> bool:
     """Whether the positions that read the term are not whole rows and columns, as under a checkerboard."""
     dims = set(varying(term.present))
-    labels = [own for own in labellings if dims.intersection(varying(own.codes))]
+    labels = [labelling for labelling in labellings if dims.intersection(varying(labelling.codes))]
     if len(labels) < 2:
         return False
-    present, *codes = np.broadcast_arrays(term.present, *(own.codes for own in labels))
-    sizes = [own.size or 1 for own in labels]
+    present, *codes = np.broadcast_arrays(term.present, *(labelling.codes for labelling in labels))
+    sizes = [labelling.size or 1 for labelling in labels]
     # Near a corner, every tap of a slanted window may fall on padding.
-    inner = np.all([(size // 4 <= own) & (own < size - size // 4) for own, size in zip(codes, sizes)], 0)
-    places = [own[present & inner] for own in codes]
+    inner = np.all(
+        [(size // 4 <= axis_codes) & (axis_codes < size - size // 4) for axis_codes, size in zip(codes, sizes)], 0
+    )
+    places = [axis_codes[present & inner] for axis_codes in codes]
     distinct = np.unique(np.ravel_multi_index(places, sizes))
-    return len(distinct) < prod(len(np.unique(own)) for own in places)
+    return len(distinct) < prod(len(np.unique(place)) for place in places)
 
 
 def _only_pools(steps: tuple[Step, ...]) -> bool:

@@ -23,7 +23,7 @@ class Memo:
         if (key := (task, *operands)) in self._known:
             return self._known[key]  # type: ignore[no-any-return]
         self._known[key] = result = work()
-        self._bytes += size(result) + sum(len(data) for own in operands for _, data in own or ())
+        self._bytes += size(result) + sum(len(data) for operand in operands for _, data in operand or ())
         if self._bytes > _MOST_BYTES:  # A long loop never asks the same twice.
             self._known, self._bytes = {}, 0
         return result

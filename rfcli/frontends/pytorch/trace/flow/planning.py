@@ -123,13 +123,18 @@ def _labellings(
     def labelled() -> list[Labelling] | None:
         axes = range(len(terms[0].codes))
         labellers = (Labeller(terms, axis, shape, drafts, learned, axis in lists) for axis in axes)
-        found = list(filter(None, takewhile(bool, (own.best(grid_first=grid_first, picks=picks) for own in labellers))))
+        found = list(
+            filter(None, takewhile(bool, (labeller.best(grid_first=grid_first, picks=picks) for labeller in labellers)))
+        )
         return found if len(found) == len(axes) else None
 
     sources = tuple((drafts.layers[term.layer].size, drafts.layers[term.layer].has_copies) for term in terms)
     contents = [term.contents for term in terms]
     return drafts.labellings.of(
-        (shape, how, sources), contents, labelled, lambda found: sum(own.codes.nbytes for own in found or ())
+        (shape, how, sources),
+        contents,
+        labelled,
+        lambda found: sum(labelling.codes.nbytes for labelling in found or ()),
     )
 
 

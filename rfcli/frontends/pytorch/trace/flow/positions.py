@@ -96,7 +96,9 @@ class Codebook:
     def __init__(self, length: int) -> None:
         self.length = length
         self._sets = [EMPTY, solid(0, length)]
-        self._codes = {(own, own.bits.bit_length()): -1 - index for index, own in enumerate(self._sets)}
+        self._codes = {
+            (positions, positions.bits.bit_length()): -1 - index for index, positions in enumerate(self._sets)
+        }
         """The width is in the key since solid sets have only 61 hashes between them."""
         self.memo = Memo()
         """For work on the terms whose first axis this is."""
@@ -153,12 +155,12 @@ class Codebook:
         if len(self._words) < self.length + len(self._sets):
             singles = [] if len(self._words) else [Positions(n, 1) for n in range(self.length)]
             new = [*singles, *self._sets[max(0, len(self._words) - self.length) :]]
-            packed = b"".join((own.bits << own.first).to_bytes(size, "little") for own in new)
+            packed = b"".join((positions.bits << positions.first).to_bytes(size, "little") for positions in new)
             self._words = np.concatenate([self._words, np.frombuffer(packed, "<u8").reshape(len(new), -1)])
         united = np.bitwise_or.reduce(self._words[np.where(rows >= 0, rows, self.length - 1 - rows)], 1)
         keys = np.ascontiguousarray(united).view(f"V{size}" if size > 8 else "<u8").ravel()
         distinct, inverse = np.unique(keys, return_inverse=True)
-        codes = [self.code(_from_bits(0, int.from_bytes(own.tobytes(), "little"))) for own in distinct]
+        codes = [self.code(_from_bits(0, int.from_bytes(words.tobytes(), "little"))) for words in distinct]
         return np.array(codes, np.int32)[inverse]
 
     def flagged(self, flags: NDArray[np.bool_], dim: int, first: int) -> Codes:

@@ -32,10 +32,10 @@ def rows_read(shadow: Shadow) -> Codes | None:
     """Gives the one row that each element reads, if any; None if some element reads several."""
     rows = np.full((1,) * shadow.rank, NOTHING, np.int32)
     for term in shadow.terms:
-        own = absent_as_nothing(term, 0)
-        if (own < NOTHING).any() or ((own != rows) & (own != NOTHING) & (rows != NOTHING)).any():
+        read = absent_as_nothing(term, 0)
+        if (read < NOTHING).any() or ((read != rows) & (read != NOTHING) & (rows != NOTHING)).any():
             return None
-        rows = np.maximum(rows, own)
+        rows = np.maximum(rows, read)
     return compact(np.asarray(rows))
 
 

@@ -84,7 +84,7 @@ class Shadow:
     def reshaped(self, shape: Sequence[int]) -> "Shadow":
         if tuple(shape) == self.shape:
             return self
-        old, new = ([dim for dim, size in enumerate(own) if size != 1] for own in (self.shape, shape))
+        old, new = ([dim for dim, size in enumerate(sizes) if size != 1] for sizes in (self.shape, shape))
         # Only where the order or the sizes of what varies change do the arrays have to be spread out first.
         keeps_dims = [self.shape[dim] for dim in old] == [shape[dim] for dim in new]
         if keeps_dims or all(term.is_uniform for term in (*self.terms, *(self.parts or ()))):
@@ -181,11 +181,11 @@ def _with_turns_joined(shadows: Sequence[Shadow], dim: int) -> Iterator[Shadow]:
         if shared is None or len(run) == 1:
             yield from run
             continue
-        terms, sizes = [own.terms[0] for own in run], [own.shape[dim] for own in run]
-        codes = (np.concatenate(own, dim).repeat(sizes, dim) for own in zip(*(term.codes for term in terms)))
+        terms, sizes = [turn.terms[0] for turn in run], [turn.shape[dim] for turn in run]
+        codes = (np.concatenate(arrays, dim).repeat(sizes, dim) for arrays in zip(*(term.codes for term in terms)))
         term = replace(terms[0], codes=tuple(map(compact, codes)))
         shape = (*run[0].shape[:dim], sum(sizes), *run[0].shape[dim + 1 :])
-        yield Shadow(shape, (term,), None, _joint_trail(run), any(own.held for own in run))
+        yield Shadow(shape, (term,), None, _joint_trail(run), any(turn.held for turn in run))
 
 
 def concatenated(shadows: Sequence[Shadow], dim: int, shape: Shape) -> Shadow:
@@ -197,10 +197,10 @@ def concatenated(shadows: Sequence[Shadow], dim: int, shape: Shape) -> Shadow:
             padding[dim] = (start, shape[dim] - start - size)
             return np.pad(array, padding, "edge")
 
-        own = np.zeros(shape[dim], bool)
-        own[start : start + size] = True
+        is_inside = np.zeros(shape[dim], bool)
+        is_inside[start : start + size] = True
         wide = term.mapped(spread)
-        return replace(wide, present=wide.present & along_dim(own, dim, len(shape)))
+        return replace(wide, present=wide.present & along_dim(is_inside, dim, len(shape)))
 
     shadows = list(_with_turns_joined(shadows, dim))
     starts = accumulate((shadow.shape[dim] for shadow in shadows), initial=0)

@@ -59,7 +59,7 @@ def _pads_a_batch(shadow: Shadow, steps: Mapping[int, Step]) -> bool:
         return False
     (term,) = shadow.terms
     runs = (runs_of(codes.ravel(), book.length) for codes, book in zip(term.codes, term.books) if book.length > 1)
-    return any(own and own[1] > 1 for own in runs) and len(term.codes) > 1
+    return any(run and run[1] > 1 for run in runs) and len(term.codes) > 1
 
 
 def _owners(maker: LayerMaker, shadow: Shadow, steps: Mapping[int, Step]) -> dict[int, int] | None:

@@ -33,22 +33,22 @@ def stencil_of_union(
     books: Sequence[Codebook], codes: Sequence[Codes], present: NDArray[np.bool_], dims: tuple[int, ...]
 ) -> Stencil | None:
     """Gives the shape of what the elements along `dims` read between them; None if it is every combination."""
-    along = [{dim for dim in dims if own.shape[dim] > 1} for own in codes]
+    along = [{dim for dim in dims if axis_codes.shape[dim] > 1} for axis_codes in codes]
     masked_along = {dim for dim in dims if present.shape[dim] > 1}
     lie_apart = sum(map(len, along)) == len(set().union(*along)) and not masked_along
     if lie_apart or sum(map(bool, along)) < 2:
         return None
     # An axis that does not vary along `dims` has the same set in each element, so one of them stands for all.
-    if np.broadcast(present, *(own for own, mixed in zip(codes, along) if mixed)).size > _MOST_ELEMENTS:
+    if np.broadcast(present, *(axis_codes for axis_codes, mixed in zip(codes, along) if mixed)).size > _MOST_ELEMENTS:
         return IRREGULAR
     axes = [axis for axis, mixed in enumerate(along) if mixed]
-    given, *spread = (as_rows(own, dims) for own in np.broadcast_arrays(present, *(codes[axis] for axis in axes)))
-    rows = [np.where(given, own, np.int32(NOTHING)) for own in spread]
-    alike = np.stack([_from_the_start(books[axis], own) for axis, own in zip(axes, rows)], -1)
+    given, *spread = (as_rows(array, dims) for array in np.broadcast_arrays(present, *(codes[axis] for axis in axes)))
+    rows = [np.where(given, array, np.int32(NOTHING)) for array in spread]
+    alike = np.stack([_from_the_start(books[axis], row) for axis, row in zip(axes, rows)], -1)
     examples = list({alike[index][given[index]].tobytes(): index for index in np.flatnonzero(given.any(1))}.values())
     if len(examples) > (_MOST_SHAPES if len(books) < 3 else _MOST_SHAPES_IN_A_VOLUME):
         return IRREGULAR
-    grids = [_grid([books[axis] for axis in axes], [own[index][given[index]] for own in rows]) for index in examples]
+    grids = [_grid([books[axis] for axis in axes], [row[index][given[index]] for row in rows]) for index in examples]
     if all(grid.all() for grid in grids):
         return None
     most = max(grid.size for grid in grids)  # The others have lost a part to the border.
@@ -62,22 +62,24 @@ def stencil_of_union(
 def _from_the_start(book: Codebook, rows: Codes) -> NDArray[np.int64]:
     """Gives numbers that are equal for rows which differ only by a shift along the axis."""
     sets = [book.positions(code) for code in range(min(int(rows.min()), NOTHING), 0)]
-    forms = {bits: index for index, bits in enumerate(dict.fromkeys([1, *(own.bits for own in sets)]))}
+    forms = {bits: index for index, bits in enumerate(dict.fromkeys([1, *(positions.bits for positions in sets)]))}
     # A negative code counts from the end of these tables.
-    first = np.array([*range(book.length), *(own.first if own.bits else book.length for own in sets)])[rows]
-    form = np.array([*[0] * book.length, *(forms[own.bits] for own in sets)])[rows]
+    first = np.array(
+        [*range(book.length), *(positions.first if positions.bits else book.length for positions in sets)]
+    )[rows]
+    form = np.array([*[0] * book.length, *(forms[positions.bits] for positions in sets)])[rows]
     return np.asarray((first - first.min(1, keepdims=True)) * len(forms) + form)
 
 
 def _grid(books: Sequence[Codebook], elements: Sequence[Codes]) -> NDArray[np.bool_]:
     """Marks what some elements read, on a grid of just the rows and columns that any of them reads."""
-    are_single = np.all([own >= 0 for own in elements], 0)
-    singles = [own[are_single] for own in elements]
+    are_single = np.all([codes >= 0 for codes in elements], 0)
+    singles = [codes[are_single] for codes in elements]
     others = [
         [book.positions(code).as_array() for book, code in zip(books, element)]
-        for element in set(zip(*(own[~are_single].tolist() for own in elements)))
+        for element in set(zip(*(codes[~are_single].tolist() for codes in elements)))
     ]
-    lines = [np.unique(np.concatenate(own)) for own in zip(singles, *others)]
+    lines = [np.unique(np.concatenate(arrays)) for arrays in zip(singles, *others)]
     grid = np.zeros(list(map(len, lines)), bool)
     grid[tuple(map(np.searchsorted, lines, singles))] = True
     for element in others:

@@ -37,7 +37,7 @@ class Term:
         """Per axis, whether every position is there and no element mixes several, but for a class token."""
         each = enumerate(zip(self.books, self.codes))
         return tuple(
-            [own.size >= book.length and _labels(self.present_codes(axis), book) for axis, (book, own) in each]
+            [codes.size >= book.length and _labels(self.present_codes(axis), book) for axis, (book, codes) in each]
         )
 
     @cached_property
@@ -55,8 +55,10 @@ class Term:
     def contents(self) -> Contents | None:
         """Equal for terms with the same arrays. None for a large one, since a copy would cost more than it saves."""
         arrays = (*self.codes, self.present)
-        is_large = max(own.size for own in arrays) > _LARGEST_COMPARED
-        return None if is_large else (*((own.shape, own.tobytes()) for own in arrays), *filter(None, [self.stencil]))
+        is_large = max(array.size for array in arrays) > _LARGEST_COMPARED
+        return (
+            None if is_large else (*((array.shape, array.tobytes()) for array in arrays), *filter(None, [self.stencil]))
+        )
 
     @property
     def is_slanted(self) -> bool:
@@ -115,9 +117,11 @@ def tidied(term: Term) -> Term | None:
     present = term.present if is_compact else compact(term.present)
     if not (present.any() if present.size != 1 else present.item()):
         return None
-    codes = [compact(own) if present.size == 1 else _compact_where(own, present) for own in term.codes]
+    codes = [
+        compact(axis_codes) if present.size == 1 else _compact_where(axis_codes, present) for axis_codes in term.codes
+    ]
     if term.is_slanted:
-        codes = [_as_in_the_middle(book, own, present) for book, own in zip(term.books, codes)]
+        codes = [_as_in_the_middle(book, axis_codes, present) for book, axis_codes in zip(term.books, codes)]
     return Term(term.layer, term.books, tuple(codes), present, term.stencil)
 
 
@@ -145,7 +149,7 @@ def _compact_where(codes: Codes, present: Mask) -> Codes:
 
 def _differ_in_a_line(codes: Codes, present: Mask, dim: int) -> bool:
     """Whether one line of the mask already has two codes. That saves an array of the mask's size."""
-    line = present[tuple(slice(None) if own == dim else size // 2 for own, size in enumerate(present.shape))]
+    line = present[tuple(slice(None) if other == dim else size // 2 for other, size in enumerate(present.shape))]
     found = codes.ravel()[line]
     return bool((found != found[:1]).any())
 
@@ -163,8 +167,8 @@ def reduced(term: Term, dims: Sequence[int]) -> Term:
     if not mixed:
         return term
     codes = tuple(
-        _union_along(term, axis, mixed) if any(own.shape[dim] > 1 for dim in mixed) else own
-        for axis, own in enumerate(term.codes)
+        _union_along(term, axis, mixed) if any(axis_codes.shape[dim] > 1 for dim in mixed) else axis_codes
+        for axis, axis_codes in enumerate(term.codes)
     )
     stencil = IRREGULAR if term.stencil else stencil_of_union(term.books, term.codes, term.present, mixed)
     result = tidied(Term(term.layer, term.books, codes, np.asarray(term.present.any(mixed, keepdims=True)), stencil))
@@ -203,8 +207,8 @@ def irregular(term: Term) -> Term:
 
 def scanned(term: Term, dim: int) -> Term | None:
     codes = tuple(
-        book.running_union(absent_as_nothing(term, axis), dim) if own.shape[dim] > 1 else own
-        for axis, (book, own) in enumerate(zip(term.books, term.codes))
+        book.running_union(absent_as_nothing(term, axis), dim) if codes.shape[dim] > 1 else codes
+        for axis, (book, codes) in enumerate(zip(term.books, term.codes))
     )
     return tidied(replace(term, codes=codes, present=np.logical_or.accumulate(term.present, dim)))
 

@@ -41,9 +41,11 @@ class Addressing:
             dim, index = call["dim"] % len(table), call["index"]
             shape = tuple(index.shape) or (1,)
             if name.startswith("index"):
-                shape = tuple(index.numel() if own == dim else 1 for own in range(len(table)))
+                shape = tuple(index.numel() if other == dim else 1 for other in range(len(table)))
             dense = (*table[:dim], index.numel(), *table[dim + 1 :]) if name.startswith("index") else shape
-            return cls(table, dense, [(index, shape)], [dim], {own: own for own in range(len(table)) if own != dim})
+            return cls(
+                table, dense, [(index, shape)], [dim], {other: other for other in range(len(table)) if other != dim}
+            )
         given = {dim: index for dim, index in enumerate(call["indices"]) if index is not None}
         if any(index.dtype in (torch.bool, torch.uint8) for index in given.values()):
             return None
@@ -52,7 +54,10 @@ class Addressing:
         start = min(given) if max(given) - min(given) + 1 == len(given) else 0
         dense = (*(table[dim] for dim in rest[:start]), *shared, *(table[dim] for dim in rest[start:]))
         after = (1,) * (len(rest) - start)
-        indices = [(own, (*(1,) * (start + len(shared) - own.dim()), *own.shape, *after)) for own in given.values()]
+        indices = [
+            (index_tensor, (*(1,) * (start + len(shared) - index_tensor.dim()), *index_tensor.shape, *after))
+            for index_tensor in given.values()
+        ]
         kept = {dim: place + len(shared) * (place >= start) for place, dim in enumerate(rest)}
         return cls(table, dense, indices, list(given), kept)
 
@@ -76,7 +81,9 @@ class Addressing:
         """Gives the shadow of what is written in the dense shape. `scatter` uses only a corner of a larger source."""
         if values.rank > len(self.dense):
             values = values.reshaped(values.shape[values.rank - len(self.dense) :])
-        if values.rank == len(self.dense) and any(own > size for own, size in zip(values.shape, self.dense)):
+        if values.rank == len(self.dense) and any(
+            given_size > size for given_size, size in zip(values.shape, self.dense)
+        ):
             return values.moved(self.dense, lambda array: array[tuple(map(slice, self.dense))])
         return values.broadcast(self.dense)
 
@@ -84,14 +91,14 @@ class Addressing:
         """Gives each element of the table what all the elements read that land on it."""
         places = [self._coordinate(dim) for dim in self.addressed]
         passing = {
-            dim: own
-            for dim, own in self.kept.items()
-            if self.dense[own] == self.table[dim] and all(place.shape[own] == 1 for place in places)
+            dim: kept_dim
+            for dim, kept_dim in self.kept.items()
+            if self.dense[kept_dim] == self.table[dim] and all(place.shape[kept_dim] == 1 for place in places)
         }
         bound = [dim for dim in range(len(self.table)) if dim not in passing]
-        spread = [own for own in range(len(self.dense)) if own not in passing.values()]
+        spread = [dense_dim for dense_dim in range(len(self.dense)) if dense_dim not in passing.values()]
         sizes, rest = [self.table[dim] for dim in bound], [self.table[dim] for dim in passing]
-        shape = [size if own in spread else 1 for own, size in enumerate(self.dense)]
+        shape = [size if dense_dim in spread else 1 for dense_dim, size in enumerate(self.dense)]
         targets = np.ravel_multi_index([np.broadcast_to(self._coordinate(dim), shape) for dim in bound], sizes)
         lined_up = dense.permuted([*spread, *passing.values()]).reshaped((prod(shape), *rest))
         landed = collected(lined_up, np.ravel(targets), prod(sizes)).reshaped((*sizes, *rest))
@@ -99,17 +106,17 @@ class Addressing:
 
     def put_anywhere(self, dense: Shadow) -> Shadow:
         """Gives each element of the table what all the elements read that could land on it."""
-        whole = {dim: own for dim, own in self.kept.items() if self.dense[own] == self.table[dim]}
-        if any(dense.varies_along(own) for dim, own in self.kept.items() if dim not in whole):
+        whole = {dim: kept_dim for dim, kept_dim in self.kept.items() if self.dense[kept_dim] == self.table[dim]}
+        if any(dense.varies_along(kept_dim) for dim, kept_dim in self.kept.items() if dim not in whole):
             raise Unmodelled("it writes to only a part of an axis, at indices that are not fixed")
-        merged = dense.reduced(own for own in range(dense.rank) if own not in whole.values())
+        merged = dense.reduced(dense_dim for dense_dim in range(dense.rank) if dense_dim not in whole.values())
         shape = [size if dim in whole else 1 for dim, size in enumerate(self.table)]
         return merged.reshaped(shape).broadcast(self.table)
 
     @property
     def spread_dims(self) -> list[int]:
         """The dense dimensions that the indices have made."""
-        return [own for own in range(len(self.dense)) if own not in self.kept.values()]
+        return [dense_dim for dense_dim in range(len(self.dense)) if dense_dim not in self.kept.values()]
 
 
 def values_of(call: Call) -> Any:

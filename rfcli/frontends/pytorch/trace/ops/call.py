@@ -79,7 +79,11 @@ class Call:
     def only_views(self) -> bool:
         """Whether its results are views of its first argument, so that it has computed nothing."""
         first = next(iter(self._args.values()))
-        return not self.written and isinstance(first, torch.Tensor) and all(shares(own, first) for own in self.results)
+        return (
+            not self.written
+            and isinstance(first, torch.Tensor)
+            and all(shares(result, first) for result in self.results)
+        )
 
     def note(self, tensor: torch.Tensor, fact: object) -> None:
         """Leaves a fact about a result for a later rule. It holds until the tensor is written to."""
@@ -90,7 +94,7 @@ class Call:
         for name, value in self._args.items():
             if id(value) in self.seen or name in self.outs or not (tensors := tensors_in([value])):
                 continue
-            if any(id(own) not in self.seen and self.shadows.has(own) for own in tensors):
+            if any(id(tensor) not in self.seen and self.shadows.has(tensor) for tensor in tensors):
                 return f"its `{name}` depends on the input"
         for name, default in self.defaults.items():
             if name in self.read or name in rule.harmless or name in _ALWAYS_HARMLESS or name in self.outs:

@@ -58,7 +58,7 @@ def histogram(call: Call) -> Shadow:
     if call.get("minlength") is not None and call["minlength"] < call.shape[0]:
         raise Unmodelled("without `minlength`, its length depends on the largest value in the whole input")
     shadows = (call.shadow(call.get(name)) for name in ("self", "weights"))
-    return call.layer(combined((own.reduced(range(own.rank)).reshaped(()) for own in shadows), call.shape))
+    return call.layer(combined((shadow.reduced(range(shadow.rank)).reshaped(()) for shadow in shadows), call.shape))
 
 
 def _index_shadow(call: Call, addressing: Addressing) -> Shadow:
@@ -68,7 +68,12 @@ def _index_shadow(call: Call, addressing: Addressing) -> Shadow:
 def _is_covered(call: Call, moved: Shadow, dims: Sequence[int], index: Shadow) -> bool:
     """Whether the indices read all of each axis that lies along `dims`. Then where they point adds nothing."""
     layers = call.maker.drafts.layers
-    axes = {axis for term in moved.terms for axis, own in enumerate(term.codes) if any(own.shape[d] > 1 for d in dims)}
+    axes = {
+        axis
+        for term in moved.terms
+        for axis, axis_codes in enumerate(term.codes)
+        if any(axis_codes.shape[d] > 1 for d in dims)
+    }
     return all(
         any(
             term.present.all() and (layers[term.layer].size[axis] is None or (term.codes[axis] == EVERYTHING).all())
@@ -87,7 +92,7 @@ def gather(call: Call) -> Shadow:
     if (addressing := Addressing.of(call, plain_name(call.func))) is None:
         raise Unmodelled(_ARBITRARY)
     index = _index_shadow(call, addressing)
-    free = [dim for dim, (own, _) in zip(addressing.addressed, addressing.indices) if not call.ledger.is_fixed(own)]
+    free = [dim for dim, (index, _) in zip(addressing.addressed, addressing.indices) if not call.ledger.is_fixed(index)]
     taken = addressing.taken(table.reduced(free))
     if not _is_covered(call, table, free, index):
         taken = _within_bounds(call, addressing, table, free)
@@ -104,7 +109,7 @@ def _within_bounds(call: Call, addressing: Addressing, table: Shadow, free: Sequ
     (term,) = addressing.taken(replace(table, parts=None).reduced(free)).terms
     book = term.books[axes[0]]
     ends = np.stack(
-        np.broadcast_arrays(*(compact(own.numpy().reshape(shape)) for own in (bounds.hull.least, bounds.hull.most)))
+        np.broadcast_arrays(*(compact(bound.numpy().reshape(shape)) for bound in (bounds.hull.least, bounds.hull.most)))
     )
     spans, inverse = np.unique(ends.reshape(2, -1), axis=1, return_inverse=True)
     known = [book.code(solid(first, last - first + 1).clipped(book.length)) for first, last in spans.T.tolist()]
@@ -135,7 +140,7 @@ def scatter(call: Call) -> Shadow:
     name = plain_name(call.func)
     accumulates = "reduce" in call or "add" in name or call.get("accumulate")
     if _are_fixed(call) and not accumulates:
-        return _written_over(call, next(own for own in ("src", "source", "value", "values") if own in call))
+        return _written_over(call, next(name for name in ("src", "source", "value", "values") if name in call))
     target, values = call.shadow(call.first), call.shadow(values_of(call))
     if (addressing := Addressing.of(call, name)) is None:
         return _filled_where(call, target, values)

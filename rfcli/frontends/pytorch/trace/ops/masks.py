@@ -73,6 +73,6 @@ def masked_scores(
         return None
     hidden, fill = masked(part, dims)
     if is_soft(fill):
-        own = torch.zeros(1) if tensor.is_meta else scores() if scores else (tensor.cpu() - part.value) * part.free
-        call.operation.soft_mask = fill, float(own.nan_to_num(0, 0, 0).abs().max())
+        values = torch.zeros(1) if tensor.is_meta else scores() if scores else (tensor.cpu() - part.value) * part.free
+        call.operation.soft_mask = fill, float(values.nan_to_num(0, 0, 0).abs().max())
     return as_mask(hidden)

@@ -35,16 +35,16 @@ def _summed_product(
 
     `places` puts each factor's dimensions among those of the product, of which `summed` then go.
     """
-    shadows, rank = list(map(call.shadow, factors)), max(max(own) for own in (*places, summed)) + 1
-    call.operation.learned = call.operation.weighted or all(own.terms for own in shadows)
-    if all(own.terms for own in shadows):
+    shadows, rank = list(map(call.shadow, factors)), max(max(dims) for dims in (*places, summed)) + 1
+    call.operation.learned = call.operation.weighted or all(shadow.terms for shadow in shadows)
+    if all(shadow.terms for shadow in shadows):
         call.holds(factors[1])
 
     def arranged(shape: Sequence[int], dims: Sequence[int]) -> tuple[list[int], list[int]]:
         sizes = dict(zip(dims, shape))
         return sorted(range(len(dims)), key=dims.__getitem__), [sizes.get(dim, 1) for dim in range(rank)]
 
-    layouts = [arranged(own.shape, dims) for own, dims in zip(factors, places)]
+    layouts = [arranged(factor.shape, dims) for factor, dims in zip(factors, places)]
     shape = np.broadcast_shapes(*(sizes for _, sizes in layouts))
     sides = []
     for shadow, (order, sizes), other, dims in zip(shadows, layouts, factors[::-1], places[::-1]):
@@ -64,8 +64,10 @@ def _is_one_product(invoked: Invocation) -> bool:
     if found is None or len(invoked.inputs) != 2:
         return False
     left, right, result = found.groups()
-    sizes = {pair for own, tensor in zip((left, right), invoked.inputs) for pair in zip(own, tensor.shape)}
-    is_plain = all(len(set(own)) == len(own) for own in found.groups()) and len(sizes) == len({*left, *right})
+    sizes = {pair for letters, tensor in zip((left, right), invoked.inputs) for pair in zip(letters, tensor.shape)}
+    is_plain = all(len(set(letters)) == len(letters) for letters in found.groups()) and len(sizes) == len(
+        {*left, *right}
+    )
     sums = any(size > 1 for letter, size in sizes if letter not in result)
     return is_plain and sums and set(left) ^ set(right) <= set(result)
 
@@ -73,10 +75,14 @@ def _is_one_product(invoked: Invocation) -> bool:
 @rule("einsum", type="matmul", harmless="path", only_if=_is_one_product)
 def product_by_letters(call: Call) -> Shadow:
     *given, result = re.split(",|->", call["equation"].replace(" ", ""))
-    sizes = {letter: size for own, tensor in zip(given, call["tensors"]) for letter, size in zip(own, tensor.shape)}
+    sizes = {
+        letter: size
+        for subscripts, tensor in zip(given, call["tensors"])
+        for letter, size in zip(subscripts, tensor.shape)
+    }
     letters = [*result, *(letter for letter in sizes if letter not in result)]
     call.operation.macs = prod(sizes.values())
-    places = [list(map(letters.index, own)) for own in given]
+    places = [list(map(letters.index, subscripts)) for subscripts in given]
     return call.layer(_summed_product(call, call["tensors"], places, range(len(result), len(letters))))
 
 

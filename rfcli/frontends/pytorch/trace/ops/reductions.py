@@ -111,8 +111,8 @@ def norm_with_statistics(call: Call) -> Sequence[Shadow]:
     elif call.get("training"):
         statistic = each = shadow.reduced([0, *range(2, shadow.rank)])
     else:
-        return [call.layer(shadow), *(Shadow(tuple(own.shape)) for own in call.results[1:])]
-    return [_normalised(call, shadow, each), *(statistic.reshaped(own.shape) for own in call.results[1:])]
+        return [call.layer(shadow), *(Shadow(tuple(result.shape)) for result in call.results[1:])]
+    return [_normalised(call, shadow, each), *(statistic.reshaped(result.shape) for result in call.results[1:])]
 
 
 @rule("softmax _softmax _safe_softmax log_softmax _log_softmax", type="softmax", harmless="half_to_float")

@@ -39,7 +39,7 @@ def rewritten(
         is_a_fill = "values" in named and named["values"].numel() == 1 and len(masks) == len(invoked.inputs) - 2
         if masks and all(map(may_select, masks)) and all(mask.numel() > 1 for mask in masks) and not is_a_fill:
             return lambda: call_by_name(invoked.func, named | {"indices": _as_numbers(named["indices"])})
-    has_mask = name in _FUSED and any(ledger.has_part(own) or ledger.is_fixed(own) for own in invoked.inputs)
+    has_mask = name in _FUSED and any(ledger.has_part(given) or ledger.is_fixed(given) for given in invoked.inputs)
     if not (has_mask or name in RESTATED) or invoked.func.namespace != "aten":
         return None
     if not all(tensor.numel() for tensor in invoked.inputs):
@@ -57,5 +57,7 @@ def _into(invoked: Invocation, result: torch.Tensor) -> torch.Tensor:
 
 
 def _as_numbers(indices: list[torch.Tensor | None]) -> list[torch.Tensor | None]:
-    each = (own.nonzero().unbind(1) if own is not None and own.dtype == torch.bool else [own] for own in indices)
-    return [index for own in each for index in own]
+    each = (
+        index.nonzero().unbind(1) if index is not None and index.dtype == torch.bool else [index] for index in indices
+    )
+    return [index for group in each for index in group]

@@ -92,7 +92,7 @@ def _unmasked(step: Window | Transposed, kept: list[int]) -> Step:
     if isinstance(step, Window):
         return Gather((tuple(step.sources(0)[tap] for tap in kept),), step.stride, (1, step.needs(1)))
     places = [[n + step.before - tap * step.dilation for tap in reversed(kept)] for n in range(step.stride)]
-    phases = tuple(tuple(place // step.stride for place in own if place % step.stride == 0) for own in places)
+    phases = tuple(tuple(place // step.stride for place in phase if place % step.stride == 0) for phase in places)
     return Gather(phases, 1, (step.length(1), 1))
 
 

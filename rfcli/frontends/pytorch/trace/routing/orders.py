@@ -108,7 +108,7 @@ class Orders:
         return self.has(tensor) and tensor.untyped_storage() in self._indices
 
     def _follow_from_position(self, tensors: Sequence[torch.Tensor]) -> bool:
-        return all(self._is_index(own) if self.has(own) else self._ledger.is_fixed(own) for own in tensors)
+        return all(self._is_index(tensor) if self.has(tensor) else self._ledger.is_fixed(tensor) for tensor in tensors)
 
     def _order_of(self, tensor: torch.Tensor) -> Order | None:
         """Gives the order of a tensor that has all its rows, or just one group of them as their counts say."""
@@ -150,9 +150,11 @@ class Orders:
         rows, order = rows_read(shadow), orders.pop()
         if orders or order is None or rows is None:
             return None
-        fixed = (compact(own.cpu().numpy().reshape(shape)) for own, shape in addressing.indices if not self.has(own))
+        fixed = (
+            compact(index.cpu().numpy().reshape(shape)) for index, shape in addressing.indices if not self.has(index)
+        )
         # Only a sort's own batch may be addressed by place.
-        by_place = {dim for own in fixed for dim in varying(own)} & set(varying(rows))
+        by_place = {dim for index in fixed for dim in varying(index)} & set(varying(rows))
         return None if by_place and len(varying(rows)) == 1 else (order, shadow, rows)
 
     def _gather(self, call: Call, addressing: Addressing) -> Order | bool:
@@ -255,7 +257,7 @@ class Orders:
         for term in (term for shadow in everywhere for term in shadow.terms):
             order = self._sources[term.layer][0]
             sources = frozenset(
-                own.layer for shadow in everywhere for own in shadow.terms if self._sources[own.layer][0] is order
+                term.layer for shadow in everywhere for term in shadow.terms if self._sources[term.layer][0] is order
             )
             mixed = self._mixed(order, sources).broadcast(order.shape).reshaped((order.rows,))
             if routed:
@@ -266,7 +268,7 @@ class Orders:
 
     def _mixed(self, order: Order, sources: frozenset[int]) -> Shadow:
         if sources not in order.mixed:
-            reads = combined((self._sources[own][1] for own in {order.key, *sources}), (order.rows,))
+            reads = combined((self._sources[source][1] for source in {order.key, *sources}), (order.rows,))
             spread = reads.reshaped(order.shape).reduced(range(len(order.shape)) if order.dim is None else [order.dim])
             operation = replace(order.operation, counted=False)
             order.mixed[sources] = self._maker.as_layer(spread, operation) or replace(spread, trail=(operation,))
@@ -278,7 +280,7 @@ def numbered(order: Order) -> Codes:
 
 
 def places_along(shape: Shape, dim: int) -> torch.Tensor:
-    return torch.arange(shape[dim]).reshape([-1 if own == dim else 1 for own in range(len(shape))]).expand(shape)
+    return torch.arange(shape[dim]).reshape([-1 if other == dim else 1 for other in range(len(shape))]).expand(shape)
 
 
 def _counts_up(tensor: torch.Tensor, order: Order) -> bool:
@@ -287,5 +289,5 @@ def _counts_up(tensor: torch.Tensor, order: Order) -> bool:
 
 
 def _same_rows(shadow: Shadow, rows: Codes) -> bool:
-    own = rows_read(shadow)
-    return own is not None and bool((own == rows).all())
+    read = rows_read(shadow)
+    return read is not None and bool((read == rows).all())

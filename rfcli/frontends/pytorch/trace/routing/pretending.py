@@ -85,7 +85,9 @@ class Routing:
         key = invoked.inputs[0]
         shadow, dim = self._shadows.get(key), invoked.named["dim"] % key.dim()
         # A sort within windows is a median filter or its like.
-        if not shadow.varies_along(dim) or any(shadow.varies_along(own) for own in range(key.dim()) if own != dim):
+        if not shadow.varies_along(dim) or any(
+            shadow.varies_along(other) for other in range(key.dim()) if other != dim
+        ):
             return None
         order = self._begin(key, dim, site, operation())
         indices = places_along(order.shape, dim).clone().to("cpu" if key.is_meta else key.device)
@@ -145,10 +147,10 @@ class Routing:
 
     def lets_out(self, tensors: Sequence[torch.Tensor]) -> bool:
         """Whether these are pretended counts, which may go to Python since two very different ones are tried."""
-        tallies = [own for own in map(self.tallies.of, tensors) if own and own.is_pretended]
+        tallies = [tally for tally in map(self.tallies.of, tensors) if tally and tally.is_pretended]
         if len(tallies) < len(tensors) or COUNTS in self._questions.distrusted:
             return False
-        self._counted.update(own.root for own in tallies)
+        self._counted.update(tally.root for tally in tallies)
         self._guarded |= self._counted
         self._questions.answer(COUNTS, About.EMPTINESS, lambda: True, 0)
         return True
@@ -162,7 +164,7 @@ class Routing:
     @property
     def asked_about_other_rows(self) -> set[Site]:
         """The sites that ask whether there are some rows, and then pick others."""
-        guards = (guard for own in self._guards.values() for guard in own)
+        guards = (guard for guards in self._guards.values() for guard in guards)
         return {site for site, rows, picked in guards if picked and rows not in (None, picked[0], sum(picked))}
 
     def unaccounted(self, outputs: Sequence[Shadow]) -> set[Site]:

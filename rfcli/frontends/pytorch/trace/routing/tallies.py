@@ -66,12 +66,16 @@ class Tallies:
 
     def note(self, call: Call, name: str, sources: Sequence[torch.Tensor], prints: Fingerprints) -> None:
         """Notes what a call's results hold. `sources` are its arguments that depend on the input."""
-        if not self._known and all(own.is_floating_point() for own in call.results):
+        if not self._known and all(result.is_floating_point() for result in call.results):
             return
         given = list(map(self.of, sources))
-        first = given[0] if given and all(own and given[0] and own.root == given[0].root for own in given) else None
+        first = (
+            given[0] if given and all(tally and given[0] and tally.root == given[0].root for tally in given) else None
+        )
         for result in call.results:
-            if not any(result is own for own in call.written) and any(shares(result, own) for own in sources):
+            if not any(result is target for target in call.written) and any(
+                shares(result, source) for source in sources
+            ):
                 continue
             is_whole = not (result.is_floating_point() or result.is_complex())
             if first and (is_whole or name in (*_COPIES, *_COUNT_BY_VALUE, "scatter", "cumsum")):
@@ -82,8 +86,8 @@ class Tallies:
                 self._known.pop(hash(result.untyped_storage()), None)
 
     def _derived(self, call: Call, name: str, first: Tally, given: Sequence[Tally | None]) -> Tally:
-        kinds = {own and own.holds for own in given}
-        others_are_fixed = all(self.of(own) or call.ledger.is_fixed(own) for _, own in call.tensors())
+        kinds = {tally and tally.holds for tally in given}
+        others_are_fixed = all(self.of(tensor) or call.ledger.is_fixed(tensor) for _, tensor in call.tensors())
         if name in _COPIES or (name in ("logical_not", "bitwise_not") and first.holds is Holds.EMPTINESS):
             return first
         reads = call.shadows.known(call.results[0])
@@ -97,7 +101,9 @@ class Tallies:
             return Tally(first.root, Holds.EMPTINESS, rows=first.rows if is_test else _true_count(call))
         adds_up = name in ("cumsum", "add", "sub", "cat", "pad", "constant_pad_nd") and others_are_fixed
         if adds_up and kinds <= {Holds.COUNTS, Holds.OFFSETS}:
-            return replace(first, holds=Holds.OFFSETS, is_pretended=all(own and own.is_pretended for own in given))
+            return replace(
+                first, holds=Holds.OFFSETS, is_pretended=all(tally and tally.is_pretended for tally in given)
+            )
         return Tally(first.root)
 
     def _pretend(self, counts: torch.Tensor, root: int) -> bool:

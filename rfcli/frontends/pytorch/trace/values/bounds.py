@@ -68,14 +68,14 @@ def bounds_of_result(ledger: Ledger, invoked: Invocation) -> Bounds | None:
         return _of_a_choice(ledger, invoked) if inputs[0].dim() and inputs[0].numel() else None
     if name not in _CARRY_BOUNDS or not ledger.has_facts or invoked.named.get("alpha", 1) != 1:
         return None
-    bounded = {id(tensor): own for tensor in inputs if (own := bounds_of(ledger, tensor))}
+    bounded = {id(tensor): known for tensor in inputs if (known := bounds_of(ledger, tensor))}
     if bounded and name in _SCALE and not _is_a_gain(ledger, invoked.named["other"]):
         return None
     if not bounded or out_of_place(invoked.func) is None:
         return None
-    if len(bounded) > 1 or any(len(own.least) >= _MOST_RANGES for own in bounded.values()):
-        bounded = {key: own.hull for key, own in bounded.items()}
-    ranges = range(max(len(own.least) for own in bounded.values()))
+    if len(bounded) > 1 or any(len(bounds.least) >= _MOST_RANGES for bounds in bounded.values()):
+        bounded = {key: bounds.hull for key, bounds in bounded.items()}
+    ranges = range(max(len(bounds.least) for bounds in bounded.values()))
     answers = (False, True) if invoked.named.keys() & _CONDITIONS else (False,)
 
     def run(pick: Callable[[Bounds], torch.Tensor], turn: int, answer: bool) -> Any:
@@ -93,7 +93,7 @@ def bounds_of_result(ledger: Ledger, invoked: Invocation) -> Bounds | None:
         return call_by_name(out_of_place(invoked.func), named | {"device": torch.device("cpu")})
 
     try:
-        ends = [[run(attrgetter(end), *own) for own in product(ranges, answers)] for end in ("least", "most")]
+        ends = [[run(attrgetter(end), *case) for case in product(ranges, answers)] for end in ("least", "most")]
     except (LookupError, RuntimeError):  # An argument is free and has no bounds, or the operator is about to raise.
         return None
     return Bounds(torch.stack(ends[0]), torch.stack(ends[1]))
@@ -113,12 +113,12 @@ def _of_a_choice(ledger: Ledger, invoked: Invocation) -> Bounds | None:
     hidden = ranked_last(ledger.fixed_part(scores), invoked.name, named) if ledger.has_part(scores) else None
     if hidden is None:
         return whole if invoked.name not in ("sort", "argsort") else None
-    places = torch.arange(size).reshape([-1 if own == dim else 1 for own in range(scores.dim())])
+    places = torch.arange(size).reshape([-1 if other == dim else 1 for other in range(scores.dim())])
     first, last = places.where(~hidden, size).amin(dim, True), places.where(~hidden, -1).amax(dim, True)
     ranks = places.narrow(dim, 0, named.get("k", size if "sort" in invoked.name else 1))
     is_open = ranks < (~hidden).sum(dim, keepdim=True)
     found = first.where(is_open, 0), last.where(is_open, size - 1)
-    return Bounds(*((own if named.get("keepdim", True) else own.squeeze(dim))[None] for own in found))
+    return Bounds(*((bound if named.get("keepdim", True) else bound.squeeze(dim))[None] for bound in found))
 
 
 def out_of_bounds(ledger: Ledger, invoked: Invocation) -> FixedPart | None:
@@ -135,11 +135,11 @@ def out_of_bounds(ledger: Ledger, invoked: Invocation) -> FixedPart | None:
         return FixedPart((*index.shape, len(places)), torch.tensor(0), free) if len(places) else None
     target, dim = named["self"], named["dim"] % index.dim()
     part = ledger.fixed_part(target)
-    if part is None or any(index.shape[own] != target.shape[own] for own in range(index.dim()) if own != dim):
+    if part is None or any(index.shape[other] != target.shape[other] for other in range(index.dim()) if other != dim):
         return None
-    changes = torch.zeros([size + (own == dim) for own, size in enumerate(target.shape)], dtype=torch.long)
+    changes = torch.zeros([size + (other == dim) for other, size in enumerate(target.shape)], dtype=torch.long)
     for ends, step in ((bounds.least, 1), (bounds.most + 1, -1)):
-        for own in ends:
-            changes.scatter_add_(dim, own.clamp(0, target.shape[dim]), torch.full(index.shape, step))
+        for end in ends:
+            changes.scatter_add_(dim, end.clamp(0, target.shape[dim]), torch.full(index.shape, step))
     reached = changes.cumsum(dim).narrow(dim, 0, target.shape[dim]) > 0
     return FixedPart(part.shape, torch.where(reached, part.value.new_zeros(()), part.value), part.free | reached)

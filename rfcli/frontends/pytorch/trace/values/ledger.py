@@ -206,15 +206,15 @@ class Ledger:
         for tensor in changed:
             if tensor.layout != torch.strided or tensor.is_nested or not tensor.numel():
                 continue
-            storage, own = tensor.untyped_storage(), _fitted(part, tensor) if part and tensor is first else None
+            storage, fitted = tensor.untyped_storage(), _fitted(part, tensor) if part and tensor is first else None
             if storage in self._names:
                 self.updated.add(self._names[storage])
             if _is_whole(tensor) or hash(storage) not in self._origins:
                 self.mark(tensor, origin)
-                if own and own.tells_something:
-                    self._parts.put(storage, _StoredPart(tensor, own))
+                if fitted and fitted.tells_something:
+                    self._parts.put(storage, _StoredPart(tensor, fitted))
             else:
-                self._record_in_view(tensor, origin, own)
+                self._record_in_view(tensor, origin, fitted)
 
     def _record_in_view(self, tensor: torch.Tensor, origin: Origin, part: FixedPart | None) -> None:
         storage, before = tensor.untyped_storage(), self.origin(tensor)
@@ -260,7 +260,9 @@ def _buffers_of(model: nn.Module) -> dict[str, torch.Tensor]:
         for name, value in vars(module).items()
         if isinstance(value, torch.Tensor)
     }
-    return {name: own for name, own in (plain | dict(model.named_buffers())).items() if own.layout == torch.strided}
+    return {
+        name: buffer for name, buffer in (plain | dict(model.named_buffers())).items() if buffer.layout == torch.strided
+    }
 
 
 @cache
@@ -281,6 +283,7 @@ def _fitted(part: FixedPart, tensor: torch.Tensor) -> FixedPart | None:
         return None
     value = part.value if tensor.is_floating_point() else torch.where(part.free, part.value.new_zeros(()), part.value)
     value, free = (
-        own[(None,) * (tensor.dim() - own.dim())] for own in (value.to(tensor.dtype, copy=not part.is_fresh), part.free)
+        array[(None,) * (tensor.dim() - array.dim())]
+        for array in (value.to(tensor.dtype, copy=not part.is_fresh), part.free)
     )
     return FixedPart(part.shape, value, free if part.is_fresh else free.clone())

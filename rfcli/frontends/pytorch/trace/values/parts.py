@@ -262,7 +262,7 @@ def _best(run: Run, args: Arguments) -> FixedPart | None:
         return None
     count, fill = args.get("k", scores.shape[dim]), scores.value.expand(hidden.shape).masked_fill(~hidden, torch.inf)
     value = fill.sort(dim, descending=True).values.narrow(dim, 0, count)
-    shape = tuple(count if own == dim % len(scores.shape) else size for own, size in enumerate(scores.shape))
+    shape = tuple(count if other == dim % len(scores.shape) else size for other, size in enumerate(scores.shape))
     return FixedPart(shape, _zeroed(value, value == torch.inf), value != -torch.inf)
 
 

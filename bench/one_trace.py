@@ -9,7 +9,7 @@ import torch
 from models import EagerAttention, Loop
 from sweep import LENGTH, small_model
 
-from rfcli.frontends.models import loaded
+from rfcli.frontends.models import load_model
 from rfcli.frontends.pytorch.trace import Settings, trace_layers
 from rfcli.model.options import TraceOptions
 
@@ -32,7 +32,7 @@ def cost(work):
 if __name__ == "__main__":
     gc.set_threshold(100_000, 50, 50)  # As on the command line.
     torch.set_num_threads(1)
-    with loaded(*model_and_options(sys.argv[1]), weightless=False) as subject:
-        forward = cost(torch.no_grad()(lambda: subject.run(subject.samples())))
-        trace = cost(lambda: trace_layers(subject, Settings()))
+    with load_model(*model_and_options(sys.argv[1]), weightless=False) as loaded_model:
+        forward = cost(torch.no_grad()(lambda: loaded_model.run(loaded_model.samples())))
+        trace = cost(lambda: trace_layers(loaded_model, Settings()))
     print(*forward, *trace)

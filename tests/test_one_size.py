@@ -13,10 +13,10 @@ from torch import nn
 from traced import Apply, C, Left, check_model, module, seeded
 
 import rfcli
-from rfcli.frontends.models import loaded
+from rfcli.frontends.models import load_model
 from rfcli.frontends.pytorch.trace import Settings, trace_layers
-from rfcli.frontends.pytorch.trace.exploring import record
-from rfcli.frontends.pytorch.trace.flow.planning import GaveUp
+from rfcli.frontends.pytorch.trace.flow.layer_plan import GaveUp
+from rfcli.frontends.pytorch.trace.path_search import record
 from rfcli.model.options import TraceOptions
 
 
@@ -108,8 +108,8 @@ def backwards(x, *convs):
     ],
 )
 def test_leaving_a_fitting_early_changes_no_layer(build, options, gives_up):
-    with loaded(seeded(build), options, weightless=False) as subject:
-        quick, patient = (trace_layers(subject, Settings(may_give_up=own)) for own in (True, False))
+    with load_model(seeded(build), options, weightless=False) as loaded_model:
+        quick, patient = (trace_layers(loaded_model, Settings(may_give_up=own)) for own in (True, False))
         assert quick.network.layers == patient.network.layers
         with pytest.raises(GaveUp) if gives_up else nullcontext():
-            record(subject, Settings())
+            record(loaded_model, Settings())

@@ -16,7 +16,7 @@ from torch import nn
 from traced import Apply
 
 import rfcli
-from rfcli.frontends.onnx.rows import ROWS, Row
+from rfcli.frontends.onnx.converters import CONVERTERS, Converter
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -160,7 +160,7 @@ def test_any_other_operator_is_unknown_by_name(node):
 
 
 def test_a_row_that_differs_from_onnxruntime_is_unknown(monkeypatch):
-    monkeypatch.setitem(ROWS, "Tanh", Row(lambda x: x))
+    monkeypatch.setitem(CONVERTERS, "Tanh", Converter(lambda x: x))
     report = rfcli.check(written(f"{SIGNAL} {{ c = Conv<pads=[2, 0]>(x, w)\ny = Tanh(c) }}", w=KERNEL))
     assert not report.passed and "differs from onnxruntime" in report.findings[0].message
 

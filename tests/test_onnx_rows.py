@@ -11,13 +11,13 @@ from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
 from rfcli.frontends.onnx.control import CONTROLS
+from rfcli.frontends.onnx.converters import CONVERTERS
+from rfcli.frontends.onnx.converters.table import DTYPES
 from rfcli.frontends.onnx.file import OnnxFile, all_nodes, as_tensor
-from rfcli.frontends.onnx.interface import Port
-from rfcli.frontends.onnx.model import Call
-from rfcli.frontends.onnx.rows import ROWS
-from rfcli.frontends.onnx.rows.table import DTYPES
+from rfcli.frontends.onnx.lowered_model import Opaque
+from rfcli.frontends.onnx.model import GraphCall
+from rfcli.frontends.onnx.ports import Port
 from rfcli.frontends.onnx.runtime import Runtime
-from rfcli.frontends.onnx.twin import Opaque
 
 WITHOUT_NODE_TESTS = {"ConcatFromSequence", "SequenceAt", "SequenceEmpty", "SequenceLength"}
 """test_onnx.py holds these against onnxruntime."""
@@ -34,7 +34,11 @@ def cases_by_operator():
         graph = case.model.graph
         kinds = {node.op_type for node in all_nodes(graph)}
         types = (own.type.tensor_type.elem_type or onnx.TensorProto.FLOAT for own in (*graph.input, *graph.output))
-        if kinds <= {*ROWS, *CONTROLS, "Constant"} and COMPUTABLE.issuperset(types) and "expanded" not in case.name:
+        if (
+            kinds <= {*CONVERTERS, *CONTROLS, "Constant"}
+            and COMPUTABLE.issuperset(types)
+            and "expanded" not in case.name
+        ):
             for kind in kinds:
                 found.setdefault(kind, []).append(case)
     return found
@@ -54,7 +58,7 @@ def by_the_rows(case):
     file = OnnxFile("case.onnx", case.model, next(own.version for own in case.model.opset_import if not own.domain))
     given = dict(zip((own.name for own in case.model.graph.input), tensors(case.data_sets[0][0])))
     lists = {name: given.pop(name) for name, value in list(given.items()) if isinstance(value, list)}
-    call = Call(Runtime(file), [Port(name, torch.float32, None) for name in lists], given)
+    call = GraphCall(Runtime(file), [Port(name, torch.float32, None) for name in lists], given)
     with torch.no_grad():
         results = call.graph.run(list(lists.values()))
     return None if any(isinstance(own, Opaque) for own in call.modules()) else results
@@ -67,7 +71,7 @@ def is_close(ours, theirs):
     return ours.shape == theirs.shape and np.allclose(ours.double(), theirs.double(), bound, bound, equal_nan=True)
 
 
-@pytest.mark.parametrize("operator", sorted({*ROWS, *CONTROLS} - WITHOUT_NODE_TESTS))
+@pytest.mark.parametrize("operator", sorted({*CONVERTERS, *CONTROLS} - WITHOUT_NODE_TESTS))
 def test_a_row_gives_what_the_standard_does(operator):
     wrong, held = [], 0
     for case in cases_by_operator().get(operator, ()):

@@ -9,11 +9,11 @@ from torch import nn
 from traced import Apply, C, Left, assert_agrees, check_model, module, seeded, traced
 
 from rfcli.analysis import analyse
+from rfcli.frontends.pytorch.trace.constants.parts import DERIVATIONS
 from rfcli.frontends.pytorch.trace.ops import rule_of
-from rfcli.frontends.pytorch.trace.ops.call import OPERATOR_RULES, Call
+from rfcli.frontends.pytorch.trace.ops.call import OPERATOR_RULES, OperatorCall
 from rfcli.frontends.pytorch.trace.ops.rewrites import RESTATED
 from rfcli.frontends.pytorch.trace.ops.unmodelled import REASONS
-from rfcli.frontends.pytorch.trace.values.parts import DERIVATIONS
 from rfcli.model.operators import Invocation, plain_name
 
 ROWS = OPERATIONS | SINGLE_OPERATORS
@@ -41,13 +41,13 @@ def test_a_wider_reach_leaves_the_window_around_it(reach, name):
 
 
 def test_every_rule_has_a_row(monkeypatch):
-    used, overlooked = set(), Call.overlooked
+    used, overlooked = set(), OperatorCall.overlooked
 
     def noting(call, rule):
         used.update([plain_name(call.func), f"{plain_name(call.func)}.{call.func._overloadname}"])
         return overlooked(call, rule)
 
-    monkeypatch.setattr(Call, "overlooked", noting)
+    monkeypatch.setattr(OperatorCall, "overlooked", noting)
     for table, shape in ((ROWS, (1, C, 48)), (IMAGES, (1, C, 20, 24)), (VOLUMES, (1, 1, 16, 16, 16))):
         for row in table.values():
             traced(row, shape)

@@ -152,7 +152,7 @@ def files_in(folder):
 @pytest.fixture
 def guarded(project, tmp_path, monkeypatch):
     """Writes a model with an effect, and gives a function that runs a command on it and finds no file changed."""
-    monkeypatch.setattr("rfcli.model.sandbox.waiting._PATIENCE", 1)
+    monkeypatch.setattr("rfcli.model.sandbox.threads._PATIENCE", 1)
     project("last.pt", "trained")
     project("runs/1/log", "log")
     monkeypatch.setattr(tempfile, "tempdir", str(project("../" + tmp_path.name + "-temp/keep", "").parent))

@@ -14,7 +14,7 @@ from traced import Apply, Left, seeded, traced
 
 from rfcli.analysis import analyse
 from rfcli.analysis.connections import Locator
-from rfcli.tools.tile.sizes import tiles_record
+from rfcli.tools.tile import tiles_record
 
 
 def u_net(x, first, down, middle, up, last):

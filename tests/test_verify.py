@@ -13,8 +13,8 @@ import rfcli
 from rfcli.frontends.pytorch.registry import CUSTOM_RULES
 from rfcli.model.options import TraceOptions
 from rfcli.project.jobs import Job
-from rfcli.tools.verify.measuring import verify
 from rfcli.tools.verify.text import verification_record
+from rfcli.tools.verify.verification import verify
 
 
 def verified(model, shape=(1, C, 48)):
@@ -142,7 +142,7 @@ def test_tries_the_gates_lengths_rows_and_scales(name, key, wanted):
     assert wanted(verified(MISTAKES[name].model, (1, C, 64))["leak"][key])
 
 
-def test_takes_the_due_samples_from_the_measured_clock():
+def test_takes_the_due_samples_from_the_measured_length_fn():
     (check,) = verified(MISTAKES["cut to a fixed length"].model, (1, C, 64))["checks"]
     assert check["leak"] == {"output": 0, "input": 2}
     assert check["leak_size"] > 0.1

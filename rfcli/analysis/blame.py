@@ -30,7 +30,7 @@ class Overrun:
 
 
 @dataclass(frozen=True)
-class _Ledger:
+class _Balance:
     """What the layers between here and the reported one leave for earlier layers to settle."""
 
     credit: Fraction = _NONE
@@ -47,15 +47,15 @@ def overruns(timing: Lookahead, reported: int) -> list[Overrun]:
     """Walks back from the reported layer. A crop pays for the nearest padding before it."""
     if (timing.lead[reported] or 0) <= 0:
         return []
-    ledgers = {reported: _Ledger()}
+    balances = {reported: _Balance()}
     found = []
     for index in range(reported, 0, -1):
         shares = []
         for edge, lead in zip(timing.network.layers[index].edges, timing.edge_leads[index]):
-            if index in ledgers and lead is not None:
-                samples, ledger = _settle(timing, index, edge, lead, ledgers[index])
+            if index in balances and lead is not None:
+                samples, balance = _settle(timing, index, edge, lead, balances[index])
                 shares.append(Overrun(index, edge, samples))
-                ledgers[edge.source] = max(ledger, ledgers.get(edge.source, ledger), key=lambda one: one.owed)
+                balances[edge.source] = max(balance, balances.get(edge.source, balance), key=lambda one: one.owed)
         worst = max(shares, key=lambda overrun: overrun.samples, default=None)
         if worst and worst.samples > 0:
             found.append(worst)
@@ -108,14 +108,14 @@ def _only_uses_padding(step: LocalStep) -> bool:
     return starts_at_once and step.sets_length and max(step.sources(0)) + 1 == step.needs(1)
 
 
-def _settle(timing: Lookahead, index: int, edge: Edge, lead: int, later: _Ledger) -> tuple[Fraction, _Ledger]:
-    """Splits the lookahead on an edge into the edge's own share, and the ledger that it hands to its source."""
+def _settle(timing: Lookahead, index: int, edge: Edge, lead: int, later: _Balance) -> tuple[Fraction, _Balance]:
+    """Splits the lookahead on an edge into the edge's own share, and the balance that it hands to its source."""
     step, jump = edge.steps[timing.axis].local, timing.fields[edge.source].jump
     assert step is not None and jump is not None
     lead_before = timing.lead[edge.source] or 0
     debt = later.phase_debt + lead - lead_before
     is_plain = step.cycle[0] == 1 and step.cycle[1] * step.rate == 1 and step.sets_length
-    if not is_plain or timing.network.layers[index].measured_clocks:
+    if not is_plain or timing.network.layers[index].measured_length_fns:
         share, debt = debt, _NONE
     else:
         share = (max(step.sources(0)) + 1 - step.needs(1)) * jump
@@ -125,4 +125,4 @@ def _settle(timing: Lookahead, index: int, edge: Edge, lead: int, later: _Ledger
         # A merge waits for its slowest branch, which buys the others time as a crop does.
         credit, debt = credit + later.phase_debt - debt, later.phase_debt
     in_hand = max(0, -lead_before)
-    return share - in_hand - credit, _Ledger(max(_NONE, credit - share), debt)
+    return share - in_hand - credit, _Balance(max(_NONE, credit - share), debt)

@@ -45,7 +45,7 @@ class BorderReads:
 
 def border_reads(lookahead: Lookahead, reported: int) -> BorderReads:
     """Follows each layer's border copies to the reported layer."""
-    if lookahead.fields[reported].clock is None:
+    if lookahead.fields[reported].length_fn is None:
         return BorderReads({}, set(), {})
     live: dict[int, dict[int, Early]] = {}
     widespread: set[int] = set()
@@ -69,12 +69,12 @@ def _far_for(lookahead: Lookahead, cause: int) -> int:
 
 def border_leaks(lookahead: Lookahead, reported: int, reads: BorderReads, chunk: int) -> list[BorderLeak]:
     """Picks the copies that arrive too early. A later crop or delay may have made the others safe."""
-    clock = lookahead.fields[reported].clock
+    length_fn = lookahead.fields[reported].length_fn
     leaks = [BorderLeak(cause) for cause in reads.widespread]
     for cause, early in reads.early.items():
-        assert clock is not None
+        assert length_fn is not None
         far = reads.far[cause]
-        ahead = {n: sample - max(clock.due(n, chunk if sample < far else 1), 0) for n, sample in early.items()}
+        ahead = {n: sample - max(length_fn.due(n, chunk if sample < far else 1), 0) for n, sample in early.items()}
         if late := [n for n in ahead if ahead[n] > 0]:
             sample = early[min(late)]
             most = 2 * len(late) > (lookahead.fields[reported].size or ENDLESS)
@@ -86,7 +86,7 @@ def border_leaks(lookahead: Lookahead, reported: int, reads: BorderReads, chunk:
 def _early_outputs(lookahead: Lookahead, index: int, live: dict[int, dict[int, Early]]) -> dict[int, Early]:
     field = lookahead.fields[index]
     found: dict[int, Early] = {}
-    for edge in lookahead.network.layers[index].edges if field.clock else ():
+    for edge in lookahead.network.layers[index].edges if field.length_fn else ():
         first = local.first_reader if (local := edge.steps[lookahead.axis].local) else 0
         for cause, n, sample in _arrivals(lookahead, index, edge, live[edge.source]):
             interior = lookahead.newest_sample(index, n)

@@ -24,7 +24,7 @@ class Locator:
         for index in self.order:
             field = analysis.fields[index][axis]
             size = field.size if length == self.layers[INPUT].size[axis] else None
-            self.lengths[index] = size or (max(field.clock.length(length), 0) if field.clock else 1)
+            self.lengths[index] = size or (max(field.length_fn.length(length), 0) if field.length_fn else 1)
 
     def moved_by(self, positions: Sequence[int]) -> Flags:
         """Gives a matrix that says at [n, i] whether output n reads input positions[i]."""

@@ -7,8 +7,8 @@ from functools import cached_property, partial
 from math import ceil
 
 from rfcli.analysis.taps import Taps, union, unread_residues
-from rfcli.network import SAME, Clock, Layer, Network, Reach, Step, Window, slowest
-from rfcli.network.cycle import Combine, Cycle, T, TooManyPhases, braid, common_period, value_at
+from rfcli.network import SAME, Layer, LengthFunction, Network, Reach, Step, Window, slowest
+from rfcli.network.cycle import Combine, Cycle, T, TooManyPhases, common_period, merged_components, value_at
 
 MAX_STORED_BITS = 1 << 30
 """For the sets with holes of all the layers on one axis."""
@@ -23,8 +23,8 @@ class _NoSteadyPace(Exception):
 class Field:
     """Its measures are the worst over all phases, and None where there is no local window to measure."""
 
-    clock: Clock | None
-    strands: tuple[Cycle[Taps], ...] = ()
+    length_fn: LengthFunction | None
+    components: tuple[Cycle[Taps], ...] = ()
     size: int | None = None
     reach: Reach = Reach.LOCAL
     reach_from: int | None = None
@@ -43,15 +43,17 @@ class Field:
     @property
     def drifts(self) -> bool:
         """Whether the taps never repeat along the axis, as after a resize to a given size."""
-        return self.clock is not None and any(strand.jump != self.clock.jump for strand in self.strands)
+        return self.length_fn is not None and any(
+            component.jump != self.length_fn.jump for component in self.components
+        )
 
     @cached_property
     def telling_outputs(self) -> range:
         """Outputs that between them show every phase."""
-        if self.clock is None or not self.strands:
+        if self.length_fn is None or not self.components:
             return range(0)
         if not self.drifts:
-            return range(common_period([len(self.clock.shortest), len(self.strands[0].phases)]))
+            return range(common_period([len(self.length_fn.shortest), len(self.components[0].phases)]))
         if self.size is None:
             raise _NoSteadyPace
         return range(self.size)
@@ -78,13 +80,13 @@ class Field:
         """The share of the input that no output reads; None where it cannot be told."""
         if self.reach != Reach.LOCAL or self.drifts or self.holes is None or not self._phases:
             return None
-        period = self.strands[0].advance
+        period = self.components[0].advance
         unread = unread_residues(self._phases, period)
         return None if unread is None else Fraction(unread, period)
 
     @property
     def jump(self) -> Fraction | None:
-        return self.clock.jump if self.clock else None
+        return self.length_fn.jump if self.length_fn else None
 
     @property
     def offset(self) -> int | None:
@@ -92,13 +94,13 @@ class Field:
         return taps.first if taps else None
 
     def taps(self, n: int) -> Taps | None:
-        return value_at(self.strands, n, union)
+        return value_at(self.components, n, union)
 
-    def in_step(self, strands: Sequence[Cycle[T]], combine: Combine[T]) -> tuple[Cycle[T], ...]:
+    def in_step(self, components: Sequence[Cycle[T]], combine: Combine[T]) -> tuple[Cycle[T], ...]:
         """Merges cycles as its own are, so that their periods do not multiply up where it has one phase per output."""
-        if not (strands and self.at_one_size and self.size and self.input_size):
-            return braid(strands, combine)
-        return (Cycle(tuple(value_at(strands, n, combine) for n in range(self.size)), self.input_size),)
+        if not (components and self.at_one_size and self.size and self.input_size):
+            return merged_components(components, combine)
+        return (Cycle(tuple(value_at(components, n, combine) for n in range(self.size)), self.input_size),)
 
 
 def fields_along(network: Network, axis: int) -> list[Field]:
@@ -114,12 +116,12 @@ def fields_along(network: Network, axis: int) -> list[Field]:
 def _recurrence(network: Network, axis: int, history: int) -> list[Field]:
     """Computes each layer's field from its sources'. A scan reads `history` samples before its newest one."""
     size = network.layers[0].size[axis]
-    fields = [Field(Clock(), (Cycle((Taps(0, 0),), 1),), size, input_size=size)]
+    fields = [Field(LengthFunction(), (Cycle((Taps(0, 0),), 1),), size, input_size=size)]
     room = MAX_STORED_BITS
     for index, layer in enumerate(network.layers[1:], 1):
         fields.append(field := field_of(layer, index, axis, fields, room, history))
         if field is not fields[layer.edges[0].source]:
-            room -= sum(taps.width for strand in field.strands for taps in strand.phases if taps and taps.gaps)
+            room -= sum(taps.width for component in field.components for taps in component.phases if taps and taps.gaps)
     return fields
 
 
@@ -128,18 +130,18 @@ def field_of(layer: Layer, index: int, axis: int, earlier: Sequence[Field], room
     try:
         arrivals = [_through(earlier[edge.source], edge.steps[axis], index, room, history) for edge in layer.edges]
         field = _merged(arrivals, layer.size[axis], room)
-        if field.clock and (measured := layer.measured_clocks.get(axis)):
-            field = replace(field, clock=measured)
+        if field.length_fn and (measured := layer.measured_length_fns.get(axis)):
+            field = replace(field, length_fn=measured)
         field = _within_the_input(field) if field.at_one_size and field is not earlier[layer.edges[0].source] else field
         _ = field.telling_outputs
     except (TooManyPhases, _NoSteadyPace) as limit:
         sources = {edge.source: earlier[edge.source] for edge in layer.edges}
-        if any(source.strands for source in sources.values()) and any(
+        if any(source.components for source in sources.values()) and any(
             source.reach == Reach.GLOBAL for source in sources.values()
         ):
             # It reads the whole axis anyway. Only the window around that is lost.
             bare = [
-                replace(source, strands=(), lost_window=True) if n in sources else source
+                replace(source, components=(), lost_window=True) if n in sources else source
                 for n, source in enumerate(earlier)
             ]
             return field_of(layer, index, axis, bare, room, history)
@@ -149,22 +151,22 @@ def field_of(layer: Layer, index: int, axis: int, earlier: Sequence[Field], room
 
 def _within_the_input(field: Field) -> Field:
     """Gives the field with one phase for each output, and no tap beyond the ends of the input."""
-    if not (field.size and field.input_size and field.strands and field.clock):
+    if not (field.size and field.input_size and field.components and field.length_fn):
         return field
     each = (field.taps(n) for n in range(field.size))
-    strand = Cycle(tuple(taps and taps.clipped(field.input_size) for taps in each), field.input_size)
-    return replace(field, strands=(strand,), clock=field.clock.at_one_size(field.size, field.input_size))
+    component = Cycle(tuple(taps and taps.clipped(field.input_size) for taps in each), field.input_size)
+    return replace(field, components=(component,), length_fn=field.length_fn.at_one_size(field.size, field.input_size))
 
 
 def _filled(field: Field, with_past: Field) -> Field:
     """Gives the same windows, with only those holes that the longer ones have too."""
 
-    def filled(strand: Cycle[Taps]) -> Cycle[Taps]:
-        long = next((longer for longer in with_past.strands if longer.jump == strand.jump), strand)
-        phases = (taps and (long.at(n) or taps).within(taps) for n, taps in enumerate(strand.phases))
-        return Cycle(tuple(phases), strand.advance)
+    def filled(component: Cycle[Taps]) -> Cycle[Taps]:
+        long = next((longer for longer in with_past.components if longer.jump == component.jump), component)
+        phases = (taps and (long.at(n) or taps).within(taps) for n, taps in enumerate(component.phases))
+        return Cycle(tuple(phases), component.advance)
 
-    return replace(field, strands=tuple(map(filled, field.strands)))
+    return replace(field, components=tuple(map(filled, field.components)))
 
 
 def _unknown(origin: int | None, reason: str | None = None) -> Field:
@@ -188,21 +190,23 @@ def _through(field: Field, step: Step, index: int, room: int, history: int) -> F
     combine = partial(union, widest=room // (_phase_count([field]) * (local.cycle[0] if local else 1)))
     if history and step.reach == Reach.PAST:
         pasts = (
-            Window(ceil(history / strand.jump) + 1, before=ceil(history / strand.jump)) for strand in field.strands
+            Window(ceil(history / component.jump) + 1, before=ceil(history / component.jump))
+            for component in field.components
         )
         field = replace(
-            field, strands=tuple(strand.through(past, combine) for strand, past in zip(field.strands, pasts))
+            field,
+            components=tuple(component.through(past, combine) for component, past in zip(field.components, pasts)),
         )
     return replace(
         field,
-        clock=field.clock and field.clock.through(step),
+        length_fn=field.length_fn and field.length_fn.through(step),
         at_one_size=field.at_one_size or bool(local and not local.repeats),
-        strands=tuple(strand.through(local, combine) for strand in field.strands) if local else (),
+        components=tuple(component.through(local, combine) for component in field.components) if local else (),
     )
 
 
 def _phase_count(fields: Sequence[Field]) -> int:
-    return max((len(strand.phases) for field in fields for strand in field.strands), default=1)
+    return max((len(component.phases) for field in fields for component in field.components), default=1)
 
 
 def _merged(arrivals: Sequence[Field], size: int | None, room: int) -> Field:
@@ -212,13 +216,17 @@ def _merged(arrivals: Sequence[Field], size: int | None, room: int) -> Field:
     if widest.reach == Reach.UNKNOWN:
         reasons = (field.unknown_because for field in arrivals if field.unknown_because)
         return _unknown(widest.reach_from, next(reasons, None))
-    clocks = [field.clock for field in arrivals if field.clock]
+    length_fns = [field.length_fn for field in arrivals if field.length_fn]
     combine = partial(union, widest=room // _phase_count(arrivals))
     lost = any(field.lost_window for field in arrivals)
-    strands = braid((strand for field in arrivals for strand in field.strands), combine) if clocks and not lost else ()
+    components = (
+        merged_components((component for field in arrivals for component in field.components), combine)
+        if length_fns and not lost
+        else ()
+    )
     return Field(
-        slowest(clocks) if clocks else None,
-        strands,
+        slowest(length_fns) if length_fns else None,
+        components,
         size,
         widest.reach,
         widest.reach_from,

@@ -32,7 +32,7 @@ def _before_head(network: Network, fields: Sequence[Sequence[Field]], output: Ou
 
     def axes_are_gone(index: int) -> bool:
         # An unknown layer may well have kept its axes.
-        return all(field.clock is None and field.reach != Reach.UNKNOWN for field in fields[index])
+        return all(field.length_fn is None and field.reach != Reach.UNKNOWN for field in fields[index])
 
     def only_pools_further(index: int) -> bool:
         """Whether it has lost an axis, and runs no weights or scan along the others."""
@@ -41,7 +41,7 @@ def _before_head(network: Network, fields: Sequence[Sequence[Field]], output: Ou
         is_plain = all(map(_keeps_or_removes, steps)) or (
             layer.macs == 0 and not any(s.reach == Reach.PAST for s in steps)
         )
-        return any(field.clock is None for field in fields[index]) and is_plain
+        return any(field.length_fn is None for field in fields[index]) and is_plain
 
     if output.grows or not axes_are_gone(output.layer):
         return []
@@ -74,7 +74,7 @@ def _is_body(network: Network, fields: Sequence[Sequence[Field]], index: int) ->
     """Whether the layer slides, scans or attends along what has been mixed already."""
     layer = network.layers[index]
     return layer.is_body or any(
-        field.clock is None and step.slides
+        field.length_fn is None and step.slides
         for edge in layer.edges
         for field, step in zip(fields[edge.source], edge.steps)
     )

@@ -56,9 +56,9 @@ def widest_output(analysis: Analysis, layer: int) -> tuple[int, ...]:
     def best(axis: int) -> int:
         field, timed = analysis.fields[layer][axis], axis == analysis.network.time_axis
         scores = {
-            n: (taps.width, taps.last - field.clock.due(n) if timed else -abs(2 * n - len(field.telling_outputs)))
+            n: (taps.width, taps.last - field.length_fn.due(n) if timed else -abs(2 * n - len(field.telling_outputs)))
             for n in field.telling_outputs
-            if field.clock and (taps := field.taps(n))
+            if field.length_fn and (taps := field.taps(n))
         }
         return max(scores, key=scores.__getitem__, default=0)
 
@@ -77,7 +77,7 @@ def path_counts(analysis: Analysis, layer: int, output: tuple[int, ...] | None =
         edges = analysis.network.layers[index].edges if later else ()
         for edge in (Edge(whole.source, box) for whole in edges for box in whole.boxes or [whole.steps]):
             steps = [step.local for step in edge.steps if step.local]
-            placed = len(steps) == len(widths) and all(field.clock for field in analysis.fields[edge.source])
+            placed = len(steps) == len(widths) and all(field.length_fn for field in analysis.fields[edge.source])
             earlier = later if placed else None
             for axis, step in enumerate(steps):
                 earlier = earlier and _spread(earlier, axis, step)

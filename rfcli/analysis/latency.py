@@ -35,7 +35,7 @@ class Latency:
 def latency_of(timing: Lookahead, end: int, border: BorderReads) -> Latency | None:
     """Finds the longest wait of any output of a layer; None if that has no bound, or is unknown."""
     field, layers = timing.fields[end], timing.network.layers
-    if field.reach > Reach.PAST or field.clock is None or border.widespread:
+    if field.reach > Reach.PAST or field.length_fn is None or border.widespread:
         return None
     newest = ((n, timing.newest_sample(end, n)) for n in field.telling_outputs)
     waits = {n: sample - _place(timing, end, n) for n, sample in newest if sample is not None}
@@ -70,7 +70,7 @@ def _sources(timing: Lookahead, layer: int, n: int) -> Iterator[tuple[int, int, 
     """Yields what an output reads last: the newest sample behind it, a rank among equals, its layer and position."""
     for edge in timing.network.layers[layer].edges:
         step = edge.steps[timing.axis]
-        period = max((len(strand.phases) for strand in timing.newest[edge.source]), default=0)
+        period = max((len(component.phases) for component in timing.newest[edge.source]), default=0)
         read = step.local.sources(n) if step.local and period else ()
         positions = read[-period:] if isinstance(read, range) else read
         if step.reach == Reach.PAST and read:

@@ -19,10 +19,10 @@ class Lookahead:
         """Per layer, the newest sample less the due one. Negative where a crop has left time in hand."""
         self.edge_leads: list[list[int | None]] = [[]]
         for layer, field in zip(network.layers[1:], fields[1:]):
-            edges = layer.edges if field.clock and not field.lost_window else ()
+            edges = layer.edges if field.length_fn and not field.lost_window else ()
             arrivals = [_through(self.newest[edge.source], edge.steps[axis]) for edge in edges]
             leads = [_lead(newest, field) for newest in arrivals]
-            merged = field.in_step([strand for newest in arrivals for strand in newest], max)
+            merged = field.in_step([component for newest in arrivals for component in newest], max)
             self.newest.append(_within_the_input(merged, field) if field.at_one_size else merged)
             self.lead.append(max((lead for lead in leads if lead is not None), default=None))
             self.edge_leads.append(leads)
@@ -30,10 +30,10 @@ class Lookahead:
     def lead_in_chunks(self, layer: int, chunk: int) -> int | None:
         """Gives the lead when each output is due only at the end of the chunk that holds its due sample."""
         field = self.fields[layer]
-        if chunk == 1 or field.clock is None:
+        if chunk == 1 or field.length_fn is None:
             return self.lead[layer]
         # Over many periods, a phase meets every place in a chunk that their common factor allows.
-        period = chunk if field.drifts else int(len(field.telling_outputs) * field.clock.jump)
+        period = chunk if field.drifts else int(len(field.telling_outputs) * field.length_fn.jump)
         return _lead(self.newest[layer], field, gcd(period, chunk))
 
     def newest_sample(self, layer: int, n: int) -> int | None:
@@ -46,7 +46,8 @@ def _within_the_input(newest: Newest, field: Field) -> Newest:
         return newest
     last = field.input_size - 1
     return tuple(
-        Cycle(tuple(phase and min(phase, last) for phase in strand.phases), strand.advance) for strand in newest
+        Cycle(tuple(phase and min(phase, last) for phase in component.phases), component.advance)
+        for component in newest
     )
 
 
@@ -56,22 +57,22 @@ def _through(newest: Newest, step: Step) -> Newest:
         return ()
     if step.reach == Reach.PAST:
         newest = tuple(map(_running_maximum, newest))
-    return newest if local == SAME else tuple(strand.through(local, max) for strand in newest)
+    return newest if local == SAME else tuple(component.through(local, max) for component in newest)
 
 
-def _running_maximum(strand: Cycle[int]) -> Cycle[int]:
-    count = len(strand.phases)
+def _running_maximum(component: Cycle[int]) -> Cycle[int]:
+    count = len(component.phases)
     best: int | None = None
     maxima = []
     for n in range(-count, count):
-        value = strand.at(n)
+        value = component.at(n)
         if value is not None and (best is None or value > best):
             best = value
         maxima.append(best)
-    return Cycle(tuple(maxima[count:]), strand.advance)
+    return Cycle(tuple(maxima[count:]), component.advance)
 
 
 def _lead(newest: Newest, field: Field, chunk: int = 1) -> int | None:
-    assert field.clock is not None
+    assert field.length_fn is not None
     samples = ((n, value_at(newest, n, max)) for n in field.telling_outputs)
-    return max((sample - field.clock.due(n, chunk) for n, sample in samples if sample is not None), default=None)
+    return max((sample - field.length_fn.due(n, chunk) for n, sample in samples if sample is not None), default=None)

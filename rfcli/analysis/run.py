@@ -139,7 +139,7 @@ class Analysis:
         return self.network.feeding(reported.layer for reported in self.reported)
 
     def of(self, network: Network) -> "Analysis":
-        """Gives the analysis of a network with the same layers, but other steps or clocks."""
+        """Gives the analysis of a network with the same layers, but other steps or length functions."""
         return self if network is self.network else Analysis(network, _fields(network), self.reported, self.chunk)
 
     def after(self, changes: Iterable[Change]) -> "Analysis":

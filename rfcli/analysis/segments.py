@@ -33,8 +33,8 @@ def crossings(analysis: Analysis, reported: int, segments: Sequence[int]) -> lis
     for index in locator.order[1:]:
         reads[index] = locator.passed_on(index, reads)
     involved = reads[reported].copy()
-    if field.clock:
-        dues = np.clip([field.clock.due(n) for n in range(len(involved))], 0, starts[-1] - 1).astype(int)
+    if field.length_fn:
+        dues = np.clip([field.length_fn.due(n) for n in range(len(involved))], 0, starts[-1] - 1).astype(int)
         involved |= reads[INPUT][dues]
     if not (is_wrong := involved.sum(1) > 1).any():
         return []

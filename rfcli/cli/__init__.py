@@ -52,7 +52,7 @@ def exit_status() -> int:
     except KeyboardInterrupt:
         return INTERRUPTED
     except RfcliError as error:
-        from rfcli.cli.running import complain
+        from rfcli.cli.reports import complain
 
         complain(error)
     except MemoryError:

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from rfcli.cli import options
-from rfcli.cli.running import Run
+from rfcli.cli.reports import Run
 from rfcli.project.jobs import Job
 from rfcli.report.data import to_json
 from rfcli.report.markdown import to_markdown

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from rfcli import __version__
-from rfcli.cli.running import with_status
+from rfcli.cli.reports import with_status
 
 _COMMANDS = (
     *("analyze", "check", "verify", "show", "plot", "erf", "design"),

@@ -10,14 +10,14 @@ from typing import Annotated
 import typer
 
 from rfcli.cli import CHECK_FAILED, options
-from rfcli.cli.running import Run, logging_runs, remark
+from rfcli.cli.reports import Run, logging_runs, remark
 from rfcli.errors import Place, RfcliError
 from rfcli.expectations import Expectations, Ignore
 from rfcli.project.config import find_config
 from rfcli.project.jobs import Job
 from rfcli.project.targets import file_of
-from rfcli.report.annotations import annotations, error_annotation
 from rfcli.report.data import to_json
+from rfcli.report.github import annotations, error_annotation
 from rfcli.report.screen import Screen
 from rfcli.report.terminal import print_check, print_pass
 from rfcli.rules import Verdict
@@ -137,7 +137,7 @@ def _print(form: CheckFormat, verdict: Verdict, place: Place, *, in_full: bool, 
 def _finish(run: Run, form: CheckFormat, verdicts: list[tuple[Verdict, Place]]) -> None:
     errors = [(error, _place(job)) for job, error in run.broken]
     if form is CheckFormat.sarif:
-        from rfcli.report.sarif import to_sarif
+        from rfcli.report.github import to_sarif
 
         print(to_sarif(verdicts, errors))
     for error, place in errors if form is CheckFormat.github else ():

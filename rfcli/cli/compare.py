@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from rfcli.cli import CHECK_FAILED, options
-from rfcli.cli.running import remark, show
+from rfcli.cli.reports import remark, show
 from rfcli.project.jobs import Job
 
 
@@ -22,8 +22,7 @@ def command(
     rfcli compare resnet18 resnet50
     rfcli compare baseline.json model.py:Net --fail-on-change
     """
-    from rfcli.tools.compare.differences import comparison, doubt_about
-    from rfcli.tools.compare.text import print_comparison
+    from rfcli.tools.compare import comparison, doubt_about, print_comparison
 
     result = comparison(options.jobs_for(targets, flags))
     show(form, result, print_comparison)

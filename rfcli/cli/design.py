@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from rfcli.cli import CHECK_FAILED, options
-from rfcli.cli.running import remark, show
+from rfcli.cli.reports import remark, show
 from rfcli.errors import RfcliError
 from rfcli.project.files import check_writable, write_file
 from rfcli.units import Length
@@ -49,8 +49,7 @@ def command(
     rfcli design --object 150 --max-jump 8
     """
     from rfcli.tools.design.brief import Brief
-    from rfcli.tools.design.proposals import proposals, spec_of
-    from rfcli.tools.design.text import designs_record, print_designs
+    from rfcli.tools.design.proposals import designs_record, print_designs, proposals, spec_of
 
     if output:
         check_writable(output, overwrite=force, endings=(".yaml", ".yml"))

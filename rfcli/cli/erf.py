@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from rfcli.cli import options
-from rfcli.cli.running import progress, remark, show
+from rfcli.cli.reports import progress, remark, show
 from rfcli.project.jobs import Job
 from rfcli.project.pictures import check_drawable
 
@@ -43,8 +43,8 @@ def command(
     options.require_model(target, "erf")
     for path in outputs or ():
         check_drawable(path, force=force, other_endings=[".npy"], inputs=inputs or ())
-    from rfcli.tools.erf.measuring import Setup, measure
-    from rfcli.tools.erf.text import print_measurement
+    from rfcli.tools.erf.gradients import Setup, measure
+    from rfcli.tools.erf.measurement import print_measurement
 
     job = options.job_for(target, flags)
     found = measure(job, Setup(weights, inputs or (), samples, device, object_size, weight_set), progress)

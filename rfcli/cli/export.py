@@ -1,7 +1,7 @@
 """`rfcli export`: a model as a spec, or a spec as a model."""
 
 from rfcli.cli import options
-from rfcli.cli.running import remark
+from rfcli.cli.reports import remark
 from rfcli.project.files import check_writable, write_file
 from rfcli.project.jobs import Job
 

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from rfcli.cli import options
-from rfcli.cli.running import show
+from rfcli.cli.reports import show
 from rfcli.errors import RfcliError
 from rfcli.project.jobs import Job
 
@@ -32,8 +32,7 @@ def command(
     rfcli locate resnet50 --layer layer2 --output 3,5
     rfcli locate detector.yaml --input 1.2s
     """
-    from rfcli.tools.locate.positions import Location, location_record
-    from rfcli.tools.locate.text import print_location
+    from rfcli.tools.locate import Location, location_record, print_location
 
     if (output is None) == (source is None):
         raise RfcliError("give either --output or --input")

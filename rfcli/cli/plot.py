@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from rfcli.cli import options
-from rfcli.cli.running import remark
+from rfcli.cli.reports import remark
 from rfcli.errors import RfcliError
 from rfcli.project.files import read_image
 from rfcli.project.jobs import Job

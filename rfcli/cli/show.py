@@ -3,7 +3,7 @@
 from functools import partial
 
 from rfcli.cli import options
-from rfcli.cli.running import show
+from rfcli.cli.reports import show
 from rfcli.project.jobs import Job, at_least
 
 

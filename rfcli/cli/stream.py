@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from rfcli.cli import CHECK_FAILED, options
-from rfcli.cli.running import show
+from rfcli.cli.reports import show
 from rfcli.project.jobs import Job, chunk_of, require_time_axis, verdict_on
 from rfcli.report.data import to_json
 from rfcli.report.screen import Screen
@@ -36,8 +36,7 @@ def command(
         verdict = job.stream_verdict()
         print(to_json(verdict)) if form is options.TextOrJson.json else print_stream_check(Screen(sys.stdout), verdict)
         return 0 if verdict.passed else CHECK_FAILED
-    from rfcli.tools.stream.record import plan_record
-    from rfcli.tools.stream.text import print_plan
+    from rfcli.tools.stream import plan_record, print_plan
 
     with job.opened() as loaded:
         require_time_axis(loaded.network, "rfcli stream")

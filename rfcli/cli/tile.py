@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from rfcli.cli import options
-from rfcli.cli.running import show
+from rfcli.cli.reports import show
 from rfcli.project.jobs import Job
 
 
@@ -25,8 +25,7 @@ def command(
     rfcli tile unet.yaml --tile 512
     rfcli tile model.py:Vocoder --shape 1,80,64
     """
-    from rfcli.tools.tile.sizes import tiles_record
-    from rfcli.tools.tile.text import print_tiles
+    from rfcli.tools.tile import print_tiles, tiles_record
 
     analysis = options.job_for(target, flags).analysis()
     record = tiles_record(analysis, options.per_axis(size, "--tile", analysis.network))

@@ -1,7 +1,7 @@
 """`rfcli verify`: the analysis against the running model."""
 
 from rfcli.cli import CHECK_FAILED, options
-from rfcli.cli.running import progress, show
+from rfcli.cli.reports import progress, show
 from rfcli.project.jobs import Job
 
 
@@ -15,8 +15,8 @@ def command(flags: Job, target: options.OneTarget, form: options.Format = option
     rfcli verify model.py:Net --shape 1,4,256
     """
     options.require_model(target, "verify")
-    from rfcli.tools.verify.measuring import verify
     from rfcli.tools.verify.text import print_verification, verification_record
+    from rfcli.tools.verify.verification import verify
 
     result = verify(options.job_for(target, flags), progress)
     show(form, verification_record(result), lambda screen, _: print_verification(screen, result))

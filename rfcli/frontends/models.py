@@ -6,30 +6,30 @@ from importlib.util import find_spec
 
 from rfcli.errors import Place, RfcliError
 from rfcli.model.isolation import isolation, restored
-from rfcli.model.loading import built_model, subject_of
+from rfcli.model.loaded_model import LoadedModel
+from rfcli.model.loader import built_model, loaded_model_of
 from rfcli.model.options import TraceOptions, is_onnx
-from rfcli.model.subject import Subject
 
 
 @contextmanager
-def loaded(
+def load_model(
     target: object, options: TraceOptions, *, weightless: bool, segments: Sequence[int] = ()
-) -> Iterator[Subject]:
+) -> Iterator[LoadedModel]:
     """Loads a model. Meanwhile its code can import its neighbours, and what it prints goes to standard error."""
     name = target if isinstance(target, str) else type(target).__name__
     with isolation(name), ExitStack() as scope:
         if is_onnx(target):
             require_onnx(name)
-            from rfcli.frontends.onnx.opening import onnx_model
+            from rfcli.frontends.onnx.loader import onnx_model
 
             built, options = onnx_model(name, options)
         else:
             built = scope.enter_context(built_model(target, options, weightless, segments))
-        subject = subject_of(built, name, options, segments)
-        if subject.is_weightless and not weightless:
+        loaded_model = loaded_model_of(built, name, options, segments)
+        if loaded_model.is_weightless and not weightless:
             raise RfcliError(f"{name} has no weights in memory, so it cannot be measured; `analyze` needs none")
-        with restored(subject.model):
-            yield subject
+        with restored(loaded_model.model):
+            yield loaded_model
 
 
 def require_onnx(file: str) -> None:

@@ -6,4 +6,4 @@ In goes a loaded model. Out comes its analysis, with the evidence that a verdict
 from rfcli.gate.baseline import Baseline
 from rfcli.gate.first_trace import baseline_of
 from rfcli.gate.pipeline import Asked, with_evidence
-from rfcli.gate.vacuity import require_known_frame, require_time_is_right
+from rfcli.gate.scope import require_known_frame, require_time_axis_is_sure

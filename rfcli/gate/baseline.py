@@ -6,7 +6,7 @@ from rfcli.analysis import Analysis
 from rfcli.frontends.pytorch.trace import Trace
 from rfcli.gate.hook_points import has_layer
 from rfcli.gate.runs import Runs
-from rfcli.model.subject import Subject
+from rfcli.model.loaded_model import LoadedModel
 from rfcli.probe.growth import Growth
 from rfcli.probe.searches import Signal
 
@@ -14,7 +14,7 @@ from rfcli.probe.searches import Signal
 @dataclass(frozen=True)
 class Baseline:
     trace: Trace
-    """With the measured clocks in its network."""
+    """With the measured length functions in its network."""
     layer: str | None
     """The layer or module that is reported in place of the outputs."""
     analysis: Analysis
@@ -32,9 +32,9 @@ class Baseline:
     def unmeasured(cls, trace: Trace, layer: str | None, runs: Runs) -> "Baseline":
         return cls(trace, layer, runs.analysis(trace.network, layer), runs)
 
-    def on(self, subject: Subject, why: str) -> "Baseline | None":
+    def on(self, loaded_model: LoadedModel, why: str) -> "Baseline | None":
         """Traces another input; None if there is no such trace, or if it lacks the reported layer."""
-        trace = self.runs.retrace(subject, self.trace.settings, why)
+        trace = self.runs.retrace(loaded_model, self.trace.settings, why)
         return (
             Baseline.unmeasured(trace, self.layer, self.runs)
             if trace and has_layer(trace.network, self.layer)

@@ -7,7 +7,7 @@ from rfcli.analysis import Analysis, analyse
 from rfcli.analysis.blame import overruns
 from rfcli.analysis.evidence import CONTRADICTED
 from rfcli.gate.probe_witness import SCALES, THOROUGH_CUTS
-from rfcli.model.subject import Subject
+from rfcli.model.loaded_model import LoadedModel
 from rfcli.network import INPUT, Edge, Layer, Network, Reach, Unknown
 from rfcli.probe.perturbation import Noise, without_zero_weights
 from rfcli.probe.searches import Search, Signal, Trial, cross_check
@@ -26,20 +26,20 @@ def contradicted(analysis: Analysis, index: int) -> Analysis:
 
 
 def without_unconfirmed_leaks(
-    subject: Subject, signals: Iterable[Signal], analysis: Analysis, layer: str | None
+    loaded_model: LoadedModel, signals: Iterable[Signal], analysis: Analysis, layer: str | None
 ) -> Analysis:
     """Makes unknown the leaks that the tracer only assumed or fitted, unless the running model shows them."""
     assert analysis.timing is not None
     timing, network = analysis.timing, analysis.network
     suspects = {end.layer: leaks for end in analysis.reported if (leaks := _assumed_leaks(analysis, end.layer))}
     signals = [signal for signal in signals if signal.layer in suspects and signal.has_steps]
-    cleared = {signal.layer for signal in signals if _never_reads_ahead(subject.runnable, analysis, signal)}
+    cleared = {signal.layer for signal in signals if _never_reads_ahead(loaded_model.runnable, analysis, signal)}
     confirmed = {index for end, layers in suspects.items() if end not in cleared for index in layers}
     doubted = {index for end in cleared for index in suspects[end]} - confirmed
     return analyse(_doubting(network, doubted, timing.axis), layer, analysis.chunk) if doubted else analysis
 
 
-def _never_reads_ahead(subject: Subject, analysis: Analysis, signal: Signal) -> bool:
+def _never_reads_ahead(loaded_model: LoadedModel, analysis: Analysis, signal: Signal) -> bool:
     """Whether the running model answers its input, and yet shows no output that reads ahead."""
     assert analysis.timing is not None
     is_global = analysis.timing.fields[signal.layer].reach == Reach.GLOBAL
@@ -47,8 +47,8 @@ def _never_reads_ahead(subject: Subject, analysis: Analysis, signal: Signal) -> 
     trials = [Trial(Noise(scale, seed), THOROUGH_CUTS, aimed) for seed, scale in enumerate(SCALES)]
     # A floor some decibels below the loudest frame shows only where the rest is far quieter.
     trials.append(Trial(Noise(louder=_FAR_LOUDER), _AIMED_CUTS))
-    with without_zero_weights(subject):
-        found = cross_check(subject, [signal], Search.along_time, trials)
+    with without_zero_weights(loaded_model):
+        found = cross_check(loaded_model, [signal], Search.along_time, trials)
     return not (found.counterexample or found.obstacle)
 
 
@@ -61,7 +61,7 @@ def _assumed_leaks(analysis: Analysis, end: int) -> list[int]:
         return [
             index for index in unsized if any(step.reach == Reach.GLOBAL for step in layers[index].along(timing.axis))
         ]
-    faults = [overrun.layer for overrun in overruns(timing, end)] if timing.fields[end].clock else []
+    faults = [overrun.layer for overrun in overruns(timing, end)] if timing.fields[end].length_fn else []
     return faults if any(layers[index].is_fitted for index in analysis.network.feeding([end])) else []
 
 
@@ -69,12 +69,12 @@ def _samples_read_early(analysis: Analysis, end: int) -> tuple[int, ...]:
     """Gives the newest samples of the outputs that read furthest ahead, the middle ones first."""
     assert analysis.timing is not None
     timing, field = analysis.timing, analysis.timing.fields[end]
-    clock, size, length = field.clock, field.size or 0, timing.fields[INPUT].size or 0
+    length_fn, size, length = field.length_fn, field.size or 0, timing.fields[INPUT].size or 0
     newest = ((n, timing.newest_sample(end, n)) for n in range(size))
     early = [
-        (clock.due(n) - sample, abs(2 * n - size), sample)
+        (length_fn.due(n) - sample, abs(2 * n - size), sample)
         for n, sample in newest
-        if clock and sample and 0 < sample < length
+        if length_fn and sample and 0 < sample < length
     ]
     return tuple(dict.fromkeys(sample for *_, sample in sorted(early)))[:_AIMED_CUTS]
 

@@ -5,13 +5,13 @@ from dataclasses import replace
 from math import lcm
 
 from rfcli.analysis import Analysis, analyse
-from rfcli.analysis.retiming import retimed
+from rfcli.analysis.length_corrections import retimed
 from rfcli.errors import ModelRaised
 from rfcli.frontends.pytorch.trace import Settings, Trace, trace_layers
 from rfcli.gate.baseline import Baseline
 from rfcli.gate.fixed_sizes import with_fixed_axes
-from rfcli.gate.hook_points import outlet_of, signal_for
-from rfcli.gate.length_functions import along_growing_dims, true_clock, with_fixed_sizes
+from rfcli.gate.hook_points import hook_point_of, signal_for
+from rfcli.gate.length_functions import along_growing_dims, true_length_fn, with_fixed_sizes
 from rfcli.gate.lengths import brief_length, hop_of, with_room
 from rfcli.gate.runs import LOG, Runs
 from rfcli.gate.step_graphs import step_graph_baseline
@@ -22,10 +22,10 @@ from rfcli.gate.windows import (
     without_growing_lookahead,
     without_impossible_lookahead,
 )
+from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.outputs import list_name
 from rfcli.model.runner import Returned
 from rfcli.model.stepwise import Stepwise
-from rfcli.model.subject import Subject
 from rfcli.network import INPUT, Network, Reach
 from rfcli.probe.growth import Growth
 from rfcli.probe.paths import Path
@@ -33,7 +33,7 @@ from rfcli.probe.searches import Signal
 
 
 def baseline_of(
-    subject: Subject,
+    loaded_model: LoadedModel,
     layer: str | None,
     settings: Settings | None = None,
     *,
@@ -45,23 +45,23 @@ def baseline_of(
 
     `is_chunked` says that the signal arrives in chunks of one size.
     """
-    LOG.info("tracing %s on %s: as given", subject.name, subject.inputs[0])
-    trace = _first_trace(subject, settings or Settings())
-    if isinstance(subject.model, Stepwise):
+    LOG.info("tracing %s on %s: as given", loaded_model.name, loaded_model.inputs[0])
+    trace = _first_trace(loaded_model, settings or Settings())
+    if isinstance(loaded_model.model, Stepwise):
         return step_graph_baseline(trace, layer, tries_a_long_chunk=not (always or is_chunked))
-    baseline = beyond_its_windows(Baseline.unmeasured(trace, layer, Runs(trace.subject)))
+    baseline = beyond_its_windows(Baseline.unmeasured(trace, layer, Runs(trace.loaded_model)))
     if baseline.trace.network.time_axis is None:
         baseline = _with_given_cost(with_fixed_axes(noting_one_size(baseline)), trace.network)
-        found = {end.layer: outlet_of(baseline.trace, end.layer) for end in baseline.analysis.reported}
+        found = {end.layer: hook_point_of(baseline.trace, end.layer) for end in baseline.analysis.reported}
         return replace(baseline, signals={index: Signal(index, placed[0]) for index, placed in found.items() if placed})
     baseline = _long_enough(_with_lists_of_steps(baseline))
-    baseline = baseline if always else with_true_widths(replace(baseline, given_length=subject.length), max_length)
+    baseline = baseline if always else with_true_widths(replace(baseline, given_length=loaded_model.length), max_length)
     if always or any(
         baseline.analysis.fields[end.layer][0].reach != Reach.UNKNOWN for end in baseline.analysis.reported
     ):
         baseline = without_impossible_lookahead(without_growing_lookahead(_in_whole_hops(_measured(baseline))))
     baseline = _with_given_cost(with_fixed_axes(noting_one_size(baseline)), trace.network)
-    return replace(baseline, given_length=subject.length)
+    return replace(baseline, given_length=loaded_model.length)
 
 
 def _with_given_cost(baseline: Baseline, given: Network) -> Baseline:
@@ -74,18 +74,18 @@ def _with_given_cost(baseline: Baseline, given: Network) -> Baseline:
     )
 
 
-def _first_trace(subject: Subject, settings: Settings) -> Trace:
+def _first_trace(loaded_model: LoadedModel, settings: Settings) -> Trace:
     try:
-        trace = trace_layers(subject, settings)
+        trace = trace_layers(loaded_model, settings)
     except ModelRaised as error:
-        if not any(given.is_length for given in subject.inputs):
+        if not any(given.is_length for given in loaded_model.inputs):
             raise
         try:  # What was taken for a length may be the number of a speaker or a class.
-            labels = tuple(replace(given, is_length=False) for given in subject.inputs)
-            return trace_layers(replace(subject, inputs=labels), settings)
+            labels = tuple(replace(given, is_length=False) for given in loaded_model.inputs)
+            return trace_layers(replace(loaded_model, inputs=labels), settings)
         except ModelRaised:
             raise error from None
-    for number, given in enumerate(trace.subject.inputs, 1):
+    for number, given in enumerate(trace.loaded_model.inputs, 1):
         if given.is_length:
             trace = trace.noting(f"Input {number} is taken for the length of each row.")
     return trace
@@ -93,34 +93,35 @@ def _first_trace(subject: Subject, settings: Settings) -> Trace:
 
 def _with_lists_of_steps(baseline: Baseline) -> Baseline:
     """Stacks each list in the result that grows with the input. One by one, its steps would pass for heads."""
-    subject, timing = baseline.trace.subject, baseline.analysis.timing
+    loaded_model, timing = baseline.trace.loaded_model, baseline.analysis.timing
     assert timing is not None
     outputs = zip(baseline.trace.returned, baseline.trace.network.outputs)
     steps = (
-        list_name(outlet.name)
-        for (outlet, _), output in outputs
-        if (timing.fields[output.layer].size or 1) == 1 and isinstance(outlet, Returned)
+        list_name(hook_point.name)
+        for (hook_point, _), output in outputs
+        if (timing.fields[output.layer].size or 1) == 1 and isinstance(hook_point, Returned)
     )
     lists = {name for name, count in Counter(steps).items() if count > 1}
     if not lists:
         return baseline
     paths = (
-        baseline.runs.path(subject.at(length)) for length in (subject.length, 2 * subject.length, subject.length // 2)
+        baseline.runs.path(loaded_model.at(length))
+        for length in (loaded_model.length, 2 * loaded_model.length, loaded_model.length // 2)
     )
     counts = [Counter(map(list_name, path.shapes)) for path in paths if isinstance(path, Path)]
     if len(counts) > 1:
         lists = {name for name in lists if len({count[name] for count in counts}) > 1}
     else:  # It takes only one length.
-        lists = {name for name in lists if any(count[name] == subject.length for count in counts)}
+        lists = {name for name in lists if any(count[name] == loaded_model.length for count in counts)}
     stacked = (
-        baseline.on(replace(subject, step_lists=frozenset(lists)), "it returns a list of steps") if lists else None
+        baseline.on(replace(loaded_model, step_lists=frozenset(lists)), "it returns a list of steps") if lists else None
     )
     return stacked or baseline
 
 
 def _long_enough(baseline: Baseline) -> Baseline:
     """Swaps a short trace for a longer one, if that shows more."""
-    given, length = baseline.trace.subject.length, with_room(baseline.analysis)
+    given, length = baseline.trace.loaded_model.length, with_room(baseline.analysis)
     note = f"A length of {given} is too short to show the field, so {length} was traced."
     longer = _at_length(baseline, length, note) if length > given else None
     return longer if longer and (given == 1 or _shows_more(longer.analysis, baseline.analysis)) else baseline
@@ -128,7 +129,7 @@ def _long_enough(baseline: Baseline) -> Baseline:
 
 def _at_length(baseline: Baseline, length: int, note: str) -> Baseline | None:
     """Traces at another length; None if the model refuses it, or then lacks the reported layer."""
-    other = baseline.on(baseline.trace.subject.at(length), "the figures need another length")
+    other = baseline.on(baseline.trace.loaded_model.at(length), "the figures need another length")
     return other and other.noting(note)
 
 
@@ -153,7 +154,7 @@ def _in_whole_hops(baseline: Baseline) -> Baseline:
         return max((ahead for ahead in aheads if ahead is not None), default=float("inf"))
 
     trace, ours = baseline.trace, lookahead(baseline.analysis)
-    if not 0 < ours < float("inf") or baseline.whole_hops in (None, trace.subject.length):
+    if not 0 < ours < float("inf") or baseline.whole_hops in (None, trace.loaded_model.length):
         return baseline
     note = f"The model pads its input up to a whole number of hops, so a length of {baseline.whole_hops} was traced."
     other = _at_length(baseline, baseline.whole_hops or 0, note)
@@ -165,11 +166,11 @@ def _in_whole_hops(baseline: Baseline) -> Baseline:
 
 def _measured(baseline: Baseline) -> Baseline:
     trace, layer, analysis, runs = baseline.trace, baseline.layer, baseline.analysis, baseline.runs
-    time, returned = trace.network.time_axis, [outlet for outlet, _ in trace.returned]
+    time, returned = trace.network.time_axis, [hook_point for hook_point, _ in trace.returned]
     assert time is not None
-    clocks = (analysis.fields[end.layer][time].clock for end in analysis.reported)
-    hop = lcm(hop_of(analysis), *(clock.advance for clock in clocks if clock))
-    growth = Growth(trace.subject.runnable, returned, brief_length(analysis, trace.calls), hop)
+    length_fns = (analysis.fields[end.layer][time].length_fn for end in analysis.reported)
+    hop = lcm(hop_of(analysis), *(length_fn.advance for length_fn in length_fns if length_fn))
+    growth = Growth(trace.loaded_model.runnable, returned, brief_length(analysis, trace.calls), hop)
     trace = along_growing_dims(trace, growth, runs)
     dims = map(growth.growing_dims, returned)
     outputs = (
@@ -179,23 +180,23 @@ def _measured(baseline: Baseline) -> Baseline:
     network = with_fixed_sizes(replace(trace, network=replace(trace.network, outputs=tuple(outputs))), growth, runs)
 
     analysis, signals, whole_hops = analyse(network, layer), {}, None
-    placed = {end.layer: outlet_of(trace, end.layer) for end in analysis.reported}
+    placed = {end.layer: hook_point_of(trace, end.layer) for end in analysis.reported}
     inner = [found[0] for found in placed.values() if found and found[0] not in returned]
-    inner_growth = Growth(trace.subject.runnable, inner, growth.base, hop) if inner else growth
+    inner_growth = Growth(trace.loaded_model.runnable, inner, growth.base, hop) if inner else growth
     for end, watchable in sorted(placed.items()):
-        traced, size = analysis.fields[end][time].clock, network.layers[end].size[time]
+        traced, size = analysis.fields[end][time].length_fn, network.layers[end].size[time]
         watched = inner_growth if watchable and watchable[0] in inner else growth
         signal = watchable and signal_for(end, watchable, size if traced else None, time, watched)
         measured = None
         if signal and signal.dim is not None:
-            measured = watched.clock(signal.outlet, signal.dim, signal.inner * signal.outer, traced)
+            measured = watched.length_fn(signal.hook_point, signal.dim, signal.inner * signal.outer, traced)
         if traced and size:
             whole_hops = whole_hops or (measured if measured and measured.eats is None else traced).needs(size + 1) - 1
-            measured = true_clock(trace, end, traced, measured, watched.base, runs)
+            measured = true_length_fn(trace, end, traced, measured, watched.base, runs)
             network = retimed(network, end, measured)
         if signal:
-            signals[end] = replace(signal, clock=measured)
+            signals[end] = replace(signal, length_fn=measured)
     analysis = analysis if network is analysis.network else analyse(network, layer)
     return Baseline(
-        replace(trace, network=network), layer, analysis, runs, trace.subject.length, growth, signals, whole_hops
+        replace(trace, network=network), layer, analysis, runs, trace.loaded_model.length, growth, signals, whole_hops
     )

@@ -15,7 +15,7 @@ _MORE = 4
 
 def with_fixed_axes(baseline: Baseline) -> Baseline:
     """Marks the layers whose size stays on a larger input, along each axis but time."""
-    network, subject = baseline.trace.network, baseline.trace.subject
+    network, loaded_model = baseline.trace.network, baseline.trace.loaded_model
     axes = [axis for axis in range(len(network.axes)) if axis != network.time_axis]
     suspects = {
         (index, axis)
@@ -27,7 +27,7 @@ def with_fixed_axes(baseline: Baseline) -> Baseline:
         return baseline
     for sizes in _larger_sizes(baseline, axes):
         other = baseline.runs.trace(
-            subject.resized(sizes), baseline.trace.settings, "whether a resize follows the input"
+            loaded_model.resized(sizes), baseline.trace.settings, "whether a resize follows the input"
         )
         if not isinstance(other, Failure):
             return _marked(baseline, {pair for pair in suspects if _stays(network, other.network, *pair)})

@@ -5,7 +5,7 @@ import numpy as np
 from rfcli.frontends.pytorch.trace import Trace
 from rfcli.frontends.pytorch.trace.flow.arrays import varying
 from rfcli.frontends.pytorch.trace.flow.positions import runs_of
-from rfcli.frontends.pytorch.trace.outlets import Placed
+from rfcli.frontends.pytorch.trace.hook_points import Placed
 from rfcli.network import SAME, Network
 from rfcli.probe.growth import Growth
 from rfcli.probe.searches import Signal
@@ -15,7 +15,7 @@ def has_layer(network: Network, name: str | None) -> bool:
     return name is None or network.has(name)
 
 
-def outlet_of(trace: Trace, layer: int, kinds: type | tuple[type, ...] = object) -> Placed | None:
+def hook_point_of(trace: Trace, layer: int, kinds: type | tuple[type, ...] = object) -> Placed | None:
     """Finds where the layer can be watched, or else one that only pointwise layers part from it."""
     layers = trace.network.layers
     roots = list(range(len(layers)))
@@ -23,16 +23,16 @@ def outlet_of(trace: Trace, layer: int, kinds: type | tuple[type, ...] = object)
         if len(reader.edges) == 1 and set(reader.edges[0].steps) == {SAME}:
             roots[index] = roots[reader.edges[0].source]
     twins = (layer, *(index for index, root in enumerate(roots) if root == roots[layer]))
-    found = (trace.outlets[index] for index in twins if index in trace.outlets)
+    found = (trace.hook_points[index] for index in twins if index in trace.hook_points)
     return next((placed for placed in found if isinstance(placed[0], kinds)), None)
 
 
 def signal_for(end: int, placed: Placed, size: int | None, time: int, growth: Growth) -> Signal:
-    outlet, codes = placed
+    hook_point, codes = placed
     if codes and size and size > 1:
         dim, inner, outer = arrangement(codes[time], size) or (None, 1, 1)
-        return Signal(end, outlet, dim, inner=inner, outer=outer)
-    return Signal(end, outlet, next(iter(growth.growing_dims(outlet) or ()), None))
+        return Signal(end, hook_point, dim, inner=inner, outer=outer)
+    return Signal(end, hook_point, next(iter(growth.growing_dims(hook_point) or ()), None))
 
 
 def arrangement(codes: np.ndarray, size: int) -> tuple[int, int, int] | None:

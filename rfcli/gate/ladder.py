@@ -9,7 +9,7 @@ from rfcli.analysis import Analysis
 from rfcli.gate.baseline import Baseline
 from rfcli.gate.lengths import hop_of
 from rfcli.gate.runs import Runs
-from rfcli.model.subject import Subject
+from rfcli.model.loaded_model import LoadedModel
 from rfcli.network import Window, ceil_div
 from rfcli.probe.paths import Path
 
@@ -43,9 +43,11 @@ class Ladder:
     """The chunks and windows that it does not go past."""
 
 
-def ladder_of(baseline: Baseline, subject: Subject, chunk: int, min_length: int, max_length: int | None) -> Ladder:
+def ladder_of(
+    baseline: Baseline, loaded_model: LoadedModel, chunk: int, min_length: int, max_length: int | None
+) -> Ladder:
     analysis, runs = baseline.analysis, baseline.runs
-    given, hop, costs = subject.length, hop_of(analysis), _Costs(subject, runs, baseline.given_length)
+    given, hop, costs = loaded_model.length, hop_of(analysis), _Costs(loaded_model, runs, baseline.given_length)
     windows = _windows(analysis, runs)
     top = max_length or max(_USUAL_TOP, 1 << given.bit_length()) + 1
     needed = {length: size for size in windows for length in (size + 1, _CHUNKS * size + 1)}
@@ -105,7 +107,7 @@ def _beyond_numbers(runs: Runs) -> Iterator[int]:
 
 def _longest_traced(analysis: Analysis, costs: "_Costs", windows: dict[int, str], period: int) -> int | None:
     assert analysis.timing is not None
-    given = costs.subject.length
+    given = costs.loaded_model.length
     widest = max(analysis.timing.fields[end.layer].rf or 0 for end in analysis.reported)
     wanted = max(_CHUNKS * max(windows, default=0) + 1, 2 * given + 1 if 2 * widest > given else 0)
     # A scan runs the same operators on one chunk as on several, and what it carries over may be too faint to measure.
@@ -122,18 +124,18 @@ def _longest_traced(analysis: Analysis, costs: "_Costs", windows: dict[int, str]
 class _Costs:
     """Foresees the work of a call from those that have run."""
 
-    def __init__(self, subject: Subject, runs: Runs, given_length: int) -> None:
-        self.subject, self._runs = subject, runs
+    def __init__(self, loaded_model: LoadedModel, runs: Runs, given_length: int) -> None:
+        self.loaded_model, self._runs = loaded_model, runs
         self.paths: dict[int, Path] = {}
-        self.measured(subject.length)
+        self.measured(loaded_model.length)
         self.given = self.foreseen(self.measured(given_length))
         """The work of the user's own call. The figures may have needed a longer one."""
 
     def is_taken(self, length: int) -> bool:
-        return isinstance(self._runs.path(self.subject.at(length)), Path)
+        return isinstance(self._runs.path(self.loaded_model.at(length)), Path)
 
     def measured(self, length: int) -> int:
-        if isinstance(path := self._runs.path(self.subject.at(length)), Path):
+        if isinstance(path := self._runs.path(self.loaded_model.at(length)), Path):
             self.paths[length] = path
         return length
 

@@ -1,22 +1,24 @@
-"""Sets the clocks and sizes of a trace right, from how the model's lengths really grow."""
+"""Sets the length functions and sizes of a trace right, from how the model's lengths really grow."""
 
 from dataclasses import replace
 
 from rfcli.analysis import analyse
-from rfcli.analysis.retiming import clock_without_crops, eaten_without_crops
+from rfcli.analysis.length_corrections import eaten_without_crops, length_fn_without_crops
 from rfcli.frontends.pytorch.trace import Trace
 from rfcli.gate.hook_points import arrangement
 from rfcli.gate.runs import Runs
 from rfcli.model.runner import Returned
-from rfcli.network import Clock, Global, Network, slowest
+from rfcli.network import Global, LengthFunction, Network, slowest
 from rfcli.probe.growth import Growth
 
 
-def true_clock(trace: Trace, end: int, traced: Clock, measured: Clock | None, base: int, runs: Runs) -> Clock:
+def true_length_fn(
+    trace: Trace, end: int, traced: LengthFunction, measured: LengthFunction | None, base: int, runs: Runs
+) -> LengthFunction:
     network = trace.network
     if measured is None:  # There is no other length to go by.
-        if traced.jump != 1 and network.layers[end].size[network.time_axis or 0] == trace.subject.length:
-            return Clock()
+        if traced.jump != 1 and network.layers[end].size[network.time_axis or 0] == trace.loaded_model.length:
+            return LengthFunction()
         eaten = eaten_without_crops(network, end)
         return replace(traced, eats=eaten) if eaten < traced.eaten else traced
     if measured is traced or measured.jump != traced.jump:
@@ -27,38 +29,40 @@ def true_clock(trace: Trace, end: int, traced: Clock, measured: Clock | None, ba
     return replace(traced if measured.eats is not None else slowest([traced, measured]), eats=measured.eaten)
 
 
-def _pads_by_length(trace: Trace, end: int, traced: Clock, measured: Clock, base: int, runs: Runs) -> bool:
+def _pads_by_length(
+    trace: Trace, end: int, traced: LengthFunction, measured: LengthFunction, base: int, runs: Runs
+) -> bool:
     """Whether the model pads more at a length that gives more outputs than its trace foretells."""
     lengths = (measured.needs(measured.length(base) + count) for count in range(1, len(measured.shortest) + 1))
     length = next((length for length in lengths if measured.length(length) > traced.length(length)), None)
-    other = runs.retrace(trace.subject.at(length), trace.settings, "how it pads its last hop") if length else None
+    other = runs.retrace(trace.loaded_model.at(length), trace.settings, "how it pads its last hop") if length else None
     if other is None:
         return False
-    ours = clock_without_crops(trace.network, end)
+    ours = length_fn_without_crops(trace.network, end)
     analysis = analyse(other.network)
-    ends = (end.layer for end in analysis.reported if analysis.timing and analysis.timing.fields[end.layer].clock)
-    theirs = [clock_without_crops(other.network, end) for end in ends]
-    return any(clock.jump == ours.jump for clock in theirs) and ours not in theirs
+    ends = (end.layer for end in analysis.reported if analysis.timing and analysis.timing.fields[end.layer].length_fn)
+    theirs = [length_fn_without_crops(other.network, end) for end in ends]
+    return any(length_fn.jump == ours.jump for length_fn in theirs) and ours not in theirs
 
 
 def along_growing_dims(trace: Trace, growth: Growth, runs: Runs) -> Trace:
     """Traces again if an output's steps do not lie along the dimension that grows."""
     time, wrong = trace.network.time_axis or 0, {}
-    for output, (outlet, codes) in zip(trace.network.outputs, trace.returned):
-        dims, size = growth.growing_dims(outlet), trace.network.layers[output.layer].size[time]
+    for output, (hook_point, codes) in zip(trace.network.outputs, trace.returned):
+        dims, size = growth.growing_dims(hook_point), trace.network.layers[output.layer].size[time]
         if dims is None and (length := _reshaped_length(trace.network, output.layer)):
             # With only one length nothing grows, but a reader will take the dimension that is as long for time.
             dims = [
                 dim
-                for dim, dim_size in enumerate(growth.shape(outlet, trace.subject.length) or ())
+                for dim, dim_size in enumerate(growth.shape(hook_point, trace.loaded_model.length) or ())
                 if dim_size == length
             ]
-        if dims and codes and size and size > 1 and isinstance(outlet, Returned):
+        if dims and codes and size and size > 1 and isinstance(hook_point, Returned):
             found = arrangement(codes[time], size)
-            if found is None or found[0] not in dims or found[2] not in (1, trace.subject.rows):
-                wrong[outlet.name] = dims[0]
+            if found is None or found[0] not in dims or found[2] not in (1, trace.loaded_model.rows):
+                wrong[hook_point.name] = dims[0]
     settings = replace(trace.settings, time_dims=wrong)
-    return (runs.retrace(trace.subject, settings, "another dimension grows") if wrong else None) or trace
+    return (runs.retrace(trace.loaded_model, settings, "another dimension grows") if wrong else None) or trace
 
 
 def _reshaped_length(network: Network, index: int) -> int | None:
@@ -77,7 +81,9 @@ def with_fixed_sizes(trace: Trace, growth: Growth, runs: Runs) -> Network:
 
     if not (resizes(network) and growth.other_length):
         return network
-    other = runs.retrace(trace.subject.at(growth.other_length), trace.settings, "whether a resize follows the input")
+    other = runs.retrace(
+        trace.loaded_model.at(growth.other_length), trace.settings, "whether a resize follows the input"
+    )
     if other is None or len(resizes(other.network)) != len(resizes(network)):
         return network
 

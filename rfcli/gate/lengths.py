@@ -14,7 +14,7 @@ _MANY_CALLS = 10_000
 def _time_fields(analysis: Analysis) -> list[Field]:
     assert analysis.timing is not None
     ends = [*(output.layer for output in analysis.network.outputs), *(end.layer for end in analysis.reported)]
-    return [field for index in analysis.network.feeding(ends) if (field := analysis.timing.fields[index]).clock]
+    return [field for index in analysis.network.feeding(ends) if (field := analysis.timing.fields[index]).length_fn]
 
 
 def hop_of(analysis: Analysis) -> int:
@@ -22,9 +22,10 @@ def hop_of(analysis: Analysis) -> int:
     fields = _time_fields(analysis)
     # A fractional jump may come from a resize to a given size, whose period is the whole input.
     whole = [field for field in fields if field.jump and field.jump.denominator == 1 and not field.drifts]
-    periods = [cycle.advance for field in whole for cycle in (field.clock, *field.strands) if cycle]
+    periods = [cycle.advance for field in whole for cycle in (field.length_fn, *field.components) if cycle]
     return lcm(
-        *periods, *(clock.advance for layer in analysis.network.layers for clock in layer.measured_clocks.values())
+        *periods,
+        *(length_fn.advance for layer in analysis.network.layers for length_fn in layer.measured_length_fns.values()),
     )
 
 
@@ -41,7 +42,7 @@ def with_room(analysis: Analysis, least: int = 0) -> int:
 
 def shortest_with(analysis: Analysis, positions: int) -> int:
     """Gives the shortest input that leaves each layer so many positions."""
-    return max(field.clock.needs(positions) for field in _time_fields(analysis) if field.clock)
+    return max(field.length_fn.needs(positions) for field in _time_fields(analysis) if field.length_fn)
 
 
 def brief_length(analysis: Analysis, calls: int) -> int:
@@ -58,7 +59,9 @@ def brief_length(analysis: Analysis, calls: int) -> int:
 def worst_lengths(analysis: Analysis, base: int, chunk: int) -> list[int]:
     """Multiples of `chunk` near `base` that leave the least and the most of a hop over, and nothing."""
     hop, length = hop_of(analysis), _length(analysis)
-    coarsest = max((field.clock for field in _time_fields(analysis) if field.clock), key=lambda clock: clock.jump)
+    coarsest = max(
+        (field.length_fn for field in _time_fields(analysis) if field.length_fn), key=lambda length_fn: length_fn.jump
+    )
     gain, whole = coarsest.needs(1), int(coarsest.eaten)
     span = max(hop, 2 * chunk if hop == 1 else min(hop, 8) * chunk if chunk > 1 else 0)
     # Shorter inputs first, since many models have a longest one.

@@ -19,9 +19,9 @@ from rfcli.gate.scenarios import Planned, brief_length_of, is_cheap, scenarios_o
 from rfcli.gate.scope import left_out, with_input_roles
 from rfcli.gate.step_graphs import in_few_calls, with_room_for_windows
 from rfcli.gate.trace_witness import Traced, TraceWitness
+from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.sandbox import quietly
 from rfcli.model.stepwise import Stepwise
-from rfcli.model.subject import Subject
 from rfcli.probe.paths import Path
 from rfcli.probe.perturbation import without_zero_weights
 from rfcli.probe.searches import Signal
@@ -45,20 +45,20 @@ class Asked:
 
 def with_evidence(baseline: Baseline, analysis: Analysis, asked: Asked) -> Analysis:
     """Puts the analysis to the test before a verdict rests on it."""
-    subject = baseline.trace.subject
-    has_scenarios = baseline.growth is not None and (asked.lookahead is not None or bool(subject.segments))
+    loaded_model = baseline.trace.loaded_model
+    has_scenarios = baseline.growth is not None and (asked.lookahead is not None or bool(loaded_model.segments))
     if baseline.growth and asked.lookahead is None:
-        analysis = without_unconfirmed_leaks(subject, baseline.signals.values(), analysis, baseline.layer)
+        analysis = without_unconfirmed_leaks(loaded_model, baseline.signals.values(), analysis, baseline.layer)
     if not (has_scenarios or asked.windows):
         return analysis
 
-    with without_zero_weights(subject.runnable):
+    with without_zero_weights(loaded_model.runnable):
         evidence = _in_every_scenario(baseline, analysis, asked) if has_scenarios else _failed_traces(baseline)
         if asked.windows and not evidence.contradiction:
             evidence = evidence.with_cross_check(ProbeWitness(with_room_for_windows(baseline), analysis).windows())
 
     if baseline.trace.relied_on & baseline.trace.settings.lessons.updated_buffers and not evidence.contradiction:
-        return _with_updated_buffers_free(baseline, analysis, asked)
+        return _with_updated_buffers_variable(baseline, analysis, asked)
     untraced = {result.scenario for result in evidence.scenarios if not result.is_traced}
     if (found := evidence.contradiction) and found.scenario not in untraced:
         analysis = contradicted(analysis, found.layer)
@@ -72,29 +72,31 @@ def _failed_traces(baseline: Baseline) -> Evidence:
 
 
 def _unknown(baseline: Baseline, scenario: Scenario, failure: Failure) -> ScenarioResult:
-    subject, analysis = baseline.trace.subject.under(scenario), baseline.analysis
+    loaded_model, analysis = baseline.trace.loaded_model.under(scenario), baseline.analysis
     remark = Remark(
         None, failure.reason, scenario, failure.place or analysis.network.layers[analysis.reported[0].layer].place
     )
-    return ScenarioResult(scenario, subject.length, subject.rows, End.UNKNOWN, reason=remark.text, unknown=remark)
+    return ScenarioResult(
+        scenario, loaded_model.length, loaded_model.rows, End.UNKNOWN, reason=remark.text, unknown=remark
+    )
 
 
 def _in_every_scenario(baseline: Baseline, analysis: Analysis, asked: Asked) -> Evidence:
-    is_stepwise = isinstance(baseline.trace.subject.model, Stepwise)
+    is_stepwise = isinstance(baseline.trace.loaded_model.model, Stepwise)
     if is_stepwise:  # No call reads a later chunk, and every call does the same. So no length is special.
         baseline, asked = in_few_calls(baseline), replace(asked, min_length=1)
-    subject, chunk = with_input_roles(baseline), analysis.chunk
+    loaded_model, chunk = with_input_roles(baseline), analysis.chunk
     if asked.min_length > baseline.given_length:
         problem = f"--min-length {asked.min_length} is longer than the input, which has {baseline.given_length} steps"
-        raise RfcliError(f"{subject.name}: {problem}. Give a --shape that the model does get")
-    subject = replace(subject, keeps_graph=is_cheap(baseline))
-    judge, results = _Judge(subject, baseline, analysis, asked), []
-    has_ladder = not (subject.segments or is_stepwise)
-    ladder = ladder_of(baseline, subject, chunk, judge.shortest, asked.max_length) if has_ladder else None
-    for planned in scenarios_of(subject, baseline, ladder, chunk, judge.shortest):
+        raise RfcliError(f"{loaded_model.name}: {problem}. Give a --shape that the model does get")
+    loaded_model = replace(loaded_model, keeps_graph=is_cheap(baseline))
+    judge, results = _Judge(loaded_model, baseline, analysis, asked), []
+    has_ladder = not (loaded_model.segments or is_stepwise)
+    ladder = ladder_of(baseline, loaded_model, chunk, judge.shortest, asked.max_length) if has_ladder else None
+    for planned in scenarios_of(loaded_model, baseline, ladder, chunk, judge.shortest):
         found = attempted(partial(judge.result_of, planned))
         results.append(_unknown(baseline, planned.scenario, found) if isinstance(found, Failure) else found)
-        LOG.info("%s, %s: %s", subject.name, planned.scenario.when or "as given", results[-1])
+        LOG.info("%s, %s: %s", loaded_model.name, planned.scenario.when or "as given", results[-1])
         if judge.has_failed_for_good(results[-1]):
             break
     return Evidence.of(
@@ -108,23 +110,23 @@ def _in_every_scenario(baseline: Baseline, analysis: Analysis, asked: Asked) -> 
 
 
 class _Judge:
-    def __init__(self, subject: Subject, baseline: Baseline, analysis: Analysis, asked: Asked) -> None:
+    def __init__(self, loaded_model: LoadedModel, baseline: Baseline, analysis: Analysis, asked: Asked) -> None:
         self.traces = TraceWitness(baseline, analysis)
         self.soft_masks = self.traces.soft_masks()
-        self._subject, self._runs, self._analysis, self._asked = subject, baseline.runs, analysis, asked
+        self._loaded_model, self._runs, self._analysis, self._asked = loaded_model, baseline.runs, analysis, asked
         self._baseline, self._layer = baseline, baseline.layer
-        self._least_traceable = min(shortest_with(analysis, _FEWEST_POSITIONS), subject.length)
+        self._least_traceable = min(shortest_with(analysis, _FEWEST_POSITIONS), loaded_model.length)
         # Without weights, no witness is left for an input that is too short to trace.
-        self.shortest = max(asked.min_length, self._least_traceable if subject.runnable.is_weightless else 1)
+        self.shortest = max(asked.min_length, self._least_traceable if loaded_model.runnable.is_weightless else 1)
         brief = brief_length_of(baseline, analysis.chunk, self.shortest)
         self._probes = ProbeWitness(baseline, analysis, judges_time=asked.lookahead is not None, brief_length=brief)
 
     def result_of(self, planned: Planned) -> ScenarioResult:
-        scenario, subject = planned.scenario, self._subject.under(planned.scenario)
-        held = ScenarioResult(scenario, subject.length, subject.rows, End.HELD)
+        scenario, loaded_model = planned.scenario, self._loaded_model.under(planned.scenario)
+        held = ScenarioResult(scenario, loaded_model.length, loaded_model.rows, End.HELD)
 
         # Run it, and note its path.
-        path = self._path_of(planned, subject)
+        path = self._path_of(planned, loaded_model)
         if isinstance(path, Failure):
             # A kernel for another device cannot run here, whether it raises or has to be stopped.
             is_refused = scenario != GIVEN and (path.is_refusal or (path.is_stop and scenario.device is not None))
@@ -133,45 +135,49 @@ class _Judge:
                 if is_refused
                 else _unknown(self._baseline, scenario, path)
             )
-        if subject.length == 1:
+        if loaded_model.length == 1:
             return replace(held, reason="there is no future to read")
-        signals = self._probes.signals(subject, path)
-        cross_check = partial(self._probes.test, subject, path, signals, self.traces)
-        if subject.length < self._least_traceable:
+        signals = self._probes.signals(loaded_model, path)
+        cross_check = partial(self._probes.test, loaded_model, path, signals, self.traces)
+        if loaded_model.length < self._least_traceable:
             checked = cross_check(Traced())
             end = End.LEAK if checked.counterexample else End.HELD
             return replace(held, end=end, cross_check=checked, reason="it is too short to trace")
 
         # Trace it, unless an earlier scenario took the same path.
         why = planned.why_traced or (None if any(signal.has_steps for signal in signals) else "it cannot be watched")
-        traced = None if why else self.traces.on_the_path_of(subject, path)
-        trace = partial(self.traces.trace, subject, path, confirmed=partial(self._confirmed, subject, signals))
+        traced = None if why else self.traces.on_the_path_of(loaded_model, path)
+        trace = partial(
+            self.traces.trace, loaded_model, path, confirmed=partial(self._confirmed, loaded_model, signals)
+        )
         traced = traced or trace(why or "a new path")
         unknown_rows = None
-        if (subject.rows or 1) > 1 and self._asked.lookahead is not None:
-            unknown_rows = self.traces.across_rows(subject, path, self._probes.row_dims(subject, path, signals))
+        if (loaded_model.rows or 1) > 1 and self._asked.lookahead is not None:
+            unknown_rows = self.traces.across_rows(
+                loaded_model, path, self._probes.row_dims(loaded_model, path, signals)
+            )
 
         # Hold the running model to what the trace claims.
         checked = cross_check(traced)
         found = checked.counterexample
-        if found and not found.is_across_rows and not self.traces.has_traced(subject):
+        if found and not found.is_across_rows and not self.traces.has_traced(loaded_model):
             # Its own trace may name the layer at fault. Then the model is held to that trace, leak included.
             traced = trace("a counterexample")
-            if traced.reads_further_than(self._analysis) or traced.crosses(subject.segments):
+            if traced.reads_further_than(self._analysis) or traced.crosses(loaded_model.segments):
                 checked = CrossCheck(checked.runs).joined(cross_check(traced))
         return self._ended(replace(held, is_traced=True, cross_check=checked), traced, unknown_rows)
 
-    def _path_of(self, planned: Planned, subject: Subject) -> Path | Failure:
+    def _path_of(self, planned: Planned, loaded_model: LoadedModel) -> Path | Failure:
         """A model without weights may run only under the tracer, which pretends the values that it lacks."""
-        path, scenario = self._runs.path(subject), planned.scenario
-        never_runs = subject.runnable.is_weightless and isinstance(self._runs.path(self._subject), Failure)
+        path, scenario = self._runs.path(loaded_model), planned.scenario
+        never_runs = loaded_model.runnable.is_weightless and isinstance(self._runs.path(self._loaded_model), Failure)
         is_traced_anyway = never_runs and (planned.why_traced or not scenario.length)
         return Path(steps={scenario}, digest=hash(scenario)) if is_traced_anyway else path
 
-    def _confirmed(self, subject: Subject, signals: list[Signal], other: Analysis) -> Analysis:
+    def _confirmed(self, loaded_model: LoadedModel, signals: list[Signal], other: Analysis) -> Analysis:
         """At another length, a trace may round a pattern up. What the running model does not bear out is unknown."""
         ours, theirs = ([end.layer for end in analysis.reported] for analysis in (self._analysis, other))
-        if subject.scenario.training or not subject.scenario.length or len(ours) != len(theirs):
+        if loaded_model.scenario.training or not loaded_model.scenario.length or len(ours) != len(theirs):
             return other
         renumbered = (replace(signal, layer=theirs[ours.index(signal.layer)]) for signal in signals)
         leaks_here, leaks_as_given = (
@@ -179,7 +185,7 @@ class _Judge:
         )
         if leaks_as_given or not leaks_here:
             return other
-        return without_unconfirmed_leaks(subject, renumbered, other, self._layer)
+        return without_unconfirmed_leaks(loaded_model, renumbered, other, self._layer)
 
     def _ended(self, held: ScenarioResult, traced: Traced, unknown_rows: Remark | None) -> ScenarioResult:
         scenario, checked, mixing = held.scenario, held.cross_check, self.traces.row_mixing
@@ -188,7 +194,7 @@ class _Judge:
         is_stopped = traced.failure is not None and traced.failure.is_stop
         # Only in training may the cross-check decide alone.
         is_decided = scenario.training and held.is_cross_checked and not is_stopped
-        leaks = traced.exceeds(self._asked.lookahead) or traced.crosses(self._subject.segments)
+        leaks = traced.exceeds(self._asked.lookahead) or traced.crosses(self._loaded_model.segments)
         if leaks or checked.counterexample or (mixing and mixing.scenario == scenario):
             return replace(held, end=End.LEAK, is_traced=not unknown, unknown=None if is_decided else unknown)
         if unknown:
@@ -204,11 +210,11 @@ class _Judge:
         return bool(found and not found.may_be_accepted(self.soft_masks))
 
 
-def _with_updated_buffers_free(baseline: Baseline, analysis: Analysis, asked: Asked) -> Analysis:
+def _with_updated_buffers_variable(baseline: Baseline, analysis: Analysis, asked: Asked) -> Analysis:
     """Starts again, since a scenario has changed a buffer that the first trace took as fixed."""
     with quietly():
         again = baseline_of(
-            baseline.trace.subject, baseline.layer, baseline.trace.settings, max_length=asked.max_length
+            baseline.trace.loaded_model, baseline.layer, baseline.trace.settings, max_length=asked.max_length
         )
     network = replace(again.trace.network, name=analysis.network.name, rate=analysis.network.rate)
     again = replace(again, trace=replace(again.trace, relied_on=frozenset()))

@@ -9,9 +9,9 @@ from rfcli.analysis import Analysis, Counterexample, CrossCheck
 from rfcli.gate.baseline import Baseline
 from rfcli.gate.lengths import hop_of
 from rfcli.gate.scenarios import is_cheap
-from rfcli.gate.trace_witness import LOUD, Traced, TraceWitness, clock_at
-from rfcli.model.runner import Outlet, Returned
-from rfcli.model.subject import Subject
+from rfcli.gate.trace_witness import LOUD, Traced, TraceWitness, length_fn_at
+from rfcli.model.loaded_model import LoadedModel
+from rfcli.model.runner import HookPoint, Returned
 from rfcli.network import Reach
 from rfcli.probe.paths import Path
 from rfcli.probe.perturbation import Noise
@@ -34,59 +34,65 @@ class ProbeWitness:
 
         The call at `brief_length`, or else the given one, gets the most runs.
         """
-        self._brief_length = brief_length or baseline.trace.subject.length
+        self._brief_length = brief_length or baseline.trace.loaded_model.length
         self._baseline, self._analysis, self._judges_time = baseline, analysis, judges_time
         self._by_form: dict[object, list[Signal]] = {}
 
-    def signals(self, subject: Subject, path: Path) -> list[Signal]:
+    def signals(self, loaded_model: LoadedModel, path: Path) -> list[Signal]:
         """Gives the reported tensors that this scenario has, with the dimensions of their steps and their rows."""
-        form = subject.scenario.training, subject.rows, tuple((name, len(shape)) for name, shape in path.shapes.items())
+        form = (
+            loaded_model.scenario.training,
+            loaded_model.rows,
+            tuple((name, len(shape)) for name, shape in path.shapes.items()),
+        )
         if form not in self._by_form:
-            self._by_form[form] = self._located(subject, path)
+            self._by_form[form] = self._located(loaded_model, path)
         return [
-            replace(signal, clock=signal.clock and clock_at(subject, self._baseline, signal.clock))
+            replace(signal, length_fn=signal.length_fn and length_fn_at(loaded_model, self._baseline, signal.length_fn))
             for signal in self._by_form[form]
         ]
 
-    def _located(self, subject: Subject, path: Path) -> list[Signal]:
-        baseline, given = self._baseline, self._baseline.trace.subject
+    def _located(self, loaded_model: LoadedModel, path: Path) -> list[Signal]:
+        baseline, given = self._baseline, self._baseline.trace.loaded_model
         assert baseline.growth is not None
         signals = [baseline.signals[end.layer] for end in self._analysis.reported if end.layer in baseline.signals]
         signals = [
-            signal for signal in signals if not isinstance(signal.outlet, Returned) or signal.outlet.name in path.shapes
+            signal
+            for signal in signals
+            if not isinstance(signal.hook_point, Returned) or signal.hook_point.name in path.shapes
         ]
-        if subject.scenario == GIVEN and (subject.rows or 1) == 1:
+        if loaded_model.scenario == GIVEN and (loaded_model.rows or 1) == 1:
             return signals
-        outlets, hop = [signal.outlet for signal in signals], baseline.growth.hop
-        here = baseline.runs.growth(subject, outlets, subject.length, hop)
-        there = baseline.runs.growth(given, outlets, baseline.growth.base, hop)
+        hook_points, hop = [signal.hook_point for signal in signals], baseline.growth.hop
+        here = baseline.runs.growth(loaded_model, hook_points, loaded_model.length, hop)
+        there = baseline.runs.growth(given, hook_points, baseline.growth.base, hop)
 
         def located(signal: Signal) -> Signal:
-            shape, usual = here.shape(signal.outlet, here.base), there.shape(signal.outlet, there.base)
-            dim, rows = signal.dim, subject.rows or 1
+            shape, usual = here.shape(signal.hook_point, here.base), there.shape(signal.hook_point, there.base)
+            dim, rows = signal.dim, loaded_model.rows or 1
             if shape is None or usual is None or len(shape) != len(usual):  # As `squeeze()` does with one row.
-                dim = next(iter(here.growing_dims(signal.outlet) or ()), None)
-            row_dim = here.row_dim(signal.outlet, rows) if rows > 1 else None
+                dim = next(iter(here.growing_dims(signal.hook_point) or ()), None)
+            row_dim = here.row_dim(signal.hook_point, rows) if rows > 1 else None
             is_folded = (
-                subject.rows != given.rows
+                loaded_model.rows != given.rows
                 and dim is not None
-                and dim == there.row_dim(signal.outlet, max(rows, given.rows or 1))
+                and dim == there.row_dim(signal.hook_point, max(rows, given.rows or 1))
             )
             return replace(signal, dim=None if is_folded else dim, row_dim=row_dim)
 
         return list(map(located, signals)) if signals and here.shapes(here.base) else []
 
-    def row_dims(self, subject: Subject, path: Path, signals: Sequence[Signal]) -> dict[Outlet, int]:
+    def row_dims(self, loaded_model: LoadedModel, path: Path, signals: Sequence[Signal]) -> dict[HookPoint, int]:
         """Gives the tensors whose rows must stay apart. A head is among them, unless only a layer is to be judged."""
-        found = {signal.outlet: signal.row_dim for signal in signals}
+        found = {signal.hook_point: signal.row_dim for signal in signals}
         if self._baseline.layer is None:
-            outlets = [Returned(name) for name in path.shapes]
-            growth = self._baseline.runs.growth(subject, outlets, subject.length, 1)
-            found = {outlet: growth.row_dim(outlet, subject.rows or 1) for outlet in outlets}
-        return {outlet: dim for outlet, dim in found.items() if dim is not None}
+            hook_points = [Returned(name) for name in path.shapes]
+            growth = self._baseline.runs.growth(loaded_model, hook_points, loaded_model.length, 1)
+            found = {hook_point: growth.row_dim(hook_point, loaded_model.rows or 1) for hook_point in hook_points}
+        return {hook_point: dim for hook_point, dim in found.items() if dim is not None}
 
     def test(
-        self, subject: Subject, path: Path, signals: Sequence[Signal], traces: TraceWitness, traced: Traced
+        self, loaded_model: LoadedModel, path: Path, signals: Sequence[Signal], traces: TraceWitness, traced: Traced
     ) -> CrossCheck:
         """Tests all that is claimed of this scenario: along time, across segments and across rows."""
         claimed = list(traced.analyses)
@@ -94,7 +100,9 @@ class ProbeWitness:
             claimed += (variant.analysis for variant in traces.variants if not variant.training)
         watched = [replace(signal, ahead=self._lookahead(signal, claimed)) for signal in signals]
         if traced.unknown and self._judges_time and self._baseline.layer is None:
-            others = list(self._other_outputs(subject, path, max((signal.ahead or 0 for signal in watched), default=0)))
+            others = list(
+                self._other_outputs(loaded_model, path, max((signal.ahead or 0 for signal in watched), default=0))
+            )
             if unclear := next((signal for signal in others if not signal.has_steps), None):
                 return CrossCheck(0, obstacle=f"the steps of {unclear.name} cannot be found")
             watched += others
@@ -102,12 +110,12 @@ class ProbeWitness:
         claims: list[Claim] = []
         if any(signal.ahead is not None for signal in timed):
             claims.append(Search.along_time)
-        if timed and subject.segments and not traced.crosses(subject.segments):
+        if timed and loaded_model.segments and not traced.crosses(loaded_model.segments):
             claims.append(Search.across_segments)
         if self._judges_time and not traces.row_mixing and any(signal.row_dim is not None for signal in watched):
             claims.append(Search.across_rows)
-        checked = self.check(subject, watched, claims, traced) if claims else CrossCheck(0)
-        is_partial = not timed or (self._judges_time and subject.scenario == GIVEN)
+        checked = self.check(loaded_model, watched, claims, traced) if claims else CrossCheck(0)
+        is_partial = not timed or (self._judges_time and loaded_model.scenario == GIVEN)
         if checked.counterexample or checked.obstacle or not is_partial:
             return checked
         return replace(checked, obstacle=next(self._unwatched(timed), None))
@@ -131,43 +139,47 @@ class ProbeWitness:
             elif not any(signal.layer == end.layer for signal in timed):
                 yield f"{name} cannot be watched without tracing"
 
-    def _other_outputs(self, subject: Subject, path: Path, ahead: int) -> Iterator[Signal]:
+    def _other_outputs(self, loaded_model: LoadedModel, path: Path, ahead: int) -> Iterator[Signal]:
         """Gives the outputs along time that only this scenario has, as training may."""
-        usual, rows = self._baseline.runs.path(self._baseline.trace.subject), subject.rows or 1
-        outlets = [Returned(name) for name in path.shapes if isinstance(usual, Path) and name not in usual.shapes]
-        if not outlets:
+        usual, rows = self._baseline.runs.path(self._baseline.trace.loaded_model), loaded_model.rows or 1
+        hook_points = [Returned(name) for name in path.shapes if isinstance(usual, Path) and name not in usual.shapes]
+        if not hook_points:
             return
-        growth = self._baseline.runs.growth(subject, outlets, subject.length, hop_of(self._analysis))
-        for outlet in outlets:
-            signal = Signal(self._analysis.reported[0].layer, outlet, ahead=ahead, name=outlet.name)
-            dims = growth.growing_dims(outlet)
-            if dims is None and any(size > 1 for size in path.shapes[outlet.name]):
+        growth = self._baseline.runs.growth(loaded_model, hook_points, loaded_model.length, hop_of(self._analysis))
+        for hook_point in hook_points:
+            signal = Signal(self._analysis.reported[0].layer, hook_point, ahead=ahead, name=hook_point.name)
+            dims = growth.growing_dims(hook_point)
+            if dims is None and any(size > 1 for size in path.shapes[hook_point.name]):
                 yield signal
-            elif dims and not (rows > 1 and dims[0] == growth.row_dim(outlet, rows)):  # One row shows those.
-                yield replace(signal, dim=dims[0], clock=growth.clock(outlet, dims[0], 1, None))
+            elif dims and not (rows > 1 and dims[0] == growth.row_dim(hook_point, rows)):  # One row shows those.
+                yield replace(signal, dim=dims[0], length_fn=growth.length_fn(hook_point, dims[0], 1, None))
 
-    def check(self, subject: Subject, signals: Sequence[Signal], claims: Sequence[Claim], traced: Traced) -> CrossCheck:
+    def check(
+        self, loaded_model: LoadedModel, signals: Sequence[Signal], claims: Sequence[Claim], traced: Traced
+    ) -> CrossCheck:
         def all_claims(search: Search) -> Counterexample | None:
             return next(filter(None, (claim(search) for claim in claims)), None)
 
-        around = partial(without_statistics, traced.written_out_norms) if subject.scenario.training else nullcontext
-        return cross_check(subject.runnable, signals, all_claims, self._trials(subject), around)
+        around = (
+            partial(without_statistics, traced.written_out_norms) if loaded_model.scenario.training else nullcontext
+        )
+        return cross_check(loaded_model.runnable, signals, all_claims, self._trials(loaded_model), around)
 
-    def _trials(self, subject: Subject) -> list[Trial]:
+    def _trials(self, loaded_model: LoadedModel) -> list[Trial]:
         """Plans the runs: every scale for one plain call, and for each other scenario a few cuts of plain noise."""
         scales: Sequence[float]
-        cheap, scenario, brief = is_cheap(self._baseline), subject.scenario, self._brief_length
-        if replace(scenario, length=None) == GIVEN and subject.length == brief:
+        cheap, scenario, brief = is_cheap(self._baseline), loaded_model.scenario, self._brief_length
+        if replace(scenario, length=None) == GIVEN and loaded_model.length == brief:
             scales, cuts = SCALES, THOROUGH_CUTS if cheap else 2
         else:
-            scales = (1, LOUD, 1) if self._baseline.trace.routes and subject.length <= _FEW_STEPS else (1,)
-            is_long = brief < self._baseline.trace.subject.length <= subject.length
+            scales = (1, LOUD, 1) if self._baseline.trace.routes and loaded_model.length <= _FEW_STEPS else (1,)
+            is_long = brief < self._baseline.trace.loaded_model.length <= loaded_model.length
             cuts = _MOST_CUTS if cheap else 1 if scenario.rows or is_long else 2
         return [Trial(Noise(scale, seed), cuts, chunk=self._analysis.chunk) for seed, scale in enumerate(scales)]
 
     def windows(self) -> CrossCheck:
         """Tests that no output reads outside its window."""
-        analysis, sizes = self._analysis, self._baseline.trace.subject.inputs[0].axes.values()
+        analysis, sizes = self._analysis, self._baseline.trace.loaded_model.inputs[0].axes.values()
         signals = [
             replace(
                 signal,
@@ -177,13 +189,13 @@ class ProbeWitness:
         ]
         if not any(has_room(window, size) for signal in signals for window, size in zip(signal.window, sizes)):
             return CrossCheck(0, obstacle="the input has no room around the field")
-        return cross_check(self._baseline.trace.subject.runnable, signals, Search.beyond_windows)
+        return cross_check(self._baseline.trace.loaded_model.runnable, signals, Search.beyond_windows)
 
 
 def any_leak(baseline: Baseline, analysis: Analysis, scenario: Scenario = GIVEN) -> Counterexample | None:
     """Looks for any output that reads ahead or reads another row, whatever the traces say."""
-    subject, witness = baseline.trace.subject.under(scenario), ProbeWitness(baseline, analysis)
-    path = baseline.runs.path(subject)
-    signals = witness.signals(subject, path) if isinstance(path, Path) else []
-    claims: list[Claim] = [Search.along_time, *[Search.across_rows] * ((subject.rows or 1) > 1)]
-    return witness.check(subject, signals, claims, Traced()).counterexample if signals else None
+    loaded_model, witness = baseline.trace.loaded_model.under(scenario), ProbeWitness(baseline, analysis)
+    path = baseline.runs.path(loaded_model)
+    signals = witness.signals(loaded_model, path) if isinstance(path, Path) else []
+    claims: list[Claim] = [Search.along_time, *[Search.across_rows] * ((loaded_model.rows or 1) > 1)]
+    return witness.check(loaded_model, signals, claims, Traced()).counterexample if signals else None

@@ -10,12 +10,12 @@ from rfcli.analysis import Analysis, analyse
 from rfcli.errors import ModelRaised, Place, RfcliError
 from rfcli.frontends.pytorch.trace import Settings, Trace, trace_layers
 from rfcli.frontends.pytorch.trace.layers import NoOutput
-from rfcli.frontends.pytorch.trace.running import TraceRaised
+from rfcli.frontends.pytorch.trace.recording import TraceRaised
+from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.numbers import Numbers, numbers_of
 from rfcli.model.places import first_line
-from rfcli.model.runner import Outlet, Returned
+from rfcli.model.runner import HookPoint, Returned
 from rfcli.model.sandbox import Stopped, quietly
-from rfcli.model.subject import Subject
 from rfcli.network import Network
 from rfcli.probe.growth import Growth, Shape, shapes_at
 from rfcli.probe.paths import Path, path_of
@@ -55,10 +55,10 @@ def attempted(work: Callable[[], T]) -> T | Failure:
 class Runs:
     """Keeps the paths, the traces and the analyses of one model, so that none is made twice."""
 
-    def __init__(self, subject: Subject) -> None:
-        self.failures: list[tuple[Subject, Failure]] = []
+    def __init__(self, loaded_model: LoadedModel) -> None:
+        self.failures: list[tuple[LoadedModel, Failure]] = []
         """Of the traces that `retrace` could not make, though the model takes that call."""
-        self._subject = subject
+        self._loaded_model = loaded_model
         self._paths: dict[object, Path | Failure] = {}
         self._traces: dict[object, Trace | Failure] = {}
         self._analyses: dict[int, Analysis] = {}
@@ -71,57 +71,59 @@ class Runs:
 
     @cached_property
     def numbers(self) -> Numbers:
-        return numbers_of(self._subject.runnable.model)
+        return numbers_of(self._loaded_model.runnable.model)
 
-    def path(self, subject: Subject) -> Path | Failure:
-        key = _call_of(subject)
+    def path(self, loaded_model: LoadedModel) -> Path | Failure:
+        key = _call_of(loaded_model)
         if key not in self._paths:
-            self._paths[key] = attempted(lambda: path_of(subject.runnable))
+            self._paths[key] = attempted(lambda: path_of(loaded_model.runnable))
         return self._paths[key]
 
-    def growth(self, subject: Subject, outlets: Sequence[Outlet], base: int, hop: int) -> Growth:
+    def growth(self, loaded_model: LoadedModel, hook_points: Sequence[HookPoint], base: int, hop: int) -> Growth:
         """Measures how tensors grow. The shapes of the outputs come with the paths, and need no further run."""
 
-        def measure(call: Subject, wanted: Sequence[Outlet]) -> list[Shape] | None:
-            names = [outlet.name for outlet in wanted if isinstance(outlet, Returned)]
+        def measure(call: LoadedModel, wanted: Sequence[HookPoint]) -> list[Shape] | None:
+            names = [hook_point.name for hook_point in wanted if isinstance(hook_point, Returned)]
             path = self.path(call) if len(names) == len(wanted) else None
             if isinstance(path, Path) and names and path.shapes.keys() >= set(names):
                 return [path.shapes[name] for name in names]
             return shapes_at(call.runnable, wanted)
 
-        return Growth(subject, outlets, base, hop, measure=measure)
+        return Growth(loaded_model, hook_points, base, hop, measure=measure)
 
-    def trace(self, subject: Subject, settings: Settings, why: str, *, may_narrow: bool = False) -> Trace | Failure:
+    def trace(
+        self, loaded_model: LoadedModel, settings: Settings, why: str, *, may_narrow: bool = False
+    ) -> Trace | Failure:
         """Traces a call. With `may_narrow` its shapes and costs do not matter, and a narrowed copy will do."""
         chosen = settings.scale, settings.fitting, (*settings.time_dims.items(), *settings.answers.items())
         # A trace holds for whatever a padding mask holds.
-        unmarked = replace(subject, inputs=tuple(replace(given, real_flag=None) for given in subject.inputs))
-        key = _call_of(unmarked), subject.notes, chosen
+        unmarked = replace(loaded_model, inputs=tuple(replace(given, real_flag=None) for given in loaded_model.inputs))
+        key = _call_of(unmarked), loaded_model.notes, chosen
         if key not in self._traces:
-            LOG.info("tracing %s on %s: %s", subject.name, subject.inputs[0], why)
-            trace = partial(trace_layers, subject.runnable if may_narrow else subject, settings)
-            self._traces[key] = self.traced(subject, trace, bool(settings.answers))
+            LOG.info("tracing %s on %s: %s", loaded_model.name, loaded_model.inputs[0], why)
+            trace = partial(trace_layers, loaded_model.runnable if may_narrow else loaded_model, settings)
+            self._traces[key] = self.traced(loaded_model, trace, bool(settings.answers))
         return self._traces[key]
 
-    def traced(self, subject: Subject, trace: Callable[[], T], is_forced: bool = False) -> T | Failure:
+    def traced(self, loaded_model: LoadedModel, trace: Callable[[], T], is_forced: bool = False) -> T | Failure:
         """Makes a trace. It is refused only if the untraced model raises too, or a forced branch does on purpose."""
         found = attempted(trace)
         if not isinstance(found, Failure) or found.is_stop or (is_forced and found.is_refusal):
             return found
         if found.has_no_output:  # As where a delay is longer than the input.
             return replace(found, is_refusal=True)
-        if isinstance(untraced := self.path(subject), Failure) and untraced.is_refusal:
+        if isinstance(untraced := self.path(loaded_model), Failure) and untraced.is_refusal:
             return untraced
         found = attempted(trace)  # An error that does not repeat must not leave the call to one witness.
         return replace(found, is_refusal=False) if isinstance(found, Failure) else found
 
-    def retrace(self, subject: Subject, settings: Settings, why: str) -> Trace | None:
+    def retrace(self, loaded_model: LoadedModel, settings: Settings, why: str) -> Trace | None:
         """Makes a trace that the figures need; None if the model refuses it, or if it has gone into `failures`."""
-        found = self.trace(subject, settings, why)
+        found = self.trace(loaded_model, settings, why)
         if isinstance(found, Failure) and not found.is_refusal:
-            self.failures.append((subject, found))
+            self.failures.append((loaded_model, found))
         return None if isinstance(found, Failure) else found
 
 
-def _call_of(subject: Subject) -> object:
-    return subject.inputs, subject.step_lists, replace(subject.scenario, length=None, rows=None)
+def _call_of(loaded_model: LoadedModel) -> object:
+    return loaded_model.inputs, loaded_model.step_lists, replace(loaded_model.scenario, length=None, rows=None)

@@ -13,9 +13,9 @@ from rfcli.gate.ladder import Ladder
 from rfcli.gate.lengths import FEWEST_STEPS, hop_of, worst_lengths
 from rfcli.gate.runs import attempted
 from rfcli.model.foreign import Foreign
+from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.padding import tokens_at_the_ends
 from rfcli.model.process import first_torch_draw
-from rfcli.model.subject import Subject
 from rfcli.network import ceil_div
 from rfcli.probe.paths import Path, changes_its_state
 from rfcli.scenario import GIVEN, Padding, Scenario
@@ -34,14 +34,14 @@ class Planned:
 
 
 def is_cheap(baseline: Baseline) -> bool:
-    given = baseline.runs.path(baseline.trace.subject)
+    given = baseline.runs.path(baseline.trace.loaded_model)
     return isinstance(given, Path) and given.work < _CHEAP_WORK
 
 
 def brief_length_of(baseline: Baseline, chunk: int, min_length: int) -> int:
     """Gives the length for the variations that need not be as long as the given input."""
     assert baseline.growth is not None
-    given, period = baseline.trace.subject.length, lcm(hop_of(baseline.analysis), chunk)
+    given, period = baseline.trace.loaded_model.length, lcm(hop_of(baseline.analysis), chunk)
     return given if is_cheap(baseline) else min(given, _at_least(min_length, period, baseline.growth.base))
 
 
@@ -51,28 +51,28 @@ def _at_least(min_length: int, period: int, length: int) -> int:
 
 
 def scenarios_of(
-    subject: Subject, baseline: Baseline, ladder: Ladder | None, chunk: int, min_length: int
+    loaded_model: LoadedModel, baseline: Baseline, ladder: Ladder | None, chunk: int, min_length: int
 ) -> list[Planned]:
     """Starts from the given call, varies one thing at a time, and adds the pairs that are cheap."""
     assert baseline.growth is not None
     cheap, period = is_cheap(baseline), lcm(hop_of(baseline.analysis), chunk)
     allowed = partial(_at_least, min_length, period)
     brief = Scenario(brief_length_of(baseline, chunk, min_length))
-    rows, paddings = list(_rows(subject, brief)), list(_paddings(subject, baseline, brief))
-    lengths = _two_lengths(subject, ladder)
+    rows, paddings = list(_rows(loaded_model, brief)), list(_paddings(loaded_model, baseline, brief))
+    lengths = _two_lengths(loaded_model, ladder)
     planned = [Planned(GIVEN), *map(Planned, (brief, *rows, *paddings))]
     if ladder:
         planned += (
-            Planned(Scenario(allowed(length)), why) for length, why in _lengths(subject, baseline, ladder, chunk)
+            Planned(Scenario(allowed(length)), why) for length, why in _lengths(loaded_model, baseline, ladder, chunk)
         )
-    planned += map(Planned, _draws(subject, baseline, [brief, *lengths[-1:]]))
-    if cheap and subject.rows == 1:
+    planned += map(Planned, _draws(loaded_model, baseline, [brief, *lengths[-1:]]))
+    if cheap and loaded_model.rows == 1:
         planned += (Planned(replace(scenario, rows=2)) for scenario in lengths)
-    if isinstance(subject.model, Foreign):  # An exported graph has no state, no device and no training.
-        return _each_once(subject, planned)
+    if isinstance(loaded_model.model, Foreign):  # An exported graph has no state, no device and no training.
+        return _each_once(loaded_model, planned)
 
-    planned += _later_calls(subject, brief, lengths)
-    planned += map(Planned, _other_device(subject, baseline, brief))
+    planned += _later_calls(loaded_model, brief, lengths)
+    planned += map(Planned, _other_device(loaded_model, baseline, brief))
     # The figures may have needed a far longer input than the user's, and then training would be dear.
     as_given = (
         Scenario(baseline.given_length) if not cheap and baseline.given_length >= FEWEST_STEPS * period else GIVEN
@@ -80,34 +80,36 @@ def scenarios_of(
     planned.append(Planned(replace(as_given, training=True), "training mode"))
     pairs = [*rows[:1], *((*paddings, *lengths) if cheap else ())]
     trained = [replace(scenario, training=True) for scenario in (as_given, *pairs)]
-    planned += map(Planned, (*trained, *_draws(subject, baseline, trained)))
-    planned += map(Planned, _other_device(subject, baseline, replace(brief, training=True)) if cheap else ())
-    return _each_once(subject, planned)
+    planned += map(Planned, (*trained, *_draws(loaded_model, baseline, trained)))
+    planned += map(Planned, _other_device(loaded_model, baseline, replace(brief, training=True)) if cheap else ())
+    return _each_once(loaded_model, planned)
 
 
-def _each_once(subject: Subject, planned: list[Planned]) -> list[Planned]:
+def _each_once(loaded_model: LoadedModel, planned: list[Planned]) -> list[Planned]:
     whys: dict[Scenario, str | None] = {}
     for plan in planned:
         length, rows = plan.scenario.length, plan.scenario.rows
         scenario = replace(
             plan.scenario,
-            length=None if length == subject.length else length,
-            rows=None if rows == subject.rows else rows,
+            length=None if length == loaded_model.length else length,
+            rows=None if rows == loaded_model.rows else rows,
         )
         whys[scenario] = whys.get(scenario) or plan.why_traced
     return [Planned(*pair) for pair in whys.items()]
 
 
-def _lengths(subject: Subject, baseline: Baseline, ladder: Ladder, chunk: int) -> Iterator[tuple[int, str | None]]:
+def _lengths(
+    loaded_model: LoadedModel, baseline: Baseline, ladder: Ladder, chunk: int
+) -> Iterator[tuple[int, str | None]]:
     """Yields each length, and why it is traced whatever its path is."""
     assert baseline.growth is not None
     base, given = baseline.growth.base, baseline.given_length
     remainders = worst_lengths(baseline.analysis, base, chunk)
-    brief, whole = (baseline.runs.path(subject.at(length)) for length in (base, subject.length))
+    brief, whole = (baseline.runs.path(loaded_model.at(length)) for length in (base, loaded_model.length))
     is_alike = isinstance(brief, Path) and isinstance(whole, Path) and whole.steps <= brief.steps
     if not is_alike and hop_of(baseline.analysis) > 1:
         # The model takes another path on a brief input, so that says nothing of the remainders on this one.
-        remainders += worst_lengths(baseline.analysis, subject.length, chunk)
+        remainders += worst_lengths(baseline.analysis, loaded_model.length, chunk)
     if hop_of(baseline.analysis) > 1 or is_cheap(baseline):
         yield from ((length, "a remainder of the hop") for length in remainders)
     else:
@@ -119,37 +121,37 @@ def _lengths(subject: Subject, baseline: Baseline, ladder: Ladder, chunk: int) -
     yield from ((length, None) for length in ladder.lengths)
 
 
-def _two_lengths(subject: Subject, ladder: Ladder | None) -> list[Scenario]:
+def _two_lengths(loaded_model: LoadedModel, ladder: Ladder | None) -> list[Scenario]:
     """Gives a short length and the longest that is cheap, to pair with other variations."""
     works = ladder.works if ladder else {}
-    shorter = [length for length in sorted(works) if length < subject.length]
-    longer = [length for length in sorted(works) if length > subject.length and works[length] < _CHEAP_WORK]
+    shorter = [length for length in sorted(works) if length < loaded_model.length]
+    longer = [length for length in sorted(works) if length > loaded_model.length and works[length] < _CHEAP_WORK]
     return list(map(Scenario, (*shorter[len(shorter) // 2 :][:1], *longer[-1:])))
 
 
-def _rows(subject: Subject, brief: Scenario) -> Iterator[Scenario]:
-    return (replace(brief, rows=rows) for rows in (2, 1) if subject.rows not in (None, rows))
+def _rows(loaded_model: LoadedModel, brief: Scenario) -> Iterator[Scenario]:
+    return (replace(brief, rows=rows) for rows in (2, 1) if loaded_model.rows not in (None, rows))
 
 
-def _paddings(subject: Subject, baseline: Baseline, brief: Scenario) -> Iterator[Scenario]:
-    main, *others = subject.inputs
+def _paddings(loaded_model: LoadedModel, baseline: Baseline, brief: Scenario) -> Iterator[Scenario]:
+    main, *others = loaded_model.inputs
     masks, lengths = (
         [given for given in others if given.real_flag is not None],
         [given for given in others if given.is_length],
     )
     if any(given.holds_flags and given.real_flag is None for given in others):
         yield replace(brief, padding=Padding.FLAGS_OFF)
-    if subject.segments:  # A packed row has no padding.
+    if loaded_model.segments:  # A packed row has no padding.
         return
-    vocabulary = subject.runnable.inputs[0].vocabulary or 1
+    vocabulary = loaded_model.runnable.inputs[0].vocabulary or 1
     likely = (*tokens_at_the_ends(main), *sorted(baseline.runs.numbers.padding_tokens, reverse=True))
     tokens = list(dict.fromkeys([*[token for token in likely if 0 < token < vocabulary][:_MOST_TOKENS], 0]))
     sides = [Padding.LEFT] if masks or not lengths else []
     sides += [Padding.RIGHT] if masks or lengths or (main.vocabulary and is_cheap(baseline)) else []
     for token in tokens:
         yield from (replace(brief, padding=side, padding_token=token) for side in sides)
-    if subject.rows and (masks or lengths):
-        rows = max(2, subject.rows)
+    if loaded_model.rows and (masks or lengths):
+        rows = max(2, loaded_model.rows)
         yield from (
             replace(brief, rows=rows, padding=side, padding_token=tokens[0]) for side in (*sides, Padding.UNSORTED)
         )
@@ -157,11 +159,11 @@ def _paddings(subject: Subject, baseline: Baseline, brief: Scenario) -> Iterator
         yield Scenario(padding=Padding.EXAMPLE)
 
 
-def _draws(subject: Subject, baseline: Baseline, scenarios: list[Scenario]) -> Iterator[Scenario]:
+def _draws(loaded_model: LoadedModel, baseline: Baseline, scenarios: list[Scenario]) -> Iterator[Scenario]:
     """Gives other seeds to the first of the scenarios that draws at all, and to each that has more kinds of draw."""
     most = 0
     for scenario in scenarios:
-        path = baseline.runs.path(subject.under(scenario))
+        path = baseline.runs.path(loaded_model.under(scenario))
         if isinstance(path, Path) and len(path.draws) > most:
             most = len(path.draws)
             yield from (replace(scenario, seed=seed) for seed in _extreme_seeds())
@@ -181,17 +183,17 @@ def _extreme_seeds() -> list[int]:
     ]
 
 
-def _later_calls(subject: Subject, brief: Scenario, lengths: list[Scenario]) -> Iterator[Planned]:
+def _later_calls(loaded_model: LoadedModel, brief: Scenario, lengths: list[Scenario]) -> Iterator[Planned]:
     """A cache that the first call has made may be too short for the second, or longer than it."""
     why: str | None = "a second call"
-    for first in (subject.under(scenario).runnable for scenario in (brief, *lengths)):
+    for first in (loaded_model.under(scenario).runnable for scenario in (brief, *lengths)):
         if attempted(partial(changes_its_state, first)) is not False:
             yield Planned(replace(brief, earlier_length=first.length), why)
             why = None
 
 
-def _other_device(subject: Subject, baseline: Baseline, brief: Scenario) -> Iterator[Scenario]:
-    scenario = replace(brief, device="cpu" if subject.runnable.device.type == "cuda" else "cuda")
-    path = baseline.runs.path(subject.under(scenario))
+def _other_device(loaded_model: LoadedModel, baseline: Baseline, brief: Scenario) -> Iterator[Scenario]:
+    scenario = replace(brief, device="cpu" if loaded_model.runnable.device.type == "cuda" else "cuda")
+    path = baseline.runs.path(loaded_model.under(scenario))
     if not isinstance(path, Path) or path.asks_for_device:
         yield scenario

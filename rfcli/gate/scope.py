@@ -1,37 +1,42 @@
-"""Settles what a model's further inputs are, and names all that a check leaves out."""
+"""What a check covers: the roles of a model's further inputs, all that is left out, and checks that cover nothing."""
 
 from collections.abc import Iterator, Sequence
 
-from rfcli.analysis import End, ScenarioResult
+from rfcli.analysis import Analysis, End, ScenarioResult
 from rfcli.errors import RfcliError, listing
 from rfcli.gate.baseline import Baseline
 from rfcli.gate.ladder import Ladder
 from rfcli.model.devices import asks_in_a_script
-from rfcli.model.inputs import Input
-from rfcli.model.subject import Subject
+from rfcli.model.inputs import Input, other_layout
+from rfcli.model.loaded_model import LoadedModel
+from rfcli.network import SAME
 from rfcli.probe.input_roles import dim_along_time, with_padding_masks
 from rfcli.scenario import Padding
 from rfcli.units import counted
 
 
-def with_input_roles(baseline: Baseline) -> Subject:
+def with_input_roles(baseline: Baseline) -> LoadedModel:
     """Finds the padding masks. Refuses an input that was taken for no signal, and behaves as one."""
-    subject, signals = baseline.trace.subject, list(baseline.signals.values())
+    loaded_model, signals = baseline.trace.loaded_model, list(baseline.signals.values())
     timed = next((signal for signal in signals if signal.has_steps), None)
-    for index, given in _guessed_to_be_no_signal(subject) if timed and not subject.runnable.is_weightless else ():
+    for index, given in (
+        _guessed_to_be_no_signal(loaded_model) if timed and not loaded_model.runnable.is_weightless else ()
+    ):
         assert timed is not None
-        if (dim := dim_along_time(subject.runnable, index, timed)) is not None:
+        if (dim := dim_along_time(loaded_model.runnable, index, timed)) is not None:
             raise RfcliError(
-                f"{subject.name}: {_name(index, given)} was taken for no part of the signal, but its dimension {dim} "
-                f"runs along time, at another rate. rfcli cannot judge such an input. To leave it out of the check, "
-                f"give each input its --layout, and this one {given.layout}"
+                f"{loaded_model.name}: {_name(index, given)} was taken for no part of the signal, but its "
+                f"dimension {dim} runs along time, at another rate. rfcli cannot judge such an input. To leave it out "
+                f"of the check, give each input its --layout, and this one {given.layout}"
             )
-    return with_padding_masks(subject, [signal.outlet for signal in signals]) if signals else subject
+    return with_padding_masks(loaded_model, [signal.hook_point for signal in signals]) if signals else loaded_model
 
 
-def _guessed_to_be_no_signal(subject: Subject) -> list[tuple[int, Input]]:
-    inputs = enumerate(subject.inputs)
-    return [(index, given) for index, given in inputs if given.role_is_guessed and not (given.axes or given.is_fixed)]
+def _guessed_to_be_no_signal(loaded_model: LoadedModel) -> list[tuple[int, Input]]:
+    inputs = enumerate(loaded_model.inputs)
+    return [
+        (index, given) for index, given in inputs if given.role_is_guessed and not (given.axes or given.is_constant)
+    ]
 
 
 def _name(index: int, given: Input) -> str:
@@ -40,12 +45,12 @@ def _name(index: int, given: Input) -> str:
 
 def left_out(baseline: Baseline, ladder: Ladder | None, results: Sequence[ScenarioResult]) -> Iterator[str]:
     """Words each input, output, branch and mode that the verdict does not cover."""
-    yield from baseline.trace.subject.left_out
-    if values := baseline.trace.subject.guessed_frame:
+    yield from baseline.trace.loaded_model.left_out
+    if values := baseline.trace.loaded_model.guessed_frame:
         yield f"the {values} values of a call taken for one step (--layout)"
-    if baseline.trace.subject.narrowed is not None:
+    if baseline.trace.loaded_model.narrowed is not None:
         yield "run as a narrowed copy"
-    if inputs := [_name(*pair) for pair in _guessed_to_be_no_signal(baseline.trace.subject)]:
+    if inputs := [_name(*pair) for pair in _guessed_to_be_no_signal(baseline.trace.loaded_model)]:
         yield f"{listing(inputs)} taken for no signal"
     if baseline.trace.caches:
         yield f"the cache {listing(f'`{name}`' for name in baseline.trace.caches)} not judged"
@@ -53,7 +58,7 @@ def left_out(baseline: Baseline, ladder: Ladder | None, results: Sequence[Scenar
     is_longer_refused = any(result.end is End.REFUSED and result.length == longest for result in results)
     if ladder and ladder.unreached and not is_longer_refused:
         yield f"short of three times its {listing(ladder.unreached)} (--max-length)"
-    if asks_in_a_script(baseline.trace.subject.model):
+    if asks_in_a_script(baseline.trace.loaded_model.model):
         yield "its scripted branch for another device is not run"
     in_eval = [result for result in results if not result.scenario.training]
     for kind, alike in {
@@ -85,3 +90,29 @@ def left_out(baseline: Baseline, ladder: Ladder | None, results: Sequence[Scenar
 
 def _is_cross_checked(results: Sequence[ScenarioResult]) -> bool:
     return any(result.is_cross_checked for result in results)
+
+
+def require_time_axis_is_sure(baseline: Baseline, analysis: Analysis, *, causal: bool) -> None:
+    loaded_model, network = baseline.trace.loaded_model, analysis.network
+    main, time = loaded_model.at(baseline.given_length).inputs[0], network.time_axis
+    if causal and loaded_model.length == 1:
+        problem = "its input has one step in time, and it takes no longer one, so there is no future to read"
+        raise RfcliError(f"{network.name}: {problem}. Check the model that runs on a whole sequence")
+    if not loaded_model.layout_is_guessed:
+        return
+    guess = f"{network.name}: nothing was checked. Without --layout, the input was taken as {main}"
+    is_short = time is not None and baseline.given_length < max(main.shape)
+    if is_short and all(edge.steps[time or 0] == SAME for layer in network.layers for edge in layer.edges):
+        advice = f"{other_layout(main)} If the guess is right, add --layout {main.layout}".lstrip()
+        raise RfcliError(f"{guess}, but that time axis is short and no layer acts along it. {advice}")
+
+
+def require_known_frame(baseline: Baseline) -> None:
+    """Refuses to count time in a step graph whose chunk may be one frame, or as many samples."""
+    loaded_model = baseline.trace.loaded_model
+    if values := loaded_model.guessed_frame:
+        raise RfcliError(
+            f"{loaded_model.name}: the graph does not show whether a call takes {values} samples, or one frame of "
+            f"{values} values, and every duration depends on that. Give --layout, with a T on the samples or a C on "
+            "the values, as in NT or NC"
+        )

@@ -7,11 +7,11 @@ from rfcli.analysis import Analysis
 from rfcli.errors import RfcliError
 from rfcli.frontends.pytorch.trace import Trace, trace_layers
 from rfcli.gate.baseline import Baseline
-from rfcli.gate.hook_points import outlet_of, signal_for
+from rfcli.gate.hook_points import hook_point_of, signal_for
 from rfcli.gate.runs import Runs
+from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.runner import Returned
 from rfcli.model.stepwise import Stepwise
-from rfcli.model.subject import Subject
 from rfcli.network import Reach, ceil_div
 from rfcli.probe.growth import Growth
 
@@ -23,16 +23,16 @@ _MOST_NODE_RUNS = 300_000
 
 
 def step_graph_baseline(trace: Trace, layer: str | None, *, tries_a_long_chunk: bool) -> Baseline:
-    subject, stream = trace.subject, _stream_of(trace.subject)
-    if subject.segments:
-        raise RfcliError(f"{subject.name} is a step graph, which knows no borders, so it takes no --segments")
-    baseline = Baseline.unmeasured(trace, layer, Runs(subject))
+    loaded_model, stream = trace.loaded_model, _stream_of(trace.loaded_model)
+    if loaded_model.segments:
+        raise RfcliError(f"{loaded_model.name} is a step graph, which knows no borders, so it takes no --segments")
+    baseline = Baseline.unmeasured(trace, layer, Runs(loaded_model))
     if tries_a_long_chunk and stream.chunking.long_chunk:
         baseline = _at_the_long_chunk(baseline)
-    subject, chunking = baseline.trace.subject, _stream_of(baseline.trace.subject).chunking
-    length = max(subject.length, _length_for(subject, 2 * _widest(baseline.analysis)))
+    loaded_model, chunking = baseline.trace.loaded_model, _stream_of(baseline.trace.loaded_model).chunking
+    length = max(loaded_model.length, _length_for(loaded_model, 2 * _widest(baseline.analysis)))
     overlap = f", {chunking.hop} apart" * (chunking.hop != chunking.chunk)
-    trace = trace_layers(subject.at(length), trace.settings).noting(
+    trace = trace_layers(loaded_model.at(length), trace.settings).noting(
         f"It is run in chunks of {chunking.chunk}{overlap}."
     )
     return _watched(trace, layer, baseline.runs)
@@ -40,11 +40,11 @@ def step_graph_baseline(trace: Trace, layer: str | None, *, tries_a_long_chunk: 
 
 def _at_the_long_chunk(baseline: Baseline) -> Baseline:
     """Swaps a chunk for a longer one, in which there is more future to read; unless that only changes the field."""
-    subject, stream = baseline.trace.subject, _stream_of(baseline.trace.subject)
+    loaded_model, stream = baseline.trace.loaded_model, _stream_of(baseline.trace.loaded_model)
     chunking = stream.chunking.with_long_chunk()
-    longer = replace(subject, model=Stepwise(stream.step, chunking, {})).at(chunking.length(_FEWEST_CALLS))
+    longer = replace(loaded_model, model=Stepwise(stream.step, chunking, {})).at(chunking.length(_FEWEST_CALLS))
     trace = trace_layers(longer, baseline.trace.settings)
-    other = Baseline.unmeasured(trace, baseline.layer, Runs(trace.subject))
+    other = Baseline.unmeasured(trace, baseline.layer, Runs(trace.loaded_model))
     if _lookahead(other.analysis) > _lookahead(baseline.analysis):
         advice = f"If it always gets chunks of {stream.chunking.chunk}, say so with --chunk."
         return other.noting(f"Its length is open, and in a longer chunk it reads further ahead. {advice}")
@@ -72,16 +72,18 @@ def _watched(trace: Trace, layer: str | None, runs: Runs) -> Baseline:
     baseline = Baseline.unmeasured(replace(trace, network=replace(trace.network, outputs=outputs)), layer, runs)
     signals, growth = {}, _growth(trace)
     for end in baseline.analysis.reported:
-        field, found = baseline.analysis.fields[end.layer][0], outlet_of(trace, end.layer, Returned)
+        field, found = baseline.analysis.fields[end.layer][0], hook_point_of(trace, end.layer, Returned)
         if found and field.size:
-            signals[end.layer] = replace(signal_for(end.layer, found, field.size, 0, growth), clock=field.clock)
+            signals[end.layer] = replace(signal_for(end.layer, found, field.size, 0, growth), length_fn=field.length_fn)
     is_known = any(baseline.analysis.fields[end.layer][0].reach != Reach.UNKNOWN for end in baseline.analysis.reported)
-    return replace(baseline, given_length=trace.subject.length, growth=growth if is_known else None, signals=signals)
+    return replace(
+        baseline, given_length=trace.loaded_model.length, growth=growth if is_known else None, signals=signals
+    )
 
 
 def in_few_calls(baseline: Baseline) -> Baseline:
     """Gives the same figures with a short stream to run. It outlasts any delay of the outputs."""
-    timing, chunking = baseline.analysis.timing, _stream_of(baseline.trace.subject).chunking
+    timing, chunking = baseline.analysis.timing, _stream_of(baseline.trace.loaded_model).chunking
     assert timing is not None
     delay = max(0, *(-(timing.lead[end.layer] or 0) for end in baseline.analysis.reported))
     return _run_at(baseline, chunking.length(_FEWEST_CALLS + ceil_div(delay, chunking.hop)))
@@ -89,29 +91,31 @@ def in_few_calls(baseline: Baseline) -> Baseline:
 
 def with_room_for_windows(baseline: Baseline) -> Baseline:
     """Gives a step graph a stream that is long enough to test its windows in, if that is affordable."""
-    subject = baseline.trace.subject
-    if not isinstance(subject.model, Stepwise):
+    loaded_model = baseline.trace.loaded_model
+    if not isinstance(loaded_model.model, Stepwise):
         return baseline
-    length = _length_for(subject, 4 * _widest(baseline.analysis))
-    is_affordable = subject.model.chunking.calls(length) * len(list(subject.model.modules())) <= _MOST_NODE_RUNS
+    length = _length_for(loaded_model, 4 * _widest(baseline.analysis))
+    is_affordable = (
+        loaded_model.model.chunking.calls(length) * len(list(loaded_model.model.modules())) <= _MOST_NODE_RUNS
+    )
     return _run_at(baseline, length) if is_affordable else in_few_calls(baseline)
 
 
 def _run_at(baseline: Baseline, length: int) -> Baseline:
-    trace = replace(baseline.trace, subject=baseline.trace.subject.at(length))
+    trace = replace(baseline.trace, loaded_model=baseline.trace.loaded_model.at(length))
     return replace(baseline, trace=trace, given_length=length, growth=_growth(trace))
 
 
 def _growth(trace: Trace) -> Growth:
-    chunking, outlets = _stream_of(trace.subject).chunking, [outlet for outlet, _ in trace.returned]
-    return Growth(trace.subject, outlets, chunking.length(_FEWEST_CALLS), chunking.hop)
+    chunking, hook_points = _stream_of(trace.loaded_model).chunking, [hook_point for hook_point, _ in trace.returned]
+    return Growth(trace.loaded_model, hook_points, chunking.length(_FEWEST_CALLS), chunking.hop)
 
 
-def _length_for(subject: Subject, samples: int) -> int:
-    chunking = _stream_of(subject).chunking
+def _length_for(loaded_model: LoadedModel, samples: int) -> int:
+    chunking = _stream_of(loaded_model).chunking
     return chunking.length(max(_FEWEST_CALLS, ceil_div(max(samples, _SHORTEST_STREAM), chunking.hop)))
 
 
-def _stream_of(subject: Subject) -> Stepwise:
-    assert isinstance(subject.model, Stepwise)
-    return subject.model
+def _stream_of(loaded_model: LoadedModel) -> Stepwise:
+    assert isinstance(loaded_model.model, Stepwise)
+    return loaded_model.model

@@ -5,18 +5,18 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from rfcli.analysis import Analysis, Remark, SoftMask, Variant
-from rfcli.analysis.retiming import retimed
+from rfcli.analysis.length_corrections import retimed
 from rfcli.analysis.segments import crossings
 from rfcli.errors import Place
 from rfcli.frontends.pytorch.trace import Settings, Trace, trace_rows
-from rfcli.frontends.pytorch.trace.flow.drafts import Fitting
+from rfcli.frontends.pytorch.trace.flow.pending_layers import Fitting
 from rfcli.gate.baseline import Baseline
 from rfcli.gate.hook_points import has_layer
 from rfcli.gate.lengths import FEWEST_STEPS, hop_of, shortest_with
 from rfcli.gate.runs import LOG, Failure, attempted
-from rfcli.model.runner import Outlet
-from rfcli.model.subject import Subject
-from rfcli.network import INPUT, Clock, Layer, Reach
+from rfcli.model.loaded_model import LoadedModel
+from rfcli.model.runner import HookPoint
+from rfcli.network import INPUT, Layer, LengthFunction, Reach
 from rfcli.probe.paths import Path
 from rfcli.scenario import GIVEN, Padding
 
@@ -70,9 +70,9 @@ class TraceWitness:
         self._by_call: dict[object, Traced] = {}
         self._rows_by_path: dict[object, Remark | None] = {}
 
-    def on_the_path_of(self, subject: Subject, path: Path) -> Traced | None:
+    def on_the_path_of(self, loaded_model: LoadedModel, path: Path) -> Traced | None:
         """Gives the traces of an earlier scenario that ran the same operators."""
-        scenario = subject.scenario
+        scenario = loaded_model.scenario
         is_same_size = not (scenario.length or scenario.rows) and scenario.padding is Padding.NONE
         earlier = ((taken, traced) for training, taken, traced in self._paths if training == scenario.training)
         # Fewer turns of a loop add no step to a path, while an operator that is left out does.
@@ -83,53 +83,55 @@ class TraceWitness:
         )
         return next(alike, None)
 
-    def has_traced(self, subject: Subject) -> bool:
-        return subject.scenario in self._by_call
+    def has_traced(self, loaded_model: LoadedModel) -> bool:
+        return loaded_model.scenario in self._by_call
 
-    def trace(self, subject: Subject, path: Path, why: str, confirmed: Callable[[Analysis], Analysis]) -> Traced:
+    def trace(
+        self, loaded_model: LoadedModel, path: Path, why: str, confirmed: Callable[[Analysis], Analysis]
+    ) -> Traced:
         """Traces this very scenario along time. `confirmed` makes unknown each leak that the tracer only assumed."""
-        scenario = subject.scenario
+        scenario = loaded_model.scenario
         if scenario not in self._by_call:
-            traced = self._by_call[scenario] = self._traced(subject, why, confirmed)
+            traced = self._by_call[scenario] = self._traced(loaded_model, why, confirmed)
             self._paths.append((scenario.training, path, traced))
         return self._by_call[scenario]
 
-    def _traced(self, subject: Subject, why: str, confirmed: Callable[[Analysis], Analysis]) -> Traced:
-        baseline, scenario = self._baseline, subject.scenario
+    def _traced(self, loaded_model: LoadedModel, why: str, confirmed: Callable[[Analysis], Analysis]) -> Traced:
+        baseline, scenario = self._baseline, loaded_model.scenario
         analyses, failure, norms = [], None, set[tuple[str, Place | None]]()
-        ways = self._each_way(subject, self._settings_for(subject, why), why)
-        for way in islice(ways, _MOST_PATHS):
-            if isinstance(way, Failure):
-                failure = failure or (None if way.is_refusal else way)
-            elif way is baseline.trace:
+        traces = self._each_branch_path(loaded_model, self._settings_for(loaded_model, why), why)
+        for trace in islice(traces, _MOST_PATHS):
+            if isinstance(trace, Failure):
+                failure = failure or (None if trace.is_refusal else trace)
+            elif trace is baseline.trace:
                 analyses.append(self._analysis)
-            elif has_layer(way.network, baseline.layer):
-                found = attempted(lambda: self._aligned(way))  # noqa: B023 - it is called at once
+            elif has_layer(trace.network, baseline.layer):
+                found = attempted(lambda: self._aligned(trace))  # noqa: B023 - it is called at once
                 if isinstance(found, Failure):
                     failure = failure or found
                     continue
-                found = found if way.settings.answers else confirmed(found)  # No real run takes a forced branch.
-                branch = "on another branch" if way.settings.answers else ""
+                found = found if trace.settings.answers else confirmed(found)  # No real run takes a forced branch.
+                branch = "on another branch" if trace.settings.answers else ""
                 when = ", ".join(filter(None, (scenario.when, branch)))
                 self.variants.append(Variant(found, when, scenario))
-                self.training_statistics |= {layer.name: layer for layer in way.training_statistics}
+                self.training_statistics |= {layer.name: layer for layer in trace.training_statistics}
                 analyses.append(found)
-                norms |= way.written_out_norms
-        if next(ways, None) is not None:
+                norms |= trace.written_out_norms
+        if next(traces, None) is not None:
             failure = Failure("it branches too often on its padding mask or on random draws to try every way")
         return Traced(tuple(analyses), failure, frozenset(norms))
 
-    def _settings_for(self, subject: Subject, why: str) -> Settings:
+    def _settings_for(self, loaded_model: LoadedModel, why: str) -> Settings:
         """Chooses the fitting that rounds nothing where the usual one cannot find a pattern, or has rounded one up."""
         baseline, usual = self._baseline, self._baseline.trace.settings
         exact = replace(usual, fitting=Fitting.exactly(self._analysis.network.axes))
-        if subject.length < min(shortest_with(self._analysis, FEWEST_STEPS), baseline.trace.subject.length):
+        if loaded_model.length < min(shortest_with(self._analysis, FEWEST_STEPS), baseline.trace.loaded_model.length):
             return exact
-        if subject.scenario.length and subject.length <= _LONGEST_EXACT and not _reads_all(baseline.analysis):
+        if loaded_model.scenario.length and loaded_model.length <= _LONGEST_EXACT and not _reads_all(baseline.analysis):
             # A last chunk of a step or two leaves the one before it reading nearly all of the axis.
-            rough = baseline.runs.trace(subject, usual, why, may_narrow=True)
+            rough = baseline.runs.trace(loaded_model, usual, why, may_narrow=True)
             if isinstance(rough, Trace) and _reads_all(baseline.runs.analysis(rough.network)):
-                closer = baseline.runs.trace(subject, exact, "the same, without rounding", may_narrow=True)
+                closer = baseline.runs.trace(loaded_model, exact, "the same, without rounding", may_narrow=True)
                 return (
                     exact
                     if isinstance(closer, Trace) and not _reads_all(baseline.runs.analysis(closer.network))
@@ -137,43 +139,49 @@ class TraceWitness:
                 )
         return usual
 
-    def _each_way(self, subject: Subject, settings: Settings, why: str) -> Iterator[Trace | Failure]:
+    def _each_branch_path(self, loaded_model: LoadedModel, settings: Settings, why: str) -> Iterator[Trace | Failure]:
         """Traces the call, and then each other way through the branches that the signal has no part in."""
-        is_first = subject.scenario == GIVEN and not settings.answers
-        trace = self._baseline.trace if is_first else self._baseline.runs.trace(subject, settings, why, may_narrow=True)
+        is_first = loaded_model.scenario == GIVEN and not settings.answers
+        trace = (
+            self._baseline.trace
+            if is_first
+            else self._baseline.runs.trace(loaded_model, settings, why, may_narrow=True)
+        )
         yield trace
         answers = dict(settings.answers)
         for site, answer in () if isinstance(trace, Failure) else trace.incidental_answers.items():
             if site not in settings.answers:
                 turned = replace(settings, answers=answers | {site: not answer})
-                yield from self._each_way(subject, turned, "the other way of a branch")
+                yield from self._each_branch_path(loaded_model, turned, "the other way of a branch")
                 answers[site] = answer
 
     def _aligned(self, trace: Trace) -> Analysis:
         """Analyses another trace, with its outputs due when the first one's are."""
         baseline, analysis = self._baseline, self._analysis
         ours, time = analysis.network, analysis.network.time_axis or 0
-        grows = {outlet: output.grows for (outlet, _), output in zip(baseline.trace.returned, ours.outputs)}
+        grows = {hook_point: output.grows for (hook_point, _), output in zip(baseline.trace.returned, ours.outputs)}
         pairs = zip(trace.returned, trace.network.outputs)
-        outputs = tuple(replace(output, grows=grows.get(outlet)) for (outlet, _), output in pairs)
+        outputs = tuple(replace(output, grows=grows.get(hook_point)) for (hook_point, _), output in pairs)
         network = replace(trace.network, name=ours.name, rate=ours.rate, outputs=outputs)
         theirs = baseline.runs.analysis(network, baseline.layer, analysis.chunk)
         for end, twin in (
             zip(analysis.reported, theirs.reported) if len(analysis.reported) == len(theirs.reported) else ()
         ):
-            clock = analysis.fields[end.layer][time].clock
-            if clock and theirs.fields[twin.layer][time].clock:
-                network = retimed(network, twin.layer, clock_at(trace.subject, baseline, clock))
+            length_fn = analysis.fields[end.layer][time].length_fn
+            if length_fn and theirs.fields[twin.layer][time].length_fn:
+                network = retimed(network, twin.layer, length_fn_at(trace.loaded_model, baseline, length_fn))
         return theirs.of(network)
 
-    def across_rows(self, subject: Subject, path: Path, row_dims: dict[Outlet, int]) -> Remark | None:
+    def across_rows(self, loaded_model: LoadedModel, path: Path, row_dims: dict[HookPoint, int]) -> Remark | None:
         """Traces whether the rows stay apart. Gives what cannot be modelled, if anything."""
-        scenario = subject.scenario
-        key = scenario.training, subject.rows, frozenset(path.steps)
+        scenario = loaded_model.scenario
+        key = scenario.training, loaded_model.rows, frozenset(path.steps)
         if key not in self._rows_by_path:
-            LOG.info("tracing %s on %s: across its rows", subject.name, subject.inputs[0])
+            LOG.info("tracing %s on %s: across its rows", loaded_model.name, loaded_model.inputs[0])
             settings, unknown = self._baseline.trace.settings, None
-            found = self._baseline.runs.traced(subject, lambda: trace_rows(subject.runnable, settings, row_dims))
+            found = self._baseline.runs.traced(
+                loaded_model, lambda: trace_rows(loaded_model.runnable, settings, row_dims)
+            )
             if isinstance(found, Failure):
                 unknown = Remark(None, found.reason, scenario)
             elif found.mixed_at:
@@ -188,7 +196,9 @@ class TraceWitness:
         trace, judged = self._baseline.trace, {INPUT, *self._analysis.feeding_reported()}
         found = {layer: mask for layer, mask in trace.soft_masks.items() if layer in judged}
         settings = replace(trace.settings, scale=LOUD)
-        loud = self._baseline.runs.retrace(trace.subject, settings, "a soft mask, on loud input") if found else None
+        loud = (
+            self._baseline.runs.retrace(trace.loaded_model, settings, "a soft mask, on loud input") if found else None
+        )
         louder = loud.soft_masks if loud else {}
         return tuple(
             SoftMask(layer, fill, max(score, louder.get(layer, (0, 0))[1])) for layer, (fill, score) in found.items()
@@ -201,10 +211,10 @@ def _reads_all(analysis: Analysis) -> bool:
     return any(analysis.fields[end.layer][time].reach > Reach.PAST for end in analysis.reported)
 
 
-def clock_at(subject: Subject, baseline: Baseline, clock: Clock) -> Clock:
+def length_fn_at(loaded_model: LoadedModel, baseline: Baseline, length_fn: LengthFunction) -> LengthFunction:
     """Gives when the outputs are due in a scenario. At another length, that is the sample which each stands for."""
-    length, scenario = baseline.trace.subject.length, subject.scenario
-    is_alike = subject.length == length or (
-        scenario.training and (subject.length - length) % hop_of(baseline.analysis) == 0
+    length, scenario = baseline.trace.loaded_model.length, loaded_model.scenario
+    is_alike = loaded_model.length == length or (
+        scenario.training and (loaded_model.length - length) % hop_of(baseline.analysis) == 0
     )
-    return clock if is_alike else Clock.steady(clock.jump, clock.eaten)
+    return length_fn if is_alike else LengthFunction.steady(length_fn.jump, length_fn.eaten)

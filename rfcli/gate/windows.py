@@ -15,12 +15,12 @@ _LARGER = (2, 4)
 
 def beyond_its_windows(baseline: Baseline) -> Baseline:
     """Swaps a trace in which an attention window covers the whole map for one on a larger input."""
-    covered, sizes = _covered_axes(baseline.trace.network), baseline.trace.subject.inputs[0].axes
+    covered, sizes = _covered_axes(baseline.trace.network), baseline.trace.loaded_model.inputs[0].axes
     if not covered:
         return baseline
     problem = f"At this size the window of {next(iter(covered.values()))} covers the whole map"
     for factor in _LARGER:
-        larger = baseline.trace.subject.resized({axis: sizes[axis] * factor for axis in covered})
+        larger = baseline.trace.loaded_model.resized({axis: sizes[axis] * factor for axis in covered})
         other = baseline.on(larger, "a window covers the whole map")
         if other is None:
             break
@@ -35,13 +35,15 @@ def with_true_widths(baseline: Baseline, max_length: int | None) -> Baseline:
 
     A window that is longer than the given input shows there. One that grows with the input becomes `past`.
     """
-    subject, ours = baseline.trace.subject, _time_fields(baseline)
+    loaded_model, ours = baseline.trace.loaded_model, _time_fields(baseline)
     attends = any(layer.role in (Role.ATTENTION, Role.PRODUCT) for layer in baseline.trace.network.layers)
     may_be_a_window = Reach.GLOBAL if attends and baseline.runs.numbers.lengths else Reach.PAST
-    if subject.segments or any(field.reach > may_be_a_window or field.drifts or field.at_one_size for field in ours):
+    if loaded_model.segments or any(
+        field.reach > may_be_a_window or field.drifts or field.at_one_size for field in ours
+    ):
         return baseline
-    top = ladder_of(baseline, subject, 1, 1, max_length).traced
-    longer = baseline.on(subject.at(top), "a long input") if top else None
+    top = ladder_of(baseline, loaded_model, 1, 1, max_length).traced
+    longer = baseline.on(loaded_model.at(top), "a long input") if top else None
     theirs = _time_fields(longer) if longer else []
     if longer is None or [field.jump for field in theirs] != [field.jump for field in ours]:
         return baseline
@@ -49,11 +51,13 @@ def with_true_widths(baseline: Baseline, max_length: int | None) -> Baseline:
     if not wider:
         return baseline
     hop = hop_of(baseline.analysis)
-    between = longer.trace.subject.length - (longer.trace.subject.length - subject.length) // (2 * hop) * hop
-    middle = baseline.on(subject.at(between), "whether its window grows")
+    between = (
+        longer.trace.loaded_model.length - (longer.trace.loaded_model.length - loaded_model.length) // (2 * hop) * hop
+    )
+    middle = baseline.on(loaded_model.at(between), "whether its window grows")
     halfway = _time_fields(middle) if middle else []
     if len(halfway) == len(theirs) and not any(map(_grows, theirs, halfway)):
-        return longer.noting(f"A length of {subject.length} is too short to show the field, so {top} was traced.")
+        return longer.noting(f"A length of {loaded_model.length} is too short to show the field, so {top} was traced.")
     growing = [baseline.analysis.reported[index].layer for index in wider if ours[index].reach == Reach.LOCAL]
     return _reaching_back(baseline, growing) if growing else baseline
 
@@ -105,7 +109,7 @@ def noting_one_size(baseline: Baseline) -> Baseline:
 
 def without_impossible_lookahead(baseline: Baseline) -> Baseline:
     """Makes unknown a fitted pattern by which an output would read further ahead than the input is long."""
-    analysis, timing, length = baseline.analysis, baseline.analysis.timing, baseline.trace.subject.length
+    analysis, timing, length = baseline.analysis, baseline.analysis.timing, baseline.trace.loaded_model.length
     assert timing is not None
     ends = (end.layer for end in analysis.reported if (analysis.lookahead(end.layer) or 0) >= length)
     layers = list(analysis.network.layers)

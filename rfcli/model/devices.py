@@ -15,17 +15,17 @@ from rfcli.model.places import is_model_code
 from rfcli.model.sandbox import patched
 
 _TYPES = ("cpu", "cuda")
-_ON_QUESTION: ContextVar[Callable[[bool], None]] = ContextVar("on_question", default=lambda may_branch: None)
+_ON_QUERY: ContextVar[Callable[[bool], None]] = ContextVar("on_question", default=lambda may_branch: None)
 
 
 @contextmanager
-def on_each_question(hook: Callable[[bool], None]) -> Iterator[None]:
+def on_each_device_query(hook: Callable[[bool], None]) -> Iterator[None]:
     """Calls the hook whenever a misled model asks for a device, with whether it may branch on the answer."""
-    token = _ON_QUESTION.set(hook)
+    token = _ON_QUERY.set(hook)
     try:
         yield
     finally:
-        _ON_QUESTION.reset(token)
+        _ON_QUERY.reset(token)
 
 
 class _Device(TorchFunctionMode):
@@ -39,10 +39,10 @@ class _Device(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         asked = getattr(func.__self__, "__name__", "") if name == "__get__" else None
         if asked in ("device", "is_cuda", "is_cpu") and is_model_code(frame := sys._getframe(1)):
-            _ON_QUESTION.get()(asked != "device" or _names_a_device(frame))
+            _ON_QUERY.get()(asked != "device" or _names_a_device(frame))
             return self._told if asked == "device" else asked == f"is_{self._told.type}"
         if name == "get_device" and is_model_code(sys._getframe(1)):
-            _ON_QUESTION.get()(True)
+            _ON_QUERY.get()(True)
             return 0 if self._told.type == "cuda" else -1
         if name == self._told.type == "cuda":
             return args[0]
@@ -80,7 +80,7 @@ def as_if_on(device: str, true: torch.device) -> Iterator[None]:
     def is_available() -> bool:
         if not is_model_code(sys._getframe(1)):
             return truly_available()
-        _ON_QUESTION.get()(True)
+        _ON_QUERY.get()(True)
         return device == "cuda"
 
     with patched(torch.cuda, "is_available", is_available), _Device(device, true):

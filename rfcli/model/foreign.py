@@ -1,4 +1,4 @@
-"""A model that another runtime runs, with a PyTorch twin for the tracer to follow."""
+"""A model that another runtime runs, with a PyTorch lowered model for the tracer to follow."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ from torch import nn
 
 from rfcli.errors import Place
 
-_AS_TWIN = ContextVar("as_twin", default=False)
+_AS_LOWERED = ContextVar("as_twin", default=False)
 
 
 @dataclass(frozen=True)
@@ -29,10 +29,10 @@ class Labelled(nn.Module):
 
 
 class Foreign(nn.Module):
-    """It runs in its own runtime, except inside `as_twin`."""
+    """It runs in its own runtime, except inside `as_lowered`."""
 
     def tapped(self, tensors: list[torch.Tensor], paths: list[str]) -> list[torch.Tensor]:
-        """Runs natively, and gives what the twin's modules with these paths first return."""
+        """Runs natively, and gives what the lowered model's modules with these paths first return."""
         raise NotImplementedError
 
     def named_weights(self) -> Mapping[str, torch.Tensor]:
@@ -40,13 +40,13 @@ class Foreign(nn.Module):
 
 
 @contextmanager
-def as_twin() -> Iterator[None]:
-    token = _AS_TWIN.set(True)
+def as_lowered() -> Iterator[None]:
+    token = _AS_LOWERED.set(True)
     try:
         yield
     finally:
-        _AS_TWIN.reset(token)
+        _AS_LOWERED.reset(token)
 
 
-def runs_as_twin() -> bool:
-    return _AS_TWIN.get()
+def runs_lowered() -> bool:
+    return _AS_LOWERED.get()

@@ -1,6 +1,7 @@
 """A transformers model, built from its config alone. No weights are downloaded, and no code from the hub is run."""
 
 import inspect
+import re
 from collections.abc import Iterator
 from functools import partial
 from importlib import import_module
@@ -13,7 +14,7 @@ from torch import nn
 from rfcli.errors import RfcliError, suggest
 from rfcli.model.built import Built
 from rfcli.model.inputs import Input
-from rfcli.model.narrowing import narrowings
+from rfcli.model.loaded_model import FEW_TOKENS
 from rfcli.model.sandbox import patched, quietly
 from rfcli.model.weights import without_weights
 
@@ -28,6 +29,20 @@ _IN_PYTORCH = {
     "experts_implementation": ("eager", "batched_mm", "grouped_mm"),
 }
 """Any other choice may come from the hub. Even `flash_attention_2` does, where its package is missing."""
+_SIZES = {
+    r"(.*_)?vocab_size(_per_layer_input)?": FEW_TOKENS,
+    r"hidden_size|d_model|n_embd|embed_dim|embedding_size|word_embed_proj_dim|emb_dim|dim": 64,
+    r".*intermediate_size(_mlp)?|(.*_)?ffn_(dim|hidden_size)|n_inner|d_inner|d_ff|dff|hidden_dim": 64,
+    r"(num|decoder|encoder)_attention_heads|n_heads?|attention_heads|num_query_groups|linear_num_key_heads": 2,
+    r"num_heads|mamba_(n|num)_heads|n_mamba_heads|linear_num_value_heads": 4,
+    r"(.*_)?lora_rank|rotary_dim|adapter_rank|linear_(key|value)_head_dim": 16,
+    r"(ssm_)?state_size|mamba_d_state|num_(local_)?experts|n_routed_experts": 8,
+    r"num_experts_per_tok(en)?|top_k_experts|n_group": 2,
+    r"topk_group|(mamba_)?n_?groups": 1,
+}
+"""By the key's name, the most that it may hold."""
+_HEADS = {r"(.*_)?head_?dim|mamba_d_head|d_kv|kv_channels": 32, r"mamba_d_ssm|attention_hidden_size": 128}
+"""These must match the others exactly. In some configs they stand for something else, and have to stay."""
 
 
 def transformers_model(
@@ -167,3 +182,33 @@ def _signal(name: str, config: Any) -> Input | None:
         sides = (size, size) if isinstance(size, int) else size
         return Input((1, getattr(config, "num_channels", 3), *sides), "NCHW", name=name)
     return None
+
+
+def narrowings(settings: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yields configs with fewer channels, heads, experts and tokens, the likeliest to build first.
+
+    The depth, the kinds of layer, the windows and the chunks stay, so each reads along time what the full model reads.
+    """
+    yield _narrowed(settings, with_heads=True)
+    yield _narrowed(settings, with_heads=False)
+
+
+def _narrowed(settings: dict[str, Any], *, with_heads: bool) -> dict[str, Any]:
+    found = {key: _value(str(key), value, with_heads) for key, value in settings.items()}
+    if isinstance(shared := settings.get("num_key_value_heads"), int):  # Heads that share their keys still do.
+        found["num_key_value_heads"] = 2 if shared == settings.get("num_attention_heads") else 1
+    return found
+
+
+def _value(key: str, value: Any, with_heads: bool) -> Any:
+    if isinstance(value, dict):
+        return _narrowed(value, with_heads=with_heads)
+    if isinstance(value, list):
+        return [_value(key, part, with_heads) for part in value]
+    if type(value) is not int:
+        return value
+    if re.search(r"token_(id|index)|_index$", key) and value >= FEW_TOKENS:
+        return FEW_TOKENS - 1 - value % (FEW_TOKENS // 8)  # Special tokens stay clear of those that are drawn.
+    exact = (size for pattern, size in _HEADS.items() if with_heads and re.fullmatch(pattern, key))
+    most = (min(size, value) for pattern, size in _SIZES.items() if re.fullmatch(pattern, key))
+    return next(exact, next(most, value))

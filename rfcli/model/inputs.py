@@ -28,7 +28,7 @@ class Input:
     name: str | None = None
     """Of the argument that it is."""
     example: torch.Tensor | None = field(default=None, compare=False)
-    is_constant: bool = False
+    is_given_mask: bool = False
     """It always holds its example, as an attention mask does that is passed in."""
     counts_steps: bool = False
     """It holds 0, 1, 2, ... along time."""
@@ -40,8 +40,8 @@ class Input:
     """It is taken for no part of the signal, though nobody has said so."""
 
     @property
-    def is_fixed(self) -> bool:
-        return self.is_length or self.is_constant or self.counts_steps
+    def is_constant(self) -> bool:
+        return self.is_length or self.is_given_mask or self.counts_steps
 
     @property
     def is_whole(self) -> bool:
@@ -50,7 +50,7 @@ class Input:
     @property
     def holds_flags(self) -> bool:
         """Whether it has a flag or a whole number for each position that is no token, as a padding mask has."""
-        return (self.is_whole or self.is_float_mask) and bool(self.axes) and not (self.vocabulary or self.is_fixed)
+        return (self.is_whole or self.is_float_mask) and bool(self.axes) and not (self.vocabulary or self.is_constant)
 
     @property
     def fill(self) -> float | None:
@@ -61,7 +61,7 @@ class Input:
 
     @property
     def _is_noise(self) -> bool:
-        return not (self.is_whole or self.is_constant or self.is_float_mask)
+        return not (self.is_whole or self.is_given_mask or self.is_float_mask)
 
     @property
     def is_padding_mask(self) -> bool:
@@ -114,7 +114,7 @@ class Input:
     def _from_example(self, generator: torch.Generator) -> torch.Tensor | None:
         """Gives values that the model is known to take; None if they are too uniform to show anything."""
         example = self.example
-        if example is None or example.is_meta or (self.vocabulary and not self.is_constant):
+        if example is None or example.is_meta or (self.vocabulary and not self.is_given_mask):
             return None
         example = example.detach().cpu()
         if self._is_noise:
@@ -124,7 +124,7 @@ class Input:
                 return example.flatten()[torch.randint(example.numel(), self.shape, generator=generator)]
         for dim, (size, letter) in enumerate(zip(self.shape, self.layout)):
             # A mask cannot be made longer by repeating it. Left short, it makes the model refuse that length.
-            size = min(size, example.shape[dim]) if self.is_constant and letter != "N" else size
+            size = min(size, example.shape[dim]) if self.is_given_mask and letter != "N" else size
             example = example.index_select(dim, torch.arange(size) % example.shape[dim])
         return example.clone()
 

@@ -7,25 +7,27 @@ import torch
 
 from rfcli.errors import RfcliError
 from rfcli.model.inputs import Input
-from rfcli.model.subject import Subject
+from rfcli.model.loaded_model import LoadedModel
 
 _NUMBER_THE_SEGMENTS = ("seq_idx", "segment_ids", "document_ids", "doc_ids")
 
 
-def packed(subject: Subject, segments: Sequence[int]) -> Subject:
+def packed(loaded_model: LoadedModel, segments: Sequence[int]) -> LoadedModel:
     """Fixes the further inputs of whole numbers, since they describe the packing."""
-    if subject.length and sum(segments) != subject.length:
-        raise RfcliError(f"{subject.name}: --segments add up to {sum(segments)}, but time is {subject.length} long")
-    main, *others = subject.inputs
+    if loaded_model.length and sum(segments) != loaded_model.length:
+        raise RfcliError(
+            f"{loaded_model.name}: --segments add up to {sum(segments)}, but time is {loaded_model.length} long"
+        )
+    main, *others = loaded_model.inputs
     inputs = (main, *(_describing(given, segments) for given in others))
-    fixed = [given.name or f"input {n}" for n, given in enumerate(inputs, 1) if given.is_constant]
+    fixed = [given.name or f"input {n}" for n, given in enumerate(inputs, 1) if given.is_given_mask]
     notes = [f"`{name}` is taken to describe the segments, and counts as fixed." for name in fixed]
-    return replace(subject, inputs=inputs, segments=tuple(segments), notes=(*subject.notes, *notes))
+    return replace(loaded_model, inputs=inputs, segments=tuple(segments), notes=(*loaded_model.notes, *notes))
 
 
 def _describing(given: Input, segments: Sequence[int]) -> Input:
     if given.example is not None:
-        return replace(given, is_constant=True, is_length=False, counts_steps=False) if given.is_whole else given
+        return replace(given, is_given_mask=True, is_length=False, counts_steps=False) if given.is_whole else given
     if given.name not in ("position_ids", *_NUMBER_THE_SEGMENTS) or "T" not in given.layout:
         return given
     if given.name == "position_ids":
@@ -33,4 +35,4 @@ def _describing(given: Input, segments: Sequence[int]) -> Input:
     else:
         values = torch.arange(len(segments)).repeat_interleave(torch.tensor(segments))
     example = values.reshape([-1 if letter == "T" else 1 for letter in given.layout]).expand(given.shape)
-    return replace(given, example=example, is_constant=True, counts_steps=False)
+    return replace(given, example=example, is_given_mask=True, counts_steps=False)

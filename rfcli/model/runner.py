@@ -10,13 +10,13 @@ import torch
 from torch.nn.modules.module import register_module_forward_hook
 
 from rfcli.errors import ModelRaised, Place, RfcliError
-from rfcli.model.foreign import Foreign, as_twin
+from rfcli.model.foreign import Foreign, as_lowered
 from rfcli.model.isolation import running
+from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.operators import Invocation, OperatorHook, constructing_bias_objects, uncompiled, with_whole_operators
 from rfcli.model.outputs import first_tensor, named_tensors
 from rfcli.model.places import current_place, first_line, place_of
 from rfcli.model.sandbox import Sandbox, quietly
-from rfcli.model.subject import Subject
 
 T = TypeVar("T")
 Around = Callable[[], AbstractContextManager[object]]
@@ -61,7 +61,7 @@ class Operand:
     """Among the call's tensors."""
 
 
-Outlet = Returned | ModuleResult | Operand
+HookPoint = Returned | ModuleResult | Operand
 """Where a tensor can be had without tracing."""
 
 
@@ -70,24 +70,24 @@ class _AllCaught(BaseException):
 
 
 @contextmanager
-def in_its_scenario(subject: Subject) -> Iterator[Sandbox]:
+def in_its_scenario(loaded_model: LoadedModel) -> Iterator[Sandbox]:
     """Surrounds one call, traced or not, with the mode, the draws and the earlier call of its scenario."""
-    scenario = subject.scenario
+    scenario = loaded_model.scenario
     with (
-        running(subject.model, training=scenario.training, seed=scenario.seed) as sandbox,
+        running(loaded_model.model, training=scenario.training, seed=scenario.seed) as sandbox,
         torch.set_grad_enabled(scenario.training),
     ):
-        if scenario.training and not subject.keeps_graph:
-            subject.model.requires_grad_(False)
+        if scenario.training and not loaded_model.keeps_graph:
+            loaded_model.model.requires_grad_(False)
         if scenario.earlier_length:
-            earlier = subject.at(scenario.earlier_length)
-            with _untraced(earlier, Invocation.run if subject.is_weightless else None):
+            earlier = loaded_model.at(scenario.earlier_length)
+            with _untraced(earlier, Invocation.run if loaded_model.is_weightless else None):
                 earlier.run(earlier.samples(_EARLIER_SEED))
         yield sandbox
 
 
 @contextmanager
-def _untraced(subject: Subject, at_operator: Callable[[Invocation], Any] | None) -> Iterator[None]:
+def _untraced(loaded_model: LoadedModel, at_operator: Callable[[Invocation], Any] | None) -> Iterator[None]:
     with quietly(), uncompiled(), ExitStack() as hooks:
         if at_operator:
             hooks.enter_context(OperatorHook(at_operator))
@@ -97,7 +97,7 @@ def _untraced(subject: Subject, at_operator: Callable[[Invocation], Any] | None)
         except (Exception, SystemExit) as error:
             is_memory = isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error)
             kind = OutOfMemory if is_memory else ModelRaised
-            raise kind(f"{subject.name} raised {first_line(error)}", place_of(error)) from None
+            raise kind(f"{loaded_model.name} raised {first_line(error)}", place_of(error)) from None
 
 
 def _twice(run: Callable[[], T]) -> T:
@@ -109,50 +109,55 @@ def _twice(run: Callable[[], T]) -> T:
 
 
 def run_whole(
-    subject: Subject, at_operator: Callable[[Invocation], Any] | None = None, around: Around = nullcontext
+    loaded_model: LoadedModel, at_operator: Callable[[Invocation], Any] | None = None, around: Around = nullcontext
 ) -> dict[str, tuple[int, ...]]:
     """Runs the model to its end on noise, for the shape of each output. `at_operator` gets each operator whole."""
 
     def run() -> dict[str, tuple[int, ...]]:
-        with in_its_scenario(subject):
-            tensors, hook = subject.samples(), at_operator or (Invocation.run if subject.is_weightless else None)
-            with around(), with_whole_operators() if hook else nullcontext(), _untraced(subject, hook):
-                return {name: tuple(tensor.shape) for name, tensor in named_tensors(subject.run(tensors)).items()}
+        with in_its_scenario(loaded_model):
+            tensors, hook = (
+                loaded_model.samples(),
+                at_operator or (Invocation.run if loaded_model.is_weightless else None),
+            )
+            with around(), with_whole_operators() if hook else nullcontext(), _untraced(loaded_model, hook):
+                return {name: tuple(tensor.shape) for name, tensor in named_tensors(loaded_model.run(tensors)).items()}
 
     return run() if at_operator else _twice(run)
 
 
 def run_untraced(
-    subject: Subject,
+    loaded_model: LoadedModel,
     tensors: Sequence[torch.Tensor],
-    outlets: Sequence[Outlet],
+    hook_points: Sequence[HookPoint],
     around: Around = nullcontext,
     backward: Callable[[list[torch.Tensor]], list[torch.Tensor]] | None = None,
 ) -> list[torch.Tensor]:
-    """Runs the model for the tensor at each outlet.
+    """Runs the model for the tensor at each hook point.
 
     `backward` turns them into gradients. It runs before the weights are put back, since a model may mask them in place.
     """
-    return _twice(lambda: _run_for(subject, tensors, outlets, around, backward))
+    return _twice(lambda: _run_for(loaded_model, tensors, hook_points, around, backward))
 
 
 def _run_for(
-    subject: Subject,
+    loaded_model: LoadedModel,
     tensors: Sequence[torch.Tensor],
-    outlets: Sequence[Outlet],
+    hook_points: Sequence[HookPoint],
     around: Around,
     backward: Callable[[list[torch.Tensor]], list[torch.Tensor]] | None,
 ) -> list[torch.Tensor]:
-    model, caught = subject.model, dict[Outlet, torch.Tensor]()
-    modules = {(id(model.get_submodule(one.path)), one.turn): one for one in outlets if isinstance(one, ModuleResult)}
+    model, caught = loaded_model.model, dict[HookPoint, torch.Tensor]()
+    modules = {
+        (id(model.get_submodule(one.path)), one.turn): one for one in hook_points if isinstance(one, ModuleResult)
+    }
     calls: Counter[int] = Counter()
-    operands = [one for one in outlets if isinstance(one, Operand)]
+    operands = [one for one in hook_points if isinstance(one, Operand)]
     turns: Counter[tuple[Any, Place | None]] = Counter()
 
-    def catch(outlet: Outlet, tensor: torch.Tensor | None) -> None:
-        if tensor is not None and outlet not in caught:
-            caught[outlet] = (tensor if backward else tensor.detach()).clone()
-        if caught.keys() >= set(outlets):
+    def catch(hook_point: HookPoint, tensor: torch.Tensor | None) -> None:
+        if tensor is not None and hook_point not in caught:
+            caught[hook_point] = (tensor if backward else tensor.detach()).clone()
+        if caught.keys() >= set(hook_points):
             raise _AllCaught
 
     def after_module(module: torch.nn.Module, args: Any, output: Any) -> None:
@@ -167,24 +172,24 @@ def _run_for(
                 catch(one, invoked.inputs[one.index])
         return invoked.run()
 
-    with in_its_scenario(subject), around(), ExitStack() as hooks:
+    with in_its_scenario(loaded_model), around(), ExitStack() as hooks:
         if backward:
             hooks.enter_context(torch.enable_grad())
-            hooks.enter_context(as_twin())
+            hooks.enter_context(as_lowered())
         if modules:  # A hook on the module itself would take a transformer layer off its fast path.
             hooks.enter_context(register_module_forward_hook(after_module))
-        if operands:  # Operators must arrive as they did when the outlet was chosen.
+        if operands:  # Operators must arrive as they did when the hook point was chosen.
             hooks.enter_context(with_whole_operators())
         try:
-            with _untraced(subject, at_operator if operands or subject.is_weightless else None):
+            with _untraced(loaded_model, at_operator if operands or loaded_model.is_weightless else None):
                 if isinstance(model, Foreign) and modules and not backward:
                     paths = [one.path for one in modules.values()]
                     for one, tensor in zip(modules.values(), model.tapped(list(tensors), paths)):
                         catch(one, tensor)
-                for name, tensor in named_tensors(subject.run([tensor.clone() for tensor in tensors])).items():
-                    if Returned(name) in outlets:
+                for name, tensor in named_tensors(loaded_model.run([tensor.clone() for tensor in tensors])).items():
+                    if Returned(name) in hook_points:
                         catch(Returned(name), tensor)
         except _AllCaught:
-            found = [caught[outlet] for outlet in outlets]
+            found = [caught[hook_point] for hook_point in hook_points]
             return backward(found) if backward else found
-    raise TensorMissing(f"{subject.name} does not make the reported tensor when it runs untraced")
+    raise TensorMissing(f"{loaded_model.name} does not make the reported tensor when it runs untraced")

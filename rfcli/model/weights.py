@@ -14,7 +14,7 @@ _LARGEST_RESERVED = 1 << 28
 """A layer reserves its weight before that can be moved to the meta device. The system may refuse more elements."""
 
 
-def wake(model: nn.Module, *, biases: bool = True) -> None:
+def randomise_zero_weights(model: nn.Module, *, biases: bool = True) -> None:
     """Fills in the weights that are all zeros, such as the last norm of a residual branch: they hide their branch."""
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():

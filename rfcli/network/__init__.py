@@ -1,9 +1,9 @@
 """The layer list: what every front end makes, and all that the analysis knows of a network."""
 
-from rfcli.network.clock import Clock, can_agree, clocks_after, slowest
+from rfcli.network.changes import Change, edited
 from rfcli.network.counts import product, total
-from rfcli.network.editing import Change, edited
 from rfcli.network.layers import INPUT, TIME, Boxes, Edge, Layer, Network, Output, Role
+from rfcli.network.length_function import LengthFunction, can_agree, length_fns_after, slowest
 from rfcli.network.steps import (
     SAME,
     Gather,

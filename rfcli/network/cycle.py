@@ -76,23 +76,23 @@ def common_period(counts: Iterable[int]) -> int:
     return _allowed(lcm(*counts))
 
 
-def value_at(strands: Iterable[Cycle[T]], n: int, combine: Combine[T]) -> T | None:
-    return _combined((strand.at(n) for strand in strands), combine)
+def value_at(components: Iterable[Cycle[T]], n: int, combine: Combine[T]) -> T | None:
+    return _combined((component.at(n) for component in components), combine)
 
 
-def braid(strands: Iterable[Cycle[T]], combine: Combine[T]) -> tuple[Cycle[T], ...]:
+def merged_components(components: Iterable[Cycle[T]], combine: Combine[T]) -> tuple[Cycle[T], ...]:
     """Merges cycles into one per jump.
 
-    Jumps differ only after resizing to a size that is no multiple of the old one. Such strands
+    Jumps differ only after resizing to a size that is no multiple of the old one. Such periodic components
     drift apart along the axis, so their union has no period and they have to stay separate.
     """
     by_jump: dict[Fraction, list[Cycle[T]]] = {}
-    for strand in strands:
-        if any(phase is not None for phase in strand.phases):
-            by_jump.setdefault(strand.jump, []).append(strand)
+    for component in components:
+        if any(phase is not None for phase in component.phases):
+            by_jump.setdefault(component.jump, []).append(component)
     merged = []
     for jump, alike in by_jump.items():
-        count = common_period(len(strand.phases) for strand in alike)
+        count = common_period(len(component.phases) for component in alike)
         merged.append(Cycle(tuple(value_at(alike, n, combine) for n in range(count)), int(count * jump)))
     return tuple(merged)
 

@@ -11,7 +11,7 @@ from rfcli.network.counts import total
 from rfcli.network.steps import Step
 
 if TYPE_CHECKING:
-    from rfcli.network.clock import Clock
+    from rfcli.network.length_function import LengthFunction
 
 INPUT = 0
 """The index of the layer that stands for the network's input."""
@@ -89,7 +89,7 @@ class Layer:
     """It slides, scans or attends along something that is no axis, so no head has it."""
     is_fitted: bool = False
     """Its steps are a pattern that was found in what it reads, not what an operator states."""
-    measured_clocks: Mapping[int, "Clock"] = field(default_factory=dict, hash=False)
+    measured_length_fns: Mapping[int, "LengthFunction"] = field(default_factory=dict, hash=False)
     """By axis, how its length really grows, where its steps say otherwise."""
     elements: int | None = None
     """Of its output, for one row of the batch. Where time has no size, for one step."""

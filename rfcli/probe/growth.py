@@ -1,13 +1,13 @@
-"""Measures how tensors grow with the input's length. That gives their time dimension and their clock."""
+"""Measures how tensors grow with the input's length. That gives their time dimension and their length function."""
 
 from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
 from functools import cached_property
 
 from rfcli.errors import ModelRaised
-from rfcli.model.runner import Outlet, run_untraced
-from rfcli.model.subject import Subject
-from rfcli.network import TIME, Clock, ceil_div
+from rfcli.model.loaded_model import LoadedModel
+from rfcli.model.runner import HookPoint, run_untraced
+from rfcli.network import TIME, LengthFunction, ceil_div
 
 Shape = tuple[int, ...]
 Count = Callable[[int], int | None]
@@ -16,9 +16,11 @@ _LEAST_CHANGE = 8
 _MOST_RISES = 12
 
 
-def shapes_at(subject: Subject, outlets: Sequence[Outlet]) -> list[Shape] | None:
+def shapes_at(loaded_model: LoadedModel, hook_points: Sequence[HookPoint]) -> list[Shape] | None:
     try:
-        return [tuple(tensor.shape) for tensor in run_untraced(subject, subject.samples(), outlets)] or None
+        return [
+            tuple(tensor.shape) for tensor in run_untraced(loaded_model, loaded_model.samples(), hook_points)
+        ] or None
     except ModelRaised:
         return None
 
@@ -26,34 +28,34 @@ def shapes_at(subject: Subject, outlets: Sequence[Outlet]) -> list[Shape] | None
 class Growth:
     def __init__(
         self,
-        subject: Subject,
-        outlets: Sequence[Outlet],
+        loaded_model: LoadedModel,
+        hook_points: Sequence[HookPoint],
         base: int,
         hop: int,
         axis: str = TIME,
-        measure: Callable[[Subject, Sequence[Outlet]], list[Shape] | None] | None = None,
+        measure: Callable[[LoadedModel, Sequence[HookPoint]], list[Shape] | None] | None = None,
     ) -> None:
         """Measures near the length `base`. `hop` is a change of length that the model is likely to take.
 
         `measure` takes the place of `shapes_at`, for a caller that knows some shapes already.
         """
-        self.subject, self.outlets, self.base, self.hop = subject, list(outlets), base, hop
+        self.loaded_model, self.hook_points, self.base, self.hop = loaded_model, list(hook_points), base, hop
         self._axis, self._measure = axis, measure or shapes_at
         self._shapes: dict[tuple[int, int | None], list[Shape] | None] = {}
         if self.shapes(base) is None:
-            self.base = subject.inputs[0].axes[axis]
+            self.base = loaded_model.inputs[0].axes[axis]
 
     def shapes(self, length: int, rows: int | None = None) -> list[Shape] | None:
-        """Runs the model for the shape at each outlet; None if it refuses such an input."""
-        key = length, rows or self.subject.rows
+        """Runs the model for the shape at each hook point; None if it refuses such an input."""
+        key = length, rows or self.loaded_model.rows
         if key not in self._shapes:
-            subject = self.subject.resized({self._axis: length} | ({"batch": rows} if rows else {}))
-            self._shapes[key] = self._measure(subject, self.outlets) if length > 0 else None
+            loaded_model = self.loaded_model.resized({self._axis: length} | ({"batch": rows} if rows else {}))
+            self._shapes[key] = self._measure(loaded_model, self.hook_points) if length > 0 else None
         return self._shapes[key]
 
-    def shape(self, outlet: Outlet, length: int, rows: int | None = None) -> Shape | None:
+    def shape(self, hook_point: HookPoint, length: int, rows: int | None = None) -> Shape | None:
         shapes = self.shapes(length, rows)
-        return shapes[self.outlets.index(outlet)] if shapes else None
+        return shapes[self.hook_points.index(hook_point)] if shapes else None
 
     def _other_lengths(self) -> Iterator[int]:
         change = self.hop * ceil_div(_LEAST_CHANGE, self.hop)
@@ -65,43 +67,45 @@ class Growth:
         """A length that the model takes besides the base, with the same remainder if it can be."""
         return next(self._other_lengths(), None)
 
-    def _changes(self, outlet: Outlet) -> tuple[int, list[int]] | None:
+    def _changes(self, hook_point: HookPoint) -> tuple[int, list[int]] | None:
         """Finds a length at which the tensor has another shape, and the dimensions that differ."""
-        here = self.shape(outlet, self.base) or ()
+        here = self.shape(hook_point, self.base) or ()
         for length in self._other_lengths():
-            there = self.shape(outlet, length) or ()
+            there = self.shape(hook_point, length) or ()
             if here != there and len(here) == len(there):
                 return length, [dim for dim in range(len(here)) if here[dim] != there[dim]]
         return None
 
-    def growing_dims(self, outlet: Outlet) -> list[int] | None:
+    def growing_dims(self, hook_point: HookPoint) -> list[int] | None:
         """Finds the dimensions that grow with the input; None if the model takes only one length."""
-        return (self._changes(outlet) or (0, []))[1] if self.other_length else None
+        return (self._changes(hook_point) or (0, []))[1] if self.other_length else None
 
-    def row_dim(self, outlet: Outlet, rows: int) -> int | None:
+    def row_dim(self, hook_point: HookPoint, rows: int) -> int | None:
         """Finds the dimension that has the rows of a batch; None if the tensor has none, as a loss has not."""
-        many, one = self.shape(outlet, self.base, rows), self.shape(outlet, self.base, 1)
+        many, one = self.shape(hook_point, self.base, rows), self.shape(hook_point, self.base, 1)
         if many is None or many == one:
             return None
         if one and len(one) == len(many):
             return next((dim for dim in range(len(one)) if many[dim] == rows * one[dim]), None)
         return many.index(rows) if rows in many else None
 
-    def clock(self, outlet: Outlet, dim: int, per_step: int, guess: Clock | None) -> Clock | None:
+    def length_fn(
+        self, hook_point: HookPoint, dim: int, per_step: int, guess: LengthFunction | None
+    ) -> LengthFunction | None:
         """Measures how the tensor grows along `dim`: `guess` itself if that fits, and None if it does not grow.
 
         Where the model refuses most lengths, the result has only the jump and what is eaten.
         """
-        rank = len(self.shape(outlet, self.base) or ())
+        rank = len(self.shape(hook_point, self.base) or ())
         seen: dict[int, int] = {}
 
         def count(length: int) -> int | None:
-            shape = self.shape(outlet, length)
+            shape = self.shape(hook_point, length)
             if shape is None or len(shape) != rank:
                 return None
             return seen.setdefault(length, shape[dim] // per_step)
 
-        far, dims = self._changes(outlet) or (0, [])
+        far, dims = self._changes(hook_point) or (0, [])
         if dim not in dims:
             return None
         if guess:
@@ -116,10 +120,12 @@ class Growth:
         if exact := _from_rises(count, low, seen):
             return exact
         jump = Fraction(high - low, most - fewest)
-        return Clock.steady(jump, max(Fraction(0), min(length - outputs * jump for length, outputs in seen.items())))
+        return LengthFunction.steady(
+            jump, max(Fraction(0), min(length - outputs * jump for length, outputs in seen.items()))
+        )
 
 
-def _from_rises(count: Count, start: int, seen: dict[int, int]) -> Clock | None:
+def _from_rises(count: Count, start: int, seen: dict[int, int]) -> LengthFunction | None:
     """Finds the lengths at which outputs are gained, until they repeat in a way that fits all that was seen."""
     rises: list[tuple[int, int]] = []
     length, gap = start, 1
@@ -127,10 +133,12 @@ def _from_rises(count: Count, start: int, seen: dict[int, int]) -> Clock | None:
         length, gap = rise, rise - length
         rises.append((rise, count(rise) or 0))
         for period in range(1, len(rises) // 2 + 1):
-            clock, cap = _repeating(rises[: period + 1]), max(seen.values())
-            # An output that is cut to a fixed length stops growing, but keeps its clock.
-            if len(rises) > 2 and all(outputs == min(clock.length(length), cap) for length, outputs in seen.items()):
-                return clock
+            length_fn, cap = _repeating(rises[: period + 1]), max(seen.values())
+            # An output that is cut to a fixed length stops growing, but keeps its length function.
+            if len(rises) > 2 and all(
+                outputs == min(length_fn.length(length), cap) for length, outputs in seen.items()
+            ):
+                return length_fn
     return None
 
 
@@ -148,11 +156,11 @@ def _next_rise(count: Count, start: int, likely: int, furthest: int) -> int | No
     return high if after is not None and before is not None and (count(high) or 0) > before else None
 
 
-def _repeating(rises: list[tuple[int, int]]) -> Clock:
-    """Gives the clock that repeats what lies between the first rise and the last."""
+def _repeating(rises: list[tuple[int, int]]) -> LengthFunction:
+    """Gives the length function that repeats what lies between the first rise and the last."""
     (start, fewest), (stop, most) = rises[0], rises[-1]
     shortest = []
     for count in range(most - fewest):
         turns, phase = divmod(count - fewest - 1, most - fewest)
         shortest.append(next(length for length, outputs in rises if outputs > fewest + phase) + turns * (stop - start))
-    return Clock(tuple(shortest), stop - start)
+    return LengthFunction(tuple(shortest), stop - start)

@@ -8,8 +8,8 @@ import torch
 
 from rfcli.errors import ModelRaised
 from rfcli.model.inputs import Input
-from rfcli.model.runner import Outlet
-from rfcli.model.subject import Subject
+from rfcli.model.loaded_model import LoadedModel
+from rfcli.model.runner import HookPoint
 from rfcli.network import TIME
 from rfcli.probe.perturbation import Noise, Probe, spliced
 from rfcli.probe.searches import Signal
@@ -18,46 +18,50 @@ _FEWER = 0.9
 """A flag hides a step if at most this share of the outputs still moves with that step."""
 
 
-def with_padding_masks(subject: Subject, outlets: Sequence[Outlet]) -> Subject:
+def with_padding_masks(loaded_model: LoadedModel, hook_points: Sequence[HookPoint]) -> LoadedModel:
     """Marks each padding mask with the flag of its real steps. Some models take True for real, and some for padding."""
-    inputs = list(subject.inputs)
+    inputs = list(loaded_model.inputs)
     for index, given in enumerate(inputs):
         if given.fill is not None:
             inputs[index] = replace(given, real_flag=0)
         elif index and given.holds_flags and TIME in given.axes and _is_binary(given):
             flags: list[int] = []
             with suppress(ModelRaised):  # It may refuse a gap in its mask. Then the name tells.
-                flags = [] if subject.runnable.is_weightless else _real_flags(subject.runnable, index, outlets)
+                flags = (
+                    []
+                    if loaded_model.runnable.is_weightless
+                    else _real_flags(loaded_model.runnable, index, hook_points)
+                )
             by_name = int("pad" not in (given.name or "").lower()) if given.is_padding_mask else None
             inputs[index] = replace(given, real_flag=flags[0] if len(flags) == 1 else by_name)
-    return replace(subject, inputs=tuple(inputs))
+    return replace(loaded_model, inputs=tuple(inputs))
 
 
 def _is_binary(given: Input) -> bool:
     return given.example is None or given.example.is_meta or bool(((given.example == 0) | (given.example == 1)).all())
 
 
-def _real_flags(subject: Subject, index: int, outlets: Sequence[Outlet]) -> list[int]:
+def _real_flags(loaded_model: LoadedModel, index: int, hook_points: Sequence[HookPoint]) -> list[int]:
     """Gives each flag among which a few steps with the other flag reach fewer outputs than they otherwise would."""
-    span = slice(subject.length // 4, subject.length // 2)
-    main, mask = subject.inputs[0].layout.index("T"), subject.inputs[index].layout.index("T")
-    tensors, others = Noise().drawn(subject)
+    span = slice(loaded_model.length // 4, loaded_model.length // 2)
+    main, mask = loaded_model.inputs[0].layout.index("T"), loaded_model.inputs[index].layout.index("T")
+    tensors, others = Noise().drawn(loaded_model)
 
     def moved(around: int, inside: int) -> int:
         background, gap = (torch.full_like(tensors[index], flag) for flag in (around, inside))
         tensors[index] = spliced(background, gap, mask, span)
-        difference = Probe(subject, outlets, list(tensors)).on(
+        difference = Probe(loaded_model, hook_points, list(tensors)).on(
             [spliced(tensors[0], others[0], main, span), *tensors[1:]]
         )
-        return sum(int(difference.change(number).count_nonzero()) for number in range(len(outlets)))
+        return sum(int(difference.change(number).count_nonzero()) for number in range(len(hook_points)))
 
     return [flag for flag in (0, 1) if moved(flag, 1 - flag) < _FEWER * moved(flag, flag)]
 
 
-def dim_along_time(subject: Subject, index: int, signal: Signal) -> int | None:
+def dim_along_time(loaded_model: LoadedModel, index: int, signal: Signal) -> int | None:
     """Finds a dimension of an input whose end reaches only later outputs than its start does."""
-    tensors, others = Noise().drawn(subject)
-    probe = Probe(subject, [signal.outlet], tensors)
+    tensors, others = Noise().drawn(loaded_model)
+    probe = Probe(loaded_model, [signal.hook_point], tensors)
     steps = signal.steps(probe.base.results[0]).expand(probe.base.results[0].shape)
 
     def first_moved(dim: int, span: slice) -> int | None:
@@ -65,7 +69,7 @@ def dim_along_time(subject: Subject, index: int, signal: Signal) -> int | None:
         moved = steps[probe.on(changed).change(0) > 0]
         return int(moved.min()) if moved.numel() else None
 
-    for dim, (size, letter) in enumerate(zip(subject.inputs[index].shape, subject.inputs[index].layout)):
+    for dim, (size, letter) in enumerate(zip(loaded_model.inputs[index].shape, loaded_model.inputs[index].layout)):
         if letter == "C" and size > 1:
             start, end = first_moved(dim, slice(size // 2)), first_moved(dim, slice(-1, None))
             if start is not None and end is not None and 4 * (end - start) > int(steps.max()):

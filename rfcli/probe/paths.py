@@ -10,15 +10,15 @@ from typing import Any
 import torch
 
 from rfcli.errors import ModelRaised
-from rfcli.model.devices import on_each_question
-from rfcli.model.foreign import Foreign, as_twin
+from rfcli.model.devices import on_each_device_query
+from rfcli.model.foreign import Foreign, as_lowered
 from rfcli.model.isolation import has_changed, has_drawn
+from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.operators import Invocation, tensors_in
 from rfcli.model.places import current_place
 from rfcli.model.process import numpy_draws
 from rfcli.model.runner import run_whole
 from rfcli.model.sandbox import NativeCalls, current_sandbox
-from rfcli.model.subject import Subject
 
 _OPERATOR = 10_000
 """The call of an operator takes about as long as so many elements do."""
@@ -50,30 +50,32 @@ class Path:
     asks_for_device: bool = False
 
 
-def path_of(subject: Subject) -> Path:
+def path_of(loaded_model: LoadedModel) -> Path:
     """Raises ModelRaised only if the model refuses this call when nothing watches it."""
-    if isinstance(subject.model, Foreign):  # Its own runtime says what it takes, and its twin shows the operators.
-        run_whole(subject)
-    recorder = _PathRecorder(subject.runnable.model)
+    if isinstance(
+        loaded_model.model, Foreign
+    ):  # Its own runtime says what it takes, and its lowered model shows the operators.
+        run_whole(loaded_model)
+    recorder = _PathRecorder(loaded_model.runnable.model)
     try:
-        recorder.path.shapes = run_whole(subject, recorder.at_operator, recorder.around)
+        recorder.path.shapes = run_whole(loaded_model, recorder.at_operator, recorder.around)
     except ModelRaised:
-        recorder.path.shapes = run_whole(subject, around=recorder.around_plain_run)
+        recorder.path.shapes = run_whole(loaded_model, around=recorder.around_plain_run)
         recorder.path.steps.add(object())  # Its path is unknown, and so equals no other.
         recorder.path.digest = id(recorder)
     return recorder.path
 
 
-def changes_its_state(subject: Subject) -> bool:
+def changes_its_state(loaded_model: LoadedModel) -> bool:
     """Whether a call leaves something behind for the next one. The model must be in eval mode already."""
     changes = []
 
     @contextmanager
     def around() -> Iterator[None]:
         yield
-        changes.append(has_changed(subject.model))
+        changes.append(has_changed(loaded_model.model))
 
-    run_whole(subject, around=around)
+    run_whole(loaded_model, around=around)
     return any(changes)
 
 
@@ -84,7 +86,7 @@ class _PathRecorder:
     @contextmanager
     def around(self) -> Iterator[None]:
         python, numpy = random.getstate(), numpy_draws()
-        with as_twin(), self.around_plain_run():
+        with as_lowered(), self.around_plain_run():
             yield
         used = {"python": random.getstate() != python, "numpy": numpy_draws() != numpy, "own": has_drawn(self._model)}
         self.path.draws.update(source for source, is_used in used.items() if is_used)
@@ -95,12 +97,12 @@ class _PathRecorder:
         with ExitStack() as scope:
             native_calls = scope.enter_context(NativeCalls(current_sandbox()))
 
-            def note_question(may_branch: bool) -> None:
+            def note_device_query(may_branch: bool) -> None:
                 self.path.asks_for_device = True
                 if may_branch:
                     native_calls.watch(True)
 
-            scope.enter_context(on_each_question(note_question))
+            scope.enter_context(on_each_device_query(note_device_query))
             yield
 
     def at_operator(self, invoked: Invocation) -> Any:

@@ -9,10 +9,10 @@ import torch
 from rfcli.errors import ModelRaised
 from rfcli.model.inputs import Input
 from rfcli.model.isolation import borrowed
+from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.padding import padded
-from rfcli.model.runner import Around, Outlet, run_untraced
-from rfcli.model.subject import Subject
-from rfcli.model.weights import wake
+from rfcli.model.runner import Around, HookPoint, run_untraced
+from rfcli.model.weights import randomise_zero_weights
 from rfcli.probe.rounding import Difference, Outcome, precision_of
 
 Span = slice | torch.Tensor
@@ -31,18 +31,20 @@ class Noise:
     is_positive: bool = False
     """For a model that takes a logarithm or a root of its input."""
 
-    def drawn(self, subject: Subject) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    def drawn(self, loaded_model: LoadedModel) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
         """Gives both. They differ at every step that is no padding."""
-        first = self._formed(subject, subject.samples(2 * self.seed, self.scale))
-        second = self._formed(subject, subject.samples(2 * self.seed + 1, self.scale * self.louder))
-        return first, padded(subject.inputs, list(map(unlike, subject.inputs, first, second)), subject.scenario)
+        first = self._formed(loaded_model, loaded_model.samples(2 * self.seed, self.scale))
+        second = self._formed(loaded_model, loaded_model.samples(2 * self.seed + 1, self.scale * self.louder))
+        return first, padded(
+            loaded_model.inputs, list(map(unlike, loaded_model.inputs, first, second)), loaded_model.scenario
+        )
 
-    def _formed(self, subject: Subject, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    def _formed(self, loaded_model: LoadedModel, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         return [
             tensor.abs()
-            if self.is_positive and tensor.is_floating_point() and not (given.is_fixed or given.holds_flags)
+            if self.is_positive and tensor.is_floating_point() and not (given.is_constant or given.holds_flags)
             else tensor
-            for given, tensor in zip(subject.inputs, tensors)
+            for given, tensor in zip(loaded_model.inputs, tensors)
         ]
 
 
@@ -50,16 +52,20 @@ class Probe:
     """A model's results on one input, to hold those on changed inputs against."""
 
     def __init__(
-        self, subject: Subject, outlets: Sequence[Outlet], tensors: Sequence[torch.Tensor], around: Around = nullcontext
+        self,
+        loaded_model: LoadedModel,
+        hook_points: Sequence[HookPoint],
+        tensors: Sequence[torch.Tensor],
+        around: Around = nullcontext,
     ) -> None:
-        self.subject, self._outlets, self._around = subject, outlets, around
+        self.loaded_model, self._hook_points, self._around = loaded_model, hook_points, around
         self.runs = 0
         self.has_moved = False
         self.base = Outcome.of(self._run, tensors)
 
     def _run(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         self.runs += 1
-        return run_untraced(self.subject, tensors, self._outlets, self._around)
+        return run_untraced(self.loaded_model, tensors, self._hook_points, self._around)
 
     def on(self, tensors: Sequence[torch.Tensor]) -> Difference:
         """Finds what moves on these inputs. Nothing does if the model refuses their values."""
@@ -75,7 +81,7 @@ def replaced(
     inputs: Sequence[Input], tensors: Sequence[torch.Tensor], others: Sequence[torch.Tensor], axis: str, span: Span
 ) -> list[torch.Tensor]:
     """Gives the tensors with this span of an axis, or of the "batch", taken from the others."""
-    dims = [None if given.is_fixed else given.dim_of(axis) for given in inputs]
+    dims = [None if given.is_constant else given.dim_of(axis) for given in inputs]
     return [one if dim is None else spliced(one, other, dim, span) for one, other, dim in zip(tensors, others, dims)]
 
 
@@ -87,7 +93,7 @@ def spliced(tensor: torch.Tensor, other: torch.Tensor, dim: int, span: Span) -> 
 
 def unlike(given: Input, tensor: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
     """Gives the other tensor, with each whole number that came out the same changed to a neighbour."""
-    if given.is_fixed or precision_of(tensor):
+    if given.is_constant or precision_of(tensor):
         return other
     neighbours = (tensor.long() - 1).abs().clamp(max=(given.vocabulary or 2) - 1).to(tensor.dtype)
     return torch.where(other == tensor, neighbours, other)
@@ -105,8 +111,8 @@ def jittered(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 
 
 @contextmanager
-def without_zero_weights(subject: Subject) -> Iterator[None]:
+def without_zero_weights(loaded_model: LoadedModel) -> Iterator[None]:
     """Gives other values, for a while, to the weights that are all zeros. They would hide their branch."""
-    with borrowed(subject.model):
-        wake(subject.model)
+    with borrowed(loaded_model.model):
+        randomise_zero_weights(loaded_model.model)
         yield

@@ -10,10 +10,10 @@ import torch
 
 from rfcli.analysis import Counterexample, CrossCheck
 from rfcli.errors import ModelRaised
+from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.padding import real_steps
-from rfcli.model.runner import Around, Outlet
-from rfcli.model.subject import Subject
-from rfcli.network import TIME, Clock
+from rfcli.model.runner import Around, HookPoint
+from rfcli.network import TIME, LengthFunction
 from rfcli.probe.perturbation import Noise, Probe, replaced
 from rfcli.probe.rounding import Difference
 
@@ -25,10 +25,10 @@ class Signal:
     """A tensor of the model, and what is claimed of it."""
 
     layer: int
-    outlet: Outlet
+    hook_point: HookPoint
     dim: int | None = None
     """Its time dimension."""
-    clock: Clock | None = None
+    length_fn: LengthFunction | None = None
     ahead: int | None = 0
     """How far past its due sample an output may read; None for any distance."""
     inner: int = 1
@@ -42,7 +42,7 @@ class Signal:
 
     @property
     def has_steps(self) -> bool:
-        return self.clock is not None and self.dim is not None
+        return self.length_fn is not None and self.dim is not None
 
     def steps(self, tensor: torch.Tensor) -> torch.Tensor:
         """Gives each element's position in time. It broadcasts to the tensor."""
@@ -65,32 +65,32 @@ class Trial:
 class Search:
     """One trial, with a method for each kind of claim."""
 
-    def __init__(self, subject: Subject, signals: Sequence[Signal], trial: Trial, around: Around) -> None:
-        self._subject, self._signals, self._trial = subject, signals, trial
-        tensors, self._others = trial.noise.drawn(subject)
-        self.probe = Probe(subject, [signal.outlet for signal in signals], tensors, around)
+    def __init__(self, loaded_model: LoadedModel, signals: Sequence[Signal], trial: Trial, around: Around) -> None:
+        self._loaded_model, self._signals, self._trial = loaded_model, signals, trial
+        tensors, self._others = trial.noise.drawn(loaded_model)
+        self.probe = Probe(loaded_model, [signal.hook_point for signal in signals], tensors, around)
         self._results = self.probe.base.results
 
     def _with_replaced(self, axis: str, span: slice) -> Difference:
-        return self.probe.on(replaced(self._subject.inputs, self.probe.base.inputs, self._others, axis, span))
+        return self.probe.on(replaced(self._loaded_model.inputs, self.probe.base.inputs, self._others, axis, span))
 
     def _found(self, index: int, output: int | None, sample: int | None, change: torch.Tensor) -> Counterexample:
-        shape, scale = self._subject.inputs[0].shape, self._trial.noise.scale
-        signal, scenario = self._signals[index], self._subject.scenario
+        shape, scale = self._loaded_model.inputs[0].shape, self._trial.noise.scale
+        signal, scenario = self._signals[index], self._loaded_model.scenario
         return Counterexample(signal.layer, output, sample, float(change.max()), shape, scale, scenario, signal.name)
 
     def _timed(self, chunk: int) -> dict[int, tuple[torch.Tensor, torch.Tensor]]:
         """Gives, by signal, each element's step and each step's due sample."""
         found = {}
         for index, (signal, result) in enumerate(zip(self._signals, self._results)):
-            if signal.clock and signal.dim is not None and signal.dim < result.dim() and result.numel():
+            if signal.length_fn and signal.dim is not None and signal.dim < result.dim() and result.numel():
                 steps = signal.steps(result)
-                found[index] = steps, _dues(signal.clock, int(steps.max()) + 1, chunk).to(steps.device)
+                found[index] = steps, _dues(signal.length_fn, int(steps.max()) + 1, chunk).to(steps.device)
         return found
 
     def along_time(self) -> Counterexample | None:
         """Looks for an output that reads further past its due sample than is claimed."""
-        length, newest, judged = self._subject.length, {}, {}
+        length, newest, judged = self._loaded_model.length, {}, {}
         for index, (steps, dues) in self._timed(self._trial.chunk).items():
             if (ahead := self._signals[index].ahead) is not None:
                 newest[index], judged[index] = (dues + ahead)[steps], self._at_real_steps(index, steps)
@@ -106,10 +106,12 @@ class Search:
 
     def _at_real_steps(self, index: int, steps: torch.Tensor) -> torch.Tensor:
         """Marks the elements that stand for no padding. Only these are judged."""
-        signal, result, subject = self._signals[index], self._results[index], self._subject
-        assert signal.clock is not None
-        real = real_steps(subject.inputs, self.probe.base.inputs, subject.scenario).to(result.device)
-        samples = _dues(signal.clock, int(steps.max()) + 1, 1).clamp(max=subject.length - 1).to(result.device)[steps]
+        signal, result, loaded_model = self._signals[index], self._results[index], self._loaded_model
+        assert signal.length_fn is not None
+        real = real_steps(loaded_model.inputs, self.probe.base.inputs, loaded_model.scenario).to(result.device)
+        samples = (
+            _dues(signal.length_fn, int(steps.max()) + 1, 1).clamp(max=loaded_model.length - 1).to(result.device)[steps]
+        )
         if signal.row_dim is None or result.shape[signal.row_dim] != len(real):
             return real.all(0)[samples]
         return real[_along(torch.arange(len(real)), signal.row_dim, result), samples]
@@ -117,7 +119,7 @@ class Search:
     def _furthest_input(
         self, index: int, output: int, where: torch.Tensor, cut: int, change: torch.Tensor
     ) -> Counterexample:
-        low, high, change = cut, self._subject.length, change * where
+        low, high, change = cut, self._loaded_model.length, change * where
         while high - low > 1:
             middle = (low + high) // 2
             moved = self._with_replaced(TIME, slice(middle, None)).change(index, where)
@@ -126,7 +128,7 @@ class Search:
 
     def across_rows(self) -> Counterexample | None:
         """Looks for a row of the batch that reads another."""
-        rows = self._subject.rows or 1
+        rows = self._loaded_model.rows or 1
         first, rest = (self._with_replaced("batch", span) for span in (slice(1), slice(1, None)))
         for index, (signal, result) in enumerate(zip(self._signals, self._results)):
             if signal.row_dim is None or signal.row_dim >= result.dim():
@@ -142,7 +144,7 @@ class Search:
 
     def across_segments(self) -> Counterexample | None:
         """Looks for an output that reads another segment of a packed input."""
-        ends, timed = list(accumulate(self._subject.segments)), self._timed(1)
+        ends, timed = list(accumulate(self._loaded_model.segments)), self._timed(1)
         for start, stop in zip([0, *ends], ends):
             difference = self._with_replaced(TIME, slice(start, stop))
             for index, (steps, dues) in timed.items():
@@ -154,7 +156,7 @@ class Search:
 
     def beyond_windows(self) -> Counterexample | None:
         """Looks for an output that reads two places further apart than its window."""
-        axes = list(self._subject.inputs[0].axes.items())
+        axes = list(self._loaded_model.inputs[0].axes.items())
         for index, signal in enumerate(self._signals):
             for axis, (window, (name, length)) in enumerate(zip(signal.window, axes)):
                 if not has_room(window, length):
@@ -177,21 +179,21 @@ def has_room(window: int | None, length: int) -> bool:
 
 
 def cross_check(
-    subject: Subject,
+    loaded_model: LoadedModel,
     signals: Sequence[Signal],
     claim: Claim,
     trials: Sequence[Trial] = (Trial(),),
     around: Around = nullcontext,
 ) -> CrossCheck:
     """Tests a claim in each trial; and again on positive noise, if the model has had no use for the usual kind."""
-    if subject.is_weightless:
+    if loaded_model.is_weightless:
         return CrossCheck(0, obstacle="it has no weights to run with")
     runs, has_moved, obstacle = 0, False, None
     for is_positive in (False, True):
         for trial in trials:
             try:
                 noise = replace(trial.noise, is_positive=is_positive)
-                search = Search(subject, signals, replace(trial, noise=noise), around)
+                search = Search(loaded_model, signals, replace(trial, noise=noise), around)
             except ModelRaised as error:
                 obstacle = obstacle or error.message
                 continue
@@ -216,10 +218,12 @@ def _under_both(first: Difference, second: Difference, index: int) -> torch.Tens
     return change.minimum(second.change(index, change > 0))
 
 
-def _dues(clock: Clock, count: int, chunk: int) -> torch.Tensor:
+def _dues(length_fn: LengthFunction, count: int, chunk: int) -> torch.Tensor:
     """Gives the sample at which each output is due. None can be due before the first sample."""
-    outputs, period = torch.arange(count), len(clock.shortest)
-    dues = torch.tensor(list(map(clock.due, range(period))))[outputs % period] + outputs // period * clock.advance
+    outputs, period = torch.arange(count), len(length_fn.shortest)
+    dues = (
+        torch.tensor(list(map(length_fn.due, range(period))))[outputs % period] + outputs // period * length_fn.advance
+    )
     return (dues // chunk * chunk + chunk - 1).clamp(min=0)
 
 

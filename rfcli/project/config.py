@@ -13,7 +13,7 @@ from rfcli.project.targets import file_of, is_spec
 
 
 @dataclass(frozen=True)
-class Config:
+class ProjectConfig:
     file: str | None = None
     jobs: tuple[Job, ...] = ()
 
@@ -37,7 +37,7 @@ def _identity(target: str) -> str:
     return os.path.realpath(file) + target[len(file) :] if file else target
 
 
-def find_config(given: Path | None = None) -> Config:
+def find_config(given: Path | None = None) -> ProjectConfig:
     """Reads the nearest pyproject.toml with a `[tool.rfcli]`, from the current folder up."""
     candidates = (folder / "pyproject.toml" for folder in (Path.cwd(), *Path.cwd().parents))
     for path in [given] if given else filter(os.path.isfile, candidates):
@@ -46,10 +46,10 @@ def find_config(given: Path | None = None) -> Config:
             return config
     if given:
         raise RfcliError("it has no [tool.rfcli]", Place(str(given)))
-    return Config()
+    return ProjectConfig()
 
 
-def _read(content: bytes, file: str) -> Config | None:
+def _read(content: bytes, file: str) -> ProjectConfig | None:
     import tomllib
 
     try:
@@ -62,4 +62,4 @@ def _read(content: bytes, file: str) -> Config | None:
         return None
     from rfcli.project.config_targets import config_targets
 
-    return Config(file, tuple(config_targets(tools["rfcli"], text, file)))
+    return ProjectConfig(file, tuple(config_targets(tools["rfcli"], text, file)))

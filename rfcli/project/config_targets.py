@@ -9,7 +9,7 @@ from typing import Any
 
 from rfcli.errors import Place, RfcliError
 from rfcli.frontends.spec import schema
-from rfcli.frontends.spec.document import Node
+from rfcli.frontends.spec.document import YamlNode
 from rfcli.frontends.spec.parse import Parser
 from rfcli.model.options import Against, TraceOptions
 from rfcli.project.jobs import Job
@@ -62,10 +62,10 @@ class _Lines:
         self.at = next((at for at in range(self.at, len(self.lines)) if word in self.lines[at]), self.at)
         return self.at + 1
 
-    def node(self, value: Any, line: int | None = None) -> Node:
+    def node(self, value: Any, line: int | None = None) -> YamlNode:
         if isinstance(value, dict):
             parts = {key: self.node(part, self._find(key)) for key, part in value.items()}
-            return Node(parts, line or min((part.line for part in parts.values()), default=self.at + 1))
+            return YamlNode(parts, line or min((part.line for part in parts.values()), default=self.at + 1))
         if isinstance(value, list):
-            return Node([self.node(part) for part in value], line or self.at + 1)
-        return Node(str(value), line or self._find(str(value)))
+            return YamlNode([self.node(part) for part in value], line or self.at + 1)
+        return YamlNode(str(value), line or self._find(str(value)))

@@ -72,14 +72,14 @@ def check_writable(path: Path, *, overwrite: bool, endings: Sequence[str] = (), 
 def write_file(path: Path, content: bytes) -> None:
     """Writes atomically: the file holds either all the old content or all the new."""
     real = Path(os.path.realpath(path))
-    draft = real.with_name(f".{os.getpid()}.rfcli")
+    pending_layer = real.with_name(f".{os.getpid()}.rfcli")
     try:
         try:
-            draft.write_bytes(content)
+            pending_layer.write_bytes(content)
             if real.exists():
-                shutil.copymode(real, draft)
-            draft.replace(real)
+                shutil.copymode(real, pending_layer)
+            pending_layer.replace(real)
         finally:
-            draft.unlink(missing_ok=True)
+            pending_layer.unlink(missing_ok=True)
     except OSError as error:
         raise RfcliError(f"cannot write it: {error.strerror}", Place(str(path))) from None

@@ -13,9 +13,9 @@ from rfcli.expectations import Expectations
 from rfcli.model.options import Against, TraceOptions, is_onnx
 from rfcli.network import Network
 from rfcli.project.cache import STOCK
-from rfcli.project.targets import Loaded, is_spec, opened
+from rfcli.project.targets import LoadedTarget, is_spec, opened
 from rfcli.rules import Gate, Verdict
-from rfcli.rules.streaming import STREAM_MISMATCH
+from rfcli.rules.stream_mismatch import STREAM_MISMATCH
 from rfcli.units import Length, step_name, written_rate
 
 _MOST_SEGMENTS = 64
@@ -46,7 +46,7 @@ class Job:
         )
 
     @contextmanager
-    def opened(self) -> Iterator[Loaded]:
+    def opened(self) -> Iterator[LoadedTarget]:
         if self.tracing.state and not self.against:
             raise RfcliError("--state SIZES is for the model of --against; an ONNX step graph takes INPUT=OUTPUT")
         if self.tracing.pairs and not (is_onnx(self.model) or (self.against and is_onnx(self.against.model))):
@@ -64,15 +64,15 @@ class Job:
                 STOCK.put(self._key, loaded.network)
             yield replace(loaded, network=self.adopted(loaded.network), expected=self.expected.over(loaded.expected))
 
-    def load(self) -> Loaded:
+    def load(self) -> LoadedTarget:
         if kept := self._kept():
             return kept
         with self.opened() as loaded:
             return loaded
 
-    def _kept(self) -> Loaded | None:
+    def _kept(self) -> LoadedTarget | None:
         network = STOCK.get(self._key) if self._is_stock else None
-        return network and Loaded(self.adopted(network), self.expected)
+        return network and LoadedTarget(self.adopted(network), self.expected)
 
     @property
     def _is_stock(self) -> bool:
@@ -118,7 +118,7 @@ class Job:
             mismatches = tuple(finding for finding in verdict.findings if finding.rule == STREAM_MISMATCH.name)
             return replace(verdict, judged=replace(verdict.judged, kept=mismatches))
 
-    def _with_stream(self, loaded: Loaded, analysis: Analysis, gate: Gate) -> Verdict:
+    def _with_stream(self, loaded: LoadedTarget, analysis: Analysis, gate: Gate) -> Verdict:
         require_time_axis(loaded.network, "--against")
         if loaded.baseline is None or self.against is None:
             how = f"`rfcli export {self.model} -o model.py` makes one of a spec"
@@ -140,7 +140,7 @@ class Job:
 
 
 def verdict_on(
-    loaded: Loaded, *, enforced: bool, object_size: Length | None = None, has_stream: bool = False
+    loaded: LoadedTarget, *, enforced: bool, object_size: Length | None = None, has_stream: bool = False
 ) -> Verdict:
     """Analyses and judges a target. A model that may pass is examined further. Unless `enforced`, nothing fails."""
     network, expected = loaded.network, loaded.expected
@@ -151,12 +151,12 @@ def verdict_on(
         raise RfcliError(_nothing_checked(network))
     if loaded.baseline is None:
         return verdict
-    from rfcli.gate import Asked, require_known_frame, require_time_is_right, with_evidence
+    from rfcli.gate import Asked, require_known_frame, require_time_axis_is_sure, with_evidence
 
     if network.rate or gate.max_latency:
         require_known_frame(loaded.baseline)
     if enforced:
-        require_time_is_right(loaded.baseline, analysis, causal=gate.causal)
+        require_time_axis_is_sure(loaded.baseline, analysis, causal=gate.causal)
     may_pass = bool(verdict.within_budget) or verdict.judged.excuse_a_leak or verdict.is_fast_enough
     rests_on_width = enforced and verdict.passed and bool(gate.max_rf or not (gate.causal or gate.asks_nothing))
     asked = Asked(
@@ -174,7 +174,7 @@ def _nothing_checked(network: Network) -> str:
     )
 
 
-def chunk_of(loaded: Loaded) -> int | None:
+def chunk_of(loaded: LoadedTarget) -> int | None:
     network = loaded.network
     chunk = positions(network, loaded.expected.chunk, "--chunk")
     if chunk and chunk.denominator > 1:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedTarget:
     network: Network
     expected: Expectations = field(default_factory=Expectations)
     """What a spec asks of itself."""
@@ -37,28 +37,30 @@ class Loaded:
 
 
 @contextmanager
-def opened(model: Any, options: TraceOptions, expected: Expectations, *, weightless: bool = True) -> Iterator[Loaded]:
+def opened(
+    model: Any, options: TraceOptions, expected: Expectations, *, weightless: bool = True
+) -> Iterator[LoadedTarget]:
     """Opens a target as the command line takes it, a path, a spec as Python data, or a module.
 
-    A model can run while this lasts. Its clock is measured at the expected layer, or else at its outputs.
+    A model can run while this lasts. Its length function is measured at the expected layer, or else at its outputs.
     """
     model = os.fspath(model) if isinstance(model, os.PathLike) else model
     if isinstance(model, Network):
-        yield Loaded(model)
+        yield LoadedTarget(model)
     elif is_spec(model):
         yield _spec(model, options)
     else:
-        from rfcli.frontends.models import loaded
+        from rfcli.frontends.models import load_model
         from rfcli.gate import baseline_of
 
-        with loaded(model, options, weightless=weightless, segments=expected.segments or ()) as subject:
+        with load_model(model, options, weightless=weightless, segments=expected.segments or ()) as loaded_model:
             baseline = baseline_of(
-                subject, expected.layer, max_length=expected.max_length, is_chunked=bool(expected.chunk)
+                loaded_model, expected.layer, max_length=expected.max_length, is_chunked=bool(expected.chunk)
             )
-            yield Loaded(baseline.trace.network, baseline=baseline)
+            yield LoadedTarget(baseline.trace.network, baseline=baseline)
 
 
-def _spec(model: Any, options: TraceOptions) -> Loaded:
+def _spec(model: Any, options: TraceOptions) -> LoadedTarget:
     file = "<spec>" if not isinstance(model, str) else "<stdin>" if model == "-" else model
     if given := options.first_given():
         raise RfcliError(f"{given} is for PyTorch models; a spec states its own `input` and `axes`", Place(file))
@@ -68,7 +70,7 @@ def _spec(model: Any, options: TraceOptions) -> Loaded:
         spec = read_spec(sys.stdin.buffer.read(MAX_FILE_BYTES) if model == "-" else read_file(Path(model)), file)
     else:
         spec = read_spec(spec_text(model).encode(), file)
-    return Loaded(spec.network, spec.expected, spec)
+    return LoadedTarget(spec.network, spec.expected, spec)
 
 
 def is_spec(model: object) -> bool:

@@ -8,7 +8,7 @@ from rfcli.network import Reach
 from rfcli.report.rows import Row
 from rfcli.report.screen import Column
 from rfcli.rules import Verdict
-from rfcli.rules.wording import per_axis
+from rfcli.rules.phrases import per_axis
 from rfcli.units import decimal, milliseconds
 
 
@@ -53,7 +53,7 @@ def columns_of(verdict: Verdict, rows: Sequence[Row], *, with_cost: bool) -> lis
         cells = [words.get(reach, "-") if n is None else str(n) for n, reach in zip(ahead, reaches)]
         add_length("lookahead", "ahead", cells, ahead.__getitem__)
     # A classifier's head is always global; that alone does not earn a column.
-    if any(field.reach and (field.clock or field.reach == Reach.UNKNOWN) for row in fields for field in row):
+    if any(field.reach and (field.length_fn or field.reach == Reach.UNKNOWN) for row in fields for field in row):
         reach = [per_axis([field.reach for field in row], "/") for row in fields]
         columns.append(Column("reach", reach, numeric=False))
     if with_cost and network.params is not None:

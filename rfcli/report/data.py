@@ -159,7 +159,7 @@ def _field(verdict: Verdict, layer: int) -> Json:
 
 def _summary(verdict: Verdict, end: Reported) -> Json:
     analysis, size = verdict.analysis, verdict.gate.object_size
-    clock = analysis.timing and analysis.timing.fields[end.layer].clock
+    length_fn = analysis.timing and analysis.timing.fields[end.layer].length_fn
     field, latency = _field(verdict, end.layer), analysis.latency(end.layer)
     if field["ms"] and verdict.network.rate:
         field["ms"]["latency"] = latency and milliseconds(latency.samples, verdict.network.rate)
@@ -171,7 +171,7 @@ def _summary(verdict: Verdict, end: Reported) -> Json:
         **field,
         **latency_record(latency),
         "causal": verdict.analysis.is_causal(end.layer),
-        "first_due": clock.due(0) if clock else None,
+        "first_due": length_fn.due(0) if length_fn else None,
         "object": size and object_record(analysis, end.layer, size, structural_estimates(analysis, end.layer)),
     }
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from rfcli.analysis import Analysis
 from rfcli.analysis.coverage import EFFECTIVE_SHARE, Sight
 from rfcli.report.json_form import Json
-from rfcli.rules.wording import Line, length_on, lengths, per_axis
+from rfcli.rules.phrases import Line, length_on, lengths, per_axis
 from rfcli.units import decimal
 
 if TYPE_CHECKING:

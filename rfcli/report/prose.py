@@ -10,9 +10,9 @@ from rfcli.network import INPUT, Network, Reach
 from rfcli.report.columns import shape_text
 from rfcli.report.effective import object_record, object_text, structural_estimates
 from rfcli.rules import Verdict
-from rfcli.rules.packing import SEGMENT_LEAK
-from rfcli.rules.streaming import chunks_text
-from rfcli.rules.wording import Line, abbreviated, each_axis, length_on, lengths, spenders, unit_of
+from rfcli.rules.phrases import Line, abbreviated, each_axis, length_on, lengths, spenders, unit_of
+from rfcli.rules.segments import SEGMENT_LEAK
+from rfcli.rules.stream_mismatch import chunks_text
 from rfcli.units import FrameRate, counted, decimal, step_name
 
 _MOST_NAMES = 8
@@ -101,14 +101,14 @@ def lookahead_text(analysis: Analysis, layer: int) -> str:
     field, ahead = timing.fields[layer], analysis.lookahead(layer)
     if field.reach == Reach.UNKNOWN:
         return "unknown"
-    if ahead is None or field.clock is None:
+    if ahead is None or field.length_fn is None:
         return "up to the end of the input: not causal"
     if ahead:
         words = f"{length_on(analysis.network, timing.axis, ahead)}: not causal"
     else:
         words = _no_lookahead_text(analysis, layer)
-    due = field.clock.due(0)
-    if due >= field.clock.jump:
+    due = field.length_fn.due(0)
+    if due >= field.length_fn.jump:
         start = length_on(analysis.network, timing.axis, due + 1)
         step = step_name(analysis.network.rate)
         return f"{words}. Output 0 stands for input {step} {due}, so the outputs start after {start}"

@@ -11,7 +11,7 @@ from typing import TextIO
 
 from rich.cells import cell_len
 
-from rfcli.rules.wording import Line
+from rfcli.rules.phrases import Line
 
 _LABEL_WIDTH = 17
 _NARROWEST_NAMES = 16

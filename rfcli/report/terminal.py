@@ -11,7 +11,7 @@ from rfcli.report.digest import digest
 from rfcli.report.rows import View, rows_of
 from rfcli.report.screen import Column, Screen
 from rfcli.rules import Finding, Verdict
-from rfcli.rules.streaming import chunks_text
+from rfcli.rules.stream_mismatch import chunks_text
 from rfcli.units import counted
 
 STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}

@@ -1,5 +1,4 @@
 """Findings from an analysis, one per cause, and the gate's verdict. Each rule is one record."""
 
-from rfcli.rules.judging import RULES, rule_named
 from rfcli.rules.rule import Finding, Fix, Gate, Rule
-from rfcli.rules.verdict import Verdict
+from rfcli.rules.verdict import RULES, Verdict, rule_named

@@ -9,9 +9,9 @@ from rfcli.analysis.blame import Overrun
 from rfcli.analysis.lookahead import Lookahead
 from rfcli.network import SAME, Gather, Resample, Role, Transposed, Window
 from rfcli.rules.leaks import leaks_of
+from rfcli.rules.phrases import length_on
 from rfcli.rules.repairs import has_no_padding, opens_a_prefix
 from rfcli.rules.rule import Example, Fault, Fix, Gate, Rule, Severity
-from rfcli.rules.wording import length_on
 from rfcli.units import counted, decimal, step_name
 
 WHEN_CAUSAL = "where causality is checked"
@@ -45,7 +45,7 @@ def _overruns(analysis: Analysis, gate: Gate, *, upsampling: bool) -> Iterator[F
 
 def _stretches(timing: Lookahead, index: int) -> bool:
     layer = timing.network.layers[index]
-    return layer.sized and (bool(layer.measured_clocks) or timing.fields[index].drifts)
+    return layer.sized and (bool(layer.measured_length_fns) or timing.fields[index].drifts)
 
 
 def _because(timing: Lookahead, overrun: Overrun) -> str:
@@ -54,7 +54,7 @@ def _because(timing: Lookahead, overrun: Overrun) -> str:
         return ": it reads later steps of its chunk"
     if _stretches(timing, overrun.layer):
         return ": it stretches its input to another length, which moves later steps to earlier places"
-    if timing.network.layers[overrun.layer].measured_clocks and step == SAME:
+    if timing.network.layers[overrun.layer].measured_length_fns and step == SAME:
         return ": by how its length grows with the input's, its outputs stand for earlier samples than they read"
     if isinstance(step, Window) and step.kernel == 1 and step.before < 0 and step.after <= 0:
         return f": it crops {-step.before} off the start, and so moves later steps to earlier places"
@@ -97,7 +97,7 @@ def _may_forecast(analysis: Analysis) -> bool:
     """Whether the output has no steps of its own that follow the input's."""
     assert analysis.timing is not None
     output = analysis.network.outputs[0]
-    return output.grows is False or (not output.grows and analysis.timing.fields[output.layer].clock is None)
+    return output.grows is False or (not output.grows and analysis.timing.fields[output.layer].length_fn is None)
 
 
 def _future_padding(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
@@ -113,14 +113,14 @@ def _border_leaks(analysis: Analysis, gate: Gate, *, masks: bool) -> Iterator[Fa
         mode = next((step.padding_mode for step in steps if step.padding_mode != "zeros"), None)
         cause = f"the {mode} padding of {layer.known_as}" if mode else layer.known_as
         sample = "the end of the input" if leak.sample is None else f"{step_name(analysis.network.rate)} {leak.sample}"
-        witness = "" if leak.output is None else f": output {leak.output} reads {sample}"
+        counterexample = "" if leak.output is None else f": output {leak.output} reads {sample}"
         severity: Severity | None = "note" if leak.ahead is not None and leak.ahead <= gate.max_lookahead else None
         what = (
             "lets the first steps read later ones, as a prefix mask does"
             if masks
             else "copies later steps to the border"
         )
-        message = f"{cause} {what}{witness}"
+        message = f"{cause} {what}{counterexample}"
         yield Fault(leak.layer, message, leaks.fix("border", leak.layer), severity)
 
 

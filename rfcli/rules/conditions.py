@@ -139,7 +139,7 @@ def _training_leaks(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
         yield _at(analysis, remark.layer, message, "in training, the verdict holds for the present weights", "warning")
     stock = (index for index in analysis.feeding_reported() if layers[index].role == Role.BATCH_NORM)
     norms = [
-        (index, layers[index]) for index in stock if leaks.timing.fields[index].clock and index not in leaks.mixing
+        (index, layers[index]) for index in stock if leaks.timing.fields[index].length_fn and index not in leaks.mixing
     ]
     for index, layer in [*norms, *((analysis.reported[0].layer, layer) for layer in evidence.training_statistics)]:
         message = f"{layer.name} takes its statistics over all time steps while it trains"

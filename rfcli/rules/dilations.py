@@ -11,8 +11,8 @@ from math import ceil
 from rfcli.analysis import MAX_STORED_BITS, Analysis, Field, field_of
 from rfcli.errors import listing
 from rfcli.network import Change, Edge, Role, Window
+from rfcli.rules.phrases import length_on, on_axes
 from rfcli.rules.rule import Fix
-from rfcli.rules.wording import length_on, on_axes
 
 _MOST_LAYERS_TO_TRY = 6
 _MOST_LAYERS_TO_NAME = 12

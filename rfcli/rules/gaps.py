@@ -7,8 +7,8 @@ from rfcli.analysis import Analysis, Field
 from rfcli.errors import listing
 from rfcli.network import Change, Window
 from rfcli.rules import dilations
+from rfcli.rules.phrases import on_axes
 from rfcli.rules.rule import Example, Fault, Fix, Gate, Rule, Severity
-from rfcli.rules.wording import on_axes
 
 
 def _by_cause(analysis: Analysis, layer: int, has_it: Callable[[Field], object]) -> dict[int, list[int]]:

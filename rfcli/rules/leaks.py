@@ -53,7 +53,7 @@ class Leaks:
         def mixes(index: int) -> bool:
             # Mixing what is pooled already adds no cause.
             placed = (
-                edge for edge in self.analysis.network.layers[index].edges if self.timing.fields[edge.source].clock
+                edge for edge in self.analysis.network.layers[index].edges if self.timing.fields[edge.source].length_fn
             )
             return any(edge.steps[self.timing.axis].reach == Reach.GLOBAL for edge in placed)
 

@@ -1,12 +1,147 @@
-"""The gate's pass or fail."""
+"""Runs the rules, takes out what the user has chosen to ignore, and gives the gate's pass or fail."""
 
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
 from rfcli.analysis import Analysis
-from rfcli.network import Network
-from rfcli.rules.judging import Findings, findings_of
-from rfcli.rules.rule import Finding, Gate
+from rfcli.errors import Place, RfcliError, listing, suggest
+from rfcli.expectations import Ignore
+from rfcli.network import Layer, Network
+from rfcli.rules import budgets, causality, conditions, gaps, segments, width
+from rfcli.rules.rule import Example, Fault, Finding, Gate, Rule
+from rfcli.rules.stream_mismatch import STREAM_MISMATCH
+from rfcli.units import counted
+
+UNUSED_IGNORE = Rule(
+    "unused-ignore",
+    "warning",
+    when="always",
+    what="An ignore matches no finding.",
+    why="It is mistyped, or its fault is mended. Left in place, it would hide the next fault at that layer.",
+    example=Example(
+        failing="check: {ignore: {holes: [wide]}}\nlayers: [{name: wide, kernel: 3}]",
+        fixed="layers: [{name: wide, kernel: 3}]",
+    ),
+    applies=lambda gate: True,
+    find=lambda analysis, gate: (),  # It is about the other rules' findings, so `findings_of` makes it.
+)
+RULES = (
+    *map(conditions.at_every_length, causality.RULES),
+    *conditions.RULES,
+    budgets.LONG_LOOKAHEAD,
+    budgets.LONG_LATENCY,
+    segments.SEGMENT_LEAK,
+    STREAM_MISMATCH,
+    *width.RULES,
+    *gaps.RULES,
+    UNUSED_IGNORE,
+)
+_LEAK_RULES = {rule.name for rule in (*causality.RULES, *conditions.RULES)}
+_NEVER_IGNORED = {
+    STREAM_MISMATCH.name: "the comparison stops at the first difference, so a later one would go unseen",
+    width.UNKNOWN_OP.name: "no leak behind such a layer would be seen",
+    conditions.CROSS_CHECK.name: "the trace, and so every other finding, may be wrong",
+}
+
+
+@dataclass(frozen=True)
+class Findings:
+    kept: tuple[Finding, ...]
+    """In the order of the layers."""
+    ignored: tuple[Finding, ...]
+
+    @property
+    def excuse_a_leak(self) -> bool:
+        return any(finding.rule in _LEAK_RULES and finding.severity != "note" for finding in self.ignored)
+
+
+def rule_named(name: str, place: Place | None = None) -> Rule:
+    rules = {rule.name: rule for rule in RULES}
+    if (found := rules.get(name.lower().replace("_", "-"))) is None:
+        hint = suggest(name, rules, most=1) or f" The rules are {listing(rules)}."
+        raise RfcliError(f"there is no rule {name!r}.{hint}", place)
+    return found
+
+
+def findings_of(analysis: Analysis, gate: Gate) -> Findings:
+    layers = analysis.network.layers
+    ignores = [_checked(ignore) for ignore in gate.ignore]
+    unused = [ignore for ignore in ignores if rule_named(ignore.rule).applies(gate)]
+    kept: list[tuple[int, Finding]] = []
+    ignored: list[Finding] = []
+    for rule in (rule for rule in RULES if rule.applies(gate)):
+        if rule is budgets.LONG_LOOKAHEAD and gate.causal and not Findings((), tuple(ignored)).excuse_a_leak:
+            continue  # Each layer at fault has an error of its own.
+        faults = []
+        for fault in _one_per_layer(rule, analysis, gate):
+            matching = [one for one in ignores if one.rule == rule.name and _matches(one, _layer_of(fault, layers))]
+            unused = [ignore for ignore in unused if ignore not in matching]
+            if matching and rule.is_budget and not fault.severity:
+                faults.append(replace(fault, message=f"{fault.message}. An ignore does not lift a budget"))
+            elif matching:
+                ignored.append(_finding(rule, fault, layers, gate))
+            else:
+                faults.append(fault)
+        kept += [
+            (fault.layer, _finding(rule, fault, layers, gate))
+            for fault in (_rolled_up(faults) if rule.once else faults)
+        ]
+    in_order = (finding for _, finding in sorted(kept, key=lambda pair: pair[0]))
+    return Findings((*in_order, *(_unused(ignore, layers) for ignore in unused)), tuple(ignored))
+
+
+def _one_per_layer(rule: Rule, analysis: Analysis, gate: Gate) -> Iterator[Fault]:
+    seen = set()
+    for fault in rule.find(analysis, gate):
+        key = _layer_of(fault, analysis.network.layers).known_as, fault.severity or rule.severity
+        if key not in seen:
+            seen.add(key)
+            yield fault
+
+
+def _layer_of(fault: Fault, layers: tuple[Layer, ...]) -> Layer:
+    return fault.elsewhere or layers[fault.layer]
+
+
+def _rolled_up(faults: list[Fault]) -> Iterator[Fault]:
+    """Lets the first of the faults that have the rule's own severity stand for the others."""
+    yield from (fault for fault in faults if fault.severity)
+    if plain := [fault for fault in faults if not fault.severity]:
+        more = f"; the same holds for {counted(len(plain) - 1, 'more layer')}" if plain[1:] else ""
+        yield replace(plain[0], message=plain[0].message + more)
+
+
+def _finding(rule: Rule, fault: Fault, layers: tuple[Layer, ...], gate: Gate) -> Finding:
+    layer, severity = _layer_of(fault, layers), fault.severity or rule.severity
+    if severity == "error" and not gate.enforced:
+        severity = "warning"
+    return Finding(rule.name, severity, layer.known_as, fault.message, fault.fix.help, layer.place, fault.fix)
+
+
+def _checked(ignore: Ignore) -> Ignore:
+    rule = rule_named(ignore.rule, ignore.place)
+    if rule.name in _NEVER_IGNORED:
+        problem = f"{rule.name} cannot be ignored: {_NEVER_IGNORED[rule.name]}"
+        raise RfcliError(f"{problem}. `rfcli explain {rule.name}` shows what to do", ignore.place)
+    return replace(ignore, rule=rule.name)
+
+
+def _matches(ignore: Ignore, layer: Layer) -> bool:
+    pattern = re.compile(".*".join(map(re.escape, re.split(r"\*+", ignore.layers))), re.DOTALL)
+    # The layers of a repeat, and the later calls of a module, end in a suffix.
+    plain = re.sub(r"(\.(call_)?\d+)+$", "", layer.name)
+    return any(map(pattern.fullmatch, (layer.name, layer.known_as, plain, *layer.groups)))
+
+
+def _unused(ignore: Ignore, layers: tuple[Layer, ...]) -> Finding:
+    message = f"the ignore of {ignore.rule} for {ignore.layers!r} matches no finding"
+    if any(_matches(ignore, layer) for layer in layers):
+        return Finding(UNUSED_IGNORE.name, "warning", None, message, "remove it", ignore.place)
+    hint = suggest(ignore.layers, (layer.name for layer in layers), most=1)
+    help = "correct the name, or remove it"
+    return Finding(UNUSED_IGNORE.name, "warning", None, f"{message}, and no layer.{hint}", help, ignore.place)
 
 
 @dataclass(frozen=True, repr=False)

@@ -9,8 +9,8 @@ from rfcli.analysis.evidence import CONTRADICTED
 from rfcli.network import Reach
 from rfcli.rules import dilations
 from rfcli.rules.conditions import at_every_length
+from rfcli.rules.phrases import length_on, on_axes
 from rfcli.rules.rule import Example, Fault, Fix, Gate, Rule
-from rfcli.rules.wording import length_on, on_axes
 
 _NOT_RUN = "the model takes such a call, so no verdict holds without it; -v shows each run"
 

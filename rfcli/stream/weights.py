@@ -10,7 +10,7 @@ from torch import nn
 from rfcli.errors import listing
 from rfcli.model.foreign import Foreign
 from rfcli.model.isolation import borrowed
-from rfcli.model.weights import wake
+from rfcli.model.weights import randomise_zero_weights
 
 Weights = Mapping[str, torch.Tensor]
 
@@ -84,7 +84,7 @@ class Pairing:
     def _copied(self) -> Iterator[None]:
         offline, live = self._models
         with borrowed(offline), borrowed(live):
-            wake(offline)
+            randomise_zero_weights(offline)
             ours, theirs = (dict(model.named_buffers(remove_duplicate=False)) for model in self._models)
             for source, target in ((self._ours, self._theirs), (ours, theirs)):
                 for name, twin in _matched(source, target, self.prefixes).items():

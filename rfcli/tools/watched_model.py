@@ -9,12 +9,12 @@ import torch
 
 from rfcli.analysis import Analysis, Field
 from rfcli.errors import RfcliError
-from rfcli.frontends.pytorch.trace.outlets import Placed
+from rfcli.frontends.pytorch.trace.hook_points import Placed
 from rfcli.gate import Baseline, baseline_of
-from rfcli.gate.hook_points import outlet_of
+from rfcli.gate.hook_points import hook_point_of
+from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.runner import ModuleResult, Returned, run_untraced
 from rfcli.model.sandbox import quietly
-from rfcli.model.subject import Subject
 from rfcli.network import ceil_div
 from rfcli.probe.growth import Growth
 from rfcli.project.jobs import Job
@@ -32,13 +32,13 @@ class WatchedModel:
     """Which of the reported layers it is about."""
 
     @classmethod
-    def of(cls, job: Job, subject: Subject) -> "WatchedModel":
-        baseline = baseline_of(subject, job.expected.layer, always=True)
+    def of(cls, job: Job, loaded_model: LoadedModel) -> "WatchedModel":
+        baseline = baseline_of(loaded_model, job.expected.layer, always=True)
         return cls(job, baseline, replace(baseline.analysis, network=job.adopted(baseline.trace.network)))
 
     @property
-    def subject(self) -> Subject:
-        return self.baseline.trace.subject
+    def loaded_model(self) -> LoadedModel:
+        return self.baseline.trace.loaded_model
 
     @property
     def layer(self) -> int:
@@ -50,12 +50,12 @@ class WatchedModel:
 
     @property
     def size(self) -> tuple[int, ...]:
-        return tuple(self.subject.inputs[0].axes.values())
+        return tuple(self.loaded_model.inputs[0].axes.values())
 
     def length_near(self, axis: int, wanted: int) -> int:
         """Gives the least length from `wanted` up at which every stride leaves the remainder that it does now."""
-        clock, length = self.fields[axis].clock, self.size[axis]
-        return length + ceil_div(wanted - length, clock.advance) * clock.advance if clock else length
+        length_fn, length = self.fields[axis].length_fn, self.size[axis]
+        return length + ceil_div(wanted - length, length_fn.advance) * length_fn.advance if length_fn else length
 
     def resized(self, size: Sequence[int]) -> "WatchedModel | None":
         """Watches the model at another size; None if it does not take that size, or has another field at it."""
@@ -63,8 +63,8 @@ class WatchedModel:
             return self
         try:
             with quietly():
-                subject = self.subject.resized(dict(zip(self.analysis.network.axes, size)))
-                other = replace(WatchedModel.of(self.job, subject), position=self.position)
+                loaded_model = self.loaded_model.resized(dict(zip(self.analysis.network.axes, size)))
+                other = replace(WatchedModel.of(self.job, loaded_model), position=self.position)
         except RfcliError:
             return None
         alike = len(other.analysis.reported) == len(self.analysis.reported) and other._measures == self._measures
@@ -75,15 +75,15 @@ class WatchedModel:
         return [(field.rf, field.jump, field.offset, field.reach) for field in self.fields]
 
     @cached_property
-    def outlet(self) -> Placed:
-        found = outlet_of(self.baseline.trace, self.layer, (Returned, ModuleResult))
+    def hook_point(self) -> Placed:
+        found = hook_point_of(self.baseline.trace, self.layer, (Returned, ModuleResult))
         if found is None:
             name = self.analysis.network.layers[self.layer].name
             raise RfcliError(f"{name} is the output of no module, so it cannot be watched; name a module with --layer")
         return found
 
     def run(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-        return run_untraced(self.subject, tensors, [self.outlet[0]])[0]
+        return run_untraced(self.loaded_model, tensors, [self.hook_point[0]])[0]
 
     def gradients(
         self, tensors: Sequence[torch.Tensor], chosen: torch.Tensor, weights: Sequence[torch.Tensor]
@@ -98,13 +98,13 @@ class WatchedModel:
             grad = partial(torch.autograd.grad, result, first, retain_graph=True, materialize_grads=True)
             return [grad(weight.to(result))[0] for weight in weights]
 
-        return run_untraced(self.subject, [first, *tensors[1:]], [self.outlet[0]], backward=backward)
+        return run_untraced(self.loaded_model, [first, *tensors[1:]], [self.hook_point[0]], backward=backward)
 
     def labels(self, axis: int, output: torch.Tensor) -> torch.Tensor:
         """Gives each element's position on the axis; negative where it has none. It broadcasts to the output."""
-        if self.fields[axis].size and (codes := self.outlet[1]):
+        if self.fields[axis].size and (codes := self.hook_point[1]):
             return torch.from_numpy(codes[axis].astype("int64")).to(output.device)
-        main, dims = self.subject.inputs[0], self.growth(axis).growing_dims(self.outlet[0])
+        main, dims = self.loaded_model.inputs[0], self.growth(axis).growing_dims(self.hook_point[0])
         if dims is None:  # It takes only one length, so the shape has to tell.
             alike = [dim for dim, length in enumerate(output.shape) if length == self.size[axis]]
             dims = [main.axis_dims[axis]] if output.dim() == len(main.shape) else alike
@@ -112,4 +112,4 @@ class WatchedModel:
         return torch.arange(prod(shape), device=output.device).reshape(shape)
 
     def growth(self, axis: int) -> Growth:
-        return Growth(self.subject, [self.outlet[0]], self.size[axis], 1, self.analysis.network.axes[axis])
+        return Growth(self.loaded_model, [self.hook_point[0]], self.size[axis], 1, self.analysis.network.axes[axis])

@@ -7,9 +7,8 @@ from itertools import count
 from torch import Tensor
 
 from rfcli.errors import Place, RfcliError
-from rfcli.frontends.onnx.interface import Port
-from rfcli.frontends.onnx.model import Step
-from rfcli.frontends.onnx.trial_inputs import noise_for
+from rfcli.frontends.onnx.model import StepGraph
+from rfcli.frontends.onnx.ports import Port, noise_for
 from rfcli.model.inputs import AXES
 from rfcli.model.places import first_line
 from rfcli.model.stepwise import Chunking, Stepwise, TimeDim
@@ -29,7 +28,7 @@ class Stream:
     notes: list[str]
 
 
-def usual_chunks(step: Step, ports: Sequence[Port], tensors: list[Tensor]) -> list[Tensor]:
+def usual_chunks(step: StepGraph, ports: Sequence[Port], tensors: list[Tensor]) -> list[Tensor]:
     """Gives an open length that of a usual chunk."""
     stretchy = [dim for dim in ports[0].open_dims if dim or tensors[0].dim() == 1]
     if len(stretchy) != 1:
@@ -53,7 +52,7 @@ def _resized(ports: Sequence[Port], tensors: Sequence[Tensor], time: int, size: 
     return [noise_for(port, shape, size) for port, shape in zip(ports, shapes)]
 
 
-def _problem(step: Step, chunks: Sequence[Tensor]) -> str | None:
+def _problem(step: StepGraph, chunks: Sequence[Tensor]) -> str | None:
     """Says why two calls in a row do not work with these chunks."""
     try:
         first = step(*chunks, *(state.zeros(_rows(step, chunks[0])) for state in step.states))
@@ -66,12 +65,12 @@ def _problem(step: Step, chunks: Sequence[Tensor]) -> str | None:
     return None
 
 
-def _rows(step: Step, chunk: Tensor) -> int:
+def _rows(step: StepGraph, chunk: Tensor) -> int:
     return len(chunk) if chunk.dim() > 1 and 0 in step.call.ports[step.order[0]].open_dims[:1] else 1
 
 
 def stream_of(
-    step: Step,
+    step: StepGraph,
     ports: Sequence[Port],
     chunks: list[Tensor],
     layouts: Mapping[str, str],
@@ -135,7 +134,7 @@ def _layout_of(port: Port, chunk: Tensor, main: Tensor, layouts: Mapping[str, st
     return letters + "T" * (is_alike and not has_time)
 
 
-def _long_chunk(step: Step, ports: Sequence[Port], chunks: list[Tensor], time: int) -> int | None:
+def _long_chunk(step: StepGraph, ports: Sequence[Port], chunks: list[Tensor], time: int) -> int | None:
     """Finds a longer chunk of which the graph makes more outputs."""
 
     def elements(given: Sequence[Tensor]) -> int:
@@ -149,7 +148,7 @@ def _long_chunk(step: Step, ports: Sequence[Port], chunks: list[Tensor], time: i
     return longer[0].shape[time] if longer and elements(longer) > elements(chunks) else None
 
 
-def frame_of(chunk: Tensor, layout: str, step: Step) -> int | None:
+def frame_of(chunk: Tensor, layout: str, step: StepGraph) -> int | None:
     """Counts the values of a chunk that is taken for one frame, if they may as well be the samples of a waveform."""
     values = max(chunk.shape, default=1)
     is_one_step = "T" not in layout or chunk.shape[layout.index("T")] == 1

@@ -9,7 +9,7 @@ import re
 import torch
 from torch import Tensor
 
-from rfcli.frontends.pytorch.trace.values.parts import SOFT_MASK
+from rfcli.frontends.pytorch.trace.constants.parts import SOFT_MASK
 
 _NAMED_AS_LEARNED = re.compile(r"weight|kernel|gamma|scale|alpha", re.IGNORECASE)
 _FEWEST_ZEROS = 0.2

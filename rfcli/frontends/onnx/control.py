@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rfcli.frontends.onnx.rows.table import require
-from rfcli.frontends.onnx.twin import Graph, Values
+from rfcli.frontends.onnx.converters.table import require
+from rfcli.frontends.onnx.lowered_model import Graph, Values
 
 _MOST_TURNS = 1 << 20
 
@@ -43,7 +43,7 @@ class Loop(nn.Module):
         return [*carried, *map(torch.stack, zip(*collected))]
 
 
-class Scan(nn.Module):
+class ScanOperator(nn.Module):
     def __init__(
         self,
         body: Graph,
@@ -73,4 +73,4 @@ def _ways(axes: Sequence[int], directions: Sequence[int], count: int) -> list[tu
     return [(axis, -1 if backwards else 1) for axis, backwards in zip(axes or [0] * count, directions or [0] * count)]
 
 
-CONTROLS: dict[str, type[nn.Module]] = {"If": If, "Loop": Loop, "Scan": Scan}
+CONTROLS: dict[str, type[nn.Module]] = {"If": If, "Loop": Loop, "Scan": ScanOperator}

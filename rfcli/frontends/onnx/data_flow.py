@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 from functools import cache
 
-from rfcli.frontends.onnx.twin import Graph, Node
+from rfcli.frontends.onnx.lowered_model import Graph, Node
 
 _MOVES = {
     *("Concat", "Slice", "Split", "Gather", "Squeeze", "Unsqueeze", "Reshape", "Flatten", "Transpose"),

@@ -100,7 +100,9 @@ def _require_external_data(stored: TensorProto, model: Path) -> None:
         raise RfcliError(f"its weights are in {location}, which is missing; keep that file beside it", place)
     with path.open("rb") as file:
         _refuse_a_pointer(file.read(len(_POINTER)), Place(str(path)))
-    if path.stat().st_size < sum(int(amount) for key in ("offset", "length") if (amount := entries.get(key, "")).isdigit()):
+    if path.stat().st_size < sum(
+        int(amount) for key in ("offset", "length") if (amount := entries.get(key, "")).isdigit()
+    ):
         raise RfcliError(f"its weights are in {location}, which is cut short", place)
 
 

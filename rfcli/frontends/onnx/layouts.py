@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rfcli.frontends.onnx.model import Call
-from rfcli.frontends.onnx.twin import Node
+from rfcli.frontends.onnx.lowered_model import Node
+from rfcli.frontends.onnx.model import GraphCall
 
 _SLIDING = ("Conv", "ConvTranspose", "MaxPool", "AveragePool")
 _RECURRENT = ("LSTM", "GRU", "RNN")
@@ -19,7 +19,7 @@ _CONFINED = 0.7
 
 
 @dataclass(frozen=True)
-class Site:
+class SlidOperand:
     """An operand along some of whose dimensions a node slides, scans or attends, or puts a state in front."""
 
     operand: Tensor
@@ -28,7 +28,7 @@ class Site:
 
 
 @dataclass(frozen=True)
-class Evidence:
+class AxisEvidence:
     slid: list[list[int]]
     """For each site in turn, the input's dimensions that lie along its own."""
     continued: set[int]
@@ -40,8 +40,8 @@ class _Enough(Exception):
 
 
 def evidence_for(
-    call: Call, tensors: Sequence[Tensor], signal: int, of_states: set[str], of_caches: set[str]
-) -> Evidence:
+    call: GraphCall, tensors: Sequence[Tensor], signal: int, of_states: set[str], of_caches: set[str]
+) -> AxisEvidence:
     """Changes one slice along each dimension, and sees at each site along which dimension the change is confined.
 
     `of_states` names the values that states have gone into, but not the signal; `of_caches` those of caches.
@@ -64,7 +64,7 @@ def evidence_for(
         for found, site, counts, most in zip(slid, before, moved_lines(dim, slice(size // 2, size // 2 + 1)), by_all):
             if any(0 < count <= _CONFINED * limit for count, limit in zip(counts, most)):
                 continued.add(dim) if site.joins_a_state else found.append(dim)
-    return Evidence([found for found in slid if found], continued)
+    return AxisEvidence([found for found in slid if found], continued)
 
 
 def _moved(old: Tensor, new: Tensor, dim: int) -> int:
@@ -73,8 +73,8 @@ def _moved(old: Tensor, new: Tensor, dim: int) -> int:
     return int(((old != new) & ~old.isnan()).movedim(dim, 0).unsqueeze(-1).flatten(1).any(1).sum())
 
 
-def _sites(call: Call, tensors: Sequence[Tensor], of_states: set[str], of_caches: set[str]) -> list[Site]:
-    found: list[Site] = []
+def _sites(call: GraphCall, tensors: Sequence[Tensor], of_states: set[str], of_caches: set[str]) -> list[SlidOperand]:
+    found: list[SlidOperand] = []
 
     def watch(node: Node, values: Mapping[str, Any]) -> None:
         found.extend(_sites_at(node, values, of_states, of_caches))
@@ -82,28 +82,28 @@ def _sites(call: Call, tensors: Sequence[Tensor], of_states: set[str], of_caches
             raise _Enough
 
     with suppress(_Enough), torch.no_grad():
-        call.twin(tensors, watch)
+        call.lowered(tensors, watch)
     return found
 
 
-def _sites_at(node: Node, values: Mapping[str, Any], of_states: set[str], of_caches: set[str]) -> Iterator[Site]:
+def _sites_at(node: Node, values: Mapping[str, Any], of_states: set[str], of_caches: set[str]) -> Iterator[SlidOperand]:
     operands, kind = node.operands(values), node.operator
     if kind in _SLIDING:
-        yield Site(operands[0], range(2, operands[0].dim()))
+        yield SlidOperand(operands[0], range(2, operands[0].dim()))
     elif kind in _RECURRENT:
-        yield Site(operands[0], [node.attributes.get("layout", 0)])
+        yield SlidOperand(operands[0], [node.attributes.get("layout", 0)])
         if not of_states.isdisjoint(node.inputs):
-            yield Site(operands[0], [node.attributes.get("layout", 0)], joins_a_state=True)
+            yield SlidOperand(operands[0], [node.attributes.get("layout", 0)], joins_a_state=True)
     elif kind in ("CumSum", "STFT"):
-        yield Site(operands[0], [int(operands[1]) if kind == "CumSum" else 1])
+        yield SlidOperand(operands[0], [int(operands[1]) if kind == "CumSum" else 1])
     elif kind in ("Attention", "MatMul") and operands[0].dim() > 1 and node.constant(0) is node.constant(1) is None:
-        yield Site(operands[0], [-2])
+        yield SlidOperand(operands[0], [-2])
     elif kind == "Concat" and not of_caches.isdisjoint(node.inputs):
         fresh = (operand for operand, name in zip(operands, node.inputs) if name not in of_states)
-        yield from (Site(operand, [node.attributes.get("axis", 0)], joins_a_state=True) for operand in fresh)
+        yield from (SlidOperand(operand, [node.attributes.get("axis", 0)], joins_a_state=True) for operand in fresh)
 
 
-def whole_layout(shape: Sequence[int], open_dims: Sequence[int], evidence: Evidence) -> str | None:
+def whole_layout(shape: Sequence[int], open_dims: Sequence[int], evidence: AxisEvidence) -> str | None:
     """Gives the layout of a graph that takes a whole signal; None where that is not evident."""
     rank, first = len(shape), evidence.slid[0] if evidence.slid else []
     stretchy, long = [dim for dim in open_dims if dim], [dim for dim in range(1, rank) if shape[dim] > 1]
@@ -123,7 +123,7 @@ def whole_layout(shape: Sequence[int], open_dims: Sequence[int], evidence: Evide
     )
 
 
-def step_layout(shape: Sequence[int], open_dims: Sequence[int], evidence: Evidence) -> str | None:
+def step_layout(shape: Sequence[int], open_dims: Sequence[int], evidence: AxisEvidence) -> str | None:
     """Gives the layout of a step's chunk. It has no T if the chunk is one frame; None where that is not evident."""
     rank, slid = len(shape), {dim for found in evidence.slid for dim in found}
     stretchy, single = [dim for dim in open_dims if dim], [dim for dim in range(1, rank) if shape[dim] == 1]

@@ -5,15 +5,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from rfcli.frontends.onnx.building import Builder
-from rfcli.frontends.onnx.interface import Port
+from rfcli.frontends.onnx.graph_builder import Builder
+from rfcli.frontends.onnx.lowered_model import Node, Opaque, Watcher
+from rfcli.frontends.onnx.ports import Port
 from rfcli.frontends.onnx.runtime import Runtime
-from rfcli.frontends.onnx.twin import Node, Opaque, Watcher
-from rfcli.model.foreign import Foreign, runs_as_twin
+from rfcli.model.foreign import Foreign, runs_lowered
 from rfcli.model.stepwise import State, StepFunction
 
 
-class Call(Foreign):
+class GraphCall(Foreign):
     """Takes the graph's inputs in order, and returns its outputs by name."""
 
     def __init__(self, runtime: Runtime, ports: Sequence[Port], given: Mapping[str, Tensor]) -> None:
@@ -31,7 +31,7 @@ class Call(Foreign):
         self.runtime: Callable[[], Runtime] = lambda: runtime
 
     def forward(self, *tensors: Tensor) -> dict[str, Any]:
-        results = self.twin(tensors) if runs_as_twin() else self.native(tensors, self.graph.outputs)
+        results = self.lowered(tensors) if runs_lowered() else self.native(tensors, self.graph.outputs)
         return dict(zip(self.graph.outputs, results))
 
     def _require_fit(self, tensors: Sequence[Tensor]) -> None:
@@ -43,7 +43,7 @@ class Call(Foreign):
         self._require_fit(tensors)
         return self.runtime().run(self.feeds(tensors), wanted)
 
-    def twin(self, tensors: Sequence[Tensor], watch: Watcher | None = None) -> list[Any]:
+    def lowered(self, tensors: Sequence[Tensor], watch: Watcher | None = None) -> list[Any]:
         self._require_fit(tensors)
         guessed: list[Any] = []
 
@@ -72,10 +72,10 @@ class Call(Foreign):
         return {stored.name: file.tensor(stored) for stored in file.model.graph.initializer}
 
 
-class Step(StepFunction):
+class StepGraph(StepFunction):
     """A graph with its signal first and its states last."""
 
-    def __init__(self, call: Call, states: Sequence[State], signal: int) -> None:
+    def __init__(self, call: GraphCall, states: Sequence[State], signal: int) -> None:
         super().__init__()
         self.call, self.states = call, list(states)
         names = [port.name for port in call.ports]
@@ -97,7 +97,7 @@ class Step(StepFunction):
 class WholeCall(Foreign):
     """Calls a graph once, on a whole signal. Any states are empty, or zeros."""
 
-    def __init__(self, step: Step, batch_dim: int | None) -> None:
+    def __init__(self, step: StepGraph, batch_dim: int | None) -> None:
         super().__init__()
         self.step, self.batch_dim = step, batch_dim
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from rfcli.errors import Place, RfcliError, listing, suggest
 from rfcli.frontends.onnx.data_flow import DataFlow
-from rfcli.frontends.onnx.interface import Port
-from rfcli.frontends.onnx.model import Call, Step
+from rfcli.frontends.onnx.model import GraphCall, StepGraph
+from rfcli.frontends.onnx.ports import Port
 from rfcli.model.stepwise import State
 
 _NAMED_AS_A_STATE = re.compile(
@@ -25,7 +25,7 @@ _TAKE_NUMBERS = ("Slice", "Range")
 
 
 def paired(
-    call: Call, tensors: Sequence[Tensor], results: Mapping[str, object], asked: Sequence[str], signal: int
+    call: GraphCall, tensors: Sequence[Tensor], results: Mapping[str, object], asked: Sequence[str], signal: int
 ) -> list[State]:
     """Finds the states. `asked` decides for some inputs, with INPUT=OUTPUT or INPUT=none."""
     pairing = _Pairing(call, tensors, results, signal)
@@ -39,7 +39,7 @@ def paired(
 
 
 class _Pairing:
-    def __init__(self, call: Call, tensors: Sequence[Tensor], results: Mapping[str, object], signal: int) -> None:
+    def __init__(self, call: GraphCall, tensors: Sequence[Tensor], results: Mapping[str, object], signal: int) -> None:
         self.flow, self._place = DataFlow(call.graph), Place(call.runtime().file.name)
         self._ports = {port.name: port for port in call.ports}
         self._tensors, self._results = dict(zip(self._ports, tensors)), results
@@ -189,12 +189,12 @@ def first_signal(ports: Sequence[Port], asked: Sequence[str]) -> int:
     return next(unnamed, plain[0]) if not ports[plain[0]].name.startswith("hidden_states") else plain[0]
 
 
-def caches_among(step: Step) -> set[str]:
+def caches_among(step: StepGraph) -> set[str]:
     flow = DataFlow(step.call.graph)
     return {state.input for state in step.states if flow.is_cache(state.input, state.output)}
 
 
-def hide_counters(step: Step) -> None:
+def hide_counters(step: StepGraph) -> None:
     """Leaves to onnxruntime what is only looked up by a counter, such as positions. Its values are then free."""
     flow, counters = DataFlow(step.call.graph), {state.input for state in step.states if state.is_counter}
     if not counters:

@@ -8,20 +8,20 @@ from rfcli.frontends.spec.axes import axes_of
 from rfcli.frontends.spec.entries import BLOCKS
 from rfcli.frontends.spec.entries.blocks import Branches, Merge, Repeat
 from rfcli.frontends.spec.entries.entry import Incoming, Lowered
-from rfcli.frontends.spec.items import Item, Origin, Spec
+from rfcli.frontends.spec.items import Item, LayerOrigin, Spec
 from rfcli.frontends.spec.limits import MAX_MAGNITUDE, MAX_WORK
 from rfcli.frontends.spec.names import Names, Scope
 from rfcli.network import (
     INPUT,
     SAME,
-    Clock,
     Edge,
     Layer,
+    LengthFunction,
     Network,
     Output,
     Step,
     can_agree,
-    clocks_after,
+    length_fns_after,
     product,
     slowest,
     total,
@@ -31,11 +31,11 @@ from rfcli.network.cycle import TooManyPhases
 
 @dataclass(frozen=True)
 class _Signal:
-    """What the layers after a layer need to know of it. An axis that is gone has no clock."""
+    """What the layers after a layer need to know of it. An axis that is gone has no length function."""
 
     channels: int | None
     size: tuple[int | None, ...]
-    clocks: tuple[Clock | None, ...]
+    length_fns: tuple[LengthFunction | None, ...]
     flat: bool = False
 
     @property
@@ -44,7 +44,7 @@ class _Signal:
         return shape if any(shape[not self.flat :]) or self.channels else None
 
 
-def build_network(spec: Spec, default_name: str) -> tuple[Network, list[Origin]]:
+def build_network(spec: Spec, default_name: str) -> tuple[Network, list[LayerOrigin]]:
     builder = _Builder(spec)
     try:
         last = builder.chain(spec.items, INPUT, Scope())
@@ -65,7 +65,9 @@ def build_network(spec: Spec, default_name: str) -> tuple[Network, list[Origin]]
         group_outputs=builder.group_outputs,
         rate=spec.header.rate,
     )
-    return network, [Origin(item, signal.channels, signal.flat) for item, signal in zip(builder.items, builder.signals)]
+    return network, [
+        LayerOrigin(item, signal.channels, signal.flat) for item, signal in zip(builder.items, builder.signals)
+    ]
 
 
 class _Builder:
@@ -74,7 +76,7 @@ class _Builder:
         self.names = Names(spec)
         count, given = len(self.axes.names), spec.header.input
         size = tuple(given.size) if isinstance(given.size, list) else (given.size,) * count
-        self.signals = [_Signal(given.channels, size, (Clock(),) * count)]
+        self.signals = [_Signal(given.channels, size, (LengthFunction(),) * count)]
         self.layers = [
             Layer("input", "input", (), size, self.signals[INPUT].shape, elements=self._elements(self.signals[INPUT]))
         ]
@@ -135,50 +137,50 @@ class _Builder:
         return self._append(item, item.type, name, edges, signal, scope, lowered.params, macs, lowered.held)
 
     def _after(self, item: Item, name: str, incoming: _Signal, lowered: Lowered) -> _Signal:
-        sizes, clocks = [], []
-        for axis, (step, size, clock) in enumerate(zip(lowered.steps, incoming.size, incoming.clocks)):
+        sizes, length_fns = [], []
+        for axis, (step, size, length_fn) in enumerate(zip(lowered.steps, incoming.size, incoming.length_fns)):
             local = step.local
             least = local.shortest_input if local else 0
-            after = clock and clock.through(step)
+            after = length_fn and length_fn.through(step)
             length = 1 if local is None else size and local.length(size)
-            if clock and after:
-                need = max(after.needs(1), clock.needs(least))
+            if length_fn and after:
+                need = max(after.needs(1), length_fn.needs(least))
                 self.shortest_input[axis] = max(self.shortest_input[axis], need)
             if size and length is not None and (length < 1 or size < least):
-                if clock is None:
+                if length_fn is None:
                     raise item.error("this layer has a window, but a global pool left only one position")
                 self.starved = self.starved or (item, name, axis)
                 length = None
             sizes.append(length)
-            clocks.append(after)
-        return _Signal(lowered.channels, tuple(sizes), tuple(clocks), lowered.flat or incoming.flat)
+            length_fns.append(after)
+        return _Signal(lowered.channels, tuple(sizes), tuple(length_fns), lowered.flat or incoming.flat)
 
     def _merge(self, item: Item, kind: str, name: str, sources: list[int], scope: Scope) -> int:
         signals = [self.signals[source] for source in sources]
-        sizes, clocks = zip(*(self._aligned(item, sources, axis) for axis in range(len(self.axes.names))))
+        sizes, length_fns = zip(*(self._aligned(item, sources, axis) for axis in range(len(self.axes.names))))
         widths = [signal.channels for signal in signals]
         known = {width for width in widths if width}
         if kind != "concat" and len(known - {1}) > 1:
             raise item.error(f"cannot {kind} branches with different channels: {self._each(sources, widths)}")
         channels = total(*widths) if kind == "concat" else max(known, default=None)
-        signal = _Signal(channels, sizes, clocks, all(signal.flat for signal in signals))
+        signal = _Signal(channels, sizes, length_fns, all(signal.flat for signal in signals))
         edges = tuple(Edge(source, (SAME,) * len(sizes)) for source in sources)
         return self._append(item, kind, name, edges, signal, scope)
 
-    def _aligned(self, item: Item, sources: list[int], axis: int) -> tuple[int | None, Clock | None]:
-        """Gives the size and clock of a merge. A globally pooled branch spreads over the others."""
-        placed = {source: clock for source in sources if (clock := self.signals[source].clocks[axis])}
+    def _aligned(self, item: Item, sources: list[int], axis: int) -> tuple[int | None, LengthFunction | None]:
+        """Gives the size and length function of a merge. A globally pooled branch spreads over the others."""
+        placed = {source: length_fn for source in sources if (length_fn := self.signals[source].length_fns[axis])}
         if not placed:
             return self.signals[sources[0]].size[axis], None
-        clocks, on = list(placed.values()), f"on the {self.axes.names[axis]} axis"
+        length_fns, on = list(placed.values()), f"on the {self.axes.names[axis]} axis"
         sizes = [self.signals[source].size[axis] for source in placed]
-        if len({clock.jump for clock in clocks}) > 1:
-            jumps = self._each(list(placed), [clock.jump for clock in clocks])
+        if len({length_fn.jump for length_fn in length_fns}) > 1:
+            jumps = self._each(list(placed), [length_fn.jump for length_fn in length_fns])
             raise item.error(f"merged branches have different jumps {on}: {jumps}")
-        if not can_agree(clocks) and not self._agree_since_fork(list(placed), axis):
+        if not can_agree(length_fns) and not self._agree_since_fork(list(placed), axis):
             lengths = self._each(list(placed), sizes) if None not in sizes else self._gap(placed)
             raise item.error(f"merged branches have different sizes {on}: {lengths}; pad or crop to match")
-        return None if None in sizes else min(size or 0 for size in sizes), slowest(clocks)
+        return None if None in sizes else min(size or 0 for size in sizes), slowest(length_fns)
 
     def _agree_since_fork(self, ends: list[int], axis: int) -> bool:
         """Whether the branches can agree in length. Upsampling before the fork can skip every length that fits."""
@@ -186,10 +188,10 @@ class _Builder:
         while len(frontier) > 1:
             latest = max(frontier)
             frontier = frontier - {latest} | {edge.source for edge in self.layers[latest].edges}
-        clocks = clocks_after(self.layers, axis, frontier.pop())
-        return can_agree([clocks[end] for end in ends])
+        length_fns = length_fns_after(self.layers, axis, frontier.pop())
+        return can_agree([length_fns[end] for end in ends])
 
-    def _gap(self, placed: dict[int, Clock]) -> str:
+    def _gap(self, placed: dict[int, LengthFunction]) -> str:
         longest, *_, shortest = sorted(placed, key=lambda source: placed[source].needs(1))
         outputs = (placed[shortest].needs(1) - placed[longest].needs(1)) / placed[longest].jump
         return f"{self.layers[shortest].name} is {max(1, int(outputs))} shorter than {self.layers[longest].name}"
@@ -210,7 +212,7 @@ class _Builder:
         held: int | None = None,
     ) -> int:
         self._keep_within_limits(item, edges, signal)
-        size = tuple(length if clock else None for length, clock in zip(signal.size, signal.clocks))
+        size = tuple(length if length_fn else None for length, length_fn in zip(signal.size, signal.length_fns))
         layer = Layer(name, kind, edges, size, signal.shape, params, macs, scope.groups, item.place)
         self.layers.append(replace(layer, elements=self._elements(signal), held=held))
         self.signals.append(signal)
@@ -222,12 +224,16 @@ class _Builder:
         return product(whole.channels, whole.per_step, whole.steps)
 
     def _keep_within_limits(self, item: Item, edges: tuple[Edge, ...], signal: _Signal) -> None:
-        clocks = [clock for clock in signal.clocks if clock]
-        counts = (signal.channels, *signal.size, *(max(clock.advance, abs(clock.needs(1))) for clock in clocks))
+        length_fns = [length_fn for length_fn in signal.length_fns if length_fn]
+        counts = (
+            signal.channels,
+            *signal.size,
+            *(max(length_fn.advance, abs(length_fn.needs(1))) for length_fn in length_fns),
+        )
         if any(count and count > MAX_MAGNITUDE for count in counts):
             raise item.error(f"here the jump, a length or the channels pass the limit of {MAX_MAGNITUDE:.0e}")
         for edge in edges:
-            for step, before, after in zip(edge.steps, self.signals[edge.source].clocks, signal.clocks):
+            for step, before, after in zip(edge.steps, self.signals[edge.source].length_fns, signal.length_fns):
                 self.work += _work(step, len(before.shortest), len(after.shortest)) if before and after else 0
         if self.work > MAX_WORK:
             raise item.error(

@@ -15,8 +15,8 @@ _MERGE, _NULL = "tag:yaml.org,2002:merge", "tag:yaml.org,2002:null"
 
 
 @dataclass(frozen=True)
-class Node:
-    value: "str | list[Node] | dict[str, Node] | None"
+class YamlNode:
+    value: "str | list[YamlNode] | dict[str, YamlNode] | None"
     line: int
     """For a mapping's value, the line of its key."""
     span: tuple[int, int] = (0, 0)
@@ -30,7 +30,7 @@ class Node:
         return repr(self.value[:_LONGEST_ECHO]) + "..." * (len(self.value) > _LONGEST_ECHO)
 
 
-def read_document(content: bytes, file: str) -> Node:
+def read_document(content: bytes, file: str) -> YamlNode:
     if len(content) > MAX_BYTES:
         raise RfcliError(f"the spec is larger than the limit of {MAX_BYTES >> 20} MiB", Place(file))
     try:
@@ -73,10 +73,10 @@ class _Converter:
     def __init__(self, file: str) -> None:
         self.file = file
         # An alias shares its anchor's node, so converting each node once keeps aliases cheap.
-        self.done: dict[yaml.Node, Node] = {}
+        self.done: dict[yaml.Node, YamlNode] = {}
         self.open: list[yaml.Node] = []
 
-    def convert(self, node: yaml.Node) -> Node:
+    def convert(self, node: yaml.Node) -> YamlNode:
         if node in self.done:
             return self.done[node]
         if node in self.open:
@@ -84,20 +84,20 @@ class _Converter:
         if len(self.open) > MAX_NESTING:
             raise self._error(f"nested more than {MAX_NESTING} levels deep", node)
         self.open.append(node)
-        self.done[node] = Node(self._value(node), node.start_mark.line + 1, (node.start_mark.index, _end(node)))
+        self.done[node] = YamlNode(self._value(node), node.start_mark.line + 1, (node.start_mark.index, _end(node)))
         self.open.pop()
         return self.done[node]
 
-    def _value(self, node: yaml.Node) -> str | list[Node] | dict[str, Node] | None:
+    def _value(self, node: yaml.Node) -> str | list[YamlNode] | dict[str, YamlNode] | None:
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node)
         if isinstance(node, yaml.SequenceNode):
             return [self.convert(item) for item in node.value]
         return None if node.tag == _NULL else str(node.value).strip()
 
-    def _mapping(self, node: yaml.MappingNode) -> dict[str, Node]:
-        inherited: dict[str, Node] = {}
-        nodes: dict[str, Node] = {}
+    def _mapping(self, node: yaml.MappingNode) -> dict[str, YamlNode]:
+        inherited: dict[str, YamlNode] = {}
+        nodes: dict[str, YamlNode] = {}
         for key, value in node.value:
             if not isinstance(key, yaml.ScalarNode):
                 raise self._error("a key must be a word, not a list or a mapping", key)
@@ -111,7 +111,7 @@ class _Converter:
             word = key.value.strip().lower()
             if word in nodes:
                 raise self._error(f"repeated key {key.value!r}, first on line {nodes[word].line}", key)
-            nodes[word] = Node(converted.value, key.start_mark.line + 1, converted.span)
+            nodes[word] = YamlNode(converted.value, key.start_mark.line + 1, converted.span)
         return inherited | nodes
 
     def _error(self, message: str, node: yaml.Node) -> RfcliError:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from rfcli.errors import Place, RfcliError
 from rfcli.expectations import Expectations
-from rfcli.frontends.spec.document import Node
+from rfcli.frontends.spec.document import YamlNode
 from rfcli.frontends.spec.schema import Header
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ class Item:
     type: str
     keys: "Entry"
     place: Place
-    given: dict[str, Node]
+    given: dict[str, YamlNode]
     """As typed, by each key's proper name."""
     spelling: str
     """Its type as typed, which may say more than `type`: MaxPool1d, AvgPool1d."""
@@ -55,7 +55,7 @@ class Spec:
 
 
 @dataclass(frozen=True)
-class Origin:
+class LayerOrigin:
     """The entry that made a layer, and the channels that the layer gives."""
 
     item: Item

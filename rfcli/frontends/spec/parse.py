@@ -9,7 +9,7 @@ from pydantic_core import ErrorDetails
 from rfcli.errors import Place, RfcliError, listing, suggest
 from rfcli.expectations import Expectations, Ignore
 from rfcli.frontends.spec import schema
-from rfcli.frontends.spec.document import Node
+from rfcli.frontends.spec.document import YamlNode
 from rfcli.frontends.spec.entries import BLOCKS, TYPES, Entry, resolve_type
 from rfcli.frontends.spec.entries.windows import Conv
 from rfcli.frontends.spec.items import Item, Spec
@@ -20,18 +20,18 @@ _SHORTHAND = ("kernel", "stride", "dilation")
 _SIDES = "a number, a [before, after] pair, or a list with one of those per axis"
 
 
-def parse_spec(root: Node, file: str) -> Spec:
+def parse_spec(root: YamlNode, file: str) -> Spec:
     parser = Parser(file)
     if isinstance(root.value, dict) and {"schema", "summary"} <= root.value.keys():
         raise parser.error("this is a saved report, not a spec; `rfcli compare` reads reports", root)
     if isinstance(root.value, list):
-        root = Node({"layers": root}, root.line)
+        root = YamlNode({"layers": root}, root.line)
     if not isinstance(root.value, dict):
         raise parser.error(f"expected a list of layers or a mapping with `layers`, got {root!r}", root)
     given = dict(root.value)
     if "input" in given and isinstance(nested := given["input"].value, dict):
         parser.checked(schema.Input, nested, given["input"], "`input`")
-        given["input"] = Node(parser.respelled(schema.Input, nested), given["input"].line)
+        given["input"] = YamlNode(parser.respelled(schema.Input, nested), given["input"].line)
     header, given = parser.checked(schema.Header, given, root, "a spec")
     expected = Expectations()
     if "check" in given and isinstance(nested := given["check"].value, dict):
@@ -45,7 +45,7 @@ class Parser:
         self.file = file
         self.parsed: dict[int, Item] = {}
 
-    def items(self, nodes: list[Node]) -> tuple[Item, ...]:
+    def items(self, nodes: list[YamlNode]) -> tuple[Item, ...]:
         for node in nodes:
             if id(node) not in self.parsed:
                 self.parsed[id(node)] = self._item(node)
@@ -57,10 +57,10 @@ class Parser:
                 raise item.error(f"nested more than {MAX_NESTING} levels deep")
         return items
 
-    def _item(self, node: Node) -> Item:
+    def _item(self, node: YamlNode) -> Item:
         given = self._keys(node)
         block = next((word for word in BLOCKS if word in given), None)
-        typed = Node(block, node.line) if block else given.pop("type", Node("conv", node.line))
+        typed = YamlNode(block, node.line) if block else given.pop("type", YamlNode("conv", node.line))
         kind, axes = (block, None) if block else self._type(typed)
         keys, given = self.checked((TYPES | BLOCKS)[kind], given, node, f"`{kind}`")
         bodies = getattr(keys, "branches", [getattr(keys, key) for key in schema.LAYER_LISTS if hasattr(keys, key)])
@@ -70,7 +70,7 @@ class Parser:
         place, spelling = Place(self.file, node.line), str(typed.value).lower()
         return Item(kind, keys, place, given, spelling, axes, inside, expanded, depth)
 
-    def _keys(self, node: Node) -> dict[str, Node]:
+    def _keys(self, node: YamlNode) -> dict[str, YamlNode]:
         if isinstance(node.value, dict):
             return dict(node.value)
         if isinstance(node.value, str) and not node.value[:1].isdigit():
@@ -81,7 +81,7 @@ class Parser:
         got = f"a list of {len(node.value)}" if isinstance(node.value, list) else repr(node)
         raise self.error(f"a layer is a mapping or [kernel, stride, dilation], got {got}", node)
 
-    def _type(self, node: Node) -> tuple[str, int | None]:
+    def _type(self, node: YamlNode) -> tuple[str, int | None]:
         spelling = node.value if isinstance(node.value, str) else ""
         if resolved := resolve_type(spelling):
             return resolved
@@ -90,7 +90,9 @@ class Parser:
             hint = " Write a layer as [3, 1, 2] or {kernel: 3}, with a space after each colon."
         raise self.error(f"unknown layer type {node!r}.{hint}", node)
 
-    def checked(self, model: type[K], given: dict[str, Node], at: Node, what: str) -> tuple[K, dict[str, Node]]:
+    def checked(
+        self, model: type[K], given: dict[str, YamlNode], at: YamlNode, what: str
+    ) -> tuple[K, dict[str, YamlNode]]:
         given = self.respelled(model, given)
         try:
             keys = model.model_validate({key: _plain(key, node) for key, node in given.items()})
@@ -102,7 +104,7 @@ class Parser:
             raise self.error(_explain(model, given, key, of_key, what), given.get(key, at)) from None
         return keys, given
 
-    def expectations(self, keys: schema.Checks, given: dict[str, Node]) -> Expectations:
+    def expectations(self, keys: schema.Checks, given: dict[str, YamlNode]) -> Expectations:
         rules = given["ignore"].value if keys.ignore else {}
         assert isinstance(rules, dict)
         ignore = tuple(
@@ -113,8 +115,8 @@ class Parser:
         plain = {key: getattr(keys, key) for key in schema.Checks.model_fields if key not in ("ignore", "segments")}
         return Expectations(**plain, ignore=ignore, segments=tuple(keys.segments) if keys.segments else None)
 
-    def respelled(self, model: type[schema.Keys], given: dict[str, Node]) -> dict[str, Node]:
-        keys: dict[str, Node] = {}
+    def respelled(self, model: type[schema.Keys], given: dict[str, YamlNode]) -> dict[str, YamlNode]:
+        keys: dict[str, YamlNode] = {}
         for spelling, node in given.items():
             key = model.spellings.get(spelling, spelling)
             if key in keys:
@@ -123,7 +125,7 @@ class Parser:
                 keys[key] = node
         return keys
 
-    def error(self, message: str, node: Node) -> RfcliError:
+    def error(self, message: str, node: YamlNode) -> RfcliError:
         return RfcliError(message, Place(self.file, node.line))
 
 
@@ -131,7 +133,7 @@ class _Empty:
     """A key with no value is a slip, so no type accepts it, not even an optional one."""
 
 
-def _plain(key: str, node: Node, depth: int = 0) -> Any:
+def _plain(key: str, node: YamlNode, depth: int = 0) -> Any:
     if key in (*schema.LAYER_LISTS, "targets") and isinstance(node.value, list):
         return node.value
     if key == "branches" and isinstance(node.value, list):
@@ -145,7 +147,9 @@ def _plain(key: str, node: Node, depth: int = 0) -> Any:
     return node.value
 
 
-def _explain(model: type[schema.Keys], given: dict[str, Node], key: str, faults: list[ErrorDetails], what: str) -> str:
+def _explain(
+    model: type[schema.Keys], given: dict[str, YamlNode], key: str, faults: list[ErrorDetails], what: str
+) -> str:
     if faults[0]["type"] == "missing":
         return f"{what} needs `{key}`"
     if faults[0]["type"] == "extra_forbidden":
@@ -183,7 +187,7 @@ def _requirement(key: str, fault: ErrorDetails) -> str:
     return fault["msg"].replace("Input should", "must").replace("Input is not", "must be")
 
 
-def _key_hint(model: type[schema.Keys], key: str, node: Node) -> str:
+def _key_hint(model: type[schema.Keys], key: str, node: YamlNode) -> str:
     if ":" in key:
         return f" YAML needs a space after the colon: `{key.replace(':', ': ', 1)}`."
     if node.value is None and key.rstrip(")").isdigit():
@@ -198,7 +202,7 @@ def _key_hint(model: type[schema.Keys], key: str, node: Node) -> str:
     return suggest(key, known + long_spellings + blocks, most=1) or f" It takes {listing(known)}."
 
 
-def _shown(node: Node) -> str:
+def _shown(node: YamlNode) -> str:
     if isinstance(node.value, list) and len(node.value) <= 6:
         return "[" + ", ".join(p.value[:20] if isinstance(p.value, str) else repr(p) for p in node.value) + "]"
     return repr(node)

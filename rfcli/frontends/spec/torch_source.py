@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rfcli.frontends.spec.items import Origin
+from rfcli.frontends.spec.items import LayerOrigin
 from rfcli.network import Layer, Transposed, Window
 
 
@@ -16,10 +16,10 @@ class Code:
 
 
 @dataclass(frozen=True)
-class Site:
+class SourceSite:
     layer: Layer
-    own: Origin
-    source: Origin
+    origin: LayerOrigin
+    source: LayerOrigin
     time: int | None
     x: str
     """The names of its input and of its module in the source."""

@@ -7,7 +7,7 @@ audit hook stops what gets past them.
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from rfcli.model.sandbox import files, handles, system, waiting
+from rfcli.model.sandbox import files, handles, system, threads
 from rfcli.model.sandbox.audit import start_auditing
 from rfcli.model.sandbox.console import printing_anew, printing_to_stderr, quietly
 from rfcli.model.sandbox.context import Sandbox, Stopped, current_sandbox, inside

@@ -77,8 +77,8 @@ class Sandbox:
             action = f"raises {first_line(cause)}, perhaps only because its writes are contained"
             self._stopped = self._stopped or Stopped(action, place_of(cause), training=self._training)
         try:
-            for wake in list(self.waiting):
-                wake()
+            for randomise_zero_weights in list(self.waiting):
+                randomise_zero_weights()
             self._undo.close()
         finally:
             self.overlay.discard()

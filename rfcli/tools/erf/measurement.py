@@ -1,6 +1,7 @@
-"""A measured effective field, beside the estimates that need no weights."""
+"""A measured effective field beside the estimates that need no weights, as JSON and in words."""
 
 import io
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from math import prod
@@ -12,8 +13,13 @@ from rfcli.analysis import Analysis
 from rfcli.analysis.influence import Influence, Weights, path_counts
 from rfcli.network import Reach
 from rfcli.project.files import write_file
-from rfcli.report.effective import estimates, object_record
+from rfcli.report import prose
+from rfcli.report.effective import estimate_lines, estimates, object_record, object_text
 from rfcli.report.json_form import SCHEMA, Json
+from rfcli.report.screen import Screen
+from rfcli.report.terminal import print_heading, print_notes
+from rfcli.rules.phrases import Line
+from rfcli.units import decimal
 
 _SHARES = (20, 30, 50, 99)
 
@@ -62,3 +68,22 @@ class Measurement:
 
         seen = view.FieldView(self.analysis, self.layer, self.output, self.influence)
         style.save(partial(field.field_figure, seen, measured=True), path)
+
+
+def print_measurement(screen: Screen, measurement: Measurement) -> None:
+    print_heading(screen, measurement.analysis.network)
+    print_notes(screen, measurement.notes)
+    screen.paragraph(_lines(measurement))
+
+
+def _lines(measurement: Measurement) -> Iterator[Line]:
+    analysis, record = measurement.analysis, measurement.record
+    name = analysis.network.title_of(measurement.layer)
+    yield "Output", f"{','.join(map(str, measurement.output))} of {name}, over {measurement.source}"
+    yield "Receptive field", prose.window_text(analysis.network, analysis.fields[measurement.layer])
+    yield from estimate_lines(analysis, record["effective"])
+    if area := record["area"]:
+        parts = (f"{share}% in {decimal(100 * part)}%" for share, part in area["holding"].items())
+        yield "Influence", f"{', '.join(parts)} of the {area['of']}"
+    if record["object"]:
+        yield "Object", object_text(analysis, measurement.layer, record["object"])

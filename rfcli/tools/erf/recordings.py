@@ -16,7 +16,7 @@ _SUFFIXES = (*IMAGE_SUFFIXES, *_ARRAY_SUFFIXES)
 
 
 @dataclass(frozen=True)
-class Recording:
+class SampleFile:
     path: Path
     values: torch.Tensor | None = None
     """Laid out as the model's input, at a size of its own. None for an image, which is resized when it is used."""
@@ -35,7 +35,7 @@ class Recording:
         return piece.expand(given.shape)
 
 
-def recordings_in(paths: Sequence[Path], given: Input, most: int) -> list[Recording]:
+def recordings_in(paths: Sequence[Path], given: Input, most: int) -> list[SampleFile]:
     files: list[Path] = []
     for path in paths:
         inside = sorted(path.rglob("*")) if path.is_dir() else [path]
@@ -48,9 +48,9 @@ def recordings_in(paths: Sequence[Path], given: Input, most: int) -> list[Record
     return [recording for file in evenly_spaced for recording in _read(file, given)][:most]
 
 
-def _read(path: Path, given: Input) -> list[Recording]:
+def _read(path: Path, given: Input) -> list[SampleFile]:
     if path.suffix.lower() not in _ARRAY_SUFFIXES:
-        return [Recording(path)]
+        return [SampleFile(path)]
     import soundfile
 
     rate, place = None, Place(str(path))
@@ -67,7 +67,7 @@ def _read(path: Path, given: Input) -> list[Recording]:
     if rate:
         mono = "C" not in given.layout or given.shape[given.layout.index("C")] == 1
         values = values.mean(1) if mono else values.T if given.layout.index("C") < given.axis_dims[0] else values
-    return [Recording(path, one, rate) for one in _laid_out(values, given, place)]
+    return [SampleFile(path, one, rate) for one in _laid_out(values, given, place)]
 
 
 def _laid_out(values: torch.Tensor, given: Input, place: Place) -> list[torch.Tensor]:

@@ -8,10 +8,10 @@ from rfcli.frontends.spec.build import build_network
 from rfcli.frontends.spec.entries import TYPES
 from rfcli.frontends.spec.entries.blocks import Merge
 from rfcli.frontends.spec.entries.entry import Weighted
-from rfcli.frontends.spec.items import Origin
-from rfcli.frontends.spec.reading import SpecFile
-from rfcli.frontends.spec.torch_source import Code, Site
-from rfcli.network import INPUT, TIME, Network, clocks_after
+from rfcli.frontends.spec.items import LayerOrigin
+from rfcli.frontends.spec.reader import SpecFile
+from rfcli.frontends.spec.torch_source import Code, SourceSite
+from rfcli.network import INPUT, TIME, Network, length_fns_after
 
 _TAKEN = (
     "x self torch nn F input training forward apply to type float double half cpu cuda train eval modules children "
@@ -35,16 +35,18 @@ def module_source(spec: SpecFile) -> str:
     # A value keeps a name of its own only if something other than the next layer needs it.
     passing = {index for index in range(len(names)) if readers.get(index) == [index + 1] or [index] == ends}
     values = ["x" if index in passing else name for index, name in enumerate(names)]
-    clocks = [clocks_after(network.layers, axis) for axis in range(len(network.axes))]
+    length_fns = [length_fns_after(network.layers, axis) for axis in range(len(network.axes))]
     built, run = [], [] if values[INPUT] == "x" else [f"{values[INPUT]} = x"]
     for index, layer in enumerate(network.layers[1:], 1):
         sources = [edge.source for edge in layer.edges]
         if TYPES[layer.type] is Merge:
-            uneven = any(len({clock[source] for source in sources if source in clock}) > 1 for clock in clocks)
+            uneven = any(
+                len({length_fn[source] for source in sources if source in length_fn}) > 1 for length_fn in length_fns
+            )
             code = Code(None, _merge(layer.type, [values[source] for source in sources], uneven))
         else:
             x, me = values[sources[0]], f"self.{names[index]}"
-            site = Site(layer, origins[index], origins[sources[0]], network.time_axis, x, me)
+            site = SourceSite(layer, origins[index], origins[sources[0]], network.time_axis, x, me)
             code = origins[index].item.keys.code(site)
         built += [f"self.{names[index]} = {code.module}"] if code.module else []
         run += [*code.before, f"{values[index]} = {code.call}"]
@@ -52,7 +54,7 @@ def module_source(spec: SpecFile) -> str:
     return _file(network, origins[INPUT].channels, built, run)
 
 
-def _with_channels(spec: SpecFile) -> tuple[Network, list[Origin]]:
+def _with_channels(spec: SpecFile) -> tuple[Network, list[LayerOrigin]]:
     """Builds the network with a count of input channels. Where the spec gives none, the first it states serves."""
     header = spec.parsed.header
     weighted = (item.keys for item in spec.parsed.distinct_items() if isinstance(item.keys, Weighted))

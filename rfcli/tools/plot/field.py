@@ -17,7 +17,7 @@ from PIL.Image import Image
 from rfcli.analysis import Analysis
 from rfcli.errors import RfcliError, listing
 from rfcli.network import INPUT, ceil_div
-from rfcli.rules.wording import per_axis
+from rfcli.rules.phrases import per_axis
 from rfcli.tools.plot import style
 from rfcli.tools.plot.view import FieldView, require_window
 
@@ -32,7 +32,9 @@ def structure_figure(analysis: Analysis, output: Sequence[int] | None, image: Im
         raise RfcliError(f"--image needs a network with two axes, but {network.name} has {listing(network.axes)}")
     sizes = [field.size for field in fields]
     if image:
-        on_image = [field.clock.length(side) if field.clock else 0 for field, side in zip(fields, image.size[::-1])]
+        on_image = [
+            field.length_fn.length(side) if field.length_fn else 0 for field, side in zip(fields, image.size[::-1])
+        ]
         sizes = [size or other for size, other in zip(sizes, on_image)]
         output = output or [max(size or 0, 0) // 2 for size in sizes]
     for axis, (position, size) in enumerate(zip(output or (), sizes)):

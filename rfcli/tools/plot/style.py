@@ -16,7 +16,7 @@ from rfcli.network import Network
 from rfcli.project.files import write_file
 from rfcli.project.pictures import stamped
 from rfcli.report.screen import printable
-from rfcli.rules.wording import unit_of
+from rfcli.rules.phrases import unit_of
 
 # The palette of Okabe and Ito.
 BLUE, ORANGE, GREEN, PINK, SKY = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#56B4E9"

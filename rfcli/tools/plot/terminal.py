@@ -14,7 +14,7 @@ from rfcli.report.effective import estimate_lines, estimates, object_record, obj
 from rfcli.report.json_form import SCHEMA, Json
 from rfcli.report.screen import Piece, Screen
 from rfcli.report.terminal import print_heading, print_notes
-from rfcli.rules.wording import Line, length_on, unit_of
+from rfcli.rules.phrases import Line, length_on, unit_of
 from rfcli.tools.plot.view import FieldView
 from rfcli.units import counted, decimal
 

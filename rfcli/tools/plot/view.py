@@ -89,18 +89,18 @@ class FieldView:
 
 def own_position(analysis: Analysis, layer: int, axis: int, output: int) -> int | None:
     """Gives the input position that an output stands for; None unless the jump is 1. Unpadded layers eat both sides."""
-    clock = analysis.fields[layer][axis].clock
-    if clock is None or clock.jump != 1:
+    length_fn = analysis.fields[layer][axis].length_fn
+    if length_fn is None or length_fn.jump != 1:
         return None
     if axis == analysis.network.time_axis:
-        return clock.due(output)
-    return output + (clock.needs(1) - 1) // 2
+        return length_fn.due(output)
+    return output + (length_fn.needs(1) - 1) // 2
 
 
 def origin_of(analysis: Analysis, layer: int, axis: int, output: int, fallback: int = 0) -> int:
     field = analysis.fields[layer][axis]
-    if field.clock and axis == analysis.network.time_axis:
-        return field.clock.due(output)
+    if field.length_fn and axis == analysis.network.time_axis:
+        return field.length_fn.due(output)
     taps, position = field.taps(output), own_position(analysis, layer, axis, output)
     if position is not None and len(field.telling_outputs) == 1:
         return position

@@ -22,7 +22,7 @@ class Measures:
 
 
 @dataclass(frozen=True)
-class Row:
+class MeasureRow:
     measure: str
     analysed: Any
     least: Any
@@ -64,32 +64,32 @@ class AxisVerification:
     unforeseen_size: float | None
     """By how much those outputs move; 0 if only the gradient shows it."""
 
-    def rows(self, timed: bool) -> list[Row]:
+    def rows(self, timed: bool) -> list[MeasureRow]:
         # An input that cuts the window short bounds nothing from above.
         high = None if self.clipped else self.high
         low = high if high and self.confirmed else self.low
         return [*self._field_rows(low, high), *(self._time_rows(low, high) if timed else ())]
 
-    def _field_rows(self, low: Measures, high: Measures | None) -> Iterator[Row]:
+    def _field_rows(self, low: Measures, high: Measures | None) -> Iterator[MeasureRow]:
         ours = self.analysed
         reach = None if ours.reach == Reach.UNKNOWN else ours.reach
         # A wider reach hides the local window from any probe.
         window_shows = (self.clipped or low.reach == Reach.LOCAL) if reach is None else reach == Reach.LOCAL
         widest = high if high and high.reach == Reach.LOCAL else None
         holes = low.holes if window_shows and widest and (widest.rf, widest.holes) == (low.rf, low.holes) else None
-        yield Row("RF", ours.rf, low.rf if window_shows else None, widest and widest.rf)
-        yield Row("jump", self.analysed_jump, self.jump, self.jump)
-        yield Row("holes", ours.holes, holes, holes)
-        yield Row("reach", reach, None if self.clipped else low.reach, high and high.reach)
+        yield MeasureRow("RF", ours.rf, low.rf if window_shows else None, widest and widest.rf)
+        yield MeasureRow("jump", self.analysed_jump, self.jump, self.jump)
+        yield MeasureRow("holes", ours.holes, holes, holes)
+        yield MeasureRow("reach", reach, None if self.clipped else low.reach, high and high.reach)
 
-    def _time_rows(self, low: Measures, high: Measures | None) -> Iterator[Row]:
+    def _time_rows(self, low: Measures, high: Measures | None) -> Iterator[MeasureRow]:
         bounded = self.clipped or Reach.GLOBAL not in (low.reach, self.analysed.reach)
         most = high.lookahead if high and high.reach != Reach.GLOBAL else None
-        yield Row("lookahead", self.analysed.lookahead, low.lookahead if bounded else None, most)
+        yield MeasureRow("lookahead", self.analysed.lookahead, low.lookahead if bounded else None, most)
         if low.lookahead is not None:
             leaks = None if self.analysed_causal is None else not self.analysed_causal
             made = high is not None and bool(high.leak) == bool(low.leak)
-            yield Row("reads ahead", leaks, bool(low.leak), bool(low.leak) if made else None)
+            yield MeasureRow("reads ahead", leaks, bool(low.leak), bool(low.leak) if made else None)
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ class Verification:
     def network(self) -> Network:
         return self.analysis.network
 
-    def rows(self, one: AxisVerification) -> list[Row]:
+    def rows(self, one: AxisVerification) -> list[MeasureRow]:
         return one.rows(one.axis == self.network.time_axis)
 
     def leak(self, one: AxisVerification) -> Pair | None:

@@ -26,23 +26,25 @@ _GRADIENT_SCALES = (1, 1.37, 2.91)
 
 class Prober:
     def __init__(self, watched: WatchedModel, axis: int) -> None:
-        self.watched, self.inputs = watched, watched.subject.samples()
+        self.watched, self.inputs = watched, watched.loaded_model.samples()
         self._axis = name = watched.analysis.network.axes[axis]
-        given = watched.subject.inputs
+        given = watched.loaded_model.inputs
         self.dims = {
             index: described.axis_dims[list(described.axes).index(name)]
             for index, described in enumerate(given)
             if described.axes
         }
-        self.noise = watched.subject.samples(seed=1)
+        self.noise = watched.loaded_model.samples(seed=1)
         self.baseline = Outcome(lambda tensors: [self._run(tensors)], self.inputs, [watched.run(self.inputs)])
         (self.base,) = self.baseline.results
         self.labels = watched.labels(axis, self.base).expand(self.base.shape)
         self.outputs = int(self.labels.max()) + 1
         if not self.base.isfinite().any():
-            raise RfcliError(f"{watched.subject.name} gives only NaN or infinity on noise, so nothing can be measured")
+            raise RfcliError(
+                f"{watched.loaded_model.name} gives only NaN or infinity on noise, so nothing can be measured"
+            )
         if not torch.isclose(self._run(self.inputs), self.base, 1e-3, 1e-4, equal_nan=True).all():
-            raise RfcliError(f"{watched.subject.name} gives another result each time it runs on the same input")
+            raise RfcliError(f"{watched.loaded_model.name} gives another result each time it runs on the same input")
 
     @cached_property
     def _may_take_nan(self) -> bool:
@@ -55,7 +57,7 @@ class Prober:
 
         if not all(self.inputs[index].is_floating_point() for index in self.dims):
             return False
-        run_whole(self.watched.subject, note)
+        run_whole(self.watched.loaded_model, note)
         return namespaces <= _PYTORCHS_OWN
 
     def nudged(self, span: slice) -> Flags:
@@ -102,7 +104,7 @@ class Prober:
         return np.asarray(moved.movedim(self.dims[0], 0).reshape(first.shape[self.dims[0]], -1).any(1).cpu())
 
     def _changed(self, span: Span, size: float) -> list[torch.Tensor]:
-        given = self.watched.subject.inputs
+        given = self.watched.loaded_model.inputs
         others = [
             tensor + size * noise if precision_of(tensor) else unlike(described, tensor, noise)
             for described, tensor, noise in zip(given, self.inputs, self.noise)
@@ -112,7 +114,9 @@ class Prober:
     def _run(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
         result = self.watched.run(tensors)
         if result.shape != self.base.shape:
-            raise RfcliError(f"the shape of the output of {self.watched.subject.name} depends on its input's values")
+            raise RfcliError(
+                f"the shape of the output of {self.watched.loaded_model.name} depends on its input's values"
+            )
         return result
 
     def _by_position(self, flags: torch.Tensor) -> Flags:

@@ -6,7 +6,7 @@ from math import lcm
 import numpy as np
 
 from rfcli.analysis.connections import Flags, Locator
-from rfcli.network import INPUT, Clock, Reach
+from rfcli.network import INPUT, LengthFunction, Reach
 from rfcli.tools.verify.agreement import Measures
 from rfcli.tools.verify.probes import Prober
 from rfcli.tools.watched_model import Progress
@@ -21,7 +21,7 @@ class Sweep:
     """Its matrices say, at [n, i], whether outputs[n] reads input positions[i]."""
 
     length: int
-    clock: Clock | None
+    length_fn: LengthFunction | None
     period: range
     """Inputs in the middle that between them have every phase. Empty if that is not known."""
     positions: list[int]
@@ -38,15 +38,15 @@ class Sweep:
         middle = inputs[outputs == count // 2]
         far_ahead, far_back = (middle >= self.length * 7 // 8).any(), (middle < self.length / 8).any()
         reach = Reach.GLOBAL if far_ahead else Reach.PAST if far_back else Reach.LOCAL
-        if self.clock is None:
+        if self.length_fn is None:
             return Measures(None, None, reach, None, None)
-        ahead = inputs - np.array([self.clock.due(n) for n in range(count)])[outputs]
+        ahead = inputs - np.array([self.length_fn.due(n) for n in range(count)])[outputs]
         leaks = np.flatnonzero((ahead > 0) & (inputs > 0))
         first_leaks = leaks[outputs[leaks] == outputs[leaks].min()] if leaks.size else leaks
-        witness = (int(outputs[first_leaks[-1]]), int(inputs[first_leaks[-1]])) if leaks.size else None
+        counterexample = (int(outputs[first_leaks[-1]]), int(inputs[first_leaks[-1]])) if leaks.size else None
         if folded:
             inner = (inputs >= self.period.start) & (inputs < self.period.stop)
-            turns, groups = np.divmod(outputs[inner], int(len(self.period) / self.clock.jump))
+            turns, groups = np.divmod(outputs[inner], int(len(self.period) / self.length_fn.jump))
             taps = inputs[inner] - turns * len(self.period)
         else:
             inner = abs(outputs - count // 2) <= count // 8
@@ -54,7 +54,7 @@ class Sweep:
         sets = [taps[groups == group] for group in np.unique(groups)]
         rf = max((int(np.ptp(window)) + 1 for window in sets), default=0)
         holes = max((int(np.ptp(window)) + 1 - len(window) for window in sets), default=0)
-        return Measures(rf, holes, reach, int(ahead[inner & (outputs >= count // 8)].max(initial=0)), witness)
+        return Measures(rf, holes, reach, int(ahead[inner & (outputs >= count // 8)].max(initial=0)), counterexample)
 
     @property
     def is_complete(self) -> bool:
@@ -65,10 +65,13 @@ class Sweep:
         return len(self.outputs) <= self.outputs[-1]
 
 
-def swept(prober: Prober, axis: int, clock: Clock | None, progress: Progress) -> Sweep:
+def swept(prober: Prober, axis: int, length_fn: LengthFunction | None, progress: Progress) -> Sweep:
     watched, count = prober.watched, prober.outputs
     length, field = watched.size[axis], watched.fields[axis]
-    advance = lcm(clock.advance if clock else 1, *(strand.advance for strand in field.strands if not field.drifts))
+    advance = lcm(
+        length_fn.advance if length_fn else 1,
+        *(component.advance for component in field.components if not field.drifts),
+    )
     start = max(0, length - advance) // 2
     period = range(start, start + advance)
     if length > _PROBED_IN_FULL and (by_outputs := _by_outputs(prober, axis, period, progress)):
@@ -89,18 +92,18 @@ def swept(prober: Prober, axis: int, clock: Clock | None, progress: Progress) ->
         certain[n] |= found[positions]
     possible = None if any(column is None for column in poisoned) else np.stack(poisoned, 1)
     lost = possible is None or (certain & ~possible).any()
-    sweep = Sweep(length, clock, period, positions, list(range(count)), certain, None if lost else possible)
+    sweep = Sweep(length, length_fn, period, positions, list(range(count)), certain, None if lost else possible)
     return sweep if is_periodic or sweep.is_complete else _with_period_found(sweep, stretch)
 
 
 def _with_period_found(sweep: Sweep, stretch: range) -> Sweep:
     """Finds after how many inputs the outputs that NaN reaches repeat. If they do not, the sweep has no period."""
-    if sweep.clock is None or sweep.possible is None:
+    if sweep.length_fn is None or sweep.possible is None:
         return replace(sweep, period=range(0))
     first = sweep.positions.index(stretch.start)
     reached = [np.flatnonzero(column) for column in sweep.possible.T[first : first + len(stretch)]]
     for advance in range(len(sweep.period), len(stretch) // 2 + 1, len(sweep.period)):
-        outputs = int(advance / sweep.clock.jump)
+        outputs = int(advance / sweep.length_fn.jump)
         if all(np.array_equal(early + outputs, late) for early, late in zip(reached, reached[advance:])):
             return replace(sweep, period=stretch[:advance])
     return replace(sweep, period=range(0))
@@ -113,7 +116,7 @@ def _by_outputs(prober: Prober, axis: int, period: range, progress: Progress) ->
     """
     watched, count = prober.watched, prober.outputs
     length, field = watched.size[axis], watched.fields[axis]
-    if field.reach != Reach.LOCAL or field.clock is None or field.drifts or len(prober.dims) > 1:
+    if field.reach != Reach.LOCAL or field.length_fn is None or field.drifts or len(prober.dims) > 1:
         return None
     locator, phases = Locator(watched.analysis, watched.layer, axis, length), len(field.telling_outputs)
     if phases > _MOST_GRADIENTS or count < 8 * (phases // 2 + 2) or locator.lengths[watched.layer] != count:
@@ -125,7 +128,7 @@ def _by_outputs(prober: Prober, axis: int, period: range, progress: Progress) ->
         if found is None or not np.array_equal(found, locator.read_by(n)[INPUT]) or not prober.reads_only(n, found):
             return None
         rows.append(found)
-    return Sweep(length, field.clock, period, list(range(length)), outputs, np.stack(rows), np.stack(rows))
+    return Sweep(length, field.length_fn, period, list(range(length)), outputs, np.stack(rows), np.stack(rows))
 
 
 def _middle(length: int, count: int) -> range:

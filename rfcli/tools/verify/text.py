@@ -10,7 +10,7 @@ from rfcli.report.json_form import SCHEMA
 from rfcli.report.screen import Column, Screen
 from rfcli.report.terminal import print_heading
 from rfcli.rules.conditions import counterexample_text
-from rfcli.tools.verify.agreement import AxisVerification, Pair, Row, Verification
+from rfcli.tools.verify.agreement import AxisVerification, MeasureRow, Pair, Verification
 from rfcli.units import number
 
 
@@ -36,9 +36,10 @@ def verification_record(result: Verification) -> dict[str, Any]:
         | {"leak_size": one.leak_size, "outputs": one.outputs}
         for one in result.axes
     ]
-    witnesses = {"leak": result.any_leak, "contradiction": result.contradiction}
+    counterexamples = {"leak": result.any_leak, "contradiction": result.contradiction}
     found = {
-        key: counterexample_record(result.network, example) if example else None for key, example in witnesses.items()
+        key: counterexample_record(result.network, example) if example else None
+        for key, example in counterexamples.items()
     }
     return {"schema": SCHEMA, "name": result.network.name, "agrees": result.agrees, "checks": checks, **found}
 
@@ -86,7 +87,7 @@ def _word(value: object) -> str:
     return ("yes" if value else "no") if isinstance(value, bool) else str(value)
 
 
-def _measured(row: Row) -> str:
+def _measured(row: MeasureRow) -> str:
     if row.least is None:
         return "-"
     if row.least in (row.most, row.analysed) or row.least is True or row.least is Reach.GLOBAL:

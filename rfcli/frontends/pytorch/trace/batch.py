@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from rfcli.frontends.pytorch.trace.exploring import record
-from rfcli.frontends.pytorch.trace.flow.drafts import Drafts
-from rfcli.frontends.pytorch.trace.flow.rows import keeps_rows, where_rows_meet
-from rfcli.frontends.pytorch.trace.naming import layer_for
+from rfcli.frontends.pytorch.trace.flow.batch_rows import keeps_rows, where_rows_meet
+from rfcli.frontends.pytorch.trace.flow.pending_layers import PendingNetwork
+from rfcli.frontends.pytorch.trace.layer_names import layer_for
+from rfcli.frontends.pytorch.trace.path_search import record
 from rfcli.frontends.pytorch.trace.settings import Settings
-from rfcli.model.runner import ModuleResult, Outlet, Returned
-from rfcli.model.subject import Subject
+from rfcli.model.loaded_model import LoadedModel
+from rfcli.model.runner import HookPoint, ModuleResult, Returned
 from rfcli.network import INPUT, Layer
 
 
@@ -20,30 +20,30 @@ class RowTrace:
     """A layer that cannot be modelled, and why."""
 
 
-def trace_rows(subject: Subject, settings: Settings, row_dims: Mapping[Outlet, int]) -> RowTrace:
+def trace_rows(loaded_model: LoadedModel, settings: Settings, row_dims: Mapping[HookPoint, int]) -> RowTrace:
     """Traces whether rows read each other. `row_dims` holds the tensors to judge, each with its batch dimension."""
-    recording = record(subject, settings, follows_rows=True)
-    recorder, unknown = recording.recorder, recording.recorder.drafts.escape
-    for outlet, dim in row_dims.items():
-        shadow, fallback = None, None
-        if isinstance(outlet, Returned) and outlet.name in recording.results:
-            shadow, fallback = recording.results[outlet.name]
-        elif isinstance(outlet, ModuleResult):
-            shadow = recorder.module_shadows.get(outlet.path)
-        if shadow is None or dim >= shadow.rank or shadow.shape[dim] % (subject.rows or 1):
+    recording = record(loaded_model, settings, follows_rows=True)
+    recorder, unknown = recording.recorder, recording.recorder.pending.graph_break
+    for hook_point, dim in row_dims.items():
+        dep_map, fallback = None, None
+        if isinstance(hook_point, Returned) and hook_point.name in recording.results:
+            dep_map, fallback = recording.results[hook_point.name]
+        elif isinstance(hook_point, ModuleResult):
+            dep_map = recorder.module_dep_maps.get(hook_point.path)
+        if dep_map is None or dim >= dep_map.rank or dep_map.shape[dim] % (loaded_model.rows or 1):
             continue  # Training mode may return other things.
-        if lost := [term.layer for term in shadow.terms if term.layer != INPUT]:
+        if lost := [term.layer for term in dep_map.terms if term.layer != INPUT]:
             unknown = unknown or min(lost)
-        elif not keeps_rows(shadow, dim, subject.rows or 1):
-            return RowTrace(mixed_at=layer_for(where_rows_meet(shadow) or fallback or recorder.operations[-1]))
-    return RowTrace(unknown=None if unknown is None else _first_unknown(recorder.drafts, unknown))
+        elif not keeps_rows(dep_map, dim, loaded_model.rows or 1):
+            return RowTrace(mixed_at=layer_for(where_rows_meet(dep_map) or fallback or recorder.operations[-1]))
+    return RowTrace(unknown=None if unknown is None else _first_unknown(recorder.pending, unknown))
 
 
-def _first_unknown(drafts: Drafts, index: int) -> tuple[Layer, str]:
-    while earlier := [edge.source for edge in drafts.layers[index].edges if drafts.layers[edge.source].unknown]:
+def _first_unknown(pending: PendingNetwork, index: int) -> tuple[Layer, str]:
+    while earlier := [edge.source for edge in pending.layers[index].edges if pending.layers[edge.source].unknown]:
         index = min(earlier)
-    draft = drafts.layers[index]
-    assert draft.operation is not None
-    return layer_for(draft.operation), next(
-        step.unknown_because for edge in draft.edges for step in edge.steps if step.unknown_because
+    pending_layer = pending.layers[index]
+    assert pending_layer.operation is not None
+    return layer_for(pending_layer.operation), next(
+        step.unknown_because for edge in pending_layer.edges for step in edge.steps if step.unknown_because
     )

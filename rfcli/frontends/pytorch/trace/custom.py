@@ -8,25 +8,25 @@ from torch import nn
 
 from rfcli.errors import RfcliError
 from rfcli.frontends.pytorch.registry import CUSTOM_RULES
-from rfcli.frontends.pytorch.trace.flow.shadow import Shadow, combined
-from rfcli.frontends.pytorch.trace.ops import Call, Unmodelled
+from rfcli.frontends.pytorch.trace.flow.dependency_map import DependencyMap, combined
+from rfcli.frontends.pytorch.trace.ops import OperatorCall, Unmodelled
 from rfcli.network import Step
 
 UserRule = Callable[..., Step | Sequence[Step]]
 
 
-def custom_rule(subject: Any) -> UserRule | None:
+def custom_rule(target: Any) -> UserRule | None:
     """Finds the user's rule for a module or an operator. A subclass with another `forward` has none."""
     if not CUSTOM_RULES:
         return None
-    if hasattr(subject, "overloadpacket"):
-        return CUSTOM_RULES.get(subject) or CUSTOM_RULES.get(subject.overloadpacket)
-    forward = getattr_static(type(subject), "forward")
-    kinds = (kind for kind in type(subject).__mro__ if getattr_static(kind, "forward", None) is forward)
+    if hasattr(target, "overloadpacket"):
+        return CUSTOM_RULES.get(target) or CUSTOM_RULES.get(target.overloadpacket)
+    forward = getattr_static(type(target), "forward")
+    kinds = (kind for kind in type(target).__mro__ if getattr_static(kind, "forward", None) is forward)
     return next(filter(None, map(CUSTOM_RULES.get, kinds)), None)
 
 
-def module_answer(rule: UserRule, module: nn.Module, args: Any, kwargs: dict[str, Any], call: Call) -> Any:
+def module_answer(rule: UserRule, module: nn.Module, args: Any, kwargs: dict[str, Any], call: OperatorCall) -> Any:
     """Asks a module's rule about this call.
 
     The rule must name all the arguments of `forward` that were given, but for the signals that come by position.
@@ -45,21 +45,21 @@ def module_answer(rule: UserRule, module: nn.Module, args: Any, kwargs: dict[str
     return rule(module, **{name: value for name, value in bound.arguments.items() if name in wanted})
 
 
-def apply_custom(call: Call, answer: Step | Sequence[Step]) -> Shadow:
+def apply_custom(call: OperatorCall, answer: Step | Sequence[Step]) -> DependencyMap:
     """Applies a user's steps. Each output reads all channels of the traced inputs, and what its steps say."""
     if isinstance(answer, Step) and answer.unknown_because:
         raise Unmodelled(answer.unknown_because)
-    first, *others = (call.shadow(value) for value in call.leading().values() if call.is_traced(value))
-    shadow = combined([first, *others], first.shape) if all(o.shape == first.shape for o in others) else None
-    if shadow is None or not first.is_placed or first.rank != len(call.shape):
+    first, *others = (call.dep_map(value) for value in call.leading().values() if call.is_traced(value))
+    dep_map = combined([first, *others], first.shape) if all(o.shape == first.shape for o in others) else None
+    if dep_map is None or not first.is_placed or first.rank != len(call.shape):
         raise Unmodelled("its rule needs inputs of one shape, with axes in order, and a result of the same rank")
-    by_dim = _steps_by_dim(call, first, answer) if not call.maker.follows_rows else {}
-    kept = [dim for dim in range(first.rank) if dim in by_dim or shadow.varies_along(dim)]
-    mixed = shadow.reduced(set(range(first.rank)) - set(kept))
+    by_dim = _steps_by_dim(call, first, answer) if not call.builder.follows_rows else {}
+    kept = [dim for dim in range(first.rank) if dim in by_dim or dep_map.varies_along(dim)]
+    mixed = dep_map.reduced(set(range(first.rank)) - set(kept))
     return call.along(mixed.broadcast([first.shape[d] if d in kept else n for d, n in enumerate(call.shape)]), by_dim)
 
 
-def _steps_by_dim(call: Call, first: Shadow, answer: Step | Sequence[Step]) -> dict[int, Step]:
+def _steps_by_dim(call: OperatorCall, first: DependencyMap, answer: Step | Sequence[Step]) -> dict[int, Step]:
     (term,) = first.terms
     steps = list(answer) if isinstance(answer, Sequence) else [answer] * len(term.codes)
     if len(steps) != len(term.codes) or not all(isinstance(step, Step) for step in steps):
@@ -79,5 +79,5 @@ def _steps_by_dim(call: Call, first: Shadow, answer: Step | Sequence[Step]) -> d
     return by_dim
 
 
-def _refusal(call: Call, problem: str) -> RfcliError:
+def _refusal(call: OperatorCall, problem: str) -> RfcliError:
     return RfcliError(f"the rule for {call.operation.name} {problem}", call.operation.place)

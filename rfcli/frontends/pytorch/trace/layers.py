@@ -6,24 +6,24 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from rfcli.errors import Place, RfcliError
-from rfcli.frontends.pytorch.trace.branches.questions import About, Answers
-from rfcli.frontends.pytorch.trace.exploring import record
-from rfcli.frontends.pytorch.trace.flow.drafts import Draft, Fitting, Operation
-from rfcli.frontends.pytorch.trace.flow.finishing import joined_levels, output_layer
-from rfcli.frontends.pytorch.trace.flow.layering import NO_PATTERN
-from rfcli.frontends.pytorch.trace.flow.planning import GaveUp
+from rfcli.frontends.pytorch.trace.branches.conditions import About, Answers
+from rfcli.frontends.pytorch.trace.flow.layer_builder import NO_PATTERN
+from rfcli.frontends.pytorch.trace.flow.layer_plan import GaveUp
+from rfcli.frontends.pytorch.trace.flow.output_layers import joined_levels, output_layer
+from rfcli.frontends.pytorch.trace.flow.pending_layers import Fitting, Operation, PendingLayer
 from rfcli.frontends.pytorch.trace.flow.positions import Codes
-from rfcli.frontends.pytorch.trace.naming import exits_of_groups, group_outputs, layer_for, named_layers
-from rfcli.frontends.pytorch.trace.outlets import Placed
+from rfcli.frontends.pytorch.trace.hook_points import Placed
+from rfcli.frontends.pytorch.trace.layer_names import exits_of_groups, group_outputs, layer_for, named_layers
+from rfcli.frontends.pytorch.trace.path_search import record
 from rfcli.frontends.pytorch.trace.recorder import Recorder
-from rfcli.frontends.pytorch.trace.running import Recording
+from rfcli.frontends.pytorch.trace.recording import Recording
 from rfcli.frontends.pytorch.trace.settings import Settings
 from rfcli.frontends.pytorch.trace.stateful import record_stream
 from rfcli.model.inputs import other_layout
+from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.runner import Returned
 from rfcli.model.sandbox import quietly
 from rfcli.model.stepwise import Stepwise
-from rfcli.model.subject import Subject
 from rfcli.network import INPUT, TIME, Layer, Network, Output, Reach, Role
 
 
@@ -33,13 +33,13 @@ class NoOutput(RfcliError):
 
 @dataclass(frozen=True)
 class Trace:
-    subject: Subject
+    loaded_model: LoadedModel
     """With the inputs that worked."""
     settings: Settings
     network: Network
     returned: tuple[Placed, ...]
     """By output of the network."""
-    outlets: dict[int, Placed]
+    hook_points: dict[int, Placed]
     """By layer."""
     soft_masks: dict[int, tuple[float, float]]
     """By layer: a fill that masks only while the scores are small, and the largest score."""
@@ -47,7 +47,7 @@ class Trace:
     written_out_norms: frozenset[tuple[str, Place | None]]
     """The operators that take such statistics for other norms than PyTorch's own, each with its line."""
     relied_on: frozenset[str]
-    """The buffers that were taken as fixed."""
+    """The buffers that were taken as constant."""
     caches: list[str]
     """The parts of the result that are not judged."""
     calls: int
@@ -60,43 +60,45 @@ class Trace:
     """It loops over pieces of the signal, and has made layers of single pieces."""
 
     def noting(self, note: str) -> "Trace":
-        """Gives the trace with a note for the user, which later traces of its subject keep."""
+        """Gives the trace with a note for the user, which later traces of its loaded model keep."""
         if note in self.network.notes:
             return self
-        subject = replace(self.subject, notes=(*self.subject.notes, note))
-        return replace(self, subject=subject, network=replace(self.network, notes=(*self.network.notes, note)))
+        loaded_model = replace(self.loaded_model, notes=(*self.loaded_model.notes, note))
+        return replace(
+            self, loaded_model=loaded_model, network=replace(self.network, notes=(*self.network.notes, note))
+        )
 
 
-def trace_layers(subject: Subject, settings: Settings) -> Trace:
+def trace_layers(loaded_model: LoadedModel, settings: Settings) -> Trace:
     """Traces a model; and again with a more patient fitting, if the usual one finds no pattern."""
-    if isinstance(subject.model, Stepwise):
-        return _traced(subject, settings)
-    axes = list(subject.inputs[0].axes)
+    if isinstance(loaded_model.model, Stepwise):
+        return _traced(loaded_model, settings)
+    axes = list(loaded_model.inputs[0].axes)
     every, time = frozenset(range(len(axes))), frozenset([axes.index(TIME)] if TIME in axes else [])
-    if subject.segments:
+    if loaded_model.segments:
         settings = replace(settings, fitting=Fitting.exactly(axes))
-    first = _unless_hopeless(subject, settings)
+    first = _unless_hopeless(loaded_model, settings)
     fittings = [Fitting(every - time), Fitting(every - time, waits=time), Fitting(every), Fitting(every, waits=time)]
     if first and first.works_in_pieces and not settings.fitting.exact:
         fittings = fittings[1::2] if _lacks_a_pattern(first.network) else fittings[1:2]
     elif first and (settings.fitting.exact or not _lacks_a_pattern(first.network)):
         return first
-    subject, has_given_up = first.subject if first else subject, first is None
+    loaded_model, has_given_up = first.loaded_model if first else loaded_model, first is None
     for fitting in (candidate for candidate in dict.fromkeys(fittings) if candidate != settings.fitting):
         with quietly(), suppress(RfcliError):  # Following single elements may pass a limit.
-            other = _unless_hopeless(subject, replace(settings, fitting=fitting))
+            other = _unless_hopeless(loaded_model, replace(settings, fitting=fitting))
             if other and not _lacks_a_pattern(other.network):
                 return other
             has_given_up |= other is None
     if first and not has_given_up:
         return first
     with quietly():
-        return trace_layers(subject, replace(settings, may_give_up=False))
+        return trace_layers(loaded_model, replace(settings, may_give_up=False))
 
 
-def _unless_hopeless(subject: Subject, settings: Settings) -> Trace | None:
+def _unless_hopeless(loaded_model: LoadedModel, settings: Settings) -> Trace | None:
     try:
-        return _traced(subject, settings)
+        return _traced(loaded_model, settings)
     except GaveUp:
         return None
 
@@ -106,81 +108,90 @@ def _lacks_a_pattern(network: Network) -> bool:
     return any(step.unknown_because == NO_PATTERN for layer in layers for edge in layer.edges for step in edge.steps)
 
 
-def _traced(subject: Subject, settings: Settings) -> Trace:
-    stream = subject.model if isinstance(subject.model, Stepwise) else None
-    recording = record_stream(subject, settings) if stream else record(subject, settings)
-    subject, recorder, main = recording.subject, recording.recorder, recording.subject.inputs[0]
-    ends, drafts = _ends(recording, settings), recorder.drafts.layers
+def _traced(loaded_model: LoadedModel, settings: Settings) -> Trace:
+    stream = loaded_model.model if isinstance(loaded_model.model, Stepwise) else None
+    recording = record_stream(loaded_model, settings) if stream else record(loaded_model, settings)
+    loaded_model, recorder, main = recording.loaded_model, recording.recorder, recording.loaded_model.inputs[0]
+    ends, pending_layers = _ends(recording, settings), recorder.pending.layers
     shape = tuple(size for size, letter in zip(main.shape, main.layout) if letter != "N")
-    kept = [*(draft for draft, _ in ends.values()), *recorder.module_outputs.values()]
-    layers = named_layers(drafts, kept, shape, main.batch)
+    kept = [*(pending_layer for pending_layer, _ in ends.values()), *recorder.module_outputs.values()]
+    layers = named_layers(pending_layers, kept, shape, main.batch)
     if not recorder.routing.costs_are_known:
         layers[INPUT] = replace(layers[INPUT], macs=None)
-    position = {draft: index for index, draft in enumerate(layers)}
+    position = {pending_layer: index for index, pending_layer in enumerate(layers)}
     network = Network(
-        name=subject.name,
+        name=loaded_model.name,
         axes=tuple(main.axes),
         layers=tuple(layers.values()),
         outputs=tuple(
-            Output(name if len(ends) > 1 else layers[draft].name, position[draft]) for name, (draft, _) in ends.items()
+            Output(name if len(ends) > 1 else layers[pending_layer].name, position[pending_layer])
+            for name, (pending_layer, _) in ends.items()
         ),
-        params=sum(parameter.numel() for parameter in subject.model.parameters()),
+        params=sum(parameter.numel() for parameter in loaded_model.model.parameters()),
         syntax="python",
         group_outputs=group_outputs(
-            subject.model, {path: position[draft] for path, draft in recorder.module_outputs.items()}
+            loaded_model.model,
+            {path: position[pending_layer] for path, pending_layer in recorder.module_outputs.items()},
         ),
-        module_calls=exits_of_groups(list(layers.values()), [position[draft] for draft, _ in ends.values()])
+        module_calls=exits_of_groups(
+            list(layers.values()), [position[pending_layer] for pending_layer, _ in ends.values()]
+        )
         if recorder.is_foreign
         else {
-            path: tuple(None if draft is None else position.get(draft) for draft in calls)
+            path: tuple(None if pending_layer is None else position.get(pending_layer) for pending_layer in calls)
             for path, calls in recorder.module_calls.items()
             if calls[1:]
         },
         is_exported=recorder.is_foreign,
         call_length=stream.chunking.chunk if stream else None,
         least_latency=stream.chunking.wait if stream else 0,
-        notes=subject.notes,
+        notes=loaded_model.notes,
         time_dim=main.layout.index("T")
         if TIME in main.axes and not (stream and stream.chunking.is_one_frame)
         else None,
         element_bytes=next(
-            (parameter.element_size() for parameter in subject.model.parameters() if parameter.is_floating_point()), 4
+            (
+                parameter.element_size()
+                for parameter in loaded_model.model.parameters()
+                if parameter.is_floating_point()
+            ),
+            4,
         ),
     )
-    if subject.layout_is_guessed and _mixes_time_at_once(network) and (hint := other_layout(main)):
+    if loaded_model.layout_is_guessed and _mixes_time_at_once(network) and (hint := other_layout(main)):
         network = replace(network, notes=(*network.notes, f"{network.layers[1].name} mixes the time axis away. {hint}"))
-    outlets: dict[int, Placed] = {
-        position[at]: placed for at, placed in recorder.outlets.by_layer.items() if at in position
+    hook_points: dict[int, Placed] = {
+        position[at]: placed for at, placed in recorder.hook_points.by_layer.items() if at in position
     }
-    outlets |= {
-        position[draft]: (Returned(name), codes)
-        for name, (draft, codes) in ends.items()
+    hook_points |= {
+        position[pending_layer]: (Returned(name), codes)
+        for name, (pending_layer, codes) in ends.items()
         if name in recording.results or not codes
     }
 
     def layer_of(operation: Operation) -> int:
         """Gives the layer that has its work, or the next that was kept."""
-        draft = operation.draft or 0
-        while draft not in position and (successor := drafts[draft].successor):
-            draft = successor
-        return position.get(draft, INPUT)
+        pending_layer = operation.pending_layer or 0
+        while pending_layer not in position and (successor := pending_layers[pending_layer].successor):
+            pending_layer = successor
+        return position.get(pending_layer, INPUT)
 
     soft = (operation for operation in recorder.operations if operation.soft_mask)
     return Trace(
-        subject,
+        loaded_model,
         settings,
         network,
         tuple((Returned(name), codes) for name, (_, codes) in ends.items()),
-        outlets,
+        hook_points,
         {layer_of(one): one.soft_mask for one in sorted(soft, key=_closeness) if one.soft_mask},
         tuple(map(layer_for, recorder.statistics.found)),
         frozenset(recorder.statistics.written_out),
-        frozenset(recorder.ledger.relied_on),
+        frozenset(recorder.constants.relied_on),
         recording.caches,
         len(recorder.operations),
         {
             site: max(asked.answers)
-            for site, asked in recorder.questions.asked.items()
+            for site, asked in recorder.conditions.asked.items()
             if asked.about is About.INCIDENTAL
         },
         any(order.is_put_back for order in recorder.routing.orders.all),
@@ -194,13 +205,13 @@ def _works_in_pieces(recorder: Recorder, kept: Collection[int]) -> bool:
         (operation.caller.path, operation.place) for operation in recorder.operations if operation.on_a_piece
     )
 
-    def is_a_turn(draft: Draft) -> bool:
-        if (operation := draft.operation) is None:
+    def is_a_turn(pending_layer: PendingLayer) -> bool:
+        if (operation := pending_layer.operation) is None:
             return False
-        has_others = bool(draft.piece_of) and recorder.drafts.failures[operation.caller, operation.name] > 1
+        has_others = bool(pending_layer.piece_of) and recorder.pending.failures[operation.caller, operation.name] > 1
         return has_others or turns[operation.caller.path, operation.place] > 1
 
-    return recorder.drafts.has_rough_loop or any(is_a_turn(recorder.drafts.layers[index]) for index in kept)
+    return recorder.pending.has_rough_loop or any(is_a_turn(recorder.pending.layers[index]) for index in kept)
 
 
 def _closeness(operation: Operation) -> float:
@@ -209,24 +220,24 @@ def _closeness(operation: Operation) -> float:
 
 
 def _ends(recording: Recording, settings: Settings) -> dict[str, tuple[int, tuple[Codes, ...] | None]]:
-    """Gives the draft behind each output that depends on the input."""
-    recorder, axes = recording.recorder, list(recording.subject.inputs[0].axes)
+    """Gives the pending layer behind each output that depends on the input."""
+    recorder, axes = recording.recorder, list(recording.loaded_model.inputs[0].axes)
     ends: dict[str, tuple[int, tuple[Codes, ...] | None]] = {}
-    for name, (shadow, operation) in recording.results.items():
-        if shadow.terms and TIME not in axes and (levels := joined_levels(shadow)):
+    for name, (dep_map, operation) in recording.results.items():
+        if dep_map.terms and TIME not in axes and (levels := joined_levels(dep_map)):
             ends |= {
-                f"{name}[{span}]": output_layer(recorder.maker, level, operation, None)
+                f"{name}[{span}]": output_layer(recorder.builder, level, operation, None)
                 for span, level in levels.items()
             }
-        elif shadow.terms:
+        elif dep_map.terms:
             time = (axes.index(TIME), settings.time_dims[name]) if name in settings.time_dims else None
-            ends[name] = output_layer(recorder.maker, shadow, operation, time)
-        elif recorder.drafts.escape is not None:
-            ends[name] = recorder.drafts.escape, None
-    if not ends and recorder.drafts.escape is not None:
-        ends["output"] = recorder.drafts.escape, None
+            ends[name] = output_layer(recorder.builder, dep_map, operation, time)
+        elif recorder.pending.graph_break is not None:
+            ends[name] = recorder.pending.graph_break, None
+    if not ends and recorder.pending.graph_break is not None:
+        ends["output"] = recorder.pending.graph_break, None
     if not ends:
-        raise NoOutput(f"{recording.subject.name} returns no tensor that depends on its input")
+        raise NoOutput(f"{recording.loaded_model.name} returns no tensor that depends on its input")
     return ends
 
 

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from rfcli.frontends.pytorch.trace import exits
-from rfcli.frontends.pytorch.trace.applying import apply, as_a_bug
+from rfcli.frontends.pytorch.trace import graph_breaks
 from rfcli.frontends.pytorch.trace.custom import apply_custom, custom_rule, module_answer
-from rfcli.frontends.pytorch.trace.flow.drafts import ModuleCall
-from rfcli.frontends.pytorch.trace.flow.finishing import module_output_layer
+from rfcli.frontends.pytorch.trace.flow.output_layers import module_output_layer
+from rfcli.frontends.pytorch.trace.flow.pending_layers import ModuleCall
 from rfcli.frontends.pytorch.trace.ops import OperatorRule
 from rfcli.frontends.pytorch.trace.recorder import Recorder
+from rfcli.frontends.pytorch.trace.rule_results import apply, as_a_bug
 from rfcli.model.operators import tensors_in, unwrapped
 from rfcli.model.outputs import first_tensor, named_tensors
 from rfcli.model.runner import ModuleResult
@@ -22,7 +22,7 @@ def enter(recorder: Recorder, module: nn.Module, args: Any) -> None:
         recorder.turns[path] += 1
         recorder.calls.append(ModuleCall(module, path, recorder.turns[path]))
     if custom_rule(module):
-        exits.note_read(recorder, list(map(unwrapped, tensors_in(args))))
+        graph_breaks.note_read(recorder, list(map(unwrapped, tensors_in(args))))
         recorder.pauses += 1
 
 
@@ -45,25 +45,25 @@ def _apply_rule(recorder: Recorder, module: nn.Module, args: Any, kwargs: dict[s
     rule, results = custom_rule(module), list(named_tensors(output).values())
     named = {str(index): value for index, value in enumerate(args)} | kwargs
     if any(tensor is not unwrapped(tensor) for tensor in results):
-        exits.give_up(recorder, type(module).__name__, "its rule cannot be applied under vmap")
+        graph_breaks.give_up(recorder, type(module).__name__, "its rule cannot be applied under vmap")
         return
     recorder.unseen.forget(results)
-    for tensor in (tensor for tensor in results if not recorder.ledger.knows(tensor)):
-        recorder.ledger.mark(tensor)
+    for tensor in (tensor for tensor in results if not recorder.constants.knows(tensor)):
+        recorder.constants.mark(tensor)
         recorder.prints.name(tensor, id(module), *named.values())
     if not (rule and results):
         return
     call = recorder.call(None, type(module).__name__, named, results)
     if any(recorder.routing.orders.has(tensor) for _, tensor in call.tensors()):
-        exits.give_up(recorder, type(module).__name__, "its rule cannot tell what it does with routed rows")
+        graph_breaks.give_up(recorder, type(module).__name__, "its rule cannot tell what it does with routed rows")
         return
     if not call.traced:
         if any(isinstance(value, dict) for value in named.values()):
-            exits.give_up(
+            graph_breaks.give_up(
                 recorder, type(module).__name__, "its rule cannot tell which of the tensors in a dict is its input"
             )
         return
-    call.operation.params = recorder.ledger.first_use(frozenset(module.parameters()))
+    call.operation.params = recorder.constants.first_use(frozenset(module.parameters()))
     call.operation.weighted = call.operation.whole_module = True
     with recorder.paused(), as_a_bug():
         handler = OperatorRule(lambda call: apply_custom(call, module_answer(rule, module, args, kwargs, call)))
@@ -71,16 +71,16 @@ def _apply_rule(recorder: Recorder, module: nn.Module, args: Any, kwargs: dict[s
 
 
 def _note_output(recorder: Recorder, tensor: torch.Tensor) -> None:
-    if not recorder.shadows.has(tensor):
+    if not recorder.dep_maps.has(tensor):
         return
     operation, caller = recorder.operation("output", tensor.shape, locate=False), recorder.calls[-1]
-    shadow, layer = module_output_layer(recorder.maker, recorder.shadow_of(tensor, operation), operation)
-    recorder.shadows.note(tensor, shadow)
-    if recorder.maker.follows_rows:
-        recorder.module_shadows.setdefault(caller.path, shadow)
+    dep_map, layer = module_output_layer(recorder.builder, recorder.dep_map_of(tensor, operation), operation)
+    recorder.dep_maps.note(tensor, dep_map)
+    if recorder.builder.follows_rows:
+        recorder.module_dep_maps.setdefault(caller.path, dep_map)
     elif caller.path:
         recorder.module_calls.setdefault(caller.path, []).append(layer)
         if layer is not None:
-            recorder.outlets.note_module(ModuleResult(caller.path, caller.turn), shadow)
+            recorder.hook_points.note_module(ModuleResult(caller.path, caller.turn), dep_map)
         if layer is not None and caller.turn == 1:
             recorder.module_outputs[caller.path] = layer

@@ -9,62 +9,66 @@ from typing import Any
 import torch
 
 from rfcli.errors import Place
-from rfcli.frontends.pytorch.trace.applying import shadow_or_unknown
+from rfcli.frontends.pytorch.trace.branches.conditions import BranchConditions
 from rfcli.frontends.pytorch.trace.branches.fingerprints import Fingerprint, Fingerprints
-from rfcli.frontends.pytorch.trace.branches.questions import Questions
-from rfcli.frontends.pytorch.trace.feeding import Feed
-from rfcli.frontends.pytorch.trace.flow.call_tables import TableMaker
-from rfcli.frontends.pytorch.trace.flow.drafts import Draft, Drafts, ModuleCall, Operation
-from rfcli.frontends.pytorch.trace.flow.layering import LayerMaker
-from rfcli.frontends.pytorch.trace.flow.rows import RowFollower
-from rfcli.frontends.pytorch.trace.flow.shadow import Shadow
-from rfcli.frontends.pytorch.trace.flow.storage import Shadows
-from rfcli.frontends.pytorch.trace.ops import Call
-from rfcli.frontends.pytorch.trace.outlets import Outlets
-from rfcli.frontends.pytorch.trace.routing import Routing
+from rfcli.frontends.pytorch.trace.constants import ConstantPropagation
+from rfcli.frontends.pytorch.trace.flow.batch_rows import RowFollower
+from rfcli.frontends.pytorch.trace.flow.call_tables import TableBuilder
+from rfcli.frontends.pytorch.trace.flow.dependency_map import DependencyMap
+from rfcli.frontends.pytorch.trace.flow.dependency_store import DependencyStore
+from rfcli.frontends.pytorch.trace.flow.layer_builder import LayerBuilder
+from rfcli.frontends.pytorch.trace.flow.pending_layers import ModuleCall, Operation, PendingLayer, PendingNetwork
+from rfcli.frontends.pytorch.trace.hook_points import HookPoints
+from rfcli.frontends.pytorch.trace.input_maps import Feed
+from rfcli.frontends.pytorch.trace.moe_routing import Routing
+from rfcli.frontends.pytorch.trace.ops import OperatorCall
+from rfcli.frontends.pytorch.trace.rule_results import dep_map_or_unknown
 from rfcli.frontends.pytorch.trace.settings import Settings
 from rfcli.frontends.pytorch.trace.spectra import Spectra
 from rfcli.frontends.pytorch.trace.statistics import TrainingStatistics
 from rfcli.frontends.pytorch.trace.unseen import Unseen
-from rfcli.frontends.pytorch.trace.values import Ledger
 from rfcli.model.foreign import Foreign
+from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.places import current_place
 from rfcli.model.process import numpy_draws
-from rfcli.model.subject import Subject
 from rfcli.network import TIME
 
 
 class Recorder:
-    def __init__(self, subject: Subject, settings: Settings, questions: Questions, *, follows_rows: bool) -> None:
-        model, main = subject.model, subject.inputs[0]
+    def __init__(
+        self, loaded_model: LoadedModel, settings: Settings, conditions: BranchConditions, *, follows_rows: bool
+    ) -> None:
+        model, main = loaded_model.model, loaded_model.inputs[0]
         size = (main.batch,) if follows_rows else tuple(main.axes.values())
-        self.drafts = Drafts([Draft((), size, None, repeats=(1,) * len(size))], settings.fitting, main.batch or 1)
-        maker = RowFollower if follows_rows else LayerMaker if settings.state_dims is None else TableMaker
-        self.maker = maker(self.drafts)
-        self.shadows, self.ledger = Shadows(), Ledger(model, settings.lessons.updated_buffers)
-        self.unseen = Unseen(self.ledger, settings.lessons.strangers)
-        self.prints, self.questions = Fingerprints(), questions
-        self.feed = Feed(subject, self.maker, self.shadows, self.ledger, self.prints)
-        self.routing = Routing(self.maker, self.shadows, self.ledger, self.prints, questions)
-        self.spectra = Spectra(self.maker, self.shadows, self.ledger)
+        self.pending = PendingNetwork(
+            [PendingLayer((), size, None, repeats=(1,) * len(size))], settings.fitting, main.batch or 1
+        )
+        builder = RowFollower if follows_rows else LayerBuilder if settings.state_dims is None else TableBuilder
+        self.builder = builder(self.pending)
+        self.dep_maps, self.constants = DependencyStore(), ConstantPropagation(model, settings.lessons.updated_buffers)
+        self.unseen = Unseen(self.constants, settings.lessons.strangers)
+        self.prints, self.conditions = Fingerprints(), conditions
+        self.feed = Feed(loaded_model, self.builder, self.dep_maps, self.constants, self.prints)
+        self.routing = Routing(self.builder, self.dep_maps, self.constants, self.prints, conditions)
+        self.spectra = Spectra(self.builder, self.dep_maps, self.constants)
         self.returned: dict[str, Fingerprint] = {}
-        """By output, and for each value that has escaped."""
+        """By output, and for each graph break."""
         self.has_stood_in, self.is_foreign = False, isinstance(model, Foreign)
         self.module_outputs: dict[str, int] = {}
         """What each module's first call gives."""
         self.module_calls: dict[str, list[int | None]] = {}
         """What each of its calls on the signal gives; None where that is no layer."""
-        self.module_shadows: dict[str, Shadow] = {}
+        self.module_dep_maps: dict[str, DependencyMap] = {}
         """What each module first returned; kept only while rows are followed."""
-        self.outlets = Outlets(self.shadows, self.drafts)
+        self.hook_points = HookPoints(self.dep_maps, self.pending)
         self.operations: list[Operation] = []
-        self.statistics = TrainingStatistics(self.ledger, self.prints, settings.lessons)
+        self.statistics = TrainingStatistics(self.constants, self.prints, settings.lessons)
         self.failed_in: ModuleCall | None = None
-        self.settings, self.is_training = settings, subject.scenario.training
+        self.settings, self.is_training = settings, loaded_model.scenario.training
         self.time = list(main.axes).index(TIME) if TIME in main.axes and not follows_rows else None
         """The time axis, if positions along one are followed."""
         if settings.may_give_up and self.time not in settings.fitting.lists:
-            self.drafts.gives_up_on = self.time
+            self.pending.gives_up_on = self.time
         self.paths = {id(module): path for path, module in model.named_modules()}
         self.calls = [ModuleCall(model, "", 1)]
         self.turns: Counter[str] = Counter()
@@ -85,15 +89,15 @@ class Recorder:
             self.pauses -= 1
 
     def depends_on_input(self, tensor: torch.Tensor) -> bool:
-        return self.shadows.has(tensor) or self.routing.orders.has(tensor)
+        return self.dep_maps.has(tensor) or self.routing.orders.has(tensor)
 
-    def shadow_of(self, tensor: torch.Tensor, operation: Operation) -> Shadow:
-        return shadow_or_unknown(tensor, self.shadows, self.maker, operation)
+    def dep_map_of(self, tensor: torch.Tensor, operation: Operation) -> DependencyMap:
+        return dep_map_or_unknown(tensor, self.dep_maps, self.builder, operation)
 
-    def call(self, func: Any, name: str, named: dict[str, Any], results: Sequence[torch.Tensor]) -> Call:
+    def call(self, func: Any, name: str, named: dict[str, Any], results: Sequence[torch.Tensor]) -> OperatorCall:
         operation = self.operation(name, results[0].shape)
         self.operations.append(operation)
-        return Call(func, named, results, operation, self.maker, self.shadows, self.ledger)
+        return OperatorCall(func, named, results, operation, self.builder, self.dep_maps, self.constants)
 
     def operation(self, name: str, shape: Sequence[int], *, locate: bool = True) -> Operation:
         name = (self.composite or name).lstrip("_")

@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
-from rfcli.frontends.pytorch.trace.branches.questions import Answers
-from rfcli.frontends.pytorch.trace.flow.drafts import Fitting
+from rfcli.frontends.pytorch.trace.branches.conditions import Answers
+from rfcli.frontends.pytorch.trace.flow.pending_layers import Fitting
 from rfcli.model.places import Site
 
 
 @dataclass
 class Lessons:
     updated_buffers: set[str] = field(default_factory=set)
-    """They are free, though nothing shows it before the model writes to them."""
+    """They are variable, though nothing shows it before the model writes to them."""
     read_in_eval: set[str] = field(default_factory=set)
     """The buffers that eval mode reads."""
     plain_moments: set[str] = field(default_factory=set)
@@ -28,7 +28,7 @@ class Lessons:
     distrusted: set[Site] = field(default_factory=set)
     """Where a value that goes to Python has turned out to matter."""
     stopped: dict[Site, str] = field(default_factory=dict)
-    """What the other way of an `if` does that cannot be contained."""
+    """What the other branch of an `if` does that cannot be contained."""
     streams: dict[object, Any] = field(default_factory=dict)
     """Each step function that has been solved, by how it was called. That holds at any length."""
 

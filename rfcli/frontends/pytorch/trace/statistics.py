@@ -8,11 +8,11 @@ from typing import Any
 
 from rfcli.errors import Place
 from rfcli.frontends.pytorch.trace.branches.fingerprints import Fingerprints
-from rfcli.frontends.pytorch.trace.flow.drafts import Operation
-from rfcli.frontends.pytorch.trace.flow.shadow import Shadow
-from rfcli.frontends.pytorch.trace.ops import Call
+from rfcli.frontends.pytorch.trace.constants.propagation import ConstantPropagation, Origin
+from rfcli.frontends.pytorch.trace.flow.dependency_map import DependencyMap
+from rfcli.frontends.pytorch.trace.flow.pending_layers import Operation
+from rfcli.frontends.pytorch.trace.ops import OperatorCall
 from rfcli.frontends.pytorch.trace.settings import Lessons
-from rfcli.frontends.pytorch.trace.values.ledger import Ledger, Origin
 from rfcli.model.operators import Invocation
 
 _SWITCHES = {"batch_norm": "training", "instance_norm": "use_input_stats"}
@@ -20,7 +20,7 @@ _MOMENTS = ("sum", "mean", "var", "std", "var_mean", "std_mean")
 
 
 class TrainingStatistics:
-    def __init__(self, ledger: Ledger, prints: Fingerprints, lessons: Lessons) -> None:
+    def __init__(self, constants: ConstantPropagation, prints: Fingerprints, lessons: Lessons) -> None:
         self.found: list[Operation] = []
         """The operations that take statistics along the axis."""
         self.written_out: set[tuple[str, Place | None]] = set()
@@ -28,19 +28,19 @@ class TrainingStatistics:
         self.untracked: set[str] = set()
         """The moments that were taken for a norm's, and have reached no buffer."""
         self.has_met_moments = False
-        self._ledger, self._prints, self._lessons = ledger, prints, lessons
+        self._constants, self._prints, self._lessons = constants, prints, lessons
 
-    def without(self, invoked: Invocation, call: Call, shadow: Shadow) -> dict[str, Any] | None:
+    def without(self, invoked: Invocation, call: OperatorCall, dep_map: DependencyMap) -> dict[str, Any] | None:
         """Gives the arguments with which a call takes no such statistics; None if its whole result is one.
 
-        `shadow` is that of its first argument.
+        `dep_map` is that of its first argument.
         """
         name, named, operation = invoked.name, invoked.named, call.operation
         if name in _SWITCHES and named[_SWITCHES[name]] and named["running_mean"] is not None:
-            dims = [*range(2, shadow.rank), *([0] if name == "batch_norm" else [])]
-            self.found += [operation] * any(map(shadow.varies_along, dims))
+            dims = [*range(2, dep_map.rank), *([0] if name == "batch_norm" else [])]
+            self.found += [operation] * any(map(dep_map.varies_along, dims))
             return named | {_SWITCHES[name]: False}
-        if name not in _MOMENTS or not any(map(shadow.varies_along, named.get("dim") or range(shadow.rank))):
+        if name not in _MOMENTS or not any(map(dep_map.varies_along, named.get("dim") or range(dep_map.rank))):
             return named
         self.has_met_moments = True
         # The same moment may be taken twice: once for the output, and once for the buffer.
@@ -51,17 +51,19 @@ class TrainingStatistics:
         self.found.append(operation)
         self.written_out.add((name, operation.place))
         self.untracked.add(label)
-        origin = Origin(free=True, rests_on=frozenset([label]))
-        call.afterwards += [partial(self._ledger.mark, result, origin) for result in call.results]
+        origin = Origin(variable=True, rests_on=frozenset([label]))
+        call.afterwards += [partial(self._constants.mark, result, origin) for result in call.results]
         return None
 
     @cached_property
     def _running_buffers(self) -> list[str]:
         names = self._lessons.updated_buffers & self._lessons.read_in_eval
-        return [name for name, buffer in self._ledger.buffers().items() if name in names and buffer.is_floating_point()]
+        return [
+            name for name, buffer in self._constants.buffers().items() if name in names and buffer.is_floating_point()
+        ]
 
     def note_tracked(self) -> None:
         """Looks, at the end of the run, which moments have reached a buffer."""
-        buffers = self._ledger.buffers() if self.untracked else {}
+        buffers = self._constants.buffers() if self.untracked else {}
         for buffer in (buffer for name, buffer in buffers.items() if name in self._running_buffers):
-            self.untracked -= self._ledger.origin(buffer).rests_on
+            self.untracked -= self._constants.origin(buffer).rests_on

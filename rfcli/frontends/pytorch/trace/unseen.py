@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from rfcli.frontends.pytorch.trace.by_storage import ByStorage
-from rfcli.frontends.pytorch.trace.values import Ledger
+from rfcli.frontends.pytorch.trace.constants import ConstantPropagation
 from rfcli.model.memory import has_memory
 
 _LEAVE_UNSET = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
@@ -14,12 +14,15 @@ _FILL_EVENLY = ("zeros", "zeros_like", "new_zeros", "ones", "ones_like", "new_on
 
 
 class Unseen:
-    """A tensor that the ledger does not know may be a constant from a global or a closure. Then a second run
-    meets the very same storage, whereas a result is made anew."""
+    """Finds the tensors that were written out of the tracer's sight.
 
-    def __init__(self, ledger: Ledger, met_before: set[torch.UntypedStorage]) -> None:
+    One that no operator made may be a constant from a global or a closure. Then a second run meets the very same
+    storage, whereas a result is made anew.
+    """
+
+    def __init__(self, constants: ConstantPropagation, met_before: set[torch.UntypedStorage]) -> None:
         self.strangers: set[torch.UntypedStorage] = set()
-        self._ledger, self._met_before = ledger, met_before
+        self._constants, self._met_before = constants, met_before
         self._blanks: ByStorage[Any] = ByStorage()
         """What each tensor that no operator has touched yet was filled with."""
 
@@ -39,14 +42,14 @@ class Unseen:
         is_blank = (
             bool(self._blanks) and tensor.layout == torch.strided and hash(tensor.untyped_storage()) in self._blanks
         )
-        return is_blank or not self._ledger.knows(tensor)
+        return is_blank or not self._constants.knows(tensor)
 
     def is_among(self, tensors: Iterable[torch.Tensor], *, reads_values: bool) -> bool:
         return any([self._is_unseen(tensor, reads_values) for tensor in tensors])  # noqa: C419 - each must be entered
 
     def _is_unseen(self, tensor: torch.Tensor, reads_values: bool) -> bool:
-        if not self._ledger.knows(tensor):
-            self._ledger.admit(tensor)
+        if not self._constants.knows(tensor):
+            self._constants.admit(tensor)
             if tensor.untyped_storage() in self._met_before:
                 return False
             self.strangers.add(tensor.untyped_storage())

@@ -8,7 +8,7 @@ from pydantic import Field
 from rfcli.frontends.spec.axes import Axes
 from rfcli.frontends.spec.items import Item
 from rfcli.frontends.spec.schema import Keys
-from rfcli.frontends.spec.torch_source import Code, Site
+from rfcli.frontends.spec.torch_source import Code, SourceSite
 from rfcli.frontends.spec.values import Count, Name, Names
 from rfcli.network import TIME, Step, product
 
@@ -65,7 +65,7 @@ class Entry(Keys):
         """Gives its steps, its output channels and its cost. The builder does this for merges and blocks."""
         raise NotImplementedError
 
-    def code(self, site: Site) -> Code:
+    def code(self, site: SourceSite) -> Code:
         """Writes it as PyTorch source."""
         raise NotImplementedError
 

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from rfcli.frontends.spec.entries.entry import Entry, Incoming, Lowered, Weighted
 from rfcli.frontends.spec.items import Item
-from rfcli.frontends.spec.torch_source import Code, Site, module_call
+from rfcli.frontends.spec.torch_source import Code, SourceSite, module_call
 from rfcli.frontends.spec.values import Count, PerAxis
 from rfcli.network import SAME, Global, product, total
 
@@ -30,7 +30,7 @@ class Activation(Entry):
             channels //= 2
         return Lowered(incoming.on_every_axis(SAME), channels, params=int(item.type == "prelu"))
 
-    def code(self, site: Site) -> Code:
+    def code(self, site: SourceSite) -> Code:
         name = _ACTIVATIONS[site.layer.type.replace("_", "")]
         return site.applied(module_call(name, *[1] * (name in ("GLU", "Softmax", "LogSoftmax"))))
 
@@ -50,8 +50,8 @@ class Norm(Entry):
         step = SAME if item.type in ("batchnorm", "layernorm") else Global(keeps_positions=True)
         return Lowered(incoming.on_every_axis(step), incoming.channels, product(2 * affine, incoming.channels))
 
-    def code(self, site: Site) -> Code:
-        kind, channels, affine = site.layer.type, site.own.channels, bool(site.layer.params)
+    def code(self, site: SourceSite) -> Code:
+        kind, channels, affine = site.layer.type, site.origin.channels, bool(site.layer.params)
         if kind == "layernorm":
             return site.per_position(module_call("LayerNorm", channels, elementwise_affine=(affine, True)))
         name = f"{'Batch' if kind == 'batchnorm' else 'Instance'}Norm{1 if site.source.flat else site.rank}d"
@@ -64,9 +64,9 @@ class GroupNorm(Norm):
     spellings = Norm.spellings | {"num_groups": "groups"}
     groups: Count = 1
 
-    def code(self, site: Site) -> Code:
+    def code(self, site: SourceSite) -> Code:
         return site.applied(
-            module_call("GroupNorm", self.groups, site.own.channels, affine=(bool(site.layer.params), True))
+            module_call("GroupNorm", self.groups, site.origin.channels, affine=(bool(site.layer.params), True))
         )
 
 
@@ -79,9 +79,9 @@ class GlobalPool(Entry):
     def lower(self, item: Item, incoming: Incoming) -> Lowered:
         return Lowered(incoming.on_every_axis(Global(keeps_positions=False)), incoming.channels)
 
-    def code(self, site: Site) -> Code:
+    def code(self, site: SourceSite) -> Code:
         return site.applied(
-            module_call(f"Adaptive{'Max' if 'max' in site.own.item.spelling else 'Avg'}Pool{site.rank}d", 1)
+            module_call(f"Adaptive{'Max' if 'max' in site.origin.item.spelling else 'Avg'}Pool{site.rank}d", 1)
         )
 
 
@@ -93,7 +93,7 @@ class Flatten(Entry):
         features = product(incoming.channels, incoming.positions)
         return Lowered(incoming.on_every_axis(Global(keeps_positions=False, learned=True)), features, flat=True)
 
-    def code(self, site: Site) -> Code:
+    def code(self, site: SourceSite) -> Code:
         return site.applied("nn.Flatten()")
 
 
@@ -108,10 +108,10 @@ class Linear(Weighted):
         weights = product(incoming.channels, channels)
         return Lowered(incoming.on_every_axis(SAME), channels, total(weights, channels if self.bias else 0), weights)
 
-    def code(self, site: Site) -> Code:
-        if site.own.channels is None:
-            raise site.own.item.error("this layer needs `channels` to become a module")
-        sizes = [site.own.channels] if site.source.channels is None else [site.source.channels, site.own.channels]
+    def code(self, site: SourceSite) -> Code:
+        if site.origin.channels is None:
+            raise site.origin.item.error("this layer needs `channels` to become a module")
+        sizes = [site.origin.channels] if site.source.channels is None else [site.source.channels, site.origin.channels]
         return site.per_position(
             module_call("LazyLinear" if len(sizes) == 1 else "Linear", *sizes, bias=(self.bias, True))
         )

@@ -7,7 +7,7 @@ from pydantic import Field
 from rfcli.frontends.spec.axes import Axes
 from rfcli.frontends.spec.entries.entry import Entry, Incoming, Lowered, Weighted
 from rfcli.frontends.spec.items import Item
-from rfcli.frontends.spec.torch_source import Code, Site, module_call
+from rfcli.frontends.spec.torch_source import Code, SourceSite, module_call
 from rfcli.frontends.spec.values import Count
 from rfcli.network import SAME, TIME, Global, Scan, Step, product, total
 
@@ -26,7 +26,7 @@ class RunningSum(Entry):
     def lower(self, item: Item, incoming: Incoming) -> Lowered:
         return Lowered(_along_time(item, incoming.axes, Scan(learned=False)), incoming.channels)
 
-    def code(self, site: Site) -> Code:
+    def code(self, site: SourceSite) -> Code:
         return Code(None, f"{site.x}.cumsum({2 + (site.time or 0)})")
 
 
@@ -51,7 +51,7 @@ class Recurrent(Weighted):
         state = product(1 + (item.type == "lstm"), self.num_layers, channels, incoming.per_step)
         return Lowered(steps, channels, params, weights, held=state)
 
-    def code(self, site: Site) -> Code:
+    def code(self, site: SourceSite) -> Code:
         module = module_call(
             site.layer.type.upper(),
             site.source.channels,
@@ -92,9 +92,9 @@ class Attention(Entry):
         keys_and_values = product(2, width, incoming.per_step, incoming.steps)
         return Lowered(steps, width, total(weights, product(4 * self.bias, width)), macs, held=keys_and_values)
 
-    def code(self, site: Site) -> Code:
+    def code(self, site: SourceSite) -> Code:
         module = module_call(
-            "MultiheadAttention", site.own.channels, 1, bias=(self.bias, True), batch_first=(True, False)
+            "MultiheadAttention", site.origin.channels, 1, bias=(self.bias, True), batch_first=(True, False)
         )
         before = [f"_tokens = {site.x}.flatten(2).transpose(1, 2)"]
         if self.causal:

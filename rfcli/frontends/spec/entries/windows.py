@@ -5,7 +5,7 @@ from typing import Any
 from rfcli.frontends.spec.axes import Axes, Side
 from rfcli.frontends.spec.entries.entry import Entry, Incoming, Lowered, Weighted
 from rfcli.frontends.spec.items import Item
-from rfcli.frontends.spec.torch_source import Code, Site, module_call, padded, sides_of
+from rfcli.frontends.spec.torch_source import Code, SourceSite, module_call, padded, sides_of
 from rfcli.frontends.spec.values import (
     Amount,
     Count,
@@ -59,7 +59,7 @@ class Convolution(Weighted):
         weights = product(per_group, channels, *incoming.axes.each(item, "kernel"))
         return channels, total(weights, channels if self.bias else 0), weights
 
-    def _options(self, site: Site, padding: object) -> dict[str, tuple[object, object]]:
+    def _options(self, site: SourceSite, padding: object) -> dict[str, tuple[object, object]]:
         geometry = {"stride": (site.each("stride"), 1), "padding": (padding, 0), "dilation": (site.each("dilation"), 1)}
         return {**geometry, "groups": (self.groups, 1), "bias": (self.bias, True)}
 
@@ -74,12 +74,12 @@ class Conv(Convolution):
         channels, params, weights = self._weights(item, incoming)
         return Lowered(_windows(item, incoming.axes, mode=self.padding_mode), channels, params, weights)
 
-    def code(self, site: Site) -> Code:
+    def code(self, site: SourceSite) -> Code:
         even = site.each("before") == site.each("after")
         options = self._options(site, site.each("before") if even else 0)
         options["padding_mode"] = (self.padding_mode if even else "zeros", "zeros")
         module = module_call(
-            f"Conv{site.rank}d", site.source.channels, site.own.channels, site.each("kernel"), **options
+            f"Conv{site.rank}d", site.source.channels, site.origin.channels, site.each("kernel"), **options
         )
         return site.applied(module, None if even else padded(site.x, sides_of(site.steps), self.padding_mode))
 
@@ -100,11 +100,11 @@ class ConvTranspose(Convolution):
         channels, params, weights = self._weights(item, incoming)
         return Lowered(tuple(steps), channels, params, macs_per_input=weights)
 
-    def code(self, site: Site) -> Code:
+    def code(self, site: SourceSite) -> Code:
         even = site.each("before") == site.each("after")
         options = self._options(site, site.each("before") if even else 0) | {"output_padding": (site.each("extra"), 0)}
         module = module_call(
-            f"ConvTranspose{site.rank}d", site.source.channels, site.own.channels, site.each("kernel"), **options
+            f"ConvTranspose{site.rank}d", site.source.channels, site.origin.channels, site.each("kernel"), **options
         )
         return Code(module, padded(f"{site.me}({site.x})", [] if even else sides_of(site.steps, -1)))
 
@@ -124,9 +124,9 @@ class Pool(Entry):
     def lower(self, item: Item, incoming: Incoming) -> Lowered:
         return Lowered(_windows(item, incoming.axes, self.kernel, ceil_mode=self.ceil_mode), incoming.channels)
 
-    def code(self, site: Site) -> Code:
+    def code(self, site: SourceSite) -> Code:
         built_in = all(step.before == step.after <= step.kernel // 2 for step in site.steps)
-        kind = "Avg" if "avg" in site.own.item.spelling and site.each("dilation") == 1 else "Max"
+        kind = "Avg" if "avg" in site.origin.item.spelling and site.each("dilation") == 1 else "Max"
         module = module_call(
             f"{kind}Pool{site.rank}d",
             site.each("kernel"),
@@ -149,10 +149,10 @@ class Upsample(Entry):
         steps = (SAME if scale == 1 else Resample(scale, self.mode) for scale in incoming.axes.each(item, "scale"))
         return Lowered(tuple(steps), incoming.channels)
 
-    def code(self, site: Site) -> Code:
+    def code(self, site: SourceSite) -> Code:
         scales = tuple(float(step.rate) for step in site.steps if isinstance(step, Resample) or step == SAME)
         if self.mode == "cubic" and site.rank != 2:
-            raise site.own.item.error("PyTorch has cubic interpolation only for two axes", "mode")
+            raise site.origin.item.error("PyTorch has cubic interpolation only for two axes", "mode")
         mode = self.mode if "nearest" in self.mode else ("", "bi", "tri")[site.rank - 1] + self.mode
         factor = scales[0] if len(set(scales)) == 1 else scales
         return site.applied(module_call("Upsample", scale_factor=(factor, None), mode=(mode, "nearest")))
@@ -172,7 +172,7 @@ class Pad(Entry):
             tuple(Window(before=before, after=after, mode=self.mode) for before, after in pairs), incoming.channels
         )
 
-    def code(self, site: Site) -> Code:
+    def code(self, site: SourceSite) -> Code:
         return Code(None, padded(site.x, sides_of(site.steps), self.mode))
 
 
@@ -184,5 +184,5 @@ class Crop(Entry):
         pairs = (side for side in incoming.axes.sides(item, "amount") if isinstance(side, tuple))
         return Lowered(tuple(Window(before=-before, after=-after) for before, after in pairs), incoming.channels)
 
-    def code(self, site: Site) -> Code:
+    def code(self, site: SourceSite) -> Code:
         return Code(None, padded(site.x, sides_of(site.steps)))

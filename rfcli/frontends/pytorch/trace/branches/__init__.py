@@ -1,1 +1,5 @@
-"""Truth values that depend on the input. Both ways are run: if one raises, or both do the same work, neither counts."""
+"""Branch conditions that depend on the input.
+
+In goes a run with its conditions. Out comes one path whose result all others share, or the conditions that matter. A
+condition does not matter if one branch raises, or if both do the same work.
+"""

@@ -7,11 +7,11 @@ from math import prod
 import numpy as np
 
 from rfcli.frontends.pytorch.trace.flow.arrays import along_dim, everywhere, varying
-from rfcli.frontends.pytorch.trace.flow.drafts import Draft, Drafts, Operation, uncounted
-from rfcli.frontends.pytorch.trace.flow.layering import LayerMaker
-from rfcli.frontends.pytorch.trace.flow.planning import Urge
+from rfcli.frontends.pytorch.trace.flow.dependency_map import DependencyMap, Shape, combined
+from rfcli.frontends.pytorch.trace.flow.layer_builder import LayerBuilder
+from rfcli.frontends.pytorch.trace.flow.layer_plan import Urge
+from rfcli.frontends.pytorch.trace.flow.pending_layers import Operation, PendingLayer, PendingNetwork, uncounted
 from rfcli.frontends.pytorch.trace.flow.positions import Positions
-from rfcli.frontends.pytorch.trace.flow.shadow import Shadow, Shape, combined
 from rfcli.frontends.pytorch.trace.flow.terms import Term, absent_as_nothing
 from rfcli.network import INPUT, SAME, Edge, Global, Scan, Step, Transposed
 
@@ -31,69 +31,75 @@ class CallTables:
     """The step of each layer that is a transposed convolution."""
 
 
-class TableMaker(LayerMaker):
+class TableBuilder(LayerBuilder):
     fits_patterns = False
 
-    def __init__(self, drafts: Drafts) -> None:
-        super().__init__(drafts)
+    def __init__(self, pending: PendingNetwork) -> None:
+        super().__init__(pending)
         self.made = CallTables()
         self._scan: Operation | None = None
 
-    def state(self, index: int, shape: Shape, dims: tuple[int, ...]) -> Shadow:
-        """Gives a state its shadow, with one cell for each place along `dims`."""
+    def state(self, index: int, shape: Shape, dims: tuple[int, ...]) -> DependencyMap:
+        """Gives a state its dependency map, with one cell for each place along `dims`."""
         grid = grid_of(shape, dims)
-        self.drafts.layers.append(Draft((), (prod(grid),), None, repeats=(1,)))
-        layer = self.made.states[index] = len(self.drafts.layers) - 1
+        self.pending.layers.append(PendingLayer((), (prod(grid),), None, repeats=(1,)))
+        layer = self.made.states[index] = len(self.pending.layers) - 1
         if shape[-1] != prod(shape) and len(dims) == 1:  # A flat vector may hold anything.
             self.made.along_time.add(layer)
         codes = np.arange(prod(grid), dtype=np.int32).reshape(grid)
-        return Shadow(shape, (Term(layer, self.drafts.books(layer), (codes,), everywhere(len(shape))),))
+        return DependencyMap(shape, (Term(layer, self.pending.books(layer), (codes,), everywhere(len(shape))),))
 
-    def as_layer(self, shadow: Shadow, operation: Operation | None, urge: Urge = Urge.ANY_ARRANGEMENT) -> Shadow | None:
+    def as_layer(
+        self, dep_map: DependencyMap, operation: Operation | None, urge: Urge = Urge.ANY_ARRANGEMENT
+    ) -> DependencyMap | None:
         """Makes a layer of work whose elements differ along one dimension at most, which may then be time."""
-        dims = differing_dims(shadow)
-        if not shadow.terms or shadow.held or len(dims) > 1 or operation is None or operation.type == "concat":
+        dims = differing_dims(dep_map)
+        if not dep_map.terms or dep_map.held or len(dims) > 1 or operation is None or operation.type == "concat":
             return None
         if operation is self._scan:  # It is whole only with the state that it goes on from.
             self._scan = None
             return None
-        if (dims and self._holds_channels(shadow, dims[0])) or (
-            not operation.weighted and self._only_rearranges(shadow)
+        if (dims and self._holds_channels(dep_map, dims[0])) or (
+            not operation.weighted and self._only_rearranges(dep_map)
         ):
             return None
-        return self.layer_along(shadow, next(iter(dims), None), operation)
+        return self.layer_along(dep_map, next(iter(dims), None), operation)
 
-    def _holds_channels(self, shadow: Shadow, dim: int) -> bool:
+    def _holds_channels(self, dep_map: DependencyMap, dim: int) -> bool:
         """Whether branches were joined along the dimension, or it runs through time again and again."""
-        steps = (term.present_codes(0).ravel() for term in shadow.terms if term.layer in self.made.along_time)
-        return not shadow.varies_along(dim) or any((np.diff(codes[codes >= 0]) < 0).any() for codes in steps)
+        steps = (term.present_codes(0).ravel() for term in dep_map.terms if term.layer in self.made.along_time)
+        return not dep_map.varies_along(dim) or any((np.diff(codes[codes >= 0]) < 0).any() for codes in steps)
 
-    def _only_rearranges(self, shadow: Shadow) -> bool:
-        """Whether each element reads one cell at most, and the shadow is more than a layer as it stands."""
-        if shadow.is_placed and shadow.terms[0].present.size == 1:
-            return shadow.terms[0].layer in self.made.states.values()
-        reads_one_each = all(term.present_codes(0).min() >= 0 for term in shadow.terms)
-        return reads_one_each and bool(np.max(sum(term.present.astype(np.int16) for term in shadow.terms)) <= 1)
+    def _only_rearranges(self, dep_map: DependencyMap) -> bool:
+        """Whether each element reads one cell at most, and the dependency map is more than a layer as it stands."""
+        if dep_map.is_placed and dep_map.terms[0].present.size == 1:
+            return dep_map.terms[0].layer in self.made.states.values()
+        reads_one_each = all(term.present_codes(0).min() >= 0 for term in dep_map.terms)
+        return reads_one_each and bool(np.max(sum(term.present.astype(np.int16) for term in dep_map.terms)) <= 1)
 
-    def layer_along(self, shadow: Shadow, dim: int | None, operation: Operation) -> Shadow:
+    def layer_along(self, dep_map: DependencyMap, dim: int | None, operation: Operation) -> DependencyMap:
         """Makes a layer with one cell for each place along `dim`."""
-        grid = grid_of(shadow.shape, () if dim is None else (dim,))
-        table = table_of(shadow, grid)
+        grid = grid_of(dep_map.shape, () if dim is None else (dim,))
+        table = table_of(dep_map, grid)
         edges = [Edge(source, (SAME,)) for source in table]
-        layer = self.drafts.add(edges, (prod(grid),), operation, uncounted(shadow.trail))
-        draft = self.drafts.layers[layer]
-        draft.shape, draft.dims = shadow.shape, (None if dim is None else dim - shadow.rank,)
+        layer = self.pending.add(edges, (prod(grid),), operation, uncounted(dep_map.trail))
+        pending_layer = self.pending.layers[layer]
+        pending_layer.shape, pending_layer.dims = dep_map.shape, (None if dim is None else dim - dep_map.rank,)
         self.made.tables[layer] = table
-        if dim is not None and self.is_time(shadow, dim):
+        if dim is not None and self.is_time(dep_map, dim):
             self.made.along_time.add(layer)
         codes = np.arange(prod(grid), dtype=np.int32)
-        codes = codes.reshape(grid) if dim is None else along_dim(codes, dim, shadow.rank)
-        return Shadow(shadow.shape, (Term(layer, self.drafts.books(layer), (codes,), everywhere(shadow.rank)),))
+        codes = codes.reshape(grid) if dim is None else along_dim(codes, dim, dep_map.rank)
+        return DependencyMap(
+            dep_map.shape, (Term(layer, self.pending.books(layer), (codes,), everywhere(dep_map.rank)),)
+        )
 
-    def is_time(self, shadow: Shadow, dim: int) -> bool:
-        return any(term.layer in self.made.along_time and term.varies_along(dim) for term in shadow.terms)
+    def is_time(self, dep_map: DependencyMap, dim: int) -> bool:
+        return any(term.layer in self.made.along_time and term.varies_along(dim) for term in dep_map.terms)
 
-    def after_steps(self, before: Shadow, after: Shadow, steps: Mapping[int, Step], operation: Operation) -> Shadow:
+    def after_steps(
+        self, before: DependencyMap, after: DependencyMap, steps: Mapping[int, Step], operation: Operation
+    ) -> DependencyMap:
         """Keeps time in sight where the steps have left every element reading the same."""
         if len(steps) != 1 or not after.terms:
             return after
@@ -115,23 +121,23 @@ class TableMaker(LayerMaker):
             self.made.transposed[made.terms[0].layer] = step
         return made
 
-    def _loses_time(self, before: Shadow, after: Shadow, dim: int) -> bool:
+    def _loses_time(self, before: DependencyMap, after: DependencyMap, dim: int) -> bool:
         """Whether each of several steps reads all that there are, as behind a window that is wider than the chunk."""
         return self.is_time(before, dim) and after.shape[dim] > 1 and not after.differs_along(dim)
 
 
-def differing_dims(shadow: Shadow) -> list[int]:
-    return sorted({dim for term in shadow.terms for array in (*term.codes, term.present) for dim in varying(array)})
+def differing_dims(dep_map: DependencyMap) -> list[int]:
+    return sorted({dim for term in dep_map.terms for array in (*term.codes, term.present) for dim in varying(array)})
 
 
 def grid_of(shape: Shape, dims: tuple[int, ...]) -> Shape:
     return tuple(size if dim in dims else 1 for dim, size in enumerate(shape))
 
 
-def table_of(shadow: Shadow, grid: Shape) -> Table:
+def table_of(dep_map: DependencyMap, grid: Shape) -> Table:
     """Tabulates what each cell of the grid reads. The elements of a cell must all read the same."""
     table: Table = {}
-    for term in shadow.terms:
+    for term in dep_map.terms:
         codes = np.broadcast_to(absent_as_nothing(term, 0), grid).ravel().tolist()
         rows = list(map(term.books[0].positions, codes))
         table[term.layer] = list(map(Positions.joined, table[term.layer], rows)) if term.layer in table else rows

@@ -1,4 +1,4 @@
-"""Remembers work on shadows, since the blocks of a network ask for the same again and again."""
+"""Remembers work on dependency maps, since the blocks of a network ask for the same again and again."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar

@@ -5,18 +5,17 @@ from importlib import import_module
 import torch
 
 from rfcli.frontends.pytorch.trace.ops import elementwise
-from rfcli.frontends.pytorch.trace.ops.call import OPERATOR_RULES, Call, OperatorRule, Unmodelled
+from rfcli.frontends.pytorch.trace.ops.call import OPERATOR_RULES, OperatorCall, OperatorRule, Unmodelled
 from rfcli.model.operators import Invocation
 
 for family in (
-    "indexing",
-    "losses",
+    "indices",
     "movement",
     "products",
     "reductions",
-    "resizing",
+    "interpolation",
     "sequences",
-    "solving",
+    "triangular_systems",
     "windows",
 ):
     import_module(f"{__name__}.{family}")  # Each registers its rules.

@@ -7,15 +7,15 @@ from typing import Any, TypeVar
 
 import torch
 
+from rfcli.frontends.pytorch.trace.constants import ConstantPart, ConstantPropagation
 from rfcli.frontends.pytorch.trace.flow.arrays import Mask, compact_view
-from rfcli.frontends.pytorch.trace.flow.drafts import Operation, uncounted
-from rfcli.frontends.pytorch.trace.flow.layering import LayerMaker
-from rfcli.frontends.pytorch.trace.flow.planning import GaveUp, Urge, is_hopeless
+from rfcli.frontends.pytorch.trace.flow.dependency_map import DependencyMap, Shape
+from rfcli.frontends.pytorch.trace.flow.dependency_store import DependencyStore
+from rfcli.frontends.pytorch.trace.flow.layer_builder import LayerBuilder
+from rfcli.frontends.pytorch.trace.flow.layer_plan import GaveUp, Urge, is_hopeless
+from rfcli.frontends.pytorch.trace.flow.pending_layers import Operation, uncounted
 from rfcli.frontends.pytorch.trace.flow.positions import EVERYTHING
-from rfcli.frontends.pytorch.trace.flow.shadow import Shadow, Shape
-from rfcli.frontends.pytorch.trace.flow.sliding import slid
-from rfcli.frontends.pytorch.trace.flow.storage import Shadows
-from rfcli.frontends.pytorch.trace.values import FixedPart, Ledger
+from rfcli.frontends.pytorch.trace.flow.sliding_windows import slid
 from rfcli.model.operators import Invocation, shares, tensors_in
 from rfcli.model.places import current_site
 from rfcli.network import SAME, Edge, Global, Step
@@ -29,25 +29,25 @@ class Unmodelled(Exception):
 
 
 @dataclass(slots=True)
-class Call:
+class OperatorCall:
     func: Any
     _args: dict[str, Any]
     """By the names in the operator's schema, defaults included."""
     results: Sequence[torch.Tensor]
     operation: Operation
-    maker: LayerMaker
-    shadows: Shadows
-    ledger: Ledger
+    builder: LayerBuilder
+    dep_maps: DependencyStore
+    constants: ConstantPropagation
     defaults: Mapping[str, Any] = field(default_factory=dict)
-    result_part: FixedPart | None = None
-    """What is fixed in the first result."""
+    result_part: ConstantPart | None = None
+    """What is constant in the first result."""
     written: Sequence[torch.Tensor] = ()
     outs: Sequence[str] = ()
     """The arguments that only receive a result."""
     afterwards: list[Callable[[], None]] = field(default_factory=list)
-    """What to do once the ledger knows the results."""
+    """What to do once the constant propagation knows the results."""
     seen: set[int] = field(default_factory=set)
-    """Ids of the tensors whose shadows the rule has accounted for."""
+    """Ids of the tensors whose dependency maps the rule has accounted for."""
     read: set[str] = field(default_factory=set)
     """Names of the arguments that the rule has looked at."""
 
@@ -69,7 +69,7 @@ class Call:
 
     @property
     def traced(self) -> list[torch.Tensor]:
-        return list(filter(self.shadows.has, tensors_in(self._args.values())))
+        return list(filter(self.dep_maps.has, tensors_in(self._args.values())))
 
     def tensors(self) -> list[tuple[str, torch.Tensor]]:
         """Gives each tensor among the arguments, with the argument's name."""
@@ -87,14 +87,14 @@ class Call:
 
     def note(self, tensor: torch.Tensor, fact: object) -> None:
         """Leaves a fact about a result for a later rule. It holds until the tensor is written to."""
-        self.afterwards.append(lambda: self.ledger.note(tensor, fact))
+        self.afterwards.append(lambda: self.constants.note(tensor, fact))
 
     def overlooked(self, rule: "OperatorRule") -> str | None:
         """Says why the answer cannot be trusted, if the rule passed over an argument that may bear on it."""
         for name, value in self._args.items():
             if id(value) in self.seen or name in self.outs or not (tensors := tensors_in([value])):
                 continue
-            if any(id(tensor) not in self.seen and self.shadows.has(tensor) for tensor in tensors):
+            if any(id(tensor) not in self.seen and self.dep_maps.has(tensor) for tensor in tensors):
                 return f"its `{name}` depends on the input"
         for name, default in self.defaults.items():
             if name in self.read or name in rule.harmless or name in _ALWAYS_HARMLESS or name in self.outs:
@@ -112,7 +112,7 @@ class Call:
     def first(self) -> torch.Tensor:
         return self[next(iter(self._args))]  # type: ignore[no-any-return]
 
-    def forked(self, result: torch.Tensor) -> "Call":
+    def forked(self, result: torch.Tensor) -> "OperatorCall":
         """Gives the call as it concerns one of several results, each of which may become a layer."""
         operation = replace(self.operation, shape=tuple(result.shape), params=0, macs=0, held=0, counted=False)
         return replace(self, results=[result], operation=operation)
@@ -122,88 +122,90 @@ class Call:
         self.operation.held = sum(tensor.numel() * (1 + tensor.is_complex()) for tensor in tensors)
 
     def is_traced(self, value: Any) -> bool:
-        return isinstance(value, torch.Tensor) and self.shadows.has(value)
+        return isinstance(value, torch.Tensor) and self.dep_maps.has(value)
 
-    def viewed(self, tensor: torch.Tensor) -> Shadow:
-        """Gives the shadow as it stands, for an operation that computes nothing."""
+    def viewed(self, tensor: torch.Tensor) -> DependencyMap:
+        """Gives the dependency map as it stands, for an operation that computes nothing."""
         self.seen.add(id(tensor))
-        return self.shadows.get(tensor)
+        return self.dep_maps.get(tensor)
 
-    def shadow(self, tensor: Any) -> Shadow:
-        """Gives a value's shadow, as a layer's output if it can be one by now. Numbers and None are constants."""
+    def dep_map(self, tensor: Any) -> DependencyMap:
+        """Gives a value's map, as a layer's output if it can be one by now. Numbers and None are constants."""
         if not isinstance(tensor, torch.Tensor):
-            return Shadow(())
-        shadow = self.viewed(tensor)
-        if shadow.untried or any(term.is_slanted for term in shadow.terms):  # A term can hold only one stencil.
-            shadow = self.maker.tried(shadow, self.operation)
-            self.shadows.note(tensor, shadow)
-        return shadow
+            return DependencyMap(())
+        dep_map = self.viewed(tensor)
+        if dep_map.untried or any(term.is_slanted for term in dep_map.terms):  # A term can hold only one stencil.
+            dep_map = self.builder.tried(dep_map, self.operation)
+            self.dep_maps.note(tensor, dep_map)
+        return dep_map
 
-    def fixed_where(self, tensor: Any, test: Callable[[torch.Tensor], torch.Tensor]) -> Mask | None:
+    def constant_where(self, tensor: Any, test: Callable[[torch.Tensor], torch.Tensor]) -> Mask | None:
         """Finds the elements that pass the test whatever the input and the weights are; None if there are none."""
-        part = self.ledger.fixed_part(tensor) if isinstance(tensor, torch.Tensor) else None
-        return as_mask(part.fixed_where(test)) if part else None
+        part = self.constants.constant_part(tensor) if isinstance(tensor, torch.Tensor) else None
+        return as_mask(part.constant_where(test)) if part else None
 
-    def layer(self, shadow: Shadow, urge: Urge = Urge.ANY_ARRANGEMENT) -> Shadow:
+    def layer(self, dep_map: DependencyMap, urge: Urge = Urge.ANY_ARRANGEMENT) -> DependencyMap:
         """Makes a computation's result a new layer if it can be one, and otherwise a step on the trail."""
-        if made := self._unless_in_a_loop(shadow, urge):
+        if made := self._unless_in_a_loop(dep_map, urge):
             return self._flattened(made)
         # Weights that work on stretches of an axis belong to a body, even if no pattern shows in them.
-        stretches = (codes.size > 1 and codes.min() < EVERYTHING for term in shadow.terms for codes in term.codes)
+        stretches = (codes.size > 1 and codes.min() < EVERYTHING for term in dep_map.terms for codes in term.codes)
         self.operation.slides |= bool(self.operation.macs) and any(stretches)
-        self.maker.drafts.weights_waiting += self.operation.params > 0
-        if is_hopeless(shadow, self.maker.drafts):
+        self.builder.pending.weights_waiting += self.operation.params > 0
+        if is_hopeless(dep_map, self.builder.pending):
             raise GaveUp
-        return self.pending(shadow)
+        return self.pending(dep_map)
 
-    def _unless_in_a_loop(self, shadow: Shadow, urge: Urge) -> Shadow | None:
+    def _unless_in_a_loop(self, dep_map: DependencyMap, urge: Urge) -> DependencyMap | None:
         """Tries to make a layer, unless this very line has failed to in turn after turn of a loop."""
         if (
-            len(shadow.terms) == 1
-            and shadow.terms[0].is_a_pick
+            len(dep_map.terms) == 1
+            and dep_map.terms[0].is_a_pick
             and urge < Urge.EVEN_A_PICK
-            and self.maker.fits_patterns
+            and self.builder.fits_patterns
         ):
             return None
-        failures, kind = self.maker.drafts.failures, (self.operation.caller, self.operation.name)
-        site = (*kind, current_site()) if failures[kind] >= _PATIENCE and self.maker.fits_patterns else kind
+        failures, kind = self.builder.pending.failures, (self.operation.caller, self.operation.name)
+        site = (*kind, current_site()) if failures[kind] >= _PATIENCE and self.builder.fits_patterns else kind
         if site is not kind and failures[site] >= _PATIENCE and urge == Urge.ANY_ARRANGEMENT:
             return None
-        made = self.maker.as_layer(shadow, self.operation, urge)
-        failures[site] += made is None and len(shadow.terms) > 1
+        made = self.builder.as_layer(dep_map, self.operation, urge)
+        failures[site] += made is None and len(dep_map.terms) > 1
         return made
 
-    def view(self, shadow: Shadow) -> Shadow:
+    def view(self, dep_map: DependencyMap) -> DependencyMap:
         """Passes on the result of a rearrangement, which becomes a layer only if it has to."""
-        if shadow.is_placed and shadow.terms[0].on_grid:
-            return self._flattened(Shadow(shadow.shape, shadow.terms, shadow.parts, held=shadow.held))
-        if shadow.trail or not shadow.terms:
-            return shadow
+        if dep_map.is_placed and dep_map.terms[0].on_grid:
+            return self._flattened(DependencyMap(dep_map.shape, dep_map.terms, dep_map.parts, held=dep_map.held))
+        if dep_map.trail or not dep_map.terms:
+            return dep_map
         self.operation.shape = ()
-        return self.pending(shadow)
+        return self.pending(dep_map)
 
-    def pending(self, shadow: Shadow) -> Shadow:
-        self.operation.earlier = shadow.trail
-        self.operation.waited = 1 + max((step.waited for step in shadow.trail), default=0)
-        self.operation.learned |= any(step.learned for step in shadow.trail) and not shadow.is_placed
-        return Shadow(shadow.shape, shadow.terms, shadow.parts, (self.operation,), shadow.held, shadow.untried)
+    def pending(self, dep_map: DependencyMap) -> DependencyMap:
+        self.operation.earlier = dep_map.trail
+        self.operation.waited = 1 + max((step.waited for step in dep_map.trail), default=0)
+        self.operation.learned |= any(step.learned for step in dep_map.trail) and not dep_map.is_placed
+        return DependencyMap(
+            dep_map.shape, dep_map.terms, dep_map.parts, (self.operation,), dep_map.held, dep_map.untried
+        )
 
-    def along(self, shadow: Shadow, steps: Mapping[int, Step], shape: Shape | None = None) -> Shadow:
-        """Runs steps along dimensions of a shadow."""
-        layers = self.maker.drafts.layers
-        result = slid(self.maker, shadow, steps, shape or self.shape, self.operation)
+    def along(self, dep_map: DependencyMap, steps: Mapping[int, Step], shape: Shape | None = None) -> DependencyMap:
+        """Runs steps along dimensions of a dependency map."""
+        layers = self.builder.pending.layers
+        result = slid(self.builder, dep_map, steps, shape or self.shape, self.operation)
         made = result.is_placed and layers[result.terms[0].layer].operation is self.operation
         return result if made else self.layer(result)
 
-    def _flattened(self, shadow: Shadow) -> Shadow:
+    def _flattened(self, dep_map: DependencyMap) -> DependencyMap:
         """Drops the axes of a map with one position, once it is only a batch of features."""
-        layer, drafts = shadow.terms[0].layer, self.maker.drafts
-        size = drafts.layers[layer].size
-        if shadow.rank > 2 or set(size) - {None} != {1} or not self.maker.fits_patterns:
-            return shadow
+        layer, pending = dep_map.terms[0].layer, self.builder.pending
+        size = pending.layers[layer].size
+        if dep_map.rank > 2 or set(size) - {None} != {1} or not self.builder.fits_patterns:
+            return dep_map
         edge = Edge(layer, tuple(Global(keeps_positions=False) if length else SAME for length in size))
-        pooled = drafts.add([edge], (None,) * len(size), self.operation, uncounted(shadow.trail))
-        return self.maker.spread(pooled, shadow.shape)
+        pooled = pending.add([edge], (None,) * len(size), self.operation, uncounted(dep_map.trail))
+        return self.builder.spread(pooled, dep_map.shape)
 
 
 def as_mask(flags: torch.Tensor) -> Mask | None:
@@ -212,7 +214,7 @@ def as_mask(flags: torch.Tensor) -> Mask | None:
     return compact_view(mask) if mask.any() else None
 
 
-Handler = Callable[[Call], Shadow | Sequence[Shadow]]
+Handler = Callable[[OperatorCall], DependencyMap | Sequence[DependencyMap]]
 H = TypeVar("H", bound=Handler)
 
 

@@ -10,16 +10,16 @@ import torch
 
 from rfcli.frontends.pytorch.trace.flow import terms as on_terms
 from rfcli.frontends.pytorch.trace.flow.arrays import Mask, compact
-from rfcli.frontends.pytorch.trace.flow.shadow import Shadow, combined
-from rfcli.frontends.pytorch.trace.ops.call import Call, Unmodelled, rule
+from rfcli.frontends.pytorch.trace.flow.dependency_map import DependencyMap, combined
+from rfcli.frontends.pytorch.trace.ops.call import OperatorCall, Unmodelled, rule
 from rfcli.frontends.pytorch.trace.ops.masks import masked_scores, without
 from rfcli.model.operators import Invocation
 
 _FEWEST_ZEROS_IN_A_MASK = 0.2
-"""A fixed matrix with fewer zeros, such as a Fourier basis, has them by accident."""
+"""A constant matrix with fewer zeros, such as a Fourier basis, has them by accident."""
 
 
-def _contracted(call: Call, left: torch.Tensor, right: torch.Tensor) -> Shadow:
+def _contracted(call: OperatorCall, left: torch.Tensor, right: torch.Tensor) -> DependencyMap:
     """Follows `left @ right`."""
     rank = max(left.dim(), right.dim(), 2) + 1  # The dimensions are [..., row, inner, column].
     rows = range(rank - 1 - left.dim(), rank - 1)
@@ -29,15 +29,15 @@ def _contracted(call: Call, left: torch.Tensor, right: torch.Tensor) -> Shadow:
 
 
 def _summed_product(
-    call: Call, factors: Sequence[torch.Tensor], places: Sequence[Sequence[int]], summed: Sequence[int]
-) -> Shadow:
-    """Follows a sum of products of two factors. A fixed zero in one hides the element that it meets in the other.
+    call: OperatorCall, factors: Sequence[torch.Tensor], places: Sequence[Sequence[int]], summed: Sequence[int]
+) -> DependencyMap:
+    """Follows a sum of products of two factors. A constant zero in one hides the element that it meets in the other.
 
     `places` puts each factor's dimensions among those of the product, of which `summed` then go.
     """
-    shadows, rank = list(map(call.shadow, factors)), max(max(dims) for dims in (*places, summed)) + 1
-    call.operation.learned = call.operation.weighted or all(shadow.terms for shadow in shadows)
-    if all(shadow.terms for shadow in shadows):
+    dep_maps, rank = list(map(call.dep_map, factors)), max(max(dims) for dims in (*places, summed)) + 1
+    call.operation.learned = call.operation.weighted or all(dep_map.terms for dep_map in dep_maps)
+    if all(dep_map.terms for dep_map in dep_maps):
         call.holds(factors[1])
 
     def arranged(shape: Sequence[int], dims: Sequence[int]) -> tuple[list[int], list[int]]:
@@ -47,10 +47,10 @@ def _summed_product(
     layouts = [arranged(factor.shape, dims) for factor, dims in zip(factors, places)]
     shape = np.broadcast_shapes(*(sizes for _, sizes in layouts))
     sides = []
-    for shadow, (order, sizes), other, dims in zip(shadows, layouts, factors[::-1], places[::-1]):
-        side = shadow.permuted(order).reshaped(sizes).broadcast(shape)
-        zeros = call.fixed_where(other, lambda values: values == 0) if any(map(side.differs_along, summed)) else None
-        if zeros is not None and (call.ledger.has_part(other) or _FEWEST_ZEROS_IN_A_MASK <= zeros.mean() < 1):
+    for dep_map, (order, sizes), other, dims in zip(dep_maps, layouts, factors[::-1], places[::-1]):
+        side = dep_map.permuted(order).reshaped(sizes).broadcast(shape)
+        zeros = call.constant_where(other, lambda values: values == 0) if any(map(side.differs_along, summed)) else None
+        if zeros is not None and (call.constants.has_part(other) or _FEWEST_ZEROS_IN_A_MASK <= zeros.mean() < 1):
             zeros = zeros[(None,) * (other.dim() - zeros.ndim)]
             its_order, its_sizes = arranged(zeros.shape, dims)
             side = without(side, zeros.transpose(its_order).reshape(its_sizes))
@@ -73,7 +73,7 @@ def _is_one_product(invoked: Invocation) -> bool:
 
 
 @rule("einsum", type="matmul", harmless="path", only_if=_is_one_product)
-def product_by_letters(call: Call) -> Shadow:
+def product_by_letters(call: OperatorCall) -> DependencyMap:
     *given, result = re.split(",|->", call["equation"].replace(" ", ""))
     sizes = {
         letter: size
@@ -87,40 +87,40 @@ def product_by_letters(call: Call) -> Shadow:
 
 
 @rule("matmul mm bmm mv dot vdot", type="matmul")
-def matmul(call: Call) -> Shadow:
+def matmul(call: OperatorCall) -> DependencyMap:
     left, right = call.leading(2).values()
     return call.layer(_contracted(call, left, right))
 
 
 @rule("addmm baddbmm addmv", type="matmul", harmless="alpha beta")
-def matmul_and_add(call: Call) -> Shadow:
+def matmul_and_add(call: OperatorCall) -> DependencyMap:
     added, left, right = call.leading(3).values()
-    return call.layer(combined([_contracted(call, left, right), call.shadow(added)], call.shape))
+    return call.layer(combined([_contracted(call, left, right), call.dep_map(added)], call.shape))
 
 
 @rule("linear")
-def linear(call: Call) -> Shadow:
+def linear(call: OperatorCall) -> DependencyMap:
     weight = call["weight"]
     call.seen.add(id(weight))
-    rows = call.shadow(call["input"])
+    rows = call.dep_map(call["input"])
     if weight.dim() == 2 and not (call.is_traced(weight) or rows.varies_along(-1)):  # The usual case, made short.
         call.operation.macs, call.operation.learned = prod(call.shape) * weight.shape[1], call.operation.weighted
         mixed = rows.reduced([-1])
     else:
         mixed = _contracted(call, call["input"], weight.t())
-    return call.layer(combined([mixed, call.shadow(call["bias"])], call.shape))
+    return call.layer(combined([mixed, call.dep_map(call["bias"])], call.shape))
 
 
 @rule("bilinear", harmless="weight bias")
-def bilinear(call: Call) -> Shadow:
+def bilinear(call: OperatorCall) -> DependencyMap:
     call.operation.macs, call.operation.learned = prod(call.shape[:-1]) * call["weight"].numel(), True
-    return call.layer(combined((call.shadow(call[name]).reduced([-1]) for name in ("input1", "input2")), call.shape))
+    return call.layer(combined((call.dep_map(call[name]).reduced([-1]) for name in ("input1", "input2")), call.shape))
 
 
 @rule("_grouped_mm", type="grouped_matmul", harmless="bias")
-def grouped(call: Call) -> Shadow:
+def grouped(call: OperatorCall) -> DependencyMap:
     """Follows rows that each meet the matrix of their group. Where the groups end decides which that is."""
-    rows, ends = call.shadow(call["self"]), call.shadow(call["offs"])
+    rows, ends = call.dep_map(call["self"]), call.dep_map(call["offs"])
     if (rows.rank, call["mat2"].dim()) != (2, 3):
         raise Unmodelled("its rule covers only a list of rows with one matrix for each group")
     call.operation.macs, call.operation.learned = prod(call.shape) * rows.shape[-1], True
@@ -128,49 +128,49 @@ def grouped(call: Call) -> Shadow:
 
 
 @rule("cdist _cdist_forward", harmless="p compute_mode")
-def distances(call: Call) -> Shadow:
-    rows, columns = (call.shadow(call[name]).reduced([-1]) for name in ("x1", "x2"))
+def distances(call: OperatorCall) -> DependencyMap:
+    rows, columns = (call.dep_map(call[name]).reduced([-1]) for name in ("x1", "x2"))
     return call.layer(combined([rows, columns.transposed()], call.shape))
 
 
 @rule("scaled_dot_product_attention", type="attention", harmless="dropout_p scale enable_gqa")
-def attention(call: Call) -> Shadow:
+def attention(call: OperatorCall) -> DependencyMap:
     query, key, value = (call[name] for name in ("query", "key", "value"))
     queries, keys = query.shape[-2], key.shape[-2]
     call.operation.macs = prod(call.shape[:-1]) * keys * (query.shape[-1] + value.shape[-1])
     call.operation.learned = True
     call.holds(key, value)
     # A few queries that read a whole axis are a way to pool it.
-    pools = call.shadow(key).varies_along(-2) and not call.shadow(query).varies_along(-2)
+    pools = call.dep_map(key).varies_along(-2) and not call.dep_map(query).varies_along(-2)
     call.operation.is_body = min(queries, keys) > 1 and not pools
     pairs = (*call.shape[:-1], keys)
 
-    def per_key(tensor: torch.Tensor) -> Shadow:
+    def per_key(tensor: torch.Tensor) -> DependencyMap:
         shared_heads = [-3] if tensor.dim() > 2 and tensor.shape[-3] != query.shape[-3] else []
-        return call.shadow(tensor).reduced([-1, *shared_heads]).transposed().broadcast(pairs)
+        return call.dep_map(tensor).reduced([-1, *shared_heads]).transposed().broadcast(pairs)
 
-    read = combined([per_key(key), per_key(value), call.shadow(call["attn_mask"])], pairs)
+    read = combined([per_key(key), per_key(value), call.dep_map(call["attn_mask"])], pairs)
     if call["is_causal"] and call["attn_mask"] is None and queries == keys and not read.varies_along(-2):
         # The same as a triangular mask, without its square array.
         last = read.rank - 1
         read = read.mapped((*pairs[:-2], 1, keys), lambda term: on_terms.scanned(term, last)).transposed()
     else:
         read = read.only_where(_allowed(call, queries, keys, len(pairs))).reduced([-1])
-    return call.layer(replace(combined([call.shadow(query).reduced([-1]), read], call.shape), held=False))
+    return call.layer(replace(combined([call.dep_map(query).reduced([-1]), read], call.shape), held=False))
 
 
-def _allowed(call: Call, queries: int, keys: int, rank: int) -> Mask:
+def _allowed(call: OperatorCall, queries: int, keys: int, rank: int) -> Mask:
     allowed = np.tri(queries, keys, dtype=bool) if call["is_causal"] else np.ones((1, 1), bool)
     mask = call["attn_mask"]
     if mask is not None and mask.dtype == torch.bool:
-        hidden = call.fixed_where(mask, torch.logical_not)
+        hidden = call.constant_where(mask, torch.logical_not)
     else:
         hidden = masked_scores(call, mask, [-1], lambda: _scores(call))
     allowed = allowed if hidden is None else allowed & ~hidden
     return compact(allowed[(None,) * (rank - allowed.ndim)])
 
 
-def _scores(call: Call) -> torch.Tensor:
+def _scores(call: OperatorCall) -> torch.Tensor:
     query, key = call["query"], call["key"]
     if call["enable_gqa"]:
         key = key.repeat_interleave(query.shape[-3] // key.shape[-3], -3)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from rfcli.frontends.pytorch.trace.values import Ledger
+from rfcli.frontends.pytorch.trace.constants import ConstantPropagation
 from rfcli.model.operators import Invocation, call_by_name
 
 _FUSED: dict[str, Callable[..., torch.Tensor]] = {
@@ -30,7 +30,7 @@ def _scattered(target: torch.Tensor, mask: torch.Tensor, source: torch.Tensor) -
 
 
 def rewritten(
-    invoked: Invocation, ledger: Ledger, may_select: Callable[[torch.Tensor], bool]
+    invoked: Invocation, constants: ConstantPropagation, may_select: Callable[[torch.Tensor], bool]
 ) -> Callable[[], Any] | None:
     """Gives a function that does the call's work with other operators; None if the call is to run as it is."""
     name, named = invoked.name, invoked.named
@@ -39,7 +39,9 @@ def rewritten(
         is_a_fill = "values" in named and named["values"].numel() == 1 and len(masks) == len(invoked.inputs) - 2
         if masks and all(map(may_select, masks)) and all(mask.numel() > 1 for mask in masks) and not is_a_fill:
             return lambda: call_by_name(invoked.func, named | {"indices": _as_numbers(named["indices"])})
-    has_mask = name in _FUSED and any(ledger.has_part(given) or ledger.is_fixed(given) for given in invoked.inputs)
+    has_mask = name in _FUSED and any(
+        constants.has_part(given) or constants.is_constant(given) for given in invoked.inputs
+    )
     if not (has_mask or name in RESTATED) or invoked.func.namespace != "aten":
         return None
     if not all(tensor.numel() for tensor in invoked.inputs):

@@ -7,39 +7,39 @@ from math import prod
 import numpy as np
 import torch
 
+from rfcli.frontends.pytorch.trace.constants.propagation import Origin
 from rfcli.frontends.pytorch.trace.flow.arrays import Mask, compact
-from rfcli.frontends.pytorch.trace.flow.shadow import Shadow, combined
-from rfcli.frontends.pytorch.trace.ops.call import Call, Unmodelled, rule
+from rfcli.frontends.pytorch.trace.flow.dependency_map import DependencyMap, combined
+from rfcli.frontends.pytorch.trace.ops.call import OperatorCall, Unmodelled, rule
 from rfcli.frontends.pytorch.trace.ops.movement import regridded
-from rfcli.frontends.pytorch.trace.values.ledger import Origin
 from rfcli.network import Global, Scan
 
 
-def _states(call: Call) -> list[torch.Tensor]:
+def _states(call: OperatorCall) -> list[torch.Tensor]:
     return [call["hx"]] if isinstance(call["hx"], torch.Tensor) else list(call["hx"])
 
 
-_FREE_LENGTHS = "the lengths of its sequences depend on the input's values"
+_VARIABLE_LENGTHS = "the lengths of its sequences depend on the input's values"
 _SETTINGS = "has_biases num_layers dropout train"
 
 
 @rule("lstm.input", type="lstm", harmless=_SETTINGS)
 @rule("gru.input", type="gru", harmless=_SETTINGS)
 @rule("rnn_tanh.input rnn_relu.input", type="rnn", harmless=_SETTINGS)
-def recurrent(call: Call) -> Sequence[Shadow]:
-    return _recurrence(call, call.shadow(call["input"]), int(call["batch_first"]))
+def recurrent(call: OperatorCall) -> Sequence[DependencyMap]:
+    return _recurrence(call, call.dep_map(call["input"]), int(call["batch_first"]))
 
 
 @rule("lstm.data", type="lstm", harmless=_SETTINGS)
 @rule("gru.data", type="gru", harmless=_SETTINGS)
 @rule("rnn_tanh.data rnn_relu.data", type="rnn", harmless=_SETTINGS)
-def recurrent_on_packed(call: Call) -> Sequence[Shadow]:
+def recurrent_on_packed(call: OperatorCall) -> Sequence[DependencyMap]:
     kept = _steps_kept(call, call["batch_sizes"])
-    output, *states = _recurrence(call, _unpacked(call.shadow(call["data"]), kept), 0)
+    output, *states = _recurrence(call, _unpacked(call.dep_map(call["data"]), kept), 0)
     return [_packed(output, kept), *states]
 
 
-def _recurrence(call: Call, signal: Shadow, steps: int) -> Sequence[Shadow]:
+def _recurrence(call: OperatorCall, signal: DependencyMap, steps: int) -> Sequence[DependencyMap]:
     """Runs along the dimension `steps`, which is the first or the second of three."""
     shape = (*signal.shape[:2], call.shape[-1])
     call.operation.learned = True
@@ -51,7 +51,7 @@ def _recurrence(call: Call, signal: Shadow, steps: int) -> Sequence[Shadow]:
         signal.reduced([2]).broadcast(shape), {steps: both_ways if call["bidirectional"] else Scan()}, shape
     )
     swapped = (1, 0, 2) if steps else (0, 1, 2)
-    starts = [call.shadow(state).reduced([0, 2]).permuted(swapped) for state in _states(call)]
+    starts = [call.dep_map(state).reduced([0, 2]).permuted(swapped) for state in _states(call)]
     if any(start.terms for start in starts):
         output = call.layer(combined([output, *starts], shape))
     # The last state becomes a layer only if something reads it. Its stacked layers are all features.
@@ -63,50 +63,50 @@ def _recurrence(call: Call, signal: Shadow, steps: int) -> Sequence[Shadow]:
     return [output, *(last.broadcast(state.shape) for state in call.results[1:])]
 
 
-def _steps_kept(call: Call, batch_sizes: torch.Tensor) -> Mask:
+def _steps_kept(call: OperatorCall, batch_sizes: torch.Tensor) -> Mask:
     """Says by step and row what a packed sequence holds."""
-    if not call.ledger.is_fixed(batch_sizes):
-        raise Unmodelled(_FREE_LENGTHS)
+    if not call.constants.is_constant(batch_sizes):
+        raise Unmodelled(_VARIABLE_LENGTHS)
     return np.asarray(np.arange(int(batch_sizes[0])) < batch_sizes.numpy()[:, None])
 
 
-def _packed(padded: Shadow, kept: Mask) -> Shadow:
+def _packed(padded: DependencyMap, kept: Mask) -> DependencyMap:
     return padded.moved((int(kept.sum()), *padded.shape[2:]), lambda array: array[: len(kept)][kept])
 
 
-def _unpacked(data: Shadow, kept: Mask) -> Shadow:
+def _unpacked(data: DependencyMap, kept: Mask) -> DependencyMap:
     places = (kept.cumsum() - 1).reshape(kept.shape)
     padded = data.moved((*kept.shape, *data.shape[1:]), lambda array: array[places])
     return padded.only_where(compact(kept.reshape(*kept.shape, *(1,) * (data.rank - 1))))
 
 
-def _time_first(call: Call, shadow: Shadow) -> Shadow:
-    return shadow.permuted([1, 0, *range(2, shadow.rank)]) if call["batch_first"] else shadow
+def _time_first(call: OperatorCall, dep_map: DependencyMap) -> DependencyMap:
+    return dep_map.permuted([1, 0, *range(2, dep_map.rank)]) if call["batch_first"] else dep_map
 
 
-def _with_fixed_sizes(call: Call, shadow: Shadow) -> Sequence[Shadow]:
+def _with_fixed_sizes(call: OperatorCall, dep_map: DependencyMap) -> Sequence[DependencyMap]:
     sizes = call.results[1]
-    call.afterwards.append(lambda: call.ledger.mark(sizes, Origin()))
-    return [shadow, Shadow(tuple(sizes.shape))]
+    call.afterwards.append(lambda: call.constants.mark(sizes, Origin()))
+    return [dep_map, DependencyMap(tuple(sizes.shape))]
 
 
 @rule("_pack_padded_sequence")
-def pack(call: Call) -> Sequence[Shadow]:
-    if not call.ledger.is_fixed(lengths := call["lengths"]):
-        raise Unmodelled(_FREE_LENGTHS)
+def pack(call: OperatorCall) -> Sequence[DependencyMap]:
+    if not call.constants.is_constant(lengths := call["lengths"]):
+        raise Unmodelled(_VARIABLE_LENGTHS)
     kept = np.arange(int(lengths.max()))[:, None] < lengths.numpy()
-    return _with_fixed_sizes(call, call.view(_packed(_time_first(call, call.shadow(call["input"])), kept)))
+    return _with_fixed_sizes(call, call.view(_packed(_time_first(call, call.dep_map(call["input"])), kept)))
 
 
 @rule("_pad_packed_sequence", harmless="padding_value total_length")
-def unpack(call: Call) -> Sequence[Shadow]:
+def unpack(call: OperatorCall) -> Sequence[DependencyMap]:
     kept = _steps_kept(call, call["batch_sizes"])
     kept = np.pad(kept, ((0, call.shape[int(call["batch_first"])] - len(kept)), (0, 0)))
-    return _with_fixed_sizes(call, regridded(call, _time_first(call, _unpacked(call.shadow(call["data"]), kept))))
+    return _with_fixed_sizes(call, regridded(call, _time_first(call, _unpacked(call.dep_map(call["data"]), kept))))
 
 
 @rule("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell", harmless="b_ih b_hh")
-def cell(call: Call) -> Shadow:
+def cell(call: OperatorCall) -> DependencyMap:
     call.operation.learned = True
     call.operation.macs = call.shape[0] * (call["w_ih"].numel() + call["w_hh"].numel())
-    return call.layer(combined([call.shadow(t).reduced([-1]) for t in (call["input"], *_states(call))], call.shape))
+    return call.layer(combined([call.dep_map(t).reduced([-1]) for t in (call["input"], *_states(call))], call.shape))

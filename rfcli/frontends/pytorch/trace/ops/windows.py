@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from rfcli.frontends.pytorch.trace.flow.drafts import UNREADABLE
-from rfcli.frontends.pytorch.trace.flow.shadow import Shadow, combined
+from rfcli.frontends.pytorch.trace.flow.dependency_map import DependencyMap, combined
+from rfcli.frontends.pytorch.trace.flow.pending_layers import UNREADABLE
 from rfcli.frontends.pytorch.trace.flow.stencils import rows_of
-from rfcli.frontends.pytorch.trace.ops.call import Call, Unmodelled, rule
+from rfcli.frontends.pytorch.trace.ops.call import OperatorCall, Unmodelled, rule
 from rfcli.network import SAME, Gather, Global, PaddingMode, Resample, Step, Transposed, Window
 
 _WIDEST_ORDINARY_POOL = 3
@@ -28,18 +28,18 @@ def on_last_dims(steps: Sequence[Step]) -> dict[int, Step]:
     return dict(zip(range(-len(steps), 0), steps))
 
 
-def rank_in_name(call: Call) -> int:
+def rank_in_name(call: OperatorCall) -> int:
     name = call.func.overloadpacket.__name__
     return next(rank for rank in (1, 2, 3) if f"{rank}d" in name)
 
 
-def _convolved(call: Call, steps: Sequence[Step], slides_over: Sequence[int]) -> Shadow:
-    shadow, weight = call.shadow(call.first), call["weight"]
-    channel = shadow.rank - len(steps) - 1
+def _convolved(call: OperatorCall, steps: Sequence[Step], slides_over: Sequence[int]) -> DependencyMap:
+    dep_map, weight = call.dep_map(call.first), call["weight"]
+    channel = dep_map.rank - len(steps) - 1
     call.operation.macs = prod(slides_over) * prod(weight.shape[1:])
     call.operation.learned = True
     call.holds(call.first)
-    return call.along(shadow.reduced_in_groups(channel, call["groups"], call.shape[channel]), on_last_dims(steps))
+    return call.along(dep_map.reduced_in_groups(channel, call["groups"], call.shape[channel]), on_last_dims(steps))
 
 
 @rule(
@@ -47,7 +47,7 @@ def _convolved(call: Call, steps: Sequence[Step], slides_over: Sequence[int]) ->
     type="conv",
     harmless="bias output_padding benchmark deterministic cudnn_enabled allow_tf32",
 )
-def conv(call: Call) -> Shadow:
+def conv(call: OperatorCall) -> DependencyMap:
     if call.get("transposed"):
         call.operation.type = "conv_transpose"
         return conv_transpose(call)
@@ -62,17 +62,19 @@ def conv(call: Call) -> Shadow:
     return _convolved(call, _masked(call, windows), call.shape)
 
 
-def _masked(call: Call, steps: Sequence[Window | Transposed]) -> list[Step]:
-    """Gives the steps with only the taps that a fixed mask on the weight leaves.
+def _masked(call: OperatorCall, steps: Sequence[Window | Transposed]) -> list[Step]:
+    """Gives the steps with only the taps that a constant mask on the weight leaves.
 
-    A fixed kernel's own zeros mask too, unless it is a single line. Those of a window function are values.
+    A constant kernel's own zeros mask too, unless it is a single line. Those of a window function are values.
     """
     weight = call["weight"]
-    origin = call.ledger.origin(weight)
-    if origin.free and origin.unreadable:
+    origin = call.constants.origin(weight)
+    if origin.variable and origin.unreadable:
         raise Unmodelled(UNREADABLE)
-    part = call.ledger.fixed_part(weight) if origin.free or sum(step.kernel > 1 for step in steps) > 1 else None
-    kernels = (~part.fixed_where(torch.logical_not)).expand(weight.shape).flatten(0, 1).numpy() if part else None
+    part = (
+        call.constants.constant_part(weight) if origin.variable or sum(step.kernel > 1 for step in steps) > 1 else None
+    )
+    kernels = (~part.constant_where(torch.logical_not)).expand(weight.shape).flatten(0, 1).numpy() if part else None
     if kernels is None or not (kept := np.asarray(kernels.any(0))).any():
         return [_unmasked(step, list(range(step.kernel))) for step in steps]
     call.operation.masks_by_channel = not np.isin(kernels.reshape(len(kernels), -1).sum(1), (0, kept.sum())).all()
@@ -97,7 +99,7 @@ def _unmasked(step: Window | Transposed, kept: list[int]) -> Step:
 
 
 @rule("conv_transpose{n}d", type="conv_transpose", harmless="bias")
-def conv_transpose(call: Call) -> Shadow:
+def conv_transpose(call: OperatorCall) -> DependencyMap:
     kernels = call["weight"].shape[2:]
     columns = (_each(call[name], len(kernels)) for name in ("stride", "dilation", "padding", "output_padding"))
     steps = [Transposed(k, s, d, p, p, extra) for k, s, d, p, extra in zip(kernels, *columns)]
@@ -113,7 +115,7 @@ class _Pooled:
 
 
 @rule("max_pool{n}d max_pool{n}d_with_indices avg_pool{n}d", type="pool", harmless="count_include_pad divisor_override")
-def pool(call: Call) -> Shadow:
+def pool(call: OperatorCall) -> DependencyMap:
     rank = rank_in_name(call)
     given = (call["kernel_size"], call["stride"] or call["kernel_size"], call.get("dilation", 1), call["padding"])
     ceil_mode = call["ceil_mode"]
@@ -125,13 +127,13 @@ def pool(call: Call) -> Shadow:
             steps.append(Window(k, s, d, p, p, ceil_mode=ceil_mode and s > 1))
     for indices in call.results[1:]:
         call.note(indices, _Pooled(tuple(call.first.shape[-rank:]), steps))
-    return call.along(call.shadow(call.first), on_last_dims(steps))
+    return call.along(call.dep_map(call.first), on_last_dims(steps))
 
 
 @rule("max_unpool2d max_unpool3d", type="unpool", harmless="output_size stride padding")
-def unpool(call: Call) -> Shadow:
+def unpool(call: OperatorCall) -> DependencyMap:
     values, indices = call["self"], call["indices"]
-    pooled = call.ledger.fact(indices, _Pooled)
+    pooled = call.constants.fact(indices, _Pooled)
     is_whole = indices.is_contiguous() and indices.untyped_storage().nbytes() == indices.nbytes
     if pooled is None or not is_whole:
         raise Unmodelled("its indices are not those of a max-pool, so they may point anywhere")
@@ -145,7 +147,7 @@ def unpool(call: Call) -> Shadow:
         if isinstance(window, Window):
             back = Transposed(window.kernel, window.stride, window.dilation, window.before, window.after)
             steps[dim] = replace(back, extra=call.shape[dim] - back.length(values.shape[dim]))
-    both = combined([call.shadow(values), call.shadow(indices)], values.shape)
+    both = combined([call.dep_map(values), call.dep_map(indices)], values.shape)
     return call.along(both if both.is_placed else call.forked(values).layer(both), steps)
 
 
@@ -154,7 +156,7 @@ def unpool(call: Call) -> Shadow:
     type="pool",
     harmless="output_size",
 )
-def adaptive_pool(call: Call) -> Shadow:
+def adaptive_pool(call: OperatorCall) -> DependencyMap:
     def step(length: int, outputs: int) -> Step:
         if outputs == 1:
             return Global(keeps_positions=False)
@@ -164,7 +166,7 @@ def adaptive_pool(call: Call) -> Shadow:
     rank = rank_in_name(call)
     call.operation.adaptive = call.operation.sized = True
     return call.along(
-        call.shadow(call.first), on_last_dims(list(map(step, call.first.shape[-rank:], call.shape[-rank:])))
+        call.dep_map(call.first), on_last_dims(list(map(step, call.first.shape[-rank:], call.shape[-rank:])))
     )
 
 
@@ -179,26 +181,26 @@ _PADDING_MODES: dict[str, PaddingMode] = {
 
 
 @rule("pad constant_pad_nd reflection_pad{n}d replication_pad{n}d", type="pad", harmless="value")
-def pad(call: Call) -> Shadow:
+def pad(call: OperatorCall) -> DependencyMap:
     amounts = call["pad"] if "pad" in call else call["padding"]
     mode = _PADDING_MODES[call.get("mode") or call.func.overloadpacket.__name__.split("_")[0]]
     pairs = list(zip(amounts[::2], amounts[1::2]))[::-1]
     steps = [Window(before=before, after=after, mode=mode) if before or after else SAME for before, after in pairs]
-    shadow = call.shadow(call.first)
+    dep_map = call.dep_map(call.first)
     call.operation.pads_with_zeros = mode == "zeros" and not call.get("value")
-    return call.along(shadow, on_last_dims(steps)) if any(amounts) else shadow
+    return call.along(dep_map, on_last_dims(steps)) if any(amounts) else dep_map
 
 
-def _frame(call: Call) -> tuple[int, int, int, int]:
+def _frame(call: OperatorCall) -> tuple[int, int, int, int]:
     """Gives the window's length, the hop, and the unused samples of a frame before and after the window."""
     size, width = call["n_fft"], call["win_length"] or call["n_fft"]
     return width, call["hop_length"] or size // 4, (size - width) // 2, size - width - (size - width) // 2
 
 
 @rule("stft.default", harmless="window normalized onesided return_complex")
-def stft(call: Call) -> Shadow:
+def stft(call: OperatorCall) -> DependencyMap:
     width, hop, before, after = _frame(call)
-    signal = call.shadow(call.first)
+    signal = call.dep_map(call.first)
     frames = call.shape[signal.rank]
     framed = call.along(signal, {-1: Window(width, hop, 1, -before, -after)}, (*signal.shape[:-1], frames))
     spectra = framed.unsqueezed(-2)
@@ -206,9 +208,9 @@ def stft(call: Call) -> Shadow:
 
 
 @rule("istft", harmless="window normalized onesided length return_complex")
-def istft(call: Call) -> Shadow:
+def istft(call: OperatorCall) -> DependencyMap:
     width, hop, before, _ = _frame(call)
-    spectra = call.shadow(call.first)
+    spectra = call.dep_map(call.first)
     call.holds(call.first)
     frames = spectra.reduced([-2]).reshaped((*spectra.shape[:-2], spectra.shape[-1]))
     start = (call["n_fft"] // 2 if call["center"] else 0) - before
@@ -217,8 +219,8 @@ def istft(call: Call) -> Shadow:
 
 
 @rule("col2im", harmless="output_size")
-def fold(call: Call) -> Shadow:
-    blocks = call.shadow(call.first)
+def fold(call: OperatorCall) -> DependencyMap:
+    blocks = call.dep_map(call.first)
     if blocks.varies_along(-2):
         raise Unmodelled("it folds back patches whose elements come from different positions")
     columns = [_each(call[name], 2) for name in ("kernel_size", "stride", "dilation", "padding")]

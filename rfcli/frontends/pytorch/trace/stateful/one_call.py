@@ -7,37 +7,37 @@ import numpy as np
 import torch
 
 from rfcli.errors import RfcliError
-from rfcli.frontends.pytorch.trace.exploring import record
-from rfcli.frontends.pytorch.trace.flow.call_tables import TableMaker, differing_dims, grid_of, table_of
-from rfcli.frontends.pytorch.trace.flow.drafts import Operation
-from rfcli.frontends.pytorch.trace.flow.shadow import Shadow, Shape
+from rfcli.frontends.pytorch.trace.flow.call_tables import TableBuilder, differing_dims, grid_of, table_of
+from rfcli.frontends.pytorch.trace.flow.dependency_map import DependencyMap, Shape
+from rfcli.frontends.pytorch.trace.flow.pending_layers import Operation
 from rfcli.frontends.pytorch.trace.flow.terms import gathered
-from rfcli.frontends.pytorch.trace.running import Recording
+from rfcli.frontends.pytorch.trace.path_search import record
+from rfcli.frontends.pytorch.trace.recording import Recording
 from rfcli.frontends.pytorch.trace.settings import Settings
 from rfcli.model.inputs import Input
+from rfcli.model.loaded_model import Arguments, LoadedModel, Slot
 from rfcli.model.places import first_line
 from rfcli.model.stepwise import OneCall, Stepwise
-from rfcli.model.subject import Arguments, Slot, Subject
 
 
 @dataclass(frozen=True)
 class TracedCall:
     recording: Recording
-    maker: TableMaker
+    builder: TableBuilder
     """Its tables include those of the states."""
-    outputs: dict[str, tuple[Shadow, Operation]]
+    outputs: dict[str, tuple[DependencyMap, Operation]]
     growing: frozenset[int]
     """The layers of the states that keep all the past."""
 
 
-def trace_one_call(subject: Subject, settings: Settings) -> TracedCall:
+def trace_one_call(loaded_model: LoadedModel, settings: Settings) -> TracedCall:
     """Tells apart as few elements of each state as will do.
 
     Elements along a dimension can share a cell if they read alike when they come out, given that they do going in.
     """
-    stream = subject.model
+    stream = loaded_model.model
     assert isinstance(stream, Stepwise)
-    call, first = _subject_of_one_call(subject, stream), len(subject.inputs)
+    call, first = _model_of_one_call(loaded_model, stream), len(loaded_model.inputs)
     states = dict(enumerate(stream.step.states, first))
     dims: dict[int, tuple[int, ...]] = {
         index: () if state.time_dim is None else (state.time_dim,)
@@ -46,29 +46,29 @@ def trace_one_call(subject: Subject, settings: Settings) -> TracedCall:
     }
     while True:
         recording = record(call, replace(settings, state_dims=dims, may_give_up=False))
-        call, results = recording.subject, list(recording.results.values())
-        returned = {index: shadow for index, (shadow, _) in zip(states, results[len(stream.step.outputs) :])}
+        call, results = recording.loaded_model, list(recording.results.values())
+        returned = {index: dep_map for index, (dep_map, _) in zip(states, results[len(stream.step.outputs) :])}
         handed_on = {index: _cut_to(returned[index], call.inputs[index].shape) for index in dims}
         needed = {index: tuple(sorted({*dims[index], *differing_dims(handed_on[index])})) for index in dims}
         if needed == dims:
             break
         dims = needed
 
-    maker = recording.recorder.maker
-    assert isinstance(maker, TableMaker)
-    for index, shadow in handed_on.items():
-        maker.made.tables[maker.made.states[index]] = table_of(shadow, grid_of(shadow.shape, dims[index]))
-    growing = (maker.made.states[index] for index in dims if returned[index].shape != handed_on[index].shape)
-    return TracedCall(recording, maker, dict(zip(stream.step.outputs, results)), frozenset(growing))
+    builder = recording.recorder.builder
+    assert isinstance(builder, TableBuilder)
+    for index, dep_map in handed_on.items():
+        builder.made.tables[builder.made.states[index]] = table_of(dep_map, grid_of(dep_map.shape, dims[index]))
+    growing = (builder.made.states[index] for index in dims if returned[index].shape != handed_on[index].shape)
+    return TracedCall(recording, builder, dict(zip(stream.step.outputs, results)), frozenset(growing))
 
 
-def _subject_of_one_call(subject: Subject, stream: Stepwise) -> Subject:
-    model, chunk = OneCall(stream.step, stream.chunking), subject.at(stream.chunking.chunk)
+def _model_of_one_call(loaded_model: LoadedModel, stream: Stepwise) -> LoadedModel:
+    model, chunk = OneCall(stream.step, stream.chunking), loaded_model.at(stream.chunking.chunk)
     try:
         with torch.no_grad():
             states = model.settled_states(chunk.samples())
     except Exception as error:
-        raise RfcliError(f"{subject.name} does not take the states that it returns: {first_line(error)}") from None
+        raise RfcliError(f"{loaded_model.name} does not take the states that it returns: {first_line(error)}") from None
     given = (Input(tuple(state.shape), "C" * state.dim(), state.dtype, example=state) for state in states)
     inputs = (*chunk.inputs, *given)
     return replace(
@@ -76,12 +76,12 @@ def _subject_of_one_call(subject: Subject, stream: Stepwise) -> Subject:
     )
 
 
-def _cut_to(shadow: Shadow, shape: Shape) -> Shadow:
+def _cut_to(dep_map: DependencyMap, shape: Shape) -> DependencyMap:
     """Gives a state that has grown its old shape again. Its oldest place then stands for all that came before."""
-    for dim, (size, old) in enumerate(zip(shadow.shape, shape)):
+    for dim, (size, old) in enumerate(zip(dep_map.shape, shape)):
         if size > old:
             table = np.full((old, size - old + 1), -1)
             table[:, 0], table[0] = np.arange(size - old, size), np.arange(size - old + 1)
-            shorter = (*shadow.shape[:dim], old, *shadow.shape[dim + 1 :])
-            shadow = shadow.mapped(shorter, partial(gathered, dim=dim, table=table))
-    return shadow
+            shorter = (*dep_map.shape[:dim], old, *dep_map.shape[dim + 1 :])
+            dep_map = dep_map.mapped(shorter, partial(gathered, dim=dim, table=table))
+    return dep_map

@@ -54,7 +54,7 @@ class Solver:
     def __init__(self, call: TracedCall, chunking: Chunking) -> None:
         self.layers = {INPUT: StreamLayer([{}] * chunking.hop, list(range(chunking.hop)))}
         """In an order in which each reads only earlier ones."""
-        self._call, self._made, self._drafts = call, call.maker.made, call.maker.drafts.layers
+        self._call, self._made, self._pending = call, call.builder.made, call.builder.pending.layers
         self._chunking, self._states = chunking, set(self._made.states.values())
         self._shifted = {INPUT: 0}
         """The layers of which every cell is a position, each with the cell of position 0."""
@@ -82,7 +82,7 @@ class Solver:
     def _graph(self) -> Any:
         """Links whole layers, but the single cells of the states: one tensor may hold the caches of many layers."""
         graph = networkx.DiGraph()
-        for layer in range(len(self._drafts)):
+        for layer in range(len(self._pending)):
             if layer in self._states:
                 for cell in self._cells_of(layer):
                     graph.add_node(cell)
@@ -98,7 +98,7 @@ class Solver:
         return ((layer, cell) for cell in cells.listed()) if layer in self._states else [layer]
 
     def _size(self, layer: int) -> int:
-        return self._drafts[layer].size[0] or 1
+        return self._pending[layer].size[0] or 1
 
     def _cells_of(self, node: int | Cell) -> list[Cell]:
         return [(node, cell) for cell in range(self._size(node))] if isinstance(node, int) else [node]
@@ -106,12 +106,12 @@ class Solver:
     def _table(self, layer: int) -> Table:
         """Gives a layer's table. One that the tracer made without a table reads all of its sources."""
         if layer not in self._made.tables:
-            sources = [] if self.unknown_because(layer) else [edge.source for edge in self._drafts[layer].edges]
+            sources = [] if self.unknown_because(layer) else [edge.source for edge in self._pending[layer].edges]
             self._made.tables[layer] = {source: [solid(0, self._size(source))] for source in sources}
         return self._made.tables[layer]
 
     def unknown_because(self, layer: int) -> str | None:
-        return next(filter(None, (edge.steps[0].unknown_because for edge in self._drafts[layer].edges)), None)
+        return next(filter(None, (edge.steps[0].unknown_because for edge in self._pending[layer].edges)), None)
 
     def _read_by(self, cell: Cell) -> Iterator[tuple[int, Positions]]:
         return ((source, rows[cell[1]]) for source, rows in self._table(cell[0]).items() if rows[cell[1]].bits)
@@ -141,8 +141,8 @@ class Solver:
                 entering += (self._cells[source, at] for at in read.listed() if (source, at) not in cells)
             else:
                 entering.append(self._through(source, read))
-        is_learned = any(layer in self._call.growing or self._drafts[layer].params for layer in layers) or any(
-            operation.learned or operation.weighted for layer in layers if (operation := self._drafts[layer].operation)
+        is_learned = any(layer in self._call.growing or self._pending[layer].params for layer in layers) or any(
+            operation.learned or operation.weighted for layer in layers if (operation := self._pending[layer].operation)
         )
         extent = Extent.LEARNED_PAST if is_learned else Extent.PAST
         past = _joined({(source, max(old, extent)): read} for (source, old), read in _joined(entering).items())

@@ -1,0 +1,184 @@
+"""The plan for running a network live: what each layer makes per hop, how late, and what it keeps meanwhile.
+
+After `t` hops, a layer has made its outputs below `t · per_hop − delay`, and each reader has dropped all of them but
+the last `steps`.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from fractions import Fraction
+from math import lcm
+from typing import Literal
+
+import numpy as np
+
+from rfcli.analysis.connections import Flags
+from rfcli.analysis.run import Analysis
+from rfcli.errors import RfcliError
+from rfcli.network import INPUT, Edge, LocalStep, Reach, Role
+from rfcli.network.tables import NO_SOURCE, Table, endless_table
+
+MOST_STEPS_PER_HOP = 1 << 22
+
+Kind = Literal["window", "delay", "state", "growing"]
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    layer: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class Cache:
+    """What a layer keeps of one of its inputs from one hop to the next."""
+
+    layer: int
+    source: int
+    kind: Kind
+    steps: int | None
+    """None for a state, and for all the past."""
+    numbers: int | None
+    """For one row of the batch; if it grows, by how many with each hop."""
+
+
+@dataclass(frozen=True)
+class StreamPlan:
+    hop: int
+    per_hop: dict[int, int]
+    delay: dict[int, int]
+    """By layer, in its own steps. It is negative where padding is there before the signal."""
+    warm_up: dict[int, int]
+    """By layer, the outputs at the start that read what the caches start with."""
+    caches: tuple[Cache, ...]
+
+
+def least_hop(analysis: Analysis, layers: list[int], axis: int) -> int:
+    """Gives the least shift of the input that moves each of these layers by whole periods."""
+    fields = (analysis.fields[index][axis] for index in layers)
+    return lcm(*(cycle.advance for field in fields for cycle in (field.length_fn, *field.components) if cycle))
+
+
+def plan_of(analysis: Analysis, hop: int | None = None) -> StreamPlan | Obstacle:
+    """Plans the stream up to the reported layers. The hop is the least possible, unless one is given."""
+    assert analysis.timing is not None
+    if obstacle := next(_obstacles(analysis), None):
+        return obstacle
+    network, fields, order = analysis.network, analysis.timing.fields, analysis.feeding_reported()
+    least = least_hop(analysis, order, analysis.timing.axis)
+    if hop and hop % least:
+        raise RfcliError(f"{network.name}: a chunk of {hop} is no multiple of the hop, which is {least}")
+    per_hop = {index: int((hop or least) / (fields[index].jump or 1)) for index in order}
+    if max(per_hop.values()) > MOST_STEPS_PER_HOP:
+        raise RfcliError(f"{network.name}: one hop has more than the limit of {MOST_STEPS_PER_HOP:,} steps")
+    return _Planner(analysis, per_hop).plan()
+
+
+def _obstacles(analysis: Analysis) -> Iterator[Obstacle]:
+    timing, layers = analysis.timing, analysis.network.layers
+    assert timing is not None
+    for end in (end.layer for end in analysis.reported):
+        field = timing.fields[end]
+        if field.reach > Reach.PAST:
+            why = "cannot be modelled" if field.reach == Reach.UNKNOWN else "reads the whole time axis"
+            yield Obstacle(field.reach_from or end, why)
+        for leak in (leak for leak in analysis.border_leaks[end] if leak.ahead is None):
+            yield Obstacle(leak.layer, "copies the end of the input to its start")
+    for index in analysis.feeding_reported():
+        steps = (step.local for step in layers[index].along(timing.axis))
+        if timing.fields[index].drifts or any(
+            not step or not step.repeats or step.rate != Fraction(*step.cycle) for step in steps
+        ):
+            yield Obstacle(index, "reads by a pattern that changes with the input's length")
+
+
+class _Planner:
+    def __init__(self, analysis: Analysis, per_hop: dict[int, int]) -> None:
+        self.layers, self.time, self.per_hop = analysis.network.layers, analysis.network.time_axis or 0, per_hop
+        self.ends = {end.layer for end in analysis.reported}
+        self.edges = [(index, edge) for index in per_hop for edge in self.layers[index].edges]
+
+    def plan(self) -> StreamPlan:
+        made, clean = {INPUT: 0}, dict.fromkeys(self.per_hop, 0)
+        for index, edge in self.edges:
+            ready = self._first_reading(edge, made[edge.source], newest=True)
+            made[index] = min(ready, made.get(index, ready))
+            clean[index] = max(clean[index], self._first_reading(edge, clean[edge.source], newest=False))
+        made = self._no_earlier_than_needed(made)
+        delay = {index: -count for index, count in made.items()}
+        return StreamPlan(self.per_hop[INPUT], self.per_hop, delay, clean, tuple(self._caches(made))[::-1])
+
+    def _local(self, edge: Edge) -> LocalStep:
+        step = edge.steps[self.time].local
+        assert step is not None
+        return step
+
+    def _first_reading(self, edge: Edge, position: int, *, newest: bool) -> int:
+        """Finds the first output that reads this position or a later one; or from which on all read nothing before."""
+        step = self._local(edge)
+        period, advance = step.cycle
+        each = ((n, sources) for n in range(period) if (sources := step.sources(n)))
+        ends = ((n, max(read[0], read[-1]) if newest else min(read[0], read[-1])) for n, read in each)
+        firsts = [n - (end - position) // advance * period for n, end in ends]
+        return min(firsts, default=0) if newest else max(firsts, default=0) - period + 1
+
+    def _no_earlier_than_needed(self, made: dict[int, int]) -> dict[int, int]:
+        """Holds a shifted signal back at the layer that shifts it. Padding for a window is left to that window."""
+        made, wanted = dict(made), dict.fromkeys(self.ends, 0)
+        for index in reversed(self.per_hop):
+            made[index] = min(made[index], max(0, wanted.get(index, 0)))
+            for edge in self.layers[index].edges:
+                read = self._local(edge).sources(made[index])
+                is_pointwise = self._local(edge).cycle == (1, 1) and len(read) == 1
+                wanted[edge.source] = max(read[0] if is_pointwise else made[edge.source], wanted.get(edge.source, 0))
+        return made
+
+    def _caches(self, made: dict[int, int]) -> Iterator[Cache]:
+        """Yields the caches from the last to the first. An output that no later layer reads needs none."""
+        needed: dict[int, Flags] = {index: np.full(count, index in self.ends) for index, count in self.per_hop.items()}
+        kept: dict[tuple[int, int], int] = {}
+        for index, edge in reversed(self.edges):
+            outputs = np.arange(made[index], made[index] + self.per_hop[index])
+            table = endless_table(self._local(edge), outputs[needed[index][outputs % self.per_hop[index]]])
+            read: Table = table[table != NO_SOURCE]
+            needed[edge.source][read % self.per_hop[edge.source]] = True
+            needed[edge.source] |= edge.steps[self.time].reach == Reach.PAST
+            steps = made[edge.source] - int(read.min(initial=made[edge.source]))
+            kept[index, edge.source] = max(steps, kept.get((index, edge.source), 0))
+        for index in reversed(self.per_hop):
+            scanned = [edge for edge in self.layers[index].edges if edge.steps[self.time].reach == Reach.PAST]
+            memory = [self._memory(index, scanned)] if scanned else []
+            yield from memory
+            in_full = {edge.source for edge in scanned if memory[0].kind == "growing"}
+            for source in dict.fromkeys(edge.source for edge in reversed(self.layers[index].edges)):
+                if kept[index, source] and source not in in_full:
+                    yield self._window(index, source, kept[index, source])
+
+    def _window(self, index: int, source: int, steps: int) -> Cache:
+        edges = [edge for edge in self.layers[index].edges if edge.source == source]
+        is_delay = (
+            len(edges) == 1 and self._local(edges[0]).cycle == (1, 1) and len(self._local(edges[0]).sources(0)) == 1
+        )
+        size = self._step_size(index, [source], is_operand=not is_delay and self.layers[index].role != Role.RECURRENCE)
+        return Cache(index, source, "delay" if is_delay else "window", steps, size and steps * size)
+
+    def _memory(self, index: int, scanned: list[Edge]) -> Cache:
+        """Describes what a scan carries along."""
+        layer, sources = self.layers[index], list(dict.fromkeys(edge.source for edge in scanned))
+        if layer.role in (Role.ATTENTION, Role.PRODUCT, Role.DENSE, Role.CONVOLUTION, Role.SPECTRAL):
+            size = self._step_size(index, sources, is_operand=True)
+            return Cache(index, sources[0], "growing", None, size and size * self.per_hop[sources[0]])
+        if layer.role == Role.RECURRENCE:
+            return Cache(index, sources[0], "state", None, layer.held)
+        # A loop in Python does not tell which of its tensors it carries along.
+        is_running = layer.type.startswith(("cum", "logcum"))
+        return Cache(index, sources[0], "state", None, self._step_size(index, [index]) if is_running else None)
+
+    def _step_size(self, index: int, sources: list[int], *, is_operand: bool = False) -> int | None:
+        """Counts the numbers in one step of these layers, or of the part of them that this layer works on."""
+        length, layer = self.layers[sources[0]].size[self.time] or 1, self.layers[index]
+        if is_operand and layer.held:
+            windowed = {edge.source for edge in layer.edges if len(self._local(edge).sources(0)) > 1}
+            return layer.held // length // max(1, len(windowed))
+        counts = [self.layers[source].elements for source in sources]
+        return None if None in counts else sum(count or 0 for count in counts) // length

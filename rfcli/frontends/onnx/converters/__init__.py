@@ -1,0 +1,18 @@
+"""A converter for each ONNX operator: a function that does its work with PyTorch. One file per family."""
+
+from importlib import import_module
+
+from rfcli.frontends.onnx.converters.table import CONVERTERS, Converter, Unsupported
+
+for family in (
+    "arithmetic",
+    "indices",
+    "quantization",
+    "recurrent",
+    "reductions",
+    "interpolation",
+    "shapes",
+    "signals",
+    "windows",
+):
+    import_module(f"{__name__}.{family}")  # Each registers its rows.

@@ -1,0 +1,190 @@
+"""Reductions, running sums, norms and attention."""
+
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rfcli.frontends.onnx.converters.table import Ints, converter, ints, require
+
+_REDUCTIONS: dict[str, Callable[..., Tensor]] = {
+    "Sum": torch.sum,
+    "Mean": lambda x, dims, keep: x.mean(dims, keep) if x.is_floating_point() else x.double().mean(dims, keep),
+    "Max": torch.amax,
+    "Min": torch.amin,
+    "Prod": lambda x, dims, keep: reduce(lambda tensor, dim: tensor.prod(dim, keep), sorted(dims)[::-1], x),
+    "L1": lambda x, dims, keep: x.abs().sum(dims, keep),
+    "L2": lambda x, dims, keep: x.square().sum(dims, keep).sqrt(),
+    "SumSquare": lambda x, dims, keep: x.square().sum(dims, keep),
+    "LogSum": lambda x, dims, keep: x.sum(dims, keep).log(),
+    "LogSumExp": lambda x, dims, keep: x.double().logsumexp(dims, keep),
+}
+
+
+def _reduced(
+    function: Callable[..., Tensor], x: Tensor, axes: Ints = None, keepdims: int = 1, noop_with_empty_axes: int = 0
+) -> Tensor:
+    require(x.numel(), "an empty tensor")
+    dims = [dim % x.dim() for dim in ints(axes)] or ([] if noop_with_empty_axes else list(range(x.dim())))
+    return (function(x, dims, bool(keepdims)) if dims else function(x.unsqueeze(0), [0], False)).to(x.dtype)
+
+
+def _place_of(
+    function: Callable[..., Tensor], x: Tensor, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+) -> Tensor:
+    if select_last_index:
+        return x.shape[axis] - 1 - function(x.flip(axis), axis, bool(keepdims))
+    return function(x, axis, bool(keepdims))
+
+
+def _soft(function: Callable[..., Tensor], x: Tensor, axis: int | None = None, *, opset: int) -> Tensor:
+    if opset >= 13:
+        return function(x, -1 if axis is None else axis)
+    return function(x.flatten(1 if axis is None else axis), -1).reshape(x.shape)
+
+
+for name, function in _REDUCTIONS.items():
+    converter(f"Reduce{name}")(partial(_reduced, function))
+converter("ArgMax")(partial(_place_of, torch.argmax))
+converter("ArgMin")(partial(_place_of, torch.argmin))
+converter("Softmax")(partial(_soft, torch.softmax))
+converter("LogSoftmax")(partial(_soft, torch.log_softmax))
+converter("GlobalAveragePool")(lambda x: getattr(F, f"adaptive_avg_pool{x.dim() - 2}d")(x, 1))
+converter("GlobalMaxPool")(lambda x: x.amax(list(range(2, x.dim())), keepdim=True))
+converter("LpNormalization")(lambda x, axis=-1, p=2: F.normalize(x, p, axis, eps=1e-30))
+converter("InstanceNormalization", 1, 2)(
+    lambda x, scale, bias, epsilon=1e-5: F.instance_norm(x, None, None, scale, bias, eps=epsilon)
+)
+converter("LRN")(
+    lambda x, size, alpha=1e-4, beta=0.75, bias=1.0: F.local_response_norm(x.float(), size, alpha, beta, bias).to(
+        x.dtype
+    )
+)
+
+
+@converter("CumSum")
+def running_sum(x: Tensor, axis: Tensor, exclusive: int = 0, reverse: int = 0) -> Tensor:
+    dim = int(axis) % x.dim()
+    x = x.flip(dim) if reverse else x
+    sums = F.pad(x, (0, 0) * (x.dim() - 1 - dim) + (1, -1)) if exclusive else x
+    sums = sums.cumsum(dim, dtype=x.dtype)
+    return sums.flip(dim) if reverse else sums
+
+
+@converter("BatchNormalization", 1, 2)
+def batch_norm(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    training_mode: int = 0,
+    *,
+    outputs: int,
+) -> Sequence[Tensor]:
+    if not training_mode:
+        require(outputs == 1, "training mode before opset 14")
+        return [F.batch_norm(x, mean, variance, scale, bias, eps=epsilon)]
+    spread, centre = torch.var_mean(x, [0, *range(2, x.dim())], correction=0)
+    running = (torch.lerp(new, old, momentum) for new, old in ((centre, mean), (spread, variance)))
+    return [F.batch_norm(x, None, None, scale, bias, training=True, eps=epsilon), *running]
+
+
+@converter("GroupNormalization", 1, 2)
+def group_norm(
+    x: Tensor, scale: Tensor, bias: Tensor, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
+) -> Tensor:
+    scale, bias = (factor.repeat_interleave(x.shape[1] // len(factor)) for factor in (scale, bias))
+    return F.group_norm(x, num_groups, scale, bias, epsilon)
+
+
+@converter("LayerNormalization", 1, 2)
+def layer_norm(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor | None = None,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+    *,
+    outputs: int,
+) -> Sequence[Tensor]:
+    shape, statistics = x.shape[axis:], []
+    if outputs > 1:
+        variance, mean = torch.var_mean(x, list(range(-len(shape), 0)), correction=0, keepdim=True)
+        statistics = [mean, (variance + epsilon).rsqrt()]
+    if scale.shape == shape and (bias is None or bias.shape == shape):
+        return [F.layer_norm(x, shape, scale, bias, epsilon), *statistics]
+    return [F.layer_norm(x, shape, eps=epsilon) * scale + (0 if bias is None else bias), *statistics]
+
+
+@converter("RMSNormalization", 1)
+def rms_norm(x: Tensor, scale: Tensor, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Tensor:
+    return F.rms_norm(x, list(x.shape[axis:]), eps=epsilon) * scale
+
+
+def _by_head(x: Tensor, heads: int | None) -> Tensor:
+    return x if x.dim() == 4 else x.unflatten(-1, (heads or 1, -1)).transpose(1, 2)
+
+
+@converter("Attention")
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None = None,
+    past_key: Tensor | None = None,
+    past_value: Tensor | None = None,
+    lengths: Tensor | None = None,
+    is_causal: int = 0,
+    q_num_heads: int | None = None,
+    kv_num_heads: int | None = None,
+    scale: float | None = None,
+    softcap: float = 0,
+    qk_matmul_output_mode: int = 0,
+    softmax_precision: int | None = None,
+    *,
+    outputs: int,
+) -> Sequence[Tensor]:
+    require(
+        lengths is None and not softcap and outputs < 4, "lengths of keys, a cap on the scores, or scores as output"
+    )
+    queries, keys, values = _by_head(query, q_num_heads), _by_head(key, kv_num_heads), _by_head(value, kv_num_heads)
+    past = 0
+    if past_key is not None and past_value is not None:
+        keys, values, past = torch.cat([past_key, keys], 2), torch.cat([past_value, values], 2), past_key.shape[2]
+    if mask is not None and mask.shape[-1] < keys.shape[2]:
+        mask = F.pad(mask, (0, keys.shape[2] - mask.shape[-1]), value=-torch.inf if mask.is_floating_point() else 0)
+    if is_causal and (past or mask is not None):
+        allowed = torch.ones(queries.shape[2], keys.shape[2], dtype=torch.bool).tril(past)
+        mask = allowed if mask is None else mask.where(allowed, -torch.inf if mask.is_floating_point() else False)
+    is_flagged, shares_heads = bool(is_causal) and mask is None, queries.shape[1] != keys.shape[1]
+    result = F.scaled_dot_product_attention(
+        queries, keys, values, mask, 0, is_flagged, scale=scale, enable_gqa=shares_heads
+    )
+    return result if query.dim() == 4 else result.transpose(1, 2).flatten(2), keys, values
+
+
+@converter("RotaryEmbedding")
+def rotary(
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    positions: Tensor | None = None,
+    interleaved: int = 0,
+    num_heads: int | None = None,
+    rotary_embedding_dim: int = 0,
+) -> Tensor:
+    heads = _by_head(x, num_heads)
+    width = rotary_embedding_dim or heads.shape[-1]
+    cos, sin = ((table if positions is None else table[positions])[:, None, :, : width // 2] for table in (cos, sin))
+    first, second = (
+        heads[..., :width].unflatten(-1, (-1, 2) if interleaved else (2, -1)).unbind(-1 if interleaved else -2)
+    )
+    turned = torch.stack([cos * first - sin * second, sin * first + cos * second], -1 if interleaved else -2)
+    result = torch.cat([turned.flatten(-2), heads[..., width:]], -1)
+    return result if x.dim() == 4 else result.transpose(1, 2).flatten(2)

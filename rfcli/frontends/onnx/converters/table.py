@@ -1,0 +1,81 @@
+"""The table of converters, and what they share.
+
+A converter takes the operator's inputs by position and its attributes by name. A node with an attribute that its
+converter does not name is unknown. A converter may also name `opset`, and `outputs` for the number of the node's
+outputs.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, TypeVar
+
+import torch
+from onnx import TensorProto
+from torch import Tensor
+
+F = TypeVar("F", bound=Callable[..., Any])
+Ints = Tensor | Sequence[int] | None
+"""Many attributes have become inputs in later opsets."""
+
+DTYPES: dict[int, torch.dtype] = {
+    getattr(TensorProto, name.upper()): getattr(torch, name)
+    for name in ("float", "double", "float16", "bfloat16", "bool", "int8", "int16", "int32", "int64", "uint8", "uint16")
+}
+
+
+class Unsupported(Exception):
+    """The converter does not cover this use of its operator."""
+
+    def reason(self, operator: str) -> str:
+        return f"its rule for the ONNX operator {operator} does not cover {self}"
+
+
+@dataclass(frozen=True)
+class Converter:
+    function: Callable[..., Any]
+    weights: tuple[int, ...] = ()
+    """The inputs at which a constant is learned, unless it is a mask."""
+
+    @cached_property
+    def _names(self) -> set[str]:
+        return set(inspect.signature(self.function).parameters)
+
+    def bound(self, attributes: Mapping[str, Any], opset: int, outputs: int) -> Callable[..., Any]:
+        for name in (name for name in attributes if name not in self._names):
+            raise Unsupported(f"the attribute `{name}`")
+        facts = {name: value for name, value in (("opset", opset), ("outputs", outputs)) if name in self._names}
+        return partial(self.function, **attributes, **facts)
+
+
+CONVERTERS: dict[str, Converter] = {}
+
+
+def converter(name: str, *weights: int) -> Callable[[F], F]:
+    def register(function: F) -> F:
+        assert name not in CONVERTERS, f"two converters for {name}"
+        CONVERTERS[name] = Converter(function, weights)
+        return function
+
+    return register
+
+
+def ints(value: Ints) -> list[int]:
+    return [] if value is None else value.flatten().tolist() if isinstance(value, Tensor) else list(value)
+
+
+def dtype_of(code: int) -> torch.dtype:
+    if code not in DTYPES:
+        raise Unsupported(f"the element type {TensorProto.DataType.Name(code)}")
+    return DTYPES[code]
+
+
+def require(holds: object, what: str) -> None:
+    if not holds:
+        raise Unsupported(what)
+
+
+def along(values: Tensor, dim: int, rank: int) -> Tensor:
+    """Lays a vector along one dimension, so that it broadcasts to a tensor of this rank."""
+    return values.reshape([-1 if other == dim % rank else 1 for other in range(rank)])

@@ -1,0 +1,221 @@
+"""Builds the lowered model of a graph: works out what is constant, and gives each other node its row."""
+
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from onnx import GraphProto, NodeProto
+from torch import Tensor, nn
+
+from rfcli.frontends.onnx.constants import has_folded_mask, is_mask
+from rfcli.frontends.onnx.control import CONTROLS
+from rfcli.frontends.onnx.converters import CONVERTERS, Converter, Unsupported
+from rfcli.frontends.onnx.converters.indices import looked_up
+from rfcli.frontends.onnx.file import STANDARD, reads_of, subgraphs
+from rfcli.frontends.onnx.labels import label_of
+from rfcli.frontends.onnx.lowered_model import Graph, Node
+from rfcli.frontends.onnx.runtime import Runtime
+
+_READ_ONLY_A_SHAPE = ("Shape", "Size", "EyeLike", "SequenceLength")
+_MULTIPLY = ("Mul", "Div", "MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose")
+_EMBEDDING = Converter(looked_up, (0,))
+
+
+def moved_by(graph: GraphProto, moved: set[str]) -> set[str]:
+    """Gives the values that change with these, the subgraphs' own included. A shape does not."""
+    moved = set(moved)
+    for node in graph.node:
+        results = [node.op_type not in _READ_ONLY_A_SHAPE and not moved.isdisjoint(reads_of(node))] * len(node.output)
+        if node.op_type.startswith(("Random", "Bernoulli", "Multinomial")):
+            results = [True] * len(node.output)
+        for body in subgraphs(node).values():
+            moved |= _moved_in_turns(node, body, moved)
+        moved.update(name for name, is_moved in zip(node.output, results) if is_moved)
+    return moved
+
+
+def _moved_in_turns(node: NodeProto, body: GraphProto, moved: set[str]) -> set[str]:
+    """Follows what a body hands on from one turn to the next, until that adds nothing."""
+    first = node.op_type == "Loop"  # Its first input is the number of the turn.
+    inside = moved | {port.name for port, given in list(zip(body.input, node.input))[first:] if given in moved}
+    while True:
+        inside = moved_by(body, inside)
+        carried = {port.name for port, result in zip(body.input[first:], body.output) if result.name in inside}
+        if carried <= inside:
+            return inside
+        inside |= carried
+
+
+class Builder:
+    def __init__(self, runtime: Runtime, inputs: Sequence[str], given: Mapping[str, Tensor]) -> None:
+        """`given` holds the values of those inputs that are no part of the signal."""
+        self.runtime, self.file = runtime, runtime.file
+        self.moved = moved_by(self.file.model.graph, set(inputs))
+        self._learned: dict[str, nn.Parameter] = {}
+        self._fixed: set[str] = set()
+        self._shared: dict[int, tuple[Tensor, nn.Parameter]] = {}
+        self._quantized: set[str] = set()
+        self._masked: set[str] = set()
+        self.graph = self._graph(self.file.model.graph, inputs, given)
+
+    def blank_weights(self) -> dict[str, nn.Parameter]:
+        """Gives by name the constants of the main graph that are all zeros, and serve only as weights."""
+        graph = self.file.model.graph
+        names = {*(stored.name for stored in graph.initializer), *(name for node in graph.node for name in node.output)}
+        return {
+            name: weight
+            for name, weight in self._learned.items()
+            if name in names and name not in self._fixed and not weight.any()
+        }
+
+    def _graph(self, proto: GraphProto, inputs: Sequence[str], around: Mapping[str, Tensor]) -> Graph:
+        graph, initializers = (
+            Graph(proto, inputs),
+            {stored.name: self.file.tensor(stored) for stored in proto.initializer},
+        )
+        constants = ChainMap({name: value for name, value in initializers.items() if name not in inputs}, dict(around))
+        for name in inputs:
+            constants.maps[1].pop(name, None)
+        nodes = [self._node(each, constants, graph) for each in _needed(proto) if not self._folded(each, constants)]
+        graph.nodes.extend(nodes)
+        for name in (name for name in graph.outputs if name in constants):
+            graph.keep(name, constants[name])
+        made = {name for node in nodes for name in node.outputs} - set(graph.outputs)
+        graph.last_reads = {name: index for index, node in enumerate(nodes) for name in node.reads if name in made}
+        return graph
+
+    def _bound(self, proto: NodeProto, converter: Converter) -> Any:
+        return converter.bound(
+            {attribute.name: self.file.attribute(attribute) for attribute in proto.attribute},
+            self.file.opset,
+            len(proto.output),
+        )
+
+    def _folded(self, proto: NodeProto, constants: ChainMap[str, Tensor]) -> bool:
+        """Works a node out now, if all that it reads is constant."""
+        if proto.op_type == "Constant" and proto.attribute[0].name.startswith(("value_f", "value_i")):
+            constants[proto.output[0]] = torch.tensor(self.file.attribute(proto.attribute[0]))
+            return True
+        if proto.op_type == "Constant" and proto.attribute[0].name == "value":
+            constants[proto.output[0]] = self.file.attribute(proto.attribute[0])
+            return True
+        converter = _converter_of(proto)
+        if converter is None or not all(name in constants for name in proto.input if name):
+            return False
+        operands = [constants[name] if name else None for name in proto.input]
+        if proto.op_type == "Mul" and _masks_a_weight(proto, constants):
+            self._masked.add(proto.output[0])
+            return False
+        try:
+            results = self._bound(proto, converter)(*operands)
+        except (Unsupported, RuntimeError, TypeError, ValueError, IndexError):
+            return False  # It is tried again when the graph runs, and is then reported.
+        results = [results] if isinstance(results, Tensor) else results
+        if not all(isinstance(result, Tensor) for result in results):
+            return False
+        constants.update(zip(proto.output, results))
+        if proto.op_type == "DequantizeLinear" or not self._quantized.isdisjoint(proto.input):
+            self._quantized.update(proto.output)
+        return True
+
+    def _node(self, proto: NodeProto, constants: Mapping[str, Tensor], graph: Graph) -> Node:
+        label = label_of(proto, self.file.name)
+        node, converter = Node(proto, label, self.runtime), _converter_of(proto)
+        if proto.op_type == "Gather" and proto.input[0] in constants and proto.input[1] in self.moved:
+            converter = _EMBEDDING
+        if not self._masked.isdisjoint(proto.input) and self.moved.isdisjoint(proto.input):
+            self._masked.update(proto.output)
+        is_weighing = not self.moved.isdisjoint(proto.input) or proto.output[0] in self._masked
+        for position, name in enumerate(proto.input):
+            is_weight = bool(converter and is_weighing and position in converter.weights)
+            if name in constants:
+                self._hold(node, position, constants[name], is_weight=is_weight)
+            elif is_weight and proto.op_type in _MULTIPLY and name and not (name in self.moved or name in self._masked):
+                node.doubtful.append(position)
+                node.register_parameter("one", nn.Parameter(torch.ones(())))
+        for name in (name for name in node.reads if name in constants and name not in proto.input):
+            graph.keep(name, constants[name])
+        try:
+            if converter:
+                node.work = self._bound(proto, converter)
+                node.attributes = node.work.keywords
+            elif proto.op_type in CONTROLS and proto.domain in STANDARD:
+                self._control(node, proto, constants)
+            else:
+                node.give_up(
+                    f"it has no rule for the ONNX operator {'.'.join(filter(None, [proto.domain, proto.op_type]))}"
+                )
+        except Unsupported as problem:
+            node.give_up(problem.reason(proto.op_type))
+        return node
+
+    def _hold(self, node: Node, position: int, value: Tensor, *, is_weight: bool) -> None:
+        """Gives the node a constant: as a parameter if it counts as learned, else as a buffer."""
+        name, slides = node.inputs[position], node.operator in _MULTIPLY[2:]
+        is_quantized = name in self._quantized or node.operator == "MatMulInteger"
+        # A number other than 0 hides nothing, and scores that are scaled by it must keep their mask.
+        is_plain = value.numel() == 1 and bool(value != 0) and not slides
+        is_constant = is_plain or (
+            not slides and not is_quantized and node.operator != "Gather" and is_mask(value, name)
+        )
+        if not is_weight or is_constant or not (value.is_floating_point() or is_quantized):
+            node.register_buffer(f"input{position}", value)
+            self._fixed.add(name)
+            return
+        if id(value) not in self._shared:
+            self._shared[id(value)] = value, nn.Parameter(value.clone(), value.is_floating_point())
+        self._learned[name] = self._shared[id(value)][1]
+        node.register_parameter(f"input{position}", self._learned[name])
+        if slides and not is_quantized and has_folded_mask(value, name):
+            node.register_buffer(f"mask{position}", (value != 0).to(value.dtype))
+            node.masked.append(position)
+
+    def _control(self, node: Node, proto: NodeProto, constants: Mapping[str, Tensor]) -> None:
+        bodies = subgraphs(proto)
+        deciding = {"If": proto.input[:1], "Loop": proto.input[:2]}.get(proto.op_type, [])
+        if proto.op_type == "Loop" and proto.input[1]:
+            deciding = [*deciding, bodies["body"].output[0].name]
+        if not self.moved.isdisjoint(deciding):
+            node.give_up(f"which way the ONNX operator {proto.op_type} goes depends on an input")
+            return
+        if proto.op_type == "Scan" and self.file.opset < 9:
+            raise Unsupported("opset 8")
+        plain = {
+            attribute.name: self.file.attribute(attribute)
+            for attribute in proto.attribute
+            if attribute.name not in bodies
+        }
+        graphs = {key: self._graph(body, [port.name for port in body.input], constants) for key, body in bodies.items()}
+        node.work = CONTROLS[proto.op_type](**graphs, **plain)
+
+
+def _converter_of(proto: NodeProto) -> Converter | None:
+    return CONVERTERS.get(proto.op_type) if proto.domain in STANDARD else None
+
+
+def _needed(graph: GraphProto) -> list[NodeProto]:
+    """Gives the nodes that an output rests on, each after those that it reads."""
+    makers = {name: index for index, node in enumerate(graph.node) for name in node.output if name}
+    order: dict[int, None] = {}
+    entered: set[int] = set()
+    wanted = {makers[port.name] for port in graph.output if port.name in makers}
+    stack = [(index, False) for index in sorted(wanted, reverse=True)]
+    while stack:
+        index, is_ready = stack.pop()
+        if is_ready:
+            order[index] = None
+        elif index not in entered:
+            entered.add(index)
+            stack += [
+                (index, True),
+                *((makers[name], False) for name in reads_of(graph.node[index])[::-1] if name in makers),
+            ]
+    is_sorted = all(makers.get(name, -1) < index for index in order for name in reads_of(graph.node[index]))
+    return [graph.node[index] for index in (sorted(order) if is_sorted else order)]
+
+
+def _masks_a_weight(proto: NodeProto, constants: Mapping[str, Tensor]) -> bool:
+    factors = [(constants[name], name) for name in proto.input]
+    is_large = all(value.is_floating_point() and value.dim() > 1 and value.numel() > 1 for value, _ in factors)
+    return is_large and sum(is_mask(*factor) for factor in factors) == 1

@@ -1,0 +1,166 @@
+"""From an ONNX file and the options to a model with its inputs."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from rfcli.errors import Place, RfcliError, listing, suggest
+from rfcli.frontends.onnx.audit import audit
+from rfcli.frontends.onnx.chunks import frame_of, stream_of, usual_chunks
+from rfcli.frontends.onnx.file import read_onnx
+from rfcli.frontends.onnx.graph_builder import moved_by
+from rfcli.frontends.onnx.layouts import evidence_for, step_layout, whole_layout
+from rfcli.frontends.onnx.lowered_model import Opaque
+from rfcli.frontends.onnx.model import GraphCall, StepGraph, WholeCall
+from rfcli.frontends.onnx.ports import Port, given_values, ports_of, trial_inputs
+from rfcli.frontends.onnx.runtime import Runtime
+from rfcli.frontends.onnx.states import caches_among, first_signal, hide_counters, paired
+from rfcli.model.built import Built
+from rfcli.model.isolation import borrowed
+from rfcli.model.options import PerInput, TraceOptions
+from rfcli.model.weights import randomise_zero_weights
+
+T = TypeVar("T")
+
+
+@dataclass
+class _Opened:
+    """A graph, with inputs that it runs on."""
+
+    call: GraphCall
+    tensors: list[Tensor]
+    signal: int
+    results: dict[str, object]
+    notes: list[str]
+
+
+def onnx_model(name: str, options: TraceOptions) -> tuple[Built, TraceOptions]:
+    """Opens a file. The options that it gives back describe the model's inputs in full."""
+    opened = _opened(name, options)
+    step = _step(opened, options)
+    inputs = step.order[: len(step.order) - len(step.states)]
+    ports, tensors = [opened.call.ports[index] for index in inputs], [opened.tensors[index] for index in inputs]
+    grows = any(0 in state.shape for state in step.states) and ports[0].open_dims not in ([], [0])
+    is_stream = bool(options.hop) or (bool(step.states) and not grows)
+    has_shape = bool(options.examples) or ports[0].name in _by_port(
+        options.shape, opened.call.ports, opened.signal, "--shape"
+    )
+    if is_stream and not has_shape:
+        tensors = usual_chunks(step, ports, tensors)
+    given = _by_port(options.layout, opened.call.ports, opened.signal, "--layout")
+    layout = given.get(ports[0].name) or _layout(name, step, tensors, opened.signal, is_stream=is_stream)
+
+    notes, shapes = list(opened.notes), [tuple(tensor.shape) for tensor in tensors]
+    if ports[0].name not in given and layout not in ("NT", "NCT", "NCHW"):
+        notes.append(f"The input {ports[0]} is taken as {layout}; --layout sets that.")
+    if ports[0].open_dims not in ([], [0]) and not has_shape:
+        notes.append(f"The input {ports[0]} is given the shape {','.join(map(str, shapes[0]))}; --shape sets it.")
+    layouts = {ports[0].name: layout} | {port.name: given[port.name] for port in ports[1:] if port.name in given}
+    built = Built(
+        WholeCall(step, layout.index("N") if "N" in layout else None),
+        layout_is_guessed=ports[0].name not in given and "T" not in layout and not is_stream,
+    )
+    if step.states:
+        pairs = listing(f"{state.output} to {state.input}" for state in step.states[:3])
+        pairs += ", and so on" * bool(step.states[3:])
+        notes.append(f"This is a step graph, which hands {pairs}; --state INPUT=OUTPUT corrects that.")
+    if is_stream:
+        stream = stream_of(step, ports, tensors, layouts, options.hop, has_shape=has_shape)
+        frame = None if ports[0].name in given else frame_of(tensors[0], layout, step)
+        built, shapes, layouts = replace(built, model=stream.model, guessed_frame=frame), stream.shapes, stream.layouts
+        notes += stream.notes
+    elif step.states:
+        built = replace(built, left_out=("only a first call, with an empty past",))
+    described = replace(
+        options,
+        shape=tuple((port.name, shape) for port, shape in zip(ports, shapes)),
+        layout=tuple(layouts.items()),
+        dtype=tuple((port.name, str(port.dtype)) for port in ports),
+        call_arg={},
+        examples=None if is_stream else options.examples,
+    )
+    return replace(built, notes=tuple(notes)), described
+
+
+def onnx_step(name: str, options: TraceOptions) -> StepGraph:
+    """Opens a file as the streaming version of another model."""
+    return _step(_opened(name, options), options)
+
+
+def _step(opened: _Opened, options: TraceOptions) -> StepGraph:
+    states = paired(opened.call, opened.tensors, opened.results, options.pairs, opened.signal)
+    step = StepGraph(opened.call, states, opened.signal)
+    hide_counters(step)
+    return step
+
+
+def _opened(name: str, options: TraceOptions) -> _Opened:
+    if options.arg or options.dtype:
+        raise RfcliError(
+            "the file holds a built model with its types, so it takes no --arg and no --dtype", Place(name)
+        )
+    file = read_onnx(name)
+    declared = ports_of(file)
+    given, notes = given_values(file, declared, options.call_arg)
+    ports = [port for port in declared if port.name not in given]
+    call, signal = GraphCall(Runtime(file), ports, given), first_signal(ports, options.pairs)
+    shapes = _by_port(options.shape, ports, signal, "--shape")
+    if options.examples:
+        by_order = tuple((None, tuple(example.shape)) for example in options.examples[0])
+        shapes = _by_port(
+            (*by_order, *((key, tuple(example.shape)) for key, example in options.examples[1].items())),
+            ports,
+            signal,
+            "--shape",
+        )
+    problem, attempts = "", list(trial_inputs(ports, signal, shapes, name))
+    for tensors in attempts:
+        try:
+            results = call.native(tensors, call.graph.outputs)
+        except Exception as error:
+            reason = str(error).strip().splitlines()[0].rstrip(".")
+            problem = problem or f"onnxruntime cannot run it on {list(tensors[signal].shape)}: {reason}"
+            continue
+        for node, reason in audit(call.graph, call.runtime(), call.feeds(tensors)).items():
+            node.give_up(reason)
+        return _Opened(call, tensors, signal, dict(zip(call.graph.outputs, results)), notes)
+    if any(isinstance(module, Opaque) for module in call.modules()):  # Then that operator is the finding.
+        with suppress(Exception), torch.no_grad():
+            return _Opened(call, attempts[0], signal, dict(zip(call.graph.outputs, call.lowered(attempts[0]))), notes)
+    raise RfcliError(
+        problem + ". --shape NAME=SIZES sets an input's open dimensions" * any(port.open_dims for port in ports),
+        Place(name),
+    )
+
+
+def _by_port(values: PerInput[T], ports: Sequence[Port], signal: int, option: str) -> dict[str, T]:
+    names = [ports[signal].name, *(port.name for index, port in enumerate(ports) if index != signal)]
+    by_order = [value for name, value in values if name is None]
+    if len(by_order) > len(names):
+        raise RfcliError(f"{option} is given {len(by_order)} times, but the graph's inputs are {listing(names)}")
+    for name in (name for name, _ in values if name and name not in names):
+        hint = suggest(name, names, 1) or f" They are {listing(names)}."
+        raise RfcliError(f"{option} names {name}, which is none of the inputs.{hint}")
+    return dict(zip(names, by_order)) | {name: value for name, value in values if name}
+
+
+def _layout(name: str, step: StepGraph, tensors: list[Tensor], signal: int, *, is_stream: bool) -> str:
+    call, graph = step.call, step.call.runtime().file.model.graph
+    states, port = {state.input for state in step.states}, call.ports[signal]
+    of_states = moved_by(graph, states) - moved_by(graph, {port.name for port in call.ports} - states)
+    of_caches = of_states & moved_by(graph, caches_among(step))
+    with borrowed(call):
+        randomise_zero_weights(call, biases=False)
+        evidence = evidence_for(
+            call, step.in_order([*tensors, *(state.zeros() for state in step.states)]), signal, of_states, of_caches
+        )
+    if layout := (step_layout if is_stream else whole_layout)(tensors[0].shape, port.open_dims, evidence):
+        return layout
+    usual = {2: "NT or TC", 3: "NCT or NTC", 4: "NCHW, NHWC or NCFT"}.get(tensors[0].dim(), "NCTHW")
+    raise RfcliError(
+        f"the graph does not show where the axes of its input {port} lie; give --layout, such as {usual}", Place(name)
+    )

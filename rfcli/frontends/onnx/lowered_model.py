@@ -1,0 +1,136 @@
+"""A graph as PyTorch modules, one for each node that depends on an input."""
+
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from onnx import GraphProto, NodeProto
+from torch import Tensor, nn
+
+from rfcli.frontends.onnx.constants import is_mask
+from rfcli.frontends.onnx.converters import Unsupported
+from rfcli.frontends.onnx.file import reads_of
+from rfcli.frontends.onnx.runtime import Runtime
+from rfcli.frontends.pytorch.registry import rule_for
+from rfcli.model.foreign import Label, Labelled
+from rfcli.network import Unknown
+
+Values = MutableMapping[str, Any]
+Watcher = Callable[["Node", Mapping[str, Any]], None]
+
+
+class Opaque(Labelled):
+    """Stands in for a node that the converters do not cover. onnxruntime gives its results, and they are unknown."""
+
+    def __init__(self, proto: NodeProto, label: Label, runtime: Runtime) -> None:
+        super().__init__()
+        self.label, self.reason, self.has_guessed = label, "", False
+        self._run: Callable[[Sequence[Any]], list[Any]] = lambda inputs: runtime.run_alone(
+            proto, dict(zip(reads_of(proto), inputs))
+        )
+        self._outputs = len(proto.output)
+
+    def forward(self, *inputs: Any) -> Sequence[Any]:
+        try:
+            return self._run(inputs)
+        except Exception:  # It lacks the operator too. What follows is unknown whatever its shape.
+            self.has_guessed = True
+            like = next((given for given in inputs if isinstance(given, Tensor)), torch.zeros(1))
+            return [torch.ones_like(like) for _ in range(self._outputs)]
+
+
+@rule_for(Opaque)
+def _unknown(module: Opaque, inputs: Sequence[Any]) -> Unknown:
+    return Unknown(module.reason)
+
+
+class Node(Labelled):
+    """Its parameters and buffers are the constants that it reads."""
+
+    def __init__(self, proto: NodeProto, label: Label, runtime: Runtime) -> None:
+        super().__init__()
+        self.label, self.operator, self.inputs, self.outputs = (
+            label,
+            proto.op_type,
+            list(proto.input),
+            list(proto.output),
+        )
+        self.reads = reads_of(proto)
+        self.work: Callable[..., Any] | None = None
+        self.attributes: dict[str, Any] = {}
+        self.doubtful: list[int] = []
+        """The inputs that are multiplied with the signal, and are constant but known only when the graph runs."""
+        self.masked: list[int] = []
+        """The weights whose zeros are a mask."""
+        self.opaque: Opaque | None = None
+        self._make_opaque = partial(Opaque, proto, label, runtime)
+
+    def give_up(self, reason: str) -> None:
+        self.opaque = self.opaque or self._make_opaque()
+        self.opaque.reason, self.work = reason, None
+
+    def constant(self, position: int) -> Tensor | None:
+        return self._parameters.get(f"input{position}", self._buffers.get(f"input{position}"))
+
+    def operands(self, values: Mapping[str, Any]) -> list[Any]:
+        found = [self.constant(position) for position in range(len(self.inputs))]
+        return [values[name] if name and constant is None else constant for name, constant in zip(self.inputs, found)]
+
+    def forward(self, values: Callable[[], Values]) -> Sequence[Any]:
+        """Gets its surroundings through a function, since hooks would search a dict for its operands."""
+        if self.work:
+            try:
+                return self.worked(values())
+            except Unsupported as problem:
+                self.give_up(problem.reason(self.operator))
+        assert self.opaque is not None
+        given = dict(zip(self.inputs, self.operands(values())))
+        results: Sequence[Any] = self.opaque(*(given[name] if name in given else values()[name] for name in self.reads))
+        return results
+
+    def worked(self, values: Values) -> Sequence[Any]:
+        assert self.work is not None
+        operands = self.operands(values)
+        while operands and operands[-1] is None:
+            operands.pop()
+        for position in self.masked:
+            operands[position] = operands[position] * self.get_buffer(f"mask{position}")
+        for position in self.doubtful:
+            if (factor := operands[position]).is_floating_point() and bool((factor == 0).any()) and not is_mask(factor):
+                operands[position] = factor + (self.get_parameter("one") - 1)  # The same values, but learned.
+        results = self.work.forward(values, *operands) if isinstance(self.work, nn.Module) else self.work(*operands)
+        return [results] if isinstance(results, Tensor) else results
+
+
+class Graph(nn.Module):
+    """Its buffers are the constants that it returns, or that its subgraphs read."""
+
+    def __init__(self, proto: GraphProto, inputs: Sequence[str]) -> None:
+        super().__init__()
+        self.inputs, self.outputs = list(inputs), [port.name for port in proto.output]
+        self.nodes = nn.ModuleList()
+        self.constants: list[str] = []
+        self.last_reads: dict[str, int] = {}
+
+    def keep(self, name: str, value: Tensor) -> None:
+        if name not in self.constants:
+            self.register_buffer(f"constant{len(self.constants)}", value)
+            self.constants.append(name)
+
+    def each_node(self) -> Iterable[Node]:
+        return (node for node in self.nodes if isinstance(node, Node))
+
+    def held(self) -> dict[str, Any]:
+        return dict(zip(self.constants, self._buffers.values()))
+
+    def run(self, inputs: Sequence[Any], around: Values | None = None, watch: Watcher | None = None) -> list[Any]:
+        values: Values = ChainMap(self.held() | dict(zip(self.inputs, inputs)), around or {})
+        for index, node in enumerate(self.each_node()):
+            if watch:
+                watch(node, values)
+            values.update(zip(node.outputs, node(lambda: values)))
+            for name in (name for name in node.reads if self.last_reads.get(name) == index):
+                del values[name]
+        return [values[name] for name in self.outputs]

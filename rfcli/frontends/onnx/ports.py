@@ -1,0 +1,161 @@
+"""The inputs that a graph declares, the values of those that are no signal, and made-up values for the rest."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from math import prod
+
+import torch
+from onnx import ValueInfoProto
+from torch import Tensor
+
+from rfcli.errors import Place, RfcliError, listing, suggest
+from rfcli.frontends.onnx.converters.table import DTYPES
+from rfcli.frontends.onnx.file import OnnxFile, all_nodes
+
+_A_RATE = re.compile(r"sr|fs|(sampl\w+_?)?rate", re.IGNORECASE)
+_WAVEFORM, _FRAMES, _SIDE, _VOXELS = (1920, 16000, 512), (128, 1920), (224, 256), (32,)
+"""The sizes that an open dimension is tried with."""
+
+
+@dataclass(frozen=True)
+class Port:
+    name: str
+    dtype: torch.dtype
+    dims: tuple[int | str, ...] | None
+    """A text for an open dimension. None if not even their number is declared."""
+
+    def takes(self, shape: Sequence[int]) -> bool:
+        if self.dims is None:
+            return True
+        return len(shape) == len(self.dims) and all(
+            isinstance(dim, str) or dim == size for dim, size in zip(self.dims, shape)
+        )
+
+    @property
+    def open_dims(self) -> list[int]:
+        return [dim for dim, size in enumerate(self.dims or ()) if isinstance(size, str)]
+
+    @property
+    def tells_a_length(self) -> bool:
+        return "len" in self.name and not self.dtype.is_floating_point and len(self.dims or "?") == 1
+
+    def __str__(self) -> str:
+        return (
+            f"{self.name} [{', '.join(str(size or '?') for size in self.dims)}]" if self.dims is not None else self.name
+        )
+
+
+def ports_of(file: OnnxFile) -> list[Port]:
+    """Gives the inputs, the signal first. Old files also list their weights as inputs."""
+    stored = {stored.name for stored in file.model.graph.initializer}
+    ports = [_port(value, file) for value in file.model.graph.input if value.name not in stored]
+    if not ports:
+        raise RfcliError("its graph has no input", Place(file.name))
+    return sorted(
+        ports, key=lambda port: port.dims is not None and len(port.dims) < 2 and not port.dtype.is_floating_point
+    )
+
+
+def _port(value: ValueInfoProto, file: OnnxFile) -> Port:
+    tensor = value.type.tensor_type
+    if tensor.elem_type not in DTYPES:
+        raise RfcliError(f"its input {value.name} is no tensor of numbers that rfcli can make", Place(file.name))
+    dims = tuple(declared.dim_value if declared.dim_value > 0 else declared.dim_param for declared in tensor.shape.dim)
+    return Port(value.name, DTYPES[tensor.elem_type], dims if tensor.HasField("shape") else None)
+
+
+def given_values(
+    file: OnnxFile, ports: Sequence[Port], asked: Mapping[str, object]
+) -> tuple[dict[str, Tensor], list[str]]:
+    """Gives the inputs that --call-arg fixes, and a sample rate that the graph asks about; and notes on them."""
+    known, given, notes = {port.name: port for port in ports}, {}, []
+    for name, value in asked.items():
+        if name not in known:
+            raise RfcliError(
+                f"it has no input {name!r}.{suggest(name, known, 1) or f' It has {listing(known)}.'}", Place(file.name)
+            )
+        try:
+            tensor = torch.tensor(value, dtype=known[name].dtype)
+            given[name] = (
+                tensor.expand([1 if isinstance(size, str) else size for size in known[name].dims or ()])
+                if not tensor.dim()
+                else tensor
+            )
+        except (TypeError, ValueError, RuntimeError):
+            raise RfcliError(f"--call-arg {name}: expected numbers, got {value!r}", Place(file.name)) from None
+    for port in (port for port in ports[1:] if port.name not in given and _A_RATE.fullmatch(port.name)):
+        if (rate := _compared_with(file, port.name)) is not None and port.dims in ((), (1,)):
+            given[port.name] = rate.reshape((1,) * len(port.dims)).to(port.dtype)
+            notes.append(f"Only {port.name}={rate.item()} is checked; --call-arg gives that input another value.")
+    if len(given) == len(ports):
+        raise RfcliError("--call-arg leaves no input for the signal", Place(file.name))
+    return given, notes
+
+
+def _compared_with(file: OnnxFile, name: str) -> Tensor | None:
+    nodes = list(all_nodes(file.model.graph))
+    stored = {stored.name: stored for stored in file.model.graph.initializer}
+    stored |= {
+        node.output[0]: node.attribute[0].t
+        for node in nodes
+        if node.op_type == "Constant" and node.attribute[0].name == "value"
+    }
+    others = (
+        other
+        for node in nodes
+        if node.op_type == "Equal" and name in node.input
+        for other in node.input
+        if other in stored
+    )
+    return next((value for other in others if (value := file.tensor(stored[other])).numel() == 1), None)
+
+
+def trial_inputs(
+    ports: Sequence[Port], signal: int, shapes: dict[str, tuple[int, ...]], name: str
+) -> Iterator[list[Tensor]]:
+    """Yields inputs to try: with each usual size for the signal's open dimensions, and for those of the others."""
+    for port in ports:
+        shape = shapes.get(port.name)
+        if shape is None and port.dims is None:
+            raise RfcliError(
+                f"it declares no shape for its input; give one, as in --shape {port.name}=1,4,128", Place(name)
+            )
+        if shape and not port.takes(shape):
+            raise RfcliError(f"--shape {','.join(map(str, shape))} does not fit its input {port}", Place(name))
+    main = ports[signal]
+    dims, stretchy = main.dims or (), [dim for dim in main.open_dims if dim or len(main.dims or ()) == 1]
+    features = prod(size for size in dims if isinstance(size, int))
+    is_waveform = main.dtype.is_floating_point and features <= 2 and len(dims) <= 3
+    sizes = {1: _WAVEFORM if is_waveform else _FRAMES, 2: _SIDE}.get(len(stretchy), _VOXELS)
+    for size in (*sizes, 1) if stretchy and main.name not in shapes else sizes[:1]:
+        shape = shapes.get(main.name) or tuple(
+            declared if isinstance(declared, int) else size if dim in stretchy else 1
+            for dim, declared in enumerate(dims)
+        )
+        symbols = {dim: length for dim, length in zip(dims, shape) if dim and isinstance(dim, str)}
+        longest = max((shape[dim] for dim in stretchy), default=1)
+        for rest in dict.fromkeys([1, longest, 0]):
+            each = (shapes.get(port.name) or _filled(port, symbols, longest, rest) for port in ports)
+            yield [noise_for(port, shape if port is main else filled, longest) for port, filled in zip(ports, each)]
+
+
+def _filled(port: Port, symbols: dict[str, int], longest: int, rest: int) -> tuple[int, ...]:
+    """Sizes a further input's open dimensions: as the signal's of the same name, and else as `rest`."""
+
+    def size(dim: int, declared: int | str) -> int:
+        is_a_length = rest == 0 and not port.dtype.is_floating_point  # A mask spans the signal and an empty past.
+        return (
+            declared
+            if isinstance(declared, int)
+            else symbols.get(declared) or (1 if dim == 0 else longest if is_a_length else rest)
+        )
+
+    return tuple(size(*dim_and_size) for dim_and_size in enumerate(port.dims or ()))
+
+
+def noise_for(port: Port, shape: Sequence[int], length: int) -> Tensor:
+    generator = torch.Generator().manual_seed(0)
+    if port.dtype.is_floating_point:
+        return torch.randn(shape, generator=generator).to(port.dtype)
+    return torch.full(shape, length if port.tells_a_length else 1).to(port.dtype)

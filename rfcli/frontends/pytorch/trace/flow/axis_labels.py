@@ -1,0 +1,263 @@
+"""Numbers a tensor's elements along one axis, and finds the steps that lead to those numbers."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rfcli.frontends.pytorch.trace.flow.arrays import along_dim, compact, varying
+from rfcli.frontends.pytorch.trace.flow.patterns import (
+    Fit,
+    border_only,
+    fit,
+    is_exact,
+    listed,
+    reading,
+    with_blank_start,
+    without_pace,
+)
+from rfcli.frontends.pytorch.trace.flow.pending_layers import PendingNetwork
+from rfcli.frontends.pytorch.trace.flow.positions import EMPTY, EVERYTHING, NOTHING, Codebook, Codes, Positions, solid
+from rfcli.frontends.pytorch.trace.flow.terms import Term, absent_as_nothing, same_codes
+from rfcli.network import SAME, Global, Reach, Step
+
+_MOST_PATCH_TERMS = 4
+_LARGE, _SAMPLED = 1 << 10, 6
+_MOST_LISTED = 1 << 23
+
+
+@dataclass(frozen=True)
+class Labelling:
+    """A new layer, as seen on one axis."""
+
+    codes: Codes
+    size: int | None
+    steps: tuple[Step, ...]
+    """One per term."""
+    on_grid: bool = False
+    has_border: bool = False
+
+
+@dataclass(frozen=True)
+class Labeller:
+    terms: Sequence[Term]
+    axis: int
+    shape: tuple[int, ...]
+    pending: PendingNetwork
+    learned: bool
+    lists: bool = False
+    """A table without a pattern becomes a step as it is."""
+
+    def best(self, *, grid_first: bool, picks: bool) -> Labelling | None:
+        """Picks the labels that fit best. With `picks`, a few positions of an axis may count as all of it."""
+        dims = self.dims(self.axis)
+        if not dims:
+            return self._unplaced(picks)
+        exclusive = len(dims) == 1 and not any(dims & self.dims(other) for other in self._other_axes())
+        if exclusive and grid_first and not self._holds_the_rows(min(dims)):
+            return self._by_grid(min(dims))
+        by_anchor = next(filter(None, map(self._by_anchor, self._anchors())), None)
+        if by_anchor or not exclusive:
+            return by_anchor or self._by_patches()
+        period = self._period(min(dims))
+        return self._in_a_batch(min(dims), period) if period else self._by_grid(min(dims))
+
+    def dims(self, axis: int) -> set[int]:
+        shapes = {term.codes[axis].shape for term in self.terms}
+        return {dim for shape in shapes for dim, size in enumerate(shape) if size > 1}
+
+    def _other_axes(self) -> Iterator[int]:
+        return (axis for axis in range(len(self.terms[0].codes)) if axis != self.axis)
+
+    def _size_of(self, term: Term) -> int | None:
+        return self.pending.layers[term.layer].size[self.axis]
+
+    def _unplaced(self, picks: bool) -> Labelling | None:
+        """Handles an axis on which every element reads the same: it is pooled away, or has one position left."""
+        steps: list[Step] = []
+        for term in self.terms:
+            whole = term.codes[self.axis].item() == EVERYTHING
+            if (self._size_of(term) or 1) > 1 and not (whole or picks):
+                return None
+            steps.append(SAME if (self._size_of(term) or 1) == 1 else Global(False, self.learned and whole))
+        size = 1 if any(self._size_of(term) == 1 for term in self.terms) else None
+        return Labelling(np.zeros((1,) * len(self.shape), np.int32), size, tuple(steps))
+
+    def _anchors(self) -> list[Term]:
+        anchors = [term for term in self.terms if term.labels_axis[self.axis] and term.codes[self.axis].size > 1]
+        return sorted(anchors, key=lambda term: -term.books[self.axis].length)[:3]
+
+    def _by_grid(self, dim: int) -> Labelling | None:
+        size = self.shape[dim]
+        labels = along_dim(np.arange(size, dtype=np.int32), dim, len(self.shape))
+        known = [term.grid_dim(self.axis) == dim for term in self.terms]
+        found = self._steps(labels, size, known)
+        return found and Labelling(labels, size, found[0], on_grid=True, has_border=found[1])
+
+    def _period(self, dim: int) -> int | None:
+        """Finds after how many elements a dimension starts through the axis again, since it holds a batch too."""
+        size = self.shape[dim]
+        lines = [
+            array for term in self.terms for array in (term.codes[self.axis], term.present) if array.shape[dim] > 1
+        ]
+        periods = (period for period in range(2, size // 2 + 1) if size % period == 0)
+        return next(
+            (period for period in periods if all(np.array_equal(one, np.roll(one, period, dim)) for one in lines)), None
+        )
+
+    def _holds_the_rows(self, dim: int) -> bool:
+        """Whether the dimension runs through the axis once for each row of the batch."""
+        return self.pending.rows > 1 and self.pending.rows * (self._period(dim) or 0) == self.shape[dim]
+
+    def _in_a_batch(self, dim: int, period: int) -> Labelling | None:
+        labels = along_dim(np.arange(self.shape[dim], dtype=np.int32) % period, dim, len(self.shape))
+        found = self._steps(labels, period, [False] * len(self.terms))
+        return found and Labelling(labels, period, found[0], has_border=found[1])
+
+    def _by_anchor(self, anchor: Term) -> Labelling | None:
+        """Takes the numbers from a term that has them, in whatever arrangement: folded, flattened, reversed."""
+        axis, size = self.axis, anchor.books[self.axis].length
+        alike = [
+            term.books[axis] is anchor.books[axis] and same_codes(term, anchor, axis) and term.labels_axis[axis]
+            for term in self.terms
+        ]
+        if all(same or self._size_of(term) is None for same, term in zip(alike, self.terms)):
+            steady = all(term.present.shape[dim] == 1 for term in self.terms for dim in self.dims(axis))
+            if steady or len(self.terms) == 1:
+                return Labelling(anchor.codes[axis], size, (SAME,) * len(self.terms))
+        others = (term for term in self.terms if term is not anchor and not term.is_slanted)
+        if any(self._disagrees_in_a_sample(anchor, term) for term in others):
+            return None
+        return self._by_labels(absent_as_nothing(anchor, axis), size, anchor)
+
+    def _disagrees_in_a_sample(self, anchor: Term, term: Term) -> bool:
+        """Whether two elements with one label read different things. For large scores, a few of them show it."""
+        if np.broadcast(anchor.present, anchor.codes[self.axis], term.present, term.codes[self.axis]).size < _LARGE:
+            return False
+        picks = np.ix_(*(np.linspace(0, size - 1, min(size, _SAMPLED), dtype=int) for size in self.shape))
+
+        def sampled(array: Any) -> Any:
+            return array[
+                tuple(pick if size > 1 else np.zeros((1,) * array.ndim, int) for pick, size in zip(picks, array.shape))
+            ]
+
+        labels = absent_as_nothing(anchor.mapped(sampled), self.axis)
+        return self._table(term.mapped(sampled), labels, anchor.books[self.axis].length) is None
+
+    def _by_patches(self) -> Labelling | None:
+        """Numbers the patches that tile the axis, where they lie in one list with those of another axis."""
+        if any(term.labels_axis[self.axis] for term in self.terms) or len(self.terms) > _MOST_PATCH_TERMS:
+            return None
+        term = max(self.terms, key=lambda candidate: len(np.unique(candidate.present_codes(self.axis))))
+        codes, book = absent_as_nothing(term, self.axis), term.books[self.axis]
+        patches = sorted((book.positions(code), code) for code in np.unique(codes[codes < EVERYTHING]).tolist())
+        width = patches[0][0].last + 1 if patches else 0
+        if len(patches) < 2 or [patch for patch, _ in patches] != [
+            solid(n * width, width) for n in range(len(patches))
+        ]:
+            return None
+        if book.length - len(patches) * width >= width or (codes >= 0).any():
+            return None
+        numbers = {code: n for n, (_, code) in enumerate(patches)}
+        labels = np.vectorize(lambda code: numbers.get(code, code), otypes=[np.int32])(codes)
+        return self._by_labels(labels, len(patches), None)
+
+    def _by_labels(self, labels: Codes, size: int, anchor: Term | None) -> Labelling | None:
+        for term in self.terms:
+            # Only a class token, which reads everything, may go without a number.
+            theirs = absent_as_nothing(term, self.axis)
+            if ((labels < 0) & (theirs != NOTHING) & (theirs != EVERYTHING)).any():
+                return None
+            labels = np.where((labels < 0) & (theirs == EVERYTHING), np.int32(EVERYTHING), labels)
+        labels = compact(labels)
+        found = self._steps(labels, size, [term is anchor for term in self.terms])
+        return found and Labelling(labels, size, found[0], has_border=found[1])
+
+    def _steps(self, labels: Codes, size: int, known: list[bool]) -> tuple[tuple[Step, ...], bool] | None:
+        """Fits a step to each term. `known` marks the terms that just pass the labels on."""
+        fits: dict[int, Fit | None] = {}
+        tables: dict[int, list[Positions]] = {}
+        for index, term in enumerate(self.terms):
+            spread_evenly = term.codes[self.axis].size == 1 and not set(varying(term.present)) & set(varying(labels))
+            if known[index] or (spread_evenly and self._size_of(term) is None):
+                fits[index] = Fit(SAME, range(size))
+            elif spread_evenly and term.codes[self.axis].item() == EVERYTHING:
+                fits[index] = Fit(Global(False, self.learned), range(size))
+            elif (table := self._table(term, labels, size)) is not None:
+                tables[index] = table
+                fits[index] = self._fit(term, table, beside_labels=any(known))
+            else:
+                return None
+        found = _reconciled(fits, tables, [term.books[self.axis].length for term in self.terms])
+        if found or not (self.lists and tables):
+            return found
+        if sum(row.bits.bit_count() for table in tables.values() for row in table) > _MOST_LISTED:
+            return None
+        for index, table in tables.items():
+            fitted = fits[index]
+            if not (fitted and fitted.reads == range(size) and fitted.step.local):
+                fits[index] = listed(table, self.terms[index].books[self.axis].length, self.learned)
+        return tuple(found_fit.step for found_fit in fits.values() if found_fit), False
+
+    def _fit(self, term: Term, table: list[Positions], *, beside_labels: bool) -> Fit | None:
+        length = term.books[self.axis].length
+        found = fit(table, length, self.learned)
+        if found and self.pending.layers[term.layer].has_copies:
+            found = with_blank_start(found, length)
+        if found and self.axis in self.pending.fitting.exact and not is_exact(found.step, table, length):
+            return None
+        return without_pace(found, len(table), length) if found and beside_labels else found
+
+    def _table(self, term: Term, labels: Codes, size: int) -> list[Positions] | None:
+        """Tabulates what each label reads of the term; None if elements with one label disagree."""
+        labels, codes = np.broadcast_arrays(labels, compact(absent_as_nothing(term, self.axis)))
+        counted = (labels >= 0) & (codes != NOTHING)
+        labels, codes = labels[counted], codes[counted]
+        table = np.full(size, NOTHING, np.int32)
+        table[labels] = codes
+        if (table[labels] != codes).any():
+            return _widest(term.books[self.axis], labels, codes, size) if term.is_slanted else None
+        return list(map(term.books[self.axis].positions, table.tolist()))
+
+
+def _widest(book: Codebook, labels: Codes, codes: Codes, size: int) -> list[Positions] | None:
+    """Tabulates a slanted window, of which the border of another axis cuts a corner off for some elements."""
+    table = [EMPTY] * size
+    pairs = {(label, book.positions(code)) for label, code in set(zip(labels.tolist(), codes.tolist()))}
+    for label, positions in pairs:
+        table[label] = table[label].joined(positions)
+    return table if all(pair in pairs for pair in enumerate(table) if pair[1].bits) else None
+
+
+def _is_a_signal(table: list[Positions], length: int) -> bool:
+    """Whether the table runs through a whole axis, as a coarser copy does that is put beside the keys of attention."""
+    newest = {row.last for row in table if row.bits}
+    return len(newest) > 2 and 4 * (max(newest) - min(newest) + 1) > 2 * length
+
+
+def _reconciled(
+    fits: dict[int, Fit | None], tables: dict[int, list[Positions]], lengths: Sequence[int]
+) -> tuple[tuple[Step, ...], bool] | None:
+    """Gives one step per term, if the patterns overlap. A term that lies apart is a border, if it is short."""
+    spans = {index: found.reads if found else reading(tables[index]) for index, found in fits.items()}
+    start, stop = min(span.start for span in spans.values()), max(span.stop for span in spans.values())
+    shared = range(start, stop)
+    steps: dict[int, Step] = {}
+    bordering: set[int] = set()
+    for index in sorted(fits, key=lambda index: -len(spans[index])):
+        found = fits[index]
+        overlap = range(max(shared.start, spans[index].start), min(shared.stop, spans[index].stop))
+        if found and len(overlap) > 1:
+            steps[index], shared = found.step, overlap
+        elif steps and index in tables and not _is_a_signal(tables[index], lengths[index]):
+            bordering.update(n for n, row in enumerate(tables[index]) if row.bits)
+        else:
+            return None
+    has_length = any(found and index in steps and found.step.reach != Reach.GLOBAL for index, found in fits.items())
+    keeps = any(step.reach == Reach.GLOBAL and step.local for step in steps.values())
+    if 4 * len(bordering) > stop - start or (start + stop) // 2 in bordering or not (has_length or keeps):
+        return None
+    steps |= {index: border_only(tables[index]) for index in fits if index not in steps}
+    has_border = bool(bordering) or any(found.has_border for found in fits.values() if found)
+    return tuple(steps[index] for index in sorted(steps)), has_border

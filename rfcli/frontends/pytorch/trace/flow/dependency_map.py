@@ -1,0 +1,215 @@
+"""A tensor's dependency map: all that its elements depend on, and what tensor operations do to that."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import accumulate, groupby
+from typing import Any
+
+import numpy as np
+
+from rfcli.frontends.pytorch.trace.flow import terms as on_terms
+from rfcli.frontends.pytorch.trace.flow.arrays import Mask, along_dim, compact, left_of
+from rfcli.frontends.pytorch.trace.flow.pending_layers import Operation
+from rfcli.frontends.pytorch.trace.flow.terms import Term, any_present, merged, tidied
+
+Shape = tuple[int, ...]
+
+
+@dataclass(eq=False, slots=True)
+class DependencyMap:
+    """What each element of a tensor reads. A constant's map has no terms.
+
+    Maps and terms are never changed. They are not frozen, since that would slow a trace down.
+    """
+
+    shape: Shape
+    terms: tuple[Term, ...] = ()
+    parts: tuple[Term, ...] | None = None
+    """After a concatenation, what each channel depends on, in case only some channels are taken later."""
+    trail: tuple[Operation, ...] = ()
+    """The last operations that led here without making a layer."""
+    held: bool = False
+    """Attention weights: they make one layer together with the values that they will weigh."""
+    untried: bool = False
+    """Nothing has tried yet to make a layer of it."""
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def is_placed(self) -> bool:
+        """Whether it is just one layer's output, in whatever arrangement."""
+        return len(self.terms) == 1 and all(self.terms[0].labels_axis)
+
+    @property
+    def present(self) -> Mask:
+        return any_present(self.terms, self.rank)
+
+    def varies_along(self, dim: int) -> bool:
+        return any(term.varies_along(dim) for term in self.terms)
+
+    def differs_along(self, dim: int) -> bool:
+        """Whether the elements along `dim` read other positions, or some of them read a layer that others do not."""
+        return any(term.varies_along(dim) or term.present.shape[dim] > 1 for term in self.terms)
+
+    def mapped(self, shape: Shape, change: Callable[[Term], Term | None], task: object = None) -> "DependencyMap":
+        """Changes each term. A `task` that, with both shapes, says all that the change does lets it be remembered."""
+        terms = self.terms
+        if task and not all(term.is_uniform for term in terms):
+            change = partial(on_terms.remembered, (task, self.shape, shape), change)
+        if self.parts is not None:
+            parts = [change(part) for part in self.parts]
+            if all(parts):
+                return replace(self, shape=shape, terms=merged(map(change, terms)), parts=merged(parts))
+            return replace(self, shape=shape, terms=merged(parts), parts=None, untried=True)
+        return DependencyMap(shape, merged(map(change, terms)), None, self.trail, self.held, self.untried)
+
+    def _relabelled(self, shape: Shape, change: Callable[[Any], Any]) -> "DependencyMap":
+        """Reorders the dimensions, or adds or drops some along which nothing varies. No terms come to join by that."""
+        terms = tuple([term.relabelled(change) for term in self.terms])
+        parts = self.parts and tuple([part.relabelled(change) for part in self.parts])
+        return DependencyMap(shape, terms, parts, self.trail, self.held, self.untried)
+
+    def moved(self, shape: Shape, move: Callable[[Any], Any], task: object = None) -> "DependencyMap":
+        """Rearranges the map. `move` does so to an array of the tensor's shape, with zeros for new elements."""
+        done: dict[int, Any] = {}
+
+        def once(array: Any) -> Any:
+            if id(array) not in done:
+                done[id(array)] = compact(move(np.broadcast_to(array, self.shape)))
+            return done[id(array)]
+
+        return self.mapped(shape, lambda term: tidied(term.mapped(once)), task)
+
+    def reshaped(self, shape: Sequence[int]) -> "DependencyMap":
+        if tuple(shape) == self.shape:
+            return self
+        old, new = ([dim for dim, size in enumerate(sizes) if size != 1] for sizes in (self.shape, shape))
+        # Only where the order or the sizes of what varies change do the arrays have to be spread out first.
+        keeps_dims = [self.shape[dim] for dim in old] == [shape[dim] for dim in new]
+        if keeps_dims or all(term.is_uniform for term in (*self.terms, *(self.parts or ()))):
+            places = dict(zip(new, old)) if keeps_dims else {}
+            origins = list(map(places.get, range(len(shape))))
+
+            def regrouped(array: Any) -> Any:
+                return array.reshape([1 if dim is None else array.shape[dim] for dim in origins])
+
+            if 0 not in shape:
+                return self._relabelled(tuple(shape), regrouped)
+        return self.moved(tuple(shape), lambda array: array.reshape(shape), "reshape")
+
+    def permuted(self, order: Sequence[int]) -> "DependencyMap":
+        if list(order) == list(range(self.rank)):
+            return self
+        return self._relabelled(tuple(self.shape[dim] for dim in order), lambda array: array.transpose(order))
+
+    def transposed(self) -> "DependencyMap":
+        return self.permuted([*range(self.rank - 2), self.rank - 1, self.rank - 2])
+
+    def unsqueezed(self, dim: int) -> "DependencyMap":
+        dim %= self.rank + 1
+        shape = (*self.shape[:dim], 1, *self.shape[dim:])
+        return self._relabelled(shape, lambda array: array[(*(slice(None),) * dim, None)])
+
+    def broadcast(self, shape: Sequence[int]) -> "DependencyMap":
+        extra = (None,) * (len(shape) - self.rank)
+        if tuple(shape) == self.shape:
+            return self
+        if not extra:
+            return DependencyMap(tuple(shape), self.terms, self.parts, self.trail, self.held, self.untried)
+        return self._relabelled(tuple(shape), lambda array: array[extra])
+
+    def reduced(self, dims: Iterable[int]) -> "DependencyMap":
+        """Joins the elements along `dims`, which stay with size 1."""
+        chosen = sorted({dim % self.rank for dim in dims}) if self.rank else []
+        shape = tuple(1 if dim in chosen else size for dim, size in enumerate(self.shape))
+        task = "reduce", *chosen
+        joined = self.mapped(shape, lambda term: term if term.is_uniform else on_terms.reduced(term, chosen), task)
+        return replace(joined, held=False) if joined.held else joined
+
+    def reduced_in_groups(self, dim: int, groups: int, size: int) -> "DependencyMap":
+        """Mixes the channels within each group, and gives `size` channels."""
+        before, after = self.shape[:dim], self.shape[dim + 1 :]
+        uniform = not any(term.varies_along(dim) or term.present.shape[dim] > 1 for term in self.parts or self.terms)
+        if uniform or groups == 1:
+            return self.reduced([dim]).broadcast((*before, size, *after))
+        table = np.arange(self.shape[dim]).reshape(groups, -1).repeat(size // groups, 0)
+        return self.mapped((*before, size, *after), lambda term: on_terms.gathered(term, dim, table))
+
+    def only_where(self, mask: Mask) -> "DependencyMap":
+        return self.except_where(~mask)
+
+    def except_where(self, hidden: Mask) -> "DependencyMap":
+        left: dict[int, Mask] = {}  # Terms that are present alike share what is left, since a mask may be large.
+
+        def masked(term: Term) -> Term | None:
+            if (key := id(term.present) if term.present.size > 1 else int(term.present.item())) not in left:
+                left[key] = left_of(term.present, hidden)
+            return on_terms.tidied(replace(term, present=left[key]))
+
+        return self.mapped(self.shape, masked)
+
+
+def combined(dep_maps: Iterable[DependencyMap], shape: Sequence[int]) -> DependencyMap:
+    """Joins dependency maps, so that every element reads what the same element of each reads."""
+    operands = [dep_map.broadcast(shape) for dep_map in dep_maps if dep_map.terms]
+    if len(operands) == 1:
+        return operands[0]
+    has_parts = any(operand.parts for operand in operands)
+    return DependencyMap(
+        tuple(shape),
+        merged(term for operand in operands for term in operand.terms),
+        merged(part for operand in operands for part in operand.parts or operand.terms) if has_parts else None,
+        _joint_trail(operands),
+        any(operand.held for operand in operands),
+    )
+
+
+def _joint_trail(dep_maps: Sequence[DependencyMap]) -> tuple[Operation, ...]:
+    return tuple(dict.fromkeys(step for dep_map in dep_maps for step in dep_map.trail))
+
+
+def _with_turns_joined(dep_maps: Sequence[DependencyMap], dim: int) -> Iterator[DependencyMap]:
+    """Joins each run of a loop's turns at once, where all elements of a turn read the same. One by one is quadratic."""
+
+    def layer(dep_map: DependencyMap) -> int | None:
+        is_a_turn = len(dep_map.terms) == 1 and not dep_map.parts and dep_map.terms[0].is_uniform
+        return dep_map.terms[0].layer if is_a_turn and not dep_map.terms[0].stencil else None
+
+    for shared, group in groupby(dep_maps, layer):
+        run = list(group)
+        if shared is None or len(run) == 1:
+            yield from run
+            continue
+        terms, sizes = [turn.terms[0] for turn in run], [turn.shape[dim] for turn in run]
+        codes = (np.concatenate(arrays, dim).repeat(sizes, dim) for arrays in zip(*(term.codes for term in terms)))
+        term = replace(terms[0], codes=tuple(map(compact, codes)))
+        shape = (*run[0].shape[:dim], sum(sizes), *run[0].shape[dim + 1 :])
+        yield DependencyMap(shape, (term,), None, _joint_trail(run), any(turn.held for turn in run))
+
+
+def concatenated(dep_maps: Sequence[DependencyMap], dim: int, shape: Shape) -> DependencyMap:
+    def placed(term: Term, start: int, size: int) -> Term:
+        def spread(array: Any) -> Any:
+            if array.shape[dim] == 1:
+                return array
+            padding = [(0, 0)] * len(shape)
+            padding[dim] = (start, shape[dim] - start - size)
+            return np.pad(array, padding, "edge")
+
+        is_inside = np.zeros(shape[dim], bool)
+        is_inside[start : start + size] = True
+        wide = term.mapped(spread)
+        return replace(wide, present=wide.present & along_dim(is_inside, dim, len(shape)))
+
+    dep_maps = list(_with_turns_joined(dep_maps, dim))
+    starts = accumulate((dep_map.shape[dim] for dep_map in dep_maps), initial=0)
+    return combined(
+        (
+            dep_map.mapped(shape, lambda term: placed(term, start, dep_map.shape[dim]))  # noqa: B023
+            for dep_map, start in zip(dep_maps, starts)
+        ),
+        shape,
+    )

@@ -1,0 +1,187 @@
+"""Turns a dependency map into a layer, once what its elements read forms a pattern."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from math import prod
+
+import numpy as np
+
+from rfcli.frontends.pytorch.trace.flow.arrays import everywhere, varying
+from rfcli.frontends.pytorch.trace.flow.axis_labels import Labelling
+from rfcli.frontends.pytorch.trace.flow.dependency_map import DependencyMap, Shape
+from rfcli.frontends.pytorch.trace.flow.layer_plan import Urge, plan_layer, traced_back
+from rfcli.frontends.pytorch.trace.flow.pending_layers import Operation, PendingNetwork, likeliest_cause, uncounted
+from rfcli.frontends.pytorch.trace.flow.stencils import boxes_of
+from rfcli.frontends.pytorch.trace.flow.terms import Term, any_present, tidied
+from rfcli.network import INPUT, SAME, Edge, Global, Reach, Role, Step, Unknown
+
+NO_PATTERN = "the positions that its outputs read follow no repeating pattern at this input size"
+_MOST_HEAD_ROWS = 32
+
+
+class LayerBuilder:
+    follows_rows = False
+    fits_patterns = True
+    """Otherwise it follows single elements, and rounds nothing."""
+
+    def __init__(self, pending: PendingNetwork) -> None:
+        self.pending = pending
+
+    def as_layer(
+        self, dep_map: DependencyMap, operation: Operation | None, urge: Urge = Urge.ANY_ARRANGEMENT
+    ) -> DependencyMap | None:
+        """Makes the dependency map the output of a new layer; None if it is not ready to be one."""
+        if not dep_map.terms or (dep_map.held and urge < Urge.EVEN_A_PIECE):
+            return None
+        if urge >= Urge.ON_A_GRID and _interleaves_parts(dep_map):
+            assert dep_map.parts is not None
+            if made := self.as_layer(replace(dep_map, terms=dep_map.parts, parts=None), operation, urge):
+                return made
+        learned = any(step.learned for step in (*dep_map.trail, *filter(None, [operation])))
+        plan = plan_layer(dep_map, self.pending, urge, learned)
+        if plan is None or (urge < Urge.EVEN_A_PIECE and plan.is_short_piece):
+            return None
+        terms, labellings = plan.terms, plan.labellings
+        absorbed = uncounted(dep_map.trail) if operation else []
+        size = tuple(labelling.size for labelling in labellings)
+        edges = _edges(terms, labellings)
+        if operation and not any(size) and any(step != SAME for edge in edges for step in edge.steps):
+            layer = self._pooled(edges, [step for step in absorbed if step is not operation], operation)
+        else:
+            layer = self.pending.add(self._blaming_attention(edges, size, absorbed), size, operation, absorbed)
+        self.pending.layers[layer].is_fitted = any(step != SAME for edge in edges for step in edge.steps)
+        dims = (varying(labelling.codes) for labelling in labellings)
+        self.pending.layers[layer].dims = tuple(along[0] - dep_map.rank if len(along) == 1 else None for along in dims)
+        for bypassed in plan.bypassed:
+            self.pending.layers[bypassed].successor = layer
+            # A late turn of a loop reads nearly all of the axis, which its layer has rounded up to all.
+            steps = (step for edge in self.pending.layers[bypassed].edges for step in edge.steps)
+            self.pending.has_rough_loop |= plan.has_border and any(step.reach != Reach.LOCAL for step in steps)
+        present = any_present(terms, dep_map.rank)
+        grid = tuple(dim for labelling in labellings if labelling.on_grid for dim in varying(labelling.codes))
+        codes = tuple(labelling.codes for labelling in labellings)
+        whole = Term(layer, self.pending.books(layer), codes, present)
+        if present.size > 1:
+            whole = tidied(replace(whole, present=np.asarray(present.any(grid, keepdims=True)))) or whole
+        if operation and not operation.shape:
+            self.pending.layers[layer].shape = dep_map.shape
+        # What took the positions off their grid stays on record, to be blamed if they never return.
+        trail = () if whole.on_grid else dep_map.trail
+        return DependencyMap(dep_map.shape, (whole,), telling_parts(dep_map.parts or terms, whole), trail)
+
+    def tried(self, dep_map: DependencyMap, reader: Operation) -> DependencyMap:
+        """Makes the layer, if any, that a write is to blame for in the dependency map that it left behind."""
+        if dep_map.is_placed and dep_map.terms[0].on_grid:
+            return replace(dep_map, trail=(), untried=False)
+        made = self.as_layer(dep_map, dep_map.trail[-1] if dep_map.trail else reader, Urge.ON_A_GRID)
+        return made or replace(dep_map, untried=False)
+
+    def unknown(
+        self, dep_maps: Iterable[DependencyMap], shape: Shape, operation: Operation, reason: str
+    ) -> DependencyMap:
+        dep_maps = list(dep_maps)
+        sources = dict.fromkeys(term.layer for dep_map in dep_maps for term in dep_map.terms)
+        axes = len(self.pending.layers[INPUT].size)
+        edges = [Edge(source, (Unknown(reason),) * axes) for source in sources]
+        absorbed = uncounted(step for dep_map in dep_maps for step in dep_map.trail)
+        return self.spread(self.pending.add(edges, (None,) * axes, operation, absorbed), shape)
+
+    def spread(self, layer: int, shape: Shape) -> DependencyMap:
+        """Gives the dependency map of a tensor whose every element is the one position of a layer without axes."""
+        books = self.pending.books(layer)
+        zero = np.zeros((1,) * len(shape), np.int32)
+        return DependencyMap(shape, (Term(layer, books, (zero,) * len(books), everywhere(len(shape))),))
+
+    def without_pieces(self, terms: tuple[Term, ...]) -> tuple[Term, ...]:
+        while pieces := [term.layer for term in terms if self.pending.layers[term.layer].piece_of]:
+            self.pending.layers[max(pieces)].successor = len(self.pending.layers)
+            terms = traced_back(terms, max(pieces), self.pending)
+        return terms
+
+    def _blaming_attention(
+        self, edges: list[Edge], size: tuple[int | None, ...], absorbed: list[Operation]
+    ) -> list[Edge]:
+        """Moves the blame to attention among every other position, which spans the axis once a window follows."""
+        attention = next(
+            (step for step in absorbed if step.macs and step.learned and Role.of(step.type) == Role.ATTENTION), None
+        )
+        spanning = [edge for edge in edges if attention and all(step.reach == Reach.GLOBAL for step in edge.steps)]
+        if not spanning:
+            return edges
+        pooled = (Global(keeps_positions=False, learned=True),) * len(size)
+        layer = self.pending.add([Edge(edge.source, pooled) for edge in spanning], (None,) * len(size), attention)
+        others = [edge for edge in edges if edge not in spanning]
+        kept = [edge for edge in spanning if any(step.local for step in edge.steps)]
+        return [*others, *(Edge(edge.source, (SAME,) * len(size)) for edge in kept), Edge(layer, (SAME,) * len(size))]
+
+    def _pooled(self, edges: list[Edge], earlier: list[Operation], operation: Operation) -> int:
+        """Gives a pick and what follows it rows of their own, as a pooling head has."""
+        size = (None,) * len(edges[0].steps)
+        if any(step.slides for step in earlier):
+            # Windows that never became layers would be mistaken for a part of the head.
+            edges = [Edge(edge.source, (Unknown(NO_PATTERN),) * len(size)) for edge in edges]
+            edges = [Edge(self.pending.add(edges, size, likeliest_cause(earlier), earlier), (SAME,) * len(size))]
+            earlier = []
+        rows = [step for index, step in enumerate(earlier) if step.macs or (index == 0 and not operation.macs)]
+        for step in rows if len(earlier) <= _MOST_HEAD_ROWS else ():
+            edges = [Edge(self.pending.add(edges, size, step), (SAME,) * len(size))]
+        return self.pending.add(edges, size, operation, earlier)
+
+
+def _interleaves_parts(dep_map: DependencyMap) -> bool:
+    """Whether branches that were joined as channels have come to take turns along an axis."""
+    lines = [varying(codes) for term in dep_map.terms for codes in term.codes] if dep_map.parts else []
+    own_dims = {dims[0] for dims in lines if len(dims) == 1 and lines.count(dims) == 1}
+    return any(own_dims.intersection(varying(part.present)) for part in dep_map.parts or ())
+
+
+def _edges(terms: Sequence[Term], labellings: Sequence[Labelling]) -> list[Edge]:
+    drops_masks = len(labellings) > 1 and (len(terms) > 1 or any(labelling.on_grid for labelling in labellings))
+    edges = [
+        Edge(term.layer, steps, None if drops_masks and _is_ragged(term, labellings) else boxes_of(term.stencil, steps))
+        for term, steps in zip(terms, zip(*(labelling.steps for labelling in labellings)))
+    ]
+    if len({edge.source for edge in edges}) == len(edges):
+        return edges
+    # A norm reads each position and a statistic of them all: that is one edge, which keeps its positions.
+    passed_on = {edge.source for edge in edges if all(step == SAME for step in edge.steps)}
+    statistics = {
+        edge.source: tuple(replace(s, keeps_positions=True) if isinstance(s, Global) else s for s in edge.steps)
+        for edge in edges
+        if edge.source in passed_on and _only_pools(edge.steps)
+    }
+    return [
+        Edge(edge.source, statistics[edge.source])
+        if edge.source in statistics
+        and (edge.steps == (SAME,) * len(edge.steps) or _only_pools(edge.steps))
+        and sum(other.source == edge.source for other in edges) == 2
+        else edge
+        for edge in edges
+    ]
+
+
+def _is_ragged(term: Term, labellings: Sequence[Labelling]) -> bool:
+    """Whether the positions that read the term are not whole rows and columns, as under a checkerboard."""
+    dims = set(varying(term.present))
+    labels = [labelling for labelling in labellings if dims.intersection(varying(labelling.codes))]
+    if len(labels) < 2:
+        return False
+    present, *codes = np.broadcast_arrays(term.present, *(labelling.codes for labelling in labels))
+    sizes = [labelling.size or 1 for labelling in labels]
+    # Near a corner, every tap of a slanted window may fall on padding.
+    inner = np.all(
+        [(size // 4 <= axis_codes) & (axis_codes < size - size // 4) for axis_codes, size in zip(codes, sizes)], 0
+    )
+    places = [axis_codes[present & inner] for axis_codes in codes]
+    distinct = np.unique(np.ravel_multi_index(places, sizes))
+    return len(distinct) < prod(len(np.unique(place)) for place in places)
+
+
+def _only_pools(steps: tuple[Step, ...]) -> bool:
+    return any(step != SAME for step in steps) and all(step == SAME or step.reach == Reach.GLOBAL for step in steps)
+
+
+def telling_parts(parts: Sequence[Term], whole: Term) -> tuple[Term, ...] | None:
+    """Gives the parts, if they differ between elements at one position; otherwise the whole says it all."""
+    placed = {dim for codes in whole.codes for dim in varying(codes)}
+    return tuple(parts) if len(parts) > 1 and any(set(varying(part.present)) - placed for part in parts) else None

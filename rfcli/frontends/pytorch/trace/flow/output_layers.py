@@ -1,0 +1,153 @@
+"""The layer that a tensor stands for, at the end of a module or of the model."""
+
+from dataclasses import replace
+from itertools import pairwise
+from math import prod
+
+import numpy as np
+
+from rfcli.frontends.pytorch.trace.flow.arrays import compact, varying
+from rfcli.frontends.pytorch.trace.flow.dependency_map import DependencyMap
+from rfcli.frontends.pytorch.trace.flow.layer_builder import NO_PATTERN, LayerBuilder
+from rfcli.frontends.pytorch.trace.flow.layer_plan import Urge
+from rfcli.frontends.pytorch.trace.flow.pending_layers import Operation, PendingNetwork, likeliest_cause, uncounted
+from rfcli.frontends.pytorch.trace.flow.positions import Codes, runs_of
+from rfcli.frontends.pytorch.trace.flow.terms import Term, absent_as_nothing
+from rfcli.network import INPUT, SAME, Edge
+
+_MOST_LEVELS = 16
+
+
+def in_order(dep_map: DependencyMap) -> bool:
+    """Whether it is one layer's output with every axis in order, even if flattened or folded into the batch."""
+    return dep_map.is_placed and all(_counts_up(dep_map.terms[0], axis) for axis in range(len(dep_map.terms[0].codes)))
+
+
+def _counts_up(term: Term, axis: int) -> bool:
+    codes = term.present_codes(axis).ravel()
+    return len(varying(term.codes[axis])) < 2 and runs_of(codes[codes >= 0], term.books[axis].length) is not None
+
+
+def spreads_steps(dep_map: DependencyMap) -> bool:
+    """Whether a reshape has put several elements per step along one dimension, as sub-pixel upsampling does."""
+    if not dep_map.trail or not dep_map.is_placed:
+        return False
+    (term,) = dep_map.terms
+    dims = [varying(codes) for codes in term.codes]
+    if any(len(along) > 1 for along in dims) or len({along[0] for along in dims if along}) < sum(map(bool, dims)):
+        return False
+    return any(
+        codes.size > book.length > 1 and bool((np.diff(codes.ravel()) >= 0).all())
+        for codes, book in zip(term.codes, term.books)
+    )
+
+
+def unspread(dep_map: DependencyMap, pending: PendingNetwork) -> DependencyMap | None:
+    """Gives the map with one position per step, if a reshape has given the copies of each step a dimension again."""
+    if not dep_map.is_placed:
+        return None
+    (term,) = dep_map.terms
+    features: set[int] = set()
+    for codes, repeats in zip(term.codes, pending.layers[term.layer].repeats):
+        if repeats > 1 and len(varying(codes)) > 1:
+            features |= set(varying(codes)) - set(varying(compact(codes // repeats)))
+    return replace(dep_map.reduced(features), shape=dep_map.shape) if features else None
+
+
+def module_output_layer(
+    builder: LayerBuilder, dep_map: DependencyMap, fallback: Operation
+) -> tuple[DependencyMap, int | None]:
+    """Makes a layer of a module's result if it can be one, since what a module hands on is its own doing."""
+    if dep_map.untried and dep_map.trail and dep_map.trail[-1].name != "last_state":
+        dep_map = builder.tried(dep_map, fallback)
+    elif dep_map.rank >= 3 and spreads_steps(dep_map):
+        dep_map = builder.as_layer(dep_map, dep_map.trail[-1], Urge.ON_A_GRID) or dep_map
+    return dep_map, dep_map.terms[0].layer if in_order(dep_map) and not spreads_steps(dep_map) else None
+
+
+def output_layer(
+    builder: LayerBuilder, dep_map: DependencyMap, fallback: Operation, time: tuple[int, int] | None
+) -> tuple[int, tuple[Codes, ...]]:
+    """Makes the layer behind a model's output, and gives each element's position in it. No pattern means unknown.
+
+    `time` is the time axis and the dimension that stands for it, if that is not where the positions lie.
+    """
+    operation = dep_map.trail[-1] if dep_map.trail else fallback
+    rearranged_only = not any(step.type in ("concat", "repeat") for step in dep_map.trail)
+    if time is not None:
+        axis, dim = time
+        others = {other for term in dep_map.terms for other in varying(term.codes[axis])} - {dim}
+        along_dim = replace(dep_map.reduced(others), shape=dep_map.shape)
+        found = builder.as_layer(along_dim, operation, Urge.EVEN_A_PICK) if others else None
+        if found is None or found.terms[0].grid_dim(axis) != dim:
+            reason = f"dimension {dim} of the output stands for time, but the steps do not lie along it in order"
+            found = builder.unknown([dep_map], dep_map.shape, operation, reason)
+        (term,) = found.terms
+    elif in_order(dep_map) and not spreads_steps(dep_map) and rearranged_only and not dep_map.untried:
+        (term,) = dep_map.terms
+    else:
+        found = builder.as_layer(_one_dim_per_axis(dep_map), operation, Urge.EVEN_A_PICK)
+        if found is None or not in_order(found):
+            cause = likeliest_cause(uncounted(dep_map.trail)) or operation
+            found = builder.unknown([dep_map], dep_map.shape, cause, _why_not(dep_map))
+        (term,) = found.terms
+    pending, pending_layer = builder.pending, builder.pending.layers[term.layer]
+    # A pooled value that is spread out again is no classifier's result, and only the shape tells.
+    spread = not any(pending_layer.size) and prod(dep_map.shape) > prod(pending_layer.shape)
+    if not spread and term.layer != INPUT and (pending.graph_break is None or pending_layer.unknown):
+        return term.layer, term.codes
+    return pending.add([Edge(term.layer, (SAME,) * len(pending_layer.size))], pending_layer.size, fallback), term.codes
+
+
+def joined_levels(dep_map: DependencyMap) -> dict[str, DependencyMap]:
+    """Splits a list of flattened feature maps, as a detector's head gives, by level; empty for any other tensor."""
+    terms = dep_map.terms
+    dims = {dim for term in terms for dim in varying(term.present)}
+    flattened = (dim for dim in dims if any(sum(codes.shape[dim] > 1 for codes in term.codes) > 1 for term in terms))
+    dim = next(flattened, None)
+    if dim is None or len(terms) < 2:
+        return {}
+    size, others = dep_map.shape[dim], tuple(other for other in range(dep_map.rank) if other != dim)
+    present = np.stack([np.broadcast_to(term.present.any(others), size) for term in terms])
+    borders = [0, *(np.flatnonzero((present[:, 1:] != present[:, :-1]).any(0)) + 1).tolist(), size]
+    levels = {}
+    for start, stop in pairwise(borders if len(borders) <= _MOST_LEVELS + 1 else ()):
+        index, shape = (
+            (*(slice(None),) * dim, slice(start, stop)),
+            (*dep_map.shape[:dim], stop - start, *dep_map.shape[dim + 1 :]),
+        )
+        level = replace(dep_map, parts=None).moved(shape, lambda array: array[index])  # noqa: B023
+        levels[f"{start}:{stop}"] = replace(level, trail=()) if in_order(level) else level
+    levels = {span: level for span, level in levels.items() if level.terms}
+    is_whole = (all(all(term.labels_axis) for term in level.terms) for level in levels.values())
+    return levels if len(levels) > 1 and all(is_whole) else {}
+
+
+def _one_dim_per_axis(dep_map: DependencyMap) -> DependencyMap:
+    """Keeps one dimension for each axis: of frames and the samples in them, the frames."""
+    features: set[int] = set()
+    kept: set[int] = set()
+    for axis in range(len(dep_map.terms[0].codes)):
+        spans: dict[int, int] = {}
+        for term in dep_map.terms:
+            for dim in varying(term.codes[axis]):
+                spans[dim] = max(spans.get(dim, 0), _travel(term, axis, dim))
+        ranked = sorted(spans, key=lambda dim: (-spans[dim], dim))
+        kept.update(ranked[:1])
+        features.update(ranked[1:])
+    features -= kept
+    return replace(dep_map.reduced(features), shape=dep_map.shape) if features else dep_map
+
+
+def _travel(term: Term, axis: int, dim: int) -> int:
+    """Measures how far along the axis the elements of one line along `dim` lie apart."""
+    codes = absent_as_nothing(term, axis)
+    distinct, inverse = np.unique(codes, return_inverse=True)
+    newest = np.array([term.books[axis].positions(code).last for code in distinct.tolist()])[inverse]
+    return int(np.ma.masked_less(newest.reshape(codes.shape), 0).ptp(dim).max())
+
+
+def _why_not(dep_map: DependencyMap) -> str:
+    if any(step.name in ("flip", "rot90") for step in (*dep_map.trail, *uncounted(dep_map.trail))):
+        return "it reverses an axis, so the first outputs read the last inputs"
+    return NO_PATTERN

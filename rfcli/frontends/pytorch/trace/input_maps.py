@@ -1,0 +1,94 @@
+"""Makes a model's inputs for a trace, and learns from their use what they are."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from rfcli.errors import RfcliError
+from rfcli.frontends.pytorch.trace.branches.fingerprints import Fingerprints
+from rfcli.frontends.pytorch.trace.constants.propagation import ConstantPropagation, Origin
+from rfcli.frontends.pytorch.trace.flow.arrays import along_dim, everywhere
+from rfcli.frontends.pytorch.trace.flow.call_tables import TableBuilder
+from rfcli.frontends.pytorch.trace.flow.dependency_map import DependencyMap
+from rfcli.frontends.pytorch.trace.flow.dependency_store import DependencyStore
+from rfcli.frontends.pytorch.trace.flow.layer_builder import LayerBuilder
+from rfcli.frontends.pytorch.trace.flow.terms import Term
+from rfcli.model.inputs import Input
+from rfcli.model.loaded_model import LoadedModel
+from rfcli.model.operators import shares
+from rfcli.network import INPUT
+
+
+class WrongInputs(BaseException):
+    """The model wants other inputs than it was given. Not an `Exception`, so that the model does not catch it."""
+
+    def __init__(self, inputs: tuple[Input, ...]) -> None:
+        self.inputs = inputs
+
+
+class Feed:
+    def __init__(
+        self,
+        loaded_model: LoadedModel,
+        builder: LayerBuilder,
+        dep_maps: DependencyStore,
+        constants: ConstantPropagation,
+        prints: Fingerprints,
+    ) -> None:
+        self.inputs = list(loaded_model.inputs)
+        """With what the run has shown of them."""
+        self.dep_maps: list[DependencyMap] = []
+        self._loaded_model, self._builder, self._stored, self._constants = loaded_model, builder, dep_maps, constants
+        self._prints = prints
+        self._tensors: list[torch.Tensor] = []
+
+    def tensors(self, scale: float, state_dims: Mapping[int, tuple[int, ...]]) -> list[torch.Tensor]:
+        main = self.inputs[0]
+        try:
+            self._tensors = self._loaded_model.samples(scale=scale)
+        except (RuntimeError, MemoryError):
+            raise RfcliError(f"{self._loaded_model.name}: an input of shape {main} does not fit in memory") from None
+        for index, (given, tensor) in enumerate(zip(self.inputs, self._tensors)):
+            self._prints.name(tensor, _label(index))
+            if given.is_constant:
+                self._constants.mark(tensor, Origin(rests_on=frozenset([_label(index)])))
+                continue
+            self._constants.mark(tensor, Origin(variable=True, is_incidental=index > 0 and given.is_padding_mask))
+            if self._builder.follows_rows:
+                dims = [given.layout.index("N")] if given.batch == main.batch else []
+            else:
+                dims = [dict(zip(given.axes, given.axis_dims))[axis] for axis in main.axes] if given.axes else []
+            if dims:
+                self._trace(tensor, dims)
+            elif index in state_dims and isinstance(self._builder, TableBuilder):
+                self._stored.write(tensor, self._builder.state(index, tuple(tensor.shape), state_dims[index]))
+        return self._tensors
+
+    def _trace(self, tensor: torch.Tensor, dims: list[int]) -> None:
+        codes = tuple(along_dim(np.arange(tensor.shape[dim], dtype=np.int32), dim, tensor.dim()) for dim in dims)
+        term = Term(INPUT, self._builder.pending.books(INPUT), codes, everywhere(tensor.dim()))
+        self.dep_maps.append(DependencyMap(tuple(tensor.shape), (term,)))
+        self._stored.write(tensor, self.dep_maps[-1])
+
+    def looked_up(self, indices: torch.Tensor, entries: int) -> None:
+        """Notes that these indices go into an embedding with so many entries."""
+        if indices.is_floating_point() and self._stored.has(indices):
+            if self.inputs[0].dtype is not None:
+                name = self._loaded_model.name
+                raise RfcliError(f"{name} looks an input up in an embedding; give that one --dtype int64")
+            raise WrongInputs((replace(self.inputs[0], dtype=torch.int64), *self.inputs[1:]))
+        for index, (given, tensor) in enumerate(zip(self.inputs, self._tensors)):
+            rests_on_it = _label(index) in self._constants.origin(indices).rests_on
+            if given.is_length and rests_on_it and indices.numel() == tensor.numel():
+                self.inputs[index] = replace(given, is_length=False)
+                raise WrongInputs(tuple(self.inputs))
+            if shares(indices, tensor):
+                self.inputs[index] = replace(given, vocabulary=min(entries, given.vocabulary or entries))
+                if index and given.is_padding_mask:
+                    raise WrongInputs(tuple(self.inputs))
+
+
+def _label(index: int) -> str:
+    return f"input {index}"

@@ -1,0 +1,117 @@
+"""A model that is ready to run, whatever kind of target named it."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import nn
+
+from rfcli.model.devices import as_if_on
+from rfcli.model.inputs import Input
+from rfcli.model.operators import map_only
+from rfcli.model.outputs import picked, with_steps_stacked
+from rfcli.model.padding import padded
+from rfcli.model.places import call_user
+from rfcli.network import TIME
+from rfcli.scenario import GIVEN, Scenario
+
+FEW_TOKENS = 512
+"""The vocabulary of a narrowed copy."""
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Stands for the input with this index."""
+
+    index: int
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """What `forward` is given, with a slot in place of each tensor."""
+
+    args: tuple[Any, ...] = (Slot(0),)
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    name: str
+    model: nn.Module
+    inputs: tuple[Input, ...]
+    arguments: Arguments = field(default_factory=Arguments)
+    notes: tuple[str, ...] = ()
+    guessed_from: str | None = None
+    """The layer from which the input's shape was guessed."""
+    layout_is_guessed: bool = False
+    pick: str | None = None
+    segments: tuple[int, ...] = ()
+    """The lengths of the documents or clips that the input packs."""
+    scenario: Scenario = GIVEN
+    step_lists: frozenset[str] = frozenset()
+    """The lists in its result that hold one tensor for each step."""
+    keeps_graph: bool = True
+    """Otherwise its weights need no gradient in training, so that no run holds on to all its activations."""
+    narrowed: nn.Module | None = None
+    """For a model without weights, a copy with fewer channels that runs in its place."""
+    guessed_frame: int | None = None
+    """For a step graph, so many values of each call are taken for one step, though they may be samples."""
+    left_out: tuple[str, ...] = ()
+    """Words for what no check of it will cover."""
+
+    @property
+    def runnable(self) -> "LoadedModel":
+        if self.narrowed is None:
+            return self
+        inputs = (
+            replace(given, vocabulary=given.vocabulary and min(given.vocabulary, FEW_TOKENS)) for given in self.inputs
+        )
+        return replace(self, model=self.narrowed, inputs=tuple(inputs), narrowed=None)
+
+    @property
+    def is_weightless(self) -> bool:
+        return any(parameter.is_meta for parameter in self.model.parameters())
+
+    def run(self, tensors: Sequence[torch.Tensor]) -> Any:
+        """Calls the model with one tensor for each input, and gives the part of its result that is judged."""
+        if self.segments and self.length not in (0, sum(self.segments)):
+            raise ValueError("the segments fix the input's length")
+        given = (self.arguments.args, dict(self.arguments.kwargs))
+        args, kwargs = map_only(Slot, lambda slot: tensors[slot.index], given)
+        with as_if_on(self.scenario.device, self.device) if self.scenario.device else nullcontext():
+            result = call_user(self.model, *args, **kwargs)
+        result = result if self.pick is None else picked(result, self.pick)
+        return with_steps_stacked(result, self.step_lists) if self.step_lists else result
+
+    @property
+    def device(self) -> torch.device:
+        held = chain(self.model.parameters(), self.model.buffers())
+        return next((tensor.device for tensor in held if tensor.is_floating_point()), torch.device("cpu"))
+
+    @property
+    def length(self) -> int:
+        """The length of the time axis; 0 without one."""
+        return self.inputs[0].axes.get(TIME, 0)
+
+    @property
+    def rows(self) -> int | None:
+        return self.inputs[0].batch
+
+    def resized(self, lengths: Mapping[str, int]) -> "LoadedModel":
+        return replace(self, inputs=tuple(given.resized(lengths) for given in self.inputs))
+
+    def at(self, length: int, rows: int | None = None) -> "LoadedModel":
+        """Gives the same model on an input with this length in time, and this many rows in the batch."""
+        return self.resized({TIME: length} | ({"batch": rows} if rows else {}))
+
+    def under(self, scenario: Scenario) -> "LoadedModel":
+        """Gives the same model, called as the scenario says."""
+        return replace(self.at(scenario.length or self.length, scenario.rows), scenario=scenario)
+
+    def samples(self, seed: int = 0, scale: float = 1) -> list[torch.Tensor]:
+        generator = torch.Generator().manual_seed(seed)
+        tensors = [given.sample(self.model, generator, scale) for given in self.inputs]
+        return padded(self.inputs, tensors, self.scenario)

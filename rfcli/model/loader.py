@@ -1,0 +1,151 @@
+"""From a target's name to a model with its inputs."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from copy import deepcopy
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from rfcli.errors import ModelRaised, Place, RfcliError
+from rfcli.model.built import Built, exported_file, is_model
+from rfcli.model.hugging_face import transformers_model
+from rfcli.model.imports import import_model, importable
+from rfcli.model.input_specs import described, guessed_input
+from rfcli.model.inputs import Input
+from rfcli.model.isolation import protect_arguments, running
+from rfcli.model.loaded_model import LoadedModel
+from rfcli.model.options import TraceOptions
+from rfcli.model.packing import packed
+from rfcli.model.places import call_user, noting_where_modules_are_built, place_of
+from rfcli.model.process import seeded
+from rfcli.model.runner import run_whole
+from rfcli.model.zoo import timm_model, torchvision_model
+from rfcli.network import TIME
+
+
+def loaded_model_of(built: Built, name: str, options: TraceOptions, segments: Sequence[int]) -> LoadedModel:
+    loaded_model = _loaded_model(built, name, options, sum(segments))
+    protect_arguments(*loaded_model.arguments.args, *loaded_model.arguments.kwargs.values())
+    loaded_model = _ready(loaded_model)
+    loaded_model = packed(loaded_model, segments) if segments else loaded_model
+    return _with_a_model_that_runs(loaded_model, built) if loaded_model.is_weightless else loaded_model
+
+
+def _with_a_model_that_runs(loaded_model: LoadedModel, built: Built) -> LoadedModel:
+    """Gives a model without weights a narrowed copy; or else its weights, if it is small or needs their values."""
+    with building(loaded_model.name):
+        copies = (replace(loaded_model, narrowed=copy) for copy in built.narrowed)
+        found = next((copy for copy in copies if _runs(copy.runnable)), None)
+        if built.in_full and not (found and _runs(loaded_model)):
+            return replace(loaded_model, model=built.in_full())
+    return found or loaded_model
+
+
+def _runs(loaded_model: LoadedModel) -> bool:
+    try:
+        run_whole(loaded_model)
+    except ModelRaised:
+        return False
+    return True
+
+
+@contextmanager
+def built_model(target: object, options: TraceOptions, weightless: bool, segments: Sequence[int]) -> Iterator[Built]:
+    if is_model(target):
+        if options.arg:
+            raise RfcliError("the model is built already, so it takes no arguments")
+        yield Built.of(target)
+        return
+    if not isinstance(target, str):
+        raise RfcliError(f"expected a torch.nn.Module, a target's name or a spec, got {target!r}")
+    source, _, name = target.partition(":") if target.startswith("hf:") else target.rpartition(":")
+    if target.endswith(".py") and source != "hf":
+        raise RfcliError(f"name the model in it, as in {target}:MyModel", Place(target))
+    own_code, args = source not in ("", "timm", "hf") and not target.endswith(".pt2"), dict(options.arg)
+    with importable(source, options.project) if own_code else nullcontext():
+        with building(target):
+            if own_code:
+                built = import_model(source, name, args)
+            elif source == "hf":
+                built = call_user(
+                    transformers_model, name, args, options.project, is_packed=bool(segments), weightless=weightless
+                )
+            elif target.endswith(".pt2"):
+                built = exported_file(target, args)
+            elif source:
+                built = call_user(timm_model, name, args)
+            else:
+                built = call_user(torchvision_model, name, args, weightless=weightless)
+        yield built
+
+
+@contextmanager
+def building(target: str) -> Iterator[None]:
+    """Seeds the building of a model, notes the lines that do it, and words what it raises."""
+    users_seed = torch.initial_seed()
+    try:
+        with noting_where_modules_are_built(), seeded(0):
+            try:
+                torch.manual_seed(0)
+                yield
+            finally:
+                torch.manual_seed(users_seed)  # A GPU that is not yet in use will take the last seed that was set.
+    except RfcliError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise RfcliError(f"loading {target} raised {type(error).__name__}: {error}", place_of(error)) from None
+
+
+def _loaded_model(built: Built, name: str, options: TraceOptions, length: int) -> LoadedModel:
+    """Gives the model its inputs. `length`, unless 0, is that of a time axis which no option sizes."""
+    call_args = {**built.call_args, **options.call_arg}
+    options = replace(options, examples=options.examples or built.examples, call_arg=call_args)
+    defaults, guessed_from = built.inputs, None
+    if not (defaults or options.shape or options.examples):
+        guess = guessed_input(built.model, next((letters for _, letters in options.layout), None))
+        if guess is None:
+            problem = "its first layer does not tell the input's shape; give it, such as --shape 1,4,128"
+            raise RfcliError(f"{name}: {problem}")
+        defaults, guessed_from = guess[:1], guess[1]
+    defaults = tuple(default.resized({TIME: length} if length else {}) for default in defaults)
+    inputs, arguments = described(built.model, options, defaults)
+    notes = [*built.notes, *_roles(inputs, options, bool(length))]
+    if guessed_from:
+        notes.append(f"The input's shape, {inputs[0]}, is a guess from {guessed_from}; --shape sets it.")
+    guesses_layout = not (built.inputs or any(input_name in (None, inputs[0].name) for input_name, _ in options.layout))
+    guesses_layout = guesses_layout if built.layout_is_guessed is None else built.layout_is_guessed
+    loaded_model = LoadedModel(
+        name, built.model, inputs, arguments, tuple(notes), guessed_from, guesses_layout, options.pick
+    )
+    return replace(loaded_model, guessed_frame=built.guessed_frame, left_out=built.left_out)
+
+
+def _roles(inputs: Sequence[Input], options: TraceOptions, is_packed: bool) -> Iterator[str]:
+    """Words what was assumed of the inputs besides the signal."""
+    for number, given in enumerate(inputs[1:], 2):
+        which = f"Input {number}" + (f" ({given.name})" if given.name else "")
+        if given.is_given_mask:
+            yield f"{which} is taken for a fixed mask."
+        elif given.counts_steps and not is_packed:
+            yield f"{which} holds 0, 1, 2 and so on, and counts as fixed."
+        elif given.example is not None and not (given.axes or given.is_length or options.layout[1:]):
+            yield f"{which} is taken for no part of the signal; --layout sets that."
+
+
+def _ready(loaded_model: LoadedModel) -> LoadedModel:
+    """Runs a copy of a model with lazy layers once, so that they take their shapes."""
+    if not any(map(nn.parameter.is_lazy, (*loaded_model.model.parameters(), *loaded_model.model.buffers()))):
+        return loaded_model
+    original, loaded_model = loaded_model.model, replace(loaded_model, model=deepcopy(loaded_model.model))
+    try:
+        with running(original), torch.no_grad():
+            loaded_model.model.eval()
+            loaded_model.run([torch.zeros(given.shape, dtype=given.dtype) for given in loaded_model.inputs])
+    except Exception as error:
+        message = (
+            f"{loaded_model.name} raised {type(error).__name__} on an input of shape {loaded_model.inputs[0]}: {error}"
+        )
+        raise RfcliError(message, place_of(error)) from None
+    return loaded_model

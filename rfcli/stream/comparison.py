@@ -1,0 +1,228 @@
+"""Lines a streamed result up with the offline one, and tells a difference from rounding."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from functools import cached_property
+from itertools import accumulate
+from math import ceil, floor
+
+import torch
+
+from rfcli.analysis import Mismatch, StreamRun
+from rfcli.errors import RfcliError
+from rfcli.model.loaded_model import LoadedModel
+from rfcli.model.outputs import named_tensors
+from rfcli.probe.perturbation import jittered
+from rfcli.probe.rounding import most_rounding, precision_of
+from rfcli.stream.feeder import Feeder, ModuleOutputs, Streamed, run_whole, spans_of
+
+_WINDOW = 96
+_FEATURES = 8
+_CLEARLY_BETTER = 0.5
+_SINGLE = torch.finfo(torch.float32).eps
+_ULPS = 8
+
+
+def by_step(tensor: torch.Tensor, dim: int) -> torch.Tensor:
+    """Gives a matrix with one row for each step."""
+    real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    return real.movedim(dim, 0).unsqueeze(-1).flatten(1).double().cpu()
+
+
+def pieces_like(whole: torch.Tensor, dim: int, parts: Sequence[torch.Tensor | None]) -> list[torch.Tensor] | None:
+    """Gives each chunk's result by step; None if one is not shaped like a piece of the whole."""
+    rest, pieces = whole.shape[:dim] + whole.shape[dim + 1 :], []
+    for part in parts:
+        if part is None or not part.numel():
+            part = whole.narrow(dim, 0, 0)
+        part = part.unsqueeze(dim) if part.shape == rest else part
+        if part.shape[:dim] + part.shape[dim + 1 :] != rest or part.is_complex() != whole.is_complex():
+            return None
+        pieces.append(by_step(part, dim))
+    return pieces
+
+
+@dataclass(frozen=True)
+class Reference:
+    """An offline result by step, and how exactly it can be had."""
+
+    steps: torch.Tensor
+    response: float
+    """How far it moves on another signal."""
+    noise: float
+    """How far it moves on the same signal, rounded another way."""
+    precision: float
+
+    @property
+    def scale(self) -> float:
+        return float(self.steps.nan_to_num(0, 0, 0).abs().max())
+
+    def differing(self, errors: torch.Tensor, noise: float = 0) -> torch.Tensor:
+        """Says by step whether the errors exceed rounding."""
+        bound = most_rounding(max(noise, self.noise), self.response, self.precision * self.scale)
+        # Weights that were folded in single precision shift each feature by a constant.
+        shift = errors.nanmedian(0).values.nan_to_num().clamp(*(way * _ULPS * _SINGLE * self.scale for way in (-1, 1)))
+        return ~((errors.abs() <= bound) | ((errors - shift).abs() <= bound)).all(1)
+
+
+def errors_at(offline: torch.Tensor, streamed: torch.Tensor, delay: int) -> torch.Tensor:
+    """Gives streamed less offline, by offline step. Steps that a negative delay leaves out count as equal."""
+    streamed = torch.cat([offline[: max(0, -delay)], streamed[max(0, delay) :]])[: len(offline)]
+    offline = offline[: len(streamed)]
+    return torch.where((streamed == offline) | (streamed.isnan() & offline.isnan()), 0, streamed - offline)
+
+
+def delay_between(offline: torch.Tensor, streamed: torch.Tensor, furthest: int, likely: Sequence[int]) -> int:
+    """Finds by how many steps the streamed result is late. A likely delay stands unless another fits far better."""
+    furthest = min(furthest, len(streamed) // 2)
+    stop = min(len(offline), len(streamed) - furthest)
+    start = max(stop // 2, stop - _WINDOW)
+    if start >= stop:
+        return 0
+    mix = torch.randn(offline.shape[1], _FEATURES, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    least = -min(furthest, start)
+    window = offline[start:stop].nan_to_num(0, 0, 0) @ mix
+    others = streamed[start + least : stop + furthest].nan_to_num(0, 0, 0) @ mix
+    misfit = torch.stack([(others[at : at + len(window)] - window).abs().mean() for at in range(furthest - least + 1)])
+    best = int(misfit.argmin()) + least
+    usual = min(
+        (delay for delay in (0, *likely) if least <= delay <= furthest), key=lambda delay: float(misfit[delay - least])
+    )
+    return best if misfit[best - least] < _CLEARLY_BETTER * misfit[usual - least] else usual
+
+
+def distance(first: torch.Tensor, second: torch.Tensor) -> float:
+    """Gives the largest finite difference between two results by step."""
+    return float(torch.cat([errors_at(first, second, 0).nan_to_num(0, 0, 0).abs().flatten(), torch.zeros(1)]).max())
+
+
+@dataclass(frozen=True)
+class ComparedOutput:
+    """One of the offline model's results that runs along time, and what the plan says of it."""
+
+    name: str
+    dim: int
+    jump: Fraction
+    delay: int = 0
+    warm_up: int = 0
+    """The outputs that may differ at the start."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    loaded_model: LoadedModel
+    """At the signal's length."""
+    outputs: Sequence[ComparedOutput]
+    signal: Sequence[torch.Tensor]
+    other_signal: Sequence[torch.Tensor]
+    fed: int
+    """The samples that the stream gets. The offline model pads after the rest."""
+    slack: int
+    """The most samples by which the stream may be late."""
+    prefixes: tuple[str, str]
+
+    @cached_property
+    def _jittered(self) -> list[torch.Tensor]:
+        return jittered(self.signal)
+
+    @cached_property
+    def _wholes(self) -> list[list[torch.Tensor]]:
+        signals = (self.signal, self.other_signal, self._jittered)
+        results = [named_tensors(run_whole(self.loaded_model, signal)) for signal in signals]
+        return [[result[output.name] for result in results] for output in self.outputs]
+
+    @cached_property
+    def references(self) -> list[Reference]:
+        return [_reference(wholes, output.dim) for wholes, output in zip(self._wholes, self.outputs)]
+
+    def run(self, feeder: Feeder, sizes: Sequence[int]) -> StreamRun:
+        streamed = feeder.run(self.signal, spans_of(sizes, self.fed, feeder.streamer.overlap))
+        run = StreamRun(tuple(sizes), len(streamed.spans))
+        if streamed.raised and not streamed.results:
+            return replace(run, refusal=streamed.raised)
+        if streamed.raised:
+            problem = f"it raises {streamed.raised}"
+            return replace(run, mismatch=Mismatch(len(streamed.results), streamed.spans[-1], 0, 0, 0, problem=problem))
+        each = [self._held(feeder, streamed, index, run) for index in range(len(self.outputs))]
+        if (failed := next((result for result in each if result.mismatch), None)) and failed.mismatch:
+            module, agreeing = self._first_module(feeder, streamed.spans)
+            return replace(failed, mismatch=replace(failed.mismatch, module=module, agreeing=agreeing))
+        return replace(
+            each[0], difference=max(result.difference for result in each), behind=max(result.behind for result in each)
+        )
+
+    def _pieces(self, streamed: Streamed, index: int) -> list[torch.Tensor]:
+        """Picks one output from each chunk's result: by its name, or else by its place."""
+        output, whole = self.outputs[index], self._wholes[index][0]
+        parts = [result.get(output.name, next(iter([*result.values()][index:]), None)) for result in streamed.results]
+        if (pieces := pieces_like(whole, output.dim, parts)) is None:
+            shape = next(
+                list(part.shape)
+                for part in parts
+                if part is not None and pieces_like(whole, output.dim, [part]) is None
+            )
+            problem = f"the streaming model returns the shape {shape}, which is no piece of {list(whole.shape)}"
+            raise RfcliError(f"{self.loaded_model.name}: {problem} along dimension {output.dim}")
+        return pieces
+
+    def _held(self, feeder: Feeder, streamed: Streamed, index: int, run: StreamRun) -> StreamRun:
+        output, reference, pieces = self.outputs[index], self.references[index], self._pieces(streamed, index)
+        joined, rate = torch.cat(pieces), Fraction(len(reference.steps), self.loaded_model.length)
+        furthest = ceil((self.slack + max(run.sizes)) * rate)
+        delay = delay_between(reference.steps, joined, furthest, [output.delay])
+        errors = errors_at(reference.steps, joined, delay)
+        wrong = reference.differing(errors) if len(errors) else torch.zeros(0, dtype=torch.bool)
+        if wrong[output.warm_up :].any():
+            again = feeder.run(self._jittered, streamed.spans)
+            noise = 0 if again.raised else distance(joined, torch.cat(self._pieces(again, index)))
+            wrong = reference.differing(errors, noise)
+        found, due = wrong.nonzero().flatten().tolist(), int(streamed.spans[-1].stop * rate)
+        warm_up = found[-1] + 1 if found else 0
+        problem = None
+        if abs(len(joined) - due) > furthest or len(errors) <= output.warm_up:
+            problem = f"it gives {len(joined)} outputs where the offline model gives about {due}"
+        elif warm_up <= output.warm_up:
+            rest = errors[warm_up:].abs().max()
+            given = (max(0, count - delay) for count in accumulate(map(len, pieces)))
+            behind = max(span.stop - floor(count * output.jump) for span, count in zip(streamed.spans, given))
+            return replace(run, delay=delay, warm_up=warm_up, difference=float(rest), behind=max(0, behind))
+        first = found[0] if found else 0
+        ends = list(accumulate(map(len, pieces)))
+        chunk = next((n for n, end in enumerate(ends) if first + delay < end), 0)
+        size = float(errors.nan_to_num(torch.inf, torch.inf, torch.inf).abs().max()) if found else 0
+        dies_out = warm_up if 0 < 2 * warm_up < len(errors) else None
+        mismatch = Mismatch(chunk, streamed.spans[chunk], first, size, reference.scale, dies_out, problem=problem)
+        return replace(run, delay=delay, mismatch=mismatch)
+
+    def _first_module(self, feeder: Feeder, spans: Sequence[range]) -> tuple[str | None, tuple[str, ...]]:
+        """Finds the first module whose output differs after the warm-up, and those before it that agree."""
+        wholes: list[ModuleOutputs] = [{}, {}, {}]
+        for signal, modules in zip((self.signal, self.other_signal, self._jittered), wholes):
+            run_whole(self.loaded_model, signal, modules)
+        theirs, agreeing = feeder.run(self.signal, spans, watch=True).modules, list[str]()
+        share = max(output.warm_up / len(whole.steps) for output, whole in zip(self.outputs, self.references))
+        for (name, turn), (whole, *_) in wholes[0].items():
+            parts = theirs.get((self.prefixes[1] + name.removeprefix(self.prefixes[0]), turn), [])
+            others = [outputs[name, turn][0] for outputs in wholes if (name, turn) in outputs]
+            if len(parts) < len(spans) or len(others) < len(wholes) or parts[-1].dim() != whole.dim():
+                continue
+            dim = next((dim for dim in range(whole.dim()) if parts[-1].shape[dim] != whole.shape[dim]), None)
+            if dim is None or (pieces := pieces_like(whole, dim, parts)) is None:
+                continue
+            reference, joined = _reference(others, dim), torch.cat(pieces)
+            rate = Fraction(len(reference.steps), self.loaded_model.length)
+            furthest = ceil((self.slack + max(map(len, spans))) * rate)
+            if abs(len(joined) - spans[-1].stop * rate) > furthest:
+                continue  # It returns its cache with each chunk, as a padding module does.
+            errors = errors_at(reference.steps, joined, delay_between(reference.steps, joined, furthest, []))
+            if reference.differing(errors)[ceil(share * len(reference.steps)) :].any():
+                return name, tuple(agreeing)
+            agreeing.append(name)
+        return None, tuple(agreeing)
+
+
+def _reference(wholes: Sequence[torch.Tensor], dim: int) -> Reference:
+    """Takes the results on the signal, on another one, and on the first with its last digits changed."""
+    steps, other, jittered = (by_step(whole, dim) for whole in wholes)
+    return Reference(steps, distance(steps, other), distance(steps, jittered), precision_of(wholes[0]))

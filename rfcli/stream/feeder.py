@@ -1,0 +1,128 @@
+"""Runs the offline model on a whole signal, and the streaming one on its chunks."""
+
+import inspect
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import accumulate, cycle, pairwise, takewhile
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_forward_hook
+
+from rfcli.model.foreign import Foreign
+from rfcli.model.isolation import running
+from rfcli.model.loaded_model import LoadedModel, Slot
+from rfcli.model.operators import map_only, uncompiled
+from rfcli.model.outputs import first_tensor, named_tensors
+from rfcli.model.places import call_user, first_line, place_of
+from rfcli.model.sandbox import quietly
+from rfcli.network import TIME
+from rfcli.stream.precision import widened
+from rfcli.stream.streamer import Streamer
+
+ModuleOutputs = dict[tuple[str, int], list[torch.Tensor]]
+"""By the module's name and its turn in a call of the model, in the order in which they were first made."""
+
+
+@dataclass
+class Streamed:
+    spans: list[range] = field(default_factory=list)
+    """The samples of each chunk that was fed."""
+    results: list[dict[str, torch.Tensor]] = field(default_factory=list)
+    modules: ModuleOutputs = field(default_factory=dict)
+    raised: str | None = None
+    """What the last chunk ended in, and where."""
+
+
+def spans_of(sizes: Sequence[int], length: int, overlap: int) -> list[range]:
+    """Cuts whole chunks of these sizes, in turn, from a signal. Each ends with `overlap` samples of the next."""
+    starts = accumulate((size - overlap for size in cycle(sizes)), initial=0)
+    borders = takewhile(lambda end: end + overlap <= length, starts)
+    return [range(start, stop + overlap) for start, stop in pairwise(borders)]
+
+
+@contextmanager
+def _running(model: nn.Module, outputs: ModuleOutputs | None) -> Iterator[Counter[str]]:
+    """Runs a model from a fresh state. Yields the turns of its modules, which the caller clears between calls."""
+    names, turns = {id(module): name for name, module in model.named_modules() if name}, Counter[str]()
+
+    def note(module: nn.Module, args: Any, output: Any) -> None:
+        if outputs is not None and (name := names.get(id(module))) and (tensor := first_tensor(output)) is not None:
+            turns[name] += 1
+            outputs.setdefault((name, turns[name]), []).append(tensor.clone())
+
+    with quietly(), running(model), uncompiled(), torch.no_grad(), register_module_forward_hook(note):
+        yield turns
+
+
+def run_whole(loaded_model: LoadedModel, tensors: Sequence[torch.Tensor], modules: ModuleOutputs | None = None) -> Any:
+    with _running(loaded_model.model, modules):
+        return loaded_model.run([tensor.clone() for tensor in tensors])
+
+
+@dataclass(frozen=True)
+class Feeder:
+    """Calls the streaming model as the offline one is called, with its state after the other arguments."""
+
+    streamer: Streamer
+    offline: LoadedModel
+    state: tuple[Any, ...]
+    outputs: int
+    """So many parts at the start of a tuple are results, if no state was given."""
+
+    def run(self, tensors: Sequence[torch.Tensor], spans: Sequence[range], *, watch: bool = False) -> Streamed:
+        streamed, is_wide = Streamed(), torch.get_default_dtype() == torch.float64
+        state = map_only(torch.Tensor, lambda tensor: (widened(tensor) if is_wide else tensor).clone(), self.state)
+        with _running(self.streamer.model, streamed.modules if watch else None) as turns:
+            for span in spans:
+                turns.clear()
+                streamed.spans.append(span)
+                try:
+                    result, state = self._step(self._chunks(tensors, span), state)
+                except (Exception, SystemExit) as error:
+                    streamed.raised = first_line(error) + (f" ({place})" if (place := place_of(error)) else "")
+                    break
+                streamed.results.append({name: tensor.clone() for name, tensor in named_tensors(result).items()})
+        return streamed
+
+    def _chunks(self, tensors: Sequence[torch.Tensor], span: range) -> list[torch.Tensor]:
+        def chunk(tensor: torch.Tensor, dim: int | None, is_length: bool) -> torch.Tensor:
+            piece = tensor if dim is None else tensor.narrow(dim, span.start, len(span))
+            return (
+                torch.full_like(piece, len(span)) if is_length else piece.clone(memory_format=torch.contiguous_format)
+            )
+
+        return [
+            chunk(tensor, given.dim_of(TIME), given.is_length) for given, tensor in zip(self.offline.inputs, tensors)
+        ]
+
+    def _step(self, chunks: list[torch.Tensor], state: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
+        model, given = self.streamer.model, self.offline.arguments
+        named = {key: value for key, value in given.kwargs.items() if isinstance(value, Slot)}
+        args, kwargs = map_only(Slot, lambda slot: chunks[slot.index], (given.args, named))
+        if isinstance(model, Foreign):
+            args, kwargs = tuple(chunks), {}
+        elif not args:  # The state comes by position, so the chunk has to.
+            args = (kwargs.pop(next(iter(kwargs))),)
+        kwargs |= self.streamer.call_args
+        result = call_user(model, *args, *state, **kwargs)
+        parts = result if isinstance(result, tuple | list) else (result,)
+        if state and len(parts) <= len(state):
+            raise ValueError(
+                f"it must return (output, *state) with {len(state)} states, but returns {len(parts)} values"
+            )
+        count = len(parts) - len(state) if state else self.outputs
+        if len(parts) <= count or not (state or _takes(model, (*args, *parts[count:]), kwargs)):
+            return result, ()
+        return parts[0] if count == 1 else parts[:count], tuple(parts[count:])
+
+
+def _takes(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    try:
+        inspect.signature(model.forward).bind(*args, **kwargs)
+    except (TypeError, ValueError):
+        return False
+    return True

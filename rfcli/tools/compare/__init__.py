@@ -1,1 +1,0 @@
-"""`rfcli compare`: networks or saved reports, side by side."""

@@ -1,0 +1,115 @@
+"""`rfcli locate`: the inputs that one output reads, or the outputs that one input moves."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from math import ceil
+
+import numpy as np
+
+from rfcli.analysis import Analysis
+from rfcli.analysis.connections import Locator
+from rfcli.errors import RfcliError
+from rfcli.network import INPUT, Reach
+from rfcli.report.json_form import SCHEMA, Json
+from rfcli.report.screen import Screen
+from rfcli.report.terminal import print_heading
+from rfcli.rules.phrases import Line, each_axis, per_axis, unit_of
+from rfcli.units import counted, decimal, milliseconds
+
+MAX_LENGTH = 1 << 24
+_MOST_RUNS_TO_PRINT = 3
+
+
+@dataclass(frozen=True)
+class Location:
+    analysis: Analysis
+    position: Sequence[int]
+    of_output: bool
+    size: Sequence[int] | None = None
+
+    @property
+    def layer(self) -> int:
+        return self.analysis.reported[0].layer
+
+    def length(self, axis: int) -> int:
+        """Gives the input's length; where nothing states one, a length at which the far border is out of reach."""
+        field = self.analysis.fields[self.layer][axis]
+        if given := (self.size or self.analysis.network.layers[INPUT].size)[axis]:
+            return given
+        advance = field.length_fn.advance if field.length_fn else 1
+        start = ceil(self.position[axis] * (field.jump or 1)) if self.of_output else self.position[axis]
+        return (start + 2 * (field.rf or 1) + 2 * abs(field.offset or 0)) // advance * advance + 4 * advance
+
+    def along(self, axis: int) -> Json:
+        network, field = self.analysis.network, self.analysis.fields[self.layer][axis]
+        length, position = self.length(axis), self.position[axis]
+        record: Json = {"axis": network.axes[axis], "position": position, "input_size": length}
+        record |= {"reach": str(field.reach)} | dict.fromkeys(["first", "last", "count", "runs", "window", "ms"])
+        if field.reach == Reach.UNKNOWN:
+            return record
+        if max(length, length / (field.jump or 1)) > MAX_LENGTH:
+            raise RfcliError(f"{network.name}: locate takes axes of up to {MAX_LENGTH:,} positions")
+        locator = Locator(self.analysis, self.layer, axis, length)
+        if not all(locator.lengths.values()):
+            raise RfcliError(f"{network.name}: an input of {length} on the {network.axes[axis]} axis is too small")
+        holder = self.layer if self.of_output else INPUT
+        if position >= locator.lengths[holder]:
+            has = f"{network.layers[holder].name} has positions 0 to {locator.lengths[holder] - 1}"
+            raise RfcliError(f"there is no position {position} on the {network.axes[axis]} axis: {has}")
+        found = np.flatnonzero(locator.read_by(position)[INPUT] if self.of_output else locator.moved_by([position]))
+        runs = [
+            [int(run[0]), int(run[-1])] for run in np.split(found, np.flatnonzero(np.diff(found) > 1) + 1) if run.size
+        ]
+        record |= {"count": len(found), "runs": runs} | ({"first": runs[0][0], "last": runs[-1][1]} if runs else {})
+        if self.of_output and (taps := field.taps(position)):
+            record["window"] = [taps.first, taps.last]
+        if runs and network.rate and axis == network.time_axis and (self.of_output or field.length_fn):
+            ends = [
+                n if self.of_output or not field.length_fn else field.length_fn.due(n)
+                for n in (runs[0][0], runs[-1][1])
+            ]
+            record["ms"] = [milliseconds(sample, network.rate) for sample in ends]
+        return record
+
+
+def location_record(location: Location) -> Json:
+    network = location.analysis.network
+    return {
+        "schema": SCHEMA,
+        "name": network.name,
+        "layer": network.layers[location.layer].name,
+        "from": "output" if location.of_output else "input",
+        "axes": [location.along(axis) for axis in range(len(network.axes))],
+    }
+
+
+def print_location(location: Location, screen: Screen, record: Json) -> None:
+    print_heading(screen, location.analysis.network)
+    screen.paragraph(_lines(location, record))
+
+
+def _lines(location: Location, record: Json) -> Iterator[Line]:
+    network, axes = location.analysis.network, record["axes"]
+    where = ",".join(map(str, location.position))
+    spans = [_span(one, unit_of(network, axis) if location.of_output else "output") for axis, one in enumerate(axes)]
+    if location.of_output:
+        yield "Output", f"{where} of {network.title_of(location.layer)}"
+        yield "Reads", each_axis(network, spans)
+        windows = [one["window"] or [0, 0] for one in axes]
+        if any(first < 0 or last >= one["input_size"] for (first, last), one in zip(windows, axes)):
+            yield "Window", each_axis(network, [f"{first} to {last}" for first, last in windows]) + ", with the padding"
+    else:
+        yield "Input", where
+        yield "Can change", f"in {network.title_of(location.layer)}, {each_axis(network, spans)}"
+    if location.size or not all(network.layers[INPUT].size):
+        assumed = "" if location.size else ", assumed; --size sets it"
+        yield "Input size", per_axis([one["input_size"] for one in axes]) + assumed
+
+
+def _span(found: Json, unit: str) -> str:
+    if not found["count"]:
+        return "unknown" if found["count"] is None else "nothing"
+    runs = found["runs"] if len(found["runs"]) <= _MOST_RUNS_TO_PRINT else [[found["first"], found["last"]]]
+    text = ", ".join(str(first) if first == last else f"{first} to {last}" for first, last in runs)
+    times = " ({} to {} ms)".format(*map(decimal, found["ms"])) if found["ms"] else ""
+    return f"{text}{times}: {counted(found['count'], unit)}{'' if runs == found['runs'] else ', with holes between'}"

@@ -1,1 +1,0 @@
-"""`rfcli locate`: from one output to its inputs, or from one input to its outputs."""

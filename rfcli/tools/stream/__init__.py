@@ -1,1 +1,0 @@
-"""`rfcli stream`: the plan for running a network live."""

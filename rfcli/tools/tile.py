@@ -1,0 +1,207 @@
+"""`rfcli tile`: how to cut an input, or buffer a live signal, so that the outputs equal those of the whole."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from math import prod
+
+from rfcli.analysis import Analysis
+from rfcli.analysis.coverage import fixed_size_layer
+from rfcli.analysis.stream_plan import Obstacle, least_hop
+from rfcli.errors import RfcliError
+from rfcli.network import INPUT, Change, Gather, LengthFunction, LocalStep, Reach, Resample, Window, ceil_div
+from rfcli.report.json_form import SCHEMA, Json
+from rfcli.report.screen import Screen
+from rfcli.report.terminal import print_heading
+from rfcli.rules.phrases import Line, each_axis, length_on
+from rfcli.units import decimal, milliseconds
+
+_LENGTHS = ("align", "before", "after", "tile", "step")
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """On one axis. A tile is `before` + a multiple of `align` + `after` positions long."""
+
+    align: int
+    before: int
+    after: int
+    crop_before: int
+    crop_after: int
+    """Outputs to drop at each end of a tile's result."""
+    history: int
+    ahead: int
+    """For a live signal: the least that a hop of `align` samples needs before it and after it."""
+
+
+def tiling(analysis: Analysis, layer: int, axis: int) -> Tiling | Obstacle:
+    """Works out the context that a tile needs: nothing on an output's way, in any layer, may lie past its ends."""
+    if fixed := fixed_size_layer(analysis, layer, axis):
+        return Obstacle(fixed, "keeps its size as the input grows, so it reads a tile otherwise than the whole")
+    is_resized = any(analysis.fields[index][axis].drifts for index in analysis.network.feeding([layer]))
+    analysis = analysis.after(_steady_resizes(analysis, axis)) if is_resized else analysis
+    if obstacle := _obstacle(analysis, layer, axis):
+        return obstacle
+    order = analysis.network.feeding([layer])
+    fields = {index: analysis.fields[index][axis] for index in order}
+    length_fns: dict[int, LengthFunction] = {
+        index: field.length_fn for index, field in fields.items() if field.length_fn
+    }
+    align = least_hop(analysis, order, axis)
+    length_fn = length_fns[layer]
+    per_step = int(align / length_fn.jump)
+
+    lowest = _furthest(analysis, layer, axis, 0, min)
+    back = max(ceil_div(-n * length_fns[index].advance, len(length_fns[index].shortest)) for index, n in lowest.items())
+    before = ceil_div(back, align) * align
+    highest = _furthest(analysis, layer, axis, per_step - 1, max)
+    least_after = max(0, *(length_fns[index].needs(n + 1) - align for index, n in highest.items()))
+    keeps_remainder = is_resized or _crops_by_size(analysis, order, axis, length_fn)
+    remainder = (analysis.network.layers[INPUT].size[axis] or 0) % align * keeps_remainder
+    after = ceil_div(least_after - remainder, align) * align + remainder
+    eaten = max(0, length_fn.due(per_step - 1) + 1 - align)
+    ahead = max(0, least_after - eaten)
+    crop_after = length_fn.length(align + after) - per_step
+    return Tiling(align, before, after, int(before / length_fn.jump), crop_after, before + least_after - ahead, ahead)
+
+
+def _furthest(
+    analysis: Analysis, layer: int, axis: int, start: int, pick: Callable[[Iterable[int]], int]
+) -> dict[int, int]:
+    """Finds in each layer the lowest position that outputs from `start` up read, or the highest for those down."""
+    found = {layer: start}
+    for index in reversed(analysis.network.feeding([layer])):
+        for edge in analysis.network.layers[index].edges if index in found else ():
+            step = edge.steps[axis].local
+            assert step is not None
+            if ends := _ends_of_sources(step, found[index], 1 if pick is min else -1):
+                found[edge.source] = pick([*ends, found.get(edge.source, ends[0])])
+    return found
+
+
+def _ends_of_sources(step: LocalStep, start: int, direction: int) -> list[int]:
+    each = (step.sources(start + direction * phase) for phase in range(step.cycle[0]))
+    return [end for sources in each if sources for end in (sources[0], sources[-1])]
+
+
+def _steady_resizes(analysis: Analysis, axis: int) -> Iterator[Change]:
+    """Restates the resizes by nearest neighbour that read alike at every size with the same remainder."""
+    layers = analysis.network.layers
+    for index, layer in enumerate(layers):
+        for edge in layer.edges if layer.sized else ():
+            step, size, made = edge.steps[axis], layers[edge.source].size[axis], layer.size[axis]
+            if isinstance(step, Resample) and step.mode == "nearest" and size and made:
+                if made == size + 1:  # It only repeats the first position.
+                    yield Change(index, axis, Window(before=1, mode="replicate"), step)
+                elif (made + 1) % size == 0:  # It repeats each alike, but the last once less.
+                    yield Change(index, axis, Gather(((0,),) * ((made + 1) // size), 1, (made, size)), step)
+
+
+def _crops_by_size(analysis: Analysis, order: list[int], axis: int, length_fn: LengthFunction) -> bool:
+    """Whether tiles must keep the input's remainder, since an unpadded network works its crops out from the size."""
+    steps = (edge.steps[axis] for index in order for edge in analysis.network.layers[index].edges)
+    crops = any(step.local and not step.local.upsamples and step.local.crops[0] for step in steps)
+    return crops and length_fn.needs(1) > length_fn.advance
+
+
+def _obstacle(analysis: Analysis, layer: int, axis: int) -> Obstacle | None:
+    field = analysis.fields[layer][axis]
+    if field.reach_from is not None:
+        why = "cannot be modelled" if field.reach == Reach.UNKNOWN else f"reads {field.reach.extent}"
+        return Obstacle(field.reach_from, why)
+    for index in analysis.network.feeding([layer]):
+        steps = filter(None, (step.local for step in analysis.network.layers[index].along(axis)))
+        if reason := next(filter(None, (step.depends_on_the_ends for step in steps)), None):
+            return Obstacle(index, reason)
+        if analysis.fields[index][axis].drifts:
+            return Obstacle(index, "merges a branch that is resized by a factor which depends on the input's size")
+    return None
+
+
+def tiles_record(analysis: Analysis, tile: Sequence[int] | None) -> Json:
+    """Works out the tiles of each reported layer. `tile` is the largest size that one may have, per axis."""
+    outputs = [_output(analysis, tile, end.layer) for end in analysis.reported]
+    return {"schema": SCHEMA, "name": analysis.network.name, **outputs[0], "outputs": outputs}
+
+
+def _output(analysis: Analysis, tile: Sequence[int] | None, layer: int) -> Json:
+    network = analysis.network
+    found = [tiling(analysis, layer, axis) for axis in range(len(network.axes))]
+    axes = [_axis(analysis, tile, layer, axis, one) for axis, one in enumerate(found)]
+    sized = [axis for axis in axes if axis["tile"]]
+    waste = 1 - prod(axis["step"] / axis["tile"] for axis in sized) if sized else None
+    on_time = None if network.time_axis is None else found[network.time_axis]
+    live = _live(analysis, layer, on_time) if isinstance(on_time, Tiling) else None
+    return {"layer": network.layers[layer].name, "axes": axes, "waste": waste, "live": live}
+
+
+def _axis(analysis: Analysis, tile: Sequence[int] | None, layer: int, axis: int, found: Tiling | Obstacle) -> Json:
+    network = analysis.network
+    keys = ("align", "before", "after", "crop_before", "crop_after", "tile", "step", "keep", "obstacle")
+    record: Json = {"axis": network.axes[axis], **dict.fromkeys(keys)}
+    if isinstance(found, Obstacle):
+        return record | {"obstacle": {"layer": network.layers[found.layer].name, "reason": found.reason}}
+    record |= {key: value for key, value in asdict(found).items() if key in keys}
+    if tile:
+        context = found.before + found.after
+        step = (tile[axis] - context) // found.align * found.align
+        if step <= 0:
+            least = length_on(network, axis, context + found.align)
+            raise RfcliError(f"{network.name}: a tile of {tile[axis]} is all context; it needs at least {least}")
+        record |= {"tile": step + context, "step": step, "keep": int(step / (analysis.fields[layer][axis].jump or 1))}
+    return record
+
+
+def _live(analysis: Analysis, layer: int, found: Tiling) -> Json:
+    rate, least = analysis.network.rate, analysis.latency(layer)
+    lengths = {
+        "history": found.history,
+        "hop": found.align,
+        "lookahead": found.ahead,
+        "latency": max(found.align + found.history - found.before + found.ahead, least.samples if least else 0),
+    }
+    return lengths | {"ms": rate and {key: milliseconds(value, rate) for key, value in lengths.items()}}
+
+
+def print_tiles(analysis: Analysis, screen: Screen, record: Json) -> None:
+    print_heading(screen, analysis.network)
+    for end, output in zip(analysis.reported, record["outputs"]):
+        screen.paragraph(_lines(analysis, end.layer, output))
+
+
+def _lines(analysis: Analysis, layer: int, record: Json) -> Iterator[Line]:
+    network, axes = analysis.network, record["axes"]
+
+    def worded(axis: int, template: str) -> str:
+        lengths = {key: length_on(network, axis, axes[axis][key] or 0) for key in _LENGTHS}
+        return template.format_map(axes[axis] | lengths) if axes[axis]["align"] else "take the whole axis"
+
+    def each(template: str) -> str:
+        return each_axis(network, [worded(axis, template) for axis in range(len(axes))])
+
+    yield "Reported layer", network.title_of(layer)
+    if any(one["obstacle"] for one in axes):
+        blocked = [
+            one["obstacle"]
+            and "tiles differ however far they overlap, since {layer} {reason}".format(**one["obstacle"])
+            for one in axes
+        ]
+        yield "Overlap", each_axis(network, [text or "see below" for text in blocked])
+    if any(one["align"] for one in axes):
+        yield "Origins", each("at multiples of {align}")
+        yield "Context", each("{before} before, {after} after")
+        yield "Crop", each("drop {crop_before} outputs at the start and {crop_after} at the end")
+    if record["waste"] is not None:
+        yield "Tiles", each("{tile} long, {step} apart; each keeps {keep} outputs")
+        yield "Wasted work", f"{decimal(100 * record['waste'])}%"
+    if (live := record["live"]) and network.time_axis is not None:
+        history, hop, ahead, latency = (
+            length_on(network, network.time_axis, live[key]) for key in ("history", "hop", "lookahead", "latency")
+        )
+        yield "Live history", f"keep {history}"
+        yield "Live hop", f"{hop}, or any multiple"
+        rest = live["latency"] - live["hop"] - live["lookahead"]
+        parts = [f"{ahead} of lookahead"] if live["lookahead"] else []
+        parts += [f"{length_on(network, network.time_axis, rest)} that a window needs to fill"] if rest else []
+        yield "Live latency", f"{latency}: {', and '.join(['one hop', *parts])}"
+    elif network.time_axis is not None and analysis.fields[layer][network.time_axis].reach == Reach.PAST:
+        yield "Live", "it needs a state, not an overlap; `rfcli stream` gives the plan"

@@ -1,1 +1,0 @@
-"""`rfcli tile`: how to run a network in pieces, or live."""

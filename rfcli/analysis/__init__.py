@@ -1,4 +1,7 @@
-"""The recurrence over a layer list: taps, reach and lookahead. Pure functions, no torch."""
+"""The recurrence over a layer list: taps, reach and lookahead. Pure functions, no torch.
+
+In goes a layer list. Out comes an `Analysis`, with a field for each layer and axis. Start at `field.py`.
+"""
 
 from rfcli.analysis.evidence import (
     NO_EVIDENCE,

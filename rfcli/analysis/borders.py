@@ -12,6 +12,7 @@ ENDLESS = 1 << 900
 _FAR = ENDLESS >> 100
 MAX_FOLLOWED = 1 << 14
 MAX_FOLLOWED_IN_ALL = 1 << 18
+"""Outputs that carry a copy, in one layer and in all. Beyond these, the copy counts as a leak."""
 
 Early = dict[int, int]
 """Outputs that read a newer sample than the interior's pattern says, each with that sample."""

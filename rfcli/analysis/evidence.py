@@ -12,8 +12,8 @@ from rfcli.scenario import GIVEN, Scenario
 if TYPE_CHECKING:
     from rfcli.analysis.run import Analysis
 
-CONTRADICTED = "the running model contradicts the trace"
 _SAFE_SHARE = 0.01
+"""Of a soft fill. Scores of fresh weights below it leave room to grow a hundredfold in training."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,7 @@
-"""The command line: one file per command, with its options and its exit status."""
+"""The command line: one file per command, with its options and its exit status.
+
+In go the arguments of the process. Out come a printed report and an exit status.
+"""
 
 import atexit
 import gc

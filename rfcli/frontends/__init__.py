@@ -1,1 +1,4 @@
-"""Each front end turns one kind of target into a layer list."""
+"""Each front end turns one kind of target into a layer list.
+
+In goes a spec, a PyTorch model or an ONNX file. Out comes a `Network`.
+"""

@@ -5,22 +5,23 @@ from dataclasses import replace
 
 from rfcli.analysis import Analysis, analyse
 from rfcli.analysis.blame import overruns
-from rfcli.analysis.evidence import CONTRADICTED
 from rfcli.gate.probe_witness import SCALES, THOROUGH_CUTS
 from rfcli.model.loaded_model import LoadedModel
-from rfcli.network import INPUT, Edge, Layer, Network, Reach, Unknown
+from rfcli.network import INPUT, Contradicted, Edge, Layer, Network, Reach, Unknown
 from rfcli.probe.perturbation import Noise, without_zero_weights
 from rfcli.probe.searches import Search, Signal, Trial, cross_check
 
 _UNCONFIRMED = "it may {}, but in the running model no output reads ahead"
 _AIMED_CUTS = 3
+"""Samples at which the trace says an output reads ahead. If none shows it, the layer is unknown."""
 _FAR_LOUDER = 1e6
+"""120 dB, more than the range that a log spectrogram is usually clamped to."""
 
 
 def contradicted(analysis: Analysis, index: int) -> Analysis:
     """Makes this layer unknown, since nothing that the trace says of it can be trusted."""
     network, layers = analysis.network, list(analysis.network.layers)
-    unknown = Edge(INPUT, (Unknown(CONTRADICTED),) * len(network.axes))
+    unknown = Edge(INPUT, (Contradicted(),) * len(network.axes))
     layers[index] = replace(layers[index], edges=(*layers[index].edges, unknown))
     return analysis.of(replace(network, layers=tuple(layers)))
 

@@ -14,8 +14,13 @@ from rfcli.network import Window, ceil_div
 from rfcli.probe.paths import Path
 
 _USUAL_TOP = 1024
+"""Past the thresholds that models commonly have, such as 512 and 1,024, and still cheap."""
 _CHUNKS = 3
 """A scan may be right within its first chunk and across its first border, and still wrong from then on."""
+_FILLS_A_CHUNK = 1 / 4
+"""Padding on the right that is this share of its result is too much for a kernel."""
+_ON_THE_LADDER = 32
+"""The usual rungs lie close on both sides of any threshold up to this."""
 _MOST_NUMBERS = 8
 _LONGEST_NUMBER = 1 << 16
 """A larger number in a model is hardly a length, unless its name says so."""
@@ -81,7 +86,11 @@ def _windows(analysis: Analysis, runs: Runs) -> dict[int, str]:
     for layer, field in zip(layers, timing.fields):
         pads = (step for step in layer.along(timing.axis) if isinstance(step, Window) and step.kernel == 1)
         # Padding on the right that adds so much fills up the one chunk that the input fits into.
-        if field.size and field.jump == 1 and any(not pad.before and 4 * pad.after > field.size for pad in pads):
+        if (
+            field.size
+            and field.jump == 1
+            and any(not pad.before and pad.after > _FILLS_A_CHUNK * field.size for pad in pads)
+        ):
             found[field.size] = "chunk"
     return {size: name for size, name in (found | runs.numbers.lengths).items() if size > 1}
 
@@ -100,7 +109,7 @@ def _beside(sizes: Iterable[int]) -> Iterator[int]:
 
 def _beyond_numbers(runs: Runs) -> Iterator[int]:
     """Any number may be a threshold. Small ones and powers of two lie on the ladder already."""
-    numbers = sorted(number for number in runs.numbers.others if 32 < number <= _LONGEST_NUMBER)
+    numbers = sorted(number for number in runs.numbers.others if _ON_THE_LADDER < number <= _LONGEST_NUMBER)
     beyond = [number for number in numbers if number & (number - 1) or _CHUNKS * number > _USUAL_TOP]
     return (length for number in beyond[-_MOST_NUMBERS:] for length in (number + 1, _CHUNKS * number + 1))
 

@@ -8,6 +8,7 @@ from rfcli.network import INPUT, ceil_div
 FEWEST_STEPS = 8
 """A layer with fewer positions than this shows too little of its pattern."""
 _BRIEF = 256
+"""Long enough for several periods of the usual strides and chunks."""
 _MANY_CALLS = 10_000
 
 

@@ -20,7 +20,9 @@ from rfcli.probe.training import without_statistics
 from rfcli.scenario import GIVEN, Scenario
 
 SCALES = (1, LOUD, 1 / LOUD)
+"""Loud noise breaks a soft mask, and quiet noise gets past a saturated gate."""
 THOROUGH_CUTS = 5
+"""Past the middle, at both borders, before the middle, and one at random."""
 _FEW_STEPS = 8
 """Only on so few steps do experts go without any, and may be skipped for it."""
 _MOST_CUTS = 3

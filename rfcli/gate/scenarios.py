@@ -23,6 +23,7 @@ from rfcli.scenario import GIVEN, Padding, Scenario
 _CHEAP_WORK = 3e7
 """Of one call. A model below it gets pairs of variations too, and all of them at the given length."""
 _SEEDS = 256
+"""Among so many, the lowest first draw is below about 1/256, and so takes a branch that is as rare."""
 _MOST_TOKENS = 3
 
 

@@ -18,6 +18,7 @@ from rfcli.probe.growth import Growth
 _FEWEST_CALLS = 3
 """One from states of zeros, one that is handed a state, and one that is handed a state which was handed on."""
 _SHORTEST_STREAM = 32
+"""In samples. It only sets the shapes and the cost that are shown."""
 _MOST_NODE_RUNS = 300_000
 """For one run of a whole stream. That takes about a second."""
 

@@ -11,6 +11,7 @@ from rfcli.gate.lengths import hop_of
 from rfcli.network import Edge, Gather, Global, Network, Reach, Role, Scan, Unknown
 
 _LARGER = (2, 4)
+"""The factors by which an input is enlarged, to get past an attention window."""
 
 
 def beyond_its_windows(baseline: Baseline) -> Baseline:

@@ -1,4 +1,7 @@
-"""The layer list: what every front end makes, and all that the analysis knows of a network."""
+"""The layer list: what every front end makes, and all that the analysis knows of a network.
+
+Nothing goes in or out: these are the types that the other packages hand each other. Start at `steps.py`.
+"""
 
 from rfcli.network.changes import Change, edited
 from rfcli.network.counts import product, total
@@ -6,11 +9,13 @@ from rfcli.network.layers import INPUT, TIME, Boxes, Edge, Layer, Network, Outpu
 from rfcli.network.length_function import LengthFunction, can_agree, length_fns_after, slowest
 from rfcli.network.steps import (
     SAME,
+    Contradicted,
     Gather,
     Global,
     Kernel,
     Listed,
     LocalStep,
+    NoPattern,
     PaddingMode,
     Reach,
     Resample,

@@ -27,7 +27,15 @@ Combine = Callable[[Sequence[T]], T]
 
 @dataclass(frozen=True)
 class Cycle(Generic[T]):
-    """Output n + len(phases) has the value of output n, `advance` input positions later."""
+    """Output n + len(phases) has the value of output n, `advance` input positions later.
+
+    Here the value is the newest sample that an output reads, first at the input, then behind a pool of 2:
+
+    >>> from rfcli.network.steps import Window
+    >>> pooled = Cycle((0,), advance=1).through(Window(kernel=2, stride=2), max)
+    >>> [pooled.at(n) for n in range(3)], int(pooled.jump)
+    ([1, 3, 5], 2)
+    """
 
     phases: tuple[T | None, ...]
     advance: int

@@ -14,7 +14,13 @@ from rfcli.network.steps import SAME, Step, ceil_div
 
 @dataclass(frozen=True)
 class LengthFunction:
-    """The default is the input's own length function."""
+    """The number of outputs as a function of the input's length. The default is that of the input itself.
+
+    >>> from rfcli.network.steps import Window
+    >>> unpadded = LengthFunction().through(Window(kernel=4, stride=2))
+    >>> unpadded.length(10), unpadded.needs(1), unpadded.due(0)
+    (4, 4, 3)
+    """
 
     shortest: tuple[int, ...] = (0,)
     """The shortest input for 0, 1, ... outputs, over one period."""

@@ -168,7 +168,12 @@ class Kernel(LocalStep):
 
 @dataclass(frozen=True)
 class Window(Kernel):
-    """A sliding window over a padded axis. Negative padding crops; with kernel 1 it only pads or crops."""
+    """A sliding window over a padded axis. Negative padding crops; with kernel 1 it only pads or crops.
+
+    >>> causal = Window(kernel=3, before=2)
+    >>> list(causal.sources(5)), causal.needs(10)
+    ([3, 4, 5], 10)
+    """
 
     kernel: int = 1
     stride: int = 1
@@ -237,7 +242,12 @@ SAME = Window()
 
 @dataclass(frozen=True)
 class Transposed(Kernel):
-    """A transposed convolution, with `before` and `after` outputs trimmed off and `extra` added back."""
+    """A transposed convolution, with `before` and `after` outputs trimmed off and `extra` added back.
+
+    >>> up = Transposed(kernel=4, stride=2)
+    >>> [list(up.sources(n)) for n in (4, 5, 6)], up.length(10)
+    ([[1, 2], [1, 2], [2, 3]], 22)
+    """
 
     kernel: int
     stride: int = 1
@@ -330,7 +340,12 @@ class Resample(LocalStep):
 
 @dataclass(frozen=True)
 class Gather(LocalStep):
-    """Any other repeating pattern, written out: a mask, constant indices, a loop over steps."""
+    """Any other repeating pattern, written out: a mask, constant indices, a loop over steps.
+
+    >>> pairs = Gather(phases=((0, 1), (0, 1)), advance=2, fit=(2, 2))
+    >>> [list(pairs.sources(n)) for n in range(4)]
+    [[0, 1], [0, 1], [2, 3], [2, 3]]
+    """
 
     phases: tuple[tuple[int, ...], ...]
     """The sources of outputs 0, 1, ... up to the first repeat."""
@@ -443,3 +458,17 @@ class Unknown(Step):
     @property
     def unknown_because(self) -> str:
         return self.reason
+
+
+@dataclass(frozen=True)
+class NoPattern(Unknown):
+    """What the tracer fitted no step to. A more patient fitting may find one."""
+
+    reason: str = "the positions that its outputs read follow no repeating pattern at this input size"
+
+
+@dataclass(frozen=True)
+class Contradicted(Unknown):
+    """What the cross-check has shown the trace to be wrong about."""
+
+    reason: str = "the running model contradicts the trace"

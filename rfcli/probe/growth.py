@@ -13,7 +13,9 @@ Shape = tuple[int, ...]
 Count = Callable[[int], int | None]
 """The outputs that an input of some length gives; None if the model refuses it."""
 _LEAST_CHANGE = 8
+"""Of the length. A smaller one may leave a rounded size as it is."""
 _MOST_RISES = 12
+"""Lengths at which outputs are gained. If these show no period, the length function keeps only its slope."""
 
 
 def shapes_at(loaded_model: LoadedModel, hook_points: Sequence[HookPoint]) -> list[Shape] | None:

@@ -14,6 +14,8 @@ from rfcli.network import TIME
 from rfcli.probe.perturbation import Noise, Probe, spliced
 from rfcli.probe.searches import Signal
 
+_LATER = 1 / 4
+"""Of the outputs. An input whose end first shows so much later than its start runs along time."""
 _FEWER = 0.9
 """A flag hides a step if at most this share of the outputs still moves with that step."""
 
@@ -72,6 +74,6 @@ def dim_along_time(loaded_model: LoadedModel, index: int, signal: Signal) -> int
     for dim, (size, letter) in enumerate(zip(loaded_model.inputs[index].shape, loaded_model.inputs[index].layout)):
         if letter == "C" and size > 1:
             start, end = first_moved(dim, slice(size // 2)), first_moved(dim, slice(-1, None))
-            if start is not None and end is not None and 4 * (end - start) > int(steps.max()):
+            if start is not None and end is not None and end - start > _LATER * int(steps.max()):
                 return dim
     return None

@@ -17,9 +17,16 @@ _SPREAD = 0.7
 _MOST_ROUNDING = 30
 """Times the root of the precision, of the largest output: a hundredth of it in single precision."""
 _OF_THE_RESPONSE = 1e-5
+"""Two ways to compute a result may differ by this share of what another input changes: a sum in single precision
+does."""
 _SMALL_PARTS = (1e-3, -1e-3, 7e-4, -7e-4, 4e-4)
+"""Of a change of the input. A true effect shrinks with them, and rounding stays as large as it was."""
 _ENOUGH_ELEMENTS = 100
+"""Among more, one gentler run is sure to show how large the rounding is."""
 _SHRINKS_BY = 64
+"""A true effect shrinks about a thousandfold with those parts. One that shrinks by less than this is rounding."""
+_PROPORTIONAL = 1e-3
+"""A gradient that scales with its cause to within this share is true."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +91,7 @@ def most_rounding(jitter: float, response: float, ulp: float) -> float:
 def scales_with_its_cause(effects: Sequence[torch.Tensor], scales: Sequence[float]) -> torch.Tensor:
     """Marks the elements of a gradient that are true. However weak, those scale with their cause; rounding does not."""
     first = effects[0] / scales[0]
-    is_true, precision = (first != 0) & first.isfinite(), max(1e-3, 8 * precision_of(first))
+    is_true, precision = (first != 0) & first.isfinite(), max(_PROPORTIONAL, _ULPS / 2 * precision_of(first))
     for scale, effect in zip(scales[1:], effects[1:]):
         is_true &= (effect / scale - first).abs() <= precision * first.abs()
     return is_true

@@ -17,6 +17,8 @@ from rfcli.network import TIME, LengthFunction
 from rfcli.probe.perturbation import Noise, Probe, replaced
 from rfcli.probe.rounding import Difference
 
+_WINDOWS_OF_ROOM = 4
+"""An axis this many windows long has two spans a window apart that are clear of both its ends."""
 _NO_RESPONSE = "its output overflows on noise, or does not move"
 
 
@@ -162,7 +164,7 @@ class Search:
                 if not has_room(window, length):
                     continue
                 assert window is not None
-                last, edge = (length - window) // 2, length // 8
+                last, edge = (length - window) // 2, length // (2 * _WINDOWS_OF_ROOM)
                 spans = slice(edge, last + 1), slice(last + window, length - edge)
                 before, after = (self._with_replaced(name, span) for span in spans)
                 if (change := _under_both(before, after, index)).any():
@@ -175,7 +177,7 @@ Claim = Callable[[Search], Counterexample | None]
 
 def has_room(window: int | None, length: int) -> bool:
     """Whether a window's width can be tested. Padding may bring the two ends of a short axis together."""
-    return window is not None and 4 * window <= length
+    return window is not None and _WINDOWS_OF_ROOM * window <= length
 
 
 def cross_check(

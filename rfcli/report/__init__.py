@@ -1,1 +1,4 @@
-"""The forms in which a verdict prints: a table, JSON, CSV, Markdown, SARIF and annotations."""
+"""The forms in which a verdict prints: a table, JSON, CSV, Markdown, SARIF and annotations.
+
+In goes a `Verdict`. Out comes text, which nothing here decides.
+"""

@@ -5,8 +5,7 @@ from dataclasses import replace
 
 from rfcli.analysis import Analysis
 from rfcli.analysis.coverage import fixed_size_layer
-from rfcli.analysis.evidence import CONTRADICTED
-from rfcli.network import Reach
+from rfcli.network import Contradicted, Reach
 from rfcli.rules import dilations
 from rfcli.rules.conditions import at_every_length
 from rfcli.rules.phrases import length_on, on_axes
@@ -25,10 +24,11 @@ def _unknown_ops(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
     causes: dict[object, Fault] = {}
     for index in analysis.feeding_reported():
         layer = analysis.network.layers[index]
+        if any(isinstance(step, Contradicted) for edge in layer.edges for step in edge.steps):
+            continue  # The counterexample has a finding of its own.
         for reason in filter(None, (field.unknown_because for field in analysis.fields[index])):
-            if reason != CONTRADICTED:  # The counterexample has a finding of its own.
-                fault = Fault(index, f"rfcli cannot model {layer.name}: {reason}", Fix(help))
-                causes.setdefault((layer.groups, layer.place or index, reason), fault)
+            fault = Fault(index, f"rfcli cannot model {layer.name}: {reason}", Fix(help))
+            causes.setdefault((layer.groups, layer.place or index, reason), fault)
     yield from causes.values()
     end = analysis.reported[0].layer
     for remark in analysis.evidence.unknown:

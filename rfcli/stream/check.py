@@ -30,10 +30,13 @@ from rfcli.stream.weights import Pairing
 from rfcli.units import counted
 
 _PEAK = 6
+"""In standard deviations of the noise, so that it is the largest sample."""
 _SEVERAL = 5
 _UNEVEN = (3, 1, 7, 2, 1, 5, 4)
+"""Chunks in hops: one size of several, and a round of mixed sizes."""
 _FEWEST_HOPS = 128
 _MOST_HOPS_FOR_A_STATE = 2048
+"""The signal has at least the first number of hops, and enough to fill each state twice, up to the second."""
 _ROUNDS = 4
 """So often the chunks' sizes come round, at least, once the caches are full."""
 

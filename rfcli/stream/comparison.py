@@ -19,9 +19,12 @@ from rfcli.stream.feeder import Feeder, ModuleOutputs, Streamed, run_whole, span
 
 _WINDOW = 96
 _FEATURES = 8
+"""A delay is looked for on so many steps, each mixed down to so many numbers. All steps are then compared."""
 _CLEARLY_BETTER = 0.5
+"""Another delay than the planned one must halve the misfit, or a wrong stream would be matched by chance."""
 _SINGLE = torch.finfo(torch.float32).eps
 _ULPS = 8
+"""The constant shift, in last digits of single precision, that folding a norm into weights can make."""
 
 
 def by_step(tensor: torch.Tensor, dim: int) -> torch.Tensor:

@@ -13,7 +13,12 @@ from rfcli.frontends.onnx.runtime import Runtime
 _SHARE = {torch.float16: 2e-2}
 _USUAL_SHARE = 1e-3
 """Of the largest element."""
+_FLOOR = 1e-6
+"""For a result that is all but zero."""
+_FILL = 1e4
+"""An element this large is the fill of a mask."""
 _MOST_MISROUNDED = 0.01
+"""The share of quantized elements that may be off by one, since ties are rare."""
 
 
 def audit(graph: Graph, runtime: Runtime, feeds: Mapping[str, Tensor]) -> dict[Node, str]:
@@ -53,7 +58,7 @@ def agree(ours: Any, theirs: Any) -> bool:
         is_coarse = theirs.dtype in (torch.int8, torch.uint8, torch.int16, torch.uint16)
         return not apart.any() or bool(is_coarse and apart.max() == 1 and apart.float().mean() <= _MOST_MISROUNDED)
     finite = theirs.double().abs().nan_to_num(0, 0, 0)
-    ordinary = finite[finite < 1e4] if (finite < 1e4).any() else finite  # A mask's fill must not excuse the rest.
+    ordinary = finite[finite < _FILL] if (finite < _FILL).any() else finite  # A mask's fill must not excuse the rest.
     share = _SHARE.get(theirs.dtype, _USUAL_SHARE)
-    bound = share * float(ordinary.max()) + 1e-6 if theirs.numel() else 0
+    bound = share * float(ordinary.max()) + _FLOOR if theirs.numel() else 0
     return bool(torch.isclose(ours.double(), theirs.double(), share, bound, equal_nan=True).all())

@@ -16,6 +16,7 @@ from rfcli.model.stepwise import Chunking, Stepwise, TimeDim
 _OF_A_WAVEFORM, _OF_FRAMES = (512, 1920, 480, 160, 16, 1), (32, 16, 8, 1, 128, 1920)
 """The lengths that an open chunk is tried with."""
 _LONGER, _SHORTEST_LONG_CHUNK = (4, 2), 128
+"""The factors by which a chunk is lengthened. Whole ones keep it a multiple of every stride."""
 _FEWEST_SAMPLES = 16
 """So few values in a call are features, since no one feeds a waveform in such pieces to a dense layer."""
 

@@ -13,7 +13,9 @@ from rfcli.frontends.pytorch.trace.constants.parts import SOFT_MASK
 
 _NAMED_AS_LEARNED = re.compile(r"weight|kernel|gamma|scale|alpha", re.IGNORECASE)
 _FEWEST_ZEROS = 0.2
+"""No way of initialising leaves a fifth of a weight at exactly 0 among other values; a causal kernel's mask does."""
 _FEWEST_VALUES = 3
+"""With fewer values it may be an identity or a sign pattern, which are ways to initialise."""
 
 
 def is_mask(values: Tensor, name: str = "") -> bool:

@@ -14,6 +14,7 @@ from rfcli.frontends.onnx.model import GraphCall
 _SLIDING = ("Conv", "ConvTranspose", "MaxPool", "AveragePool")
 _RECURRENT = ("LSTM", "GRU", "RNN")
 _MOST_SITES = 24
+"""The first layers show the axes. Later ones would only cost time."""
 _CONFINED = 0.7
 """Of the positions that the whole input moves. A recurrence carries a change in the middle over half of them."""
 

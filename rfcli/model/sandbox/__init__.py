@@ -1,5 +1,7 @@
 """Keeps a running model from the world outside its process. It guards against accidents, not against malice.
 
+In goes a run of a model. Out comes its result, or `Stopped`.
+
 While a model runs, the functions that lead outside have stand-ins. These act only in the model's threads. An
 audit hook stops what gets past them.
 """

@@ -1,4 +1,7 @@
-"""Writes a traced model as a spec, or a spec as a PyTorch module."""
+"""Writes a traced model as a spec, or a spec as a PyTorch module.
+
+In goes a layer list or a spec. Out comes the text of a file.
+"""
 
 from pathlib import Path
 

@@ -21,7 +21,9 @@ from rfcli.tools.watched_model import WatchedModel
 
 _PYTORCHS_OWN = {"aten", "prim", "prims", "profiler"}
 _NUDGE = 8.0
+"""In standard deviations, to get past a ReLU or a maximum."""
 _GRADIENT_SCALES = (1, 1.37, 2.91)
+"""No powers of two, so that each rounds in another way."""
 
 
 class Prober:

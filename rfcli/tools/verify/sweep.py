@@ -11,8 +11,11 @@ from rfcli.tools.verify.agreement import Measures
 from rfcli.tools.verify.probes import Prober
 from rfcli.tools.watched_model import Progress
 
+_END = 1 / 8
+"""The input is three windows long, so a middle output that reads this share at either end is not local."""
 _PROBED_IN_FULL = 256
 _STRETCH = 128
+"""Positions in a row that are probed where the period is not known. They show one of up to half that."""
 _MOST_GRADIENTS = 8
 
 
@@ -36,7 +39,7 @@ class Sweep:
         rows, columns = np.nonzero(reads)
         outputs, inputs, count = np.array(self.outputs)[rows], np.array(self.positions)[columns], self.outputs[-1] + 1
         middle = inputs[outputs == count // 2]
-        far_ahead, far_back = (middle >= self.length * 7 // 8).any(), (middle < self.length / 8).any()
+        far_ahead, far_back = (middle >= int(self.length * (1 - _END))).any(), (middle < self.length * _END).any()
         reach = Reach.GLOBAL if far_ahead else Reach.PAST if far_back else Reach.LOCAL
         if self.length_fn is None:
             return Measures(None, None, reach, None, None)

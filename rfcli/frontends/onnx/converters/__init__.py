@@ -1,4 +1,7 @@
-"""A converter for each ONNX operator: a function that does its work with PyTorch. One file per family."""
+"""A converter for each ONNX operator: a function that does its work with PyTorch. One file per family.
+
+In go a node's inputs and attributes. Out come its results, or `Unsupported`.
+"""
 
 from importlib import import_module
 

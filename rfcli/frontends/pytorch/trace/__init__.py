@@ -1,4 +1,8 @@
-"""The PyTorch front end: runs a model under hooks, and follows what each element depends on."""
+"""The PyTorch front end: runs a model under hooks, and follows what each element depends on.
+
+In goes a loaded model. Out comes a `Trace`: its layer list, and where each layer can be watched. Start at `layers.py`;
+`dispatch.py` handles one operator.
+"""
 
 from rfcli.frontends.pytorch.trace.batch import RowTrace, trace_rows
 from rfcli.frontends.pytorch.trace.layers import Trace, trace_layers

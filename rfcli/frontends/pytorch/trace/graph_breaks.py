@@ -13,7 +13,7 @@ from rfcli.frontends.pytorch.trace.flow.pending_layers import Operation
 from rfcli.frontends.pytorch.trace.recorder import Recorder
 from rfcli.model.operators import Invocation, unwrapped, without_method_hooks
 from rfcli.model.places import current_site
-from rfcli.network import SAME, Edge
+from rfcli.network import SAME, Edge, Unknown
 
 _GIVE_TRUTH = ("is_nonzero", "equal", "allclose")
 _GIVE_ITEM = ("item", "_local_scalar_dense")
@@ -117,7 +117,7 @@ def _lose_track(recorder: Recorder, dep_maps: list[DependencyMap], operation: Op
     if recorder.pending.graph_break == len(recorder.pending.layers) - 1 and last and last.place == operation.place:
         return  # float() is seen as a method, and then as an operator.
     layer, earlier = (
-        recorder.builder.unknown(dep_maps, (), operation, reason).terms[0].layer,
+        recorder.builder.unknown(dep_maps, (), operation, Unknown(reason)).terms[0].layer,
         recorder.pending.graph_break,
     )
     if earlier is not None:

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 
 from rfcli.errors import Place, RfcliError
 from rfcli.frontends.pytorch.trace.branches.conditions import About, Answers
-from rfcli.frontends.pytorch.trace.flow.layer_builder import NO_PATTERN
 from rfcli.frontends.pytorch.trace.flow.layer_plan import GaveUp
 from rfcli.frontends.pytorch.trace.flow.output_layers import joined_levels, output_layer
 from rfcli.frontends.pytorch.trace.flow.pending_layers import Fitting, Operation, PendingLayer
@@ -24,7 +23,7 @@ from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.runner import Returned
 from rfcli.model.sandbox import quietly
 from rfcli.model.stepwise import Stepwise
-from rfcli.network import INPUT, TIME, Layer, Network, Output, Reach, Role
+from rfcli.network import INPUT, TIME, Layer, Network, NoPattern, Output, Reach, Role
 
 
 class NoOutput(RfcliError):
@@ -105,7 +104,7 @@ def _unless_hopeless(loaded_model: LoadedModel, settings: Settings) -> Trace | N
 
 def _lacks_a_pattern(network: Network) -> bool:
     layers = (network.layers[index] for index in network.feeding(output.layer for output in network.outputs))
-    return any(step.unknown_because == NO_PATTERN for layer in layers for edge in layer.edges for step in edge.steps)
+    return any(isinstance(step, NoPattern) for layer in layers for edge in layer.edges for step in edge.steps)
 
 
 def _traced(loaded_model: LoadedModel, settings: Settings) -> Trace:

@@ -12,7 +12,7 @@ from rfcli.frontends.pytorch.trace.flow.pending_layers import Operation, uncount
 from rfcli.frontends.pytorch.trace.ops import OperatorCall, OperatorRule, Unmodelled
 from rfcli.frontends.pytorch.trace.ops.unmodelled import why_no_rule
 from rfcli.model.operators import tags_of, tensors_in
-from rfcli.network import SAME, Edge
+from rfcli.network import SAME, Edge, Unknown
 
 
 class RuleCrashed(BaseException):
@@ -69,7 +69,7 @@ def dep_map_or_unknown(
     try:
         return dep_maps.get(tensor)
     except Reinterpreted as problem:
-        return builder.unknown(dep_maps.anywhere_in(tensor), tuple(tensor.shape), operation, str(problem))
+        return builder.unknown(dep_maps.anywhere_in(tensor), tuple(tensor.shape), operation, Unknown(str(problem)))
 
 
 def _unknown(call: OperatorCall, reason: str) -> list[DependencyMap]:
@@ -81,7 +81,7 @@ def _unknown(call: OperatorCall, reason: str) -> list[DependencyMap]:
     size = pending.layers[next(iter(sources))].size
     sizes_vary = call.func is not None and "dynamic_output_shape" in tags_of(call.func) and _sizes_vary(call)
     if sizes_vary or any(length for source in sources for length in pending.layers[source].size):
-        layer = call.builder.unknown(dep_maps, (), call.operation, reason).terms[0].layer
+        layer = call.builder.unknown(dep_maps, (), call.operation, Unknown(reason)).terms[0].layer
     else:
         # What reads every position already cannot read more, whatever it does.
         edges = [Edge(source, (SAME,) * len(size)) for source in sources]

@@ -1,4 +1,7 @@
-"""The types of entry in a spec. To add one, write a subclass of `Entry` in one of the files here."""
+"""The types of entry in a spec. To add one, write a subclass of `Entry` in one of the files here.
+
+In go an entry's keys. Out come its steps, or its source in PyTorch.
+"""
 
 import re
 

@@ -9,7 +9,10 @@ from rfcli.frontends.pytorch.trace.branches.fingerprints import Fingerprint
 from rfcli.model.places import Site
 
 T = TypeVar("T")
+_SPARE_TURNS = 16
+"""A forced loop may take twice the turns of the real one and so many more, before it counts as endless."""
 _MOST_PATHS = 64
+"""That is six independent conditions. With more, they all count as changing the result, which is unknown."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,7 @@ def settled(first: BranchPath[T], forced: Answers, run: Run[T]) -> BranchPath[T]
     for _ in range(_MOST_PATHS):
         given, flipped = pending.pop(0)
         path = first if flipped is None else run(Forcing(given, turns))
-        turns |= {site: 2 * asked.turns + 16 for site, asked in path.asked.items() if site not in given}
+        turns |= {site: 2 * asked.turns + _SPARE_TURNS for site, asked in path.asked.items() if site not in given}
         guards |= {site for site, asked in path.asked.items() if asked.about is About.EMPTINESS}
         mixed = next((site for site in path.answers if len(path.asked[site].answers) > 1), None)
         if mixed is not None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from rfcli.frontends.pytorch.trace.flow.arrays import along_dim, compact, varying
 from rfcli.frontends.pytorch.trace.flow.patterns import (
+    BORDER,
     Fit,
     border_only,
     fit,
@@ -22,9 +23,13 @@ from rfcli.frontends.pytorch.trace.flow.positions import EMPTY, EVERYTHING, NOTH
 from rfcli.frontends.pytorch.trace.flow.terms import Term, absent_as_nothing, same_codes
 from rfcli.network import SAME, Global, Reach, Step
 
+_MOST_ANCHORS = 3
 _MOST_PATCH_TERMS = 4
+"""These two bound the search for labels. What it misses stays without a layer, and is unknown at an output."""
 _LARGE, _SAMPLED = 1 << 10, 6
+"""A table with so many elements is first checked on so many per dimension. That only saves time."""
 _MOST_LISTED = 1 << 23
+"""Taps in a table that is taken as it is. A larger one would take gigabytes, and is unknown."""
 
 
 @dataclass(frozen=True)
@@ -86,7 +91,7 @@ class Labeller:
 
     def _anchors(self) -> list[Term]:
         anchors = [term for term in self.terms if term.labels_axis[self.axis] and term.codes[self.axis].size > 1]
-        return sorted(anchors, key=lambda term: -term.books[self.axis].length)[:3]
+        return sorted(anchors, key=lambda term: -term.books[self.axis].length)[:_MOST_ANCHORS]
 
     def _by_grid(self, dim: int) -> Labelling | None:
         size = self.shape[dim]
@@ -233,7 +238,7 @@ def _widest(book: Codebook, labels: Codes, codes: Codes, size: int) -> list[Posi
 def _is_a_signal(table: list[Positions], length: int) -> bool:
     """Whether the table runs through a whole axis, as a coarser copy does that is put beside the keys of attention."""
     newest = {row.last for row in table if row.bits}
-    return len(newest) > 2 and 4 * (max(newest) - min(newest) + 1) > 2 * length
+    return len(newest) > 2 and 2 * (max(newest) - min(newest) + 1) > length
 
 
 def _reconciled(
@@ -256,7 +261,7 @@ def _reconciled(
             return None
     has_length = any(found and index in steps and found.step.reach != Reach.GLOBAL for index, found in fits.items())
     keeps = any(step.reach == Reach.GLOBAL and step.local for step in steps.values())
-    if 4 * len(bordering) > stop - start or (start + stop) // 2 in bordering or not (has_length or keeps):
+    if len(bordering) > BORDER * (stop - start) or (start + stop) // 2 in bordering or not (has_length or keeps):
         return None
     steps |= {index: border_only(tables[index]) for index in fits if index not in steps}
     has_border = bool(bordering) or any(found.has_border for found in fits.values() if found)

@@ -21,6 +21,15 @@ class DependencyMap:
     """What each element of a tensor reads. A constant's map has no terms.
 
     Maps and terms are never changed. They are not frozen, since that would slow a trace down.
+
+    Each element of a tensor with 2 channels and 3 steps reads its own step. A sum over time then reads them all:
+
+    >>> from rfcli.frontends.pytorch.trace.flow.positions import Codebook
+    >>> book = Codebook(3)
+    >>> own_step = Term(0, (book,), (np.array([[0, 1, 2]], np.int32),), np.ones((1, 1), bool))
+    >>> summed = DependencyMap((2, 3), (own_step,)).reduced([1])
+    >>> summed.shape, book.positions(summed.terms[0].codes[0].item()).listed()
+    ((2, 1), (0, 1, 2))
     """
 
     shape: Shape

@@ -10,13 +10,14 @@ from rfcli.frontends.pytorch.trace.flow.arrays import everywhere, varying
 from rfcli.frontends.pytorch.trace.flow.axis_labels import Labelling
 from rfcli.frontends.pytorch.trace.flow.dependency_map import DependencyMap, Shape
 from rfcli.frontends.pytorch.trace.flow.layer_plan import Urge, plan_layer, traced_back
+from rfcli.frontends.pytorch.trace.flow.patterns import BORDER
 from rfcli.frontends.pytorch.trace.flow.pending_layers import Operation, PendingNetwork, likeliest_cause, uncounted
 from rfcli.frontends.pytorch.trace.flow.stencils import boxes_of
 from rfcli.frontends.pytorch.trace.flow.terms import Term, any_present, tidied
-from rfcli.network import INPUT, SAME, Edge, Global, Reach, Role, Step, Unknown
+from rfcli.network import INPUT, SAME, Edge, Global, NoPattern, Reach, Role, Step, Unknown
 
-NO_PATTERN = "the positions that its outputs read follow no repeating pattern at this input size"
 _MOST_HEAD_ROWS = 32
+"""More operations after a pool are a loop, and share one row."""
 
 
 class LayerBuilder:
@@ -77,13 +78,13 @@ class LayerBuilder:
         return made or replace(dep_map, untried=False)
 
     def unknown(
-        self, dep_maps: Iterable[DependencyMap], shape: Shape, operation: Operation, reason: str
+        self, dep_maps: Iterable[DependencyMap], shape: Shape, operation: Operation, step: Unknown
     ) -> DependencyMap:
         dep_maps = list(dep_maps)
         sources = dict.fromkeys(term.layer for dep_map in dep_maps for term in dep_map.terms)
         axes = len(self.pending.layers[INPUT].size)
-        edges = [Edge(source, (Unknown(reason),) * axes) for source in sources]
-        absorbed = uncounted(step for dep_map in dep_maps for step in dep_map.trail)
+        edges = [Edge(source, (step,) * axes) for source in sources]
+        absorbed = uncounted(earlier for dep_map in dep_maps for earlier in dep_map.trail)
         return self.spread(self.pending.add(edges, (None,) * axes, operation, absorbed), shape)
 
     def spread(self, layer: int, shape: Shape) -> DependencyMap:
@@ -119,7 +120,7 @@ class LayerBuilder:
         size = (None,) * len(edges[0].steps)
         if any(step.slides for step in earlier):
             # Windows that never became layers would be mistaken for a part of the head.
-            edges = [Edge(edge.source, (Unknown(NO_PATTERN),) * len(size)) for edge in edges]
+            edges = [Edge(edge.source, (NoPattern(),) * len(size)) for edge in edges]
             edges = [Edge(self.pending.add(edges, size, likeliest_cause(earlier), earlier), (SAME,) * len(size))]
             earlier = []
         rows = [step for index, step in enumerate(earlier) if step.macs or (index == 0 and not operation.macs)]
@@ -169,9 +170,8 @@ def _is_ragged(term: Term, labellings: Sequence[Labelling]) -> bool:
     present, *codes = np.broadcast_arrays(term.present, *(labelling.codes for labelling in labels))
     sizes = [labelling.size or 1 for labelling in labels]
     # Near a corner, every tap of a slanted window may fall on padding.
-    inner = np.all(
-        [(size // 4 <= axis_codes) & (axis_codes < size - size // 4) for axis_codes, size in zip(codes, sizes)], 0
-    )
+    margins = [int(BORDER * size) for size in sizes]
+    inner = np.all([(margin <= at) & (at < size - margin) for at, size, margin in zip(codes, sizes, margins)], 0)
     places = [axis_codes[present & inner] for axis_codes in codes]
     distinct = np.unique(np.ravel_multi_index(places, sizes))
     return len(distinct) < prod(len(np.unique(place)) for place in places)

@@ -11,6 +11,7 @@ import numpy as np
 from rfcli.frontends.pytorch.trace.flow.arrays import varying
 from rfcli.frontends.pytorch.trace.flow.axis_labels import Labeller, Labelling
 from rfcli.frontends.pytorch.trace.flow.dependency_map import DependencyMap
+from rfcli.frontends.pytorch.trace.flow.patterns import BORDER
 from rfcli.frontends.pytorch.trace.flow.pending_layers import PendingLayer, PendingNetwork
 from rfcli.frontends.pytorch.trace.flow.positions import (
     EMPTY,
@@ -27,11 +28,20 @@ from rfcli.frontends.pytorch.trace.flow.terms import Term, coalesced, merged, ti
 from rfcli.network import SAME, Reach, Step, Window
 from rfcli.network.tables import reads_all, source_table
 
+_SHORT_PIECE = 1 / 2
+"""Work on less of an axis is taken for one turn of a loop, and waits for the others."""
+_NEARLY_ALL = 7 / 8
+"""Work that reaches this far along an axis spans it, since a crop or a stride may leave the rest out."""
 _MOST_TERMS_TO_TRY = 12
+"""With more terms, pieces are traced back before a pattern is tried, since each try costs one fit for each term."""
 _LONGEST_WAIT = 16
+"""Operations in a row without a layer, after which only a join or a window is likely to show a pattern."""
 _MOST_UNROLLED = 500
+"""Layers traced back through in vain, after which the run is left for a more patient fitting."""
 _FEWEST_TURNS_OF_A_LOOP = 8
+"""Fewer picks from as many layers may be a few taps that were written out."""
 _MOST_WEIGHTS_WAITING, _MOST_TERMS_WAITING = 16, 8
+"""With so many weighted operations and terms piled up without a layer, the run is left for a more patient fitting."""
 
 
 class GaveUp(BaseException):
@@ -67,7 +77,7 @@ class LayerPlan:
     def is_short_piece(self) -> bool:
         """Whether the new layer would read less than half of an axis, as one turn of a loop does."""
         return any(
-            max(_share_read(term, axis) for term in self.terms) < 0.5
+            max(_share_read(term, axis) for term in self.terms) < _SHORT_PIECE
             for axis, labelling in enumerate(self.labellings)
             if labelling.on_grid and SAME not in labelling.steps and not labelling.has_border
         )
@@ -180,7 +190,9 @@ def _spans(terms: Sequence[Term], axis: int, pending: PendingNetwork) -> bool:
         for code in set(term.present_codes(axis).ravel().tolist())
     ]
     most = max(shares, default=1)
-    return not shares or (min(shares) <= 1 / 4 and (most == 1 if axis in pending.fitting.exact else most > 7 / 8))
+    return not shares or (
+        min(shares) <= BORDER and (most == 1 if axis in pending.fitting.exact else most > _NEARLY_ALL)
+    )
 
 
 def _has_stretches(terms: Sequence[Term]) -> bool:

@@ -8,14 +8,15 @@ import numpy as np
 
 from rfcli.frontends.pytorch.trace.flow.arrays import compact, varying
 from rfcli.frontends.pytorch.trace.flow.dependency_map import DependencyMap
-from rfcli.frontends.pytorch.trace.flow.layer_builder import NO_PATTERN, LayerBuilder
+from rfcli.frontends.pytorch.trace.flow.layer_builder import LayerBuilder
 from rfcli.frontends.pytorch.trace.flow.layer_plan import Urge
 from rfcli.frontends.pytorch.trace.flow.pending_layers import Operation, PendingNetwork, likeliest_cause, uncounted
 from rfcli.frontends.pytorch.trace.flow.positions import Codes, runs_of
 from rfcli.frontends.pytorch.trace.flow.terms import Term, absent_as_nothing
-from rfcli.network import INPUT, SAME, Edge
+from rfcli.network import INPUT, SAME, Edge, NoPattern, Unknown
 
 _MOST_LEVELS = 16
+"""No detector has more feature maps. A list of more parts is one output."""
 
 
 def in_order(dep_map: DependencyMap) -> bool:
@@ -81,7 +82,7 @@ def output_layer(
         found = builder.as_layer(along_dim, operation, Urge.EVEN_A_PICK) if others else None
         if found is None or found.terms[0].grid_dim(axis) != dim:
             reason = f"dimension {dim} of the output stands for time, but the steps do not lie along it in order"
-            found = builder.unknown([dep_map], dep_map.shape, operation, reason)
+            found = builder.unknown([dep_map], dep_map.shape, operation, Unknown(reason))
         (term,) = found.terms
     elif in_order(dep_map) and not spreads_steps(dep_map) and rearranged_only and not dep_map.untried:
         (term,) = dep_map.terms
@@ -147,7 +148,7 @@ def _travel(term: Term, axis: int, dim: int) -> int:
     return int(np.ma.masked_less(newest.reshape(codes.shape), 0).ptp(dim).max())
 
 
-def _why_not(dep_map: DependencyMap) -> str:
+def _why_not(dep_map: DependencyMap) -> Unknown:
     if any(step.name in ("flip", "rot90") for step in (*dep_map.trail, *uncounted(dep_map.trail))):
-        return "it reverses an axis, so the first outputs read the last inputs"
-    return NO_PATTERN
+        return Unknown("it reverses an axis, so the first outputs read the last inputs")
+    return NoPattern()

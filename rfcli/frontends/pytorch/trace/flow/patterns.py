@@ -4,14 +4,25 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial, reduce
 from itertools import pairwise
+from math import ceil
 
 from rfcli.frontends.pytorch.trace.flow.positions import EMPTY, Positions, positions_of, solid
 from rfcli.network import SAME, Gather, Global, Listed, LocalStep, Reach, Resample, Scan, Step, Window, ceil_div
 from rfcli.network.tables import source_table
 
 Table = Sequence[Positions]
+BORDER = 1 / 4
+"""The share of an axis that may be border. Padding bends a pattern at the ends, so it need hold only on the rest.
+
+What a border output reads beyond the pattern is listed with the step, so this share loses no tap.
+"""
+INTERIOR = 1 - BORDER
 MAX_PERIOD = 4096
+"""In outputs. The search is quadratic in it, and beyond it the layer is unknown."""
 MAX_CLIPPED_PERIOD = 128
+"""The same where the ends of the axis cut every output's window, and each candidate needs all the rows."""
+_SPOT_CHECKS = 7
+"""Outputs that a candidate is held against before all the others are. It only saves time."""
 _LONGEST_START = 64
 """Of the first steps that every output may read, as a baseline is; each is listed for each output."""
 
@@ -64,19 +75,19 @@ def _fitted(table: Table, length: int, learned: bool) -> Fit | None:
     active = reading(table)
     rows = [table[n] for n in active if table[n].bits]
     if len(set(rows)) == 1 and len(active) > max(1, len(table) // 2):
-        if rows[0].last < min(max(length // 4, 1), _LONGEST_START) and length > 1:
+        if rows[0].last < min(max(int(BORDER * length), 1), _LONGEST_START) and length > 1:
             return Fit(Scan(border_only(table), learned=False), active)
-        reads_the_end = 4 * (rows[0].last + 1) > 3 * length
+        reads_the_end = rows[0].last + 1 > INTERIOR * length
         return Fit(Global(keeps_positions=False, learned=learned), active) if reads_the_end else None
     if len(rows) < 2:
         return None
-    quarter = max(1, len(rows) // 4)
-    early, late = rows[:quarter], rows[-quarter:]
+    margin = max(1, int(BORDER * len(rows)))
+    early, late = rows[:margin], rows[-margin:]
     if all(row.is_solid and row.last == length - 1 for row in rows):
         # Rows that grow belong to a scan over a reversed axis, which has yet to be turned back.
         whole = Global(keeps_positions=len(table) == length, learned=learned)
         return Fit(whole, active) if rows[0].first <= rows[-1].first else None
-    reaches_back = max(row.first for row in late) == max(row.first for row in early) < length // 4
+    reaches_back = max(row.first for row in late) == max(row.first for row in early) < int(BORDER * length)
     if reaches_back and min(row.last for row in late) > min(row.last for row in early):
         newest = [solid(row.last, 1) if row.bits else row for row in table]
         step = _repeating(newest, length, active)
@@ -87,7 +98,7 @@ def _fitted(table: Table, length: int, learned: bool) -> Fit | None:
 
 def without_pace(found: Fit, outputs: int, length: int) -> Fit:
     """Takes the length out of a scan that gets through only a part of its axis, as fewer queries than keys do."""
-    if not isinstance(found.step, Scan) or 4 * outputs / found.step.newest.rate > 3 * length:
+    if not isinstance(found.step, Scan) or outputs / found.step.newest.rate > INTERIOR * length:
         return found
     newest = found.step.newest
     phases = tuple(tuple(newest.sources(n)) for n in range(newest.cycle[0]))
@@ -138,13 +149,13 @@ def _repeating(table: Table, length: int, active: range) -> LocalStep | None:
         if best and period > len(getattr(best[1], "phases", "1")):
             break
         # Any three quarters take in the middle half, so a few outputs there rule most candidates out at once.
-        half = active[ceil_div(len(active), 4) : 3 * len(active) // 4]
-        if any(table[n] != expected(n) for n in (*half[:1], *half[-1:], *half[:: max(1, len(half) // 7)])):
+        half = active[ceil(BORDER * len(active)) : int(INTERIOR * len(active))]
+        if any(table[n] != expected(n) for n in (*half[:1], *half[-1:], *half[:: max(1, len(half) // _SPOT_CHECKS)])):
             continue
         start = next((n + 1 for n in range(middle, active.start - 1, -1) if table[n] != expected(n)), active.start)
         stop = next((n for n in range(middle, active.stop) if table[n] != expected(n)), active.stop)
         regular = stop - start
-        if 4 * regular < 3 * len(active) or regular < 2 * period or (best and best[0] >= regular):
+        if regular < INTERIOR * len(active) or regular < 2 * period or (best and best[0] >= regular):
             continue
         outside = (*range(active.start, start), *range(stop, active.stop))
         border = tuple((n, table[n].listed()) for n in outside if table[n].joined(expected(n)) != expected(n))

@@ -9,6 +9,7 @@ from torch import nn
 
 from rfcli.errors import Place
 from rfcli.frontends.pytorch.trace.flow.memo import Memo
+from rfcli.frontends.pytorch.trace.flow.patterns import BORDER
 from rfcli.frontends.pytorch.trace.flow.positions import Codebook
 from rfcli.network import SAME, TIME, Edge, Reach, Resample, Role, Step, Unknown, Window
 
@@ -194,7 +195,7 @@ def _repeats(step: Step, before: int) -> int:
 
 def _keeps_little(steps: tuple[Step, ...], size: tuple[int | None, ...]) -> bool:
     return any(
-        isinstance(step, Window) and length and -4 * (step.before + step.after) > length
+        isinstance(step, Window) and length and -(step.before + step.after) > BORDER * length
         for step, length in zip(steps, size)
     )
 

@@ -15,6 +15,7 @@ Codes = NDArray[np.int32]
 NOTHING = -1
 EVERYTHING = -2
 _MOST_IN_WORDS, _FEW_ROWS, _MANY_PAIRS = 256, 24, 1024
+"""Sizes at which another way to take unions is faster. All give the same result."""
 
 
 class Positions(NamedTuple):

@@ -1,4 +1,7 @@
-"""What each PyTorch operator does to the positions that a tensor depends on. One file per family."""
+"""What each PyTorch operator does to the positions that a tensor depends on. One file per family.
+
+In goes one `OperatorCall`. Out comes the dependency map of each result, or `Unmodelled`.
+"""
 
 from importlib import import_module
 

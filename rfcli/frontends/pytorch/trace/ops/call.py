@@ -22,6 +22,7 @@ from rfcli.network import SAME, Edge, Global, Step
 
 _ALWAYS_HARMLESS = {"dtype", "out_dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
 _PATIENCE = 4
+"""So often a line may fail to make a layer before it is taken for a loop, whose turns are joined at its end."""
 
 
 class Unmodelled(Exception):

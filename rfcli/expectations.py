@@ -31,6 +31,12 @@ class Expectations:
     min_length: int | None = None
     max_length: int | None = None
     """The two ends of the ladder of lengths at which a model is judged."""
+    is_tiled: bool | None = None
+    """The network is to run on inputs of other sizes."""
+
+    @property
+    def is_for_any_size(self) -> bool:
+        return bool(self.is_tiled or self.max_rf)
 
     def over(self, weaker: "Expectations") -> "Expectations":
         """Fills what this leaves unsaid from `weaker`. Ignores add up."""

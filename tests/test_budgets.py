@@ -125,3 +125,22 @@ def test_an_accepted_counterexample_drops_no_bound(rule):
     model, options = seeded(lambda: Apply(forward, Left(9))), {"layout": "NTC", "ignore": {rule: "*"}}
     assert rfcli.check(model, (1, 64, 4), **options).passed
     assert not rfcli.check(model, (1, 64, 4), max_rf=4, **options).passed
+
+
+@pytest.mark.parametrize("budget", ["max_lookahead", "max_latency"])
+def test_a_lookahead_that_grows_with_the_input_keeps_no_budget(budget):
+    model = Apply(lambda x: x + F.pad(x, (-(x.shape[-1] // 8), x.shape[-1] // 8)))
+    assert furthest_ahead(model, (1, 1, 128)) == 2 * furthest_ahead(model, (1, 1, 64))
+    assert not rfcli.check(model, (1, 1, 64), **{budget: 200}).passed
+
+
+def test_a_lookahead_that_is_longer_than_the_input_does_not_grow():
+    model = Apply(lambda x: x + F.pad(x, (0, 40))[..., 40:])
+    assert [rfcli.check(model, (1, 1, 32), max_lookahead=budget).passed for budget in (39, 40)] == [False, True]
+
+
+def test_the_chunk_of_a_stream_counts(project):
+    project("m.py", STREAMS)
+    against = ("--against", "m.py:Late", "--chunk", 16, "--max-latency", 25, "--format", "json")
+    ran = run("check", "m.py:Offline", "--shape", "1,4,128", *against)
+    assert (ran.status, ran.json["summary"]["latency"]) == (1, 24 + 16)

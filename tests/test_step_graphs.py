@@ -245,3 +245,110 @@ def test_an_unknown_operator_on_the_way_through_a_state_is_unknown():
 )
 def test_every_command_takes_a_step_graph(command):
     assert run(*command.split(), exported_chain(Chain([Cached(), Cached(3, 3)]), 2)).status == 0
+
+
+def cached(conv, x, cache):
+    both = torch.cat([cache, x], 2)
+    return conv(both), both[..., -2:]
+
+
+def attention(y):
+    return (y @ y.transpose(1, 2)).softmax(-1) @ y
+
+
+def behind_a_cache(tail, chunk=8, open_dim=None, **parts):
+    def step(parts, x, cache):
+        y, cache = cached(parts["conv"], x, cache)
+        return tail(parts, y), cache
+
+    inputs = {"x": (1, 3, chunk), "cache": (1, 3, 2)}
+    return graph(step, inputs, "y new_cache", open_dim, conv=nn.Conv1d(3, 3, 3), **parts)
+
+
+OVER_THE_WHOLE_CHUNK = {
+    "dense, time first": lambda parts, y: parts["dense"](y).permute(2, 0, 1),
+    "dense, then pooled": lambda parts, y: nn.functional.avg_pool1d(parts["dense"](y), 2),
+    "dense, then one score a step": lambda parts, y: parts["dense"](y).transpose(1, 2).sum(2, keepdim=True),
+    "attention, every other step": lambda parts, y: attention(y.transpose(1, 2))[:, ::2],
+    "attention, stacked frames": lambda parts, y: attention(y.transpose(1, 2)).reshape(1, 4, 6),
+    "attention, flat": lambda parts, y: attention(y.transpose(1, 2)).flatten(1),
+}
+
+
+@pytest.mark.parametrize("name", OVER_THE_WHOLE_CHUNK)
+def test_steps_that_all_read_the_whole_chunk_read_ahead(name):
+    report = rfcli.check(behind_a_cache(OVER_THE_WHOLE_CHUNK[name], dense=nn.Linear(8, 8)))
+    assert (report.passed, report.causal) == (False, False)
+
+
+def test_scores_for_a_whole_chunk_are_one_step():
+    report = rfcli.check(behind_a_cache(lambda parts, y: parts["dense"](y.mean(2)), dense=nn.Linear(3, 5)))
+    assert (report.passed, report.jump, report.rf) == (True, (8,), (10,))
+
+
+def test_one_step_is_upsampled():
+    file = behind_a_cache(lambda parts, y: parts["up"](y).transpose(1, 2).reshape(1, 1, -1), 1, up=nn.Conv1d(3, 16, 1))
+    report = rfcli.check(file)
+    assert (report.passed, report.rf, report.jump[0] * 16) == (True, (3,), 1)
+
+
+def test_a_chunk_that_the_user_states_sets_an_open_length():
+    file = behind_a_cache(lambda parts, y: attention(y.transpose(1, 2)).transpose(1, 2), open_dim=2)
+    assert not rfcli.check(file).passed
+    report = rfcli.check(file, chunk=64)
+    assert (report.passed, report.rf, report.latency) == (True, (66,), 64)
+
+
+def test_a_long_chunk_is_long_behind_a_stride_too():
+    file = behind_a_cache(
+        lambda parts, y: attention(parts["down"](y).transpose(1, 2)).transpose(1, 2),
+        640,
+        2,
+        down=nn.Conv1d(3, 3, 320, 320),
+    )
+    assert not rfcli.check(file).passed
+
+
+def test_outputs_for_the_overlap_are_refused():
+    ran = run("check", behind_a_cache(lambda parts, y: y), "--hop", 4)
+    assert ran.status == 2 and "overlap" in ran.err
+
+
+@pytest.mark.parametrize(
+    ("inputs", "outputs"),
+    [("mel f0 cache", "y smooth new_cache"), ("mel_in pitch_in cache_in", "mel_out pitch_out cache_out")],
+)
+def test_a_second_signal_with_a_result_of_its_own_is_no_state(inputs, outputs):
+    def step(parts, x, second, cache):
+        (y, cache), smooth = cached(parts["conv"], x, cache), parts["centered"](second)
+        return y + smooth, smooth, cache
+
+    shapes = dict(zip(inputs.split(), [(1, 3, 8), (1, 1, 8), (1, 3, 2)]))
+    file = graph(step, shapes, outputs, conv=nn.Conv1d(3, 3, 3), centered=nn.Conv1d(1, 1, 3, padding=1))
+    assert run("check", file).status == 2
+    assert run("check", file, "--state", f"{inputs.split()[1]}=none").status == 1
+
+
+@pytest.mark.parametrize("shape", [(1, 8), (1, 5, 4), (1, 8, 5)])
+def test_an_input_that_may_be_a_signal_needs_a_layout(shape):
+    def step(parts, x, second, cache):
+        y, cache = cached(parts["conv"], x, cache)
+        return y + second.sum(), cache
+
+    file = graph(step, {"x": (1, 3, 8), "second": shape, "cache": (1, 3, 2)}, "y new_cache", conv=nn.Conv1d(3, 3, 3))
+    ran = run("check", file)
+    assert ran.status == 2 and "may be a signal" in ran.err
+    assert run("check", file, "--layout", "second=" + "N".ljust(len(shape), "C")).status == 0
+
+
+@pytest.mark.parametrize("names", ["audio_buffer speaker cache", "speaker audio cache"])
+def test_a_speaker_is_not_taken_for_the_signal(names):
+    def step(parts, *given):
+        x, speaker = sorted(given[:2], key=torch.Tensor.dim, reverse=True)
+        y, cache = cached(parts["conv"], x, given[2])
+        return parts["centered"](y) + speaker[..., None], cache
+
+    inputs = {name: {"speaker": (1, 3), "cache": (1, 3, 2)}.get(name, (1, 3, 8)) for name in names.split()}
+    file = graph(step, inputs, "y new_cache", conv=nn.Conv1d(3, 3, 3), centered=nn.Conv1d(3, 3, 3, padding=1))
+    report = rfcli.check(file)
+    assert (report.passed, report.lookahead) == (False, 1)

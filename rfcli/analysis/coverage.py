@@ -56,6 +56,6 @@ def beyond_the_input(analysis: Analysis) -> list[int]:
 
 
 def fixed_size_layer(analysis: Analysis, layer: int, axis: int) -> int | None:
-    """Finds the first layer on the way to this one that keeps its size as the input grows."""
+    """Finds the first layer on the way to this one whose window grows with the input."""
     layers = analysis.network.layers
     return next((index for index in analysis.network.feeding([layer]) if axis in layers[index].fixed_axes), None)

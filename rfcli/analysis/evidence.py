@@ -246,11 +246,18 @@ class Evidence:
         """What could not be modelled or run, and keeps a scenario from holding."""
         return [result.unknown for result in self.scenarios if result.unknown and result.end is not End.HELD]
 
-    def has_unbounded_leak(self, layer: int, *, in_training: bool = True) -> bool:
+    def has_unbounded_leak(self, layer: int, *, in_training: bool = True, across_rows: bool = True) -> bool:
         """Whether it shows a leak at this reported layer that no budget covers."""
-        found = (found for found in self.counterexamples if in_training or not found.scenario.training)
-        runs_ahead = any(example.layer == layer and example.axis is None for example in found)
-        return runs_ahead or self.row_mixing is not None or not all(mask.is_safe for mask in self.soft_masks)
+        runs_ahead = any(
+            found.layer == layer and found.axis is None
+            for found in self.counterexamples
+            if (in_training or not found.scenario.training) and (across_rows or not found.is_across_rows)
+        )
+        return (
+            runs_ahead
+            or (across_rows and self.row_mixing is not None)
+            or not all(mask.is_safe for mask in self.soft_masks)
+        )
 
 
 NO_EVIDENCE = Evidence()

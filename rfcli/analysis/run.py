@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from rfcli.analysis.borders import BorderLeak, BorderReads, border_leaks, border_reads
 from rfcli.analysis.evidence import NO_EVIDENCE, Evidence, Variant
@@ -11,7 +11,10 @@ from rfcli.analysis.heads import Reported, reported_layers
 from rfcli.analysis.latency import Latency, latency_of
 from rfcli.analysis.lookahead import Lookahead
 from rfcli.analysis.narrowest import narrowest_windows
-from rfcli.network import Change, Network, Reach, edited
+from rfcli.network import INPUT, Change, Network, Reach, edited
+
+_MUCH_MORE = 1.5
+"""A factor below 2, since the longest trace may be only about twice as long as the given one."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,7 +74,7 @@ class Analysis:
 
     def worst_lookahead(self, reported: int) -> int | None:
         """Gives the largest lookahead over all outputs, borders and variants; None where no bound is known."""
-        if self.evidence.has_unbounded_leak(reported):
+        if self.evidence.has_unbounded_leak(reported) or self.lookahead_grows:
             return None
         others = (variant.analysis.worst_lookahead(end) for variant, end in self._counterparts(reported))
         return _most([self._own_worst(reported), *others])
@@ -80,10 +83,26 @@ class Analysis:
     def lookahead_in_eval(self) -> int | None:
         """Over all the reported layers, borders and eval-mode variants; None where no bound is known."""
         ends = [end.layer for end in self.reported]
-        if any(self.evidence.has_unbounded_leak(end, in_training=False) for end in ends):
+        has_leak = partial(self.evidence.has_unbounded_leak, in_training=False, across_rows=False)
+        if any(map(has_leak, ends)) or self.lookahead_grows:
             return None
         others = (variant.analysis.lookahead_in_eval for variant in self.evidence.variants if not variant.training)
         return _most([*map(self._own_worst, ends), *others])
+
+    @cached_property
+    def lookahead_grows(self) -> bool:
+        """Whether the lookahead is far larger on the longest input than on any much shorter one."""
+        in_eval = [self, *(variant.analysis for variant in self.evidence.variants if not variant.training)]
+        if self.timing is None or len(in_eval) == 1:
+            return False
+        aheads = [
+            (trace.network.layers[INPUT].size[self.timing.axis] or 0, trace._own_worst(end.layer) or 0)
+            for trace in in_eval
+            for end in trace.reported
+        ]
+        longest, there = max(aheads)
+        before = max((ahead for length, ahead in aheads if _MUCH_MORE * length <= longest), default=0)
+        return 0 < _MUCH_MORE * before < there
 
     def _own_worst(self, reported: int) -> int | None:
         if self.timing is None or self.timing.fields[reported].reach > Reach.PAST:
@@ -94,7 +113,7 @@ class Analysis:
         """Whether no output reads more than `budget` ahead. None without a time axis, and where that is unknown."""
         if self.timing is None:
             return None
-        if self.evidence.has_unbounded_leak(reported):
+        if self.evidence.has_unbounded_leak(reported) or self.lookahead_grows:
             return False
         # A cross-check stops at its first counterexample, so it has cleared no other output.
         if self.timing.fields[reported].reach == Reach.UNKNOWN or self.evidence.counterexample:
@@ -109,6 +128,7 @@ class Analysis:
         """Gives the longest wait over all outputs, borders and eval-mode variants; None where no bound is known."""
         evidence = self.evidence
         is_doubted = evidence.counterexample or any(not remark.scenario.training for remark in evidence.unknown)
+        is_doubted = is_doubted or self.lookahead_grows
         if self.timing is None or is_doubted or evidence.has_unbounded_leak(reported, in_training=False):
             return None
         worst = latency_of(self.timing, reported, self.border_reads[reported])

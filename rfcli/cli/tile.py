@@ -1,5 +1,6 @@
 """`rfcli tile`: how to run a network in pieces."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Annotated
 
@@ -27,6 +28,6 @@ def command(
     """
     from rfcli.tools.tile import print_tiles, tiles_record
 
-    analysis = options.job_for(target, flags).analysis()
+    analysis = options.job_for(target, replace(flags, expected=replace(flags.expected, is_tiled=True))).analysis()
     record = tiles_record(analysis, options.per_axis(size, "--tile", analysis.network))
     show(form, record, partial(print_tiles, analysis))

@@ -39,19 +39,21 @@ def baseline_of(
     *,
     always: bool = False,
     max_length: int | None = None,
-    is_chunked: bool = False,
+    for_any_size: bool = False,
 ) -> Baseline:
     """Traces the given call. `always` is for a tool that measures this very size, even if nothing is known of it.
 
-    `is_chunked` says that the signal arrives in chunks of one size.
+    `for_any_size` is for a bound or a tiling, which must hold on a larger input too.
     """
     LOG.info("tracing %s on %s: as given", loaded_model.name, loaded_model.inputs[0])
     trace = _first_trace(loaded_model, settings or Settings())
     if isinstance(loaded_model.model, Stepwise):
-        return step_graph_baseline(trace, layer, tries_a_long_chunk=not (always or is_chunked))
+        return step_graph_baseline(trace, layer, tries_a_long_chunk=not always)
     baseline = beyond_its_windows(Baseline.unmeasured(trace, layer, Runs(trace.loaded_model)))
     if baseline.trace.network.time_axis is None:
-        baseline = _with_given_cost(with_fixed_axes(noting_one_size(baseline)), trace.network)
+        baseline = _with_given_cost(
+            with_fixed_axes(noting_one_size(baseline), for_any_size=for_any_size), trace.network
+        )
         found = {end.layer: hook_point_of(baseline.trace, end.layer) for end in baseline.analysis.reported}
         return replace(baseline, signals={index: Signal(index, placed[0]) for index, placed in found.items() if placed})
     baseline = _long_enough(_with_lists_of_steps(baseline))
@@ -60,7 +62,7 @@ def baseline_of(
         baseline.analysis.fields[end.layer][0].reach != Reach.UNKNOWN for end in baseline.analysis.reported
     ):
         baseline = without_impossible_lookahead(without_growing_lookahead(_in_whole_hops(_measured(baseline))))
-    baseline = _with_given_cost(with_fixed_axes(noting_one_size(baseline)), trace.network)
+    baseline = _with_given_cost(with_fixed_axes(noting_one_size(baseline), for_any_size=for_any_size), trace.network)
     return replace(baseline, given_length=loaded_model.length)
 
 

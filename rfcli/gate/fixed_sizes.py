@@ -1,71 +1,101 @@
-"""Finds the resizes and pools to a fixed size. One trace cannot tell them from a stride."""
+"""Finds the windows that grow with the input, as behind a resize to a fixed size. One trace shows only a stride."""
 
 from dataclasses import replace
 
+from rfcli.analysis import Analysis
 from rfcli.errors import listing
 from rfcli.gate.baseline import Baseline
+from rfcli.gate.hook_points import has_layer
 from rfcli.gate.runs import Failure
-from rfcli.network import Layer, Network, Role, ceil_div
+from rfcli.network import INPUT, Layer, Reach, Role, ceil_div
 
 _WIDEST_ORDINARY_POOL = 3
 """A wider one may have been worked out from the input's size."""
-_MORE = 4
-"""The larger input has at least one part in so many more."""
+_A_LITTLE_MORE = 4
+"""The second choice of a larger input has one part in so many more."""
+_BEYOND_ROUNDING = 0.4
+"""Of the input's growth. A resize that follows the input moves a window by less, through rounding."""
 
 
-def with_fixed_axes(baseline: Baseline) -> Baseline:
-    """Marks the layers whose size stays on a larger input, along each axis but time."""
-    network, loaded_model = baseline.trace.network, baseline.trace.loaded_model
+def with_fixed_axes(baseline: Baseline, *, for_any_size: bool) -> Baseline:
+    """Marks the layers at which the window starts to grow with the input, along each axis but time.
+
+    That takes a second trace. Unless the figures must hold `for_any_size`, only a resize or a wide pool asks for it.
+    """
+    analysis, network = baseline.analysis, baseline.trace.network
     axes = [axis for axis in range(len(network.axes)) if axis != network.time_axis]
-    suspects = {
-        (index, axis)
-        for index in baseline.analysis.feeding_reported()
-        for axis in axes
-        if _may_be_fixed(network.layers[index], axis)
-    }
-    if not suspects:
+    layers = analysis.feeding_reported()
+    suspects = {(index, axis) for index in layers for axis in axes if _may_be_fixed(network.layers[index], axis)}
+    if not (suspects or (for_any_size and axes and network.time_axis is None)):
         return baseline
-    for sizes in _larger_sizes(baseline, axes):
-        other = baseline.runs.trace(
-            loaded_model.resized(sizes), baseline.trace.settings, "whether a resize follows the input"
-        )
-        if not isinstance(other, Failure):
-            return _marked(baseline, {pair for pair in suspects if _stays(network, other.network, *pair)})
-        if not other.is_refusal:
-            return _marked(baseline, suspects, "may keep")
+    for sizes in _larger_sizes(analysis, axes):
+        resized = baseline.trace.loaded_model.resized(sizes)
+        other = baseline.runs.trace(resized, baseline.trace.settings, "whether its windows grow with the input")
+        if isinstance(other, Failure) and other.is_refusal:
+            continue
+        if isinstance(other, Failure) or not has_layer(other.network, baseline.layer):
+            return _marked(baseline, suspects or {(analysis.reported[0].layer, axis) for axis in axes}, "may grow")
+        larger = baseline.runs.analysis(other.network, baseline.layer)
+        fixed = {pair for pair in suspects if _keeps_its_size(analysis, larger, *pair)}
+        return _marked(baseline, fixed or _first_to_grow(analysis, larger, axes), "grows")
     return baseline  # It takes no larger input.
 
 
 def _may_be_fixed(layer: Layer, axis: int) -> bool:
-    is_wide_pool = layer.role == Role.POOL and any(
-        step.kernel_size > _WIDEST_ORDINARY_POOL for step in layer.along(axis)
-    )
-    return bool(layer.size[axis]) and (layer.sized or is_wide_pool)
+    widest = max((step.kernel_size for step in layer.along(axis)), default=1)
+    return bool(layer.size[axis]) and (layer.sized or (layer.role == Role.POOL and widest > _WIDEST_ORDINARY_POOL))
 
 
-def _larger_sizes(baseline: Baseline, axes: list[int]) -> list[dict[str, int]]:
-    """Gives sizes at which every layer that follows the input is larger: by whole hops, and by a whole factor."""
-    network, analysis = baseline.trace.network, baseline.analysis
-    by_hops, doubled = {}, {}
+def _larger_sizes(analysis: Analysis, axes: list[int]) -> list[dict[str, int]]:
+    """Gives twice the size, and a few whole hops more. Of a volume, twice the size is dear, and comes second."""
+    network, by_hops, doubled = analysis.network, {}, {}
     for axis in axes:
-        name, size = network.axes[axis], network.layers[0].size[axis] or 1
+        name, size = network.axes[axis], network.layers[INPUT].size[axis] or 1
         jumps = (analysis.fields[index][axis].jump for index in analysis.feeding_reported())
         hop = max(int(jump) for jump in jumps if jump and jump.denominator == 1)
-        by_hops[name], doubled[name] = size + hop * ceil_div(size, _MORE * hop), 2 * size
-    return [by_hops, doubled]
+        by_hops[name], doubled[name] = size + hop * ceil_div(size, _A_LITTLE_MORE * hop), 2 * size
+    return [by_hops, doubled] if len(axes) > 2 else [doubled, by_hops]
 
 
-def _stays(network: Network, larger: Network, index: int, axis: int) -> bool:
-    """Whether the layer reads more positions in the larger network, and makes as many. So it is if it has no twin."""
-    layer = network.layers[index]
-    twin = next((other for other in larger.layers if other.name == layer.name), None)
-    if twin is None:
-        return True
-    read, twin_read = (of.layers[one.edges[0].source].size[axis] for of, one in ((network, layer), (larger, twin)))
-    return layer.size[axis] == twin.size[axis] and read != twin_read
+def _twin(analysis: Analysis, larger: Analysis, index: int) -> int | None:
+    name = analysis.network.layers[index].name
+    return next((twin for twin, layer in enumerate(larger.network.layers) if layer.name == name), None)
 
 
-def _marked(baseline: Baseline, fixed: set[tuple[int, int]], verb: str = "keeps") -> Baseline:
+def _keeps_its_size(analysis: Analysis, larger: Analysis, index: int, axis: int) -> bool:
+    """Whether the layer reads more positions of the larger input, and makes as many."""
+
+    def sizes(of: Analysis, at: int) -> tuple[int | None, int | None]:
+        layers = of.network.layers
+        return layers[layers[at].edges[0].source].size[axis], layers[at].size[axis]
+
+    if (twin := _twin(analysis, larger, index)) is None:
+        return False
+    (read, made), (twin_read, twin_made) = sizes(analysis, index), sizes(larger, twin)
+    return made == twin_made and read != twin_read
+
+
+def _first_to_grow(analysis: Analysis, larger: Analysis, axes: list[int]) -> set[tuple[int, int]]:
+    """Finds, for each reported layer whose window is wider on the larger input, the first layer of which that holds."""
+    is_resized = any(layer.sized for layer in (*analysis.network.layers, *larger.network.layers))
+
+    def grows(index: int, twin: int, axis: int) -> bool:
+        old, new = analysis.fields[index][axis], larger.fields[twin][axis]
+        if old.reach != Reach.LOCAL or not (old.rf and old.input_size and new.input_size):
+            return False
+        more = _BEYOND_ROUNDING * (new.input_size / old.input_size - 1) * (is_resized or old.at_one_size)
+        return new.reach != Reach.LOCAL or (new.rf or 0) > old.rf * (1 + more)
+
+    found = set()
+    for end, twin in zip(analysis.reported, larger.reported):
+        for axis in (axis for axis in axes if grows(end.layer, twin.layer, axis)):
+            feeding = analysis.network.feeding([end.layer])
+            first = (index for index in feeding if (at := _twin(analysis, larger, index)) and grows(index, at, axis))
+            found.add((next(first, end.layer), axis))
+    return found
+
+
+def _marked(baseline: Baseline, fixed: set[tuple[int, int]], verb: str) -> Baseline:
     if not fixed:
         return baseline
     network = baseline.trace.network
@@ -78,6 +108,6 @@ def _marked(baseline: Baseline, fixed: set[tuple[int, int]], verb: str = "keeps"
     first = layers[min(fixed)[0]]
     along = listing(network.axes[axis] for axis in first.fixed_axes)
     return marked.noting(
-        f"{first.name} {verb} its size along {along} as the input grows, and then the window grows instead. "
-        "The figures hold at this size only."
+        f"From {first.name} on, the window {verb} with the input along {along}, as it does behind a resize to a fixed "
+        "size. The figures hold at this size only."
     )

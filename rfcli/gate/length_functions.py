@@ -8,7 +8,7 @@ from rfcli.frontends.pytorch.trace import Trace
 from rfcli.gate.hook_points import arrangement
 from rfcli.gate.runs import Runs
 from rfcli.model.runner import Returned
-from rfcli.network import Global, LengthFunction, Network, slowest
+from rfcli.network import Global, LengthFunction, Network, Window, slowest
 from rfcli.probe.growth import Growth
 
 
@@ -36,13 +36,23 @@ def _pads_by_length(
     lengths = (measured.needs(measured.length(base) + count) for count in range(1, len(measured.shortest) + 1))
     length = next((length for length in lengths if measured.length(length) > traced.length(length)), None)
     other = runs.retrace(trace.loaded_model.at(length), trace.settings, "how it pads its last hop") if length else None
-    if other is None:
+    if other is None or _pads_at_the_end(other.network) == _pads_at_the_end(trace.network):
         return False
     ours = length_fn_without_crops(trace.network, end)
     analysis = analyse(other.network)
     ends = (end.layer for end in analysis.reported if analysis.timing and analysis.timing.fields[end.layer].length_fn)
     theirs = [length_fn_without_crops(other.network, end) for end in ends]
     return any(length_fn.jump == ours.jump for length_fn in theirs) and ours not in theirs
+
+
+def _pads_at_the_end(network: Network) -> list[int]:
+    """Lists the plain pads after the signal. A fitted stride may differ at each length, but pads nothing."""
+    steps = ((layer, step) for layer in network.layers for step in layer.along(network.time_axis or 0))
+    return [
+        step.after
+        for layer, step in steps
+        if isinstance(step, Window) and step.after > 0 and (step.kernel == step.stride == 1 or not layer.is_fitted)
+    ]
 
 
 def along_growing_dims(trace: Trace, growth: Growth, runs: Runs) -> Trace:

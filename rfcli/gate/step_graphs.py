@@ -11,12 +11,10 @@ from rfcli.gate.hook_points import hook_point_of, signal_for
 from rfcli.gate.runs import Runs
 from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.runner import Returned
-from rfcli.model.stepwise import Stepwise
+from rfcli.model.stepwise import FEWEST_CALLS, Stepwise
 from rfcli.network import Reach, ceil_div
 from rfcli.probe.growth import Growth
 
-_FEWEST_CALLS = 3
-"""One from states of zeros, one that is handed a state, and one that is handed a state which was handed on."""
 _SHORTEST_STREAM = 32
 """In samples. It only sets the shapes and the cost that are shown."""
 _MOST_NODE_RUNS = 300_000
@@ -43,7 +41,7 @@ def _at_the_long_chunk(baseline: Baseline) -> Baseline:
     """Swaps a chunk for a longer one, in which there is more future to read; unless that only changes the field."""
     loaded_model, stream = baseline.trace.loaded_model, _stream_of(baseline.trace.loaded_model)
     chunking = stream.chunking.with_long_chunk()
-    longer = replace(loaded_model, model=Stepwise(stream.step, chunking, {})).at(chunking.length(_FEWEST_CALLS))
+    longer = replace(loaded_model, model=Stepwise(stream.step, chunking, {})).at(chunking.length(FEWEST_CALLS))
     trace = trace_layers(longer, baseline.trace.settings)
     other = Baseline.unmeasured(trace, baseline.layer, Runs(trace.loaded_model))
     if _lookahead(other.analysis) > _lookahead(baseline.analysis):
@@ -87,7 +85,7 @@ def in_few_calls(baseline: Baseline) -> Baseline:
     timing, chunking = baseline.analysis.timing, _stream_of(baseline.trace.loaded_model).chunking
     assert timing is not None
     delay = max(0, *(-(timing.lead[end.layer] or 0) for end in baseline.analysis.reported))
-    return _run_at(baseline, chunking.length(_FEWEST_CALLS + ceil_div(delay, chunking.hop)))
+    return _run_at(baseline, chunking.length(FEWEST_CALLS + ceil_div(delay, chunking.hop)))
 
 
 def with_room_for_windows(baseline: Baseline) -> Baseline:
@@ -109,12 +107,12 @@ def _run_at(baseline: Baseline, length: int) -> Baseline:
 
 def _growth(trace: Trace) -> Growth:
     chunking, hook_points = _stream_of(trace.loaded_model).chunking, [hook_point for hook_point, _ in trace.returned]
-    return Growth(trace.loaded_model, hook_points, chunking.length(_FEWEST_CALLS), chunking.hop)
+    return Growth(trace.loaded_model, hook_points, chunking.length(FEWEST_CALLS), chunking.hop)
 
 
 def _length_for(loaded_model: LoadedModel, samples: int) -> int:
     chunking = _stream_of(loaded_model).chunking
-    return chunking.length(max(_FEWEST_CALLS, ceil_div(max(samples, _SHORTEST_STREAM), chunking.hop)))
+    return chunking.length(max(FEWEST_CALLS, ceil_div(max(samples, _SHORTEST_STREAM), chunking.hop)))
 
 
 def _stream_of(loaded_model: LoadedModel) -> Stepwise:

@@ -8,7 +8,7 @@ from rfcli.errors import listing
 from rfcli.gate.baseline import Baseline
 from rfcli.gate.ladder import ladder_of
 from rfcli.gate.lengths import hop_of
-from rfcli.network import Edge, Gather, Global, Network, Reach, Role, Scan, Unknown
+from rfcli.network import Edge, Gather, Global, Network, Reach, Role, Scan, Unknown, ceil_div
 
 _LARGER = (2, 4)
 """The factors by which an input is enlarged, to get past an attention window."""
@@ -109,13 +109,23 @@ def noting_one_size(baseline: Baseline) -> Baseline:
 
 
 def without_impossible_lookahead(baseline: Baseline) -> Baseline:
-    """Makes unknown a fitted pattern by which an output would read further ahead than the input is long."""
+    """Makes unknown a fitted pattern by which an output would read further ahead than the input is long.
+
+    It stands only if a longer input gives the same figure.
+    """
     analysis, timing, length = baseline.analysis, baseline.analysis.timing, baseline.trace.loaded_model.length
     assert timing is not None
     ends = (end.layer for end in analysis.reported if (analysis.lookahead(end.layer) or 0) >= length)
     layers = list(analysis.network.layers)
     faults = [fault.layer for end in ends for fault in overruns(timing, end) if layers[fault.layer].is_fitted]
     if not faults:
+        return baseline
+    aheads = [analysis.lookahead(end.layer) for end in analysis.reported]
+    room = hop_of(analysis) * ceil_div(2 * max(filter(None, aheads)), hop_of(analysis))
+    longer = baseline.on(
+        baseline.trace.loaded_model.at(length + room), "whether it reads as far ahead in a longer input"
+    )
+    if longer and [longer.analysis.lookahead(end.layer) for end in longer.analysis.reported] == aheads:
         return baseline
     unknown = (Unknown("what it reads or appends seems to grow with the input's length"),) * len(analysis.network.axes)
     first = layers[min(faults)]

@@ -22,6 +22,7 @@ _MOST_REAL_PARAMETERS = 200_000_000
 """A larger model gets no weights, since the cross-check would take minutes and gigabytes."""
 _FEW_PARAMETERS = 5_000_000
 """A smaller one runs about as fast as a narrowed copy would."""
+_PREPARE_THE_INPUT = ("Tokenizer", "Processor", "FeatureExtractor")
 _TOKENS = 128
 _SAMPLES = 16_000
 _IN_PYTORCH = {
@@ -78,7 +79,7 @@ def _model_class(transformers: Any, name: str, config: Any) -> Any:
     """Gives the class that the config names. A stock one in place of the user's own would get a verdict in its name."""
     own_class = "Build it in a file of your own, as in `def build(): return MyModel(config)`, and check file.py:build"
     mapped = (getattr(config, "auto_map", None) or {}).items()
-    if code := [value for key, value in mapped if key.startswith("AutoModel")]:
+    if code := [value for key, value in mapped if not key.endswith(_PREPARE_THE_INPUT)]:
         stock = "To check the class of transformers instead, add --arg auto_map=None"
         problem = f"its config maps the model to code of its own, {code[0]}, and rfcli runs no code from the hub"
         raise RfcliError(f"hf:{name}: {problem}. {own_class}. {stock}")
@@ -156,15 +157,18 @@ def _config(transformers: Any, name: str, args: dict[str, Any], project: Path | 
     if (kind := known.get("model_type")) not in transformers.CONFIG_MAPPING:
         advice = "rfcli runs no code from the hub; build the model in a file of your own"
         raise RfcliError(f"hf:{name}: transformers has no model of the type {kind!r}. {advice}")
-    config_class = transformers.CONFIG_MAPPING[kind]
+    config_class, known = transformers.CONFIG_MAPPING[kind], _with_listed_classes(known)
     config = config_class.from_dict(dict(known))
     for key in (key for key in args if not hasattr(config, key)):
         raise RfcliError(f"hf:{name}: its config has no {key!r}.{suggest(key, config.to_dict(), 1)}")
-    if isinstance(args.get("architectures"), str):
-        args = args | {"architectures": [args["architectures"]]}
-    config = config_class.from_dict(known | args)
+    config = config_class.from_dict(known | _with_listed_classes(args))
     config.dtype = torch.float32
     return config
+
+
+def _with_listed_classes(settings: dict[str, Any]) -> dict[str, Any]:
+    named = settings.get("architectures")
+    return settings | {"architectures": [named]} if isinstance(named, str) else settings
 
 
 def _signal(name: str, config: Any) -> Input | None:

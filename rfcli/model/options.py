@@ -36,6 +36,8 @@ class TraceOptions:
     """What a streaming version starts from: tensors, or zeros."""
     hop: int | None = None
     """So many samples lie between the starts of two chunks, where chunks overlap."""
+    chunk: int | None = None
+    """The signal always arrives in chunks of so many samples."""
 
     @classmethod
     def of(

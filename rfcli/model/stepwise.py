@@ -8,7 +8,9 @@ from torch import Tensor
 
 from rfcli.model.foreign import Foreign
 
-_LONGEST_CACHE = 256
+FEWEST_CALLS = 3
+"""One from states of zeros, one that is handed a state, and one that is handed a state which was handed on."""
+_LONGEST_CACHE = 1024
 """A state that is still growing at this length is taken to keep all the past."""
 
 
@@ -105,11 +107,18 @@ class OneCall(Foreign):
         """Gives the states with the shapes that they have once the stream is under way."""
         states = self.first_states(chunks[0])
         growing = [(index, state.shape.index(0)) for index, state in enumerate(self.step.states) if 0 in state.shape]
-        while growing and all(states[index].shape[dim] < _LONGEST_CACHE for index, dim in growing):
-            later = list(self.forward(*chunks, *states)[len(self.step.outputs) :])
-            if all(new.shape == old.shape for new, old in zip(later, states)):
+        taken: list[Tensor] | None = None
+        while growing:
+            try:
+                later = list(self.forward(*chunks, *states)[len(self.step.outputs) :])
+            except Exception:
+                if taken and all(tensor.numel() for tensor in taken):
+                    return taken  # A table of positions has run out.
+                raise
+            is_long = any(states[index].shape[dim] >= _LONGEST_CACHE for index, dim in growing)
+            if is_long or all(new.shape == old.shape for new, old in zip(later, states)):
                 break
-            states = later
+            taken, states = states, later
         return states
 
 

@@ -84,7 +84,7 @@ class Layer:
     sized: bool = False
     """It was given its output's size, which may or may not follow the input's."""
     fixed_axes: tuple[int, ...] = ()
-    """Along these its size stays as the input grows, so its stride and every window after it grow instead."""
+    """Along these its window grows with the input, as that of a resize to a fixed size does."""
     is_body: bool = False
     """It slides, scans or attends along something that is no axis, so no head has it."""
     is_fitted: bool = False
@@ -137,7 +137,10 @@ class Network:
     """The language in which to write a fix."""
     group_outputs: Mapping[str, int] = field(default_factory=dict)
     module_calls: Mapping[str, tuple[int | None, ...]] = field(default_factory=dict)
-    """For a module that is called several times, the layer that each call gives; None if it gives none."""
+    """For a module that is called several times, the layer that each call gives.
+
+    That is 0 for a call on a constant, and None for one whose result is no layer.
+    """
     rate: Fraction | None = None
     notes: tuple[str, ...] = ()
     """What the front end assumed, for the user to read."""
@@ -177,13 +180,13 @@ class Network:
             return {layer: name}
         if name not in self.module_calls:
             return {self.find(name): name}
-        found: dict[int, str] = {}
-        for number, layer in enumerate(self.module_calls[name], 1):
-            if layer is None:
-                problem = f"{name} is called {len(self.module_calls[name])} times, and call {number} gives no layer"
-                raise RfcliError(f"{self.name}: {problem}. Name a later module, or one call, as in {name}.call_1")
-            found.setdefault(layer, f"{name}.call_{number}")
-        return found
+        each = dict(enumerate(self.module_calls[name], 1))
+        found = {layer: f"{name}.call_{number}" for number, layer in reversed(each.items()) if layer}
+        if lost := [number for number, layer in each.items() if layer is None]:
+            problem = f"{name} is called {len(each)} times, and call {lost[0]} gives no layer"
+            one_call = f", or one call, as in {found[min(found)]}" if found else ""
+            raise RfcliError(f"{self.name}: {problem}. Name a later module{one_call}")
+        return dict(sorted(found.items()))
 
     def has(self, name: str) -> bool:
         names = (*self.group_outputs, *self.module_calls, *(layer.name for layer in self.layers))

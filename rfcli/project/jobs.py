@@ -59,6 +59,8 @@ class Job:
             raise RfcliError(f"--min-length {self.expected.min_length} is above the longest length, so none is left")
         is_stock = self._is_stock
         tracing = replace(self.tracing, hop=None, pairs=()) if self.against else self.tracing
+        if (chunk := self.expected.chunk) and is_onnx(self.model) and (self.rate or not chunk.in_seconds):
+            tracing = replace(tracing, chunk=ceil(chunk.positions(self.rate)))
         with opened(self.model, tracing, self.expected, weightless=not self.against) as loaded:
             if is_stock:
                 STOCK.put(self._key, loaded.network)
@@ -90,6 +92,7 @@ class Job:
             self.expected.layer,
             self.expected.segments,
             self.expected.max_length,
+            self.expected.is_for_any_size,
         )
 
     def verdict(self, *, enforced: bool, object_size: Length | None = None) -> Verdict:

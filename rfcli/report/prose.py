@@ -178,7 +178,9 @@ def _causal_fact(verdict: Verdict, layers: list[int]) -> str:
     chunks = f" in chunks of {_span(verdict, analysis.chunk)}" if analysis.chunk > 1 else ""
     if verdict.causal is not False:
         return f"causal{chunks}{_extent(verdict)}" if verdict.causal else "causality unknown"
-    aheads = [analysis.worst_lookahead(layer) for layer in layers]
+    aheads, in_eval = [analysis.worst_lookahead(layer) for layer in layers], analysis.lookahead_in_eval
+    if verdict.gate.states_lookahead and not verdict.within_budget and in_eval is not None and in_eval <= budget:
+        return f"not causal{chunks}; in eval mode, within the budget of {_span(verdict, budget)}"
     if None in aheads:
         return f"not causal{chunks}"
     reads = f"reads {_span(verdict, max(ahead or 0 for ahead in aheads))} ahead"

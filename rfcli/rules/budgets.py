@@ -17,6 +17,7 @@ def _long_lookahead(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
     is_unknown = any(analysis.timing.fields[end.layer].reach == Reach.UNKNOWN for end in analysis.reported)
     if not is_unknown and (ahead is None or ahead > gate.max_lookahead):  # What is unknown is an error of its own.
         figure = "has no bound" if ahead is None else f"is {length_on(network, time, ahead)}"
+        figure = "grows with the input's length" if analysis.lookahead_grows else figure
         message = f"the lookahead {figure}, over the budget of {length_on(network, time, gate.max_lookahead)}"
         help = "raise the budget, or mend the layers that `rfcli analyze` shows to read ahead"
         yield Fault(analysis.reported[0].layer, message, Fix(help))
@@ -62,7 +63,7 @@ LONG_LATENCY = Rule(
 LONG_LOOKAHEAD = Rule(
     "long-lookahead",
     "error",
-    when="with --max-lookahead, if a leak is ignored or causality is not checked",
+    when="with --max-lookahead, if no layer has an error for it",
     what="The outputs read further ahead than the budget allows.",
     why="An ignore accepts that a layer reads ahead. How far the whole network may do so, the budget alone says.",
     example=Example(

@@ -85,7 +85,8 @@ def _global_mixing(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
             routed.add(layer.groups)
         message = f"{layer.known_as} ({layer.type}) reads the whole time axis, the future included"
         if index not in for_first:
-            first = network.layers[analysis.reported[0].layer].name
+            end = analysis.reported[0]
+            first = end.output if end.output and ".call_" in end.output else network.layers[end.layer].name
             message += f". It feeds only further outputs; `--layer {first}` judges the first one alone"
         fix = leaks.fix("mixing", index)
         if index == leaks.mixing[-1] and _may_forecast(analysis):

@@ -72,8 +72,9 @@ def findings_of(analysis: Analysis, gate: Gate) -> Findings:
     kept: list[tuple[int, Finding]] = []
     ignored: list[Finding] = []
     for rule in (rule for rule in RULES if rule.applies(gate)):
-        if rule is budgets.LONG_LOOKAHEAD and gate.causal and not Findings((), tuple(ignored)).excuse_a_leak:
-            continue  # Each layer at fault has an error of its own.
+        has_a_cause = any(finding.rule in _LEAK_RULES and finding.severity == "error" for _, finding in kept)
+        if rule is budgets.LONG_LOOKAHEAD and (has_a_cause or not gate.enforced):
+            continue
         faults = []
         for fault in _one_per_layer(rule, analysis, gate):
             matching = [one for one in ignores if one.rule == rule.name and _matches(one, _layer_of(fault, layers))]

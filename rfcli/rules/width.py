@@ -71,9 +71,11 @@ def _long_fields(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
                 )
                 yield Fault(field.reach_from, message, Fix("put a layer with a window in its place"))
             elif field.reach != Reach.UNKNOWN and (fixed := fixed_size_layer(analysis, end.layer, axis)):
-                message = f"{network.layers[fixed].name} keeps its size as the input grows, so the window grows "
+                message = f"from {network.layers[fixed].name} on, the window grows with the input"
                 yield Fault(
-                    fixed, f"{message}instead, and no bound of {bound} holds", Fix("resize or pool by a factor")
+                    fixed,
+                    f"{message}, so no bound of {bound} holds",
+                    Fix("resize, pool and stride by a factor that does not depend on the size"),
                 )
             elif field.rf and axis in wide:
                 message = f"{name} sees {length_on(network, axis, field.rf)}{on_axes(network, wide)}, more than {bound}"

@@ -87,8 +87,9 @@ def stream_check(
             if not _differs_throughout(check):
                 break
     # The first output of a hop waits for the rest of it, and then for as long as the stream is behind.
-    behind, least = max(run.behind for run in check.runs), options.hop or live.chunk
-    wait = behind + (least or needs.hop) if behind or least else 0
+    taken = [min(run.sizes) - live.overlap for run in check.runs if not run.refusal]
+    behind, least = max(run.behind for run in check.runs), min(taken, default=0)
+    wait = behind + least if behind or live.chunk or least > needs.hop else 0
     return _concluded(replace(check, wait=wait), pairing, loaded_model.name)
 
 

@@ -36,7 +36,7 @@ class Tiling:
 def tiling(analysis: Analysis, layer: int, axis: int) -> Tiling | Obstacle:
     """Works out the context that a tile needs: nothing on an output's way, in any layer, may lie past its ends."""
     if fixed := fixed_size_layer(analysis, layer, axis):
-        return Obstacle(fixed, "keeps its size as the input grows, so it reads a tile otherwise than the whole")
+        return Obstacle(fixed, "has a window that grows with the input, so it reads a tile otherwise than the whole")
     is_resized = any(analysis.fields[index][axis].drifts for index in analysis.network.feeding([layer]))
     analysis = analysis.after(_steady_resizes(analysis, axis)) if is_resized else analysis
     if obstacle := _obstacle(analysis, layer, axis):

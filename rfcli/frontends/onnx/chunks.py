@@ -10,8 +10,9 @@ from rfcli.errors import Place, RfcliError
 from rfcli.frontends.onnx.model import StepGraph
 from rfcli.frontends.onnx.ports import Port, noise_for
 from rfcli.model.inputs import AXES
-from rfcli.model.places import first_line
-from rfcli.model.stepwise import Chunking, Stepwise, TimeDim
+from rfcli.model.options import TraceOptions
+from rfcli.model.stepwise import FEWEST_CALLS, Chunking, Stepwise, TimeDim
+from rfcli.network import ceil_div
 
 _OF_A_WAVEFORM, _OF_FRAMES = (512, 1920, 480, 160, 16, 1), (32, 16, 8, 1, 128, 1920)
 """The lengths that an open chunk is tried with."""
@@ -27,16 +28,19 @@ class Stream:
     shapes: list[tuple[int, ...]]
     layouts: dict[str, str]
     notes: list[str]
+    left_out: list[str]
 
 
-def usual_chunks(step: StepGraph, ports: Sequence[Port], tensors: list[Tensor]) -> list[Tensor]:
-    """Gives an open length that of a usual chunk."""
+def usual_chunks(step: StepGraph, ports: Sequence[Port], tensors: list[Tensor], chunk: int | None) -> list[Tensor]:
+    """Gives an open length that of the user's chunk, or else that of a usual one."""
     stretchy = [dim for dim in ports[0].open_dims if dim or tensors[0].dim() == 1]
     if len(stretchy) != 1:
         return tensors
+    if chunk:
+        return _resized(ports, tensors, stretchy[0], chunk)
     is_waveform = tensors[0].is_floating_point() and tensors[0].numel() <= 2 * tensors[0].shape[stretchy[0]]
     tried = (_resized(ports, tensors, stretchy[0], size) for size in (_OF_A_WAVEFORM if is_waveform else _OF_FRAMES))
-    return next((chunks for chunks in tried if _problem(step, chunks) is None), tensors)
+    return next((chunks for chunks in tried if outputs_per_call(step, chunks, 1)), tensors)
 
 
 def _resized(ports: Sequence[Port], tensors: Sequence[Tensor], time: int, size: int) -> list[Tensor]:
@@ -53,21 +57,21 @@ def _resized(ports: Sequence[Port], tensors: Sequence[Tensor], time: int, size: 
     return [noise_for(port, shape, size) for port, shape in zip(ports, shapes)]
 
 
-def _problem(step: StepGraph, chunks: Sequence[Tensor]) -> str | None:
-    """Says why two calls in a row do not work with these chunks."""
-    try:
-        first = step(*chunks, *(state.zeros(_rows(step, chunks[0])) for state in step.states))
-        second = step(*chunks, *first[len(step.outputs) :])
-    except Exception as error:
-        return first_line(error)
-    for name, early, late in zip(step.outputs, first, second):
-        if early.shape != late.shape or not early.numel():
-            return f"{name} has the shape {list(early.shape)} in the first call, and {list(late.shape)} in the second"
-    return None
+def outputs_per_call(step: StepGraph, chunks: Sequence[Tensor], rows: int) -> int:
+    """Counts the elements that a call returns; 0 if some calls in a row raise, or return different shapes."""
+    states, shapes = [state.zeros(rows) for state in step.states], set()
+    for _ in range(FEWEST_CALLS):
+        try:
+            results = step(*chunks, *states)
+        except Exception:  # onnxruntime's errors share no other base.
+            return 0
+        shapes.add(tuple(result.shape for result in results[: len(step.outputs)]))
+        states = results[len(step.outputs) :]
+    return sum(shape.numel() for shape in shapes.pop()) if len(shapes) == 1 else 0
 
 
-def _rows(step: StepGraph, chunk: Tensor) -> int:
-    return len(chunk) if chunk.dim() > 1 and 0 in step.call.ports[step.order[0]].open_dims[:1] else 1
+def rows_of(chunk: Tensor, layout: str) -> int:
+    return chunk.shape[layout.index("N")] if "N" in layout[: chunk.dim()] else 1
 
 
 def stream_of(
@@ -75,7 +79,7 @@ def stream_of(
     ports: Sequence[Port],
     chunks: list[Tensor],
     layouts: Mapping[str, str],
-    hop: int | None,
+    options: TraceOptions,
     *,
     has_shape: bool,
 ) -> Stream:
@@ -83,7 +87,10 @@ def stream_of(
     place, main, layout = Place(step.call.runtime().file.name), chunks[0], layouts[ports[0].name]
     if len(layout) != main.dim():
         raise RfcliError(f"--layout {layout} has {len(layout)} letters for a shape of {main.dim()} dimensions")
-    size = main.shape[layout.index("T")] if "T" in layout else 1
+    size, hop = main.shape[layout.index("T")] if "T" in layout else 1, options.hop
+    if hop and hop < size and options.chunk:
+        problem = "its chunks overlap, so --chunk cannot say where they end"
+        raise RfcliError(f"{problem}. To let its outputs read all of a chunk, give --max-latency {size}", place)
     if hop and hop > size:
         raise RfcliError(
             f"--hop {hop} is more than a chunk, which has {size}. --shape and --layout describe a chunk", place
@@ -98,8 +105,16 @@ def stream_of(
         if time and not time.is_added and chunk.shape[time.dim] != size:
             problem = f"{port} has {chunk.shape[time.dim]} steps in a call, and {ports[0]} has {size}"
             raise RfcliError(f"{problem}. rfcli cannot judge signals at different rates", place)
-    is_open = "T" in layout and layout.index("T") in ports[0].open_dims and not hop
-    long_chunk = _long_chunk(step, ports, chunks, layout.index("T")) if is_open else None
+    is_open = "T" in layout and layout.index("T") in ports[0].open_dims and not (hop or options.chunk)
+    longer, rows = _longer_chunks(step, ports, chunks, layout) if is_open else None, rows_of(main, layout)
+    makes_more = longer and outputs_per_call(step, longer, rows) > outputs_per_call(step, chunks, rows)
+    long_chunk = longer[0].shape[layout.index("T")] if longer and makes_more else None
+    left_out = ["it takes no longer chunk, though its length is open"] * (is_open and not longer)
+    left_out += (
+        f"`{port.name}` taken for no signal"
+        for port, time in zip(ports, times)
+        if of_stream[port.name] and not time and port.name not in layouts
+    )
     chunking = Chunking(
         size,
         hop or size,
@@ -111,42 +126,53 @@ def stream_of(
     )
     # An input that is no signal would pass for one if the stream were as long as one of its dimensions.
     taken = {length for chunk, time in zip(chunks, times) if not time for length in chunk.shape}
-    length = next(length for length in map(chunking.length, count(3)) if length not in taken)
+    length = next(length for length in map(chunking.length, count(FEWEST_CALLS)) if length not in taken)
     shapes = [
         (*chunk.shape[: time.dim], length, *chunk.shape[time.dim + 1 :]) if time else tuple(chunk.shape)
         for chunk, time in zip(chunks, times)
     ]
     notes = ["Of a step graph, only the time axis is followed."] * bool(set(layout) & AXES.keys() - {"T"})
     return Stream(
-        Stepwise(step, chunking, {}), shapes, {name: letters for name, letters in of_stream.items() if letters}, notes
+        Stepwise(step, chunking, {}),
+        shapes,
+        {name: letters for name, letters in of_stream.items() if letters},
+        notes,
+        left_out,
     )
 
 
 def _layout_of(port: Port, chunk: Tensor, main: Tensor, layouts: Mapping[str, str], layout: str) -> str | None:
-    """Gives an input's layout in the stream. One that is shaped like the chunk is a signal too. None for any other."""
+    """Gives an input's layout in the stream. One that is shaped like the chunk is a signal too.
+
+    None for whole numbers and single values, whose role their name and their use give.
+    """
     has_time = "T" in layout
     is_alike = chunk.dim() == main.dim() and (
         not has_time or chunk.shape[layout.index("T")] == main.shape[layout.index("T")]
     )
     letters = layouts.get(port.name, layout if is_alike else None)
-    if letters is None:
+    if letters is None and (chunk.dim() < 2 or not chunk.is_floating_point()):
         return None
+    is_as_long = has_time and 1 < main.shape[layout.index("T")] in chunk.shape[1:]
+    is_a_vector = sum(size > 1 for size in chunk.shape[1:]) < 2
+    if letters is None and (is_as_long or not is_a_vector):
+        without_time = "N".ljust(chunk.dim(), "C")
+        raise RfcliError(
+            f"its input {port} may be a signal or not. Give it a layout, as in "
+            f"--layout {port.name}={without_time[:-1]}T or --layout {port.name}={without_time}"
+        )
+    letters = letters or "N".ljust(chunk.dim(), "C")
     letters = "".join(letter if letter in "NT" else "C" for letter in letters)
     return letters + "T" * (is_alike and not has_time)
 
 
-def _long_chunk(step: StepGraph, ports: Sequence[Port], chunks: list[Tensor], time: int) -> int | None:
-    """Finds a longer chunk of which the graph makes more outputs."""
-
-    def elements(given: Sequence[Tensor]) -> int:
-        results = step(*given, *(state.zeros(_rows(step, given[0])) for state in step.states))
-        return sum(result.numel() for result in results[: len(step.outputs)])
-
-    size = chunks[0].shape[time]
-    factors = (max(_LONGER[0], -(-_SHORTEST_LONG_CHUNK // size)), *_LONGER)
+def _longer_chunks(step: StepGraph, ports: Sequence[Port], chunks: list[Tensor], layout: str) -> list[Tensor] | None:
+    """Finds a longer chunk that the graph takes."""
+    time = layout.index("T")
+    size, rows = chunks[0].shape[time], rows_of(chunks[0], layout)
+    factors = (max(_LONGER[0], ceil_div(_SHORTEST_LONG_CHUNK, size)), *_LONGER)
     tried = (_resized(ports, chunks, time, size * factor) for factor in dict.fromkeys(factors))
-    longer = next((longer for longer in tried if _problem(step, longer) is None), None)
-    return longer[0].shape[time] if longer and elements(longer) > elements(chunks) else None
+    return next((longer for longer in tried if outputs_per_call(step, longer, rows)), None)
 
 
 def frame_of(chunk: Tensor, layout: str, step: StepGraph) -> int | None:
@@ -154,5 +180,5 @@ def frame_of(chunk: Tensor, layout: str, step: StepGraph) -> int | None:
     values = max(chunk.shape, default=1)
     is_one_step = "T" not in layout or chunk.shape[layout.index("T")] == 1
     is_shown = any(state.time_dim is not None for state in step.states) and chunk.dim() > 2 and layout[-1] == "T"
-    is_a_vector = chunk.is_floating_point() and values == chunk.numel() // _rows(step, chunk) >= _FEWEST_SAMPLES
+    is_a_vector = chunk.is_floating_point() and values == chunk.numel() // rows_of(chunk, layout) >= _FEWEST_SAMPLES
     return values if is_one_step and is_a_vector and not is_shown else None

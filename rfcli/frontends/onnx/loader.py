@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rfcli.errors import Place, RfcliError, listing, suggest
 from rfcli.frontends.onnx.audit import audit
-from rfcli.frontends.onnx.chunks import frame_of, stream_of, usual_chunks
+from rfcli.frontends.onnx.chunks import frame_of, outputs_per_call, stream_of, usual_chunks
 from rfcli.frontends.onnx.file import read_onnx
 from rfcli.frontends.onnx.graph_builder import moved_by
 from rfcli.frontends.onnx.layouts import evidence_for, step_layout, whole_layout
@@ -44,13 +44,15 @@ def onnx_model(name: str, options: TraceOptions) -> tuple[Built, TraceOptions]:
     step = _step(opened, options)
     inputs = step.order[: len(step.order) - len(step.states)]
     ports, tensors = [opened.call.ports[index] for index in inputs], [opened.tensors[index] for index in inputs]
-    grows = any(0 in state.shape for state in step.states) and ports[0].open_dims not in ([], [0])
-    is_stream = bool(options.hop) or (bool(step.states) and not grows)
-    has_shape = bool(options.examples) or ports[0].name in _by_port(
-        options.shape, opened.call.ports, opened.signal, "--shape"
-    )
-    if is_stream and not has_shape:
-        tensors = usual_chunks(step, ports, tensors)
+    shapes_given = _by_port(options.shape, opened.call.ports, opened.signal, "--shape")
+    has_shape = bool(options.examples) or ports[0].name in shapes_given
+    is_stream = bool(options.hop or step.states)
+    chunks = usual_chunks(step, ports, tensors, options.chunk) if is_stream and not has_shape else tensors
+    if any(0 in state.shape for state in step.states) and ports[0].open_dims not in ([], [0]) and not options.hop:
+        # A mask or positions that span the past would have to grow from call to call, and only its caller knows how.
+        has_open_inputs = any(port.open_dims not in ([], [0]) for port in ports[1:])
+        is_stream = not has_open_inputs and outputs_per_call(step, chunks, 1) > 0
+    tensors = chunks if is_stream else tensors
     given = _by_port(options.layout, opened.call.ports, opened.signal, "--layout")
     layout = given.get(ports[0].name) or _layout(name, step, tensors, opened.signal, is_stream=is_stream)
 
@@ -69,10 +71,10 @@ def onnx_model(name: str, options: TraceOptions) -> tuple[Built, TraceOptions]:
         pairs += ", and so on" * bool(step.states[3:])
         notes.append(f"This is a step graph, which hands {pairs}; --state INPUT=OUTPUT corrects that.")
     if is_stream:
-        stream = stream_of(step, ports, tensors, layouts, options.hop, has_shape=has_shape)
+        stream = stream_of(step, ports, tensors, layouts, options, has_shape=has_shape)
         frame = None if ports[0].name in given else frame_of(tensors[0], layout, step)
-        built, shapes, layouts = replace(built, model=stream.model, guessed_frame=frame), stream.shapes, stream.layouts
-        notes += stream.notes
+        built = replace(built, model=stream.model, guessed_frame=frame, left_out=tuple(stream.left_out))
+        shapes, layouts, notes = stream.shapes, stream.layouts, notes + stream.notes
     elif step.states:
         built = replace(built, left_out=("only a first call, with an empty past",))
     described = replace(
@@ -107,7 +109,8 @@ def _opened(name: str, options: TraceOptions) -> _Opened:
     declared = ports_of(file)
     given, notes = given_values(file, declared, options.call_arg)
     ports = [port for port in declared if port.name not in given]
-    call, signal = GraphCall(Runtime(file), ports, given), first_signal(ports, options.pairs)
+    call = GraphCall(Runtime(file), ports, given)
+    signal = first_signal(ports, call.graph.outputs, options.pairs)
     shapes = _by_port(options.shape, ports, signal, "--shape")
     if options.examples:
         by_order = tuple((None, tuple(example.shape)) for example in options.examples[0])
@@ -156,7 +159,11 @@ def _layout(name: str, step: StepGraph, tensors: list[Tensor], signal: int, *, i
     with borrowed(call):
         randomise_zero_weights(call, biases=False)
         evidence = evidence_for(
-            call, step.in_order([*tensors, *(state.zeros() for state in step.states)]), signal, of_states, of_caches
+            call,
+            step.in_order([*tensors, *(state.zeros(len(tensors[0])) for state in step.states)]),
+            signal,
+            of_states,
+            of_caches,
         )
     if layout := (step_layout if is_stream else whole_layout)(tensors[0].shape, port.open_dims, evidence):
         return layout

@@ -82,6 +82,7 @@ class StepGraph(StepFunction):
         stateful = [names.index(state.input) for state in states]
         self.order = [signal, *(index for index in range(len(names)) if index not in (signal, *stateful)), *stateful]
         self.outputs = [name for name in call.graph.outputs if all(name != state.output for state in states)]
+        self.outputs = self.outputs or list(call.graph.outputs)  # A bare cell returns only its state.
 
     def in_order(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         return [tensor for _, tensor in sorted(zip(self.order, tensors, strict=True), key=lambda pair: pair[0])]

@@ -16,6 +16,7 @@ _NAMED_AS_A_STATE = re.compile(
     r"state|cache|past|hidden|mem|buf|context|history|carry|prev|tail|(^|[\W_])[hc]\d*($|[\W_])", re.IGNORECASE
 )
 _NAMED_AS_A_COUNTER = re.compile(r"offset|pos|step|processed|count|index", re.IGNORECASE)
+_NAMED_AS_A_CONDITION = re.compile(r"speaker|spk|style|(^|_)cond", re.IGNORECASE)
 _TELL_THE_SIDE = {
     *("in", "input", "i", "old", "prev", "previous", "past", "init", "initial"),
     *("out", "output", "o", "new", "next", "present", "updated", "final", "n", "r"),
@@ -65,8 +66,6 @@ class _Pairing:
             if not self._fits(name, output):
                 raise RfcliError(f"--state {name}={output}: that output does not fit the input {self._ports[name]}")
             self._pairs[name], self._free = output, [other for other in self._free if other != output]
-        if not self._free:
-            raise RfcliError("--state leaves no output that is not a state")
 
     def _fits(self, name: str, output: str) -> bool:
         """Whether the output could be the input's next value. Where the chunk's length is open, it may take another."""
@@ -78,7 +77,10 @@ class _Pairing:
         return may_fit and sum(old != new for old, new in zip(tensor.shape, result.shape)) <= 1
 
     def _candidates(self, name: str) -> list[str]:
-        return [output for output in self._free if self._fits(name, output)] if self._free[1:] else []
+        """The last output that is left is the result, unless it is named as a state, as that of a bare cell is."""
+        fitting = [output for output in self._free if self._fits(name, output)]
+        is_a_cell = _NAMED_AS_A_STATE.search(name) and any(self._is_named_as_one(name, output) for output in fitting)
+        return fitting if self._free[1:] or is_a_cell else []
 
     def _pair(self, name: str, output: str) -> None:
         self._pairs[name] = output
@@ -90,7 +92,7 @@ class _Pairing:
         found = {name: [output for output in self._candidates(name) if is_pair(name, output)] for name in self._open}
         sole = [outputs[0] for outputs in found.values() if len(outputs) == 1]
         new = [(name, outputs[0]) for name, outputs in found.items() if len(outputs) == 1 == sole.count(outputs[0])]
-        for name, output in new[: len(self._free) - 1]:
+        for name, output in (pair for pair in new if self._candidates(pair[0])):
             self._pair(name, output)
         if new and any(found[name] for name in self._open) and self._free[1:]:
             self.settle(is_pair)
@@ -101,10 +103,21 @@ class _Pairing:
     def share_a_name(self, name: str, output: str) -> bool:
         """A second signal and its result may share a name too, as `right_in` and `right_out` do."""
         is_a_state = _NAMED_AS_A_STATE.search(name) or not self._is_like_the_signal(name)
-        return bool(is_a_state) and self._is_named_as_one(name, output)
+        is_a_next_value = self._is_fed(name, output) or name in self.flow.copied_from(output)
+        return bool(is_a_state) and self._is_named_as_one(name, output) and is_a_next_value
 
     def _is_like_the_signal(self, name: str) -> bool:
-        return self._tensors[name].shape == self._tensors[self._signal].shape
+        """Whether it has the signal's rank, and shares a length with it that may be that of time."""
+        shape, signal = self._tensors[name].shape, self._tensors[self._signal].shape
+        is_as_long = any(size == other > 1 for size, other in zip(shape[1:], signal[1:]))
+        return self._grows_with_the_signal(name) or shape == signal or (len(shape) == len(signal) and is_as_long)
+
+    def _is_fed(self, name: str, output: str) -> bool:
+        """Whether anything new goes into the output. If not, it only counts, or is the result of a second signal."""
+        others = (other for other in self._ports if other != name)
+        return self._tensors[name].numel() == self._tensors[name].shape[:1].numel() or any(
+            output in self.flow.distances(other) for other in others
+        )
 
     def settle_by_distance(self) -> None:
         """Pairs the states of cells that are written out. Each is nearest to its next value, which the outputs use."""
@@ -112,7 +125,8 @@ class _Pairing:
         def distance(name: str, output: str) -> float:
             is_named = _NAMED_AS_A_STATE.search(name) or not self._tensors[name].is_floating_point()
             is_used = any(self.flow.feeds(output, other) for other in self._results if other != output)
-            is_likely = is_named or (is_used and not self._is_like_the_signal(name))
+            is_likely = (is_named and is_used) if self._is_like_the_signal(name) else (is_named or is_used)
+            is_likely = is_likely and self._is_fed(name, output) and not self._grows_with_the_signal(name)
             return self.flow.distances(name).get(output, float("inf")) if is_likely else float("inf")
 
         while True:
@@ -153,13 +167,15 @@ class _Pairing:
         return [replace(self._state(name), is_counter=name not in moved) for name in self._ports if name in self._pairs]
 
     def _state(self, name: str) -> State:
-        """An open dimension that has grown holds the past, and starts empty. Any other of size 1 is the batch."""
+        """An open dimension that has grown holds the past, and starts empty. Any other is the batch, if as long."""
         port, tensor, output = self._ports[name], self._tensors[name], self._pairs[name]
         result = self._results[output]
         assert isinstance(result, Tensor)
         grown = [dim for dim in port.open_dims if result.shape[dim] != tensor.shape[dim]]
-        shape = tuple(0 if dim in grown else size for dim, size in enumerate(tensor.shape))
-        batch_dims = tuple(dim for dim in port.open_dims if shape[dim] == 1)
+        signal = self._tensors[self._signal].shape
+        rows = {1, *(signal[dim] for dim in self._ports[self._signal].open_dims[:1] if dim == 0)}
+        batch_dims = tuple(dim for dim in port.open_dims if dim not in grown and tensor.shape[dim] in rows)
+        shape = tuple(0 if dim in grown else 1 if dim in batch_dims else size for dim, size in enumerate(tensor.shape))
         dim = self.flow.joined_along(name) if self.flow.is_cache(name, output) else None
         return State(name, output, shape, batch_dims, port.dtype, None if dim is None else dim % len(shape))
 
@@ -175,18 +191,27 @@ def _stem(name: str) -> tuple[str, ...]:
     return tuple(word for word in words if word not in _TELL_THE_SIDE)
 
 
-def first_signal(ports: Sequence[Port], asked: Sequence[str]) -> int:
-    """Picks the first input that is not evidently a state."""
+def first_signal(ports: Sequence[Port], outputs: Sequence[str], asked: Sequence[str]) -> int:
+    """Picks the first of the inputs that look least like a state, by their own name and by those of the outputs."""
     states = {text.rpartition("=")[0] for text in asked if not text.endswith("=none")}
     plain = [index for index, port in enumerate(ports) if port.name not in states]
     if not plain:
         raise RfcliError("--state leaves no input for the signal")
-    unnamed = (
-        index
-        for index in plain
-        if not _NAMED_AS_A_STATE.search(ports[index].name) and len(ports[index].dims or "??") > 1
+    plain.sort(key=lambda index: bool(_NAMED_AS_A_CONDITION.search(ports[index].name)))
+    returned = {stem for stem in map(_stem, outputs) if any(map(str.isalpha, stem))}
+
+    def signs_of_a_state(index: int) -> int:
+        port = ports[index]
+        is_a_state = _NAMED_AS_A_STATE.search(port.name) and not port.name.startswith("hidden_states")
+        is_named = bool(is_a_state or _NAMED_AS_A_CONDITION.search(port.name))
+        return is_named + (_stem(port.name) in returned) + 2 * (len(port.dims or "??") < 2)
+
+    # A name that an output shares is no sign by itself, as with `audio_in` and `audio_out` beside a `speaker`.
+    return (
+        plain[0]
+        if not _NAMED_AS_A_STATE.search(ports[plain[0]].name) and signs_of_a_state(plain[0]) < 2
+        else min(plain, key=signs_of_a_state)
     )
-    return next(unnamed, plain[0]) if not ports[plain[0]].name.startswith("hidden_states") else plain[0]
 
 
 def caches_among(step: StepGraph) -> set[str]:

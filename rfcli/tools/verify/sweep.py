@@ -1,6 +1,6 @@
 """Probes one axis over every phase and at both borders, and reads the field off the results."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import lcm
 
 import numpy as np
@@ -15,7 +15,7 @@ _END = 1 / 8
 """The input is three windows long, so a middle output that reads this share at either end is not local."""
 _PROBED_IN_FULL = 256
 _STRETCH = 128
-"""Positions in a row that are probed where the period is not known. They show one of up to half that."""
+"""Positions in a row that are probed where the period is not known. They give only lower bounds."""
 _MOST_GRADIENTS = 8
 
 
@@ -79,7 +79,7 @@ def swept(prober: Prober, axis: int, length_fn: LengthFunction | None, progress:
     period = range(start, start + advance)
     if length > _PROBED_IN_FULL and (by_outputs := _by_outputs(prober, axis, period, progress)):
         return by_outputs
-    # Without an analysis that repeats, nothing says how many phases there are. A long stretch has to show that.
+    # Without an analysis that repeats, nothing says how many phases there are. A long stretch shows most.
     is_periodic = field.reach != Reach.UNKNOWN and not field.drifts
     stretch = period if is_periodic else _middle(length, max(2 * advance, _STRETCH))
     chosen = set(range(length) if length <= _PROBED_IN_FULL else (*stretch, *_ladder(length)))
@@ -95,21 +95,8 @@ def swept(prober: Prober, axis: int, length_fn: LengthFunction | None, progress:
         certain[n] |= found[positions]
     possible = None if any(column is None for column in poisoned) else np.stack(poisoned, 1)
     lost = possible is None or (certain & ~possible).any()
-    sweep = Sweep(length, length_fn, period, positions, list(range(count)), certain, None if lost else possible)
-    return sweep if is_periodic or sweep.is_complete else _with_period_found(sweep, stretch)
-
-
-def _with_period_found(sweep: Sweep, stretch: range) -> Sweep:
-    """Finds after how many inputs the outputs that NaN reaches repeat. If they do not, the sweep has no period."""
-    if sweep.length_fn is None or sweep.possible is None:
-        return replace(sweep, period=range(0))
-    first = sweep.positions.index(stretch.start)
-    reached = [np.flatnonzero(column) for column in sweep.possible.T[first : first + len(stretch)]]
-    for advance in range(len(sweep.period), len(stretch) // 2 + 1, len(sweep.period)):
-        outputs = int(advance / sweep.length_fn.jump)
-        if all(np.array_equal(early + outputs, late) for early, late in zip(reached, reached[advance:])):
-            return replace(sweep, period=stretch[:advance])
-    return replace(sweep, period=range(0))
+    period = period if is_periodic or len(positions) == length else range(0)
+    return Sweep(length, length_fn, period, positions, list(range(count)), certain, None if lost else possible)
 
 
 def _by_outputs(prober: Prober, axis: int, period: range, progress: Progress) -> Sweep | None:

@@ -112,7 +112,7 @@ def _remarks(result: Verification, one: AxisVerification) -> Iterator[str]:
     if one.clipped:
         yield "The input cuts the window short, and the model has this field at no longer one."
     if one.high is None and one.probed < one.length:
-        yield "NaN shows no pattern that bounds the positions which were not probed, so there are no upper bounds."
+        yield "Nothing bounds the positions that were not probed. On an input of up to 256, all of them are."
     elif one.high is None:
         yield "This model takes or keeps no NaN, so the weakest taps may go unseen."
     elif one.high != one.low and not one.confirmed:

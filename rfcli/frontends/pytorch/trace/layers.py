@@ -139,7 +139,7 @@ def _traced(loaded_model: LoadedModel, settings: Settings) -> Trace:
         else {
             path: tuple(None if pending_layer is None else position.get(pending_layer) for pending_layer in calls)
             for path, calls in recorder.module_calls.items()
-            if calls[1:]
+            if calls[1:] and path and set(calls) != {INPUT}
         },
         is_exported=recorder.is_foreign,
         call_length=stream.chunking.chunk if stream else None,

@@ -15,6 +15,7 @@ from rfcli.frontends.pytorch.trace.rule_results import apply, as_a_bug
 from rfcli.model.operators import tensors_in, unwrapped
 from rfcli.model.outputs import first_tensor, named_tensors
 from rfcli.model.runner import ModuleResult
+from rfcli.network import INPUT
 
 
 def enter(recorder: Recorder, module: nn.Module, args: Any) -> None:
@@ -33,6 +34,9 @@ def leave(recorder: Recorder, module: nn.Module, args: Any, kwargs: dict[str, An
             _apply_rule(recorder, module, args, kwargs, output)
     if id(module) not in recorder.paths:
         return
+    # Behind a graph break, a tensor that seems constant may depend on the input.
+    calls = recorder.module_calls.setdefault(recorder.calls[-1].path, [])
+    calls.append(INPUT if recorder.pending.graph_break is None else None)
     if not recorder.pauses and (result := first_tensor(output)) is not None and result is unwrapped(result):
         with as_a_bug():
             _note_output(recorder, result)
@@ -79,7 +83,7 @@ def _note_output(recorder: Recorder, tensor: torch.Tensor) -> None:
     if recorder.builder.follows_rows:
         recorder.module_dep_maps.setdefault(caller.path, dep_map)
     elif caller.path:
-        recorder.module_calls.setdefault(caller.path, []).append(layer)
+        recorder.module_calls[caller.path][-1] = layer
         if layer is not None:
             recorder.hook_points.note_module(ModuleResult(caller.path, caller.turn), dep_map)
         if layer is not None and caller.turn == 1:

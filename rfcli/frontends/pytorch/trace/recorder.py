@@ -57,7 +57,7 @@ class Recorder:
         self.module_outputs: dict[str, int] = {}
         """What each module's first call gives."""
         self.module_calls: dict[str, list[int | None]] = {}
-        """What each of its calls on the signal gives; None where that is no layer."""
+        """What each of its calls gives: see `Network.module_calls`."""
         self.module_dep_maps: dict[str, DependencyMap] = {}
         """What each module first returned; kept only while rows are followed."""
         self.hook_points = HookPoints(self.dep_maps, self.pending)

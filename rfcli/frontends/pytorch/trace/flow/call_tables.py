@@ -11,12 +11,14 @@ from rfcli.frontends.pytorch.trace.flow.dependency_map import DependencyMap, Sha
 from rfcli.frontends.pytorch.trace.flow.layer_builder import LayerBuilder
 from rfcli.frontends.pytorch.trace.flow.layer_plan import Urge
 from rfcli.frontends.pytorch.trace.flow.pending_layers import Operation, PendingLayer, PendingNetwork, uncounted
-from rfcli.frontends.pytorch.trace.flow.positions import Positions
+from rfcli.frontends.pytorch.trace.flow.positions import NOTHING, Positions
 from rfcli.frontends.pytorch.trace.flow.terms import Term, absent_as_nothing
-from rfcli.network import INPUT, SAME, Edge, Global, Scan, Step, Transposed
+from rfcli.network import INPUT, SAME, Edge, Global, Role, Scan, Step, Transposed
 
 Table = dict[int, list[Positions]]
 """By source layer, the cells of it that each cell reads. A cell is a slice of a tensor whose elements read alike."""
+
+_MIX_THEIR_FEATURES = (Role.DENSE, Role.PRODUCT, Role.SPECTRAL)
 
 
 @dataclass
@@ -29,6 +31,8 @@ class CallTables:
     """The layers whose cells are known to be steps in time, even if they all read the same."""
     transposed: dict[int, Transposed] = field(default_factory=dict)
     """The step of each layer that is a transposed convolution."""
+    mixes_time: bool = False
+    """A dense layer or a Fourier transform has taken the steps of a chunk for its features."""
 
 
 class TableBuilder(LayerBuilder):
@@ -54,6 +58,13 @@ class TableBuilder(LayerBuilder):
     ) -> DependencyMap | None:
         """Makes a layer of work whose elements differ along one dimension at most, which may then be time."""
         dims = differing_dims(dep_map)
+        if (
+            operation
+            and Role.of(operation.type) in _MIX_THEIR_FEATURES
+            and not any(self.is_time(dep_map, dim) for dim in dims)
+        ):
+            timed = (term for term in dep_map.terms if term.layer in self.made.along_time)
+            self.made.mixes_time |= any(term.codes[0].min() < NOTHING for term in timed)
         if not dep_map.terms or dep_map.held or len(dims) > 1 or operation is None or operation.type == "concat":
             return None
         if operation is self._scan:  # It is whole only with the state that it goes on from.

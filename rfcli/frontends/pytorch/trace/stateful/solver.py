@@ -41,7 +41,8 @@ class StreamLayer:
     """For each position of one call."""
     newest: list[int]
     """The newest sample of the input behind each."""
-    first_cell: int = 0
+    overhang: int = 0
+    """The steps of the next call that it makes too, since chunks overlap."""
     absorbed: list[int] = field(default_factory=list)
     """The layers whose work it takes over."""
 
@@ -175,8 +176,8 @@ class Solver:
         calls, phase = divmod(position, self.layers[layer].period)
         return self.layers[layer].newest[phase] + calls * self._chunking.hop
 
-    def add(self, layer: int, rows: list[Reads], first_cell: int = 0) -> None:
-        self.layers[layer] = StreamLayer(rows, list(map(self.newest, rows)), first_cell, self._unplaced)
+    def add(self, layer: int, rows: list[Reads], overhang: int = 0) -> None:
+        self.layers[layer] = StreamLayer(rows, list(map(self.newest, rows)), overhang, self._unplaced)
         self._unplaced = []
 
     def _place(self, layer: int, rows: list[Reads]) -> None:
@@ -193,7 +194,7 @@ class Solver:
             self._cells |= dict(zip(self._cells_of(layer), rows))
             self._unplaced.append(layer)
             return
-        self.add(layer, placed, start)
+        self.add(layer, placed, len(rows) - start - period if self._chunking.hop < self._chunking.chunk else 0)
         outside = (*range(start), *range(start + period, len(rows)))
         apart = {
             cell

@@ -3,13 +3,13 @@
 from copy import copy
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
 from rfcli.errors import RfcliError
 from rfcli.frontends.pytorch.trace.flow.arrays import along_dim, everywhere
-from rfcli.frontends.pytorch.trace.flow.call_tables import TableBuilder, differing_dims, grid_of, table_of
+from rfcli.frontends.pytorch.trace.flow.call_tables import TableBuilder
 from rfcli.frontends.pytorch.trace.flow.dependency_map import DependencyMap, Shape
 from rfcli.frontends.pytorch.trace.flow.layer_builder import LayerBuilder
 from rfcli.frontends.pytorch.trace.flow.patterns import plainest
@@ -20,14 +20,12 @@ from rfcli.frontends.pytorch.trace.hook_points import HookPoints
 from rfcli.frontends.pytorch.trace.recording import Recording
 from rfcli.frontends.pytorch.trace.settings import Settings
 from rfcli.frontends.pytorch.trace.stateful.one_call import TracedCall, trace_one_call
-from rfcli.frontends.pytorch.trace.stateful.solver import Extent, Reads, Solver, StreamLayer
+from rfcli.frontends.pytorch.trace.stateful.output_time import rows_along, time_dim_of
+from rfcli.frontends.pytorch.trace.stateful.solver import Extent, Solver, StreamLayer
 from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.outputs import picked
 from rfcli.model.stepwise import Chunking, Stepwise, TimeDim
 from rfcli.network import INPUT, SAME, Edge, Gather, Global, LocalStep, Resample, Scan, Transposed, Unknown
-
-_FEWEST_TO_SPAN = 8
-"""On fewer positions, an ordinary window may reach from the first of them to the last."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +45,8 @@ class _Solved:
     layers: list[PendingLayer]
     outputs: dict[str, _Output]
     module_outputs: dict[str, int]
+    overhangs: list[int]
+    """By layer, the steps that the last call makes of the overlap."""
 
 
 def record_stream(loaded_model: LoadedModel, settings: Settings) -> Recording:
@@ -62,7 +62,7 @@ def record_stream(loaded_model: LoadedModel, settings: Settings) -> Recording:
     if not calls:
         raise RfcliError(f"{loaded_model.name} takes chunks of {stream.chunking.chunk}")
     first = replace(solved.layers[INPUT], size=(loaded_model.length,))
-    recorder.pending = PendingNetwork([first, *(_over(calls, pending_layer) for pending_layer in solved.layers[1:])])
+    recorder.pending = PendingNetwork([first, *map(partial(_over, calls), solved.layers[1:], solved.overhangs[1:])])
     recorder.builder, recorder.hook_points = (
         LayerBuilder(recorder.pending),
         HookPoints(recorder.dep_maps, recorder.pending),
@@ -81,9 +81,8 @@ def record_stream(loaded_model: LoadedModel, settings: Settings) -> Recording:
 def _solved(call: TracedCall, chunking: Chunking) -> _Solved:
     solver, recorder = Solver(call, chunking), call.recording.recorder
     solver.solve(term.layer for dep_map, _ in call.outputs.values() for term in dep_map.terms)
-    rank = len(call.recording.loaded_model.inputs[0].shape)
     outputs = {
-        name: _output(dep_map, operation, call.builder, solver, chunking, rank)
+        name: _output(dep_map, operation, call, solver, chunking)
         for name, (dep_map, operation) in call.outputs.items()
         if dep_map.terms or recorder.pending.graph_break is not None
     }
@@ -94,79 +93,36 @@ def _solved(call: TracedCall, chunking: Chunking) -> _Solved:
     layers = [_pending_layer(layer, solver, call.builder, chunking, numbers) for layer in solver.layers]
     outputs = {name: replace(end, layer=numbers[end.layer]) for name, end in outputs.items()}
     modules = {path: numbers[layer] for path, layer in recorder.module_outputs.items() if layer in numbers}
-    return _Solved(call, layers, outputs, modules)
+    return _Solved(call, layers, outputs, modules, [layer.overhang for layer in solver.layers.values()])
 
 
 def _output(
-    dep_map: DependencyMap, fallback: Operation, builder: TableBuilder, solver: Solver, chunking: Chunking, rank: int
+    dep_map: DependencyMap, fallback: Operation, call: TracedCall, solver: Solver, chunking: Chunking
 ) -> _Output:
     """Finds the layer that has one position for each step of an output, or makes it."""
-    by_dim = {dim: _rows_along(dep_map, (dim,), solver) for dim in differing_dims(dep_map)}
-    dim = _time_dim(dep_map, by_dim, builder, solver, chunking, rank)
+    dim, pending = time_dim_of(dep_map, call, solver, chunking), call.builder.pending
     time = TimeDim(dep_map.rank, is_added=True) if dim is None else TimeDim(dim)
-    rows = _rows_along(dep_map, () if dim is None else (dim,), solver)
-    if builder.pending.graph_break is not None:
-        rows = [{(builder.pending.graph_break, Extent.WINDOW): solid(0, 1)}] * len(rows)
+    rows = rows_along(dep_map, () if dim is None else (dim,), solver)
+    if chunking.hop < chunking.chunk and len(rows) > 1 and _covers_the_overlap(len(rows), chunking):
+        problem = f"it returns {len(rows)} steps for a chunk of {chunking.chunk}, and so some for the overlap too"
+        raise RfcliError(f"{call.recording.loaded_model.name}: {problem}. Crop those in the graph, or leave --hop out")
+    if pending.graph_break is not None:
+        rows = [{(pending.graph_break, Extent.WINDOW): solid(0, 1)}] * len(rows)
 
     layer = next(iter(rows[0]), (INPUT,))[0]
     as_it_stands = [{(layer, Extent.WINDOW): solid(n, 1)} for n in range(solver.layers[layer].period)]
-    operation = dep_map.trail[-1] if dep_map.trail else fallback
-    if layer == INPUT or rows != as_it_stands:
-        layer = builder.pending.add([], (len(rows),), operation, uncounted(dep_map.trail))
-        pending_layer = builder.pending.layers[layer]
+    operation = dep_map.trail[-1] if dep_map.trail else replace(fallback, place=None)
+    if layer == INPUT or rows != as_it_stands or solver.layers[layer].overhang:
+        layer = pending.add([], (len(rows),), operation, uncounted(dep_map.trail))
+        pending_layer = pending.layers[layer]
         pending_layer.shape, pending_layer.dims = dep_map.shape, (None if dim is None else dim - dep_map.rank,)
         solver.add(layer, rows)
     return _Output(layer, dep_map.shape, time, operation)
 
 
-def _rows_along(dep_map: DependencyMap, dims: tuple[int, ...], solver: Solver) -> list[Reads]:
-    grid = grid_of(dep_map.shape, dims)
-    joined = dep_map.reduced(set(differing_dims(dep_map)) - set(dims))
-    return solver.rows_of(table_of(joined, grid), max(grid, default=1))
-
-
-def _time_dim(
-    dep_map: DependencyMap,
-    by_dim: dict[int, list[Reads]],
-    builder: TableBuilder,
-    solver: Solver,
-    chunking: Chunking,
-    rank: int,
-) -> int | None:
-    """Finds the dimension along which an output has several steps in one call; None if a call makes one.
-
-    `rank` is that of the chunk.
-    """
-
-    def travel(dim: int) -> int:
-        newest = [solver.newest(row) for row in by_dim[dim] if row]
-        return max(newest, default=0) - min(newest, default=0)
-
-    def has_steps(dim: int) -> bool:
-        """Channels that read different steps differ too, and so do the last few frames if they are stacked."""
-        rows = by_dim[dim]
-        sources = {key for row in rows for key in row if solver.layers[key[0]].period > 1}
-        differ = any(len({row[key] for row in rows if key in row}) > 1 for key in sources)
-        if not sources and travel(dim) >= (len(rows) - 1) * chunking.hop:
-            return False
-        return builder.is_time(dep_map, dim) or (differ and dep_map.varies_along(dim))
-
-    timed = list(filter(has_steps, by_dim))
-    if timed or chunking.hop == 1:
-        return max(timed, key=travel, default=None)
-    hop, given = chunking.hop, chunking.inputs[0]
-    is_convolved = any(pending_layer.has_body for pending_layer in builder.pending.layers)
-
-    def may_have_steps(dim: int) -> bool:
-        """The turns of a loop are layers of their own, and a dense layer lets every step read the whole chunk."""
-        size = dep_map.shape[dim]
-        if dim in by_dim and (0 < travel(dim) < hop or (size > 2 and not (hop % size and size % hop))):
-            return True
-        return size == hop or (is_convolved and size % hop == 0)
-
-    assert given is not None
-    dims = [given.dim] if dep_map.rank == rank and dep_map.shape[given.dim] == 1 else range(dep_map.rank)
-    return max(filter(may_have_steps, dims), key=lambda dim: (dim in by_dim, dim == given.dim, dim), default=None)
+def _covers_the_overlap(steps: int, chunking: Chunking) -> bool:
+    """Whether so many steps are a whole rate of the chunk, and not of the hop."""
+    return steps % chunking.chunk == 0 or (chunking.chunk % steps == 0 and chunking.hop % steps > 0)
 
 
 def _pending_layer(
@@ -195,7 +151,7 @@ def _edges(layer: StreamLayer, solver: Solver, chunking: Chunking, transposed: T
         return max(0, max(of.newest) + 1 - chunking.hop)
 
     def spans_the_chunk(of: StreamLayer) -> bool:
-        return of.period >= _FEWEST_TO_SPAN and of.newest[0] == chunking.hop - 1
+        return of.period > 1 and of.newest[0] == chunking.hop - 1
 
     edges = []
     for source, extent in sorted({key for row in layer.rows for key in row}):
@@ -232,9 +188,9 @@ def _step_of(table: list[Positions], advance: int, waits: int, transposed: Trans
     return plainest(step)
 
 
-def _over(calls: int, pending_layer: PendingLayer) -> PendingLayer:
+def _over(calls: int, pending_layer: PendingLayer, overhang: int) -> PendingLayer:
     """Gives a layer with the size and the costs of so many calls."""
-    size = pending_layer.size[0] and pending_layer.size[0] * calls
+    size = pending_layer.size[0] and pending_layer.size[0] * calls + overhang
     shape, (dim,) = list(pending_layer.shape), pending_layer.dims or (None,)
     if dim is None:  # One step in each call leaves no trace of where time lies.
         dim = next((dim - len(shape) for dim in reversed(range(1, len(shape))) if shape[dim] == 1), None)

@@ -1,0 +1,86 @@
+"""Finds the dimension along which an output of a step function has its steps."""
+
+from rfcli.frontends.pytorch.trace.flow.call_tables import differing_dims, grid_of, table_of
+from rfcli.frontends.pytorch.trace.flow.dependency_map import DependencyMap
+from rfcli.frontends.pytorch.trace.stateful.one_call import TracedCall
+from rfcli.frontends.pytorch.trace.stateful.solver import Reads, Solver
+from rfcli.model.stepwise import Chunking
+from rfcli.network import Role
+
+
+def rows_along(dep_map: DependencyMap, dims: tuple[int, ...], solver: Solver) -> list[Reads]:
+    """Gives what each place along these dimensions reads of the stream."""
+    grid = grid_of(dep_map.shape, dims)
+    joined = dep_map.reduced(set(differing_dims(dep_map)) - set(dims))
+    return solver.rows_of(table_of(joined, grid), max(grid, default=1))
+
+
+def time_dim_of(dep_map: DependencyMap, call: TracedCall, solver: Solver, chunking: Chunking) -> int | None:
+    """Gives None if a call makes one step. Where what is read does not show it, the shape has to."""
+    by_dim = {dim: rows_along(dep_map, (dim,), solver) for dim in differing_dims(dep_map)}
+
+    def travel(dim: int) -> int:
+        newest = [solver.newest(row) for row in by_dim[dim] if row]
+        return max(newest, default=0) - min(newest, default=0)
+
+    def has_steps(dim: int) -> bool:
+        """Channels that read different steps differ too, and so do the last few frames if they are stacked."""
+        rows = by_dim[dim]
+        sources = {key for row in rows for key in row if solver.layers[key[0]].period > 1}
+        differ = any(len({row[key] for row in rows if key in row}) > 1 for key in sources)
+        if not sources and travel(dim) >= (len(rows) - 1) * chunking.hop:
+            return False
+        return call.builder.is_time(dep_map, dim) or (differ and dep_map.varies_along(dim))
+
+    def has_turns(dim: int) -> bool:
+        """The turns of a loop over the steps are layers of their own."""
+        size = dep_map.shape[dim]
+        return 0 < travel(dim) < chunking.hop or (size > 2 and _is_a_rate(size, chunking.hop))
+
+    if timed := list(filter(has_steps, by_dim)):
+        return max(timed, key=travel)
+    if chunking.hop == 1:
+        return _upsampled_dim(dep_map, call, chunking)
+    return max(filter(has_turns, by_dim), default=None) or _guessed_dim(dep_map, call, chunking)
+
+
+def _is_a_rate(size: int, hop: int) -> bool:
+    return size % hop == 0 or hop % size == 0
+
+
+def _chunks_dim(dep_map: DependencyMap, call: TracedCall, chunking: Chunking) -> int | None:
+    """Gives the chunk's time dimension, if the output has the chunk's rank."""
+    time = chunking.inputs[0]
+    assert time is not None
+    return time.dim if not time.is_added and dep_map.rank == len(call.recording.loaded_model.inputs[0].shape) else None
+
+
+def _upsampled_dim(dep_map: DependencyMap, call: TracedCall, chunking: Chunking) -> int | None:
+    """Of one step, a vocoder makes several that all read the same. A dense layer's features may lie there too."""
+    dim = _chunks_dim(dep_map, call, chunking)
+    if dim is None or dep_map.shape[dim] == 1:
+        return None
+    weighted = [operation for operation in call.recording.recorder.operations if operation.macs]
+    ends_in_features = bool(weighted) and Role.of(weighted[-1].type) in (Role.DENSE, Role.PRODUCT)
+    has_channels = sum(size > 1 for size in dep_map.shape[1:]) > 1
+    return dim if has_channels or not ends_in_features else None
+
+
+def _guessed_dim(dep_map: DependencyMap, call: TracedCall, chunking: Chunking) -> int | None:
+    """Every element reads the whole chunk. If they may be steps, they read ahead, so that is the guess."""
+    shape, hop, usual = dep_map.shape, chunking.hop, _chunks_dim(dep_map, call, chunking)
+    is_mixed = call.builder.made.mixes_time
+    if usual is not None and shape[usual] == 1 and not is_mixed:
+        return None
+    is_convolved = any(layer.has_body for layer in call.builder.pending.layers)
+    chunk, batch = call.recording.loaded_model.inputs[0].shape, chunking.batch_dim
+    dims = [dim for dim, size in enumerate(shape) if size > 1 and not (dim == batch and size == chunk[dim])]
+
+    def may_have_steps(dim: int) -> bool:
+        is_shaped_as_a_signal = len(dims) > 1 or (shape[dim] > 2 and _is_a_rate(shape[dim], hop))
+        return shape[dim] == hop or (is_convolved and shape[dim] % hop == 0) or (is_mixed and is_shaped_as_a_signal)
+
+    def likelihood(dim: int) -> tuple[object, ...]:
+        return shape[dim] == hop, _is_a_rate(shape[dim], hop), dim == usual, dim
+
+    return max(filter(may_have_steps, dims), key=likelihood, default=None)

@@ -126,7 +126,7 @@ class Job:
         if loaded.baseline is None or self.against is None:
             how = f"`rfcli export {self.model} -o model.py` makes one of a spec"
             raise RfcliError(f"--against runs the offline model too; {how}")
-        from rfcli.stream import stream_check
+        from rfcli.stream.check import stream_check
 
         found = stream_check(loaded.baseline, analysis, self.against, self.tracing, chunk_of(loaded))
         return Verdict.on(

@@ -11,7 +11,7 @@ from rfcli.rules.rule import Example, Fault, Fix, Gate, Rule
 from rfcli.units import counted
 
 if TYPE_CHECKING:
-    from rfcli.analysis.stream_plan import Cache
+    from rfcli.stream.plan import Cache
 
 _MOST_CACHES = 6
 
@@ -47,7 +47,7 @@ def _mismatches(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
 
 def _advice(analysis: Analysis, found: Mismatch, end: int) -> tuple[list["Cache"], str]:
     """Finds what has to be kept between the last modules that agree and this layer."""
-    from rfcli.analysis.stream_plan import Obstacle, plan_of
+    from rfcli.stream.plan import Obstacle, plan_of
 
     network, plan = analysis.network, plan_of(analysis)
     if isinstance(plan, Obstacle):

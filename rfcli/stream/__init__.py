@@ -1,6 +1,5 @@
-"""Feeds one signal to an offline model and to its streaming version, and holds the results against each other.
+"""Running a network live: the plan for a stream, and the comparison of a streaming version with its offline model.
 
-In go a traced model and its streaming version. Out comes a `StreamCheck`. Start at `check.py`.
+In go an analysis, for `plan.py`, or two models, for `check.py`. Out comes a `StreamPlan` or a `StreamCheck`. The plan
+needs no torch, so nothing is imported here.
 """
-
-from rfcli.stream.check import stream_check

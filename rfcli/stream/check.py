@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from rfcli.analysis import Analysis, StreamCheck, StreamRun
-from rfcli.analysis.stream_plan import StreamPlan, plan_of
 from rfcli.errors import RfcliError
 from rfcli.gate.baseline import Baseline
 from rfcli.gate.lengths import hop_of
@@ -24,6 +23,7 @@ from rfcli.probe.growth import Growth
 from rfcli.probe.perturbation import unlike
 from rfcli.stream.comparison import ComparedOutput, Comparison
 from rfcli.stream.feeder import Feeder, spans_of
+from rfcli.stream.plan import StreamPlan, plan_of
 from rfcli.stream.precision import in_double_precision, widened
 from rfcli.stream.streamer import Streamer, streamer
 from rfcli.stream.weights import Pairing

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from fractions import Fraction
 
 from rfcli.analysis import Analysis
-from rfcli.analysis.stream_plan import Cache, Obstacle, StreamPlan, plan_of
 from rfcli.errors import listing
 from rfcli.network import INPUT, Transposed, ceil_div, total
 from rfcli.report.data import latency_record
@@ -14,6 +13,7 @@ from rfcli.report.screen import Column, Screen
 from rfcli.report.terminal import print_heading
 from rfcli.rules import Verdict
 from rfcli.rules.phrases import Line, abbreviated, length_on
+from rfcli.stream.plan import Cache, Obstacle, StreamPlan, plan_of
 from rfcli.tools.tile import Tiling, tiling
 from rfcli.units import counted, decimal, milliseconds
 

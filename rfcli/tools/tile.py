@@ -6,13 +6,13 @@ from math import prod
 
 from rfcli.analysis import Analysis
 from rfcli.analysis.coverage import fixed_size_layer
-from rfcli.analysis.stream_plan import Obstacle, least_hop
 from rfcli.errors import RfcliError
 from rfcli.network import INPUT, Change, Gather, LengthFunction, LocalStep, Reach, Resample, Window, ceil_div
 from rfcli.report.json_form import SCHEMA, Json
 from rfcli.report.screen import Screen
 from rfcli.report.terminal import print_heading
 from rfcli.rules.phrases import Line, each_axis, length_on
+from rfcli.stream.plan import Obstacle, least_hop
 from rfcli.units import decimal, milliseconds
 
 _LENGTHS = ("align", "before", "after", "tile", "step")

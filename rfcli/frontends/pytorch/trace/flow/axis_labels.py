@@ -1,4 +1,4 @@
-"""Numbers a tensor's elements along one axis, and finds the steps that lead to those numbers."""
+"""Labels each element of a tensor with its position in a new layer, and fits the steps of that layer, for one axis."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -25,50 +25,58 @@ from rfcli.network import SAME, Global, Reach, Step
 
 _MOST_ANCHORS = 3
 _MOST_PATCH_TERMS = 4
-"""These two bound the search for labels. What it misses stays without a layer, and is unknown at an output."""
+"""These two limit the search for labels. A map that it misses gets no layer, and is unknown at an output."""
 _LARGE, _SAMPLED = 1 << 10, 6
-"""A table with so many elements is first checked on so many per dimension. That only saves time."""
+"""From `_LARGE` elements on, labels are first checked on `_SAMPLED` elements per dimension. That only saves time."""
 _MOST_LISTED = 1 << 23
-"""Taps in a table that is taken as it is. A larger one would take gigabytes, and is unknown."""
+"""The most taps in a `Listed` step. A larger table would take gigabytes, so its layer is unknown."""
 
 
 @dataclass(frozen=True)
 class Labelling:
-    """A new layer, as seen on one axis."""
+    """One axis of a new layer: each element's position (its label), the axis length, and the steps from the sources."""
 
     codes: Codes
     size: int | None
     steps: tuple[Step, ...]
-    """One per term."""
+    """One step per term."""
     on_grid: bool = False
+    """The labels are just the indices along one dimension."""
     has_border: bool = False
 
 
 @dataclass(frozen=True)
 class Labeller:
+    """Searches for a `Labelling` of one axis under which every term has a repeating pattern."""
+
     terms: Sequence[Term]
     axis: int
     shape: tuple[int, ...]
     pending: PendingNetwork
     learned: bool
     lists: bool = False
-    """A table without a pattern becomes a step as it is."""
+    """Whether a table without a pattern may become a `Listed` step."""
 
     def best(self, *, grid_first: bool, picks: bool) -> Labelling | None:
-        """Picks the labels that fit best. With `picks`, a few positions of an axis may count as all of it."""
+        """Returns the labelling that fits best, or None.
+
+        `grid_first` prefers the indices along a dimension as labels. With `picks`, reading a few positions of the axis
+        may count as reading all of it.
+        """
         dims = self.dims(self.axis)
         if not dims:
-            return self._unplaced(picks)
+            return self._without_dim(picks)
         exclusive = len(dims) == 1 and not any(dims & self.dims(other) for other in self._other_axes())
-        if exclusive and grid_first and not self._holds_the_rows(min(dims)):
+        if exclusive and grid_first and not self._has_folded_batch(min(dims)):
             return self._by_grid(min(dims))
         by_anchor = next(filter(None, map(self._by_anchor, self._anchors())), None)
         if by_anchor or not exclusive:
             return by_anchor or self._by_patches()
         period = self._period(min(dims))
-        return self._in_a_batch(min(dims), period) if period else self._by_grid(min(dims))
+        return self._by_period(min(dims), period) if period else self._by_grid(min(dims))
 
     def dims(self, axis: int) -> set[int]:
+        """Returns the dimensions along which some term's positions on `axis` vary."""
         shapes = {term.codes[axis].shape for term in self.terms}
         return {dim for shape in shapes for dim, size in enumerate(shape) if size > 1}
 
@@ -78,8 +86,8 @@ class Labeller:
     def _size_of(self, term: Term) -> int | None:
         return self.pending.layers[term.layer].size[self.axis]
 
-    def _unplaced(self, picks: bool) -> Labelling | None:
-        """Handles an axis on which every element reads the same: it is pooled away, or has one position left."""
+    def _without_dim(self, picks: bool) -> Labelling | None:
+        """Labels an axis on which all elements read the same positions: it is pooled away, or has one position left."""
         steps: list[Step] = []
         for term in self.terms:
             whole = term.codes[self.axis].item() == EVERYTHING
@@ -90,38 +98,41 @@ class Labeller:
         return Labelling(np.zeros((1,) * len(self.shape), np.int32), size, tuple(steps))
 
     def _anchors(self) -> list[Term]:
+        """Returns the terms whose own positions can serve as labels, the longest axis first."""
         anchors = [term for term in self.terms if term.labels_axis[self.axis] and term.codes[self.axis].size > 1]
         return sorted(anchors, key=lambda term: -term.books[self.axis].length)[:_MOST_ANCHORS]
 
     def _by_grid(self, dim: int) -> Labelling | None:
+        """Labels each element with its index along `dim`."""
         size = self.shape[dim]
         labels = along_dim(np.arange(size, dtype=np.int32), dim, len(self.shape))
         known = [term.grid_dim(self.axis) == dim for term in self.terms]
-        found = self._steps(labels, size, known)
-        return found and Labelling(labels, size, found[0], on_grid=True, has_border=found[1])
+        fitted = self._steps(labels, size, known)
+        return fitted and Labelling(labels, size, fitted[0], on_grid=True, has_border=fitted[1])
 
     def _period(self, dim: int) -> int | None:
-        """Finds after how many elements a dimension starts through the axis again, since it holds a batch too."""
+        """Returns the period with which `dim` repeats the axis, as it does when a batch is folded into it; or None."""
         size = self.shape[dim]
         lines = [
             array for term in self.terms for array in (term.codes[self.axis], term.present) if array.shape[dim] > 1
         ]
         periods = (period for period in range(2, size // 2 + 1) if size % period == 0)
         return next(
-            (period for period in periods if all(np.array_equal(one, np.roll(one, period, dim)) for one in lines)), None
+            (period for period in periods if all(np.array_equal(line, np.roll(line, period, dim)) for line in lines)),
+            None,
         )
 
-    def _holds_the_rows(self, dim: int) -> bool:
+    def _has_folded_batch(self, dim: int) -> bool:
         """Whether the dimension runs through the axis once for each row of the batch."""
         return self.pending.rows > 1 and self.pending.rows * (self._period(dim) or 0) == self.shape[dim]
 
-    def _in_a_batch(self, dim: int, period: int) -> Labelling | None:
+    def _by_period(self, dim: int, period: int) -> Labelling | None:
         labels = along_dim(np.arange(self.shape[dim], dtype=np.int32) % period, dim, len(self.shape))
-        found = self._steps(labels, period, [False] * len(self.terms))
-        return found and Labelling(labels, period, found[0], has_border=found[1])
+        fitted = self._steps(labels, period, [False] * len(self.terms))
+        return fitted and Labelling(labels, period, fitted[0], has_border=fitted[1])
 
     def _by_anchor(self, anchor: Term) -> Labelling | None:
-        """Takes the numbers from a term that has them, in whatever arrangement: folded, flattened, reversed."""
+        """Uses the anchor term's positions as the labels, in whatever arrangement: folded, flattened or reversed."""
         axis, size = self.axis, anchor.books[self.axis].length
         alike = [
             term.books[axis] is anchor.books[axis] and same_codes(term, anchor, axis) and term.labels_axis[axis]
@@ -137,7 +148,7 @@ class Labeller:
         return self._by_labels(absent_as_nothing(anchor, axis), size, anchor)
 
     def _disagrees_in_a_sample(self, anchor: Term, term: Term) -> bool:
-        """Whether two elements with one label read different things. For large scores, a few of them show it."""
+        """Whether a spot check of a large map finds two elements with one label that read different positions."""
         if np.broadcast(anchor.present, anchor.codes[self.axis], term.present, term.codes[self.axis]).size < _LARGE:
             return False
         picks = np.ix_(*(np.linspace(0, size - 1, min(size, _SAMPLED), dtype=int) for size in self.shape))
@@ -151,7 +162,7 @@ class Labeller:
         return self._table(term.mapped(sampled), labels, anchor.books[self.axis].length) is None
 
     def _by_patches(self) -> Labelling | None:
-        """Numbers the patches that tile the axis, where they lie in one list with those of another axis."""
+        """Labels the patches that tile the axis, where they share one dimension with the patches of another axis."""
         if any(term.labels_axis[self.axis] for term in self.terms) or len(self.terms) > _MOST_PATCH_TERMS:
             return None
         term = max(self.terms, key=lambda candidate: len(np.unique(candidate.present_codes(self.axis))))
@@ -170,17 +181,17 @@ class Labeller:
 
     def _by_labels(self, labels: Codes, size: int, anchor: Term | None) -> Labelling | None:
         for term in self.terms:
-            # Only a class token, which reads everything, may go without a number.
-            theirs = absent_as_nothing(term, self.axis)
-            if ((labels < 0) & (theirs != NOTHING) & (theirs != EVERYTHING)).any():
+            # Only a class token, which reads everything, may go without a label.
+            term_codes = absent_as_nothing(term, self.axis)
+            if ((labels < 0) & (term_codes != NOTHING) & (term_codes != EVERYTHING)).any():
                 return None
-            labels = np.where((labels < 0) & (theirs == EVERYTHING), np.int32(EVERYTHING), labels)
+            labels = np.where((labels < 0) & (term_codes == EVERYTHING), np.int32(EVERYTHING), labels)
         labels = compact(labels)
-        found = self._steps(labels, size, [term is anchor for term in self.terms])
-        return found and Labelling(labels, size, found[0], has_border=found[1])
+        fitted = self._steps(labels, size, [term is anchor for term in self.terms])
+        return fitted and Labelling(labels, size, fitted[0], has_border=fitted[1])
 
     def _steps(self, labels: Codes, size: int, known: list[bool]) -> tuple[tuple[Step, ...], bool] | None:
-        """Fits a step to each term. `known` marks the terms that just pass the labels on."""
+        """Returns a step for each term and whether there is a border, or None. `known` terms get the identity step."""
         fits: dict[int, Fit | None] = {}
         tables: dict[int, list[Positions]] = {}
         for index, term in enumerate(self.terms):
@@ -194,28 +205,28 @@ class Labeller:
                 fits[index] = self._fit(term, table, beside_labels=any(known))
             else:
                 return None
-        found = _reconciled(fits, tables, [term.books[self.axis].length for term in self.terms])
-        if found or not (self.lists and tables):
-            return found
+        reconciled = _reconciled(fits, tables, [term.books[self.axis].length for term in self.terms])
+        if reconciled or not (self.lists and tables):
+            return reconciled
         if sum(row.bits.bit_count() for table in tables.values() for row in table) > _MOST_LISTED:
             return None
         for index, table in tables.items():
             fitted = fits[index]
             if not (fitted and fitted.reads == range(size) and fitted.step.local):
                 fits[index] = listed(table, self.terms[index].books[self.axis].length, self.learned)
-        return tuple(found_fit.step for found_fit in fits.values() if found_fit), False
+        return tuple(term_fit.step for term_fit in fits.values() if term_fit), False
 
     def _fit(self, term: Term, table: list[Positions], *, beside_labels: bool) -> Fit | None:
         length = term.books[self.axis].length
-        found = fit(table, length, self.learned)
-        if found and self.pending.layers[term.layer].has_copies:
-            found = with_blank_start(found, length)
-        if found and self.axis in self.pending.fitting.exact and not is_exact(found.step, table, length):
+        fitted = fit(table, length, self.learned)
+        if fitted and self.pending.layers[term.layer].has_copies:
+            fitted = with_blank_start(fitted, length)
+        if fitted and self.axis in self.pending.fitting.exact and not is_exact(fitted.step, table, length):
             return None
-        return without_pace(found, len(table), length) if found and beside_labels else found
+        return without_pace(fitted, len(table), length) if fitted and beside_labels else fitted
 
     def _table(self, term: Term, labels: Codes, size: int) -> list[Positions] | None:
-        """Tabulates what each label reads of the term; None if elements with one label disagree."""
+        """Returns, for each label, the term's positions that it reads; None if elements with one label disagree."""
         labels, codes = np.broadcast_arrays(labels, compact(absent_as_nothing(term, self.axis)))
         counted = (labels >= 0) & (codes != NOTHING)
         labels, codes = labels[counted], codes[counted]
@@ -227,7 +238,7 @@ class Labeller:
 
 
 def _widest(book: Codebook, labels: Codes, codes: Codes, size: int) -> list[Positions] | None:
-    """Tabulates a slanted window, of which the border of another axis cuts a corner off for some elements."""
+    """Returns each label's widest window, for a non-rectangular kernel that the border of another axis cuts short."""
     table = [EMPTY] * size
     pairs = {(label, book.positions(code)) for label, code in set(zip(labels.tolist(), codes.tolist()))}
     for label, positions in pairs:
@@ -235,8 +246,8 @@ def _widest(book: Codebook, labels: Codes, codes: Codes, size: int) -> list[Posi
     return table if all(pair in pairs for pair in enumerate(table) if pair[1].bits) else None
 
 
-def _is_a_signal(table: list[Positions], length: int) -> bool:
-    """Whether the table runs through a whole axis, as a coarser copy does that is put beside the keys of attention."""
+def _covers_most_of_axis(table: list[Positions], length: int) -> bool:
+    """Whether the table moves through most of the axis, as a downsampled copy appended to attention's keys does."""
     newest = {row.last for row in table if row.bits}
     return len(newest) > 2 and 2 * (max(newest) - min(newest) + 1) > length
 
@@ -244,25 +255,32 @@ def _is_a_signal(table: list[Positions], length: int) -> bool:
 def _reconciled(
     fits: dict[int, Fit | None], tables: dict[int, list[Positions]], lengths: Sequence[int]
 ) -> tuple[tuple[Step, ...], bool] | None:
-    """Gives one step per term, if the patterns overlap. A term that lies apart is a border, if it is short."""
-    spans = {index: found.reads if found else reading(tables[index]) for index, found in fits.items()}
+    """Returns one step per term and whether there is a border; None if the terms' patterns do not fit together.
+
+    The patterns must overlap in the outputs that they cover. A term outside that overlap is a border, if it is short.
+    """
+    spans = {index: fitted.reads if fitted else reading(tables[index]) for index, fitted in fits.items()}
     start, stop = min(span.start for span in spans.values()), max(span.stop for span in spans.values())
     shared = range(start, stop)
     steps: dict[int, Step] = {}
     bordering: set[int] = set()
     for index in sorted(fits, key=lambda index: -len(spans[index])):
-        found = fits[index]
+        fitted = fits[index]
         overlap = range(max(shared.start, spans[index].start), min(shared.stop, spans[index].stop))
-        if found and len(overlap) > 1:
-            steps[index], shared = found.step, overlap
-        elif steps and index in tables and not _is_a_signal(tables[index], lengths[index]):
+        if fitted and len(overlap) > 1:
+            steps[index], shared = fitted.step, overlap
+        elif steps and index in tables and not _covers_most_of_axis(tables[index], lengths[index]):
             bordering.update(n for n, row in enumerate(tables[index]) if row.bits)
         else:
             return None
-    has_length = any(found and index in steps and found.step.reach != Reach.GLOBAL for index, found in fits.items())
-    keeps = any(step.reach == Reach.GLOBAL and step.local for step in steps.values())
-    if len(bordering) > BORDER * (stop - start) or (start + stop) // 2 in bordering or not (has_length or keeps):
+    has_length = any(fitted and index in steps and fitted.step.reach != Reach.GLOBAL for index, fitted in fits.items())
+    keeps_positions = any(step.reach == Reach.GLOBAL and step.local for step in steps.values())
+    if (
+        len(bordering) > BORDER * (stop - start)
+        or (start + stop) // 2 in bordering
+        or not (has_length or keeps_positions)
+    ):
         return None
     steps |= {index: border_only(tables[index]) for index in fits if index not in steps}
-    has_border = bool(bordering) or any(found.has_border for found in fits.values() if found)
+    has_border = bool(bordering) or any(fitted.has_border for fitted in fits.values() if fitted)
     return tuple(steps[index] for index in sorted(steps)), has_border

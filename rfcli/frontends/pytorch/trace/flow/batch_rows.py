@@ -1,4 +1,4 @@
-"""Follows the rows of the batch in place of the axes. No layers are made: each element keeps the rows that it reads."""
+"""Tracks which rows of the batch each element reads, in place of its positions on the axes. No layers are made."""
 
 from dataclasses import replace
 
@@ -14,13 +14,15 @@ from rfcli.frontends.pytorch.trace.flow.terms import absent_as_nothing
 
 
 class RowFollower(LayerBuilder):
+    """A layer builder that makes no layers, and marks the operations that mix rows of the batch."""
+
     follows_rows = True
     fits_patterns = False
 
     def as_layer(
         self, dep_map: DependencyMap, operation: Operation | None, urge: Urge = Urge.ANY_ARRANGEMENT
     ) -> DependencyMap | None:
-        """Wipes the trail while the rows are apart, so that a trail starts where they meet."""
+        """Clears the trail while each element reads one row at most, so that a trail starts where rows first mix."""
         if not dep_map.terms:
             return None
         if rows_read(dep_map) is not None:
@@ -31,7 +33,7 @@ class RowFollower(LayerBuilder):
 
 
 def rows_read(dep_map: DependencyMap) -> Codes | None:
-    """Gives the one row that each element reads, if any; None if some element reads several."""
+    """Returns the row that each element reads, or `NOTHING` for it; None if some element reads several rows."""
     rows = np.full((1,) * dep_map.rank, NOTHING, np.int32)
     for term in dep_map.terms:
         read = absent_as_nothing(term, 0)
@@ -42,7 +44,7 @@ def rows_read(dep_map: DependencyMap) -> Codes | None:
 
 
 def keeps_rows(dep_map: DependencyMap, dim: int, rows: int) -> bool:
-    """Whether each row along `dim` reads only itself. The dimension may hold something else as well, such as time."""
+    """Whether each batch row reads only itself. `dim` is the batch dimension, and may have time folded into it."""
     read = rows_read(dep_map)
     if read is None:
         return False
@@ -52,5 +54,6 @@ def keeps_rows(dep_map: DependencyMap, dim: int, rows: int) -> bool:
 
 
 def where_rows_meet(dep_map: DependencyMap) -> Operation | None:
-    steps = uncounted(dep_map.trail)
-    return next((step for step in steps if step.mixes_rows), steps[0] if steps else None)
+    """Returns the first operation on the trail that mixes rows of the batch, or else the trail's first operation."""
+    operations = uncounted(dep_map.trail)
+    return next((operation for operation in operations if operation.mixes_rows), operations[0] if operations else None)

@@ -16,26 +16,33 @@ from rfcli.frontends.pytorch.trace.flow.terms import Term, absent_as_nothing
 from rfcli.network import INPUT, SAME, Edge, Global, Role, Scan, Step, Transposed
 
 Table = dict[int, list[Positions]]
-"""By source layer, the cells of it that each cell reads. A cell is a slice of a tensor whose elements read alike."""
+"""For each source layer, the source cells that each cell reads.
 
-_MIX_THEIR_FEATURES = (Role.DENSE, Role.PRODUCT, Role.SPECTRAL)
+A cell is a slice of a tensor whose elements all have the same dependencies.
+"""
+
+_FEATURE_MIXING_ROLES = (Role.DENSE, Role.PRODUCT, Role.SPECTRAL)
 
 
 @dataclass
 class CallTables:
+    """The dependency tables of the layers of one call, and what is known of their time dimensions."""
+
     tables: dict[int, Table] = field(default_factory=dict)
-    """By layer. A state's is what it was given in the call before."""
+    """Each layer's table. For a state, it is the table of the value that the previous call returned for it."""
     states: dict[int, int] = field(default_factory=dict)
-    """The layer that stands for each input that is a state."""
+    """The layer of each state, by its index among the inputs."""
     along_time: set[int] = field(default_factory=lambda: {INPUT})
-    """The layers whose cells are known to be steps in time, even if they all read the same."""
+    """The layers whose cells are known to be time steps, even if all the cells have the same dependencies."""
     transposed: dict[int, Transposed] = field(default_factory=dict)
     """The step of each layer that is a transposed convolution."""
     mixes_time: bool = False
-    """A dense layer or a Fourier transform has taken the steps of a chunk for its features."""
+    """A dense layer, a matrix product or a Fourier transform has used the time steps of a chunk as its features."""
 
 
 class TableBuilder(LayerBuilder):
+    """A layer builder that records an exact table for each layer, and fits no patterns."""
+
     fits_patterns = False
 
     def __init__(self, pending: PendingNetwork) -> None:
@@ -44,7 +51,7 @@ class TableBuilder(LayerBuilder):
         self._scan: Operation | None = None
 
     def state(self, index: int, shape: Shape, dims: tuple[int, ...]) -> DependencyMap:
-        """Gives a state its dependency map, with one cell for each place along `dims`."""
+        """Adds a source layer for a state, with one cell for each index along `dims`, and returns its map."""
         grid = grid_of(shape, dims)
         self.pending.layers.append(PendingLayer((), (prod(grid),), None, repeats=(1,)))
         layer = self.made.states[index] = len(self.pending.layers) - 1
@@ -56,18 +63,18 @@ class TableBuilder(LayerBuilder):
     def as_layer(
         self, dep_map: DependencyMap, operation: Operation | None, urge: Urge = Urge.ANY_ARRANGEMENT
     ) -> DependencyMap | None:
-        """Makes a layer of work whose elements differ along one dimension at most, which may then be time."""
+        """Makes a layer if the elements' dependencies differ along one dimension at most, which may then be time."""
         dims = differing_dims(dep_map)
         if (
             operation
-            and Role.of(operation.type) in _MIX_THEIR_FEATURES
+            and Role.of(operation.type) in _FEATURE_MIXING_ROLES
             and not any(self.is_time(dep_map, dim) for dim in dims)
         ):
             timed = (term for term in dep_map.terms if term.layer in self.made.along_time)
             self.made.mixes_time |= any(term.codes[0].min() < NOTHING for term in timed)
         if not dep_map.terms or dep_map.held or len(dims) > 1 or operation is None or operation.type == "concat":
             return None
-        if operation is self._scan:  # It is whole only with the state that it goes on from.
+        if operation is self._scan:  # A scan's layer waits until its initial state is joined in.
             self._scan = None
             return None
         if (dims and self._holds_channels(dep_map, dims[0])) or (
@@ -77,19 +84,22 @@ class TableBuilder(LayerBuilder):
         return self.layer_along(dep_map, next(iter(dims), None), operation)
 
     def _holds_channels(self, dep_map: DependencyMap, dim: int) -> bool:
-        """Whether branches were joined along the dimension, or it runs through time again and again."""
+        """Whether `dim` is no time dimension: branches were concatenated along it, or it repeats the time steps."""
         steps = (term.present_codes(0).ravel() for term in dep_map.terms if term.layer in self.made.along_time)
         return not dep_map.varies_along(dim) or any((np.diff(codes[codes >= 0]) < 0).any() for codes in steps)
 
     def _only_rearranges(self, dep_map: DependencyMap) -> bool:
-        """Whether each element reads one cell at most, and the dependency map is more than a layer as it stands."""
+        """Whether the map only moves cells, so that each element reads one at most.
+
+        A map that is exactly one layer's output counts only if that layer is a state.
+        """
         if dep_map.is_placed and dep_map.terms[0].present.size == 1:
             return dep_map.terms[0].layer in self.made.states.values()
         reads_one_each = all(term.present_codes(0).min() >= 0 for term in dep_map.terms)
         return reads_one_each and bool(np.max(sum(term.present.astype(np.int16) for term in dep_map.terms)) <= 1)
 
     def layer_along(self, dep_map: DependencyMap, dim: int | None, operation: Operation) -> DependencyMap:
-        """Makes a layer with one cell for each place along `dim`."""
+        """Makes a layer with one cell for each index along `dim`, and returns its map."""
         grid = grid_of(dep_map.shape, () if dim is None else (dim,))
         table = table_of(dep_map, grid)
         edges = [Edge(source, (SAME,)) for source in table]
@@ -106,12 +116,16 @@ class TableBuilder(LayerBuilder):
         )
 
     def is_time(self, dep_map: DependencyMap, dim: int) -> bool:
+        """Whether `dim` runs over the cells of a layer that are known to be time steps."""
         return any(term.layer in self.made.along_time and term.varies_along(dim) for term in dep_map.terms)
 
     def after_steps(
         self, before: DependencyMap, after: DependencyMap, steps: Mapping[int, Step], operation: Operation
     ) -> DependencyMap:
-        """Keeps time in sight where the steps have left every element reading the same."""
+        """Returns the map after a window or a scan, and makes a layer of it if the time dimension would be lost.
+
+        The dimension is lost when the steps leave all elements along it with the same dependencies.
+        """
         if len(steps) != 1 or not after.terms:
             return after
         ((dim, step),) = steps.items()
@@ -133,20 +147,22 @@ class TableBuilder(LayerBuilder):
         return made
 
     def _loses_time(self, before: DependencyMap, after: DependencyMap, dim: int) -> bool:
-        """Whether each of several steps reads all that there are, as behind a window that is wider than the chunk."""
+        """Whether all time steps along `dim` now read the same cells, as after a window wider than the chunk."""
         return self.is_time(before, dim) and after.shape[dim] > 1 and not after.differs_along(dim)
 
 
 def differing_dims(dep_map: DependencyMap) -> list[int]:
+    """Returns the dimensions along which the elements' dependencies differ."""
     return sorted({dim for term in dep_map.terms for array in (*term.codes, term.present) for dim in varying(array)})
 
 
 def grid_of(shape: Shape, dims: tuple[int, ...]) -> Shape:
+    """Returns `shape` with size 1 in every dimension but `dims`."""
     return tuple(size if dim in dims else 1 for dim, size in enumerate(shape))
 
 
 def table_of(dep_map: DependencyMap, grid: Shape) -> Table:
-    """Tabulates what each cell of the grid reads. The elements of a cell must all read the same."""
+    """Returns what each cell of the grid reads. All elements of a cell must have the same dependencies."""
     table: Table = {}
     for term in dep_map.terms:
         codes = np.broadcast_to(absent_as_nothing(term, 0), grid).ravel().tolist()

@@ -1,4 +1,4 @@
-"""A tensor's dependency map: all that its elements depend on, and what tensor operations do to that."""
+"""The dependency map of a tensor, and how tensor operations transform it."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -18,7 +18,7 @@ Shape = tuple[int, ...]
 
 @dataclass(eq=False, slots=True)
 class DependencyMap:
-    """What each element of a tensor reads. A constant's map has no terms.
+    """The layer positions that each element of a tensor reads. A constant's map has no terms.
 
     Maps and terms are never changed. They are not frozen, since that would slow a trace down.
 
@@ -35,13 +35,13 @@ class DependencyMap:
     shape: Shape
     terms: tuple[Term, ...] = ()
     parts: tuple[Term, ...] | None = None
-    """After a concatenation, what each channel depends on, in case only some channels are taken later."""
+    """After a concatenation, the separate terms of its branches, in case only some channels are used later."""
     trail: tuple[Operation, ...] = ()
-    """The last operations that led here without making a layer."""
+    """The latest operations that led to this map and have made no layer."""
     held: bool = False
-    """Attention weights: they make one layer together with the values that they will weigh."""
+    """The tensor holds attention weights, which make no layer until they are applied to the values."""
     untried: bool = False
-    """Nothing has tried yet to make a layer of it."""
+    """No attempt has been made yet to turn this map into a layer."""
 
     @property
     def rank(self) -> int:
@@ -49,22 +49,23 @@ class DependencyMap:
 
     @property
     def is_placed(self) -> bool:
-        """Whether it is just one layer's output, in whatever arrangement."""
+        """Whether the map is exactly one layer's output, in any arrangement of its positions."""
         return len(self.terms) == 1 and all(self.terms[0].labels_axis)
 
     @property
     def present(self) -> Mask:
+        """The mask of the elements that depend on some layer."""
         return any_present(self.terms, self.rank)
 
     def varies_along(self, dim: int) -> bool:
         return any(term.varies_along(dim) for term in self.terms)
 
     def differs_along(self, dim: int) -> bool:
-        """Whether the elements along `dim` read other positions, or some of them read a layer that others do not."""
+        """Whether the elements along `dim` read different positions, or differ in which layers they read."""
         return any(term.varies_along(dim) or term.present.shape[dim] > 1 for term in self.terms)
 
     def mapped(self, shape: Shape, change: Callable[[Term], Term | None], task: object = None) -> "DependencyMap":
-        """Changes each term. A `task` that, with both shapes, says all that the change does lets it be remembered."""
+        """Applies `change` to each term. A `task` is a cache key that, with both shapes, identifies the change."""
         terms = self.terms
         if task and not all(term.is_uniform for term in terms):
             change = partial(on_terms.remembered, (task, self.shape, shape), change)
@@ -76,27 +77,27 @@ class DependencyMap:
         return DependencyMap(shape, merged(map(change, terms)), None, self.trail, self.held, self.untried)
 
     def _relabelled(self, shape: Shape, change: Callable[[Any], Any]) -> "DependencyMap":
-        """Reorders the dimensions, or adds or drops some along which nothing varies. No terms come to join by that."""
+        """Permutes the dimensions, or adds or drops some along which nothing varies. No terms need merging."""
         terms = tuple([term.relabelled(change) for term in self.terms])
         parts = self.parts and tuple([part.relabelled(change) for part in self.parts])
         return DependencyMap(shape, terms, parts, self.trail, self.held, self.untried)
 
     def moved(self, shape: Shape, move: Callable[[Any], Any], task: object = None) -> "DependencyMap":
-        """Rearranges the map. `move` does so to an array of the tensor's shape, with zeros for new elements."""
-        done: dict[int, Any] = {}
+        """Rearranges the map with `move`, which takes an array of the tensor's shape and zero-fills new elements."""
+        moved_by_id: dict[int, Any] = {}
 
-        def once(array: Any) -> Any:
-            if id(array) not in done:
-                done[id(array)] = compact(move(np.broadcast_to(array, self.shape)))
-            return done[id(array)]
+        def move_once(array: Any) -> Any:
+            if id(array) not in moved_by_id:
+                moved_by_id[id(array)] = compact(move(np.broadcast_to(array, self.shape)))
+            return moved_by_id[id(array)]
 
-        return self.mapped(shape, lambda term: tidied(term.mapped(once)), task)
+        return self.mapped(shape, lambda term: tidied(term.mapped(move_once)), task)
 
     def reshaped(self, shape: Sequence[int]) -> "DependencyMap":
         if tuple(shape) == self.shape:
             return self
         old, new = ([dim for dim, size in enumerate(sizes) if size != 1] for sizes in (self.shape, shape))
-        # Only where the order or the sizes of what varies change do the arrays have to be spread out first.
+        # Broadcasting the arrays to full size is costly, and needless if only dimensions of size 1 come or go.
         keeps_dims = [self.shape[dim] for dim in old] == [shape[dim] for dim in new]
         if keeps_dims or all(term.is_uniform for term in (*self.terms, *(self.parts or ()))):
             places = dict(zip(new, old)) if keeps_dims else {}
@@ -131,7 +132,7 @@ class DependencyMap:
         return self._relabelled(tuple(shape), lambda array: array[extra])
 
     def reduced(self, dims: Iterable[int]) -> "DependencyMap":
-        """Joins the elements along `dims`, which stay with size 1."""
+        """Takes the union of the dependencies along `dims`, which are kept with size 1."""
         chosen = sorted({dim % self.rank for dim in dims}) if self.rank else []
         shape = tuple(1 if dim in chosen else size for dim, size in enumerate(self.shape))
         task = "reduce", *chosen
@@ -139,7 +140,7 @@ class DependencyMap:
         return replace(joined, held=False) if joined.held else joined
 
     def reduced_in_groups(self, dim: int, groups: int, size: int) -> "DependencyMap":
-        """Mixes the channels within each group, and gives `size` channels."""
+        """Mixes the channels along `dim` within each group, as a grouped convolution with `size` outputs does."""
         before, after = self.shape[:dim], self.shape[dim + 1 :]
         uniform = not any(term.varies_along(dim) or term.present.shape[dim] > 1 for term in self.parts or self.terms)
         if uniform or groups == 1:
@@ -151,18 +152,18 @@ class DependencyMap:
         return self.except_where(~mask)
 
     def except_where(self, hidden: Mask) -> "DependencyMap":
-        left: dict[int, Mask] = {}  # Terms that are present alike share what is left, since a mask may be large.
+        remaining: dict[int, Mask] = {}  # Terms that share a mask share the result, since masks may be large.
 
         def masked(term: Term) -> Term | None:
-            if (key := id(term.present) if term.present.size > 1 else int(term.present.item())) not in left:
-                left[key] = left_of(term.present, hidden)
-            return on_terms.tidied(replace(term, present=left[key]))
+            if (key := id(term.present) if term.present.size > 1 else int(term.present.item())) not in remaining:
+                remaining[key] = left_of(term.present, hidden)
+            return on_terms.tidied(replace(term, present=remaining[key]))
 
         return self.mapped(self.shape, masked)
 
 
 def combined(dep_maps: Iterable[DependencyMap], shape: Sequence[int]) -> DependencyMap:
-    """Joins dependency maps, so that every element reads what the same element of each reads."""
+    """Returns the elementwise union of the maps, broadcast to `shape`."""
     operands = [dep_map.broadcast(shape) for dep_map in dep_maps if dep_map.terms]
     if len(operands) == 1:
         return operands[0]
@@ -177,26 +178,29 @@ def combined(dep_maps: Iterable[DependencyMap], shape: Sequence[int]) -> Depende
 
 
 def _joint_trail(dep_maps: Sequence[DependencyMap]) -> tuple[Operation, ...]:
-    return tuple(dict.fromkeys(step for dep_map in dep_maps for step in dep_map.trail))
+    return tuple(dict.fromkeys(operation for dep_map in dep_maps for operation in dep_map.trail))
 
 
-def _with_turns_joined(dep_maps: Sequence[DependencyMap], dim: int) -> Iterator[DependencyMap]:
-    """Joins each run of a loop's turns at once, where all elements of a turn read the same. One by one is quadratic."""
+def _with_iterations_joined(dep_maps: Sequence[DependencyMap], dim: int) -> Iterator[DependencyMap]:
+    """Concatenates each run of uniform maps of one layer, as a loop's iterations produce, in a single operation.
+
+    Concatenating them one by one would take quadratic time.
+    """
 
     def layer(dep_map: DependencyMap) -> int | None:
-        is_a_turn = len(dep_map.terms) == 1 and not dep_map.parts and dep_map.terms[0].is_uniform
-        return dep_map.terms[0].layer if is_a_turn and not dep_map.terms[0].stencil else None
+        is_an_iteration = len(dep_map.terms) == 1 and not dep_map.parts and dep_map.terms[0].is_uniform
+        return dep_map.terms[0].layer if is_an_iteration and not dep_map.terms[0].stencil else None
 
     for shared, group in groupby(dep_maps, layer):
         run = list(group)
         if shared is None or len(run) == 1:
             yield from run
             continue
-        terms, sizes = [turn.terms[0] for turn in run], [turn.shape[dim] for turn in run]
+        terms, sizes = [iteration.terms[0] for iteration in run], [iteration.shape[dim] for iteration in run]
         codes = (np.concatenate(arrays, dim).repeat(sizes, dim) for arrays in zip(*(term.codes for term in terms)))
         term = replace(terms[0], codes=tuple(map(compact, codes)))
         shape = (*run[0].shape[:dim], sum(sizes), *run[0].shape[dim + 1 :])
-        yield DependencyMap(shape, (term,), None, _joint_trail(run), any(turn.held for turn in run))
+        yield DependencyMap(shape, (term,), None, _joint_trail(run), any(iteration.held for iteration in run))
 
 
 def concatenated(dep_maps: Sequence[DependencyMap], dim: int, shape: Shape) -> DependencyMap:
@@ -213,7 +217,7 @@ def concatenated(dep_maps: Sequence[DependencyMap], dim: int, shape: Shape) -> D
         wide = term.mapped(spread)
         return replace(wide, present=wide.present & along_dim(is_inside, dim, len(shape)))
 
-    dep_maps = list(_with_turns_joined(dep_maps, dim))
+    dep_maps = list(_with_iterations_joined(dep_maps, dim))
     starts = accumulate((dep_map.shape[dim] for dep_map in dep_maps), initial=0)
     return combined(
         (

@@ -1,4 +1,4 @@
-"""Keeps dependency maps by storage, so that a write through a view reaches every tensor that shares it."""
+"""Stores dependency maps by storage, so that a write through a view reaches every tensor that shares the storage."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from rfcli.frontends.pytorch.trace.flow.terms import Term, merged, tidied
 
 
 class Reinterpreted(Exception):
-    """A storage is read or written as another element type, which its dependency map cannot follow."""
+    """A storage is read or written as another dtype, which its dependency map cannot follow."""
 
     def __init__(self) -> None:
         super().__init__("it reads memory that was written as another type")
@@ -33,21 +33,26 @@ class _View(NamedTuple):
         )
 
     def into(self, flat: Any) -> Any:
+        """Returns this view of an array that has one element for each element of the storage."""
         return as_strided(flat[self.offset :], self.shape, [stride * flat.itemsize for stride in self.strides])
 
 
 @dataclass(slots=True)
 class _Contents:
+    """The dependencies of one storage."""
+
     elements: int
     element_size: int
     writes: list[tuple[_View, DependencyMap]] = field(default_factory=list)
-    """Not yet spread into `flat`: most storages are written once and read through the same view."""
+    """The writes not yet applied to `flat`. Most storages are written once and read through the same view."""
     flat: list[Term] = field(default_factory=list)
+    """Terms whose arrays have one element for each element of the storage."""
     trail: tuple[Operation, ...] = ()
     held: bool = False
     views: dict[_View, DependencyMap] = field(default_factory=dict)
 
     def derive(self, view: _View) -> DependencyMap:
+        """Applies the pending writes to `flat`, and returns the dependency map of a view."""
         if any(other.element_size != self.element_size for other in (view, *(at for at, _ in self.writes))):
             raise Reinterpreted
         for written, dep_map in self.writes:
@@ -71,6 +76,8 @@ class _Contents:
 
 
 class DependencyStore:
+    """The dependency map of every tensor that depends on the input."""
+
     def __init__(self) -> None:
         self._stored: ByStorage[_Contents] = ByStorage()
 
@@ -88,7 +95,7 @@ class DependencyStore:
         return contents.views.get(view) or contents.views.setdefault(view, contents.derive(view))
 
     def known(self, tensor: torch.Tensor) -> DependencyMap | None:
-        """Gives the dependency map, if it is at hand without further work."""
+        """Returns the tensor's dependency map if it is cached for this view; otherwise None."""
         return contents.views.get(_View.of(tensor)) if (contents := self._contents(tensor)) else None
 
     def forget(self, tensor: torch.Tensor) -> None:
@@ -96,7 +103,7 @@ class DependencyStore:
         self._stored.pop(hash(tensor.untyped_storage()), None)
 
     def anywhere_in(self, tensor: torch.Tensor) -> list[DependencyMap]:
-        """Gives all that was ever put into the tensor's storage."""
+        """Returns maps that together cover every element of the tensor's storage, whatever the view."""
         contents = self._stored[hash(tensor.untyped_storage())]
         return [DependencyMap((), tuple(contents.flat)), *(dep_map for _, dep_map in contents.writes)]
 
@@ -108,6 +115,7 @@ class DependencyStore:
             self.write(tensor, dep_map)
 
     def write(self, tensor: torch.Tensor, dep_map: DependencyMap, operation: Operation | None = None) -> None:
+        """Records that the tensor's elements are overwritten. `operation` is the one that writes them."""
         if not tensor.numel():
             return
         storage, view = tensor.untyped_storage(), _View.of(tensor)
@@ -116,7 +124,7 @@ class DependencyStore:
             self._stored.put(storage, _Contents(elements, view.element_size))
         contents = self._stored[hash(storage)]
         if operation and tensor.numel() < elements:
-            # Whatever is made of the whole tensor later is this write's doing.
+            # A layer that is later made of the whole tensor is attributed to this partial write.
             earlier = (*contents.trail, *dep_map.trail)
             contents.trail = (replace(operation, earlier=earlier, shape=(), params=0, macs=0, counted=False),)
         else:

@@ -17,13 +17,15 @@ from rfcli.frontends.pytorch.trace.flow.terms import Term, any_present, tidied
 from rfcli.network import INPUT, SAME, Edge, Global, NoPattern, Reach, Role, Step, Unknown
 
 _MOST_HEAD_ROWS = 32
-"""More operations after a pool are a loop, and share one row."""
+"""More operations than this after a pool are taken for a loop, and share one layer."""
 
 
 class LayerBuilder:
+    """Adds layers to a `PendingNetwork`, and returns the dependency maps of their outputs."""
+
     follows_rows = False
     fits_patterns = True
-    """Otherwise it follows single elements, and rounds nothing."""
+    """False for a builder that tracks single elements exactly, and never rounds them up to a pattern."""
 
     def __init__(self, pending: PendingNetwork) -> None:
         self.pending = pending
@@ -31,7 +33,7 @@ class LayerBuilder:
     def as_layer(
         self, dep_map: DependencyMap, operation: Operation | None, urge: Urge = Urge.ANY_ARRANGEMENT
     ) -> DependencyMap | None:
-        """Makes the dependency map the output of a new layer; None if it is not ready to be one."""
+        """Makes a layer of the map and returns the map of that layer's output; None if no layer can be made yet."""
         if not dep_map.terms or (dep_map.held and urge < Urge.EVEN_A_PIECE):
             return None
         if urge >= Urge.ON_A_GRID and _interleaves_parts(dep_map):
@@ -55,7 +57,7 @@ class LayerBuilder:
         self.pending.layers[layer].dims = tuple(along[0] - dep_map.rank if len(along) == 1 else None for along in dims)
         for bypassed in plan.bypassed:
             self.pending.layers[bypassed].successor = layer
-            # A late turn of a loop reads nearly all of the axis, which its layer has rounded up to all.
+            # A late iteration of a loop reads nearly the whole axis, which its layer has rounded up to global.
             steps = (step for edge in self.pending.layers[bypassed].edges for step in edge.steps)
             self.pending.has_rough_loop |= plan.has_border and any(step.reach != Reach.LOCAL for step in steps)
         present = any_present(terms, dep_map.rank)
@@ -66,12 +68,12 @@ class LayerBuilder:
             whole = tidied(replace(whole, present=np.asarray(present.any(grid, keepdims=True)))) or whole
         if operation and not operation.shape:
             self.pending.layers[layer].shape = dep_map.shape
-        # What took the positions off their grid stays on record, to be blamed if they never return.
+        # Keep the operations that reordered the positions, to blame them if the order is never restored.
         trail = () if whole.on_grid else dep_map.trail
         return DependencyMap(dep_map.shape, (whole,), telling_parts(dep_map.parts or terms, whole), trail)
 
     def tried(self, dep_map: DependencyMap, reader: Operation) -> DependencyMap:
-        """Makes the layer, if any, that a write is to blame for in the dependency map that it left behind."""
+        """Tries to make a layer of an `untried` map, such as a partial write leaves. Returns the map to use next."""
         if dep_map.is_placed and dep_map.terms[0].on_grid:
             return replace(dep_map, trail=(), untried=False)
         made = self.as_layer(dep_map, dep_map.trail[-1] if dep_map.trail else reader, Urge.ON_A_GRID)
@@ -80,6 +82,7 @@ class LayerBuilder:
     def unknown(
         self, dep_maps: Iterable[DependencyMap], shape: Shape, operation: Operation, step: Unknown
     ) -> DependencyMap:
+        """Adds a layer that reads all the maps' sources through the unknown `step`, and returns its output's map."""
         dep_maps = list(dep_maps)
         sources = dict.fromkeys(term.layer for dep_map in dep_maps for term in dep_map.terms)
         axes = len(self.pending.layers[INPUT].size)
@@ -88,12 +91,13 @@ class LayerBuilder:
         return self.spread(self.pending.add(edges, (None,) * axes, operation, absorbed), shape)
 
     def spread(self, layer: int, shape: Shape) -> DependencyMap:
-        """Gives the dependency map of a tensor whose every element is the one position of a layer without axes."""
+        """Returns the map of a tensor in which every element reads the single position of a layer without axes."""
         books = self.pending.books(layer)
         zero = np.zeros((1,) * len(shape), np.int32)
         return DependencyMap(shape, (Term(layer, books, (zero,) * len(books), everywhere(len(shape))),))
 
     def without_pieces(self, terms: tuple[Term, ...]) -> tuple[Term, ...]:
+        """Replaces the terms of layers that work on a short slice of the signal by terms of those layers' sources."""
         while pieces := [term.layer for term in terms if self.pending.layers[term.layer].piece_of]:
             self.pending.layers[max(pieces)].successor = len(self.pending.layers)
             terms = traced_back(terms, max(pieces), self.pending)
@@ -102,7 +106,10 @@ class LayerBuilder:
     def _blaming_attention(
         self, edges: list[Edge], size: tuple[int | None, ...], absorbed: list[Operation]
     ) -> list[Edge]:
-        """Moves the blame to attention among every other position, which spans the axis once a window follows."""
+        """Makes a layer for an absorbed attention operation, so that it takes the blame for the global edges.
+
+        Attention among every other position, for example, spans the whole axis only once a window follows it.
+        """
         attention = next(
             (step for step in absorbed if step.macs and step.learned and Role.of(step.type) == Role.ATTENTION), None
         )
@@ -116,27 +123,33 @@ class LayerBuilder:
         return [*others, *(Edge(edge.source, (SAME,) * len(size)) for edge in kept), Edge(layer, (SAME,) * len(size))]
 
     def _pooled(self, edges: list[Edge], earlier: list[Operation], operation: Operation) -> int:
-        """Gives a pick and what follows it rows of their own, as a pooling head has."""
+        """Adds a layer without axes, and returns its index.
+
+        The operation that picked positions, and later ones with a cost, get layers of their own, as in a pooling head.
+        """
         size = (None,) * len(edges[0].steps)
         if any(step.slides for step in earlier):
             # Windows that never became layers would be mistaken for a part of the head.
             edges = [Edge(edge.source, (NoPattern(),) * len(size)) for edge in edges]
             edges = [Edge(self.pending.add(edges, size, likeliest_cause(earlier), earlier), (SAME,) * len(size))]
             earlier = []
-        rows = [step for index, step in enumerate(earlier) if step.macs or (index == 0 and not operation.macs)]
-        for step in rows if len(earlier) <= _MOST_HEAD_ROWS else ():
+        own_layer_operations = [
+            step for index, step in enumerate(earlier) if step.macs or (index == 0 and not operation.macs)
+        ]
+        for step in own_layer_operations if len(earlier) <= _MOST_HEAD_ROWS else ():
             edges = [Edge(self.pending.add(edges, size, step), (SAME,) * len(size))]
         return self.pending.add(edges, size, operation, earlier)
 
 
 def _interleaves_parts(dep_map: DependencyMap) -> bool:
-    """Whether branches that were joined as channels have come to take turns along an axis."""
+    """Whether branches that were concatenated as channels now alternate along an axis."""
     lines = [varying(codes) for term in dep_map.terms for codes in term.codes] if dep_map.parts else []
-    own_dims = {dims[0] for dims in lines if len(dims) == 1 and lines.count(dims) == 1}
-    return any(own_dims.intersection(varying(part.present)) for part in dep_map.parts or ())
+    exclusive_dims = {dims[0] for dims in lines if len(dims) == 1 and lines.count(dims) == 1}
+    return any(exclusive_dims.intersection(varying(part.present)) for part in dep_map.parts or ())
 
 
 def _edges(terms: Sequence[Term], labellings: Sequence[Labelling]) -> list[Edge]:
+    """Returns the new layer's edges: one per term, but for a norm."""
     drops_masks = len(labellings) > 1 and (len(terms) > 1 or any(labelling.on_grid for labelling in labellings))
     edges = [
         Edge(term.layer, steps, None if drops_masks and _is_ragged(term, labellings) else boxes_of(term.stencil, steps))
@@ -144,7 +157,7 @@ def _edges(terms: Sequence[Term], labellings: Sequence[Labelling]) -> list[Edge]
     ]
     if len({edge.source for edge in edges}) == len(edges):
         return edges
-    # A norm reads each position and a statistic of them all: that is one edge, which keeps its positions.
+    # A norm reads each position and a global statistic. Both become one global edge that keeps its positions.
     passed_on = {edge.source for edge in edges if all(step == SAME for step in edge.steps)}
     statistics = {
         edge.source: tuple(replace(s, keeps_positions=True) if isinstance(s, Global) else s for s in edge.steps)
@@ -169,7 +182,7 @@ def _is_ragged(term: Term, labellings: Sequence[Labelling]) -> bool:
         return False
     present, *codes = np.broadcast_arrays(term.present, *(labelling.codes for labelling in labels))
     sizes = [labelling.size or 1 for labelling in labels]
-    # Near a corner, every tap of a slanted window may fall on padding.
+    # Near a corner, every tap of a non-rectangular window may fall on padding.
     margins = [int(BORDER * size) for size in sizes]
     inner = np.all([(margin <= at) & (at < size - margin) for at, size, margin in zip(codes, sizes, margins)], 0)
     places = [axis_codes[present & inner] for axis_codes in codes]
@@ -182,6 +195,6 @@ def _only_pools(steps: tuple[Step, ...]) -> bool:
 
 
 def telling_parts(parts: Sequence[Term], whole: Term) -> tuple[Term, ...] | None:
-    """Gives the parts, if they differ between elements at one position; otherwise the whole says it all."""
+    """Returns the parts if elements at one position, such as channels, differ in which they read; otherwise None."""
     placed = {dim for codes in whole.codes for dim in varying(codes)}
     return tuple(parts) if len(parts) > 1 and any(set(varying(part.present)) - placed for part in parts) else None

@@ -1,4 +1,7 @@
-"""Decides which layers a new layer reads, and how. Where no pattern shows, it looks at what those layers read."""
+"""Decides which layers a new layer reads, and through which steps.
+
+Where no pattern shows, it replaces source layers by their own sources and tries again.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -29,45 +32,47 @@ from rfcli.network import SAME, Reach, Step, Window
 from rfcli.network.tables import reads_all, source_table
 
 _SHORT_PIECE = 1 / 2
-"""Work on less of an axis is taken for one turn of a loop, and waits for the others."""
+"""A map that reads a smaller share of an axis is taken for one iteration of a loop, and makes no layer yet."""
 _NEARLY_ALL = 7 / 8
-"""Work that reaches this far along an axis spans it, since a crop or a stride may leave the rest out."""
+"""A map that reaches beyond this share of an axis counts as spanning it: a crop or a stride may drop the rest."""
 _MOST_TERMS_TO_TRY = 12
-"""With more terms, pieces are traced back before a pattern is tried, since each try costs one fit for each term."""
+"""With more terms, pieces are traced back before a pattern is tried, since each try costs one fit per term."""
 _LONGEST_WAIT = 16
-"""Operations in a row without a layer, after which only a join or a window is likely to show a pattern."""
-_MOST_UNROLLED = 500
-"""Layers traced back through in vain, after which the run is left for a more patient fitting."""
-_FEWEST_TURNS_OF_A_LOOP = 8
-"""Fewer picks from as many layers may be a few taps that were written out."""
+"""After more operations in a row without a layer, only a concatenation or a window is likely to show a pattern."""
+_MOST_TRACED_BACK = 500
+"""Once more layers have been traced back without finding a pattern, the run is abandoned for the next `Fitting`."""
+_FEWEST_LOOP_ITERATIONS = 8
+"""Picks from fewer layers than this may be the taps of a hand-written filter, and not the iterations of a loop."""
 _MOST_WEIGHTS_WAITING, _MOST_TERMS_WAITING = 16, 8
-"""With so many weighted operations and terms piled up without a layer, the run is left for a more patient fitting."""
+"""With more weighted operations and more terms that have made no layer, the run is abandoned for the next `Fitting`."""
 
 
 class GaveUp(BaseException):
-    """Ends a run whose fitting `is_hopeless`. Not an `Exception`, so that the model does not catch it."""
+    """Ends a run for which `is_hopeless` holds. Not an `Exception`, so that the model does not catch it."""
 
 
 class Urge(IntEnum):
-    """How badly a layer is needed. Each level accepts what the one before does not."""
+    """How urgently a layer is needed. A higher level makes a layer in cases where a lower one would wait."""
 
     ANY_ARRANGEMENT = 0
     """Positions may stay folded, flattened or reversed."""
     ON_A_GRID = 1
-    """Positions are numbered along the dimension that they run along."""
+    """Positions are numbered by their index along the dimension that they run along."""
     EVEN_A_PIECE = 2
-    """A short piece of the axis does not wait for the other turns of a loop."""
+    """Even a short slice of the axis makes a layer, without waiting for the other iterations of a loop."""
     EVEN_A_PICK = 3
-    """A few picked positions count as the whole axis."""
+    """Even a few picked positions make a layer, which counts as reading the whole axis."""
 
 
 @dataclass(frozen=True)
 class LayerPlan:
+    """A layer that could be made: the terms that it reads, and their steps on each axis."""
+
     terms: tuple[Term, ...]
     labellings: list[Labelling]
-    """Per axis."""
+    """One labelling per axis."""
     bypassed: tuple[int, ...]
-    """Layers whose work the new one takes over."""
+    """The layers that were traced back through. The new layer takes over their work."""
 
     @property
     def has_border(self) -> bool:
@@ -75,7 +80,7 @@ class LayerPlan:
 
     @property
     def is_short_piece(self) -> bool:
-        """Whether the new layer would read less than half of an axis, as one turn of a loop does."""
+        """Whether the new layer would read less than half of an axis, as one iteration of a loop does."""
         return any(
             max(_share_read(term, axis) for term in self.terms) < _SHORT_PIECE
             for axis, labelling in enumerate(self.labellings)
@@ -84,13 +89,14 @@ class LayerPlan:
 
 
 def _share_read(term: Term, axis: int) -> float:
+    """Returns the share of the axis that the term's first and last elements span between them."""
     book = term.books[axis]
     ends = [book.positions(code) for code in term.present_codes(axis).ravel()[[0, -1]].tolist()]
     return (max(end.last for end in ends) - min(end.first for end in ends) + 1) / book.length
 
 
 def plan_layer(dep_map: DependencyMap, pending: PendingNetwork, urge: Urge, learned: bool) -> LayerPlan | None:
-    """Plans a layer for the map. Stretches of different layers may show a pattern only in what those read."""
+    """Plans a layer for the map, or returns None. Slices of several layers may show a pattern only in their sources."""
     terms = dep_map.terms
     bypassed: list[int] = []
 
@@ -108,7 +114,7 @@ def plan_layer(dep_map: DependencyMap, pending: PendingNetwork, urge: Urge, lear
         )
         return None if labellings is None else LayerPlan(terms, labellings, tuple(bypassed))
 
-    # What has shown no pattern for so long shows one only when it is joined or slid over.
+    # A map that has long shown no pattern will show one only at a concatenation or a window.
     is_stale = urge == Urge.ANY_ARRANGEMENT and any(step.waited > _LONGEST_WAIT for step in dep_map.trail)
     with_border = None
     while terms:
@@ -125,7 +131,7 @@ def plan_layer(dep_map: DependencyMap, pending: PendingNetwork, urge: Urge, lear
             break
         bypassed.append(latest)
         terms = traced_back(terms, latest, pending)
-        if with_border and not any(pending.layers[latest].size):  # The last turn of a loop, which reads all the axis.
+        if with_border and not any(pending.layers[latest].size):  # A loop's last iteration reads the whole axis.
             terms = reduce(coalesced, range(len(pending.layers[latest].size)), terms)
     pending.traced_back_without_pattern += len(bypassed)
     if with_border or not pending.fitting.lists:
@@ -163,17 +169,18 @@ def _labellings(
 
 
 def is_a_piece(dep_map: DependencyMap, axis: int, pending: PendingNetwork) -> bool:
+    """Whether the map covers only a slice of the axis, or comes from a layer that works on such a slice."""
     if any(pending.layers[term.layer].piece_of for term in dep_map.terms):
         return True
     return not any(term.labels_axis[axis] for term in dep_map.terms) and not _spans(dep_map.terms, axis, pending)
 
 
 def is_hopeless(dep_map: DependencyMap, pending: PendingNetwork) -> bool:
-    """Whether blocks, or the turns of a loop over pieces, have long made no layer. Each further one would cost more."""
+    """Whether so much work has made no layer that the run should be abandoned, since each further block costs more."""
     if (
         pending.gives_up_on is not None
         and not pending.fitting.waits
-        and pending.traced_back_without_pattern > _MOST_UNROLLED
+        and pending.traced_back_without_pattern > _MOST_TRACED_BACK
     ):
         return True
     if pending.gives_up_on is None or len(dep_map.terms) <= _MOST_TERMS_WAITING:
@@ -182,7 +189,7 @@ def is_hopeless(dep_map: DependencyMap, pending: PendingNetwork) -> bool:
 
 
 def _spans(terms: Sequence[Term], axis: int, pending: PendingNetwork) -> bool:
-    """Whether the elements stand for all of the axis, from its start to its end, and not for a piece of it."""
+    """Whether the terms cover the axis from its start to its end, and not only a slice of it."""
     shares = [
         (term.books[axis].positions(code).last + 1) / term.books[axis].length
         for term in terms
@@ -205,14 +212,14 @@ def _has_stretches(terms: Sequence[Term]) -> bool:
 
 
 def _picks_from_many_layers(terms: Sequence[Term]) -> bool:
-    """Whether the dependency map takes a few positions each from many layers, as a loop over the steps does."""
+    """Whether the terms take a few positions each from many layers, as a loop over time steps does."""
     picks = {
         (term.layer, codes.item())
         for term in terms
         for codes, book in zip(term.codes, term.books)
         if term.present.size > 1 and codes.size == 1 and book.length > 1 and codes.item() != EVERYTHING
     }
-    return min(len(set(column)) for column in zip(*picks)) >= _FEWEST_TURNS_OF_A_LOOP if picks else False
+    return min(len(set(column)) for column in zip(*picks)) >= _FEWEST_LOOP_ITERATIONS if picks else False
 
 
 def _has_window(pending_layer: PendingLayer) -> bool:
@@ -221,12 +228,12 @@ def _has_window(pending_layer: PendingLayer) -> bool:
 
 
 def traced_back(terms: tuple[Term, ...], layer: int, pending: PendingNetwork) -> tuple[Term, ...]:
-    """Gives the same dependence, with that on `layer` replaced by that on the layers which it reads."""
+    """Returns equivalent terms, with those of `layer` replaced by terms of the layers that it reads."""
     earlier: list[Term | None] = []
     for term in (term for term in terms if term.layer == layer):
         for edge in pending.layers[layer].edges:
             books = pending.books(edge.source)
-            codes = tuple(map(_codes_before, term.codes, edge.steps, term.books, books))
+            codes = tuple(map(_source_codes, term.codes, edge.steps, term.books, books))
             present = term.present
             for axis_codes in codes:
                 present = present & (axis_codes != NOTHING)
@@ -237,18 +244,19 @@ def traced_back(terms: tuple[Term, ...], layer: int, pending: PendingNetwork) ->
     return merged([*(term for term in terms if term.layer != layer), *earlier])
 
 
-def _codes_before(codes: Codes, step: Step, book: Codebook, earlier: Codebook) -> Codes:
+def _source_codes(codes: Codes, step: Step, book: Codebook, earlier: Codebook) -> Codes:
+    """Maps codes of a step's outputs, in `book`, to the codes of the sources that they read, in `earlier`."""
     if step == SAME and book is earlier:
         return codes
     distinct, inverse = np.unique(codes, return_inverse=True)
-    known = _known(step, earlier.length, book.length)
-    read = (earlier.code(known(book.positions(code))) for code in distinct.tolist())
+    sources_of = _source_lookup(step, earlier.length, book.length)
+    read = (earlier.code(sources_of(book.positions(code))) for code in distinct.tolist())
     return np.array(list(read), np.int32)[inverse].reshape(codes.shape)
 
 
-@lru_cache(maxsize=32)  # Each later turn of a loop, and each later block, asks the same again.
-def _known(step: Step, length: int, count: int) -> Callable[[Positions], Positions]:
-    """Gives a function from some of a step's outputs to what they read."""
+@lru_cache(maxsize=32)  # Loop iterations and repeated blocks use the same steps.
+def _source_lookup(step: Step, length: int, count: int) -> Callable[[Positions], Positions]:
+    """Returns a function from a set of a step's outputs to the source positions that they read."""
     local = None if reads_all(step, length) else step.local
     table = None if local is None else source_table(local, length, count)
 

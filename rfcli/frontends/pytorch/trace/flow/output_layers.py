@@ -1,4 +1,4 @@
-"""The layer that a tensor stands for, at the end of a module or of the model."""
+"""Finds or makes the layer that a tensor is the output of, at the end of a module or of the model."""
 
 from dataclasses import replace
 from itertools import pairwise
@@ -16,11 +16,11 @@ from rfcli.frontends.pytorch.trace.flow.terms import Term, absent_as_nothing
 from rfcli.network import INPUT, SAME, Edge, NoPattern, Unknown
 
 _MOST_LEVELS = 16
-"""No detector has more feature maps. A list of more parts is one output."""
+"""No detector has more feature maps. A concatenation of more parts is treated as one output."""
 
 
 def in_order(dep_map: DependencyMap) -> bool:
-    """Whether it is one layer's output with every axis in order, even if flattened or folded into the batch."""
+    """Whether the map is one layer's output with every axis in order, even if flattened or folded into the batch."""
     return dep_map.is_placed and all(_counts_up(dep_map.terms[0], axis) for axis in range(len(dep_map.terms[0].codes)))
 
 
@@ -44,7 +44,7 @@ def spreads_steps(dep_map: DependencyMap) -> bool:
 
 
 def unspread(dep_map: DependencyMap, pending: PendingNetwork) -> DependencyMap | None:
-    """Gives the map with one position per step, if a reshape has given the copies of each step a dimension again."""
+    """Returns the map with one position per step, if a reshape has moved each step's copies to their own dimension."""
     if not dep_map.is_placed:
         return None
     (term,) = dep_map.terms
@@ -58,7 +58,7 @@ def unspread(dep_map: DependencyMap, pending: PendingNetwork) -> DependencyMap |
 def module_output_layer(
     builder: LayerBuilder, dep_map: DependencyMap, fallback: Operation
 ) -> tuple[DependencyMap, int | None]:
-    """Makes a layer of a module's result if it can be one, since what a module hands on is its own doing."""
+    """Returns the map of a module's output and its layer, if any. Work left pending in the module is tried first."""
     if dep_map.untried and dep_map.trail and dep_map.trail[-1].name != "last_state":
         dep_map = builder.tried(dep_map, fallback)
     elif dep_map.rank >= 3 and spreads_steps(dep_map):
@@ -69,9 +69,9 @@ def module_output_layer(
 def output_layer(
     builder: LayerBuilder, dep_map: DependencyMap, fallback: Operation, time: tuple[int, int] | None
 ) -> tuple[int, tuple[Codes, ...]]:
-    """Makes the layer behind a model's output, and gives each element's position in it. No pattern means unknown.
+    """Returns the layer of a model's output, and each element's position in it. Without a pattern it is unknown.
 
-    `time` is the time axis and the dimension that stands for it, if that is not where the positions lie.
+    `time` is the time axis and the output's dimension for it, if the positions do not lie along that dimension yet.
     """
     operation = dep_map.trail[-1] if dep_map.trail else fallback
     rearranged_only = not any(step.type in ("concat", "repeat") for step in dep_map.trail)
@@ -79,21 +79,21 @@ def output_layer(
         axis, dim = time
         others = {other for term in dep_map.terms for other in varying(term.codes[axis])} - {dim}
         along_dim = replace(dep_map.reduced(others), shape=dep_map.shape)
-        found = builder.as_layer(along_dim, operation, Urge.EVEN_A_PICK) if others else None
-        if found is None or found.terms[0].grid_dim(axis) != dim:
+        layer_map = builder.as_layer(along_dim, operation, Urge.EVEN_A_PICK) if others else None
+        if layer_map is None or layer_map.terms[0].grid_dim(axis) != dim:
             reason = f"dimension {dim} of the output stands for time, but the steps do not lie along it in order"
-            found = builder.unknown([dep_map], dep_map.shape, operation, Unknown(reason))
-        (term,) = found.terms
+            layer_map = builder.unknown([dep_map], dep_map.shape, operation, Unknown(reason))
+        (term,) = layer_map.terms
     elif in_order(dep_map) and not spreads_steps(dep_map) and rearranged_only and not dep_map.untried:
         (term,) = dep_map.terms
     else:
-        found = builder.as_layer(_one_dim_per_axis(dep_map), operation, Urge.EVEN_A_PICK)
-        if found is None or not in_order(found):
+        layer_map = builder.as_layer(_one_dim_per_axis(dep_map), operation, Urge.EVEN_A_PICK)
+        if layer_map is None or not in_order(layer_map):
             cause = likeliest_cause(uncounted(dep_map.trail)) or operation
-            found = builder.unknown([dep_map], dep_map.shape, cause, _why_not(dep_map))
-        (term,) = found.terms
+            layer_map = builder.unknown([dep_map], dep_map.shape, cause, _unknown_step(dep_map))
+        (term,) = layer_map.terms
     pending, pending_layer = builder.pending, builder.pending.layers[term.layer]
-    # A pooled value that is spread out again is no classifier's result, and only the shape tells.
+    # A pooled value that is broadcast again is no classifier's result, and only its shape shows that.
     spread = not any(pending_layer.size) and prod(dep_map.shape) > prod(pending_layer.shape)
     if not spread and term.layer != INPUT and (pending.graph_break is None or pending_layer.unknown):
         return term.layer, term.codes
@@ -101,7 +101,7 @@ def output_layer(
 
 
 def joined_levels(dep_map: DependencyMap) -> dict[str, DependencyMap]:
-    """Splits a list of flattened feature maps, as a detector's head gives, by level; empty for any other tensor."""
+    """Splits a detector's concatenation of flattened feature maps by level. Returns {} for any other tensor."""
     terms = dep_map.terms
     dims = {dim for term in terms for dim in varying(term.present)}
     flattened = (dim for dim in dims if any(sum(codes.shape[dim] > 1 for codes in term.codes) > 1 for term in terms))
@@ -125,14 +125,14 @@ def joined_levels(dep_map: DependencyMap) -> dict[str, DependencyMap]:
 
 
 def _one_dim_per_axis(dep_map: DependencyMap) -> DependencyMap:
-    """Keeps one dimension for each axis: of frames and the samples in them, the frames."""
+    """Keeps, for each axis, the dimension that spans most of it: the frames, and not the samples in a frame."""
     features: set[int] = set()
     kept: set[int] = set()
     for axis in range(len(dep_map.terms[0].codes)):
         spans: dict[int, int] = {}
         for term in dep_map.terms:
             for dim in varying(term.codes[axis]):
-                spans[dim] = max(spans.get(dim, 0), _travel(term, axis, dim))
+                spans[dim] = max(spans.get(dim, 0), _span_along(term, axis, dim))
         ranked = sorted(spans, key=lambda dim: (-spans[dim], dim))
         kept.update(ranked[:1])
         features.update(ranked[1:])
@@ -140,15 +140,16 @@ def _one_dim_per_axis(dep_map: DependencyMap) -> DependencyMap:
     return replace(dep_map.reduced(features), shape=dep_map.shape) if features else dep_map
 
 
-def _travel(term: Term, axis: int, dim: int) -> int:
-    """Measures how far along the axis the elements of one line along `dim` lie apart."""
+def _span_along(term: Term, axis: int, dim: int) -> int:
+    """Returns the largest distance on the axis between the newest positions that elements along `dim` read."""
     codes = absent_as_nothing(term, axis)
     distinct, inverse = np.unique(codes, return_inverse=True)
     newest = np.array([term.books[axis].positions(code).last for code in distinct.tolist()])[inverse]
     return int(np.ma.masked_less(newest.reshape(codes.shape), 0).ptp(dim).max())
 
 
-def _why_not(dep_map: DependencyMap) -> Unknown:
+def _unknown_step(dep_map: DependencyMap) -> Unknown:
+    """Returns the unknown step that says why the map has no pattern."""
     if any(step.name in ("flip", "rot90") for step in (*dep_map.trail, *uncounted(dep_map.trail))):
         return Unknown("it reverses an axis, so the first outputs read the last inputs")
     return NoPattern()

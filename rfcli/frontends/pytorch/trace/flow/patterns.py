@@ -1,4 +1,4 @@
-"""Finds the step behind a table of what each output reads."""
+"""Fits a step to a table that lists, for each output, the source positions that it reads."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,21 +14,23 @@ Table = Sequence[Positions]
 BORDER = 1 / 4
 """The share of an axis that may be border. Padding bends a pattern at the ends, so it need hold only on the rest.
 
-What a border output reads beyond the pattern is listed with the step, so this share loses no tap.
+The step lists whatever a border output reads beyond the pattern, so no tap is lost.
 """
 INTERIOR = 1 - BORDER
 MAX_PERIOD = 4096
-"""In outputs. The search is quadratic in it, and beyond it the layer is unknown."""
+"""The longest period searched for, in outputs, since the search is quadratic. Beyond it the layer is unknown."""
 MAX_CLIPPED_PERIOD = 128
-"""The same where the ends of the axis cut every output's window, and each candidate needs all the rows."""
+"""The longest period where the ends of the axis clip every window, so that each candidate needs the whole table."""
 _SPOT_CHECKS = 7
-"""Outputs that a candidate is held against before all the others are. It only saves time."""
-_LONGEST_START = 64
-"""Of the first steps that every output may read, as a baseline is; each is listed for each output."""
+"""About how many outputs a candidate pattern is checked on before all the others. This only saves time."""
+_LONGEST_PREFIX = 64
+"""The longest prefix of the axis that every output may read, as a baseline. It is listed once for each output."""
 
 
 @dataclass(frozen=True)
 class Fit:
+    """A step that was fitted to a table."""
+
     step: Step
     reads: range
     """The outputs at which the pattern reads something."""
@@ -40,7 +42,10 @@ class Fit:
 
 @dataclass(frozen=True)
 class _Pattern:
-    """What some outputs read between them, folded into one period. Most candidates fail after a phase or two."""
+    """A candidate pattern: the union of what `outputs` read, folded into one period.
+
+    Phases are computed on demand, since most candidates fail after one or two.
+    """
 
     table: Table
     outputs: range
@@ -61,6 +66,7 @@ class _Pattern:
 
 
 def reading(table: Table) -> range:
+    """Returns the range from the first to the last output that reads anything."""
     active = [n for n, positions in enumerate(table) if positions.bits]
     return range(active[0], active[-1] + 1) if active else range(0)
 
@@ -70,12 +76,12 @@ def fit(table: Table, length: int, learned: bool) -> Fit | None:
     return _fitted(tuple(table), length, learned)
 
 
-@lru_cache(maxsize=1024)  # The blocks of a network ask about the same tables again and again.
+@lru_cache(maxsize=1024)  # The repeated blocks of a network have equal tables.
 def _fitted(table: Table, length: int, learned: bool) -> Fit | None:
     active = reading(table)
     rows = [table[n] for n in active if table[n].bits]
     if len(set(rows)) == 1 and len(active) > max(1, len(table) // 2):
-        if rows[0].last < min(max(int(BORDER * length), 1), _LONGEST_START) and length > 1:
+        if rows[0].last < min(max(int(BORDER * length), 1), _LONGEST_PREFIX) and length > 1:
             return Fit(Scan(border_only(table), learned=False), active)
         reads_the_end = rows[0].last + 1 > INTERIOR * length
         return Fit(Global(keeps_positions=False, learned=learned), active) if reads_the_end else None
@@ -84,7 +90,7 @@ def _fitted(table: Table, length: int, learned: bool) -> Fit | None:
     margin = max(1, int(BORDER * len(rows)))
     early, late = rows[:margin], rows[-margin:]
     if all(row.is_solid and row.last == length - 1 for row in rows):
-        # Rows that grow belong to a scan over a reversed axis, which has yet to be turned back.
+        # Rows that grow belong to a scan over a reversed axis, which has yet to be flipped back.
         whole = Global(keeps_positions=len(table) == length, learned=learned)
         return Fit(whole, active) if rows[0].first <= rows[-1].first else None
     reaches_back = max(row.first for row in late) == max(row.first for row in early) < int(BORDER * length)
@@ -92,12 +98,12 @@ def _fitted(table: Table, length: int, learned: bool) -> Fit | None:
         newest = [solid(row.last, 1) if row.bits else row for row in table]
         step = _repeating(newest, length, active)
         return Fit(Scan(step, learned), active) if step else None
-    step = None if _may_go_on(table, length, active) else _repeating(table, length, active)
+    step = None if _window_may_exceed_axis(table, length, active) else _repeating(table, length, active)
     return Fit(step, active) if step else None
 
 
 def without_pace(found: Fit, outputs: int, length: int) -> Fit:
-    """Takes the length out of a scan that gets through only a part of its axis, as fewer queries than keys do."""
+    """Makes a scan set no output length if it covers only a part of its axis, as with fewer queries than keys."""
     if not isinstance(found.step, Scan) or outputs / found.step.newest.rate > INTERIOR * length:
         return found
     newest = found.step.newest
@@ -107,7 +113,7 @@ def without_pace(found: Fit, outputs: int, length: int) -> Fit:
 
 
 def listed(table: Table, length: int, learned: bool) -> Fit:
-    """Gives the table itself as a step."""
+    """Returns the table itself as a `Listed` step, or as a scan over one if each output reads a prefix of the axis."""
     from_the_start = all(row.is_solid and row.first == 0 for row in table) and len(set(table)) > 2
     rows = tuple((row.last,) if from_the_start and row.bits else row.listed() for row in table)
     step = Listed(rows, length, (len(table), length))
@@ -115,7 +121,7 @@ def listed(table: Table, length: int, learned: bool) -> Fit:
 
 
 def is_exact(step: Step, table: Table, length: int) -> bool:
-    """Whether the step reads no more than the table says, at any output."""
+    """Whether the step reads exactly what the table lists, at every output."""
     if step.local is None or step.reach == Reach.GLOBAL:
         return all(row == solid(0, length) for row in table)
     rows = (positions_of(sources[sources >= 0]) for sources in source_table(step.local, length, len(table)))
@@ -125,7 +131,7 @@ def is_exact(step: Step, table: Table, length: int) -> bool:
 
 
 def with_blank_start(found: Fit, length: int) -> Fit:
-    """Says in the step that the first outputs read nothing, where its pattern would have them read something."""
+    """Marks the step's first outputs as reading nothing, where the table says so and the pattern does not."""
     step, blank = found.step, found.reads.start
     if not isinstance(step, Gather | Window) or not any(
         0 <= tap < length for n in range(blank) for tap in step.sources(n)
@@ -137,6 +143,7 @@ def with_blank_start(found: Fit, length: int) -> Fit:
 
 
 def border_only(table: Table) -> Gather:
+    """Returns a step with no pattern and no output length, which lists the whole table as its border."""
     return Gather(((),), 1, None, tuple((n, row.listed()) for n, row in enumerate(table) if row.bits))
 
 
@@ -148,7 +155,7 @@ def _repeating(table: Table, length: int, active: range) -> LocalStep | None:
         period, advance, expected = pattern.period, pattern.advance, partial(pattern.row, length=length)
         if best and period > len(getattr(best[1], "phases", "1")):
             break
-        # Any three quarters take in the middle half, so a few outputs there rule most candidates out at once.
+        # Any run of three quarters includes the middle half, so a few outputs there rule out most candidates.
         half = active[ceil(BORDER * len(active)) : int(INTERIOR * len(active))]
         if any(table[n] != expected(n) for n in (*half[:1], *half[-1:], *half[:: max(1, len(half) // _SPOT_CHECKS)])):
             continue
@@ -167,8 +174,8 @@ def _repeating(table: Table, length: int, active: range) -> LocalStep | None:
     return best and best[1]
 
 
-def _may_go_on(table: Table, length: int, active: range) -> bool:
-    """Whether even the outermost outputs read as far as the axis goes, so that the window's end is never seen."""
+def _window_may_exceed_axis(table: Table, length: int, active: range) -> bool:
+    """Whether even the outermost outputs read to the far end of the axis, so that the window's size is never seen."""
 
     def reach_the_end(rows: Table, mirrored: bool) -> bool:
         taps = [sorted(length - 1 - tap if mirrored else tap for tap in row.listed()) for row in rows]
@@ -180,6 +187,7 @@ def _may_go_on(table: Table, length: int, active: range) -> bool:
 
 
 def _candidates(table: Table, length: int, active: range, middle: int) -> Iterator[_Pattern]:
+    """Yields the patterns that the outputs around `middle` suggest, the shortest period first."""
     here = table[middle]
     clipped = here.first == 0 or here.last == length - 1
     for period in range(1, min(len(active) // 2, MAX_PERIOD) + 1):
@@ -190,13 +198,17 @@ def _candidates(table: Table, length: int, active: range, middle: int) -> Iterat
         for advance in sorted(advance for advance in advances if advance > 0):
             if len(advances) == 1 and _seems_to_repeat(table, before, period, advance):
                 yield _Pattern(table, range(before, before + period), period, advance)
-            if clipped and period <= MAX_CLIPPED_PERIOD and _agree(table[before], table[after], advance, length):
-                # No single output shows the whole window, but between them they do.
+            if (
+                clipped
+                and period <= MAX_CLIPPED_PERIOD
+                and _are_one_window(table[before], table[after], advance, length)
+            ):
+                # No single output shows the whole window, but all of them together do.
                 yield _Pattern(table, active, period, advance)
 
 
-def _agree(earlier: Positions, later: Positions, advance: int, length: int) -> bool:
-    """Whether two rows are one window at two places, but for what the ends of the axis cut off."""
+def _are_one_window(earlier: Positions, later: Positions, advance: int, length: int) -> bool:
+    """Whether two rows are the same window `advance` positions apart, except where the ends of the axis clip it."""
     return earlier.shifted(advance).clipped(length) == later.shifted(-advance).clipped(length).shifted(advance)
 
 
@@ -206,7 +218,7 @@ def _seems_to_repeat(table: Table, start: int, period: int, advance: int) -> boo
 
 
 def plainest(gather: Gather) -> LocalStep:
-    """Restates the pattern as a window or an upsampling if it is one, since those read better in a table."""
+    """Returns the pattern as a `Window` or a `Resample` if it is one, since those are easier to read in a report."""
     first, *others = gather.phases
     if gather.border or not first:
         return gather

@@ -11,14 +11,16 @@ from numpy.typing import NDArray
 from rfcli.frontends.pytorch.trace.flow.memo import Memo
 
 Codes = NDArray[np.int32]
-"""A code from 0 up is that single position. Other sets get codes below 0."""
+"""An array of position sets. A code from 0 up is that single position; other sets have negative codes."""
 NOTHING = -1
 EVERYTHING = -2
 _MOST_IN_WORDS, _FEW_ROWS, _MANY_PAIRS = 256, 24, 1024
-"""Sizes at which another way to take unions is faster. All give the same result."""
+"""Sizes at which another union algorithm is faster. All the algorithms give the same result."""
 
 
 class Positions(NamedTuple):
+    """A set of positions along one axis, as an offset and a bit mask."""
+
     first: int
     bits: int
     """Bit i stands for position first + i. Bit 0 is set, unless the set is empty."""
@@ -29,6 +31,7 @@ class Positions(NamedTuple):
 
     @property
     def is_solid(self) -> bool:
+        """Whether the set has no gaps."""
         return self.bits & (self.bits + 1) == 0
 
     def shifted(self, distance: int) -> "Positions":
@@ -41,6 +44,7 @@ class Positions(NamedTuple):
         return Positions(first, self.bits << (self.first - first) | other.bits << (other.first - first))
 
     def clipped(self, length: int) -> "Positions":
+        """Returns the positions that lie in `range(length)`."""
         if self.first >= 0 and self.last < length:
             return self
         start = max(self.first, 0)
@@ -61,6 +65,7 @@ EMPTY = Positions(0, 0)
 
 
 def solid(first: int, count: int) -> Positions:
+    """Returns the `count` consecutive positions that start at `first`."""
     return Positions(first, (1 << count) - 1) if count > 0 else EMPTY
 
 
@@ -80,19 +85,19 @@ def positions_of(members: Iterable[int]) -> Positions:
 
 
 def runs_of(line: Codes, length: int) -> tuple[int, int] | None:
-    """Counts how often each position stands in a row, and how often they all come; None if they are out of order."""
+    """Returns how often each position repeats in a row and how often the whole axis repeats; None if out of order."""
     inner = int((line != line[0]).argmax()) or line.size
     in_order = line.size % (inner * length) == 0 and np.array_equal(line, np.arange(line.size) // inner % length)
     return (inner, line.size // (inner * length)) if in_order else None
 
 
 def as_rows(array: NDArray[Any], dims: tuple[int, ...]) -> NDArray[Any]:
-    """Gives a table in which each row holds the elements along `dims`."""
+    """Reshapes the array to a matrix in which each row holds the elements along `dims`."""
     return np.moveaxis(array, dims, range(-len(dims), 0)).reshape(-1, prod(array.shape[dim] for dim in dims))
 
 
 class Codebook:
-    """The codes for the sets on an axis of one length."""
+    """Translates between codes and position sets, for axes of one length."""
 
     def __init__(self, length: int) -> None:
         self.length = length
@@ -100,11 +105,11 @@ class Codebook:
         self._codes = {
             (positions, positions.bits.bit_length()): -1 - index for index, positions in enumerate(self._sets)
         }
-        """The width is in the key since solid sets have only 61 hashes between them."""
+        """The code of each set. The width is in the key, since Python has only 61 hashes for the masks of ranges."""
         self.memo = Memo()
-        """For work on the terms whose first axis this is."""
+        """Caches operations on the terms whose first axis uses this codebook."""
         self._words = np.zeros((0, -(-length // 64)), "<u8")
-        """Each single position and then each set, as bits. It is filled when it is needed."""
+        """Each single position and then each set, as a bit mask in 64-bit words. Filled on demand."""
 
     def counts_up(self, codes: Codes) -> bool:
         """Whether the codes are every position once, in order."""
@@ -126,7 +131,7 @@ class Codebook:
         return Positions(code, 1) if code >= 0 else self._sets[-1 - code]
 
     def union(self, codes: Codes, dims: tuple[int, ...]) -> Codes:
-        """Gives the union along `dims`, which stay with size 1."""
+        """Returns the union of the sets along `dims`, which are kept with size 1."""
         kept = tuple(1 if dim in dims else size for dim, size in enumerate(codes.shape))
         rows = as_rows(codes, dims)
         if rows.shape[1] == 2 and len(rows) > _MANY_PAIRS:
@@ -141,7 +146,7 @@ class Codebook:
         return np.fromiter(unions, np.int32, len(rows)).reshape(kept)
 
     def _united_pairs(self, rows: Codes) -> Codes:
-        """Unites each distinct pair once. Neighbours are mostly alike, so only the starts of runs are sorted."""
+        """Takes the union of each distinct pair once. Neighbours are mostly equal, so only run starts are sorted."""
         keys = np.ascontiguousarray(rows, np.int32).view(np.int64).ravel()
         starts = np.flatnonzero(np.concatenate([[True], keys[1:] != keys[:-1]]))
         pairs, inverse = np.unique(keys[starts], return_inverse=True)
@@ -151,7 +156,7 @@ class Codebook:
         return each[inverse].repeat(np.diff(starts, append=len(keys)))
 
     def _united_in_words(self, rows: Codes) -> Codes:
-        """Unites each row at once, with a bit for each position of a short axis."""
+        """Takes the unions of all rows with one vectorised OR over bit masks. This suits a short axis."""
         size = 8 * -(-self.length // 64)
         if len(self._words) < self.length + len(self._sets):
             singles = [] if len(self._words) else [Positions(n, 1) for n in range(self.length)]
@@ -165,13 +170,14 @@ class Codebook:
         return np.array(codes, np.int32)[inverse]
 
     def flagged(self, flags: NDArray[np.bool_], dim: int, first: int) -> Codes:
-        """Gives the set that each line of flags along `dim` marks, counted from `first`. `dim` stays with size 1."""
+        """Encodes each line of flags along `dim` as a set, where flag 0 is position `first`. `dim` keeps size 1."""
         lines = np.packbits(np.moveaxis(flags, dim, -1), -1, bitorder="little")
         marks = (int.from_bytes(line.tobytes(), "little") for line in lines.reshape(-1, lines.shape[-1]))
         codes = [self.code(_from_bits(first, bits)) for bits in marks]
         return np.expand_dims(np.array(codes, np.int32).reshape(lines.shape[:-1]), dim)
 
     def running_union(self, codes: Codes, dim: int) -> Codes:
+        """Returns the cumulative union of the sets along `dim`."""
         lines = np.moveaxis(codes, dim, -1)
         running = np.empty(lines.shape, np.int32)
         for line in np.ndindex(lines.shape[:-1]):

@@ -19,13 +19,16 @@ from rfcli.network import SAME, Edge, Reach, Step, Window
 from rfcli.network.tables import source_table
 
 SHORTEST_PIECE = 16
-"""A window over fewer positions than this, cut from a longer axis, is taken for one turn of a loop."""
+"""A window over fewer positions than this, cut from a longer axis, is taken for one iteration of a loop."""
 
 
 def slid(
     builder: LayerBuilder, dep_map: DependencyMap, steps: Mapping[int, Step], shape: Shape, operation: Operation
 ) -> DependencyMap:
-    """Makes a layer where the dimensions are a layer's axes, and follows single elements where they are not."""
+    """Returns the map after applying `steps`, which are keyed by dimension.
+
+    Where those dimensions are a layer's axes, this makes a layer. Otherwise it tracks single elements.
+    """
     steps = {dim % dep_map.rank: step for dim, step in steps.items() if step != SAME}
     if builder.follows_rows:
         return _elementwise(dep_map, steps, shape)
@@ -34,14 +37,14 @@ def slid(
             step.slides and not dep_map.differs_along(dim) for dim, step in steps.items() if dep_map.shape[dim] > 1
         )
         return builder.after_steps(dep_map, _elementwise(dep_map, steps, shape, is_exact=True), steps, operation)
-    owners = _owners(builder, dep_map, steps)
+    owners = _dims_by_axis(builder, dep_map, steps)
     moving = [dim for dim in steps if dep_map.varies_along(dim)]
     operation.is_body |= not moving and any(dep_map.shape[dim] > 1 and step.slides for dim, step in steps.items())
     if owners is None and moving and not _pads_a_batch(dep_map, steps):
         long_enough = min(dep_map.shape[dim] for dim in moving) >= SHORTEST_PIECE
         cause = dep_map.trail[-1] if dep_map.trail else operation
         dep_map = builder.as_layer(dep_map, cause, Urge.EVEN_A_PIECE if long_enough else Urge.ON_A_GRID) or dep_map
-        owners = _owners(builder, dep_map, steps)
+        owners = _dims_by_axis(builder, dep_map, steps)
     if not owners:
         operation.slides |= bool(moving) and any(getattr(steps[dim], "kernel", 2) > 1 for dim in moving)
         result = _elementwise(dep_map, steps, shape)
@@ -49,7 +52,7 @@ def slid(
 
     others = {dim: step for dim, step in steps.items() if dim not in owners.values()}
     dep_map = _elementwise(dep_map, others, tuple(shape[d] if d in others else n for d, n in enumerate(dep_map.shape)))
-    whole = _layered(builder, dep_map, owners, steps, shape, operation, operation.boxes)
+    whole = _add_layer(builder, dep_map, owners, steps, shape, operation, operation.boxes)
     parts = telling_parts(dep_map.parts or (), dep_map.terms[0]) or ()
     slid_parts = [
         _slid_part(builder, DependencyMap(dep_map.shape, (part,)), owners, steps, shape, operation) for part in parts
@@ -58,7 +61,7 @@ def slid(
 
 
 def _pads_a_batch(dep_map: DependencyMap, steps: Mapping[int, Step]) -> bool:
-    """Whether it only pads, while an axis is folded into the batch. That is a trick to skew a table, not a layer."""
+    """Whether the steps only pad, while an axis is folded into the batch. That skews a matrix, and is no layer."""
     if not dep_map.is_placed or any(step.slides or not step.local or step.local.rate != 1 for step in steps.values()):
         return False
     (term,) = dep_map.terms
@@ -66,8 +69,8 @@ def _pads_a_batch(dep_map: DependencyMap, steps: Mapping[int, Step]) -> bool:
     return any(run and run[1] > 1 for run in runs) and len(term.codes) > 1
 
 
-def _owners(builder: LayerBuilder, dep_map: DependencyMap, steps: Mapping[int, Step]) -> dict[int, int] | None:
-    """Finds the dimension of each axis that the steps run along; None if they run across positions otherwise."""
+def _dims_by_axis(builder: LayerBuilder, dep_map: DependencyMap, steps: Mapping[int, Step]) -> dict[int, int] | None:
+    """Returns the dimension of each axis that the steps run along; None if those are not plain axes of one layer."""
     if not dep_map.is_placed:
         return None
     (term,) = dep_map.terms
@@ -78,7 +81,7 @@ def _owners(builder: LayerBuilder, dep_map: DependencyMap, steps: Mapping[int, S
             if dim is None or dim in owners.values():
                 return None
             owners[axis] = dim
-    # An axis that has shrunk to one position no longer shows where it is, so such axes pair up in order.
+    # An axis of one position no longer shows its dimension, so such axes are matched to size-1 dimensions in order.
     shrunk = [axis for axis, size in enumerate(builder.pending.layers[term.layer].size) if size == 1]
     if shrunk and any(dep_map.shape[dim] == 1 for dim in steps):
         unclaimed = [dim for dim in range(min(2, dep_map.rank - 1), dep_map.rank) if dep_map.shape[dim] == 1]
@@ -86,7 +89,7 @@ def _owners(builder: LayerBuilder, dep_map: DependencyMap, steps: Mapping[int, S
     return owners
 
 
-def _layered(
+def _add_layer(
     builder: LayerBuilder,
     dep_map: DependencyMap,
     owners: Mapping[int, int],
@@ -95,6 +98,7 @@ def _layered(
     operation: Operation | None,
     boxes: Sequence[Mapping[int, Step]],
 ) -> Term:
+    """Adds a layer that applies the steps to the axes in `owners`, and returns the term of its output."""
     (term,) = dep_map.terms
     codes, size = list(term.codes), list(builder.pending.layers[term.layer].size)
     for axis, dim in owners.items():
@@ -120,6 +124,7 @@ def _slid_part(
     shape: Shape,
     operation: Operation,
 ) -> Term | None:
+    """Applies the steps to one branch of a concatenation, as a helper layer; None if that is not possible."""
     (term,) = part.terms
     pooled = {axis for axis in owners if builder.pending.layers[term.layer].size[axis] is None}
     if not part.is_placed or any(
@@ -135,7 +140,7 @@ def _slid_part(
     kept = {axis: dim for axis, dim in owners.items() if axis not in pooled}
     if len(part.terms) != 1 or any(part.terms[0].present.shape[dim] > 1 for dim in kept.values()):
         return None
-    return _layered(builder, part, kept, steps, shape, None, operation.boxes)
+    return _add_layer(builder, part, kept, steps, shape, None, operation.boxes)
 
 
 def _is_pooled(dep_map: DependencyMap) -> bool:
@@ -145,11 +150,14 @@ def _is_pooled(dep_map: DependencyMap) -> bool:
 def _elementwise(
     dep_map: DependencyMap, steps: Mapping[int, Step], shape: Shape, *, is_exact: bool = False
 ) -> DependencyMap:
-    """Unless it `is_exact`, padding around elements that all read the same reads that too."""
+    """Applies the steps to each element's dependencies, without making a layer.
+
+    Unless `is_exact` is set, padding around elements that all have the same dependencies may get those too.
+    """
     for dim, step in steps.items():
         after = (*dep_map.shape[:dim], shape[dim], *dep_map.shape[dim + 1 :])
         uniform = not any(t.varies_along(dim) or t.present.shape[dim] > 1 for t in dep_map.parts or dep_map.terms)
-        # Zeros beside a single element are the state before a scan's only chunk, and must go on reading nothing.
+        # Zeros beside a single element are the initial state of a one-chunk scan, and must still read nothing.
         pads_one = dep_map.shape[dim] == 1 and isinstance(step, Window) and step.kernel == 1 and _is_pooled(dep_map)
         if (
             step.local is None

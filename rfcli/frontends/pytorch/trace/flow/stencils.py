@@ -1,4 +1,4 @@
-"""Keeps the shape of what an element reads, where that is not all of its rows by all of its columns.
+"""Tracks the shape of the region that an element reads, where that region is not a full grid of rows by columns.
 
 A term holds one set of positions for each axis. For a ring those are three rows and three columns, and only its
 stencil says that the centre is missing.
@@ -14,37 +14,39 @@ from rfcli.frontends.pytorch.trace.flow.positions import NOTHING, Codebook, Code
 from rfcli.network import SAME, Boxes, Gather, LocalStep, Reach, Step
 
 _MOST_ELEMENTS, _MOST_SHAPES = 1 << 22, 1 << 10
-"""Beyond these, finding the stencil would cost more than the trace."""
+"""Beyond these sizes, finding the stencil would cost more than the trace, so it is `IRREGULAR`."""
 _MOST_SHAPES_IN_A_VOLUME = 64
 
 
 class Stencil(NamedTuple):
+    """Which combinations of its positions on the axes an element reads."""
+
     shape: tuple[int, ...]
     """Per axis, how many positions are read."""
     flags: bytes
-    """For each combination of those, whether it is read."""
+    """A boolean array of that shape, as bytes: whether each combination of positions is read."""
 
 
 IRREGULAR = Stencil((), b"")
-"""Some combinations may not be read, and no one stencil says which."""
+"""Marks a term in which some combinations may not be read, but no single stencil says which."""
 
 
 def stencil_of_union(
     books: Sequence[Codebook], codes: Sequence[Codes], present: NDArray[np.bool_], dims: tuple[int, ...]
 ) -> Stencil | None:
-    """Gives the shape of what the elements along `dims` read between them; None if it is every combination."""
+    """Returns the stencil of the union of the elements along `dims`; None if it has every combination."""
     along = [{dim for dim in dims if axis_codes.shape[dim] > 1} for axis_codes in codes]
     masked_along = {dim for dim in dims if present.shape[dim] > 1}
     lie_apart = sum(map(len, along)) == len(set().union(*along)) and not masked_along
     if lie_apart or sum(map(bool, along)) < 2:
         return None
-    # An axis that does not vary along `dims` has the same set in each element, so one of them stands for all.
+    # An axis that does not vary along `dims` has the same set in each element, so it can be left out.
     if np.broadcast(present, *(axis_codes for axis_codes, mixed in zip(codes, along) if mixed)).size > _MOST_ELEMENTS:
         return IRREGULAR
     axes = [axis for axis, mixed in enumerate(along) if mixed]
     given, *spread = (as_rows(array, dims) for array in np.broadcast_arrays(present, *(codes[axis] for axis in axes)))
     rows = [np.where(given, array, np.int32(NOTHING)) for array in spread]
-    alike = np.stack([_from_the_start(books[axis], row) for axis, row in zip(axes, rows)], -1)
+    alike = np.stack([_shift_invariant_keys(books[axis], row) for axis, row in zip(axes, rows)], -1)
     examples = list({alike[index][given[index]].tobytes(): index for index in np.flatnonzero(given.any(1))}.values())
     if len(examples) > (_MOST_SHAPES if len(books) < 3 else _MOST_SHAPES_IN_A_VOLUME):
         return IRREGULAR
@@ -59,8 +61,8 @@ def stencil_of_union(
     return Stencil(tuple(sizes.get(axis, 1) for axis in range(len(books))), widest[0].tobytes())
 
 
-def _from_the_start(book: Codebook, rows: Codes) -> NDArray[np.int64]:
-    """Gives numbers that are equal for rows which differ only by a shift along the axis."""
+def _shift_invariant_keys(book: Codebook, rows: Codes) -> NDArray[np.int64]:
+    """Returns keys that are equal for rows which differ only by a shift along the axis."""
     sets = [book.positions(code) for code in range(min(int(rows.min()), NOTHING), 0)]
     forms = {bits: index for index, bits in enumerate(dict.fromkeys([1, *(positions.bits for positions in sets)]))}
     # A negative code counts from the end of these tables.
@@ -88,14 +90,16 @@ def _grid(books: Sequence[Codebook], elements: Sequence[Codes]) -> NDArray[np.bo
 
 
 def boxes_of(stencil: Stencil | None, steps: Sequence[Step]) -> Boxes | None:
-    """Gives the steps of each row of a stencil; None if it does not fit these steps."""
+    """Returns the steps for each row of a stencil; () if no boxes are needed, and None if it does not fit `steps`."""
     if stencil is None or sum(step.reach == Reach.LOCAL and step != SAME for step in steps) < 2:
         return ()
     if stencil == IRREGULAR or any(size not in (1, len(_taps(step))) for step, size in zip(steps, stencil.shape)):
         return None
     flags = np.frombuffer(stencil.flags, bool).reshape(stencil.shape)
     return tuple(
-        tuple(step if size == 1 else _only(step, ranks) for step, size, ranks in zip(steps, stencil.shape, row))
+        tuple(
+            step if size == 1 else _with_only_taps(step, ranks) for step, size, ranks in zip(steps, stencil.shape, row)
+        )
         for row in rows_of(flags)
     )
 
@@ -107,11 +111,12 @@ def rows_of(flags: NDArray[np.bool_]) -> Iterator[list[list[int]]]:
 
 
 def _taps(step: Step) -> list[int]:
-    """Gives the sources of a window that is the same at every output, and none of any other step."""
+    """Returns the sources of output 0 if the step has the same window at every output; otherwise an empty list."""
     return sorted(step.sources(0)) if isinstance(step, LocalStep) and step.cycle[0] == 1 else []
 
 
-def _only(step: Step, ranks: Sequence[int]) -> Step:
+def _with_only_taps(step: Step, ranks: Sequence[int]) -> Step:
+    """Returns a step that keeps only the taps with these indices."""
     assert isinstance(step, LocalStep)
     taps = _taps(step)
     return Gather((tuple(taps[rank] for rank in ranks),), step.cycle[1], None)

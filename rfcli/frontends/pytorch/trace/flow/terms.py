@@ -1,7 +1,7 @@
-"""A term says which positions of one layer each element of a tensor reads. Terms are joined where they can be.
+"""Terms, which a dependency map consists of, and the operations on them.
 
-Its arrays have the tensor's rank but size 1 wherever they do not vary, so a term for a plain
-feature map is one row of positions per axis, however large the map is.
+A term's arrays have the tensor's rank but size 1 wherever they do not vary. So a term for a plain feature map is one
+row of positions per axis, however large the feature map is.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -18,26 +18,32 @@ from rfcli.frontends.pytorch.trace.flow.positions import EVERYTHING, NOTHING, Co
 from rfcli.frontends.pytorch.trace.flow.stencils import IRREGULAR, Stencil, stencil_of_union
 
 _LARGEST_COMPARED = 1 << 19
-_IN_ANY_ARRANGEMENT = {"labels_axis", "on_grid", "is_uniform"}
+_LAYOUT_INDEPENDENT_PROPERTIES = {"labels_axis", "on_grid", "is_uniform"}
 _LOWEST = np.iinfo(np.int32).min
 
 
 @dataclass(eq=False)
 class Term:
+    """The positions of one layer that each element of a tensor reads."""
+
     layer: int
     books: tuple[Codebook, ...]
     codes: tuple[Codes, ...]
-    """Per axis. Meaningless where the term is not present."""
+    """For each axis, the code of the positions that each element reads. Meaningless where `present` is False."""
     present: Mask
+    """The mask of the elements that read this layer."""
     stencil: Stencil | None = None
     """None if an element reads every combination of its positions on the axes."""
 
     @cached_property
     def labels_axis(self) -> tuple[bool, ...]:
-        """Per axis, whether every position is there and no element mixes several, but for a class token."""
+        """For each axis, whether every position occurs and each element reads just one. A class token may read all."""
         each = enumerate(zip(self.books, self.codes))
         return tuple(
-            [codes.size >= book.length and _labels(self.present_codes(axis), book) for axis, (book, codes) in each]
+            [
+                codes.size >= book.length and _labels_every_position(self.present_codes(axis), book)
+                for axis, (book, codes) in each
+            ]
         )
 
     @cached_property
@@ -48,12 +54,12 @@ class Term:
 
     @cached_property
     def is_uniform(self) -> bool:
-        """Whether all the elements read the same."""
+        """Whether all elements read the same positions."""
         return self.present.size == 1 and all(codes.size == 1 for codes in self.codes)
 
     @cached_property
     def contents(self) -> Contents | None:
-        """Equal for terms with the same arrays. None for a large one, since a copy would cost more than it saves."""
+        """A cache key for the term's arrays. None for a large term, since a copy would cost more than it saves."""
         arrays = (*self.codes, self.present)
         is_large = max(array.size for array in arrays) > _LARGEST_COMPARED
         return (
@@ -62,17 +68,18 @@ class Term:
 
     @property
     def is_slanted(self) -> bool:
-        """Whether its elements read one known shape that is no box."""
+        """Whether the elements read one known shape that is not a rectangle, such as a ring or a diagonal."""
         return self.stencil is not None and self.stencil != IRREGULAR
 
     @property
     def is_a_pick(self) -> bool:
-        """Whether all the elements read one and the same part of an axis."""
+        """Whether all elements read the same positions, and those are only a part of some axis."""
         return self.is_uniform and any(
             book.length > 1 and codes.item() != EVERYTHING for book, codes in zip(self.books, self.codes)
         )
 
     def present_codes(self, axis: int) -> Codes:
+        """Returns the codes on an axis, without those of the elements that do not read this layer."""
         codes = self.codes[axis]
         if self.present.size == 1:
             return codes
@@ -80,7 +87,7 @@ class Term:
         return codes[np.broadcast_to(present, codes.shape)]
 
     def grid_dim(self, axis: int) -> int | None:
-        """Gives the dimension along which this axis runs 0, 1, 2, ... if there is one."""
+        """Returns the dimension along which this axis runs 0, 1, 2, ..., or None."""
         codes = self.codes[axis]
         dim = codes.shape.index(codes.size) if codes.size > 1 and codes.size in codes.shape else None
         return dim if dim is not None and self.present.shape[dim] == 1 and self.books[axis].counts_up(codes) else None
@@ -93,16 +100,17 @@ class Term:
         return Term(self.layer, self.books, tuple(map(change, self.codes)), change(self.present), self.stencil)
 
     def relabelled(self, change: Callable[[Any], Any]) -> "Term":
-        """Does as `mapped` for a change that keeps every element, and so all that is known of them together."""
+        """Like `mapped`, for a change that keeps every element. The cached properties that still hold are kept."""
         term = self.mapped(change)
-        vars(term).update({name: vars(self)[name] for name in vars(self).keys() & _IN_ANY_ARRANGEMENT})
+        vars(term).update({name: vars(self)[name] for name in vars(self).keys() & _LAYOUT_INDEPENDENT_PROPERTIES})
         return term
 
     def only_where(self, mask: Mask) -> "Term | None":
         return tidied(replace(self, present=self.present & mask))
 
 
-def _labels(codes: Codes, book: Codebook) -> bool:
+def _labels_every_position(codes: Codes, book: Codebook) -> bool:
+    """Whether every position of the axis occurs, and each code is a single position or `EVERYTHING`."""
     if codes.size < book.length:
         return False
     if book.counts_up(codes):
@@ -112,7 +120,7 @@ def _labels(codes: Codes, book: Codebook) -> bool:
 
 
 def tidied(term: Term) -> Term | None:
-    """Gives the same term in its smallest form; None if it is present nowhere."""
+    """Returns the term in its most compact form; None if it is present nowhere."""
     is_compact = term.present.base is None and (term.present.size == 1 or not term.present.flags.writeable)
     present = term.present if is_compact else compact(term.present)
     if not (present.any() if present.size != 1 else present.item()):
@@ -121,12 +129,12 @@ def tidied(term: Term) -> Term | None:
         compact(axis_codes) if present.size == 1 else _compact_where(axis_codes, present) for axis_codes in term.codes
     ]
     if term.is_slanted:
-        codes = [_as_in_the_middle(book, axis_codes, present) for book, axis_codes in zip(term.books, codes)]
+        codes = [_with_corners_restored(book, axis_codes, present) for book, axis_codes in zip(term.books, codes)]
     return Term(term.layer, term.books, tuple(codes), present, term.stencil)
 
 
-def _as_in_the_middle(book: Codebook, codes: Codes, present: Mask) -> Codes:
-    """Gives a slanted window its whole extent on one axis also where the border of another cuts a corner off."""
+def _with_corners_restored(book: Codebook, codes: Codes, present: Mask) -> Codes:
+    """Restores a non-rectangular window's full extent on one axis, where the border of another cuts off a corner."""
     for dim in varying(codes):
         read = np.where(present, codes, np.int32(NOTHING))
         if np.array_equal(middle := read.take([read.shape[dim] // 2], dim), book.union(read, (dim,))):
@@ -135,6 +143,7 @@ def _as_in_the_middle(book: Codebook, codes: Codes, present: Mask) -> Codes:
 
 
 def _compact_where(codes: Codes, present: Mask) -> Codes:
+    """Like `compact`, but ignores the codes of the elements that are not present."""
     codes = compact(codes)
     for dim in varying(codes):
         if codes.size == codes.shape[dim] == present.shape[dim] and _differ_in_a_line(codes, present, dim):
@@ -148,18 +157,19 @@ def _compact_where(codes: Codes, present: Mask) -> Codes:
 
 
 def _differ_in_a_line(codes: Codes, present: Mask, dim: int) -> bool:
-    """Whether one line of the mask already has two codes. That saves an array of the mask's size."""
+    """Whether the mask's middle line along `dim` already has two codes. This check avoids a full-size array."""
     line = present[tuple(slice(None) if other == dim else size // 2 for other, size in enumerate(present.shape))]
-    found = codes.ravel()[line]
-    return bool((found != found[:1]).any())
+    line_codes = codes.ravel()[line]
+    return bool((line_codes != line_codes[:1]).any())
 
 
 def absent_as_nothing(term: Term, axis: int) -> Codes:
+    """Returns the codes on an axis, with `NOTHING` for the elements that do not read the term's layer."""
     return np.where(term.present, term.codes[axis], np.int32(NOTHING))
 
 
 def reduced(term: Term, dims: Sequence[int]) -> Term:
-    """Makes every element read what the elements along `dims` read between them."""
+    """Takes the union of the term's positions along `dims`, which are kept with size 1."""
     steady = tuple(dim for dim in dims if not term.varies_along(dim) and term.present.shape[dim] > 1)
     if steady:
         term = replace(term, present=compact(np.asarray(term.present.any(steady, keepdims=True))))
@@ -178,12 +188,12 @@ def reduced(term: Term, dims: Sequence[int]) -> Term:
 
 def _union_along(term: Term, axis: int, dims: tuple[int, ...]) -> Codes:
     book, codes, present = term.books[axis], term.codes[axis], term.present
-    if len(dims) == 1 and codes.size == present.shape[dims[0]] and codes.min() >= 0 and _counts_on(codes):
+    if len(dims) == 1 and codes.size == present.shape[dims[0]] and codes.min() >= 0 and _is_consecutive(codes):
         return book.flagged(present, dims[0], int(codes.flat[0]))  # The rows of a mask are the sets already.
     return book.union(absent_as_nothing(term, axis), dims)
 
 
-def _counts_on(codes: Codes) -> bool:
+def _is_consecutive(codes: Codes) -> bool:
     return bool((np.diff(codes.ravel()) == 1).all())
 
 
@@ -206,6 +216,7 @@ def irregular(term: Term) -> Term:
 
 
 def scanned(term: Term, dim: int) -> Term | None:
+    """Makes each element also read what the elements before it along `dim` read."""
     codes = tuple(
         book.running_union(absent_as_nothing(term, axis), dim) if codes.shape[dim] > 1 else codes
         for axis, (book, codes) in enumerate(zip(term.books, term.codes))
@@ -218,20 +229,21 @@ def same_codes(first: Term, second: Term, axis: int) -> bool:
 
 
 def any_present(terms: Sequence[Term], rank: int) -> Mask:
+    """Returns the mask of the elements at which some term is present."""
     if terms and terms[0].present.size == 1 and terms[0].present.item():
         return terms[0].present.copy()
     return compact(np.asarray(reduce(np.logical_or, (term.present for term in terms), ~everywhere(rank))))
 
 
 def remembered(task: object, work: Callable[..., Term | None], first: Term, *others: Term) -> Term | None:
-    """Does work on terms of one layer, or takes its result from equal terms of another."""
+    """Returns `work(first, *others)` for terms of one layer, cached by their arrays so that other layers share it."""
     operands = [term.contents for term in (first, *others)]
-    found = first.books[0].memo.of((task, first.books), operands, lambda: work(first, *others), _bytes)
-    if found is None or found.layer == first.layer:
-        return found
-    moved = object.__new__(Term)  # Unlike `replace`, this keeps what it has worked out about itself.
-    vars(moved).update(vars(found), layer=first.layer)
-    return moved
+    result = first.books[0].memo.of((task, first.books), operands, lambda: work(first, *others), _bytes)
+    if result is None or result.layer == first.layer:
+        return result
+    for_this_layer = object.__new__(Term)  # Unlike `replace`, this keeps the cached properties.
+    vars(for_this_layer).update(vars(result), layer=first.layer)
+    return for_this_layer
 
 
 def _bytes(term: Term | None) -> int:
@@ -239,7 +251,7 @@ def _bytes(term: Term | None) -> int:
 
 
 def merged(terms: Iterable[Term | None]) -> tuple[Term, ...]:
-    """Joins what can be joined, so that loops do not pile terms up."""
+    """Merges the terms of each layer where possible, so that loops do not pile up terms."""
     given = tuple(filter(None, terms))
     if len(given) < 2:
         return given
@@ -256,12 +268,13 @@ def merged(terms: Iterable[Term | None]) -> tuple[Term, ...]:
 
 
 def _joined(first: Term, second: Term) -> Term | None:
+    """Returns one term for two terms of the same layer; None if they must stay apart."""
     if first.is_uniform and second.is_uniform and all(first.labels_axis) == all(second.labels_axis):
         return _union(first, second)
-    return remembered("join", _joined_anew, first, second)
+    return remembered("join", _joined_uncached, first, second)
 
 
-def _joined_anew(first: Term, second: Term) -> Term | None:
+def _joined_uncached(first: Term, second: Term) -> Term | None:
     axes = range(len(first.books))
     if first.stencil != second.stencil:
         first, second = irregular(first), irregular(second)
@@ -274,7 +287,7 @@ def _joined_anew(first: Term, second: Term) -> Term | None:
     for whole, part in ((first, second), (second, first)):
         if _is_piece_of(whole, part):
             return whole
-    # The rows and the columns of an attention matrix stay apart, and so does a term that names the positions.
+    # The rows and the columns of an attention matrix stay apart, and so does a term that can label the positions.
     same_dims = all(a.shape == b.shape for a, b in zip(first.codes, second.codes))
     if not same_dims or all(first.labels_axis) != all(second.labels_axis):
         return None
@@ -282,7 +295,7 @@ def _joined_anew(first: Term, second: Term) -> Term | None:
 
 
 def coalesced(terms: Iterable[Term], axis: int) -> tuple[Term, ...]:
-    """Joins the terms of one layer that differ only on this axis, and there along one dimension."""
+    """Merges the terms of one layer that differ only on this axis, and there along one dimension at most."""
     kept: list[Term] = []
     for term in terms:
         for index, other in enumerate(kept):
@@ -305,7 +318,7 @@ def coalesced(terms: Iterable[Term], axis: int) -> tuple[Term, ...]:
 
 def _union(first: Term, second: Term) -> Term | None:
     axes = range(len(first.books))
-    if len(axes) == 1 and first.is_uniform and second.is_uniform:  # As in each turn of a loop.
+    if len(axes) == 1 and first.is_uniform and second.is_uniform:  # A fast path for the iterations of a loop.
         (book,) = first.books
         both = book.positions(first.codes[0].item()).joined(book.positions(second.codes[0].item()))
         return Term(
@@ -324,7 +337,7 @@ def _union(first: Term, second: Term) -> Term | None:
 
 
 def _is_piece_of(whole: Term, part: Term) -> bool:
-    """Whether `part` is one turn of a loop that `whole` already holds."""
+    """Whether `part` reads one set of positions that `whole` already reads there, as with one iteration of a loop."""
     if any(codes.size > 1 for codes in part.codes) or (part.present & ~whole.present).any():
         return False
     return all(((ours == theirs) | ~part.present).all() for ours, theirs in zip(whole.codes, part.codes))

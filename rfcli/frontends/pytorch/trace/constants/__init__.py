@@ -1,6 +1,7 @@
-"""Tells which values are constant: the same for any weights, input and random draw. Only those may shape a result.
+"""Constant propagation: finds the values that are the same for any weights, input and random draw.
 
-In goes each operator's call. Out come its results' origins, their constant elements, and bounds on whole numbers.
+Only constant values, such as a causal mask, may remove a dependency. The input is each operator call. The output is the
+origin of its results, their constant elements, and bounds on their integer values.
 """
 
 from rfcli.frontends.pytorch.trace.constants.parts import ConstantPart, is_soft, masked

@@ -1,4 +1,4 @@
-"""The least and the most that each of some variable whole numbers can be, such as the indices of a masked top-k."""
+"""Lower and upper bounds on the elements of variable integer tensors, such as the indices of a masked top-k."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,15 +13,15 @@ from rfcli.frontends.pytorch.trace.constants.parts import ConstantPart, ranked_l
 from rfcli.frontends.pytorch.trace.constants.propagation import ConstantPropagation
 from rfcli.model.operators import Invocation, call_by_name, map_only, out_of_place
 
-_CHOOSE = ("topk", "sort", "argsort", "argmax", "argmin", "max", "min")
-_KEEP_ORDER = {
+_RANKING_OPERATORS = ("topk", "sort", "argsort", "argmax", "argmin", "max", "min")
+_MONOTONIC = {
     *("to", "_to_copy", "clone", "contiguous", "reshape", "flatten", "cat", "stack", "repeat", "pad"),
     *("constant_pad_nd", "add", "clamp", "clamp_min", "clamp_max", "maximum", "minimum", "where", "masked_fill"),
 }
-"""No element of their result falls as an argument rises."""
-_KEEP_ORDER_OF_FIRST = ("sub", "searchsorted", "bucketize", "repeat_interleave", "index_select")
+"""Operators that are monotonic in every argument: no element of the result falls as an argument rises."""
+_MONOTONIC_IN_FIRST = ("sub", "searchsorted", "bucketize", "repeat_interleave", "index_select")
 _SCALE = ("mul", "div", "floor_divide")
-_CARRY_BOUNDS = {*_KEEP_ORDER, *_KEEP_ORDER_OF_FIRST, *_SCALE}
+_CARRY_BOUNDS = {*_MONOTONIC, *_MONOTONIC_IN_FIRST, *_SCALE}
 _CONDITIONS = {"condition", "mask"}
 _INDEX_TYPES = (torch.int32, torch.int64)
 _MOST_RANGES = 8
@@ -29,7 +29,7 @@ _MOST_RANGES = 8
 
 @dataclass(frozen=True, eq=False)
 class Bounds:
-    """Each number lies in one of some ranges, as an index does that may be replaced by a mark for "none".
+    """For each element, some ranges of which one holds its value. An index that may be -1 for "none" needs two.
 
     Both tensors are on the CPU. Their first dimension runs over the ranges, and the rest broadcast to the shape.
     """
@@ -39,10 +39,14 @@ class Bounds:
 
     @property
     def hull(self) -> "Bounds":
+        """The single range that contains all the ranges."""
         return Bounds(self.least.amin(0, keepdim=True), self.most.amax(0, keepdim=True))
 
     def of(self, tensor: torch.Tensor) -> "Bounds | None":
-        """Lays the bounds out as the tensor's storage is, so that they serve any view of it."""
+        """Returns the bounds in the layout of the tensor's storage, so that they serve any view of it.
+
+        Returns None unless the tensor has an index dtype and fills its storage.
+        """
         elements = tensor.untyped_storage().nbytes() // tensor.element_size()
         if tensor.dtype not in _INDEX_TYPES or elements != tensor.numel():
             return None
@@ -52,6 +56,7 @@ class Bounds:
         return flat
 
     def viewed_as(self, tensor: torch.Tensor) -> "Bounds":
+        """Returns the bounds of one view, from bounds in the layout of its storage."""
         layout = (len(self.least), *tensor.shape), (self.least.shape[1], *tensor.stride()), tensor.storage_offset()
         return Bounds(self.least.as_strided(*layout), self.most.as_strided(*layout))
 
@@ -62,14 +67,14 @@ def bounds_of(constants: ConstantPropagation, tensor: torch.Tensor) -> Bounds | 
 
 
 def bounds_of_result(constants: ConstantPropagation, invoked: Invocation) -> Bounds | None:
-    """Works out the bounds of an operator's last result. Ask before it runs: it may write in place."""
+    """Returns the bounds of an operator's last result. Call this before the operator runs: it may write in place."""
     name, inputs = invoked.name, invoked.inputs
-    if name in _CHOOSE and invoked.named.get("dim") is not None:
-        return _of_a_choice(constants, invoked) if inputs[0].dim() and inputs[0].numel() else None
+    if name in _RANKING_OPERATORS and invoked.named.get("dim") is not None:
+        return _bounds_of_ranking(constants, invoked) if inputs[0].dim() and inputs[0].numel() else None
     if name not in _CARRY_BOUNDS or not constants.has_facts or invoked.named.get("alpha", 1) != 1:
         return None
     bounded = {id(tensor): known for tensor in inputs if (known := bounds_of(constants, tensor))}
-    if bounded and name in _SCALE and not _is_a_gain(constants, invoked.named["other"]):
+    if bounded and name in _SCALE and not _is_positive_constant(constants, invoked.named["other"]):
         return None
     if not bounded or out_of_place(invoked.func) is None:
         return None
@@ -83,7 +88,7 @@ def bounds_of_result(constants: ConstantPropagation, invoked: Invocation) -> Bou
             if name in _CONDITIONS:
                 part = constants.constant_part(tensor) or ConstantPart.none_of(tensor)
                 return torch.where(part.variable, answer, part.value.bool()).expand(tensor.shape)
-            if id(tensor) in bounded and (name == "self" or invoked.name in _KEEP_ORDER):
+            if id(tensor) in bounded and (name == "self" or invoked.name in _MONOTONIC):
                 return pick(bounded[id(tensor)])[turn].to(tensor.dtype).contiguous()
             if not constants.is_constant(tensor):
                 raise LookupError
@@ -99,7 +104,7 @@ def bounds_of_result(constants: ConstantPropagation, invoked: Invocation) -> Bou
     return Bounds(torch.stack(ends[0]), torch.stack(ends[1]))
 
 
-def _is_a_gain(constants: ConstantPropagation, factor: Any) -> bool:
+def _is_positive_constant(constants: ConstantPropagation, factor: Any) -> bool:
     return (
         bool(constants.is_constant(factor) and (factor > 0).all())
         if isinstance(factor, torch.Tensor)
@@ -107,8 +112,8 @@ def _is_a_gain(constants: ConstantPropagation, factor: Any) -> bool:
     )
 
 
-def _of_a_choice(constants: ConstantPropagation, invoked: Invocation) -> Bounds | None:
-    """Bounds the indices of the best scores. A masked score is chosen only once the others have run out."""
+def _bounds_of_ranking(constants: ConstantPropagation, invoked: Invocation) -> Bounds | None:
+    """Bounds the indices that a top-k, sort or argmax returns. Masked scores are chosen only after all the others."""
     scores, named = invoked.inputs[0], invoked.named
     dim = named["dim"] % scores.dim()
     size, whole = scores.shape[dim], Bounds(torch.tensor([0]), torch.tensor([scores.shape[dim] - 1]))
@@ -118,13 +123,13 @@ def _of_a_choice(constants: ConstantPropagation, invoked: Invocation) -> Bounds 
     places = torch.arange(size).reshape([-1 if other == dim else 1 for other in range(scores.dim())])
     first, last = places.where(~hidden, size).amin(dim, True), places.where(~hidden, -1).amax(dim, True)
     ranks = places.narrow(dim, 0, named.get("k", size if "sort" in invoked.name else 1))
-    is_open = ranks < (~hidden).sum(dim, keepdim=True)
-    found = first.where(is_open, 0), last.where(is_open, size - 1)
-    return Bounds(*((bound if named.get("keepdim", True) else bound.squeeze(dim))[None] for bound in found))
+    is_unmasked = ranks < (~hidden).sum(dim, keepdim=True)
+    ends = first.where(is_unmasked, 0), last.where(is_unmasked, size - 1)
+    return Bounds(*((bound if named.get("keepdim", True) else bound.squeeze(dim))[None] for bound in ends))
 
 
 def out_of_bounds(constants: ConstantPropagation, invoked: Invocation) -> ConstantPart | None:
-    """Gives the elements of a `scatter` or a `one_hot` that stay constant, since no index can point at them."""
+    """Returns the elements of a `scatter` or a `one_hot` that stay constant, since no index can point at them."""
     if invoked.name not in ("scatter", "scatter_add", "one_hot"):
         return None
     named, is_one_hot = invoked.named, invoked.name == "one_hot"

@@ -1,4 +1,4 @@
-"""What is constant in a tensor that is not constant throughout, such as masked scores or a masked weight."""
+"""The constant elements of a partly variable tensor, such as masked scores, and how operators propagate them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -11,21 +11,21 @@ from rfcli.model.operators import map_only
 
 SOFT_MASK = -1e4 * 0.99
 HARD_MASK = -1e9 * 0.99
-"""Each allows for rounding, and for a small constant bias beside the mask."""
+"""Scores at or below these count as masked. The factor allows for rounding, and for a small constant bias."""
 
 
 @dataclass(frozen=True, eq=False)
 class ConstantPart:
-    """Both tensors are on the CPU, and broadcast to the shape."""
+    """The constant elements of a tensor, and their values. Both tensors are on the CPU and broadcast to `shape`."""
 
     shape: tuple[int, ...]
     value: torch.Tensor
-    """A constant element's value. For a variable one, the constant amount that was added to it."""
+    """A constant element's value. For a variable element, the constant offset that was added to it."""
     variable: torch.Tensor
     is_fresh: bool = False
-    """Nothing else holds its tensors, so they can be kept without a copy."""
+    """Nothing else refers to `value` and `variable`, so they can be stored without a copy."""
     masked_along: dict[tuple[int, ...], tuple[torch.Tensor, float]] = field(default_factory=dict)
-    """What `masked` has found. A softmax asks twice, and a mask may be large."""
+    """Caches the results of `masked`, since a softmax calls it twice and a mask may be large."""
 
     @classmethod
     def none_of(cls, tensor: torch.Tensor) -> "ConstantPart":
@@ -38,23 +38,24 @@ class ConstantPart:
         return cls(tuple(tensor.shape), unexpanded.cpu(), torch.zeros((1,) * tensor.dim(), dtype=torch.bool))
 
     def constant_where(self, test: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
-        found = test(self.value)
+        """Returns the mask of the elements that are constant and whose value passes `test`."""
+        passes = test(self.value)
         return (
-            found
-            if self.variable.numel() == 1 and found.dim() >= self.variable.dim() and not self.variable
-            else found & ~self.variable
+            passes
+            if self.variable.numel() == 1 and passes.dim() >= self.variable.dim() and not self.variable
+            else passes & ~self.variable
         )
 
     @property
     def tells_something(self) -> bool:
-        """Whether an element is constant, or carries enough to be masked."""
+        """Whether some element is constant, or has an offset large enough to act as a mask."""
         return not self.variable.all() or (
             self.value.is_floating_point() and bool((self.value.abs() >= -SOFT_MASK).any())
         )
 
 
 def masked(scores: ConstantPart, dims: Sequence[int]) -> tuple[torch.Tensor, float]:
-    """Gives the scores that get no weight beside the others along `dims`, and the highest fill among them.
+    """Returns the scores that get no weight in a softmax along `dims`, and the highest fill value among them.
 
     A row that is masked throughout by one finite amount is not masked at all.
     """
@@ -76,7 +77,7 @@ def _masked(value: torch.Tensor, dims: tuple[int, ...]) -> tuple[torch.Tensor, f
 
 
 def ranked_last(scores: ConstantPart | None, operator: str, named: dict[str, Any]) -> torch.Tensor | None:
-    """Gives the scores that an operator which picks the best takes only after all others; None if there are none."""
+    """Returns the masked scores, which a top-k, a sort or a max ranks after all others; None if there are none."""
     picks_largest = operator in ("max", "argmax") or named.get("largest") or named.get("descending")
     if scores is None or not picks_largest or not named.get("sorted", True) or not scores.value.is_floating_point():
         return None
@@ -88,21 +89,27 @@ def ranked_last(scores: ConstantPart | None, operator: str, named: dict[str, Any
 
 
 def is_soft(fill: float) -> bool:
+    """Whether a mask's fill value is so close to zero that large scores could overcome it."""
     return fill > HARD_MASK
 
 
 Arguments = dict[str, Any]
-"""An operator's, by name, with a FixedPart in place of each tensor."""
+"""An operator's arguments by name, with a `ConstantPart` in place of each tensor."""
 Run = Callable[[Arguments], Any]
 """Runs the operator, out of place, on plain tensors."""
 Derive = Callable[[Run, Arguments], ConstantPart | None]
 DERIVATIONS: dict[str, Derive] = {}
-"""By operator. Of any other operator's result nothing is constant, unless all its arguments are."""
+"""The propagation rule for each operator. Pointwise operators that are not listed use `of_any_pointwise`.
+
+Nothing in the result of any other operator is constant, unless all its arguments are.
+"""
 MAKE_PARTS: set[str] = set()
-"""The operators that can leave something constant of arguments that are each wholly constant or wholly variable."""
+"""The operators whose result can be partly constant even if each argument is wholly constant or wholly variable."""
 
 
 def _derives(names: str, *, makes: str = "") -> Callable[[Derive], Derive]:
+    """Registers a propagation rule for the operators in `names` and `makes`. The latter also join `MAKE_PARTS`."""
+
     def register(derive: Derive) -> Derive:
         DERIVATIONS.update(dict.fromkeys([*names.split(), *makes.split()], derive))
         MAKE_PARTS.update(makes.split())
@@ -112,14 +119,14 @@ def _derives(names: str, *, makes: str = "") -> Callable[[Derive], Derive]:
 
 
 def _part(operand: Any) -> ConstantPart:
-    """Gives an operand's constant part. A plain number is constant throughout."""
+    """Returns an operand's constant part. A plain number is wholly constant."""
     if isinstance(operand, ConstantPart):
         return operand
     return ConstantPart.all_of(torch.tensor(operand, dtype=torch.float64 if isinstance(operand, float) else None))
 
 
 def _elementwise(run: Run, args: Arguments) -> tuple[tuple[int, ...], torch.Tensor, torch.Tensor]:
-    """Gives the shape, the operator's result on the constant values, and where any operand is variable."""
+    """Returns the result's shape, the operator's result on the constant values, and where any operand is variable."""
     parts = [arg for arg in args.values() if isinstance(arg, ConstantPart)]
     shape = tuple(map(max, zip(*((1,) * (max(len(p.shape) for p in parts) - len(p.shape)) + p.shape for p in parts))))
     value = run({name: arg.value if isinstance(arg, ConstantPart) else arg for name, arg in args.items()})
@@ -135,13 +142,14 @@ def _zeroed(value: torch.Tensor, where: torch.Tensor) -> torch.Tensor:
 
 
 def of_any_pointwise(run: Run, args: Arguments) -> ConstantPart:
+    """The default rule for a pointwise operator: an element is constant where all its operands are."""
     shape, value, variable = _elementwise(run, args)
     return ConstantPart(shape, _zeroed(value, variable), variable)
 
 
 @_derives("neg clamp clamp_min clamp_max", makes="add sub rsub maximum minimum")
-def _keeping_amounts(run: Run, args: Arguments) -> ConstantPart:
-    """Carries added amounts over to the result. What was added stays added, and nothing moves an infinity."""
+def _keeping_offsets(run: Run, args: Arguments) -> ConstantPart:
+    """Carries the constant offsets over to the result. A constant infinity stays constant, whatever is added to it."""
     shape, value, variable = _elementwise(run, args)
     if not value.is_floating_point():
         return ConstantPart(shape, _zeroed(value, variable), variable)
@@ -180,7 +188,7 @@ def _quotient(run: Run, args: Arguments) -> ConstantPart:
 
 
 def _with_infinities(result: ConstantPart, scaled: ConstantPart, factor: ConstantPart) -> ConstantPart:
-    """Keeps -inf constant under a learned temperature: with any other sign the softmax gives only NaN."""
+    """Keeps -inf constant under a learned temperature. A factor that is not positive would make the softmax NaN."""
     kept = scaled.constant_where(torch.isneginf) & factor.variable if scaled.value.is_floating_point() else None
     if kept is None or not kept.any():
         return result
@@ -188,7 +196,7 @@ def _with_infinities(result: ConstantPart, scaled: ConstantPart, factor: Constan
 
 
 @_derives("", makes="logical_or bitwise_or or")
-def _either(run: Run, args: Arguments) -> ConstantPart:
+def _logical_or(run: Run, args: Arguments) -> ConstantPart:
     result = of_any_pointwise(run, args)
     if result.value.dtype != torch.bool:
         return result
@@ -205,20 +213,23 @@ def _choice(run: Run, args: Arguments) -> ConstantPart | None:
         return None
     condition, first, second = (_part(args[name]) for name in names)
     shape, value, _ = _elementwise(run, args)
-    chosen_is_variable = _either_flag(condition.value.bool(), first.variable, second.variable)
+    chosen_is_variable = _where_on_masks(condition.value.bool(), first.variable, second.variable)
     if not condition.variable.any():
         return ConstantPart(shape, value, chosen_is_variable, is_fresh=True)
-    one, other = first.value.to(value.dtype), second.value.to(value.dtype)
-    either_way = torch.zeros_like(value)
+    first_value, second_value = first.value.to(value.dtype), second.value.to(value.dtype)
+    shared_offset = torch.zeros_like(value)
     if value.is_floating_point():
-        either_way = _zeroed(torch.where(one.abs() < other.abs(), one, other), one.sign() != other.sign())
-    alike = ~first.variable & ~second.variable & (one == other)
-    value = torch.where(condition.variable & ~alike, either_way, value)
+        shared_offset = _zeroed(
+            torch.where(first_value.abs() < second_value.abs(), first_value, second_value),
+            first_value.sign() != second_value.sign(),
+        )
+    alike = ~first.variable & ~second.variable & (first_value == second_value)
+    value = torch.where(condition.variable & ~alike, shared_offset, value)
     return ConstantPart(shape, value, torch.where(condition.variable, ~alike, chosen_is_variable))
 
 
-def _either_flag(condition: torch.Tensor, if_true: torch.Tensor, if_false: torch.Tensor) -> torch.Tensor:
-    """Does `torch.where` on flags, which numpy does many times faster."""
+def _where_on_masks(condition: torch.Tensor, if_true: torch.Tensor, if_false: torch.Tensor) -> torch.Tensor:
+    """Computes `torch.where` on boolean tensors with numpy, which is many times faster."""
     first, second = if_true.numpy(), if_false.numpy()
     flags = condition.numpy() & (first ^ second)
     flags ^= second  # In place, since a mask may be large.
@@ -227,7 +238,7 @@ def _either_flag(condition: torch.Tensor, if_true: torch.Tensor, if_false: torch
 
 @_derives("_to_copy clone contiguous")
 def _copy(run: Run, args: Arguments) -> ConstantPart:
-    """Carries the part over to a copy. Its type is set once the operator has run."""
+    """Carries the constant part over to a copy. Its dtype is converted once the operator has run."""
     return _part(args["self"])
 
 
@@ -238,7 +249,7 @@ def _overwritten(run: Run, args: Arguments) -> ConstantPart:
 
 
 @_derives("native_dropout")
-def _dropped(run: Run, args: Arguments) -> ConstantPart:
+def _dropout(run: Run, args: Arguments) -> ConstantPart:
     kept = args["input"]
     return ConstantPart(kept.shape, torch.zeros_like(kept.value), ~kept.constant_where(torch.logical_not))
 
@@ -250,7 +261,7 @@ def _exponential(run: Run, args: Arguments) -> ConstantPart:
 
 
 @_derives("softmax _softmax _safe_softmax")
-def _weights(run: Run, args: Arguments) -> ConstantPart:
+def _softmax_weights(run: Run, args: Arguments) -> ConstantPart:
     scores = args["self"]
     return ConstantPart(scores.shape, scores.value.new_zeros(()), ~masked(scores, [args["dim"]])[0], is_fresh=True)
 
@@ -263,8 +274,8 @@ def _log_weights(run: Run, args: Arguments) -> ConstantPart:
 
 
 @_derives("topk sort")
-def _best(run: Run, args: Arguments) -> ConstantPart | None:
-    """Keeps the masked scores masked in the last places, where a row has too few others."""
+def _top_values(run: Run, args: Arguments) -> ConstantPart | None:
+    """Keeps the last values of a top-k or a sort masked, where a row has too few unmasked scores."""
     scores, dim = args["self"], args["dim"]
     if (hidden := ranked_last(scores, "topk", args)) is None:
         return None
@@ -280,20 +291,21 @@ def _normed(run: Run, args: Arguments) -> ConstantPart:
     return ConstantPart(direction.shape, direction.value.new_zeros(()), ~direction.constant_where(torch.logical_not))
 
 
-def _in_full(args: Arguments, pick: Callable[[ConstantPart], torch.Tensor]) -> Arguments:
+def _expanded(args: Arguments, pick: Callable[[ConstantPart], torch.Tensor]) -> Arguments:
+    """Replaces each constant part among the arguments by `pick(part)`, expanded to its full shape."""
     return map_only(ConstantPart, lambda part: pick(part).expand(part.shape), args)  # type: ignore[no-any-return]
 
 
 @_derives("sum mean cumsum amax logsumexp max")
 def _accumulated(run: Run, args: Arguments) -> ConstantPart | None:
     if "other" in args:
-        return _keeping_amounts(run, args)
+        return _keeping_offsets(run, args)
     if not args["self"].value.is_floating_point() and "dtype" not in args:
         return None
 
     def result(pick: Callable[[ConstantPart], torch.Tensor]) -> torch.Tensor:
-        found = run(_in_full(args, pick))
-        return found if isinstance(found, torch.Tensor) else found[0]
+        output = run(_expanded(args, pick))
+        return output if isinstance(output, torch.Tensor) else output[0]
 
     value = result(lambda part: part.value)
     return ConstantPart(tuple(value.shape), value, result(lambda part: part.variable.float()) > 0)
@@ -304,13 +316,17 @@ def _accumulated(run: Run, args: Arguments) -> ConstantPart | None:
     makes="cat stack tril triu diag_embed constant_pad_nd pad index_put _index_put_impl index_fill scatter",
 )
 def _moved(run: Run, args: Arguments) -> ConstantPart | None:
-    """Moves the values, and the marks of the variable ones, with the operator itself."""
+    """Moves the values and the `variable` mask by running the operator itself on each."""
     name = next((name for name in ("index", "indices") if name in args), None)
     indices = args[name] if name == "indices" else [args[name]] if name else []
-    if args.get("accumulate") or args.get("reduce") or any(one is not None and one.variable.any() for one in indices):
+    if (
+        args.get("accumulate")
+        or args.get("reduce")
+        or any(index is not None and index.variable.any() for index in indices)
+    ):
         return None
-    places = _in_full({name: args[name]}, lambda part: part.value) if name else {}
-    value = run(_in_full(args, lambda part: part.value) | places)
+    places = _expanded({name: args[name]}, lambda part: part.value) if name else {}
+    value = run(_expanded(args, lambda part: part.value) | places)
     fill = {"value": 0} if isinstance(args.get("value"), int | float) else {}
-    variable = run(_in_full(args, lambda part: part.variable.float()) | places | fill)
+    variable = run(_expanded(args, lambda part: part.variable.float()) | places | fill)
     return ConstantPart(tuple(value.shape), value, variable > 0)

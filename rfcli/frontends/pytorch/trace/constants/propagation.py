@@ -1,4 +1,4 @@
-"""Where each tensor's values come from. It goes by storage, so that views and writes through them are covered."""
+"""Tracks where each tensor's values come from. It is keyed by storage, so views and writes through them are covered."""
 
 from collections.abc import Collection, Iterable, Sequence
 from functools import cache
@@ -26,22 +26,24 @@ T = TypeVar("T")
 
 
 class Origin(NamedTuple):
+    """What a tensor's values were computed from."""
+
     variable: bool = False
-    """A weight, an input, a random draw or a running statistic went into it."""
+    """The tensor depends on a weight, an input, a random draw or a running statistic."""
     parameters: frozenset[nn.Parameter] = frozenset()
     rests_on: frozenset[str] = frozenset()
-    """The buffers and lengths that went into it. They are constant only until shown otherwise."""
+    """The buffers and lengths that the tensor depends on. They count as constant until shown otherwise."""
     unreadable: bool = False
-    """A constant value went into it that lies on the meta device."""
+    """The tensor depends on a constant on the meta device, whose values cannot be read."""
     is_incidental: bool = False
-    """All that is variable in it comes from a padding mask or a random draw, and none from the signal or a weight."""
+    """The tensor is variable only through a padding mask or a random draw, not through the signal or a weight."""
 
 
 VARIABLE, _CONSTANT = Origin(variable=True), Origin()
 
 
 class _StoredPart:
-    """A storage's constant part. It is spread over the whole storage only once another view needs it."""
+    """A storage's constant part. It is expanded to the whole storage only once another view needs it."""
 
     def __init__(self, tensor: torch.Tensor, part: ConstantPart) -> None:
         self.layout, self.part, self.dtype = _layout(tensor), part, tensor.dtype
@@ -71,6 +73,8 @@ def _layout(tensor: torch.Tensor) -> Any:
 
 
 class ConstantPropagation:
+    """The origins and constant parts of the tensors of one run, and the buffers that the run reads and updates."""
+
     def __init__(self, model: nn.Module, changing: Collection[str]) -> None:
         """Starts a constant propagation. `changing` names the buffers that the model is known to update."""
         self.relied_on: set[str] = set()
@@ -96,10 +100,11 @@ class ConstantPropagation:
         return tensor.layout != torch.strided or not tensor.numel() or hash(tensor.untyped_storage()) in self._origins
 
     def admit(self, tensor: torch.Tensor) -> None:
-        """Takes a tensor that was there before the run for a buffer, or for a weight if it can be trained."""
+        """Registers a tensor that existed before the run: as variable if it can be trained, otherwise as constant."""
         self.mark(tensor, VARIABLE if tensor.requires_grad or isinstance(tensor, nn.Parameter) else Origin())
 
     def mark(self, tensor: torch.Tensor, origin: Origin = VARIABLE) -> None:
+        """Sets the origin of the tensor's storage, and drops its constant part and its fact."""
         if tensor.layout == torch.strided:
             storage, unreadable = tensor.untyped_storage(), not origin.variable and tensor.is_meta
             self._origins.put(storage, origin._replace(unreadable=True) if unreadable else origin)
@@ -107,7 +112,7 @@ class ConstantPropagation:
             self._facts.pop(hash(storage), None)
 
     def note(self, tensor: torch.Tensor, fact: object) -> None:
-        """Keeps a fact about the tensor's storage until that is written to."""
+        """Stores a fact about the tensor's storage, such as its bounds, until the storage is written to."""
         self._facts.put(tensor.untyped_storage(), fact)
 
     @property
@@ -115,8 +120,8 @@ class ConstantPropagation:
         return bool(self._facts)
 
     def fact(self, tensor: torch.Tensor, kind: type[T]) -> T | None:
-        found = self._facts.get(hash(tensor.untyped_storage())) if tensor.layout == torch.strided else None
-        return found if isinstance(found, kind) else None
+        stored = self._facts.get(hash(tensor.untyped_storage())) if tensor.layout == torch.strided else None
+        return stored if isinstance(stored, kind) else None
 
     def origin(self, tensor: torch.Tensor) -> Origin:
         if tensor.layout != torch.strided:
@@ -124,7 +129,7 @@ class ConstantPropagation:
         return self._origins.get(hash(tensor.untyped_storage()), VARIABLE) if tensor.numel() else _CONSTANT
 
     def is_constant(self, tensor: torch.Tensor) -> bool:
-        """Whether all its values are constant, and can be read."""
+        """Whether all the tensor's values are constant and readable. If so, its buffers are added to `relied_on`."""
         origin = self.origin(tensor)
         if origin.variable or origin.unreadable or tensor.is_meta:
             return False
@@ -144,18 +149,18 @@ class ConstantPropagation:
         return frozenset().union(*[self.origin(tensor).parameters for tensor in tensors])
 
     def first_use(self, parameters: frozenset[nn.Parameter]) -> int:
-        """Gives the size of those of the parameters that no earlier layer has used."""
+        """Marks the parameters as used, and returns the number of elements in those that were not used before."""
         unused = parameters - self._counted
         self._counted |= unused
         return sum(parameter.numel() for parameter in unused)
 
     def needs_pieces(self, invoked: Invocation) -> bool:
-        """Whether something constant could get lost unless the operator is split up, as in `mask.type_as(weight)`."""
+        """Whether constants could get lost unless the operator is decomposed, as in `mask.type_as(weight)`."""
         is_mixed = len({self.origin(tensor).variable for tensor in invoked.inputs}) > 1
         return (is_mixed or any(map(self.has_part, invoked.inputs))) and _derivation(invoked.func) is None
 
     def part_of_result(self, invoked: Invocation) -> ConstantPart | None:
-        """Works out what will be constant in the operator's first result. Ask before it runs: it may write in place."""
+        """Returns the constant part of the operator's first result. Call this before it runs: it may write in place."""
         func, named = invoked.func, invoked.named
         given = (value for name, value in named.items() if name not in invoked.outs)
         inputs = tensors_in(given) if invoked.outs else invoked.inputs
@@ -173,7 +178,7 @@ class ConstantPropagation:
             except (RuntimeError, IndexError):  # The operator is about to raise, or has no kernel for a stand-in.
                 part = None
         for tensor in invoked.written:
-            # What a write through a view leaves alone stays as constant as it was.
+            # The elements that a write through a view does not touch stay constant.
             if not _is_whole(tensor) and not self.has_part(tensor) and self.is_constant(tensor):
                 whole = whole_storage(tensor)
                 self._parts.put(tensor.untyped_storage(), _StoredPart(whole, ConstantPart.all_of(whole.clone())))
@@ -189,7 +194,7 @@ class ConstantPropagation:
         return self.constant_part(tensor) or ConstantPart.none_of(tensor)
 
     def joint_origin(self, invoked: Invocation, inputs: Sequence[torch.Tensor]) -> Origin:
-        """Gives the origin of a result that is computed from these."""
+        """Returns the origin of a result that is computed from `inputs`, and records the buffers among them as read."""
         storages = (tensor.untyped_storage() for tensor in inputs if tensor.layout == torch.strided)
         self.read.update(filter(None, map(self._names.get, storages)) if self._names else ())
         draw = [Origin(variable=True, is_incidental=True)] if "nondeterministic_seeded" in invoked.tags else []
@@ -202,7 +207,7 @@ class ConstantPropagation:
         first: torch.Tensor | None = None,
         part: ConstantPart | None = None,
     ) -> None:
-        """Notes the tensors that an operator made or wrote to. `part` is the constant part of its `first` result."""
+        """Records the tensors that an operator made or wrote to. `part` is the constant part of its `first` result."""
         for tensor in changed:
             if tensor.layout != torch.strided or tensor.is_nested or not tensor.numel():
                 continue
@@ -227,11 +232,11 @@ class ConstantPropagation:
             self._parts.put(storage, _StoredPart(tensor, part))
 
     def buffers(self) -> dict[str, torch.Tensor]:
-        """Gives the model's buffers as they are now."""
+        """Returns the model's current buffers, with its plain tensor attributes."""
         return _buffers_of(self._model)
 
     def note_replaced_buffers(self) -> None:
-        """Notes the buffers that a run has replaced. One built from literals and shapes does not count."""
+        """Marks the buffers that the run replaced as updated, unless they were rebuilt from literals and shapes."""
         for name, tensor in self.buffers().items():
             origin = self.origin(tensor)
             is_replaced = name in self._storages and tensor.untyped_storage() is not self._storages[name]
@@ -278,7 +283,7 @@ def _is_whole(tensor: torch.Tensor) -> bool:
 
 
 def _fitted(part: ConstantPart, tensor: torch.Tensor) -> ConstantPart | None:
-    """Gives the part in the result's own type and rank."""
+    """Converts the part to the tensor's dtype and rank; None if it does not fit the tensor."""
     if part.shape != tuple(tensor.shape) or tensor.is_quantized or part.value.is_complex():
         return None
     value = (

@@ -28,28 +28,30 @@ from rfcli.model.places import Site
 
 @dataclass(eq=False)
 class Order:
-    """One sort or selection. Its rows are the elements of the key or the mask, numbered as if that were flat."""
+    """One sort or selection. Its rows are the elements of the sort key or the mask, numbered in flattened order."""
 
     operation: Operation
     site: Site
     shape: Shape
     dim: int | None
-    """Along which it sorts; None for a selection."""
+    """The dimension that is sorted; None for a selection."""
     root: int | None
+    """The `Tally.root` of the key or the mask, if it has one."""
     first_layer: int
     share: float = 1
-    """Of the rows, those that are really picked."""
+    """The share of the rows that the real selection picks."""
     fingerprint: int = 0
-    """Of the key, and the same whichever experts were skipped before it."""
+    """The lenient fingerprint of the key, which is the same whichever experts were skipped before it."""
     picked: int = 0
-    """How many a selection pretends to pick."""
+    """How many rows a selection pretends to pick."""
     key: int = 0
-    """The source that stands for the key or the mask."""
+    """The label source that stands for the key or the mask."""
     undoes: "Order | None" = None
+    """The order of which this one is the inverse permutation."""
     is_put_back: bool = False
     work: list[Operation] = field(default_factory=list)
     mixed: dict[frozenset[int], DependencyMap] = field(default_factory=dict)
-    """By their sources, what rows may read that are not put back."""
+    """Caches, by label sources, the dependency map of rows that are not put back and so may be in any order."""
 
     @property
     def rows(self) -> int:
@@ -57,6 +59,8 @@ class Order:
 
 
 class Orders:
+    """The sorts and selections of one run, and the row labels of the tensors that they have routed."""
+
     def __init__(
         self, builder: LayerBuilder, dep_maps: DependencyStore, constants: ConstantPropagation, tallies: Tallies
     ) -> None:
@@ -66,9 +70,9 @@ class Orders:
         self._builder, self._positions, self._constants, self._tallies = builder, dep_maps, constants, tallies
         self._rows = Follower(allows_noise=True)
         self._sources: dict[int, tuple[Order, DependencyMap]] = {}
-        """With what each row of it reads."""
+        """For each label source, its order and the dependency map of its rows."""
         self._indices: WeakSet[torch.UntypedStorage] = WeakSet()
-        """Routed tensors whose values follow from where each row came from, and so are those of any order."""
+        """The routed tensors whose values depend only on each row's original position, and so hold for any order."""
 
     def has(self, tensor: torch.Tensor) -> bool:
         return bool(self.all) and self._rows.dep_maps.has(tensor)
@@ -78,6 +82,7 @@ class Orders:
         self.all.append(order)
 
     def mark(self, tensor: torch.Tensor, order: Order, rows: Codes, *, is_index: bool) -> None:
+        """Labels the tensor's elements with the rows of `order` that they belong to."""
         self._rows.dep_maps.write(
             tensor, DependencyMap(tuple(tensor.shape), (self._rows.term(order.key, compact(rows)),))
         )
@@ -90,7 +95,7 @@ class Orders:
         return source
 
     def follow(self, call: OperatorCall, name: str, rule: OperatorRule | None, *, is_view: bool) -> Order | bool:
-        """Follows a call on routed rows. Gives the order that it undoes, if any; False if it mixes the rows up."""
+        """Tracks row labels through a call. Returns the order that it puts back, or else whether rows stay apart."""
         routed = [tensor for _, tensor in call.tensors() if self.has(tensor)]
         if is_view:
             if rule and (dep_maps := self._rows.through(call, rule)):
@@ -101,7 +106,7 @@ class Orders:
             return False
         if name in (*GATHERS, *SCATTERS) and (addressing := Addressing.of(call, name)):
             indices = [tensor for tensor, _ in addressing.indices]
-            if any(map(self._is_index, indices)) and self._follow_from_position(indices):
+            if any(map(self._is_index, indices)) and self._depend_only_on_position(indices):
                 route = self._gather if name in GATHERS else self._scatter
                 return route(call, addressing)
         if name in ("sort", "argsort") and self._inverts(call, order):
@@ -111,13 +116,14 @@ class Orders:
     def _is_index(self, tensor: torch.Tensor) -> bool:
         return self.has(tensor) and tensor.untyped_storage() in self._indices
 
-    def _follow_from_position(self, tensors: Sequence[torch.Tensor]) -> bool:
+    def _depend_only_on_position(self, tensors: Sequence[torch.Tensor]) -> bool:
+        """Whether each tensor is constant, or depends only on the original positions of the routed rows."""
         return all(
             self._is_index(tensor) if self.has(tensor) else self._constants.is_constant(tensor) for tensor in tensors
         )
 
     def _order_of(self, tensor: torch.Tensor) -> Order | None:
-        """Gives the order of a tensor that has all its rows, or just one group of them as their counts say."""
+        """Returns the order of a tensor that holds all its rows, or whole groups by the pretended counts; else None."""
         dep_map = self._rows.get(tensor)
         if dep_map is None or len(orders := {self._sources[term.layer][0] for term in dep_map.terms}) > 1:
             return None
@@ -131,12 +137,13 @@ class Orders:
         return order if rows_read(dep_map) is not None else None
 
     def _row_by_row(self, call: OperatorCall, rule: OperatorRule | None, order: Order) -> bool:
+        """Passes the labels through a call that treats each row separately and alike. Returns False for any other."""
         for name, tensor in call.tensors():
             tally = self._tallies.of(tensor) if name == "offs" else None
             is_offsets = tally is not None and tally.holds is Holds.OFFSETS and tally.root == order.root
             if not is_offsets and (name == "offs" or (self._positions.has(tensor) and not self.has(tensor))):
                 return False
-        is_index = self._follow_from_position([tensor for _, tensor in call.tensors()])
+        is_index = self._depend_only_on_position([tensor for _, tensor in call.tensors()])
         if (dep_maps := self._rows.through(call, rule)) is None:
             return False
         self._rows.keep(call, dep_maps)
@@ -147,7 +154,7 @@ class Orders:
         return True
 
     def _addressed_rows(self, addressing: Addressing) -> tuple[Order, DependencyMap, Codes] | None:
-        """Gives the order of the indices, their terms, and the row that each looked-up element belongs to."""
+        """Returns the order of the indices, their labels, and the row that each addressed element belongs to."""
         routed = [(tensor, shape) for tensor, shape in addressing.indices if self.has(tensor)]
         orders = {self._order_of(tensor) for tensor, _ in routed}
         dep_map = combined(
@@ -159,14 +166,14 @@ class Orders:
         constant = (
             compact(index.cpu().numpy().reshape(shape)) for index, shape in addressing.indices if not self.has(index)
         )
-        # Only a sort's own batch may be addressed by place.
+        # A constant index may vary with the rows only along the batch dimensions of a sort.
         by_place = {dim for index in constant for dim in varying(index)} & set(varying(rows))
         return None if by_place and len(varying(rows)) == 1 else (order, dep_map, rows)
 
     def _gather(self, call: OperatorCall, addressing: Addressing) -> Order | bool:
-        if (found := self._addressed_rows(addressing)) is None:
+        if (addressed := self._addressed_rows(addressing)) is None:
             return False
-        (order, index, rows), table = found, call.first
+        (order, index, rows), table = addressed, call.first
         if self.has(table):
             moved = addressing.taken(self._rows.dep_maps.get(table))
             if order.undoes is not self._order_of(table) or not _same_rows(moved, rows):
@@ -190,10 +197,10 @@ class Orders:
         return True
 
     def _scatter(self, call: OperatorCall, addressing: Addressing) -> Order | bool:
-        found, values = self._addressed_rows(addressing), values_of(call)
-        if found is None or found[0].undoes or self.has(call.first):
+        addressed, values = self._addressed_rows(addressing), values_of(call)
+        if addressed is None or addressed[0].undoes or self.has(call.first):
             return False
-        order, index, rows = found
+        order, index, rows = addressed
         if isinstance(values, torch.Tensor) and self.has(values):
             moved = addressing.fitted(self._rows.dep_maps.get(values))
             if self._order_of(values) is not order or not _same_rows(moved, rows):
@@ -215,7 +222,7 @@ class Orders:
         return order
 
     def _is_inverse(self, call: OperatorCall, addressing: Addressing, order: Order, values: torch.Tensor) -> bool:
-        """Notes `inverse[order] = arange(n)`."""
+        """Recognises `inverse[order] = arange(n)`, and labels the result as the inverse permutation."""
         result = call.results[0]
         is_plain = (
             self._constants.is_constant(values) and not self._positions.has(result) and not call.get("accumulate")
@@ -223,7 +230,7 @@ class Orders:
         return is_plain and addressing.dense == order.shape and self._mark_inverse(result, order)
 
     def _inverts(self, call: OperatorCall, order: Order) -> bool:
-        """Notes `order.argsort()`."""
+        """Recognises `order.argsort()`, and labels the result as the inverse permutation."""
         key = call.first
         if not self._is_index(key) or call["dim"] % key.dim() != order.dim or not _counts_up(key, order):
             return False
@@ -238,7 +245,7 @@ class Orders:
         return True
 
     def _reads(self, routed: DependencyMap, per_row: DependencyMap | None = None) -> DependencyMap:
-        """Gives the positions behind routed elements: what each one's row reads, in its source or in `per_row`."""
+        """Turns row labels into a dependency map, by looking each row up in its source's map or in `per_row`."""
         parts = []
         for term in routed.terms:
             reads, rows = per_row or self._sources[term.layer][1], term.codes[0].clip(0)
@@ -247,7 +254,7 @@ class Orders:
 
     @contextmanager
     def mixed_up(self, tensors: Sequence[torch.Tensor], written: Sequence[torch.Tensor] = ()) -> Iterator[None]:
-        """Gives routed tensors, for a while, the positions that they read in whatever order. Written ones keep them."""
+        """Within the context, routed tensors have dependency maps that hold for any order. Written ones keep them."""
         routed = list(filter(self.has, tensors))
         lost = [tensor for tensor in written if self.has(tensor)]
         for tensor in (*map(whole_storage, lost), *routed):
@@ -275,6 +282,7 @@ class Orders:
         return combined(parts, shape)
 
     def _mixed(self, order: Order, sources: frozenset[int]) -> DependencyMap:
+        """Returns the map in which each row reads what any row that could take its place reads."""
         if sources not in order.mixed:
             reads = combined((self._sources[source][1] for source in {order.key, *sources}), (order.rows,))
             spread = reads.reshaped(order.shape).reduced(range(len(order.shape)) if order.dim is None else [order.dim])
@@ -284,10 +292,12 @@ class Orders:
 
 
 def numbered(order: Order) -> Codes:
+    """Returns the numbers of the order's rows, in the shape of its key."""
     return np.arange(order.rows, dtype=np.int32).reshape(order.shape)
 
 
 def places_along(shape: Shape, dim: int) -> torch.Tensor:
+    """Returns each element's index along `dim`, which is what an argsort of sorted values returns."""
     return torch.arange(shape[dim]).reshape([-1 if other == dim else 1 for other in range(len(shape))]).expand(shape)
 
 

@@ -1,4 +1,4 @@
-"""Answers the operators that route rows, so that one run stands for every routing."""
+"""Replaces the results of the operators that route rows, so that one run covers every possible routing."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -26,6 +26,8 @@ PRETENDED = ("sort", "argsort", "nonzero", "_unique2")
 
 
 class Routing:
+    """The routing state of one run: its pretended sorts, selections and counts, and what Python has seen of them."""
+
     def __init__(
         self,
         builder: LayerBuilder,
@@ -42,13 +44,13 @@ class Routing:
         self._prints, self._conditions = prints, conditions
         self._by_mask: dict[int, Order] = {}
         self._guarded: set[int] = set()
-        """The roots of the tallies that have gone to Python."""
+        """The roots of the tallies whose values Python has read."""
         self._counted: set[int] = set()
         self._guards: dict[int | None, list[tuple[Site, int | None, list[int]]]] = {}
-        """By root: where Python asked whether there are rows, how many there were, and how many it then picked."""
+        """For each root, the emptiness tests: the site, the true row count, and the counts that were then selected."""
 
     def pretended(self, invoked: Invocation, operation: Callable[[], Operation]) -> Any:
-        """Gives what a sort or a selection is to return in place of its true result; None for any other call."""
+        """Returns the result that a sort or a selection is given in place of its true one; None to run it as it is."""
         key = invoked.inputs[0]
         if invoked.written or self.orders.has(key) or not self._dep_maps.has(key) or key.numel() < 2:
             return None
@@ -70,7 +72,7 @@ class Routing:
         return groups if invoked.name == "nonzero" else (groups, groups[:0], groups[:0])
 
     def _groups(self, invoked: Invocation) -> torch.Tensor | None:
-        """Lists every group that may get a row, for a call that lists those which did."""
+        """Lists every group that could get a row, as the result of a call that lists the groups that did get one."""
         key, named = invoked.inputs[0], invoked.named
         if invoked.name == "nonzero":
             part = self._constants.constant_part(key)
@@ -99,16 +101,16 @@ class Routing:
         return values, indices
 
     def _selected(self, mask: torch.Tensor, site: Site, operation: Callable[[], Operation]) -> torch.Tensor:
-        known = self._prints.of(mask).strict
-        if known not in self._by_mask:
-            order = self._by_mask[known] = self._begin(mask, None, site, operation())
+        fingerprint = self._prints.of(mask).strict
+        if fingerprint not in self._by_mask:
+            order = self._by_mask[fingerprint] = self._begin(mask, None, site, operation())
             count = None if mask.is_meta else int(mask.count_nonzero())
             order.share = 1 if count is None else count / mask.numel()
             order.picked = 1 if len(self._by_mask) % 2 == self._conditions.forcing.few else order.rows
             self.costs_are_known &= count is not None
             for *_, picked in self._guards.get(order.root, [])[-1:]:
                 picked.append(count or 0)
-        order = self._by_mask[known]
+        order = self._by_mask[fingerprint]
         every = torch.ones(mask.shape, dtype=torch.bool).nonzero()
         indices = every[: order.picked].to("cpu" if mask.is_meta else mask.device, copy=True)
         self.orders.mark(indices, order, np.arange(order.picked, dtype=np.int32)[:, None], is_index=True)
@@ -125,19 +127,19 @@ class Routing:
     def apply(self, call: OperatorCall, invoked: Invocation, rule: OperatorRule | None) -> None:
         """Applies the rule of an operator that has routed arguments."""
         before = self._prints.of_storage(invoked.inputs[0])
-        done = self.orders.follow(call, invoked.name, rule, is_view=call.only_views)
-        if not done:
+        outcome = self.orders.follow(call, invoked.name, rule, is_view=call.only_views)
+        if not outcome:
             with self.orders.mixed_up(invoked.inputs, invoked.written):
                 apply(call, rule)
-        elif isinstance(done, Order) and done.root in self._guarded:
+        elif isinstance(outcome, Order) and outcome.root in self._guarded:
             result = call.results[0]
-            lenient = done.fingerprint if self.orders.has(invoked.inputs[0]) else before.lenient
+            lenient = outcome.fingerprint if self.orders.has(invoked.inputs[0]) else before.lenient
             call.afterwards.append(
                 lambda: self._prints.put(result, self._prints.of_storage(result)._replace(lenient=lenient))
             )
 
     def tests_emptiness(self, tensors: Sequence[torch.Tensor], site: Site) -> bool:
-        """Whether the truth of these tensors only says if some rows are routed."""
+        """Whether a truth test of these tensors only asks if any rows are routed. If so, the test is recorded."""
         tally = self.tallies.of(tensors[0]) if len(tensors) == 1 else None
         if tally is None or tally.holds not in (Holds.EMPTINESS, Holds.COUNTS):
             return False
@@ -146,7 +148,7 @@ class Routing:
         return True
 
     def lets_out(self, tensors: Sequence[torch.Tensor]) -> bool:
-        """Whether these are pretended counts, which may go to Python since two very different ones are tried."""
+        """Whether these are pretended counts. Python may read those, since two very different spreads are tried."""
         tallies = [tally for tally in map(self.tallies.of, tensors) if tally and tally.is_pretended]
         if len(tallies) < len(tensors) or COUNTS in self._conditions.distrusted:
             return False
@@ -157,18 +159,18 @@ class Routing:
 
     @property
     def counted_at(self) -> set[Site]:
-        """The sites at which Python may have learnt how many rows an expert gets, in routing that passes."""
+        """The sites at which Python may have learnt how many rows an expert gets, in routing that is otherwise safe."""
         picking = {order.site for order in self.orders.all if order.dim is None and order.is_put_back}
         return picking | ({COUNTS} if self._counted else set())
 
     @property
     def asked_about_other_rows(self) -> set[Site]:
-        """The sites that ask whether there are some rows, and then pick others."""
+        """The sites that test whether some rows exist, and then select a different number of rows."""
         guards = (guard for guards in self._guards.values() for guard in guards)
         return {site for site, rows, picked in guards if picked and rows not in (None, picked[0], sum(picked))}
 
     def unaccounted(self, outputs: Sequence[DependencyMap]) -> set[Site]:
-        """Gives the sites whose pretence the run has not borne out: how many rows there are may have gone to Python."""
+        """Returns the sites whose pretended result the run did not justify: a row count may have reached Python."""
         layers, orders = self._builder.pending.layers, self.orders.all
         sites = {COUNTS} if self._counted - {order.root for order in orders if order.is_put_back} else set()
         for order in (order for order in orders if order.dim is None and not order.is_put_back):

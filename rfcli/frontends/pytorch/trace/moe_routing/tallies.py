@@ -1,4 +1,4 @@
-"""Knows the tensors that count routed rows, or say whether there are any."""
+"""Recognises the tensors that count routed rows, or say whether there are any."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -17,6 +17,8 @@ _AGAINST_ZERO = {"eq": 0, "ne": 0, "gt": 0, "le": 0, "greater": 0, "ge": 1, "lt"
 
 
 class Holds(Enum):
+    """What a tensor says about the routing: the chosen experts, their counts, offsets, or whether a count is zero."""
+
     CHOICES = auto()
     COUNTS = auto()
     OFFSETS = auto()
@@ -25,13 +27,14 @@ class Holds(Enum):
 
 
 class Spread(Enum):
-    """How pretended counts share the rows out among the groups."""
+    """How the pretended counts distribute the rows among the groups."""
 
     EVEN = auto()
     LOPSIDED = auto()
     ONE_EACH = auto()
 
     def ends(self, total: int, groups: int) -> list[int]:
+        """Returns the index at which each group's rows end."""
         if self is Spread.EVEN:
             return [total * (n + 1) // groups for n in range(groups)]
         return [min(n + 1, total) if self is Spread.ONE_EACH else total for n in range(groups - 1)] + [total]
@@ -39,16 +42,20 @@ class Spread(Enum):
 
 @dataclass(frozen=True)
 class Tally:
+    """The role of one tensor in the routing."""
+
     root: int
-    """The fingerprint of the first whole numbers or flags that it comes from, such as a router's top indices."""
+    """The fingerprint of the first integer or boolean tensor that it derives from, such as a router's top indices."""
     holds: Holds = Holds.CHOICES
     is_pretended: bool = False
-    """Its counts are not the true ones, so they may go to Python."""
+    """The tensor holds made-up counts in place of the true ones, so Python may read them without a graph break."""
     rows: int | None = None
-    """The true count behind a single number."""
+    """The true number of rows, if the tensor is a single number."""
 
 
 class Tallies:
+    """The `Tally` of each storage in one run."""
+
     def __init__(self, spread: Spread) -> None:
         self.borders: dict[int, set[int]] = {}
         """By root, the rows at which the pretended counts start a new group."""
@@ -59,7 +66,7 @@ class Tallies:
         return self._known.get(hash(tensor.untyped_storage())) if tensor.layout == torch.strided else None
 
     def hand_on(self, key: torch.Tensor, results: Sequence[torch.Tensor]) -> None:
-        """Notes that these come from the same choices as the key."""
+        """Records that `results` derive from the same routing choices as `key`."""
         if tally := self.of(key):
             for result in results:
                 self._known.put(result.untyped_storage(), Tally(tally.root))
@@ -77,10 +84,10 @@ class Tallies:
                 shares(result, source) for source in sources
             ):
                 continue
-            is_whole = not (result.is_floating_point() or result.is_complex())
-            if first and (is_whole or name in (*_COPIES, *_COUNT_BY_VALUE, "scatter", "cumsum")):
+            is_integer = not (result.is_floating_point() or result.is_complex())
+            if first and (is_integer or name in (*_COPIES, *_COUNT_BY_VALUE, "scatter", "cumsum")):
                 self._known.put(result.untyped_storage(), self._derived(call, name, first, given))
-            elif is_whole:
+            elif is_integer:
                 self._known.put(result.untyped_storage(), Tally(prints.of_storage(result).strict))
             elif call.written:
                 self._known.pop(hash(result.untyped_storage()), None)
@@ -92,7 +99,7 @@ class Tallies:
             return first
         reads = call.dep_maps.known(call.results[0])
         if reads and any(map(reads.varies_along, range(reads.rank))):
-            return Tally(first.root)  # It says something of each row, not of all together.
+            return Tally(first.root)  # The result is per row, so it is no count over the rows.
         if kinds == {Holds.CHOICES} and name in ("sum", "count_nonzero", *_COUNT_BY_VALUE):
             return Tally(first.root, Holds.COUNTS, self._pretend(call.results[0], first.root), _true_count(call))
         against = call.get("other") if name in _AGAINST_ZERO else None
@@ -107,7 +114,7 @@ class Tallies:
         return Tally(first.root)
 
     def _pretend(self, counts: torch.Tensor, root: int) -> bool:
-        """Overwrites counts per group, so that which experts run does not depend on this input."""
+        """Overwrites per-group counts, so that which experts run does not depend on this input. True if it did."""
         if counts.dim() != 1 or len(counts) < 2 or counts.is_meta:
             return False
         ends = self._spread.ends(int(counts.sum()), len(counts))

@@ -1,5 +1,5 @@
-"""Branch conditions that depend on the input.
+"""Decides whether the branch conditions that depend on the input change the result.
 
-In goes a run with its conditions. Out comes one path whose result all others share, or the conditions that matter. A
-condition does not matter if one branch raises, or if both do the same work.
+The input is a run with its conditions. The output is one path whose result all other paths share, or else the
+conditions that change the result. A condition is harmless if one branch raises, or if both compute the same thing.
 """

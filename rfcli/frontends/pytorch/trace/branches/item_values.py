@@ -1,4 +1,4 @@
-"""Stands in for the number that `.item()` gives, so that merely comparing or printing it is no graph break."""
+"""A proxy for the number that `.item()` returns, so that merely comparing or printing it is no graph break."""
 
 import math
 import operator
@@ -17,7 +17,7 @@ _CONVERSIONS: dict[str, Callable[..., Any]] = {
 
 
 class Reading:
-    """A comparison runs on the tensor, where it is a truth value like any other. All else hands the number over."""
+    """A proxy for `tensor.item()`. Comparisons run on the tensor, as branch conditions; other uses read the number."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self._tensor = tensor.clone().reshape(())

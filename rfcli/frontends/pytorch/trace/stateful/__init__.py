@@ -1,4 +1,4 @@
-"""A step function and its states in, the layers of the whole stream out.
+"""Turns a step function and its states into the layers of the whole stream.
 
 `one_call.py` traces a single call. `solver.py` follows each state back into the calls before. `stream_layers.py` turns
 the result into ordinary layers.

@@ -1,4 +1,4 @@
-"""Traces one call of a step function, with its states as further sources."""
+"""Traces one call of a step function, with each state as an extra source layer."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -22,18 +22,21 @@ from rfcli.model.stepwise import OneCall, Stepwise
 
 @dataclass(frozen=True)
 class TracedCall:
+    """The trace of one call of a step function."""
+
     recording: Recording
     builder: TableBuilder
-    """Its tables include those of the states."""
+    """Holds the dependency tables of the layers and of the states."""
     outputs: dict[str, tuple[DependencyMap, Operation]]
     growing: frozenset[int]
-    """The layers of the states that keep all the past."""
+    """The layers of the states that grow with each call, and so keep the whole past."""
 
 
 def trace_one_call(loaded_model: LoadedModel, settings: Settings) -> TracedCall:
-    """Tells apart as few elements of each state as will do.
+    """Traces one call, with each state split into as few cells as possible.
 
-    Elements along a dimension can share a cell if they read alike when they come out, given that they do going in.
+    A state's elements along a dimension can share a cell if they still have the same dependencies when the call returns
+    them. Otherwise the call is traced again, with that dimension split.
     """
     stream = loaded_model.model
     assert isinstance(stream, Stepwise)
@@ -77,7 +80,7 @@ def _model_of_one_call(loaded_model: LoadedModel, stream: Stepwise) -> LoadedMod
 
 
 def _cut_to(dep_map: DependencyMap, shape: Shape) -> DependencyMap:
-    """Gives a state that has grown its old shape again. Its oldest place then stands for all that came before."""
+    """Cuts the map of a state that has grown back to `shape`. Index 0 then also reads what the dropped ones read."""
     for dim, (size, old) in enumerate(zip(dep_map.shape, shape)):
         if size > old:
             table = np.full((old, size - old + 1), -1)

@@ -1,4 +1,4 @@
-"""Finds the dimension along which an output of a step function has its steps."""
+"""Finds the time dimension of a step function's output."""
 
 from rfcli.frontends.pytorch.trace.flow.call_tables import differing_dims, grid_of, table_of
 from rfcli.frontends.pytorch.trace.flow.dependency_map import DependencyMap
@@ -9,54 +9,59 @@ from rfcli.network import Role
 
 
 def rows_along(dep_map: DependencyMap, dims: tuple[int, ...], solver: Solver) -> list[Reads]:
-    """Gives what each place along these dimensions reads of the stream."""
+    """Returns, for each index along `dims`, the positions of the stream's layers that it reads."""
     grid = grid_of(dep_map.shape, dims)
     joined = dep_map.reduced(set(differing_dims(dep_map)) - set(dims))
     return solver.rows_of(table_of(joined, grid), max(grid, default=1))
 
 
 def time_dim_of(dep_map: DependencyMap, call: TracedCall, solver: Solver, chunking: Chunking) -> int | None:
-    """Gives None if a call makes one step. Where what is read does not show it, the shape has to."""
+    """Returns the output's time dimension; None if a call makes one step.
+
+    The dependencies decide where they can. Otherwise the dimension is guessed from the shape.
+    """
     by_dim = {dim: rows_along(dep_map, (dim,), solver) for dim in differing_dims(dep_map)}
 
-    def travel(dim: int) -> int:
+    def time_span(dim: int) -> int:
+        """Returns the distance between the newest input samples that the indices along `dim` read."""
         newest = [solver.newest(row) for row in by_dim[dim] if row]
         return max(newest, default=0) - min(newest, default=0)
 
     def has_steps(dim: int) -> bool:
-        """Channels that read different steps differ too, and so do the last few frames if they are stacked."""
+        """Whether `dim` holds time steps, and not delayed channels or a stack of past frames, which differ too."""
         rows = by_dim[dim]
         sources = {key for row in rows for key in row if solver.layers[key[0]].period > 1}
         differ = any(len({row[key] for row in rows if key in row}) > 1 for key in sources)
-        if not sources and travel(dim) >= (len(rows) - 1) * chunking.hop:
+        if not sources and time_span(dim) >= (len(rows) - 1) * chunking.hop:
             return False
         return call.builder.is_time(dep_map, dim) or (differ and dep_map.varies_along(dim))
 
-    def has_turns(dim: int) -> bool:
-        """The turns of a loop over the steps are layers of their own."""
+    def has_iterations(dim: int) -> bool:
+        """Whether `dim` stacks the iterations of a loop over time steps, each of which is a layer of its own."""
         size = dep_map.shape[dim]
-        return 0 < travel(dim) < chunking.hop or (size > 2 and _is_a_rate(size, chunking.hop))
+        return 0 < time_span(dim) < chunking.hop or (size > 2 and _is_a_rate(size, chunking.hop))
 
     if timed := list(filter(has_steps, by_dim)):
-        return max(timed, key=travel)
+        return max(timed, key=time_span)
     if chunking.hop == 1:
         return _upsampled_dim(dep_map, call, chunking)
-    return max(filter(has_turns, by_dim), default=None) or _guessed_dim(dep_map, call, chunking)
+    return max(filter(has_iterations, by_dim), default=None) or _guessed_dim(dep_map, call, chunking)
 
 
 def _is_a_rate(size: int, hop: int) -> bool:
+    """Whether one of the size and the hop divides the other, as with a whole upsampling or downsampling factor."""
     return size % hop == 0 or hop % size == 0
 
 
 def _chunks_dim(dep_map: DependencyMap, call: TracedCall, chunking: Chunking) -> int | None:
-    """Gives the chunk's time dimension, if the output has the chunk's rank."""
+    """Returns the input chunk's time dimension, if the output has the chunk's rank."""
     time = chunking.inputs[0]
     assert time is not None
     return time.dim if not time.is_added and dep_map.rank == len(call.recording.loaded_model.inputs[0].shape) else None
 
 
 def _upsampled_dim(dep_map: DependencyMap, call: TracedCall, chunking: Chunking) -> int | None:
-    """Of one step, a vocoder makes several that all read the same. A dense layer's features may lie there too."""
+    """Returns the dimension in which one input step became several, as in a vocoder, unless it holds dense features."""
     dim = _chunks_dim(dep_map, call, chunking)
     if dim is None or dep_map.shape[dim] == 1:
         return None
@@ -67,7 +72,10 @@ def _upsampled_dim(dep_map: DependencyMap, call: TracedCall, chunking: Chunking)
 
 
 def _guessed_dim(dep_map: DependencyMap, call: TracedCall, chunking: Chunking) -> int | None:
-    """Every element reads the whole chunk. If they may be steps, they read ahead, so that is the guess."""
+    """Guesses the time dimension where every element reads the whole chunk.
+
+    If the elements may be time steps, they read ahead, so that is the safe guess.
+    """
     shape, hop, usual = dep_map.shape, chunking.hop, _chunks_dim(dep_map, call, chunking)
     is_mixed = call.builder.made.mixes_time
     if usual is not None and shape[usual] == 1 and not is_mixed:

@@ -1,9 +1,10 @@
-"""From what each cell of one call reads, to what each position of the stream reads.
+"""Derives what each position of the stream reads from what each cell of one call reads.
 
-A layer with p positions in each call has positions 0 to p - 1 in this one, -p to -1 in the one before, and so on. A
+A layer with p positions in each call has positions 0 to p - 1 in this call, -p to -1 in the call before, and so on. A
 state's cell reads what was put into it one call earlier. If that leads back to the same cell, it reads all the past.
 
-Which cells become a layer's positions decides only how its row reads. Any other cell passes on what it reads.
+The choice of which cells become a layer's positions affects only the layer's row in the report. A cell that is left out
+passes its dependencies on unchanged.
 """
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -22,6 +23,8 @@ from rfcli.network import INPUT
 
 
 class Extent(IntEnum):
+    """Whether a set of positions is meant as it is, or stands for the whole past up to its last position."""
+
     WINDOW = 0
     """Just the positions that are listed."""
     PAST = 1
@@ -30,21 +33,23 @@ class Extent(IntEnum):
 
 
 Reads = dict[tuple[int, Extent], Positions]
-"""By source layer."""
+"""The positions that something reads, by source layer and extent."""
 Cell = tuple[int, int]
 """A layer, and one of its cells."""
 
 
 @dataclass
 class StreamLayer:
+    """A layer of the stream, described by its positions in one call."""
+
     rows: list[Reads]
-    """For each position of one call."""
+    """What each position of one call reads."""
     newest: list[int]
-    """The newest sample of the input behind each."""
+    """The newest input sample that each position depends on."""
     overhang: int = 0
-    """The steps of the next call that it makes too, since chunks overlap."""
+    """How many steps of the next call this call also computes, since chunks overlap."""
     absorbed: list[int] = field(default_factory=list)
-    """The layers whose work it takes over."""
+    """The traced layers that got no positions, and whose cost this layer takes over."""
 
     @property
     def period(self) -> int:
@@ -52,22 +57,24 @@ class StreamLayer:
 
 
 class Solver:
+    """Resolves the tables of one call, through the states, into the layers of the stream."""
+
     def __init__(self, call: TracedCall, chunking: Chunking) -> None:
         self.layers = {INPUT: StreamLayer([{}] * chunking.hop, list(range(chunking.hop)))}
-        """In an order in which each reads only earlier ones."""
+        """The solved layers, in topological order."""
         self._call, self._made, self._pending = call, call.builder.made, call.builder.pending.layers
         self._chunking, self._states = chunking, set(self._made.states.values())
         self._shifted = {INPUT: 0}
-        """The layers of which every cell is a position, each with the cell of position 0."""
+        """The layers in which every cell is a position, each with the index of the cell at position 0."""
         self._cells: dict[Cell, Reads] = {}
-        """What reading any other cell comes to."""
+        """For each cell of the other layers, the stream positions that it resolves to."""
         self._known: dict[tuple[int, Positions], Reads] = {}
         self._unplaced: list[int] = []
 
     def solve(self, returned: Iterable[int]) -> None:
-        """Solves every layer. `returned` are those that the outputs read."""
+        """Solves every layer. `returned` lists the layers that the outputs read."""
         graph, outputs = self._graph(), set(returned)
-        for group, is_cycle in _in_order(graph):
+        for group, is_cycle in _components_in_order(graph):
             layers = sorted(node for node in group if isinstance(node, int))
             if is_cycle:
                 self._solve_cycle([cell for node in group for cell in self._cells_of(node)])
@@ -81,7 +88,7 @@ class Solver:
                     self._place(layer, self.rows_of(self._table(layer), self._size(layer)))
 
     def _graph(self) -> Any:
-        """Links whole layers, but the single cells of the states: one tensor may hold the caches of many layers."""
+        """Builds the dependency graph. A state has a node per cell, since one tensor may hold many layers' caches."""
         graph = networkx.DiGraph()
         for layer in range(len(self._pending)):
             if layer in self._states:
@@ -105,7 +112,7 @@ class Solver:
         return [(node, cell) for cell in range(self._size(node))] if isinstance(node, int) else [node]
 
     def _table(self, layer: int) -> Table:
-        """Gives a layer's table. One that the tracer made without a table reads all of its sources."""
+        """Returns a layer's table. A layer that the tracer made without a table reads all cells of its sources."""
         if layer not in self._made.tables:
             sources = [] if self.unknown_because(layer) else [edge.source for edge in self._pending[layer].edges]
             self._made.tables[layer] = {source: [solid(0, self._size(source))] for source in sources}
@@ -118,8 +125,8 @@ class Solver:
         return ((source, rows[cell[1]]) for source, rows in self._table(cell[0]).items() if rows[cell[1]].bits)
 
     def _solve_cell(self, cell: Cell) -> None:
-        reads = _joined(self._through(*read) for read in self._read_by(cell))
-        self._cells[cell] = self._later(reads, -1) if cell[0] in self._states else reads
+        reads = _joined(self._resolved(*read) for read in self._read_by(cell))
+        self._cells[cell] = self._shifted_by_calls(reads, -1) if cell[0] in self._states else reads
 
     def _solve_cycle(self, cells: list[Cell]) -> None:
         """Solves layers that read each other through states. Cell by cell, they may still form no cycle."""
@@ -128,7 +135,7 @@ class Solver:
         for cell in cells:
             inner = ((source, at) for source, read in self._read_by(cell) if source in layers for at in read.listed())
             graph.add_edges_from((source, cell) for source in inner if source in graph)
-        for group, is_cycle in _in_order(graph):
+        for group, is_cycle in _components_in_order(graph):
             if is_cycle:
                 self._solve_recurrence(group)
             for cell in sorted(cell for cell in group if cell not in self._cells):
@@ -141,18 +148,18 @@ class Solver:
             if source in layers:
                 entering += (self._cells[source, at] for at in read.listed() if (source, at) not in cells)
             else:
-                entering.append(self._through(source, read))
+                entering.append(self._resolved(source, read))
         is_learned = any(layer in self._call.growing or self._pending[layer].params for layer in layers) or any(
             operation.learned or operation.weighted for layer in layers if (operation := self._pending[layer].operation)
         )
         extent = Extent.LEARNED_PAST if is_learned else Extent.PAST
         past = _joined({(source, max(old, extent)): read} for (source, old), read in _joined(entering).items())
         self._cells |= dict.fromkeys(
-            (cell for cell in cells if cell[0] in self._states), self._later(_tidied(past), -1)
+            (cell for cell in cells if cell[0] in self._states), self._shifted_by_calls(_tidied(past), -1)
         )
 
-    def _through(self, source: int, cells: Positions) -> Reads:
-        """Gives what reading these cells of a layer comes to."""
+    def _resolved(self, source: int, cells: Positions) -> Reads:
+        """Returns the stream positions that these cells of a layer resolve to."""
         if source in self._shifted:
             return {(source, Extent.WINDOW): cells.shifted(-self._shifted[source])}
         if cells.bits == 1:
@@ -161,18 +168,21 @@ class Solver:
             self._known[source, cells] = _joined(self._cells[source, cell] for cell in cells.listed())
         return self._known[source, cells]
 
-    def _later(self, reads: Reads, calls: int) -> Reads:
+    def _shifted_by_calls(self, reads: Reads, calls: int) -> Reads:
+        """Shifts the positions forward in time by a number of calls, which may be negative."""
         return {key: read.shifted(calls * self.layers[key[0]].period) for key, read in reads.items()}
 
     def rows_of(self, table: Table, size: int) -> list[Reads]:
-        each = ([self._through(source, row) if row.bits else {} for row in rows] for source, rows in table.items())
+        """Resolves a table into the stream positions that each of its `size` cells reads."""
+        each = ([self._resolved(source, row) if row.bits else {} for row in rows] for source, rows in table.items())
         return [_tidied(_joined(parts)) for parts in zip(*each)] or [{}] * size
 
     def newest(self, reads: Reads) -> int:
-        """Gives the newest sample behind these reads; one of the call before if there are none."""
+        """Returns the newest input sample that these reads depend on; -1 if there are no reads."""
         return max((self.newest_of(source, read.last) for (source, _), read in reads.items()), default=-1)
 
     def newest_of(self, layer: int, position: int) -> int:
+        """Returns the newest input sample that one position of a layer depends on."""
         calls, phase = divmod(position, self.layers[layer].period)
         return self.layers[layer].newest[phase] + calls * self._chunking.hop
 
@@ -181,13 +191,13 @@ class Solver:
         self._unplaced = []
 
     def _place(self, layer: int, rows: list[Reads]) -> None:
-        """Makes a layer of the stream of those cells that follow each other in time."""
+        """Makes a stream layer from the cells that are consecutive time steps. The others pass their reads on."""
         if layer not in self._made.along_time and all(row == rows[0] for row in rows):
             self.add(layer, rows[:1])
             self._cells |= {cell: {(layer, Extent.WINDOW): solid(0, 1)} for cell in self._cells_of(layer)}
             return
         period = self._period(layer, rows)
-        # The cells before the first that reads this chunk are steps of the call before, worked out again.
+        # The cells before the first that reads this chunk are recomputed steps of the previous call.
         start = next((cell for cell, row in enumerate(rows[:-period]) if self.newest(row) >= 0), len(rows) - period)
         placed = rows[start : start + period]
         if not self._follow_in_time(placed):
@@ -199,7 +209,7 @@ class Solver:
         apart = {
             cell
             for cell in outside
-            if rows[cell] != self._later(placed[(cell - start) % period], (cell - start) // period)
+            if rows[cell] != self._shifted_by_calls(placed[(cell - start) % period], (cell - start) // period)
         }
         if not apart:
             self._shifted[layer] = start
@@ -208,7 +218,7 @@ class Solver:
             self._cells[layer, cell] = row if cell in apart else {(layer, Extent.WINDOW): solid(cell - start, 1)}
 
     def _follow_in_time(self, rows: Sequence[Reads]) -> bool:
-        """Whether these can be the steps of one call. The scores of a query move on too, but over many calls."""
+        """Whether the rows can be the time steps of one call. One query's scores advance too, but over many calls."""
         hop, newest = self._chunking.hop, list(map(self.newest, rows))
         if not all(rows) or (hop % len(rows) and len(rows) % hop) or newest != sorted(newest):
             return False
@@ -223,15 +233,15 @@ class Solver:
         for source in sources:
             if self._size(source) == len(rows) and source in self._made.along_time:
                 return self.layers[source].period
-        next_call = self._later(rows[0], 1)
+        next_call = self._shifted_by_calls(rows[0], 1)
         for period in (cell for cell in range(1, len(rows)) if rows[cell] == next_call):
-            if all(later == self._later(row, 1) for row, later in zip(rows, rows[period:])):
+            if all(later == self._shifted_by_calls(row, 1) for row, later in zip(rows, rows[period:])):
                 return period
         return len(rows)
 
 
-def _in_order(graph: Any) -> Iterator[tuple[set[Any], bool]]:
-    """Yields the strongly connected groups of nodes, each after those that it reads, with whether it is a cycle."""
+def _components_in_order(graph: Any) -> Iterator[tuple[set[Any], bool]]:
+    """Yields the strongly connected components in topological order, each with whether it is a cycle."""
     groups = networkx.condensation(graph)
     members: dict[int, set[Any]] = dict(groups.nodes(data="members"))
 
@@ -252,7 +262,7 @@ def _joined(parts: Iterable[Reads]) -> Reads:
 
 
 def _tidied(reads: Reads) -> Reads:
-    """Gives equal reads one form: the past of a source takes in as much of its window as follows without a gap."""
+    """Normalises reads in place: a source's past absorbs the window positions that follow it without a gap."""
     for source in {source for source, extent in reads if extent}:
         pasts = {extent: reads.pop((source, extent)) for extent in Extent if extent and (source, extent) in reads}
         newest, window = max(past.last for past in pasts.values()), reads.pop((source, Extent.WINDOW), EMPTY)

@@ -32,7 +32,7 @@ from rfcli.network import INPUT, SAME, Edge, Gather, Global, LocalStep, Resample
 class _Output:
     layer: int
     shape: Shape
-    """In one call."""
+    """The output's shape in one call."""
     time: TimeDim
     operation: Operation
 
@@ -46,11 +46,11 @@ class _Solved:
     outputs: dict[str, _Output]
     module_outputs: dict[str, int]
     overhangs: list[int]
-    """By layer, the steps that the last call makes of the overlap."""
+    """For each layer, the extra steps that the last call computes from the overlap between chunks."""
 
 
 def record_stream(loaded_model: LoadedModel, settings: Settings) -> Recording:
-    """Gives what a traced run of the whole stream would. One call is traced, however long the signal is."""
+    """Returns the recording that a trace of the whole stream would give. Only one call is traced, for any length."""
     stream = loaded_model.model
     assert isinstance(stream, Stepwise)
     key = stream.chunking, loaded_model.rows, loaded_model.scenario.padding, settings.scale
@@ -62,7 +62,9 @@ def record_stream(loaded_model: LoadedModel, settings: Settings) -> Recording:
     if not calls:
         raise RfcliError(f"{loaded_model.name} takes chunks of {stream.chunking.chunk}")
     first = replace(solved.layers[INPUT], size=(loaded_model.length,))
-    recorder.pending = PendingNetwork([first, *map(partial(_over, calls), solved.layers[1:], solved.overhangs[1:])])
+    recorder.pending = PendingNetwork(
+        [first, *map(partial(_scaled_to_calls, calls), solved.layers[1:], solved.overhangs[1:])]
+    )
     recorder.builder, recorder.hook_points = (
         LayerBuilder(recorder.pending),
         HookPoints(recorder.dep_maps, recorder.pending),
@@ -87,9 +89,11 @@ def _solved(call: TracedCall, chunking: Chunking) -> _Solved:
         if dep_map.terms or recorder.pending.graph_break is not None
     }
     numbers = {layer: number for number, layer in enumerate(solver.layers)}
-    heirs = {old: numbers[layer] for layer, found in solver.layers.items() for old in (*found.absorbed, layer)}
+    new_indices = {
+        old: numbers[layer] for layer, stream_layer in solver.layers.items() for old in (*stream_layer.absorbed, layer)
+    }
     for operation in recorder.operations:
-        operation.pending_layer = heirs.get(operation.pending_layer or INPUT, len(numbers) - 1)
+        operation.pending_layer = new_indices.get(operation.pending_layer or INPUT, len(numbers) - 1)
     layers = [_pending_layer(layer, solver, call.builder, chunking, numbers) for layer in solver.layers]
     outputs = {name: replace(end, layer=numbers[end.layer]) for name, end in outputs.items()}
     modules = {path: numbers[layer] for path, layer in recorder.module_outputs.items() if layer in numbers}
@@ -121,27 +125,27 @@ def _output(
 
 
 def _covers_the_overlap(steps: int, chunking: Chunking) -> bool:
-    """Whether so many steps are a whole rate of the chunk, and not of the hop."""
+    """Whether this number of output steps is a whole ratio of the chunk, overlap included, and not of the hop."""
     return steps % chunking.chunk == 0 or (chunking.chunk % steps == 0 and chunking.hop % steps > 0)
 
 
 def _pending_layer(
     layer: int, solver: Solver, builder: TableBuilder, chunking: Chunking, numbers: dict[int, int]
 ) -> PendingLayer:
-    found, traced = solver.layers[layer], builder.pending.layers[layer]
-    work = [builder.pending.layers[index] for index in (*found.absorbed, layer)]
+    stream_layer, traced = solver.layers[layer], builder.pending.layers[layer]
+    work = [builder.pending.layers[index] for index in (*stream_layer.absorbed, layer)]
     pending_layer = replace(
-        traced, params=sum(one.params for one in work), macs=sum(one.macs for one in work), successor=None
+        traced, params=sum(part.params for part in work), macs=sum(part.macs for part in work), successor=None
     )
     if reason := solver.unknown_because(layer):
         return replace(pending_layer, edges=(Edge(INPUT, (Unknown(reason),)),))
-    edges = _edges(found, solver, chunking, builder.made.transposed.get(layer))
-    if layer != INPUT and not edges:  # It reads only states that nothing is ever put into.
-        edges = [Edge(INPUT, (Gather(((),) * found.period, chunking.hop, (found.period, chunking.hop)),))]
+    edges = _edges(stream_layer, solver, chunking, builder.made.transposed.get(layer))
+    if layer != INPUT and not edges:  # The layer reads only states that never receive the signal.
+        edges = [Edge(INPUT, (Gather(((),) * stream_layer.period, chunking.hop, (stream_layer.period, chunking.hop)),))]
     return replace(
         pending_layer,
         edges=tuple(replace(edge, source=numbers[edge.source]) for edge in edges),
-        size=(found.period,),
+        size=(stream_layer.period,),
         is_fitted=any(isinstance(edge.steps[0].local, Gather) for edge in edges),
     )
 
@@ -172,7 +176,7 @@ def _edges(layer: StreamLayer, solver: Solver, chunking: Chunking, transposed: T
 
 
 def _step_of(table: list[Positions], advance: int, waits: int, transposed: Transposed | None) -> LocalStep:
-    """Gives the plainest step for the rows of one call, after which the source has gone `advance` positions on."""
+    """Returns the simplest step for the table of one call, where each call advances the source by `advance`."""
     count, listed = len(table), cache(Positions.listed)
     period = next(
         period
@@ -188,11 +192,11 @@ def _step_of(table: list[Positions], advance: int, waits: int, transposed: Trans
     return plainest(step)
 
 
-def _over(calls: int, pending_layer: PendingLayer, overhang: int) -> PendingLayer:
-    """Gives a layer with the size and the costs of so many calls."""
+def _scaled_to_calls(calls: int, pending_layer: PendingLayer, overhang: int) -> PendingLayer:
+    """Returns the layer with its size and costs scaled from one call to `calls` calls."""
     size = pending_layer.size[0] and pending_layer.size[0] * calls + overhang
     shape, (dim,) = list(pending_layer.shape), pending_layer.dims or (None,)
-    if dim is None:  # One step in each call leaves no trace of where time lies.
+    if dim is None:  # With one step per call, the trace does not show the time dimension.
         dim = next((dim - len(shape) for dim in reversed(range(1, len(shape))) if shape[dim] == 1), None)
     if size and dim is not None:
         shape[dim] = size

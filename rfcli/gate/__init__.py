@@ -1,6 +1,6 @@
-"""The gate: judges a model in every scenario, with both witnesses.
+"""The gate: judges a model in every scenario with two witnesses, the trace and the cross-check.
 
-In goes a loaded model. Out comes its analysis, with the evidence that a verdict rests on. Start at `pipeline.py`.
+Takes a loaded model, and returns its analysis with the evidence for a verdict. Start at `pipeline.py`.
 """
 
 from rfcli.gate.baseline import Baseline

@@ -1,4 +1,4 @@
-"""The trace of the given call, with what has been measured of it. The reported figures come from it."""
+"""The baseline: the trace of the user's own call, with its measurements. The reported figures come from it."""
 
 from dataclasses import dataclass, field, replace
 
@@ -13,27 +13,30 @@ from rfcli.probe.searches import Signal
 
 @dataclass(frozen=True)
 class Baseline:
+    """A trace, its analysis, and what has been measured on the running model."""
+
     trace: Trace
-    """With the measured length functions in its network."""
+    """The trace, with the measured length functions in its network."""
     layer: str | None
     """The layer or module that is reported in place of the outputs."""
     analysis: Analysis
-    """Of the trace alone."""
+    """The analysis of the trace alone, without evidence from other scenarios."""
     runs: Runs
     given_length: int = 0
     growth: Growth | None = None
-    """Of the model's outputs; None without a time axis, or if nothing is known."""
+    """How the model's outputs grow with the input; None without a time axis, or if every output is unknown."""
     signals: dict[int, Signal] = field(default_factory=dict)
-    """The reported layers that can be watched in the untraced model."""
+    """The tensors of the reported layers that can be observed in the untraced model, by layer index."""
     whole_hops: int | None = None
-    """The longest input that gives the first of them no more outputs."""
+    """The longest input that gives the first reported layer as many outputs as the traced input does."""
 
     @classmethod
     def unmeasured(cls, trace: Trace, layer: str | None, runs: Runs) -> "Baseline":
+        """Returns a baseline of the trace alone, without measurements from the running model."""
         return cls(trace, layer, runs.analysis(trace.network, layer), runs)
 
     def on(self, loaded_model: LoadedModel, why: str) -> "Baseline | None":
-        """Traces another input; None if there is no such trace, or if it lacks the reported layer."""
+        """Traces the model on another input. Returns None if that fails, or if the trace lacks the reported layer."""
         trace = self.runs.retrace(loaded_model, self.trace.settings, why)
         return (
             Baseline.unmeasured(trace, self.layer, self.runs)
@@ -42,5 +45,6 @@ class Baseline:
         )
 
     def noting(self, note: str) -> "Baseline":
+        """Returns a copy with a note for the user added to its network."""
         trace = self.trace.noting(note)
         return replace(self, trace=trace, analysis=replace(self.analysis, network=trace.network))

@@ -13,13 +13,16 @@ from rfcli.probe.searches import Search, Signal, Trial, cross_check
 
 _UNCONFIRMED = "it may {}, but in the running model no output reads ahead"
 _AIMED_CUTS = 3
-"""Samples at which the trace says an output reads ahead. If none shows it, the layer is unknown."""
+"""The number of input samples to perturb where the trace says that an output reads ahead.
+
+If none of them shows the leak, the layer is unknown.
+"""
 _FAR_LOUDER = 1e6
 """120 dB, more than the range that a log spectrogram is usually clamped to."""
 
 
 def contradicted(analysis: Analysis, index: int) -> Analysis:
-    """Makes this layer unknown, since nothing that the trace says of it can be trusted."""
+    """Marks a layer as unknown, because the running model contradicts what the trace says of it."""
     network, layers = analysis.network, list(analysis.network.layers)
     unknown = Edge(INPUT, (Contradicted(),) * len(network.axes))
     layers[index] = replace(layers[index], edges=(*layers[index].edges, unknown))
@@ -29,7 +32,7 @@ def contradicted(analysis: Analysis, index: int) -> Analysis:
 def without_unconfirmed_leaks(
     loaded_model: LoadedModel, signals: Iterable[Signal], analysis: Analysis, layer: str | None
 ) -> Analysis:
-    """Makes unknown the leaks that the tracer only assumed or fitted, unless the running model shows them."""
+    """Turns each leak that the tracer only assumed or fitted into unknown, unless the running model shows it."""
     assert analysis.timing is not None
     timing, network = analysis.timing, analysis.network
     suspects = {end.layer: leaks for end in analysis.reported if (leaks := _assumed_leaks(analysis, end.layer))}
@@ -37,24 +40,24 @@ def without_unconfirmed_leaks(
     cleared = {signal.layer for signal in signals if _never_reads_ahead(loaded_model.runnable, analysis, signal)}
     confirmed = {index for end, layers in suspects.items() if end not in cleared for index in layers}
     doubted = {index for end in cleared for index in suspects[end]} - confirmed
-    return analyse(_doubting(network, doubted, timing.axis), layer, analysis.chunk) if doubted else analysis
+    return analyse(_with_unknown_layers(network, doubted, timing.axis), layer, analysis.chunk) if doubted else analysis
 
 
 def _never_reads_ahead(loaded_model: LoadedModel, analysis: Analysis, signal: Signal) -> bool:
-    """Whether the running model answers its input, and yet shows no output that reads ahead."""
+    """Whether the running model responds to perturbations, and yet no output reads ahead."""
     assert analysis.timing is not None
     is_global = analysis.timing.fields[signal.layer].reach == Reach.GLOBAL
     aimed = () if is_global else _samples_read_early(analysis, signal.layer)
     trials = [Trial(Noise(scale, seed), THOROUGH_CUTS, aimed) for seed, scale in enumerate(SCALES)]
-    # A floor some decibels below the loudest frame shows only where the rest is far quieter.
+    # A clamp at some decibels below the loudest frame only takes effect if the rest of the input is far quieter.
     trials.append(Trial(Noise(louder=_FAR_LOUDER), _AIMED_CUTS))
     with without_zero_weights(loaded_model):
-        found = cross_check(loaded_model, [signal], Search.along_time, trials)
-    return not (found.counterexample or found.obstacle)
+        checked = cross_check(loaded_model, [signal], Search.along_time, trials)
+    return not (checked.counterexample or checked.obstacle)
 
 
 def _assumed_leaks(analysis: Analysis, end: int) -> list[int]:
-    """Gives the layers at fault for this one's leak, where the fault may lie in the trace."""
+    """Returns the layers that are blamed for the leak of layer `end`, if the trace itself may be wrong about them."""
     timing, layers = analysis.timing, analysis.network.layers
     assert timing is not None
     if timing.fields[end].reach == Reach.GLOBAL:
@@ -67,7 +70,7 @@ def _assumed_leaks(analysis: Analysis, end: int) -> list[int]:
 
 
 def _samples_read_early(analysis: Analysis, end: int) -> tuple[int, ...]:
-    """Gives the newest samples of the outputs that read furthest ahead, the middle ones first."""
+    """Returns the newest input sample of each of the outputs that read furthest ahead, middle outputs first."""
     assert analysis.timing is not None
     timing, field = analysis.timing, analysis.timing.fields[end]
     length_fn, size, length = field.length_fn, field.size or 0, timing.fields[INPUT].size or 0
@@ -80,7 +83,7 @@ def _samples_read_early(analysis: Analysis, end: int) -> tuple[int, ...]:
     return tuple(dict.fromkeys(sample for *_, sample in sorted(early)))[:_AIMED_CUTS]
 
 
-def _doubting(network: Network, doubted: set[int], time: int) -> Network:
+def _with_unknown_layers(network: Network, doubted: set[int], time: int) -> Network:
     def doubt(layer: Layer) -> Layer:
         mixes = any(step.reach == Reach.GLOBAL for step in layer.along(time))
         unsure = (Unknown(_UNCONFIRMED.format("read the whole time axis" if mixes else "read ahead")),) * len(

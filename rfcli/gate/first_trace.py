@@ -1,4 +1,4 @@
-"""Traces a model, and holds the layer list against how the lengths of its outputs really grow."""
+"""Traces a model, and corrects the layer list by how the lengths of its outputs really grow."""
 
 from collections import Counter
 from dataclasses import replace
@@ -41,7 +41,9 @@ def baseline_of(
     max_length: int | None = None,
     for_any_size: bool = False,
 ) -> Baseline:
-    """Traces the given call. `always` is for a tool that measures this very size, even if nothing is known of it.
+    """Traces the user's call, and measures the lengths of its outputs.
+
+    `always` is for a tool that works at this exact size: it measures even if every output is unknown.
 
     `for_any_size` is for a bound or a tiling, which must hold on a larger input too.
     """
@@ -54,9 +56,11 @@ def baseline_of(
         baseline = _with_given_cost(
             with_fixed_axes(noting_one_size(baseline), for_any_size=for_any_size), trace.network
         )
-        found = {end.layer: hook_point_of(baseline.trace, end.layer) for end in baseline.analysis.reported}
-        return replace(baseline, signals={index: Signal(index, placed[0]) for index, placed in found.items() if placed})
-    baseline = _long_enough(_with_lists_of_steps(baseline))
+        hook_points = {end.layer: hook_point_of(baseline.trace, end.layer) for end in baseline.analysis.reported}
+        return replace(
+            baseline, signals={index: Signal(index, placed[0]) for index, placed in hook_points.items() if placed}
+        )
+    baseline = _at_sufficient_length(_with_lists_of_steps(baseline))
     baseline = baseline if always else with_true_widths(replace(baseline, given_length=loaded_model.length), max_length)
     if always or any(
         baseline.analysis.fields[end.layer][0].reach != Reach.UNKNOWN for end in baseline.analysis.reported
@@ -67,6 +71,7 @@ def baseline_of(
 
 
 def _with_given_cost(baseline: Baseline, given: Network) -> Baseline:
+    """Records the shape and the MACs of the user's own input, if another size was traced."""
     shape = given.layers[INPUT].shape
     if shape is None or shape == baseline.trace.network.layers[INPUT].shape:
         return baseline
@@ -94,7 +99,7 @@ def _first_trace(loaded_model: LoadedModel, settings: Settings) -> Trace:
 
 
 def _with_lists_of_steps(baseline: Baseline) -> Baseline:
-    """Stacks each list in the result that grows with the input. One by one, its steps would pass for heads."""
+    """Stacks each returned list that grows with the input. Taken one by one, its items would look like heads."""
     loaded_model, timing = baseline.trace.loaded_model, baseline.analysis.timing
     assert timing is not None
     outputs = zip(baseline.trace.returned, baseline.trace.network.outputs)
@@ -113,7 +118,7 @@ def _with_lists_of_steps(baseline: Baseline) -> Baseline:
     counts = [Counter(map(list_name, path.shapes)) for path in paths if isinstance(path, Path)]
     if len(counts) > 1:
         lists = {name for name in lists if len({count[name] for count in counts}) > 1}
-    else:  # It takes only one length.
+    else:  # The model accepts only one length.
         lists = {name for name in lists if any(count[name] == loaded_model.length for count in counts)}
     stacked = (
         baseline.on(replace(loaded_model, step_lists=frozenset(lists)), "it returns a list of steps") if lists else None
@@ -121,8 +126,8 @@ def _with_lists_of_steps(baseline: Baseline) -> Baseline:
     return stacked or baseline
 
 
-def _long_enough(baseline: Baseline) -> Baseline:
-    """Swaps a short trace for a longer one, if that shows more."""
+def _at_sufficient_length(baseline: Baseline) -> Baseline:
+    """Replaces the trace with one of a longer input, if that shows more of the receptive field."""
     given, length = baseline.trace.loaded_model.length, with_room(baseline.analysis)
     note = f"A length of {given} is too short to show the field, so {length} was traced."
     longer = _at_length(baseline, length, note) if length > given else None
@@ -136,15 +141,15 @@ def _at_length(baseline: Baseline, length: int, note: str) -> Baseline | None:
 
 
 def _shows_more(longer: Analysis, short: Analysis) -> bool:
-    """Whether the longer trace shows more. A field that only stretches with the input shows nothing new."""
-    theirs, ours = (
+    """Whether the longer trace shows more of the field. A field that merely scales with the input does not count."""
+    long_fields, short_fields = (
         [analysis.timing.fields[end.layer] for end in analysis.reported if analysis.timing]
         for analysis in (longer, short)
     )
-    return len(theirs) != len(ours) or any(
+    return len(long_fields) != len(short_fields) or any(
         (new.reach != old.reach and (new.reach != Reach.UNKNOWN or old.reach <= Reach.PAST))
         or (new.jump == old.jump and new.rf != old.rf and not new.drifts)
-        for new, old in zip(theirs, ours)
+        for new, old in zip(long_fields, short_fields)
     )
 
 
@@ -152,21 +157,22 @@ def _in_whole_hops(baseline: Baseline) -> Baseline:
     """Traces at a whole number of hops, if some of the lookahead is only padding that completes the last hop."""
 
     def lookahead(analysis: Analysis) -> float:
-        aheads = [analysis.local_lookahead(end.layer) for end in analysis.reported]
-        return max((ahead for ahead in aheads if ahead is not None), default=float("inf"))
+        lookaheads = [analysis.local_lookahead(end.layer) for end in analysis.reported]
+        return max((ahead for ahead in lookaheads if ahead is not None), default=float("inf"))
 
-    trace, ours = baseline.trace, lookahead(baseline.analysis)
-    if not 0 < ours < float("inf") or baseline.whole_hops in (None, trace.loaded_model.length):
+    trace, given_lookahead = baseline.trace, lookahead(baseline.analysis)
+    if not 0 < given_lookahead < float("inf") or baseline.whole_hops in (None, trace.loaded_model.length):
         return baseline
     note = f"The model pads its input up to a whole number of hops, so a length of {baseline.whole_hops} was traced."
     other = _at_length(baseline, baseline.whole_hops or 0, note)
-    if other is None or lookahead(other.analysis) >= ours:
+    if other is None or lookahead(other.analysis) >= given_lookahead:
         return baseline
     whole = _measured(other)
-    return whole if lookahead(whole.analysis) < ours else baseline
+    return whole if lookahead(whole.analysis) < given_lookahead else baseline
 
 
 def _measured(baseline: Baseline) -> Baseline:
+    """Measures the length function of each reported layer on the running model, and corrects the trace by it."""
     trace, layer, analysis, runs = baseline.trace, baseline.layer, baseline.analysis, baseline.runs
     time, returned = trace.network.time_axis, [hook_point for hook_point, _ in trace.returned]
     assert time is not None
@@ -176,14 +182,14 @@ def _measured(baseline: Baseline) -> Baseline:
     trace = along_growing_dims(trace, growth, runs)
     dims = map(growth.growing_dims, returned)
     outputs = (
-        replace(output, grows=None if found is None else bool(found))
-        for output, found in zip(trace.network.outputs, dims)
+        replace(output, grows=None if entry is None else bool(entry))
+        for output, entry in zip(trace.network.outputs, dims)
     )
     network = with_fixed_sizes(replace(trace, network=replace(trace.network, outputs=tuple(outputs))), growth, runs)
 
     analysis, signals, whole_hops = analyse(network, layer), {}, None
     placed = {end.layer: hook_point_of(trace, end.layer) for end in analysis.reported}
-    inner = [found[0] for found in placed.values() if found and found[0] not in returned]
+    inner = [entry[0] for entry in placed.values() if entry and entry[0] not in returned]
     inner_growth = Growth(trace.loaded_model.runnable, inner, growth.base, hop) if inner else growth
     for end, watchable in sorted(placed.items()):
         traced, size = analysis.fields[end][time].length_fn, network.layers[end].size[time]

@@ -10,17 +10,17 @@ from rfcli.gate.runs import Failure
 from rfcli.network import INPUT, Layer, Reach, Role, ceil_div
 
 _WIDEST_ORDINARY_POOL = 3
-"""A wider one may have been worked out from the input's size."""
-_A_LITTLE_MORE = 4
-"""The second choice of a larger input has one part in so many more."""
-_BEYOND_ROUNDING = 0.4
-"""Of the input's growth. A resize that follows the input moves a window by less, through rounding."""
+"""A wider pooling kernel may have been computed from the input's size."""
+_SMALL_GROWTH_DIVISOR = 4
+"""One larger input to try exceeds the given size by size / this, rounded up to whole hops."""
+_MIN_WINDOW_GROWTH = 0.4
+"""The fraction of the input's growth by which a window must grow. Rounding in a resize changes it by less."""
 
 
 def with_fixed_axes(baseline: Baseline, *, for_any_size: bool) -> Baseline:
     """Marks the layers at which the window starts to grow with the input, along each axis but time.
 
-    That takes a second trace. Unless the figures must hold `for_any_size`, only a resize or a wide pool asks for it.
+    This needs a second trace. Without `for_any_size`, it is made only if the model has a resize or a wide pool.
     """
     analysis, network = baseline.analysis, baseline.trace.network
     axes = [axis for axis in range(len(network.axes)) if axis != network.time_axis]
@@ -38,7 +38,7 @@ def with_fixed_axes(baseline: Baseline, *, for_any_size: bool) -> Baseline:
         larger = baseline.runs.analysis(other.network, baseline.layer)
         fixed = {pair for pair in suspects if _keeps_its_size(analysis, larger, *pair)}
         return _marked(baseline, fixed or _first_to_grow(analysis, larger, axes), "grows")
-    return baseline  # It takes no larger input.
+    return baseline  # The model accepts no larger input.
 
 
 def _may_be_fixed(layer: Layer, axis: int) -> bool:
@@ -47,52 +47,56 @@ def _may_be_fixed(layer: Layer, axis: int) -> bool:
 
 
 def _larger_sizes(analysis: Analysis, axes: list[int]) -> list[dict[str, int]]:
-    """Gives twice the size, and a few whole hops more. Of a volume, twice the size is dear, and comes second."""
+    """Returns the larger sizes to try: double, and a few hops more. For a volume, double is costly and comes last."""
     network, by_hops, doubled = analysis.network, {}, {}
     for axis in axes:
         name, size = network.axes[axis], network.layers[INPUT].size[axis] or 1
         jumps = (analysis.fields[index][axis].jump for index in analysis.feeding_reported())
         hop = max(int(jump) for jump in jumps if jump and jump.denominator == 1)
-        by_hops[name], doubled[name] = size + hop * ceil_div(size, _A_LITTLE_MORE * hop), 2 * size
+        by_hops[name], doubled[name] = size + hop * ceil_div(size, _SMALL_GROWTH_DIVISOR * hop), 2 * size
     return [by_hops, doubled] if len(axes) > 2 else [doubled, by_hops]
 
 
-def _twin(analysis: Analysis, larger: Analysis, index: int) -> int | None:
+def _index_in_larger(analysis: Analysis, larger: Analysis, index: int) -> int | None:
     name = analysis.network.layers[index].name
     return next((twin for twin, layer in enumerate(larger.network.layers) if layer.name == name), None)
 
 
 def _keeps_its_size(analysis: Analysis, larger: Analysis, index: int, axis: int) -> bool:
-    """Whether the layer reads more positions of the larger input, and makes as many."""
+    """Whether the layer's input size differs on the larger input, while its output size stays the same."""
 
     def sizes(of: Analysis, at: int) -> tuple[int | None, int | None]:
         layers = of.network.layers
         return layers[layers[at].edges[0].source].size[axis], layers[at].size[axis]
 
-    if (twin := _twin(analysis, larger, index)) is None:
+    if (twin := _index_in_larger(analysis, larger, index)) is None:
         return False
     (read, made), (twin_read, twin_made) = sizes(analysis, index), sizes(larger, twin)
     return made == twin_made and read != twin_read
 
 
 def _first_to_grow(analysis: Analysis, larger: Analysis, axes: list[int]) -> set[tuple[int, int]]:
-    """Finds, for each reported layer whose window is wider on the larger input, the first layer of which that holds."""
+    """For each reported layer whose window grows with the input, finds the first such (layer, axis) upstream."""
     is_resized = any(layer.sized for layer in (*analysis.network.layers, *larger.network.layers))
 
     def grows(index: int, twin: int, axis: int) -> bool:
         old, new = analysis.fields[index][axis], larger.fields[twin][axis]
         if old.reach != Reach.LOCAL or not (old.rf and old.input_size and new.input_size):
             return False
-        more = _BEYOND_ROUNDING * (new.input_size / old.input_size - 1) * (is_resized or old.at_one_size)
-        return new.reach != Reach.LOCAL or (new.rf or 0) > old.rf * (1 + more)
+        margin = _MIN_WINDOW_GROWTH * (new.input_size / old.input_size - 1) * (is_resized or old.at_one_size)
+        return new.reach != Reach.LOCAL or (new.rf or 0) > old.rf * (1 + margin)
 
-    found = set()
+    first_growing = set()
     for end, twin in zip(analysis.reported, larger.reported):
         for axis in (axis for axis in axes if grows(end.layer, twin.layer, axis)):
             feeding = analysis.network.feeding([end.layer])
-            first = (index for index in feeding if (at := _twin(analysis, larger, index)) and grows(index, at, axis))
-            found.add((next(first, end.layer), axis))
-    return found
+            first = (
+                index
+                for index in feeding
+                if (at := _index_in_larger(analysis, larger, index)) and grows(index, at, axis)
+            )
+            first_growing.add((next(first, end.layer), axis))
+    return first_growing
 
 
 def _marked(baseline: Baseline, fixed: set[tuple[int, int]], verb: str) -> Baseline:

@@ -1,4 +1,4 @@
-"""Chooses the ladder of lengths at which a model is judged, within a budget that is the same on every machine."""
+"""Chooses the ladder: the input lengths at which a model is judged, within a machine-independent work budget."""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
@@ -14,38 +14,38 @@ from rfcli.network import Window, ceil_div
 from rfcli.probe.paths import Path
 
 _USUAL_TOP = 1024
-"""Past the thresholds that models commonly have, such as 512 and 1,024, and still cheap."""
+"""The default top of the ladder. It gets past common thresholds, such as 512 and 1,024, and is still cheap."""
 _CHUNKS = 3
-"""A scan may be right within its first chunk and across its first border, and still wrong from then on."""
+"""The chunks to go past. A scan may be right in its first chunk and across the first border, yet wrong later."""
 _FILLS_A_CHUNK = 1 / 4
-"""Padding on the right that is this share of its result is too much for a kernel."""
+"""Right padding above this fraction of the padded length is too much for a kernel, so it fills up a chunk."""
 _ON_THE_LADDER = 32
-"""The usual rungs lie close on both sides of any threshold up to this."""
+"""The default lengths already lie close on both sides of any threshold up to this value."""
 _MOST_NUMBERS = 8
 _LONGEST_NUMBER = 1 << 16
 """A larger number in a model is hardly a length, unless its name says so."""
 _WORK = 2e8
-"""For all the lengths that nothing in the model asks for. A billion takes about a second."""
+"""The total work budget for lengths that no chunk or window calls for. A billion takes about a second."""
 _WORK_PER_WINDOW = 1e9
-"""For one length that goes past a chunk or a window."""
+"""The work budget for one length that goes past a chunk or a window."""
 _GIVEN_CALLS, _GIVEN_CALLS_PER_WINDOW = 3, 12
-"""A model so large that these are more gets them in place of the two above."""
+"""The two budgets above, as multiples of the work of the user's call. The larger budget applies."""
 _STEPS = 1024
-"""But the usual budget of so large a model is no more than the work of so many steps."""
+"""Caps the budget of `_GIVEN_CALLS` at the work of this many input steps."""
 _TRACED, _TRACED_PER_WINDOW = 2e5, 1e6
-"""The operators times the steps of a trace that is longer than the given one."""
+"""Limits on operators × hops for a trace beyond the given length: by default, and to get past a window."""
 
 
 @dataclass(frozen=True)
 class Ladder:
     lengths: tuple[int, ...]
-    """In rising order. The model may refuse some."""
+    """The lengths, in ascending order. The model may refuse some."""
     works: dict[int, int]
-    """Of one call, by each length that the model takes."""
+    """The work of one forward pass, for each length that the model accepts."""
     traced: int | None
-    """A length beyond the given one, with its remainder, that is worth a trace whatever its path is."""
+    """A length above the given one, with the same remainder modulo the hop, that is traced whatever its path is."""
     unreached: tuple[str, ...]
-    """The chunks and windows that it does not go past."""
+    """The names and sizes of the chunks and windows that the ladder does not go far enough past."""
 
 
 def ladder_of(
@@ -59,7 +59,7 @@ def ladder_of(
     if max_length:
         needed |= dict.fromkeys([*(power + 1 for power in _powers(max_length)), max_length], 0)
     first = [min_length, *(power + 1 for power in _powers(top)), *(hop * power for power in _powers(top // hop))]
-    second = [*_beside(_powers(top)), *_beside(windows), *_beyond_numbers(runs)]
+    second = [*_at_and_just_below(_powers(top)), *_at_and_just_below(windows), *_beyond_numbers(runs)]
 
     lengths, spent = {given}, 0.0
     for rungs in (sorted({*first, *needed}), sorted(set(second))):
@@ -79,20 +79,20 @@ def ladder_of(
 
 
 def _windows(analysis: Analysis, runs: Runs) -> dict[int, str]:
-    """Gives the sizes of the model's chunks and windows, each with its name."""
+    """Returns the sizes of the model's chunks and windows, each with its name."""
     timing, layers = analysis.timing, analysis.network.layers
     assert timing is not None
-    found = {hop_of(analysis): "hop"}
+    names_by_size = {hop_of(analysis): "hop"}
     for layer, field in zip(layers, timing.fields):
         pads = (step for step in layer.along(timing.axis) if isinstance(step, Window) and step.kernel == 1)
-        # Padding on the right that adds so much fills up the one chunk that the input fits into.
+        # This much right padding fills up a single chunk that holds the whole input.
         if (
             field.size
             and field.jump == 1
             and any(not pad.before and pad.after > _FILLS_A_CHUNK * field.size for pad in pads)
         ):
-            found[field.size] = "chunk"
-    return {size: name for size, name in (found | runs.numbers.lengths).items() if size > 1}
+            names_by_size[field.size] = "chunk"
+    return {size: name for size, name in (names_by_size | runs.numbers.lengths).items() if size > 1}
 
 
 def _is_a_chunk(name: str) -> bool:
@@ -103,18 +103,19 @@ def _powers(top: int) -> list[int]:
     return [1 << power for power in range(top.bit_length())]
 
 
-def _beside(sizes: Iterable[int]) -> Iterator[int]:
+def _at_and_just_below(sizes: Iterable[int]) -> Iterator[int]:
     return (length for size in sizes for length in (size - 1, size) if length > 0)
 
 
 def _beyond_numbers(runs: Runs) -> Iterator[int]:
-    """Any number may be a threshold. Small ones and powers of two lie on the ladder already."""
+    """Yields lengths past the model's integer constants, which may be thresholds, unless the ladder covers them."""
     numbers = sorted(number for number in runs.numbers.others if _ON_THE_LADDER < number <= _LONGEST_NUMBER)
     beyond = [number for number in numbers if number & (number - 1) or _CHUNKS * number > _USUAL_TOP]
     return (length for number in beyond[-_MOST_NUMBERS:] for length in (number + 1, _CHUNKS * number + 1))
 
 
 def _longest_traced(analysis: Analysis, costs: "_Costs", windows: dict[int, str], period: int) -> int | None:
+    """Returns the longest length above the given one at which a trace is affordable, if there is one."""
     assert analysis.timing is not None
     given = costs.loaded_model.length
     widest = max(analysis.timing.fields[end.layer].rf or 0 for end in analysis.reported)
@@ -123,15 +124,15 @@ def _longest_traced(analysis: Analysis, costs: "_Costs", windows: dict[int, str]
     chunks = [size for size, name in windows.items() if _is_a_chunk(name) and given < 2 * size]
     past_a_chunk = {min((path for path in costs.paths if path > _CHUNKS * size), default=0) for size in chunks}
     for length, path in sorted(costs.paths.items(), reverse=True):
-        alike = given + ceil_div(length - given, period) * period
+        aligned = given + ceil_div(length - given, period) * period
         allowed = inf if length in past_a_chunk else _TRACED_PER_WINDOW if length <= wanted else _TRACED
-        if length > given and path.operators * length / hop_of(analysis) <= allowed and costs.is_taken(alike):
-            return alike
+        if length > given and path.operators * length / hop_of(analysis) <= allowed and costs.is_taken(aligned):
+            return aligned
     return None
 
 
 class _Costs:
-    """Foresees the work of a call from those that have run."""
+    """Estimates the work of a forward pass from the lengths that have already been run."""
 
     def __init__(self, loaded_model: LoadedModel, runs: Runs, given_length: int) -> None:
         self.loaded_model, self._runs = loaded_model, runs
@@ -141,17 +142,19 @@ class _Costs:
         """The work of the user's own call. The figures may have needed a longer one."""
 
     def is_taken(self, length: int) -> bool:
+        """Whether the model runs at this length."""
         return isinstance(self._runs.path(self.loaded_model.at(length)), Path)
 
     def measured(self, length: int) -> int:
+        """Runs the model at this length, records its path, and returns the length."""
         if isinstance(path := self._runs.path(self.loaded_model.at(length)), Path):
             self.paths[length] = path
         return length
 
     def foreseen(self, length: int, *, is_linear: bool = False) -> float:
-        """Interpolates. Past the longest call, it goes on with a parabola, since attention grows with the square.
+        """Estimates the work at a length by interpolation. Extrapolates quadratically, as attention's cost grows.
 
-        Work in chunks rises in steps, which a parabola would take for a bend.
+        `is_linear` is for work in chunks, which rises in steps that a parabola would mistake for curvature.
         """
         lengths = sorted(self.paths)
         works = [self.paths[length].work for length in lengths]
@@ -167,5 +170,5 @@ class _Costs:
         if halfway < 1:
             return works[-1] * (length / lengths[-1]) ** 2
         slopes = [(works[at] - works[0]) / (lengths[at] - lengths[0]) for at in (halfway, -1)]
-        bend = max(0.0, (slopes[1] - slopes[0]) / (lengths[-1] - lengths[halfway]))
-        return works[0] + (length - lengths[0]) * (max(0.0, slopes[1]) + bend * (length - lengths[-1]))
+        curvature = max(0.0, (slopes[1] - slopes[0]) / (lengths[-1] - lengths[halfway]))
+        return works[0] + (length - lengths[0]) * (max(0.0, slopes[1]) + curvature * (length - lengths[-1]))

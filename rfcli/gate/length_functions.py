@@ -1,4 +1,4 @@
-"""Sets the length functions and sizes of a trace right, from how the model's lengths really grow."""
+"""Corrects the length functions and sizes of a trace by how the model's lengths really grow."""
 
 from dataclasses import replace
 
@@ -15,6 +15,7 @@ from rfcli.probe.growth import Growth
 def true_length_fn(
     trace: Trace, end: int, traced: LengthFunction, measured: LengthFunction | None, base: int, runs: Runs
 ) -> LengthFunction:
+    """Combines the traced and the measured length function of layer `end` into the one that the analysis uses."""
     network = trace.network
     if measured is None:  # There is no other length to go by.
         if traced.jump != 1 and network.layers[end].size[network.time_axis or 0] == trace.loaded_model.length:
@@ -32,21 +33,21 @@ def true_length_fn(
 def _pads_by_length(
     trace: Trace, end: int, traced: LengthFunction, measured: LengthFunction, base: int, runs: Runs
 ) -> bool:
-    """Whether the model pads more at a length that gives more outputs than its trace foretells."""
+    """Whether the model pads differently at a length where it returns more outputs than the trace predicts."""
     lengths = (measured.needs(measured.length(base) + count) for count in range(1, len(measured.shortest) + 1))
     length = next((length for length in lengths if measured.length(length) > traced.length(length)), None)
     other = runs.retrace(trace.loaded_model.at(length), trace.settings, "how it pads its last hop") if length else None
     if other is None or _pads_at_the_end(other.network) == _pads_at_the_end(trace.network):
         return False
-    ours = length_fn_without_crops(trace.network, end)
+    uncropped = length_fn_without_crops(trace.network, end)
     analysis = analyse(other.network)
     ends = (end.layer for end in analysis.reported if analysis.timing and analysis.timing.fields[end.layer].length_fn)
-    theirs = [length_fn_without_crops(other.network, end) for end in ends]
-    return any(length_fn.jump == ours.jump for length_fn in theirs) and ours not in theirs
+    other_uncropped = [length_fn_without_crops(other.network, end) for end in ends]
+    return any(length_fn.jump == uncropped.jump for length_fn in other_uncropped) and uncropped not in other_uncropped
 
 
 def _pads_at_the_end(network: Network) -> list[int]:
-    """Lists the plain pads after the signal. A fitted stride may differ at each length, but pads nothing."""
+    """Lists the amounts of right padding. Fitted strided steps are left out: they vary by length but pad nothing."""
     steps = ((layer, step) for layer in network.layers for step in layer.along(network.time_axis or 0))
     return [
         step.after
@@ -57,33 +58,33 @@ def _pads_at_the_end(network: Network) -> list[int]:
 
 def along_growing_dims(trace: Trace, growth: Growth, runs: Runs) -> Trace:
     """Traces again if an output's steps do not lie along the dimension that grows."""
-    time, wrong = trace.network.time_axis or 0, {}
+    time, corrected_dims = trace.network.time_axis or 0, {}
     for output, (hook_point, codes) in zip(trace.network.outputs, trace.returned):
         dims, size = growth.growing_dims(hook_point), trace.network.layers[output.layer].size[time]
         if dims is None and (length := _reshaped_length(trace.network, output.layer)):
-            # With only one length nothing grows, but a reader will take the dimension that is as long for time.
+            # With one length nothing can be seen to grow. A user would take the dimension of that length for time.
             dims = [
                 dim
                 for dim, dim_size in enumerate(growth.shape(hook_point, trace.loaded_model.length) or ())
                 if dim_size == length
             ]
         if dims and codes and size and size > 1 and isinstance(hook_point, Returned):
-            found = arrangement(codes[time], size)
-            if found is None or found[0] not in dims or found[2] not in (1, trace.loaded_model.rows):
-                wrong[hook_point.name] = dims[0]
-    settings = replace(trace.settings, time_dims=wrong)
-    return (runs.retrace(trace.loaded_model, settings, "another dimension grows") if wrong else None) or trace
+            layout = arrangement(codes[time], size)
+            if layout is None or layout[0] not in dims or layout[2] not in (1, trace.loaded_model.rows):
+                corrected_dims[hook_point.name] = dims[0]
+    settings = replace(trace.settings, time_dims=corrected_dims)
+    return (runs.retrace(trace.loaded_model, settings, "another dimension grows") if corrected_dims else None) or trace
 
 
 def _reshaped_length(network: Network, index: int) -> int | None:
-    """Gives the length of the steps that a layer only reshapes; None for any other layer."""
+    """Returns the time length of a reshape layer's input; None for any other layer."""
     layer = network.layers[index]
     is_a_reshape = layer.type in ("reshape", "view", "unsafe_view")
     return network.layers[layer.edges[0].source].size[network.time_axis or 0] if is_a_reshape else None
 
 
 def with_fixed_sizes(trace: Trace, growth: Growth, runs: Runs) -> Network:
-    """Marks as global each pool or resize whose size stays as the input grows, since it reads by the length."""
+    """Marks as global each pool or resize with a constant output size, since its window depends on the length."""
     network, time = trace.network, trace.network.time_axis or 0
 
     def resizes(of: Network) -> list[int]:

@@ -8,7 +8,7 @@ from rfcli.network import INPUT, ceil_div
 FEWEST_STEPS = 8
 """A layer with fewer positions than this shows too little of its pattern."""
 _BRIEF = 256
-"""Long enough for several periods of the usual strides and chunks."""
+"""The length of a short run. It is long enough for several periods of the usual strides and chunks."""
 _MANY_CALLS = 10_000
 
 
@@ -19,7 +19,7 @@ def _time_fields(analysis: Analysis) -> list[Field]:
 
 
 def hop_of(analysis: Analysis) -> int:
-    """Gives the change of length after which every stride and block leaves the same remainder."""
+    """Returns the hop: the change of input length after which every stride and block leaves the same remainder."""
     fields = _time_fields(analysis)
     # A fractional jump may come from a resize to a given size, whose period is the whole input.
     whole = [field for field in fields if field.jump and field.jump.denominator == 1 and not field.drifts]
@@ -35,21 +35,21 @@ def _length(analysis: Analysis) -> int:
 
 
 def with_room(analysis: Analysis, least: int = 0) -> int:
-    """Finds the least length from `least` up with the given one's remainder, and enough positions in each layer."""
+    """Returns the shortest length from `least` up with enough positions per layer and the same remainder of a hop."""
     hop, length = hop_of(analysis), _length(analysis)
     wanted = max(least, shortest_with(analysis, FEWEST_STEPS))
     return length + ceil_div(wanted - length, hop) * hop
 
 
 def shortest_with(analysis: Analysis, positions: int) -> int:
-    """Gives the shortest input that leaves each layer so many positions."""
+    """Returns the shortest input length that leaves every layer at least `positions` positions."""
     return max(field.length_fn.needs(positions) for field in _time_fields(analysis) if field.length_fn)
 
 
 def brief_length(analysis: Analysis, calls: int) -> int:
     """Picks a short length for the many runs that need not be as long as the given input.
 
-    `calls` counts the operators of one run. Very many come from a loop over the steps, where each step costs.
+    `calls` counts the operator calls in one run. A large number means a loop over time, where each step is costly.
     """
     affordable = _length(analysis) * _MANY_CALLS // calls if calls > _MANY_CALLS else _BRIEF
     brief = min(_BRIEF, max(2 * FEWEST_STEPS, affordable))
@@ -58,7 +58,7 @@ def brief_length(analysis: Analysis, calls: int) -> int:
 
 
 def worst_lengths(analysis: Analysis, base: int, chunk: int) -> list[int]:
-    """Multiples of `chunk` near `base` that leave the least and the most of a hop over, and nothing."""
+    """Returns multiples of `chunk` near `base` that leave the smallest, the largest and no remainder of a hop."""
     hop, length = hop_of(analysis), _length(analysis)
     coarsest = max(
         (field.length_fn for field in _time_fields(analysis) if field.length_fn), key=lambda length_fn: length_fn.jump
@@ -69,8 +69,9 @@ def worst_lengths(analysis: Analysis, base: int, chunk: int) -> list[int]:
     start = base - span if base >= 4 * span else base + 1
     near = range(ceil_div(start, chunk) * chunk, start + span, chunk)
     remainders = ((whole + 1, 1), (whole - 1, -1), (gain, 1), (gain - 1, -1), (whole, 1))
-    found = [
-        min(near, key=lambda candidate: ((candidate - wanted) * way % hop, -candidate)) for wanted, way in remainders
+    lengths = [
+        min(near, key=lambda candidate: ((candidate - wanted) * direction % hop, -candidate))
+        for wanted, direction in remainders
     ]
-    found = [candidate for candidate in found if hop == 1 or base != length or (candidate - length) % hop]
-    return [candidate for candidate in dict.fromkeys([*found, (base // chunk + 1) * chunk]) if candidate != length]
+    lengths = [candidate for candidate in lengths if hop == 1 or base != length or (candidate - length) % hop]
+    return [candidate for candidate in dict.fromkeys([*lengths, (base // chunk + 1) * chunk]) if candidate != length]

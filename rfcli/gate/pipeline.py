@@ -1,6 +1,6 @@
-"""All that a check does with a model after its first trace: list the scenarios, run and trace each, and judge.
+"""The steps of a check after the first trace: list the scenarios, run and trace each one, and judge it.
 
-Nothing that runs later clears a leak, and whatever goes wrong leaves its scenario unknown.
+A leak is never cleared by a later run, and any failure leaves its scenario unknown.
 """
 
 from dataclasses import dataclass, replace
@@ -28,23 +28,23 @@ from rfcli.probe.searches import Signal
 from rfcli.scenario import GIVEN, Scenario
 
 _FEWEST_POSITIONS = 3
-"""With fewer in some layer, a trace cannot tell a step, or a piece of the axis, from the axis pooled away."""
+"""With fewer positions in a layer, a trace cannot tell one step, or a slice of the axis, from global pooling."""
 
 
 @dataclass(frozen=True)
 class Asked:
-    """What the verdict rests on."""
+    """The claims that need evidence, and the range of input lengths for which they must hold."""
 
     lookahead: int | None
-    """The budget, if the first trace alone would pass as causal or within it."""
+    """The lookahead budget, if the first trace alone would pass as causal or within that budget."""
     windows: bool = False
-    """The width of the field."""
+    """Whether the verdict relies on the width of the receptive field."""
     min_length: int = 1
     max_length: int | None = None
 
 
 def with_evidence(baseline: Baseline, analysis: Analysis, asked: Asked) -> Analysis:
-    """Puts the analysis to the test before a verdict rests on it."""
+    """Tests the analysis against further traces and the running model, and returns it with the evidence."""
     loaded_model = baseline.trace.loaded_model
     has_scenarios = baseline.growth is not None and (asked.lookahead is not None or bool(loaded_model.segments))
     if baseline.growth and asked.lookahead is None:
@@ -60,18 +60,20 @@ def with_evidence(baseline: Baseline, analysis: Analysis, asked: Asked) -> Analy
     if baseline.trace.relied_on & baseline.trace.settings.lessons.updated_buffers and not evidence.contradiction:
         return _with_updated_buffers_variable(baseline, analysis, asked)
     untraced = {result.scenario for result in evidence.scenarios if not result.is_traced}
-    if (found := evidence.contradiction) and found.scenario not in untraced:
-        analysis = contradicted(analysis, found.layer)
+    if (contradiction := evidence.contradiction) and contradiction.scenario not in untraced:
+        analysis = contradicted(analysis, contradiction.layer)
     return replace(analysis, evidence=evidence)
 
 
 def _failed_traces(baseline: Baseline) -> Evidence:
-    """Gives as unknown each trace that the figures needed, and that could not be made."""
+    """Returns an unknown result for each further trace that the figures needed and that failed."""
     failed = baseline.runs.failures
-    return Evidence(tuple(_unknown(baseline, Scenario(call.length or None), failure) for call, failure in failed))
+    return Evidence(
+        tuple(_unknown_result(baseline, Scenario(call.length or None), failure) for call, failure in failed)
+    )
 
 
-def _unknown(baseline: Baseline, scenario: Scenario, failure: Failure) -> ScenarioResult:
+def _unknown_result(baseline: Baseline, scenario: Scenario, failure: Failure) -> ScenarioResult:
     loaded_model, analysis = baseline.trace.loaded_model.under(scenario), baseline.analysis
     remark = Remark(
         None, failure.reason, scenario, failure.place or analysis.network.layers[analysis.reported[0].layer].place
@@ -94,8 +96,8 @@ def _in_every_scenario(baseline: Baseline, analysis: Analysis, asked: Asked) -> 
     has_ladder = not (loaded_model.segments or is_stepwise)
     ladder = ladder_of(baseline, loaded_model, chunk, judge.shortest, asked.max_length) if has_ladder else None
     for planned in scenarios_of(loaded_model, baseline, ladder, chunk, judge.shortest):
-        found = attempted(partial(judge.result_of, planned))
-        results.append(_unknown(baseline, planned.scenario, found) if isinstance(found, Failure) else found)
+        result = attempted(partial(judge.result_of, planned))
+        results.append(_unknown_result(baseline, planned.scenario, result) if isinstance(result, Failure) else result)
         LOG.info("%s, %s: %s", loaded_model.name, planned.scenario.when or "as given", results[-1])
         if judge.has_failed_for_good(results[-1]):
             break
@@ -110,6 +112,8 @@ def _in_every_scenario(baseline: Baseline, analysis: Analysis, asked: Asked) -> 
 
 
 class _Judge:
+    """Judges one scenario at a time, with both the trace and the cross-check."""
+
     def __init__(self, loaded_model: LoadedModel, baseline: Baseline, analysis: Analysis, asked: Asked) -> None:
         self.traces = TraceWitness(baseline, analysis)
         self.soft_masks = self.traces.soft_masks()
@@ -125,7 +129,7 @@ class _Judge:
         scenario, loaded_model = planned.scenario, self._loaded_model.under(planned.scenario)
         held = ScenarioResult(scenario, loaded_model.length, loaded_model.rows, End.HELD)
 
-        # Run it, and note its path.
+        # Run the scenario, and record its path.
         path = self._path_of(planned, loaded_model)
         if isinstance(path, Failure):
             # A kernel for another device cannot run here, whether it raises or has to be stopped.
@@ -133,7 +137,7 @@ class _Judge:
             return (
                 replace(held, end=End.REFUSED, reason=path.reason)
                 if is_refused
-                else _unknown(self._baseline, scenario, path)
+                else _unknown_result(self._baseline, scenario, path)
             )
         if loaded_model.length == 1:
             return replace(held, reason="there is no future to read")
@@ -144,7 +148,7 @@ class _Judge:
             end = End.LEAK if checked.counterexample else End.HELD
             return replace(held, end=end, cross_check=checked, reason="it is too short to trace")
 
-        # Trace it, unless an earlier scenario took the same path.
+        # Trace the scenario, unless an earlier one took the same path.
         why = planned.why_traced or (None if any(signal.has_steps for signal in signals) else "it cannot be watched")
         traced = None if why else self.traces.on_the_path_of(loaded_model, path)
         trace = partial(
@@ -157,29 +161,29 @@ class _Judge:
                 loaded_model, path, self._probes.row_dims(loaded_model, path, signals)
             )
 
-        # Hold the running model to what the trace claims.
+        # Test the running model against what the trace claims.
         checked = cross_check(traced)
-        found = checked.counterexample
-        if found and not found.is_across_rows and not self.traces.has_traced(loaded_model):
-            # Its own trace may name the layer at fault. Then the model is held to that trace, leak included.
+        counterexample = checked.counterexample
+        if counterexample and not counterexample.is_across_rows and not self.traces.has_traced(loaded_model):
+            # This scenario's own trace may name the faulty layer. Then test the model against that trace instead.
             traced = trace("a counterexample")
             if traced.reads_further_than(self._analysis) or traced.crosses(loaded_model.segments):
                 checked = CrossCheck(checked.runs).joined(cross_check(traced))
         return self._ended(replace(held, is_traced=True, cross_check=checked), traced, unknown_rows)
 
     def _path_of(self, planned: Planned, loaded_model: LoadedModel) -> Path | Failure:
-        """A model without weights may run only under the tracer, which pretends the values that it lacks."""
+        """Returns the scenario's path, or a placeholder if a model without weights runs only under the tracer."""
         path, scenario = self._runs.path(loaded_model), planned.scenario
         never_runs = loaded_model.runnable.is_weightless and isinstance(self._runs.path(self._loaded_model), Failure)
         is_traced_anyway = never_runs and (planned.why_traced or not scenario.length)
         return Path(steps={scenario}, digest=hash(scenario)) if is_traced_anyway else path
 
     def _confirmed(self, loaded_model: LoadedModel, signals: list[Signal], other: Analysis) -> Analysis:
-        """At another length, a trace may round a pattern up. What the running model does not bear out is unknown."""
-        ours, theirs = ([end.layer for end in analysis.reported] for analysis in (self._analysis, other))
-        if loaded_model.scenario.training or not loaded_model.scenario.length or len(ours) != len(theirs):
+        """Turns leaks into unknown if only a trace at another length shows them, since it may round a pattern up."""
+        given_ends, other_ends = ([end.layer for end in analysis.reported] for analysis in (self._analysis, other))
+        if loaded_model.scenario.training or not loaded_model.scenario.length or len(given_ends) != len(other_ends):
             return other
-        renumbered = (replace(signal, layer=theirs[ours.index(signal.layer)]) for signal in signals)
+        renumbered = (replace(signal, layer=other_ends[given_ends.index(signal.layer)]) for signal in signals)
         leaks_here, leaks_as_given = (
             Traced((analysis,)).exceeds(self._asked.lookahead) for analysis in (other, self._analysis)
         )
@@ -206,12 +210,12 @@ class _Judge:
 
     def has_failed_for_good(self, result: ScenarioResult) -> bool:
         """Whether the running model has shown a leak that no ignore can accept."""
-        found = result.cross_check and result.cross_check.counterexample
-        return bool(found and not found.may_be_accepted(self.soft_masks))
+        counterexample = result.cross_check and result.cross_check.counterexample
+        return bool(counterexample and not counterexample.may_be_accepted(self.soft_masks))
 
 
 def _with_updated_buffers_variable(baseline: Baseline, analysis: Analysis, asked: Asked) -> Analysis:
-    """Starts again, since a scenario has changed a buffer that the first trace took as fixed."""
+    """Restarts the check, since a scenario has changed a buffer that the first trace treated as constant."""
     with quietly():
         again = baseline_of(
             baseline.trace.loaded_model, baseline.layer, baseline.trace.settings, max_length=asked.max_length

@@ -1,4 +1,4 @@
-"""The second witness: holds the running model, in one scenario, to what the traces claim."""
+"""The second witness, the cross-check: tests the running model in one scenario against what the traces claim."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
@@ -20,11 +20,11 @@ from rfcli.probe.training import without_statistics
 from rfcli.scenario import GIVEN, Scenario
 
 SCALES = (1, LOUD, 1 / LOUD)
-"""Loud noise breaks a soft mask, and quiet noise gets past a saturated gate."""
+"""The scales of the input noise. Loud noise breaks a soft mask, and quiet noise gets past a saturated gate."""
 THOROUGH_CUTS = 5
-"""Past the middle, at both borders, before the middle, and one at random."""
+"""The cuts of a thorough trial: past the middle, at both borders, before the middle, and one at random."""
 _FEW_STEPS = 8
-"""Only on so few steps do experts go without any, and may be skipped for it."""
+"""Only on an input this short may an expert get no tokens, and be skipped for that reason."""
 _MOST_CUTS = 3
 
 
@@ -32,7 +32,7 @@ class ProbeWitness:
     def __init__(
         self, baseline: Baseline, analysis: Analysis, *, judges_time: bool = True, brief_length: int | None = None
     ) -> None:
-        """Without `judges_time`, the model may read ahead and across its rows.
+        """If `judges_time` is False, the model is allowed to read ahead and across the rows of a batch.
 
         The call at `brief_length`, or else the given one, gets the most runs.
         """
@@ -41,7 +41,7 @@ class ProbeWitness:
         self._by_form: dict[object, list[Signal]] = {}
 
     def signals(self, loaded_model: LoadedModel, path: Path) -> list[Signal]:
-        """Gives the reported tensors that this scenario has, with the dimensions of their steps and their rows."""
+        """Returns the reported tensors that exist in this scenario, with their time and batch dimensions."""
         form = (
             loaded_model.scenario.training,
             loaded_model.rows,
@@ -66,39 +66,42 @@ class ProbeWitness:
         if loaded_model.scenario == GIVEN and (loaded_model.rows or 1) == 1:
             return signals
         hook_points, hop = [signal.hook_point for signal in signals], baseline.growth.hop
-        here = baseline.runs.growth(loaded_model, hook_points, loaded_model.length, hop)
-        there = baseline.runs.growth(given, hook_points, baseline.growth.base, hop)
+        scenario_growth = baseline.runs.growth(loaded_model, hook_points, loaded_model.length, hop)
+        given_growth = baseline.runs.growth(given, hook_points, baseline.growth.base, hop)
 
         def located(signal: Signal) -> Signal:
-            shape, usual = here.shape(signal.hook_point, here.base), there.shape(signal.hook_point, there.base)
+            shape, usual = (
+                scenario_growth.shape(signal.hook_point, scenario_growth.base),
+                given_growth.shape(signal.hook_point, given_growth.base),
+            )
             dim, rows = signal.dim, loaded_model.rows or 1
             if shape is None or usual is None or len(shape) != len(usual):  # As `squeeze()` does with one row.
-                dim = next(iter(here.growing_dims(signal.hook_point) or ()), None)
-            row_dim = here.row_dim(signal.hook_point, rows) if rows > 1 else None
+                dim = next(iter(scenario_growth.growing_dims(signal.hook_point) or ()), None)
+            row_dim = scenario_growth.row_dim(signal.hook_point, rows) if rows > 1 else None
             is_folded = (
                 loaded_model.rows != given.rows
                 and dim is not None
-                and dim == there.row_dim(signal.hook_point, max(rows, given.rows or 1))
+                and dim == given_growth.row_dim(signal.hook_point, max(rows, given.rows or 1))
             )
             return replace(signal, dim=None if is_folded else dim, row_dim=row_dim)
 
-        return list(map(located, signals)) if signals and here.shapes(here.base) else []
+        return list(map(located, signals)) if signals and scenario_growth.shapes(scenario_growth.base) else []
 
     def row_dims(self, loaded_model: LoadedModel, path: Path, signals: Sequence[Signal]) -> dict[HookPoint, int]:
-        """Gives the tensors whose rows must stay apart. A head is among them, unless only a layer is to be judged."""
-        found = {signal.hook_point: signal.row_dim for signal in signals}
+        """Returns the batch dimension of each tensor whose rows must not mix. Heads count, unless a layer is judged."""
+        dims = {signal.hook_point: signal.row_dim for signal in signals}
         if self._baseline.layer is None:
             hook_points = [Returned(name) for name in path.shapes]
             growth = self._baseline.runs.growth(loaded_model, hook_points, loaded_model.length, 1)
-            found = {hook_point: growth.row_dim(hook_point, loaded_model.rows or 1) for hook_point in hook_points}
-        return {hook_point: dim for hook_point, dim in found.items() if dim is not None}
+            dims = {hook_point: growth.row_dim(hook_point, loaded_model.rows or 1) for hook_point in hook_points}
+        return {hook_point: dim for hook_point, dim in dims.items() if dim is not None}
 
     def test(
         self, loaded_model: LoadedModel, path: Path, signals: Sequence[Signal], traces: TraceWitness, traced: Traced
     ) -> CrossCheck:
         """Tests all that is claimed of this scenario: along time, across segments and across rows."""
         claimed = list(traced.analyses)
-        if traced.unknown or not claimed:  # Then it must do no worse than in eval mode elsewhere.
+        if traced.unknown or not claimed:  # Fall back on the claims of the other eval-mode traces.
             claimed += (variant.analysis for variant in traces.variants if not variant.training)
         watched = [replace(signal, ahead=self._lookahead(signal, claimed)) for signal in signals]
         if traced.unknown and self._judges_time and self._baseline.layer is None:
@@ -123,17 +126,17 @@ class ProbeWitness:
         return replace(checked, obstacle=next(self._unwatched(timed), None))
 
     def _lookahead(self, signal: Signal, claimed: Sequence[Analysis]) -> int | None:
-        """Gives the largest lookahead of this signal in the first trace and in these."""
+        """Returns the signal's largest lookahead in the first trace and in `claimed`; None if it is unbounded."""
         reported = [end.layer for end in self._analysis.reported]
-        aheads = [self._analysis.worst_lookahead(signal.layer) if self._judges_time else None]
+        lookaheads = [self._analysis.worst_lookahead(signal.layer) if self._judges_time else None]
         for other in claimed:
             is_alike = len(other.reported) == len(reported)
             ends = [other.reported[reported.index(signal.layer)]] if is_alike else other.reported
-            aheads += (other.worst_lookahead(end.layer) for end in ends if other.is_causal(end.layer) is not None)
-        return None if None in aheads else max(ahead or 0 for ahead in aheads)
+            lookaheads += (other.worst_lookahead(end.layer) for end in ends if other.is_causal(end.layer) is not None)
+        return None if None in lookaheads else max(ahead or 0 for ahead in lookaheads)
 
     def _unwatched(self, timed: Sequence[Signal]) -> Iterator[str]:
-        """Says why the cross-check leaves a reported layer out."""
+        """Yields a reason for each reported layer that the cross-check leaves out."""
         for end in self._analysis.reported:
             name = self._analysis.network.layers[end.layer].name
             if self._analysis.worst_lookahead(end.layer) is None:
@@ -142,7 +145,7 @@ class ProbeWitness:
                 yield f"{name} cannot be watched without tracing"
 
     def _other_outputs(self, loaded_model: LoadedModel, path: Path, ahead: int) -> Iterator[Signal]:
-        """Gives the outputs along time that only this scenario has, as training may."""
+        """Yields the outputs along time that only this scenario returns, such as extra outputs in training mode."""
         usual, rows = self._baseline.runs.path(self._baseline.trace.loaded_model), loaded_model.rows or 1
         hook_points = [Returned(name) for name in path.shapes if isinstance(usual, Path) and name not in usual.shapes]
         if not hook_points:
@@ -153,12 +156,14 @@ class ProbeWitness:
             dims = growth.growing_dims(hook_point)
             if dims is None and any(size > 1 for size in path.shapes[hook_point.name]):
                 yield signal
-            elif dims and not (rows > 1 and dims[0] == growth.row_dim(hook_point, rows)):  # One row shows those.
+            elif dims and not (rows > 1 and dims[0] == growth.row_dim(hook_point, rows)):  # One-row runs test those.
                 yield replace(signal, dim=dims[0], length_fn=growth.length_fn(hook_point, dims[0], 1, None))
 
     def check(
         self, loaded_model: LoadedModel, signals: Sequence[Signal], claims: Sequence[Claim], traced: Traced
     ) -> CrossCheck:
+        """Runs the cross-check of `claims` on `signals`. In training mode, batch statistics and dropout are off."""
+
         def all_claims(search: Search) -> Counterexample | None:
             return next(filter(None, (claim(search) for claim in claims)), None)
 
@@ -168,7 +173,7 @@ class ProbeWitness:
         return cross_check(loaded_model.runnable, signals, all_claims, self._trials(loaded_model), around)
 
     def _trials(self, loaded_model: LoadedModel) -> list[Trial]:
-        """Plans the runs: every scale for one plain call, and for each other scenario a few cuts of plain noise."""
+        """Plans the trials: every noise scale for one plain scenario, and a few cuts at unit scale for the others."""
         scales: Sequence[float]
         cheap, scenario, brief = is_cheap(self._baseline), loaded_model.scenario, self._brief_length
         if replace(scenario, length=None) == GIVEN and loaded_model.length == brief:

@@ -1,4 +1,4 @@
-"""The one place where the gate runs or traces a model in another way than it was given. No failure is swallowed."""
+"""Makes and caches the gate's further runs and traces of a model. No failure is swallowed."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -26,17 +26,19 @@ LOG = logging.getLogger("rfcli")
 
 @dataclass(frozen=True)
 class Failure:
+    """Why a run or a trace did not succeed."""
+
     reason: str
     place: Place | None = None
     is_refusal: bool = False
-    """The model does not take such a call. Any other failure leaves that call unknown."""
+    """Whether the model itself rejects the call. Any other failure leaves that call unknown."""
     is_stop: bool = False
-    """The sandbox stopped it."""
+    """Whether the sandbox stopped the run."""
     has_no_output: bool = False
 
 
 def attempted(work: Callable[[], T]) -> T | Failure:
-    """Does the work. Whatever goes wrong in it, an error of rfcli's own included, comes back as a failure."""
+    """Calls `work`, and returns its result. Any exception, even from a bug in rfcli, is returned as a `Failure`."""
     try:
         with quietly():
             return work()
@@ -53,16 +55,16 @@ def attempted(work: Callable[[], T]) -> T | Failure:
 
 
 class Runs:
-    """Keeps the paths, the traces and the analyses of one model, so that none is made twice."""
+    """Caches the paths, the traces and the analyses of one model, so that none is made twice."""
 
     def __init__(self, loaded_model: LoadedModel) -> None:
         self.failures: list[tuple[LoadedModel, Failure]] = []
-        """Of the traces that `retrace` could not make, though the model takes that call."""
+        """The traces that `retrace` could not make, although the model accepts the call."""
         self._loaded_model = loaded_model
         self._paths: dict[object, Path | Failure] = {}
         self._traces: dict[object, Trace | Failure] = {}
         self._analyses: dict[int, Analysis] = {}
-        """By the id of their layers."""
+        """The latest analysis of each layer list, by the list's id."""
 
     def analysis(self, network: Network, layer: str | None = None, chunk: int = 1) -> Analysis:
         key = id(network.layers)
@@ -71,10 +73,11 @@ class Runs:
 
     @cached_property
     def numbers(self) -> Numbers:
+        """The numbers in the model that may be lengths, thresholds or padding tokens."""
         return numbers_of(self._loaded_model.runnable.model)
 
     def path(self, loaded_model: LoadedModel) -> Path | Failure:
-        key = _call_of(loaded_model)
+        key = _cache_key(loaded_model)
         if key not in self._paths:
             self._paths[key] = attempted(lambda: path_of(loaded_model.runnable))
         return self._paths[key]
@@ -96,9 +99,9 @@ class Runs:
     ) -> Trace | Failure:
         """Traces a call. With `may_narrow` its shapes and costs do not matter, and a narrowed copy will do."""
         chosen = settings.scale, settings.fitting, (*settings.time_dims.items(), *settings.answers.items())
-        # A trace holds for whatever a padding mask holds.
+        # A trace is valid for any contents of a padding mask.
         unmarked = replace(loaded_model, inputs=tuple(replace(given, real_flag=None) for given in loaded_model.inputs))
-        key = _call_of(unmarked), loaded_model.notes, chosen
+        key = _cache_key(unmarked), loaded_model.notes, chosen
         if key not in self._traces:
             LOG.info("tracing %s on %s: %s", loaded_model.name, loaded_model.inputs[0], why)
             trace = partial(trace_layers, loaded_model.runnable if may_narrow else loaded_model, settings)
@@ -106,24 +109,28 @@ class Runs:
         return self._traces[key]
 
     def traced(self, loaded_model: LoadedModel, trace: Callable[[], T], is_forced: bool = False) -> T | Failure:
-        """Makes a trace. It is refused only if the untraced model raises too, or a forced branch does on purpose."""
-        found = attempted(trace)
-        if not isinstance(found, Failure) or found.is_stop or (is_forced and found.is_refusal):
-            return found
-        if found.has_no_output:  # As where a delay is longer than the input.
-            return replace(found, is_refusal=True)
+        """Calls `trace`, with one retry.
+
+        A failure is a refusal only if the untraced model raises too, a forced branch raises on purpose, or the call
+        has no output.
+        """
+        result = attempted(trace)
+        if not isinstance(result, Failure) or result.is_stop or (is_forced and result.is_refusal):
+            return result
+        if result.has_no_output:  # For example, a delay is longer than the input.
+            return replace(result, is_refusal=True)
         if isinstance(untraced := self.path(loaded_model), Failure) and untraced.is_refusal:
             return untraced
-        found = attempted(trace)  # An error that does not repeat must not leave the call to one witness.
-        return replace(found, is_refusal=False) if isinstance(found, Failure) else found
+        result = attempted(trace)  # An error that does not repeat must not leave the call to one witness.
+        return replace(result, is_refusal=False) if isinstance(result, Failure) else result
 
     def retrace(self, loaded_model: LoadedModel, settings: Settings, why: str) -> Trace | None:
-        """Makes a trace that the figures need; None if the model refuses it, or if it has gone into `failures`."""
-        found = self.trace(loaded_model, settings, why)
-        if isinstance(found, Failure) and not found.is_refusal:
-            self.failures.append((loaded_model, found))
-        return None if isinstance(found, Failure) else found
+        """Makes a trace that the figures need. Returns None if it fails, and adds any non-refusal to `failures`."""
+        result = self.trace(loaded_model, settings, why)
+        if isinstance(result, Failure) and not result.is_refusal:
+            self.failures.append((loaded_model, result))
+        return None if isinstance(result, Failure) else result
 
 
-def _call_of(loaded_model: LoadedModel) -> object:
+def _cache_key(loaded_model: LoadedModel) -> object:
     return loaded_model.inputs, loaded_model.step_lists, replace(loaded_model.scenario, length=None, rows=None)

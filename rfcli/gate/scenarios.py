@@ -21,9 +21,9 @@ from rfcli.probe.paths import Path, changes_its_state
 from rfcli.scenario import GIVEN, Padding, Scenario
 
 _CHEAP_WORK = 3e7
-"""Of one call. A model below it gets pairs of variations too, and all of them at the given length."""
+"""A model whose forward pass is less work than this also gets pairs of variations, all at the given length."""
 _SEEDS = 256
-"""Among so many, the lowest first draw is below about 1/256, and so takes a branch that is as rare."""
+"""The seeds to search. The lowest first draw among them is about 1/256, enough to take a branch that rare."""
 _MOST_TOKENS = 3
 
 
@@ -31,7 +31,7 @@ _MOST_TOKENS = 3
 class Planned:
     scenario: Scenario
     why_traced: str | None = None
-    """Why it is traced even if an earlier scenario has run the same operators."""
+    """Why the scenario is traced even if an earlier one has run the same operators."""
 
 
 def is_cheap(baseline: Baseline) -> bool:
@@ -40,24 +40,24 @@ def is_cheap(baseline: Baseline) -> bool:
 
 
 def brief_length_of(baseline: Baseline, chunk: int, min_length: int) -> int:
-    """Gives the length for the variations that need not be as long as the given input."""
+    """Returns the length for the scenarios that need not be as long as the given input."""
     assert baseline.growth is not None
     given, period = baseline.trace.loaded_model.length, lcm(hop_of(baseline.analysis), chunk)
-    return given if is_cheap(baseline) else min(given, _at_least(min_length, period, baseline.growth.base))
+    return given if is_cheap(baseline) else min(given, _raised_to_min_length(min_length, period, baseline.growth.base))
 
 
-def _at_least(min_length: int, period: int, length: int) -> int:
-    """Gives the first length from `min_length` on that leaves the same remainder."""
+def _raised_to_min_length(min_length: int, period: int, length: int) -> int:
+    """Raises `length` by whole periods until it is at least `min_length`."""
     return length + max(0, ceil_div(min_length - length, period)) * period
 
 
 def scenarios_of(
     loaded_model: LoadedModel, baseline: Baseline, ladder: Ladder | None, chunk: int, min_length: int
 ) -> list[Planned]:
-    """Starts from the given call, varies one thing at a time, and adds the pairs that are cheap."""
+    """Lists the scenarios: the given call, one variation at a time, and the pairs of variations that are cheap."""
     assert baseline.growth is not None
     cheap, period = is_cheap(baseline), lcm(hop_of(baseline.analysis), chunk)
-    allowed = partial(_at_least, min_length, period)
+    allowed = partial(_raised_to_min_length, min_length, period)
     brief = Scenario(brief_length_of(baseline, chunk, min_length))
     rows, paddings = list(_rows(loaded_model, brief)), list(_paddings(loaded_model, baseline, brief))
     lengths = _two_lengths(loaded_model, ladder)
@@ -70,11 +70,11 @@ def scenarios_of(
     if cheap and loaded_model.rows == 1:
         planned += (Planned(replace(scenario, rows=2)) for scenario in lengths)
     if isinstance(loaded_model.model, Foreign):  # An exported graph has no state, no device and no training.
-        return _each_once(loaded_model, planned)
+        return _deduplicated(loaded_model, planned)
 
     planned += _later_calls(loaded_model, brief, lengths)
     planned += map(Planned, _other_device(loaded_model, baseline, brief))
-    # The figures may have needed a far longer input than the user's, and then training would be dear.
+    # The figures may have needed a far longer input than the user's, at which training would be costly.
     as_given = (
         Scenario(baseline.given_length) if not cheap and baseline.given_length >= FEWEST_STEPS * period else GIVEN
     )
@@ -83,11 +83,11 @@ def scenarios_of(
     trained = [replace(scenario, training=True) for scenario in (as_given, *pairs)]
     planned += map(Planned, (*trained, *_draws(loaded_model, baseline, trained)))
     planned += map(Planned, _other_device(loaded_model, baseline, replace(brief, training=True)) if cheap else ())
-    return _each_once(loaded_model, planned)
+    return _deduplicated(loaded_model, planned)
 
 
-def _each_once(loaded_model: LoadedModel, planned: list[Planned]) -> list[Planned]:
-    whys: dict[Scenario, str | None] = {}
+def _deduplicated(loaded_model: LoadedModel, planned: list[Planned]) -> list[Planned]:
+    trace_reasons: dict[Scenario, str | None] = {}
     for plan in planned:
         length, rows = plan.scenario.length, plan.scenario.rows
         scenario = replace(
@@ -95,21 +95,21 @@ def _each_once(loaded_model: LoadedModel, planned: list[Planned]) -> list[Planne
             length=None if length == loaded_model.length else length,
             rows=None if rows == loaded_model.rows else rows,
         )
-        whys[scenario] = whys.get(scenario) or plan.why_traced
-    return [Planned(*pair) for pair in whys.items()]
+        trace_reasons[scenario] = trace_reasons.get(scenario) or plan.why_traced
+    return [Planned(*pair) for pair in trace_reasons.items()]
 
 
 def _lengths(
     loaded_model: LoadedModel, baseline: Baseline, ladder: Ladder, chunk: int
 ) -> Iterator[tuple[int, str | None]]:
-    """Yields each length, and why it is traced whatever its path is."""
+    """Yields each length to run, with the reason to trace it whatever its path is, or None."""
     assert baseline.growth is not None
     base, given = baseline.growth.base, baseline.given_length
     remainders = worst_lengths(baseline.analysis, base, chunk)
     brief, whole = (baseline.runs.path(loaded_model.at(length)) for length in (base, loaded_model.length))
     is_alike = isinstance(brief, Path) and isinstance(whole, Path) and whole.steps <= brief.steps
     if not is_alike and hop_of(baseline.analysis) > 1:
-        # The model takes another path on a brief input, so that says nothing of the remainders on this one.
+        # A short input takes another path, so it says nothing about the remainders at the given length.
         remainders += worst_lengths(baseline.analysis, loaded_model.length, chunk)
     if hop_of(baseline.analysis) > 1 or is_cheap(baseline):
         yield from ((length, "a remainder of the hop") for length in remainders)
@@ -123,7 +123,7 @@ def _lengths(
 
 
 def _two_lengths(loaded_model: LoadedModel, ladder: Ladder | None) -> list[Scenario]:
-    """Gives a short length and the longest that is cheap, to pair with other variations."""
+    """Returns a short length and the longest cheap one, to pair with other variations."""
     works = ladder.works if ladder else {}
     shorter = [length for length in sorted(works) if length < loaded_model.length]
     longer = [length for length in sorted(works) if length > loaded_model.length and works[length] < _CHEAP_WORK]
@@ -161,18 +161,18 @@ def _paddings(loaded_model: LoadedModel, baseline: Baseline, brief: Scenario) ->
 
 
 def _draws(loaded_model: LoadedModel, baseline: Baseline, scenarios: list[Scenario]) -> Iterator[Scenario]:
-    """Gives other seeds to the first of the scenarios that draws at all, and to each that has more kinds of draw."""
-    most = 0
+    """Yields variants with other seeds of each scenario that has more sources of randomness than any before it."""
+    most_sources = 0
     for scenario in scenarios:
         path = baseline.runs.path(loaded_model.under(scenario))
-        if isinstance(path, Path) and len(path.draws) > most:
-            most = len(path.draws)
+        if isinstance(path, Path) and len(path.draws) > most_sources:
+            most_sources = len(path.draws)
             yield from (replace(scenario, seed=seed) for seed in _extreme_seeds())
 
 
 @cache
 def _extreme_seeds() -> list[int]:
-    """Gives the seeds with the lowest and the highest first draw, in Python, in numpy and in PyTorch."""
+    """Returns the seeds with the lowest and the highest first random number, in Python, numpy and PyTorch."""
     firsts = (
         lambda seed: random.Random(seed).random(),
         lambda seed: np.random.RandomState(seed).random(),
@@ -185,7 +185,7 @@ def _extreme_seeds() -> list[int]:
 
 
 def _later_calls(loaded_model: LoadedModel, brief: Scenario, lengths: list[Scenario]) -> Iterator[Planned]:
-    """A cache that the first call has made may be too short for the second, or longer than it."""
+    """Yields second calls if a call changes the model's state. A cache may be too short or too long for them."""
     why: str | None = "a second call"
     for first in (loaded_model.under(scenario).runnable for scenario in (brief, *lengths)):
         if attempted(partial(changes_its_state, first)) is not False:

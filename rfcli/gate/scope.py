@@ -1,4 +1,4 @@
-"""What a check covers: the roles of a model's further inputs, all that is left out, and checks that cover nothing."""
+"""The scope of a check: the roles of a model's other inputs, what is left out, and checks that cover nothing."""
 
 from collections.abc import Iterator, Sequence
 
@@ -16,7 +16,7 @@ from rfcli.units import counted
 
 
 def with_input_roles(baseline: Baseline) -> LoadedModel:
-    """Finds the padding masks. Refuses an input that was taken for no signal, and behaves as one."""
+    """Marks the padding masks. Raises if an input that was guessed not to be a signal does run along time."""
     loaded_model, signals = baseline.trace.loaded_model, list(baseline.signals.values())
     timed = next((signal for signal in signals if signal.has_steps), None)
     for index, given in (
@@ -44,7 +44,7 @@ def _name(index: int, given: Input) -> str:
 
 
 def left_out(baseline: Baseline, ladder: Ladder | None, results: Sequence[ScenarioResult]) -> Iterator[str]:
-    """Words each input, output, branch and mode that the verdict does not cover."""
+    """Yields a phrase for each input, output, branch and mode that the verdict does not cover."""
     yield from baseline.trace.loaded_model.left_out
     if values := baseline.trace.loaded_model.guessed_frame:
         yield f"the {values} values of a call taken for one step (--layout)"
@@ -61,11 +61,11 @@ def left_out(baseline: Baseline, ladder: Ladder | None, results: Sequence[Scenar
     if asks_in_a_script(baseline.trace.loaded_model.model):
         yield "its scripted branch for another device is not run"
     in_eval = [result for result in results if not result.scenario.training]
-    for kind, alike in {
+    for kind, of_kind in {
         "two rows": [result for result in in_eval if result.rows == 2],
         "padding": [result for result in in_eval if result.scenario.padding in (Padding.LEFT, Padding.RIGHT)],
     }.items():
-        if alike and all(result.end is End.REFUSED for result in alike):
+        if of_kind and all(result.end is End.REFUSED for result in of_kind):
             yield f"it refuses {kind}"
     plain = (result for result in in_eval if not (result.scenario.earlier_length or result.scenario.device))
     unwatched = [
@@ -79,12 +79,12 @@ def left_out(baseline: Baseline, ladder: Ladder | None, results: Sequence[Scenar
         "a GPU": [result for result in results if result.scenario.device == "cuda"],
         "a CPU": [result for result in results if result.scenario.device == "cpu"],
     }
-    for kind, alike in kinds.items():
-        if alike and all(result.end is End.REFUSED for result in alike):
-            yield f"its branch for {kind} cannot run here" if alike[0].scenario.device else f"it refuses {kind}"
-        elif any(result.end is End.HELD and result.unknown for result in alike):
+    for kind, of_kind in kinds.items():
+        if of_kind and all(result.end is End.REFUSED for result in of_kind):
+            yield f"its branch for {kind} cannot run here" if of_kind[0].scenario.device else f"it refuses {kind}"
+        elif any(result.end is End.HELD and result.unknown for result in of_kind):
             yield f"{kind} only cross-checked"
-        elif alike and _is_cross_checked(results[:1]) and not _is_cross_checked(alike):
+        elif of_kind and _is_cross_checked(results[:1]) and not _is_cross_checked(of_kind):
             yield f"{kind} only traced"
 
 
@@ -93,6 +93,7 @@ def _is_cross_checked(results: Sequence[ScenarioResult]) -> bool:
 
 
 def require_time_axis_is_sure(baseline: Baseline, analysis: Analysis, *, causal: bool) -> None:
+    """Raises if a PASS would mean nothing: the input has one step, or the guessed time axis looks wrong."""
     loaded_model, network = baseline.trace.loaded_model, analysis.network
     main, time = loaded_model.at(baseline.given_length).inputs[0], network.time_axis
     if causal and loaded_model.length == 1:
@@ -108,7 +109,7 @@ def require_time_axis_is_sure(baseline: Baseline, analysis: Analysis, *, causal:
 
 
 def require_known_frame(baseline: Baseline) -> None:
-    """Refuses to count time in a step graph whose chunk may be one frame, or as many samples."""
+    """Raises if it is unclear whether a step graph's chunk is one frame of N values, or N samples."""
     loaded_model = baseline.trace.loaded_model
     if values := loaded_model.guessed_frame:
         raise RfcliError(

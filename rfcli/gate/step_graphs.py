@@ -16,9 +16,9 @@ from rfcli.network import Reach, ceil_div
 from rfcli.probe.growth import Growth
 
 _SHORTEST_STREAM = 32
-"""In samples. It only sets the shapes and the cost that are shown."""
+"""The minimum length of the stream, in samples. It only affects the shapes and the cost that are shown."""
 _MOST_NODE_RUNS = 300_000
-"""For one run of a whole stream. That takes about a second."""
+"""The limit on node executions in one run of a whole stream. This many take about a second."""
 
 
 def step_graph_baseline(trace: Trace, layer: str | None, *, tries_a_long_chunk: bool) -> Baseline:
@@ -34,11 +34,11 @@ def step_graph_baseline(trace: Trace, layer: str | None, *, tries_a_long_chunk: 
     trace = trace_layers(loaded_model.at(length), trace.settings).noting(
         f"It is run in chunks of {chunking.chunk}{overlap}."
     )
-    return _watched(trace, layer, baseline.runs)
+    return _baseline_with_signals(trace, layer, baseline.runs)
 
 
 def _at_the_long_chunk(baseline: Baseline) -> Baseline:
-    """Swaps a chunk for a longer one, in which there is more future to read; unless that only changes the field."""
+    """Switches to a longer chunk, which has more future to read, if it shows more lookahead or the same field."""
     loaded_model, stream = baseline.trace.loaded_model, _stream_of(baseline.trace.loaded_model)
     chunking = stream.chunking.with_long_chunk()
     longer = replace(loaded_model, model=Stepwise(stream.step, chunking, {})).at(chunking.length(FEWEST_CALLS))
@@ -51,8 +51,8 @@ def _at_the_long_chunk(baseline: Baseline) -> Baseline:
 
 
 def _lookahead(analysis: Analysis) -> float:
-    aheads = (analysis.lookahead(end.layer) for end in analysis.reported)
-    return max(inf if ahead is None else ahead for ahead in aheads)
+    lookaheads = (analysis.lookahead(end.layer) for end in analysis.reported)
+    return max(inf if ahead is None else ahead for ahead in lookaheads)
 
 
 def _figures(analysis: Analysis) -> list[object]:
@@ -61,19 +61,21 @@ def _figures(analysis: Analysis) -> list[object]:
 
 
 def _widest(analysis: Analysis) -> int:
-    """Gives how far back a window reaches, its delay included."""
+    """Returns how far back the widest reported window reaches, its delay included."""
     fields = (analysis.fields[end.layer][0] for end in analysis.reported)
     return max(max(field.rf or 0, -(field.offset or 0)) for field in fields)
 
 
-def _watched(trace: Trace, layer: str | None, runs: Runs) -> Baseline:
+def _baseline_with_signals(trace: Trace, layer: str | None, runs: Runs) -> Baseline:
     outputs = tuple(replace(output, grows=True) for output in trace.network.outputs)
     baseline = Baseline.unmeasured(replace(trace, network=replace(trace.network, outputs=outputs)), layer, runs)
     signals, growth = {}, _growth(trace)
     for end in baseline.analysis.reported:
-        field, found = baseline.analysis.fields[end.layer][0], hook_point_of(trace, end.layer, Returned)
-        if found and field.size:
-            signals[end.layer] = replace(signal_for(end.layer, found, field.size, 0, growth), length_fn=field.length_fn)
+        field, placed = baseline.analysis.fields[end.layer][0], hook_point_of(trace, end.layer, Returned)
+        if placed and field.size:
+            signals[end.layer] = replace(
+                signal_for(end.layer, placed, field.size, 0, growth), length_fn=field.length_fn
+            )
     is_known = any(baseline.analysis.fields[end.layer][0].reach != Reach.UNKNOWN for end in baseline.analysis.reported)
     return replace(
         baseline, given_length=trace.loaded_model.length, growth=growth if is_known else None, signals=signals
@@ -81,7 +83,7 @@ def _watched(trace: Trace, layer: str | None, runs: Runs) -> Baseline:
 
 
 def in_few_calls(baseline: Baseline) -> Baseline:
-    """Gives the same figures with a short stream to run. It outlasts any delay of the outputs."""
+    """Returns the baseline with a short stream to run, which is still longer than any delay of the outputs."""
     timing, chunking = baseline.analysis.timing, _stream_of(baseline.trace.loaded_model).chunking
     assert timing is not None
     delay = max(0, *(-(timing.lead[end.layer] or 0) for end in baseline.analysis.reported))
@@ -89,7 +91,7 @@ def in_few_calls(baseline: Baseline) -> Baseline:
 
 
 def with_room_for_windows(baseline: Baseline) -> Baseline:
-    """Gives a step graph a stream that is long enough to test its windows in, if that is affordable."""
+    """Lengthens a step graph's stream enough to test its windows, if that is affordable."""
     loaded_model = baseline.trace.loaded_model
     if not isinstance(loaded_model.model, Stepwise):
         return baseline

@@ -22,9 +22,9 @@ from rfcli.scenario import GIVEN, Padding
 
 LOUD = 100
 _LONGEST_EXACT = 4200
-"""An exact trace lists what each output reads, which grows with the square of the length."""
+"""The longest input for an exact trace, which lists what each output reads and so grows quadratically."""
 _MOST_PATHS = 32
-"""Through the branches that a padding mask or a random draw decides."""
+"""The limit on paths through the branches that a padding mask or a random draw decides."""
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,9 @@ class Traced:
     """What the traces of one path have shown."""
 
     analyses: tuple[Analysis, ...] = ()
-    """One for each way through its branches."""
+    """One analysis for each combination of branches."""
     failure: Failure | None = None
-    """Why some way has none."""
+    """Why some combination of branches has no analysis."""
     written_out_norms: frozenset[tuple[str, Place | None]] = frozenset()
 
     @property
@@ -47,7 +47,7 @@ class Traced:
         return (None, self.failure.reason) if self.failure else None
 
     def exceeds(self, lookahead: int | None) -> bool:
-        """Whether an output reads further ahead than this."""
+        """Whether any output reads further ahead than `lookahead`."""
         ends = ((analysis, end.layer) for analysis in self.analyses for end in analysis.reported)
         return lookahead is not None and any(analysis.is_causal(end, lookahead) is False for analysis, end in ends)
 
@@ -55,6 +55,7 @@ class Traced:
         return self.exceeds(min(other.worst_lookahead(end.layer) or 0 for end in other.reported))
 
     def crosses(self, segments: Sequence[int]) -> bool:
+        """Whether any output reads across a border between these segments."""
         ends = ((analysis, end.layer) for analysis in self.analyses for end in analysis.reported)
         return bool(segments) and any(crossings(analysis, end, segments) for analysis, end in ends)
 
@@ -66,22 +67,22 @@ class TraceWitness:
         self.training_statistics: dict[str, Layer] = {}
         self._baseline, self._analysis = baseline, analysis
         self._paths: list[tuple[bool, Path, Traced]] = []
-        """Each with whether it was taken in training."""
+        """For each traced scenario: whether it is in training mode, its path, and its traces."""
         self._by_call: dict[object, Traced] = {}
         self._rows_by_path: dict[object, Remark | None] = {}
 
     def on_the_path_of(self, loaded_model: LoadedModel, path: Path) -> Traced | None:
-        """Gives the traces of an earlier scenario that ran the same operators."""
+        """Returns the traces of an earlier scenario that ran the same operators, if there is one."""
         scenario = loaded_model.scenario
         is_same_size = not (scenario.length or scenario.rows) and scenario.padding is Padding.NONE
         earlier = ((taken, traced) for training, taken, traced in self._paths if training == scenario.training)
-        # Fewer turns of a loop add no step to a path, while an operator that is left out does.
-        alike = (
+        # Fewer iterations of a loop add no step to a path, whereas skipping an operator does.
+        matching = (
             traced
             for taken, traced in earlier
             if (path.digest == taken.digest if is_same_size else path.steps <= taken.steps)
         )
-        return next(alike, None)
+        return next(matching, None)
 
     def has_traced(self, loaded_model: LoadedModel) -> bool:
         return loaded_model.scenario in self._by_call
@@ -89,7 +90,7 @@ class TraceWitness:
     def trace(
         self, loaded_model: LoadedModel, path: Path, why: str, confirmed: Callable[[Analysis], Analysis]
     ) -> Traced:
-        """Traces this very scenario along time. `confirmed` makes unknown each leak that the tracer only assumed."""
+        """Traces this scenario along time. `confirmed` turns each leak that the tracer only assumed into unknown."""
         scenario = loaded_model.scenario
         if scenario not in self._by_call:
             traced = self._by_call[scenario] = self._traced(loaded_model, why, confirmed)
@@ -106,23 +107,25 @@ class TraceWitness:
             elif trace is baseline.trace:
                 analyses.append(self._analysis)
             elif has_layer(trace.network, baseline.layer):
-                found = attempted(lambda: self._aligned(trace))  # noqa: B023 - it is called at once
-                if isinstance(found, Failure):
-                    failure = failure or found
+                analysis = attempted(lambda: self._aligned(trace))  # noqa: B023 - it is called at once
+                if isinstance(analysis, Failure):
+                    failure = failure or analysis
                     continue
-                found = found if trace.settings.answers else confirmed(found)  # No real run takes a forced branch.
+                analysis = (
+                    analysis if trace.settings.answers else confirmed(analysis)
+                )  # No real run takes a forced branch.
                 branch = "on another branch" if trace.settings.answers else ""
                 when = ", ".join(filter(None, (scenario.when, branch)))
-                self.variants.append(Variant(found, when, scenario))
+                self.variants.append(Variant(analysis, when, scenario))
                 self.training_statistics |= {layer.name: layer for layer in trace.training_statistics}
-                analyses.append(found)
+                analyses.append(analysis)
                 norms |= trace.written_out_norms
         if next(traces, None) is not None:
             failure = Failure("it branches too often on its padding mask or on random draws to try every way")
         return Traced(tuple(analyses), failure, frozenset(norms))
 
     def _settings_for(self, loaded_model: LoadedModel, why: str) -> Settings:
-        """Chooses the fitting that rounds nothing where the usual one cannot find a pattern, or has rounded one up."""
+        """Chooses the exact fitting if the usual one cannot find a pattern or has rounded one up."""
         baseline, usual = self._baseline, self._baseline.trace.settings
         exact = replace(usual, fitting=Fitting.exactly(self._analysis.network.axes))
         if loaded_model.length < min(shortest_with(self._analysis, FEWEST_STEPS), baseline.trace.loaded_model.length):
@@ -140,7 +143,7 @@ class TraceWitness:
         return usual
 
     def _each_branch_path(self, loaded_model: LoadedModel, settings: Settings, why: str) -> Iterator[Trace | Failure]:
-        """Traces the call, and then each other way through the branches that the signal has no part in."""
+        """Traces the call, and then every other combination of the branches that do not depend on the signal."""
         is_first = loaded_model.scenario == GIVEN and not settings.answers
         trace = (
             self._baseline.trace
@@ -151,68 +154,70 @@ class TraceWitness:
         answers = dict(settings.answers)
         for site, answer in () if isinstance(trace, Failure) else trace.incidental_answers.items():
             if site not in settings.answers:
-                turned = replace(settings, answers=answers | {site: not answer})
-                yield from self._each_branch_path(loaded_model, turned, "the other way of a branch")
+                flipped = replace(settings, answers=answers | {site: not answer})
+                yield from self._each_branch_path(loaded_model, flipped, "the other way of a branch")
                 answers[site] = answer
 
     def _aligned(self, trace: Trace) -> Analysis:
-        """Analyses another trace, with its outputs due when the first one's are."""
+        """Analyses another trace with the baseline's length functions, so that outputs are due at the same samples."""
         baseline, analysis = self._baseline, self._analysis
-        ours, time = analysis.network, analysis.network.time_axis or 0
-        grows = {hook_point: output.grows for (hook_point, _), output in zip(baseline.trace.returned, ours.outputs)}
+        given_network, time = analysis.network, analysis.network.time_axis or 0
+        grows = {
+            hook_point: output.grows for (hook_point, _), output in zip(baseline.trace.returned, given_network.outputs)
+        }
         pairs = zip(trace.returned, trace.network.outputs)
         outputs = tuple(replace(output, grows=grows.get(hook_point)) for (hook_point, _), output in pairs)
-        network = replace(trace.network, name=ours.name, rate=ours.rate, outputs=outputs)
-        theirs = baseline.runs.analysis(network, baseline.layer, analysis.chunk)
-        for end, twin in (
-            zip(analysis.reported, theirs.reported) if len(analysis.reported) == len(theirs.reported) else ()
+        network = replace(trace.network, name=given_network.name, rate=given_network.rate, outputs=outputs)
+        other = baseline.runs.analysis(network, baseline.layer, analysis.chunk)
+        for end, other_end in (
+            zip(analysis.reported, other.reported) if len(analysis.reported) == len(other.reported) else ()
         ):
             length_fn = analysis.fields[end.layer][time].length_fn
-            if length_fn and theirs.fields[twin.layer][time].length_fn:
-                network = retimed(network, twin.layer, length_fn_at(trace.loaded_model, baseline, length_fn))
-        return theirs.of(network)
+            if length_fn and other.fields[other_end.layer][time].length_fn:
+                network = retimed(network, other_end.layer, length_fn_at(trace.loaded_model, baseline, length_fn))
+        return other.of(network)
 
     def across_rows(self, loaded_model: LoadedModel, path: Path, row_dims: dict[HookPoint, int]) -> Remark | None:
-        """Traces whether the rows stay apart. Gives what cannot be modelled, if anything."""
+        """Traces whether the rows of a batch mix, and sets `row_mixing`. Returns what cannot be modelled, if any."""
         scenario = loaded_model.scenario
         key = scenario.training, loaded_model.rows, frozenset(path.steps)
         if key not in self._rows_by_path:
             LOG.info("tracing %s on %s: across its rows", loaded_model.name, loaded_model.inputs[0])
             settings, unknown = self._baseline.trace.settings, None
-            found = self._baseline.runs.traced(
+            result = self._baseline.runs.traced(
                 loaded_model, lambda: trace_rows(loaded_model.runnable, settings, row_dims)
             )
-            if isinstance(found, Failure):
-                unknown = Remark(None, found.reason, scenario)
-            elif found.mixed_at:
-                self.row_mixing = self.row_mixing or Remark(found.mixed_at, "", scenario)
-            elif found.unknown and self._baseline.layer is None:
-                unknown = Remark(*found.unknown, scenario)
+            if isinstance(result, Failure):
+                unknown = Remark(None, result.reason, scenario)
+            elif result.mixed_at:
+                self.row_mixing = self.row_mixing or Remark(result.mixed_at, "", scenario)
+            elif result.unknown and self._baseline.layer is None:
+                unknown = Remark(*result.unknown, scenario)
             self._rows_by_path[key] = unknown
         return self._rows_by_path[key]
 
     def soft_masks(self) -> tuple[SoftMask, ...]:
         """Lists the soft masks, each with the largest score that it meets on loud input."""
         trace, judged = self._baseline.trace, {INPUT, *self._analysis.feeding_reported()}
-        found = {layer: mask for layer, mask in trace.soft_masks.items() if layer in judged}
+        masks = {layer: mask for layer, mask in trace.soft_masks.items() if layer in judged}
         settings = replace(trace.settings, scale=LOUD)
         loud = (
-            self._baseline.runs.retrace(trace.loaded_model, settings, "a soft mask, on loud input") if found else None
+            self._baseline.runs.retrace(trace.loaded_model, settings, "a soft mask, on loud input") if masks else None
         )
         louder = loud.soft_masks if loud else {}
         return tuple(
-            SoftMask(layer, fill, max(score, louder.get(layer, (0, 0))[1])) for layer, (fill, score) in found.items()
+            SoftMask(layer, fill, max(score, louder.get(layer, (0, 0))[1])) for layer, (fill, score) in masks.items()
         )
 
 
 def _reads_all(analysis: Analysis) -> bool:
-    """Whether a layer that is no part of a head may read the whole time axis."""
+    """Whether a reported layer may read the whole time axis."""
     time = analysis.network.time_axis or 0
     return any(analysis.fields[end.layer][time].reach > Reach.PAST for end in analysis.reported)
 
 
 def length_fn_at(loaded_model: LoadedModel, baseline: Baseline, length_fn: LengthFunction) -> LengthFunction:
-    """Gives when the outputs are due in a scenario. At another length, that is the sample which each stands for."""
+    """Returns the length function for a scenario. At another length, an output is due at the sample it stands for."""
     length, scenario = baseline.trace.loaded_model.length, loaded_model.scenario
     is_alike = loaded_model.length == length or (
         scenario.training and (loaded_model.length - length) % hop_of(baseline.analysis) == 0

@@ -1,4 +1,4 @@
-"""Figures that depend on the input's size: a window that covers the whole map, or a table without a pattern."""
+"""Handles figures that depend on the input's size: a window over the whole map, or a table without a pattern."""
 
 from dataclasses import replace
 
@@ -15,7 +15,7 @@ _LARGER = (2, 4)
 
 
 def beyond_its_windows(baseline: Baseline) -> Baseline:
-    """Swaps a trace in which an attention window covers the whole map for one on a larger input."""
+    """Retraces on a larger input if an attention window covers the whole feature map."""
     covered, sizes = _covered_axes(baseline.trace.network), baseline.trace.loaded_model.inputs[0].axes
     if not covered:
         return baseline
@@ -32,23 +32,23 @@ def beyond_its_windows(baseline: Baseline) -> Baseline:
 
 
 def with_true_widths(baseline: Baseline, max_length: int | None) -> Baseline:
-    """Holds the field against a trace of a long input.
+    """Checks the receptive field against a trace of a long input.
 
     A window that is longer than the given input shows there. One that grows with the input becomes `past`.
     """
-    loaded_model, ours = baseline.trace.loaded_model, _time_fields(baseline)
+    loaded_model, given_fields = baseline.trace.loaded_model, _time_fields(baseline)
     attends = any(layer.role in (Role.ATTENTION, Role.PRODUCT) for layer in baseline.trace.network.layers)
     may_be_a_window = Reach.GLOBAL if attends and baseline.runs.numbers.lengths else Reach.PAST
     if loaded_model.segments or any(
-        field.reach > may_be_a_window or field.drifts or field.at_one_size for field in ours
+        field.reach > may_be_a_window or field.drifts or field.at_one_size for field in given_fields
     ):
         return baseline
     top = ladder_of(baseline, loaded_model, 1, 1, max_length).traced
     longer = baseline.on(loaded_model.at(top), "a long input") if top else None
-    theirs = _time_fields(longer) if longer else []
-    if longer is None or [field.jump for field in theirs] != [field.jump for field in ours]:
+    long_fields = _time_fields(longer) if longer else []
+    if longer is None or [field.jump for field in long_fields] != [field.jump for field in given_fields]:
         return baseline
-    wider = [index for index, (old, new) in enumerate(zip(ours, theirs)) if _is_wider(new, old)]
+    wider = [index for index, (old, new) in enumerate(zip(given_fields, long_fields)) if _is_wider(new, old)]
     if not wider:
         return baseline
     hop = hop_of(baseline.analysis)
@@ -57,9 +57,9 @@ def with_true_widths(baseline: Baseline, max_length: int | None) -> Baseline:
     )
     middle = baseline.on(loaded_model.at(between), "whether its window grows")
     halfway = _time_fields(middle) if middle else []
-    if len(halfway) == len(theirs) and not any(map(_grows, theirs, halfway)):
+    if len(halfway) == len(long_fields) and not any(map(_grows, long_fields, halfway)):
         return longer.noting(f"A length of {loaded_model.length} is too short to show the field, so {top} was traced.")
-    growing = [baseline.analysis.reported[index].layer for index in wider if ours[index].reach == Reach.LOCAL]
+    growing = [baseline.analysis.reported[index].layer for index in wider if given_fields[index].reach == Reach.LOCAL]
     return _reaching_back(baseline, growing) if growing else baseline
 
 
@@ -79,7 +79,7 @@ def _grows(longer: Field, short: Field) -> bool:
 
 
 def _reaching_back(baseline: Baseline, ends: list[int]) -> Baseline:
-    """Lets these layers read all the past of what they read."""
+    """Marks these layers as reading the whole past of their inputs."""
     network = baseline.trace.network
     layers, time = list(network.layers), network.time_axis or 0
     for index in ends:
@@ -95,7 +95,7 @@ def _reaching_back(baseline: Baseline, ends: list[int]) -> Baseline:
 
 
 def noting_one_size(baseline: Baseline) -> Baseline:
-    """Says where the figures hold only at the traced size."""
+    """Adds a note if the figures hold only at the traced size."""
     analysis, timing = baseline.analysis, baseline.analysis.timing
     reaches_back = timing and any(timing.fields[end.layer].reach == Reach.PAST for end in analysis.reported)
     if reaches_back and baseline.trace.settings.fitting.waits:
@@ -109,9 +109,9 @@ def noting_one_size(baseline: Baseline) -> Baseline:
 
 
 def without_impossible_lookahead(baseline: Baseline) -> Baseline:
-    """Makes unknown a fitted pattern by which an output would read further ahead than the input is long.
+    """Marks a fitted layer as unknown if it makes an output read further ahead than the input is long.
 
-    It stands only if a longer input gives the same figure.
+    The fitted pattern is kept only if a longer input gives the same lookahead.
     """
     analysis, timing, length = baseline.analysis, baseline.analysis.timing, baseline.trace.loaded_model.length
     assert timing is not None
@@ -120,12 +120,12 @@ def without_impossible_lookahead(baseline: Baseline) -> Baseline:
     faults = [fault.layer for end in ends for fault in overruns(timing, end) if layers[fault.layer].is_fitted]
     if not faults:
         return baseline
-    aheads = [analysis.lookahead(end.layer) for end in analysis.reported]
-    room = hop_of(analysis) * ceil_div(2 * max(filter(None, aheads)), hop_of(analysis))
+    lookaheads = [analysis.lookahead(end.layer) for end in analysis.reported]
+    room = hop_of(analysis) * ceil_div(2 * max(filter(None, lookaheads)), hop_of(analysis))
     longer = baseline.on(
         baseline.trace.loaded_model.at(length + room), "whether it reads as far ahead in a longer input"
     )
-    if longer and [longer.analysis.lookahead(end.layer) for end in longer.analysis.reported] == aheads:
+    if longer and [longer.analysis.lookahead(end.layer) for end in longer.analysis.reported] == lookaheads:
         return baseline
     unknown = (Unknown("what it reads or appends seems to grow with the input's length"),) * len(analysis.network.axes)
     first = layers[min(faults)]
@@ -135,7 +135,7 @@ def without_impossible_lookahead(baseline: Baseline) -> Baseline:
 
 
 def without_growing_lookahead(baseline: Baseline) -> Baseline:
-    """Makes global the steps without a pattern that read ahead, unless the model has only one length.
+    """Marks as global the steps that read ahead without a pattern, unless the model accepts only one length.
 
     Their lookahead holds at this length alone, so no budget can cover it.
     """
@@ -157,11 +157,11 @@ def without_growing_lookahead(baseline: Baseline) -> Baseline:
 
 
 def _covered_axes(network: Network) -> dict[str, str]:
-    """Gives the axes that an attention window may cover only since they are short, each with the first such layer.
+    """Returns the axes that an attention window may cover only because they are short, with the first such layer.
 
-    The last stage of a Swin on a 224 image is one. Its window is real, and shows on a larger image.
+    An example is the last stage of Swin on a 224 image. Its window is real, and shows on a larger image.
     """
-    widest, found = [1] * len(network.axes), dict[str, str]()
+    widest, covered = [1] * len(network.axes), dict[str, str]()
     for layer in network.layers:
         if layer.role not in (Role.ATTENTION, Role.PRODUCT) or not all(layer.size):
             continue
@@ -170,5 +170,5 @@ def _covered_axes(network: Network) -> dict[str, str]:
                 if isinstance(step, Gather) and step.rate == 1 and step.repeats:
                     widest[axis] = max(widest[axis], step.advance)
                 elif step.reach == Reach.GLOBAL and length and length <= widest[axis]:
-                    found.setdefault(network.axes[axis], layer.name)
-    return found
+                    covered.setdefault(network.axes[axis], layer.name)
+    return covered

@@ -1,4 +1,4 @@
-"""The second witness: perturbs the running model, and measures what moves. It knows nothing of the tracer.
+"""The cross-check: perturbs the running model, and measures which outputs change. It is independent of the tracer.
 
-In go a loaded model and claims about its tensors. Out comes a counterexample, or none.
+Takes a loaded model and claims about its tensors, and returns a counterexample if it finds one.
 """

@@ -11,14 +11,15 @@ from rfcli.network import TIME, LengthFunction, ceil_div
 
 Shape = tuple[int, ...]
 Count = Callable[[int], int | None]
-"""The outputs that an input of some length gives; None if the model refuses it."""
+"""Maps an input length to the number of outputs; None if the model refuses that length."""
 _LEAST_CHANGE = 8
-"""Of the length. A smaller one may leave a rounded size as it is."""
+"""The smallest change of length to try. A smaller one may leave a rounded size unchanged."""
 _MOST_RISES = 12
-"""Lengths at which outputs are gained. If these show no period, the length function keeps only its slope."""
+"""How many increases of the output length to search for a period. Without one, only the slope is kept."""
 
 
 def shapes_at(loaded_model: LoadedModel, hook_points: Sequence[HookPoint]) -> list[Shape] | None:
+    """Runs the model, and returns the shape at each hook point; None if the model raises."""
     try:
         return [
             tuple(tensor.shape) for tensor in run_untraced(loaded_model, loaded_model.samples(), hook_points)
@@ -28,6 +29,8 @@ def shapes_at(loaded_model: LoadedModel, hook_points: Sequence[HookPoint]) -> li
 
 
 class Growth:
+    """Measures and caches the shapes of tensors at different input lengths and batch sizes."""
+
     def __init__(
         self,
         loaded_model: LoadedModel,
@@ -37,7 +40,7 @@ class Growth:
         axis: str = TIME,
         measure: Callable[[LoadedModel, Sequence[HookPoint]], list[Shape] | None] | None = None,
     ) -> None:
-        """Measures near the length `base`. `hop` is a change of length that the model is likely to take.
+        """Measures near the length `base`. `hop` is a change of length that the model is likely to accept.
 
         `measure` takes the place of `shapes_at`, for a caller that knows some shapes already.
         """
@@ -66,16 +69,16 @@ class Growth:
 
     @cached_property
     def other_length(self) -> int | None:
-        """A length that the model takes besides the base, with the same remainder if it can be."""
+        """A length other than `base` that the model accepts, with the same remainder of the hop if possible."""
         return next(self._other_lengths(), None)
 
     def _changes(self, hook_point: HookPoint) -> tuple[int, list[int]] | None:
         """Finds a length at which the tensor has another shape, and the dimensions that differ."""
-        here = self.shape(hook_point, self.base) or ()
+        base_shape = self.shape(hook_point, self.base) or ()
         for length in self._other_lengths():
-            there = self.shape(hook_point, length) or ()
-            if here != there and len(here) == len(there):
-                return length, [dim for dim in range(len(here)) if here[dim] != there[dim]]
+            other_shape = self.shape(hook_point, length) or ()
+            if base_shape != other_shape and len(base_shape) == len(other_shape):
+                return length, [dim for dim in range(len(base_shape)) if base_shape[dim] != other_shape[dim]]
         return None
 
     def growing_dims(self, hook_point: HookPoint) -> list[int] | None:
@@ -83,20 +86,20 @@ class Growth:
         return (self._changes(hook_point) or (0, []))[1] if self.other_length else None
 
     def row_dim(self, hook_point: HookPoint, rows: int) -> int | None:
-        """Finds the dimension that has the rows of a batch; None if the tensor has none, as a loss has not."""
-        many, one = self.shape(hook_point, self.base, rows), self.shape(hook_point, self.base, 1)
-        if many is None or many == one:
+        """Finds the tensor's batch dimension; None if it has none, as with a loss."""
+        batched, single = self.shape(hook_point, self.base, rows), self.shape(hook_point, self.base, 1)
+        if batched is None or batched == single:
             return None
-        if one and len(one) == len(many):
-            return next((dim for dim in range(len(one)) if many[dim] == rows * one[dim]), None)
-        return many.index(rows) if rows in many else None
+        if single and len(single) == len(batched):
+            return next((dim for dim in range(len(single)) if batched[dim] == rows * single[dim]), None)
+        return batched.index(rows) if rows in batched else None
 
     def length_fn(
         self, hook_point: HookPoint, dim: int, per_step: int, guess: LengthFunction | None
     ) -> LengthFunction | None:
-        """Measures how the tensor grows along `dim`: `guess` itself if that fits, and None if it does not grow.
+        """Measures the length function along `dim`. Returns `guess` if it fits, and None if the tensor does not grow.
 
-        Where the model refuses most lengths, the result has only the jump and what is eaten.
+        If the model refuses most lengths, the result has only the jump and the samples that unpadded layers use up.
         """
         rank = len(self.shape(hook_point, self.base) or ())
         seen: dict[int, int] = {}
@@ -128,7 +131,7 @@ class Growth:
 
 
 def _from_rises(count: Count, start: int, seen: dict[int, int]) -> LengthFunction | None:
-    """Finds the lengths at which outputs are gained, until they repeat in a way that fits all that was seen."""
+    """Finds the input lengths at which the output grows, until they repeat in a way that fits all of `seen`."""
     rises: list[tuple[int, int]] = []
     length, gap = start, 1
     while len(rises) < _MOST_RISES and (rise := _next_rise(count, length, gap, 2 * start + _LEAST_CHANGE)):
@@ -145,7 +148,7 @@ def _from_rises(count: Count, start: int, seen: dict[int, int]) -> LengthFunctio
 
 
 def _next_rise(count: Count, start: int, likely: int, furthest: int) -> int | None:
-    """Gives the next length with more outputs; None if the model refuses one on the way, or stops growing."""
+    """Returns the next length with more outputs; None if the model refuses a length before it, or stops growing."""
     before, low, step = count(start), start, likely
     while (after := count(low + step)) == before and step <= furthest:
         low, step = low + step, 2 * step
@@ -159,10 +162,12 @@ def _next_rise(count: Count, start: int, likely: int, furthest: int) -> int | No
 
 
 def _repeating(rises: list[tuple[int, int]]) -> LengthFunction:
-    """Gives the length function that repeats what lies between the first rise and the last."""
+    """Returns the length function whose period runs from the first increase in `rises` to the last."""
     (start, fewest), (stop, most) = rises[0], rises[-1]
     shortest = []
     for count in range(most - fewest):
-        turns, phase = divmod(count - fewest - 1, most - fewest)
-        shortest.append(next(length for length, outputs in rises if outputs > fewest + phase) + turns * (stop - start))
+        periods, phase = divmod(count - fewest - 1, most - fewest)
+        shortest.append(
+            next(length for length, outputs in rises if outputs > fewest + phase) + periods * (stop - start)
+        )
     return LengthFunction(tuple(shortest), stop - start)

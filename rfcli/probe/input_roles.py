@@ -1,4 +1,4 @@
-"""Measures what a model's further inputs are for: which are padding masks, and which run along time."""
+"""Measures the roles of a model's other inputs: which are padding masks, and which run along time."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -14,21 +14,21 @@ from rfcli.network import TIME
 from rfcli.probe.perturbation import Noise, Probe, spliced
 from rfcli.probe.searches import Signal
 
-_LATER = 1 / 4
-"""Of the outputs. An input whose end first shows so much later than its start runs along time."""
-_FEWER = 0.9
-"""A flag hides a step if at most this share of the outputs still moves with that step."""
+_MIN_LATER_SHARE = 1 / 4
+"""An input runs along time if its end first affects the output later than its start, by this share of the length."""
+_MAX_MOVED_SHARE = 0.9
+"""A mask value hides steps if under this share of the outputs that depended on them still does."""
 
 
 def with_padding_masks(loaded_model: LoadedModel, hook_points: Sequence[HookPoint]) -> LoadedModel:
-    """Marks each padding mask with the flag of its real steps. Some models take True for real, and some for padding."""
+    """Marks each padding mask with the value that it has at real steps. In some models True means padding."""
     inputs = list(loaded_model.inputs)
     for index, given in enumerate(inputs):
         if given.fill is not None:
             inputs[index] = replace(given, real_flag=0)
         elif index and given.holds_flags and TIME in given.axes and _is_binary(given):
             flags: list[int] = []
-            with suppress(ModelRaised):  # It may refuse a gap in its mask. Then the name tells.
+            with suppress(ModelRaised):  # The model may refuse a gap in its mask. Then the name decides.
                 flags = (
                     []
                     if loaded_model.runnable.is_weightless
@@ -44,7 +44,7 @@ def _is_binary(given: Input) -> bool:
 
 
 def _real_flags(loaded_model: LoadedModel, index: int, hook_points: Sequence[HookPoint]) -> list[int]:
-    """Gives each flag among which a few steps with the other flag reach fewer outputs than they otherwise would."""
+    """Returns each mask value that means a real step: steps that are given the other value affect fewer outputs."""
     span = slice(loaded_model.length // 4, loaded_model.length // 2)
     main, mask = loaded_model.inputs[0].layout.index("T"), loaded_model.inputs[index].layout.index("T")
     tensors, others = Noise().drawn(loaded_model)
@@ -57,7 +57,7 @@ def _real_flags(loaded_model: LoadedModel, index: int, hook_points: Sequence[Hoo
         )
         return sum(int(difference.change(number).count_nonzero()) for number in range(len(hook_points)))
 
-    return [flag for flag in (0, 1) if moved(flag, 1 - flag) < _FEWER * moved(flag, flag)]
+    return [flag for flag in (0, 1) if moved(flag, 1 - flag) < _MAX_MOVED_SHARE * moved(flag, flag)]
 
 
 def dim_along_time(loaded_model: LoadedModel, index: int, signal: Signal) -> int | None:
@@ -74,6 +74,6 @@ def dim_along_time(loaded_model: LoadedModel, index: int, signal: Signal) -> int
     for dim, (size, letter) in enumerate(zip(loaded_model.inputs[index].shape, loaded_model.inputs[index].layout)):
         if letter == "C" and size > 1:
             start, end = first_moved(dim, slice(size // 2)), first_moved(dim, slice(-1, None))
-            if start is not None and end is not None and end - start > _LATER * int(steps.max()):
+            if start is not None and end is not None and end - start > _MIN_LATER_SHARE * int(steps.max()):
                 return dim
     return None

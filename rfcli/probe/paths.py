@@ -1,4 +1,4 @@
-"""Notes which operators a model runs at which lines, and how much work they are."""
+"""Records a run's path: which operators the model calls at which source lines, and how much work they are."""
 
 import random
 from collections.abc import Iterator
@@ -21,40 +21,40 @@ from rfcli.model.runner import run_whole
 from rfcli.model.sandbox import NativeCalls, current_sandbox
 
 _OPERATOR = 10_000
-"""The call of an operator takes about as long as so many elements do."""
+"""The overhead of one operator call, as the number of elements that take as long to process."""
 _OPERATOR_WITHOUT_VALUES = 50_000
-"""PyTorch works out most shapes on the meta device in Python."""
+"""The same overhead on the meta device, where PyTorch computes most shapes in Python."""
 _MACS_PER_ELEMENT = 32
 _MATRIX_PRODUCTS = {"linear", "matmul", "mm", "bmm", "einsum", "addmm", "baddbmm"}
 _RECURRENCES = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 _CHANGE_NO_POSITION = {"expand", "contiguous"}
-"""Models call these only for some sizes, and that makes no other path."""
+"""Operators that do not count towards a path, since models call them only at some sizes."""
 _DRAWS = ("rand", "bernoulli", "multinomial", "uniform", "normal", "exponential", "poisson", "geometric")
 
 
 @dataclass
 class Path:
-    """One untraced run."""
+    """The record of one untraced forward pass."""
 
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
-    """By output."""
+    """The shape of each output, by name."""
     steps: set[object] = field(default_factory=set)
-    """Each operator with its line, its switches and the operator before it. Sizes and turns of loops are left out."""
+    """Each pair of consecutive operators, with their lines and flags. Sizes and iteration counts are left out."""
     digest: int = 0
-    """Of all the operators in order, with their sizes and numbers."""
+    """A hash of all the operators in order, with their shapes and numeric arguments."""
     operators: int = 0
     work: int = 0
-    """In elements that are read or written. Unlike seconds, they are the same on every machine."""
+    """The cost, in elements read or written. Unlike seconds, this is the same on every machine."""
     draws: set[object] = field(default_factory=set)
     """The lines at which PyTorch draws random numbers, other than for dropout, and each other source of them."""
     asks_for_device: bool = False
 
 
 def path_of(loaded_model: LoadedModel) -> Path:
-    """Raises ModelRaised only if the model refuses this call when nothing watches it."""
+    """Runs the model and records its path. Raises ModelRaised only if the model also raises without operator hooks."""
     if isinstance(
         loaded_model.model, Foreign
-    ):  # Its own runtime says what it takes, and its lowered model shows the operators.
+    ):  # Its own runtime decides which inputs it accepts, and its lowered model shows the operators.
         run_whole(loaded_model)
     recorder = _PathRecorder(loaded_model.runnable.model)
     try:
@@ -67,7 +67,7 @@ def path_of(loaded_model: LoadedModel) -> Path:
 
 
 def changes_its_state(loaded_model: LoadedModel) -> bool:
-    """Whether a call leaves something behind for the next one. The model must be in eval mode already."""
+    """Whether a forward pass changes the model's state. The model must be in eval mode already."""
     changes = []
 
     @contextmanager
@@ -93,7 +93,7 @@ class _PathRecorder:
 
     @contextmanager
     def around_plain_run(self) -> Iterator[None]:
-        """A branch for another device must not reach a compiled kernel, which would take the tensors on trust."""
+        """Records device queries, and stops another device's branch from passing wrong tensors to a compiled kernel."""
         with ExitStack() as scope:
             native_calls = scope.enter_context(NativeCalls(current_sandbox()))
 
@@ -107,7 +107,7 @@ class _PathRecorder:
 
     def at_operator(self, invoked: Invocation) -> Any:
         path, values = self.path, invoked.named.values()
-        step = hash((id(invoked.func), current_place(), *map(_switch, values)))
+        step = hash((id(invoked.func), current_place(), *map(_size_independent_part, values)))
         if invoked.name not in _CHANGE_NO_POSITION:
             path.steps.add((self._last, step))
             self._last = step
@@ -123,8 +123,8 @@ class _PathRecorder:
         return result
 
 
-def _switch(value: object) -> object:
-    """Gives what of an argument does not change with the input's size."""
+def _size_independent_part(value: object) -> object:
+    """Returns the part of an argument that does not change with the input's size: a rank, a flag or a string."""
     if isinstance(value, torch.Tensor):
         return value.dim()
     return repr(value) if value is None or isinstance(value, bool | str) else None
@@ -139,6 +139,7 @@ def _size_or_value(value: object) -> object:
 
 
 def _elements(invoked: Invocation, results: list[torch.Tensor]) -> int:
+    """Estimates the work of one operator call, in elements."""
     inputs, name, made = invoked.inputs, invoked.name, sum(result.numel() for result in results)
     macs = 0
     if name == "embedding":

@@ -17,22 +17,22 @@ from rfcli.probe.rounding import Difference, Outcome, precision_of
 
 Span = slice | torch.Tensor
 _JITTER = 4e-9
-"""In double precision. It is large enough to change how a step in single precision rounds now and then."""
+"""The relative jitter in double precision. It is large enough to sometimes change how a float32 step rounds."""
 
 
 @dataclass(frozen=True)
 class Noise:
-    """An input, and what replaces parts of it."""
+    """The settings for a random input, and for a second one that replaces parts of it."""
 
     scale: float = 1
     seed: int = 0
     louder: float = 3
-    """What replaces the input is louder than it, so that it also changes a maximum."""
+    """The replacement is this many times louder than the input, so that it also changes a maximum."""
     is_positive: bool = False
-    """For a model that takes a logarithm or a root of its input."""
+    """Whether to use only positive values, for a model that takes a logarithm or a root of its input."""
 
     def drawn(self, loaded_model: LoadedModel) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-        """Gives both. They differ at every step that is no padding."""
+        """Returns the input and its replacement. They differ at every step that is not padding."""
         first = self._formed(loaded_model, loaded_model.samples(2 * self.seed, self.scale))
         second = self._formed(loaded_model, loaded_model.samples(2 * self.seed + 1, self.scale * self.louder))
         return first, padded(
@@ -49,7 +49,7 @@ class Noise:
 
 
 class Probe:
-    """A model's results on one input, to hold those on changed inputs against."""
+    """Keeps a model's results on one input, and compares the results on perturbed inputs with them."""
 
     def __init__(
         self,
@@ -68,7 +68,7 @@ class Probe:
         return run_untraced(self.loaded_model, tensors, self._hook_points, self._around)
 
     def on(self, tensors: Sequence[torch.Tensor]) -> Difference:
-        """Finds what moves on these inputs. Nothing does if the model refuses their values."""
+        """Runs the model on these inputs, and returns the difference. It is empty if the model refuses the values."""
         try:
             difference = Difference(self.base, Outcome.of(self._run, tensors))
         except ModelRaised:
@@ -80,19 +80,23 @@ class Probe:
 def replaced(
     inputs: Sequence[Input], tensors: Sequence[torch.Tensor], others: Sequence[torch.Tensor], axis: str, span: Span
 ) -> list[torch.Tensor]:
-    """Gives the tensors with this span of an axis, or of the "batch", taken from the others."""
+    """Returns `tensors` with this span of an axis, or of the "batch", taken from `others`."""
     dims = [None if given.is_constant else given.dim_of(axis) for given in inputs]
-    return [one if dim is None else spliced(one, other, dim, span) for one, other, dim in zip(tensors, others, dims)]
+    return [
+        tensor if dim is None else spliced(tensor, other, dim, span)
+        for tensor, other, dim in zip(tensors, others, dims)
+    ]
 
 
 def spliced(tensor: torch.Tensor, other: torch.Tensor, dim: int, span: Span) -> torch.Tensor:
+    """Returns a copy of `tensor` with `span` along `dim` taken from `other`."""
     result = tensor.clone()
     result.movedim(dim, 0)[span] = other.movedim(dim, 0)[span]
     return result
 
 
 def unlike(given: Input, tensor: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
-    """Gives the other tensor, with each whole number that came out the same changed to a neighbour."""
+    """Returns `other`, with each integer that equals the one in `tensor` changed to a neighbouring value."""
     if given.is_constant or precision_of(tensor):
         return other
     neighbours = (tensor.long() - 1).abs().clamp(max=(given.vocabulary or 2) - 1).to(tensor.dtype)
@@ -100,7 +104,7 @@ def unlike(given: Input, tensor: torch.Tensor, other: torch.Tensor) -> torch.Ten
 
 
 def jittered(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Gives the tensors with their last digits changed."""
+    """Returns the tensors with their last digits changed."""
     generator = torch.Generator().manual_seed(0)
 
     def with_jitter(tensor: torch.Tensor) -> torch.Tensor:
@@ -112,7 +116,7 @@ def jittered(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 
 @contextmanager
 def without_zero_weights(loaded_model: LoadedModel) -> Iterator[None]:
-    """Gives other values, for a while, to the weights that are all zeros. They would hide their branch."""
+    """Temporarily randomises the weights that are all zeros, since they would hide their branch."""
     with borrowed(loaded_model.model):
         randomise_zero_weights(loaded_model.model)
         yield

@@ -13,20 +13,19 @@ Run = Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]
 _ULPS = 16
 """A change of up to this many times an element's own precision may come from the order of a sum."""
 _SPREAD = 0.7
-"""The precision to this power, of the largest change, is rounding too: 10⁻⁵ of it in single precision."""
+"""A change below epsilon ** this, times the largest change, is rounding too: a share of 10⁻⁵ in float32."""
 _MOST_ROUNDING = 30
-"""Times the root of the precision, of the largest output: a hundredth of it in single precision."""
+"""Rounding is at most this × √epsilon × the largest output: a hundredth of that output in float32."""
 _OF_THE_RESPONSE = 1e-5
-"""Two ways to compute a result may differ by this share of what another input changes: a sum in single precision
-does."""
+"""Two computations of one result, such as float32 sums, may differ by this share of what another input changes."""
 _SMALL_PARTS = (1e-3, -1e-3, 7e-4, -7e-4, 4e-4)
-"""Of a change of the input. A true effect shrinks with them, and rounding stays as large as it was."""
+"""The factors by which a perturbation is scaled down. A true effect shrinks with them, and rounding does not."""
 _ENOUGH_ELEMENTS = 100
-"""Among more, one gentler run is sure to show how large the rounding is."""
+"""Among more elements than this, one scaled-down run is sure to show how large the rounding is."""
 _SHRINKS_BY = 64
-"""A true effect shrinks about a thousandfold with those parts. One that shrinks by less than this is rounding."""
+"""A true effect shrinks about 1000-fold with `_SMALL_PARTS`. One that shrinks by less than this is rounding."""
 _PROPORTIONAL = 1e-3
-"""A gradient that scales with its cause to within this share is true."""
+"""A gradient that scales with its cause to within this relative tolerance is not rounding."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +43,8 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Difference:
+    """A model's results before and after a perturbation of its inputs."""
+
     before: Outcome
     after: Outcome
 
@@ -60,13 +61,13 @@ class Difference:
         change = distance * where
         if not (precision := precision_of(base)) or not change.any():
             return change
-        size = _size(base)
+        size = _magnitude(base)
         typical = max(_ULPS * float(size[size > 0].nanmedian().nan_to_num()), float(size.max()))
         noise = max(precision**_SPREAD * float(distance.max()), precision * typical)
         change *= (change > noise) & (change > _ULPS * precision * size)
         is_small = change < _MOST_ROUNDING * precision**0.5 * size.max()
-        for gently in self._gentler() if change[is_small].any() else ():
-            noise = _SHRINKS_BY * float(_distance(base, gently[index])[is_small & where].max())
+        for scaled_down in self._gentler() if change[is_small].any() else ():
+            noise = _SHRINKS_BY * float(_distance(base, scaled_down[index])[is_small & where].max())
             change = change.masked_fill(is_small & (change <= noise), 0)
             # Among many elements, one run shows the rounding. A few may all round the same way again by chance.
             if not change[is_small].any() or (is_small & where).sum() > _ENOUGH_ELEMENTS:
@@ -74,7 +75,7 @@ class Difference:
         return change
 
     def _gentler(self) -> Iterator[list[torch.Tensor]]:
-        """Runs the model on small parts of the same change. Tokens have no such thing."""
+        """Yields the results for scaled-down versions of the same perturbation; none if the input is tokens."""
         pairs = list(zip(self.before.inputs, self.after.inputs))
         for part in _SMALL_PARTS if precision_of(pairs[0][0]) else ():
             yield self.before.run([old + (new - old) * part if precision_of(old) else old for old, new in pairs])
@@ -83,13 +84,13 @@ class Difference:
 def most_rounding(jitter: float, response: float, ulp: float) -> float:
     """Bounds how far two ways to compute one result may differ.
 
-    `jitter` is how far the result moves with the last digits of its input, and `response` how far with another input.
+    `jitter` is the change in the result when the input's last digits change, and `response` that for another input.
     """
     return _ULPS * jitter + _OF_THE_RESPONSE * response + _ULPS / 2 * ulp
 
 
 def scales_with_its_cause(effects: Sequence[torch.Tensor], scales: Sequence[float]) -> torch.Tensor:
-    """Marks the elements of a gradient that are true. However weak, those scale with their cause; rounding does not."""
+    """Marks the elements of a gradient that scale with their cause. A true effect does, and rounding does not."""
     first = effects[0] / scales[0]
     is_true, precision = (first != 0) & first.isfinite(), max(_PROPORTIONAL, _ULPS / 2 * precision_of(first))
     for scale, effect in zip(scales[1:], effects[1:]):
@@ -98,14 +99,15 @@ def scales_with_its_cause(effects: Sequence[torch.Tensor], scales: Sequence[floa
 
 
 def precision_of(tensor: torch.Tensor) -> float:
+    """Returns the machine epsilon of the tensor's dtype; 0 for integers and booleans."""
     return torch.finfo(tensor.dtype).eps if tensor.is_floating_point() or tensor.is_complex() else 0.0
 
 
-def _size(tensor: torch.Tensor) -> torch.Tensor:
+def _magnitude(tensor: torch.Tensor) -> torch.Tensor:
     return (tensor.abs() if precision_of(tensor) else tensor.float().abs()).nan_to_num(0, 0, 0)
 
 
 def _distance(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
     if first.shape != second.shape:
         return torch.zeros(first.shape, device=first.device)
-    return _size(first - second if precision_of(first) else first.long() - second.long())
+    return _magnitude(first - second if precision_of(first) else first.long() - second.long())

@@ -1,4 +1,4 @@
-"""Looks for an output that moves when a part of the input is replaced which it should not read."""
+"""Searches for a counterexample: an output that changes with a part of the input that it should not read."""
 
 import random
 from collections.abc import Callable, Sequence
@@ -29,7 +29,7 @@ class Signal:
     layer: int
     hook_point: HookPoint
     dim: int | None = None
-    """Its time dimension."""
+    """The tensor's time dimension."""
     length_fn: LengthFunction | None = None
     ahead: int | None = 0
     """How far past its due sample an output may read; None for any distance."""
@@ -38,16 +38,16 @@ class Signal:
     """Along `dim`, each step has `inner` elements, and all the steps come `outer` times."""
     row_dim: int | None = None
     window: tuple[int | None, ...] = ()
-    """By axis."""
+    """The claimed width of the receptive field along each axis; None where it is not local."""
     name: str | None = None
-    """Of an output that the layer list does not have."""
+    """The name of the output, if the layer list does not have it."""
 
     @property
     def has_steps(self) -> bool:
         return self.length_fn is not None and self.dim is not None
 
     def steps(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Gives each element's position in time. It broadcasts to the tensor."""
+        """Returns each element's position in time, in a shape that broadcasts to the tensor."""
         assert self.dim is not None
         size = tensor.shape[self.dim]
         steps = torch.arange(size) // self.inner % max(1, size // (self.inner * self.outer))
@@ -56,11 +56,13 @@ class Signal:
 
 @dataclass(frozen=True)
 class Trial:
+    """One random input, and the cuts to try on it. A cut replaces the input from some sample to the end."""
+
     noise: Noise = field(default_factory=Noise)
     cuts: int = 2
-    """At so many samples the input is replaced from there on."""
+    """The number of cuts that the search chooses."""
     aimed: tuple[int, ...] = ()
-    """Further such samples."""
+    """The samples of further cuts, which are tried first."""
     chunk: int = 1
 
 
@@ -76,19 +78,21 @@ class Search:
     def _with_replaced(self, axis: str, span: slice) -> Difference:
         return self.probe.on(replaced(self._loaded_model.inputs, self.probe.base.inputs, self._others, axis, span))
 
-    def _found(self, index: int, output: int | None, sample: int | None, change: torch.Tensor) -> Counterexample:
+    def _counterexample(
+        self, index: int, output: int | None, sample: int | None, change: torch.Tensor
+    ) -> Counterexample:
         shape, scale = self._loaded_model.inputs[0].shape, self._trial.noise.scale
         signal, scenario = self._signals[index], self._loaded_model.scenario
         return Counterexample(signal.layer, output, sample, float(change.max()), shape, scale, scenario, signal.name)
 
     def _timed(self, chunk: int) -> dict[int, tuple[torch.Tensor, torch.Tensor]]:
-        """Gives, by signal, each element's step and each step's due sample."""
-        found = {}
+        """Returns, by signal index, each element's time step and the sample at which each step is due."""
+        timed = {}
         for index, (signal, result) in enumerate(zip(self._signals, self._results)):
             if signal.length_fn and signal.dim is not None and signal.dim < result.dim() and result.numel():
                 steps = signal.steps(result)
-                found[index] = steps, _dues(signal.length_fn, int(steps.max()) + 1, chunk).to(steps.device)
-        return found
+                timed[index] = steps, _due_samples(signal.length_fn, int(steps.max()) + 1, chunk).to(steps.device)
+        return timed
 
     def along_time(self) -> Counterexample | None:
         """Looks for an output that reads further past its due sample than is claimed."""
@@ -97,7 +101,7 @@ class Search:
             if (ahead := self._signals[index].ahead) is not None:
                 newest[index], judged[index] = (dues + ahead)[steps], self._at_real_steps(index, steps)
         tight = {cut for index in newest for cut in _cuts_after(newest[index], judged[index]) if cut < length}
-        for cut in (*self._trial.aimed, *_chosen(sorted(tight), self._trial.cuts, self._trial.noise.seed)):
+        for cut in (*self._trial.aimed, *_chosen_cuts(sorted(tight), self._trial.cuts, self._trial.noise.seed)):
             difference = self._with_replaced(TIME, slice(cut, None))
             for index in newest:
                 if (change := difference.change(index, (newest[index] < cut) & judged[index])).any():
@@ -107,12 +111,14 @@ class Search:
         return None
 
     def _at_real_steps(self, index: int, steps: torch.Tensor) -> torch.Tensor:
-        """Marks the elements that stand for no padding. Only these are judged."""
+        """Marks the elements that do not correspond to padding. Only these are judged."""
         signal, result, loaded_model = self._signals[index], self._results[index], self._loaded_model
         assert signal.length_fn is not None
         real = real_steps(loaded_model.inputs, self.probe.base.inputs, loaded_model.scenario).to(result.device)
         samples = (
-            _dues(signal.length_fn, int(steps.max()) + 1, 1).clamp(max=loaded_model.length - 1).to(result.device)[steps]
+            _due_samples(signal.length_fn, int(steps.max()) + 1, 1)
+            .clamp(max=loaded_model.length - 1)
+            .to(result.device)[steps]
         )
         if signal.row_dim is None or result.shape[signal.row_dim] != len(real):
             return real.all(0)[samples]
@@ -121,12 +127,13 @@ class Search:
     def _furthest_input(
         self, index: int, output: int, where: torch.Tensor, cut: int, change: torch.Tensor
     ) -> Counterexample:
+        """Bisects for the latest input sample that the output reads, and returns the counterexample."""
         low, high, change = cut, self._loaded_model.length, change * where
         while high - low > 1:
             middle = (low + high) // 2
             moved = self._with_replaced(TIME, slice(middle, None)).change(index, where)
             low, high, change = (middle, high, moved) if moved.any() else (low, middle, change)
-        return self._found(index, output, low, change)
+        return self._counterexample(index, output, low, change)
 
     def across_rows(self) -> Counterexample | None:
         """Looks for a row of the batch that reads another."""
@@ -138,10 +145,10 @@ class Search:
             if result.shape[signal.row_dim] == rows:
                 is_first = _along(torch.arange(rows) == 0, signal.row_dim, result)
                 change = first.change(index, ~is_first) + rest.change(index, is_first)
-            else:  # The rows share their dimension with something else, so only one that reads both shows.
-                change = _under_both(first, rest, index)
+            else:  # Rows are merged with another dimension, so only an element that reads both parts shows mixing.
+                change = _changed_by_both(first, rest, index)
             if change.any():
-                return self._found(index, None, None, change)
+                return self._counterexample(index, None, None, change)
         return None
 
     def across_segments(self) -> Counterexample | None:
@@ -152,8 +159,10 @@ class Search:
             for index, (steps, dues) in timed.items():
                 dues = dues.clamp(max=ends[-1] - 1)
                 if (change := difference.change(index, ((dues < start) | (dues >= stop))[steps])).any():
-                    found = self._found(index, int(steps.expand(change.shape)[change > 0].min()), start, change)
-                    return replace(found, crosses_segments=True)
+                    counterexample = self._counterexample(
+                        index, int(steps.expand(change.shape)[change > 0].min()), start, change
+                    )
+                    return replace(counterexample, crosses_segments=True)
         return None
 
     def beyond_windows(self) -> Counterexample | None:
@@ -167,8 +176,8 @@ class Search:
                 last, edge = (length - window) // 2, length // (2 * _WINDOWS_OF_ROOM)
                 spans = slice(edge, last + 1), slice(last + window, length - edge)
                 before, after = (self._with_replaced(name, span) for span in spans)
-                if (change := _under_both(before, after, index)).any():
-                    return replace(self._found(index, None, None, change), axis=axis)
+                if (change := _changed_by_both(before, after, index)).any():
+                    return replace(self._counterexample(index, None, None, change), axis=axis)
         return None
 
 
@@ -187,7 +196,7 @@ def cross_check(
     trials: Sequence[Trial] = (Trial(),),
     around: Around = nullcontext,
 ) -> CrossCheck:
-    """Tests a claim in each trial; and again on positive noise, if the model has had no use for the usual kind."""
+    """Tests a claim in each trial. Retries with positive noise if the model raises or does not respond."""
     if loaded_model.is_weightless:
         return CrossCheck(0, obstacle="it has no weights to run with")
     runs, has_moved, obstacle = 0, False, None
@@ -199,10 +208,10 @@ def cross_check(
             except ModelRaised as error:
                 obstacle = obstacle or error.message
                 continue
-            found = claim(search)
+            counterexample = claim(search)
             runs += search.probe.runs
-            if found:
-                return CrossCheck(runs, found)
+            if counterexample:
+                return CrossCheck(runs, counterexample)
             # With a single run there was nothing to replace: every output may read all of so short an input.
             has_moved = has_moved or search.probe.has_moved or search.probe.runs == 1
         if has_moved:
@@ -214,14 +223,14 @@ def _along(values: torch.Tensor, dim: int, tensor: torch.Tensor) -> torch.Tensor
     return values.reshape([-1 if other == dim else 1 for other in range(tensor.dim())]).to(tensor.device)
 
 
-def _under_both(first: Difference, second: Difference, index: int) -> torch.Tensor:
-    """Measures how far the elements move that both differences move."""
+def _changed_by_both(first: Difference, second: Difference, index: int) -> torch.Tensor:
+    """Returns the change of the elements that both perturbations affect; 0 for the others."""
     change = first.change(index)
     return change.minimum(second.change(index, change > 0))
 
 
-def _dues(length_fn: LengthFunction, count: int, chunk: int) -> torch.Tensor:
-    """Gives the sample at which each output is due. None can be due before the first sample."""
+def _due_samples(length_fn: LengthFunction, count: int, chunk: int) -> torch.Tensor:
+    """Returns the sample at which each output is due. No output is due before the first sample."""
     outputs, period = torch.arange(count), len(length_fn.shortest)
     dues = (
         torch.tensor(list(map(length_fn.due, range(period))))[outputs % period] + outputs // period * length_fn.advance
@@ -230,15 +239,15 @@ def _dues(length_fn: LengthFunction, count: int, chunk: int) -> torch.Tensor:
 
 
 def _cuts_after(newest: torch.Tensor, judged: torch.Tensor) -> list[int]:
-    """Gives the first sample that each judged output must not read."""
+    """Returns the first sample that each judged output must not read."""
     return list((newest.expand(judged.shape)[judged].unique() + 1).tolist())
 
 
-def _chosen(cuts: list[int], count: int, seed: int) -> list[int]:
-    """Picks one past the middle, the borders, then any. Each trial starts further on, to meet other phases."""
+def _chosen_cuts(cuts: list[int], count: int, seed: int) -> list[int]:
+    """Picks cuts: one past the middle, the borders, then random ones. The seed shifts them to other phases."""
     if not cuts:
         return []
-    inner = (5 * len(cuts) // 8) & ~1  # Its cut is odd, so no chunk of an even size ends there.
+    inner = (5 * len(cuts) // 8) & ~1  # This cut is odd, so no chunk of an even size ends there.
     places = [inner + seed, len(cuts) - 1, 0, len(cuts) // 2 - 1 - seed]
     rng = random.Random(seed)
     places = places[2 * (seed % 2) :] + places[: 2 * (seed % 2)] + [rng.randrange(len(cuts)) for _ in range(count)]

@@ -1,4 +1,4 @@
-"""Takes out of a run in training mode what moves every output without being a fault."""
+"""Turns off what changes every output in training mode without being a leak: batch statistics and dropout."""
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -15,11 +15,11 @@ from rfcli.model.places import current_place
 _DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout)
 _SWITCHES = ("training", "use_input_stats")
 _MOMENT = 0.5
-"""It serves as a mean and as a variance, also where that is a mean of squares less a squared mean."""
+"""The constant that replaces a batch statistic. It is valid as a mean, as a variance, and in E[x²] − E[x]²."""
 
 
 class _WithoutDropout(TorchFunctionMode):
-    """Where tokens are routed, a later one can shift the draws of an earlier one."""
+    """Turns dropout off. Where tokens are routed, a later token can shift the random draws of an earlier one."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return args[0] if func in _DROPOUTS else func(*args, **(kwargs or {}))
@@ -27,9 +27,9 @@ class _WithoutDropout(TorchFunctionMode):
 
 @contextmanager
 def without_statistics(moments: Collection[tuple[str, Place | None]]) -> Iterator[None]:
-    """Has PyTorch's norms use their running statistics, and turns dropout off.
+    """Makes PyTorch's norms use their running statistics, and turns dropout off.
 
-    `moments` are the operators, each with its line, by which other norms take theirs. Those give a constant.
+    `moments` are the operators, with their lines, that compute hand-written norms' statistics. These become constant.
     """
     names = {name for name, _ in moments}
 

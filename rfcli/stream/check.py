@@ -30,20 +30,20 @@ from rfcli.stream.weights import Pairing
 from rfcli.units import counted
 
 _PEAK = 6
-"""In standard deviations of the noise, so that it is the largest sample."""
+"""The height of a peak in the test signal, in standard deviations of the noise, so that it is the largest sample."""
 _SEVERAL = 5
 _UNEVEN = (3, 1, 7, 2, 1, 5, 4)
-"""Chunks in hops: one size of several, and a round of mixed sizes."""
+"""Chunk sizes, in hops: `_SEVERAL` is one constant size, and `_UNEVEN` a cycle of mixed sizes."""
 _FEWEST_HOPS = 128
 _MOST_HOPS_FOR_A_STATE = 2048
 """The signal has at least the first number of hops, and enough to fill each state twice, up to the second."""
 _ROUNDS = 4
-"""So often the chunks' sizes come round, at least, once the caches are full."""
+"""The cycle of chunk sizes repeats at least this often after the caches are full."""
 
 
 @dataclass(frozen=True)
-class _Needs:
-    """In samples."""
+class _Timing:
+    """The offline model's hop, latency and receptive field, in input samples."""
 
     hop: int
     latency: int
@@ -53,13 +53,13 @@ class _Needs:
 def stream_check(
     baseline: Baseline, analysis: Analysis, against: Against, options: TraceOptions, chunk: int | None
 ) -> StreamCheck:
-    """Runs both models. Without a chunk size, it tries one hop, several, and uneven chunks."""
+    """Compares the streaming model with the offline one. Without `chunk`, tries one hop, several, and mixed sizes."""
     loaded_model, plan = baseline.trace.loaded_model, plan_of(analysis)
     if loaded_model.is_weightless:
         raise RfcliError(f"{loaded_model.name} has no weights in memory, so it cannot be run")
     planned, latency = plan if isinstance(plan, StreamPlan) else None, analysis.worst_latency
     window = max(analysis.fields[end.layer][analysis.network.time_axis or 0].rf or 0 for end in analysis.reported)
-    needs = _Needs(planned.hop if planned else hop_of(analysis), latency.samples if latency else 0, window)
+    needs = _Timing(planned.hop if planned else hop_of(analysis), latency.samples if latency else 0, window)
     growth = baseline.growth or Growth(
         loaded_model, [hook_point for hook_point, _ in baseline.trace.returned], loaded_model.length, needs.hop
     )
@@ -90,13 +90,13 @@ def stream_check(
     taken = [min(run.sizes) - live.overlap for run in check.runs if not run.refusal]
     behind, least = max(run.behind for run in check.runs), min(taken, default=0)
     wait = behind + least if behind or live.chunk or least > needs.hop else 0
-    return _concluded(replace(check, wait=wait), pairing, loaded_model.name)
+    return _require_conclusive(replace(check, wait=wait), pairing, loaded_model.name)
 
 
 def _with_other_rows(
     check: StreamCheck, make: Callable[..., Comparison | None], loaded_model: LoadedModel, live: Streamer, rows: int
 ) -> StreamCheck:
-    """Compares a batch of another size, in the last chunks that the streaming model has taken."""
+    """Repeats the comparison at another batch size, with the last chunk sizes that the streaming model accepted."""
     cuts = [run.sizes for run in check.runs if not run.refusal][-1:]
     states = (_with_rows(state, dim, loaded_model.rows or 1, rows) for dim in (0, 1) for state in live.states)
     runs = _most_precise_runs(make, loaded_model.model, replace(live, states=tuple(states)), cuts) if cuts else []
@@ -129,7 +129,7 @@ def _most_precise_runs(
 
 
 def _differs_throughout(check: StreamCheck) -> bool:
-    """Whether no output agrees from the first on, as with other weights."""
+    """Whether the outputs differ from the first one on, as they would with different weights."""
     mismatch = check.failed and check.failed.mismatch
     return bool(mismatch and not (mismatch.output or mismatch.dies_out or mismatch.problem))
 
@@ -138,7 +138,7 @@ def _outputs(baseline: Baseline, growth: Growth, plan: StreamPlan | None) -> Ite
     for output, (hook_point, _) in zip(baseline.trace.network.outputs, baseline.trace.returned):
         signal = baseline.signals.get(output.layer)
         dims = growth.growing_dims(hook_point)
-        if dims is None:  # It takes only one length.
+        if dims is None:  # The model accepts only one length.
             dims = [signal.dim] if signal and signal.dim is not None else []
         if len(dims) == 1 and isinstance(hook_point, Returned):
             figures = (
@@ -149,8 +149,8 @@ def _outputs(baseline: Baseline, growth: Growth, plan: StreamPlan | None) -> Ite
             yield ComparedOutput(hook_point.name, dims[0], jump, *figures)
 
 
-def _length(growth: Growth, live: Streamer, needs: _Needs, cuts: Sequence[Sequence[int]], analysis: Analysis) -> int:
-    """Picks a length that fills every cache, the streaming model's own too, or else the longest that will do."""
+def _length(growth: Growth, live: Streamer, needs: _Timing, cuts: Sequence[Sequence[int]], analysis: Analysis) -> int:
+    """Picks a signal length that fills every cache of both models, or a shorter one if the model refuses that."""
     given, settled = growth.loaded_model.length, 2 * (needs.window + needs.latency)
     held = [
         tensor
@@ -173,13 +173,13 @@ def _comparison(
     growth: Growth,
     length: int,
     outputs: Sequence[ComparedOutput],
-    needs: _Needs,
+    needs: _Timing,
     pairing: Pairing,
     rows: int | None,
     *,
     is_wide: bool,
 ) -> Comparison | None:
-    """Finds a signal to which the offline model responds. None if it does not run in double precision."""
+    """Sets up a comparison on a signal to which the offline model responds; None if it fails in double precision."""
     loaded_model = growth.loaded_model.at(length, rows)
     first, second = (
         [widened(tensor) if is_wide else tensor for tensor in loaded_model.samples(seed)] for seed in (0, 1)
@@ -222,8 +222,8 @@ def _runs(comparison: Comparison, live: Streamer, cuts: Sequence[Sequence[int]])
     return runs
 
 
-def _concluded(check: StreamCheck, pairing: Pairing, name: str) -> StreamCheck:
-    """Refuses a comparison that shows nothing about streaming."""
+def _require_conclusive(check: StreamCheck, pairing: Pairing, name: str) -> StreamCheck:
+    """Returns the check, or raises if it shows nothing about streaming: no chunk ran, or the weights differ."""
     if all(run.refusal for run in check.runs):
         first = check.runs[0]
         hint = "--chunk sets the chunk's size, and --state SHAPE gives each state that forward takes"

@@ -19,22 +19,22 @@ from rfcli.stream.feeder import Feeder, ModuleOutputs, Streamed, run_whole, span
 
 _WINDOW = 96
 _FEATURES = 8
-"""A delay is looked for on so many steps, each mixed down to so many numbers. All steps are then compared."""
+"""The delay is searched on `_WINDOW` steps, projected to `_FEATURES` numbers each. All steps are then compared."""
 _CLEARLY_BETTER = 0.5
-"""Another delay than the planned one must halve the misfit, or a wrong stream would be matched by chance."""
+"""A delay other than the planned one must halve the misfit, or a wrong stream could match by chance."""
 _SINGLE = torch.finfo(torch.float32).eps
 _ULPS = 8
-"""The constant shift, in last digits of single precision, that folding a norm into weights can make."""
+"""The constant shift, in float32 ulps, that folding a norm into weights can cause."""
 
 
 def by_step(tensor: torch.Tensor, dim: int) -> torch.Tensor:
-    """Gives a matrix with one row for each step."""
+    """Returns the tensor as a float64 matrix with one row for each step along `dim`."""
     real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
     return real.movedim(dim, 0).unsqueeze(-1).flatten(1).double().cpu()
 
 
 def pieces_like(whole: torch.Tensor, dim: int, parts: Sequence[torch.Tensor | None]) -> list[torch.Tensor] | None:
-    """Gives each chunk's result by step; None if one is not shaped like a piece of the whole."""
+    """Returns each chunk's result as a `by_step` matrix; None if one is not shaped like a slice of `whole`."""
     rest, pieces = whole.shape[:dim] + whole.shape[dim + 1 :], []
     for part in parts:
         if part is None or not part.numel():
@@ -48,13 +48,13 @@ def pieces_like(whole: torch.Tensor, dim: int, parts: Sequence[torch.Tensor | No
 
 @dataclass(frozen=True)
 class Reference:
-    """An offline result by step, and how exactly it can be had."""
+    """An offline result, with one row for each step, and the figures that bound its rounding error."""
 
     steps: torch.Tensor
     response: float
-    """How far it moves on another signal."""
+    """The largest change of the result on another input signal."""
     noise: float
-    """How far it moves on the same signal, rounded another way."""
+    """The largest change of the result when only the last digits of the signal change."""
     precision: float
 
     @property
@@ -62,22 +62,24 @@ class Reference:
         return float(self.steps.nan_to_num(0, 0, 0).abs().max())
 
     def differing(self, errors: torch.Tensor, noise: float = 0) -> torch.Tensor:
-        """Says by step whether the errors exceed rounding."""
+        """Returns, for each step, whether its errors exceed rounding."""
         bound = most_rounding(max(noise, self.noise), self.response, self.precision * self.scale)
         # Weights that were folded in single precision shift each feature by a constant.
-        shift = errors.nanmedian(0).values.nan_to_num().clamp(*(way * _ULPS * _SINGLE * self.scale for way in (-1, 1)))
+        shift = (
+            errors.nanmedian(0).values.nan_to_num().clamp(*(sign * _ULPS * _SINGLE * self.scale for sign in (-1, 1)))
+        )
         return ~((errors.abs() <= bound) | ((errors - shift).abs() <= bound)).all(1)
 
 
 def errors_at(offline: torch.Tensor, streamed: torch.Tensor, delay: int) -> torch.Tensor:
-    """Gives streamed less offline, by offline step. Steps that a negative delay leaves out count as equal."""
+    """Returns streamed minus offline, for each offline step. Steps that a negative delay leaves out count as equal."""
     streamed = torch.cat([offline[: max(0, -delay)], streamed[max(0, delay) :]])[: len(offline)]
     offline = offline[: len(streamed)]
     return torch.where((streamed == offline) | (streamed.isnan() & offline.isnan()), 0, streamed - offline)
 
 
 def delay_between(offline: torch.Tensor, streamed: torch.Tensor, furthest: int, likely: Sequence[int]) -> int:
-    """Finds by how many steps the streamed result is late. A likely delay stands unless another fits far better."""
+    """Finds by how many steps the streamed result lags. Prefers 0 or a `likely` delay unless one fits far better."""
     furthest = min(furthest, len(streamed) // 2)
     stop = min(len(offline), len(streamed) - furthest)
     start = max(stop // 2, stop - _WINDOW)
@@ -96,7 +98,7 @@ def delay_between(offline: torch.Tensor, streamed: torch.Tensor, furthest: int, 
 
 
 def distance(first: torch.Tensor, second: torch.Tensor) -> float:
-    """Gives the largest finite difference between two results by step."""
+    """Returns the largest finite difference between two `by_step` matrices."""
     return float(torch.cat([errors_at(first, second, 0).nan_to_num(0, 0, 0).abs().flatten(), torch.zeros(1)]).max())
 
 
@@ -109,18 +111,20 @@ class ComparedOutput:
     jump: Fraction
     delay: int = 0
     warm_up: int = 0
-    """The outputs that may differ at the start."""
+    """The number of outputs at the start that may differ."""
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """The offline model's results on a test signal, against which streamed runs are compared."""
+
     loaded_model: LoadedModel
-    """At the signal's length."""
+    """The offline model, at the signal's length."""
     outputs: Sequence[ComparedOutput]
     signal: Sequence[torch.Tensor]
     other_signal: Sequence[torch.Tensor]
     fed: int
-    """The samples that the stream gets. The offline model pads after the rest."""
+    """The number of samples that the stream gets. The rest is held back, since the offline model pads after it."""
     slack: int
     """The most samples by which the stream may be late."""
     prefixes: tuple[str, str]
@@ -140,6 +144,7 @@ class Comparison:
         return [_reference(wholes, output.dim) for wholes, output in zip(self._wholes, self.outputs)]
 
     def run(self, feeder: Feeder, sizes: Sequence[int]) -> StreamRun:
+        """Streams the signal in chunks of these sizes, and compares every output with the offline one."""
         streamed = feeder.run(self.signal, spans_of(sizes, self.fed, feeder.streamer.overlap))
         run = StreamRun(tuple(sizes), len(streamed.spans))
         if streamed.raised and not streamed.results:
@@ -147,16 +152,18 @@ class Comparison:
         if streamed.raised:
             problem = f"it raises {streamed.raised}"
             return replace(run, mismatch=Mismatch(len(streamed.results), streamed.spans[-1], 0, 0, 0, problem=problem))
-        each = [self._held(feeder, streamed, index, run) for index in range(len(self.outputs))]
-        if (failed := next((result for result in each if result.mismatch), None)) and failed.mismatch:
+        per_output = [self._compared_output(feeder, streamed, index, run) for index in range(len(self.outputs))]
+        if (failed := next((result for result in per_output if result.mismatch), None)) and failed.mismatch:
             module, agreeing = self._first_module(feeder, streamed.spans)
             return replace(failed, mismatch=replace(failed.mismatch, module=module, agreeing=agreeing))
         return replace(
-            each[0], difference=max(result.difference for result in each), behind=max(result.behind for result in each)
+            per_output[0],
+            difference=max(result.difference for result in per_output),
+            behind=max(result.behind for result in per_output),
         )
 
     def _pieces(self, streamed: Streamed, index: int) -> list[torch.Tensor]:
-        """Picks one output from each chunk's result: by its name, or else by its place."""
+        """Picks one output from each chunk's result: by its name, or else by its position."""
         output, whole = self.outputs[index], self._wholes[index][0]
         parts = [result.get(output.name, next(iter([*result.values()][index:]), None)) for result in streamed.results]
         if (pieces := pieces_like(whole, output.dim, parts)) is None:
@@ -169,7 +176,7 @@ class Comparison:
             raise RfcliError(f"{self.loaded_model.name}: {problem} along dimension {output.dim}")
         return pieces
 
-    def _held(self, feeder: Feeder, streamed: Streamed, index: int, run: StreamRun) -> StreamRun:
+    def _compared_output(self, feeder: Feeder, streamed: Streamed, index: int, run: StreamRun) -> StreamRun:
         output, reference, pieces = self.outputs[index], self.references[index], self._pieces(streamed, index)
         joined, rate = torch.cat(pieces), Fraction(len(reference.steps), self.loaded_model.length)
         furthest = ceil((self.slack + max(run.sizes)) * rate)
@@ -180,8 +187,8 @@ class Comparison:
             again = feeder.run(self._jittered, streamed.spans)
             noise = 0 if again.raised else distance(joined, torch.cat(self._pieces(again, index)))
             wrong = reference.differing(errors, noise)
-        found, due = wrong.nonzero().flatten().tolist(), int(streamed.spans[-1].stop * rate)
-        warm_up = found[-1] + 1 if found else 0
+        wrong_steps, due = wrong.nonzero().flatten().tolist(), int(streamed.spans[-1].stop * rate)
+        warm_up = wrong_steps[-1] + 1 if wrong_steps else 0
         problem = None
         if abs(len(joined) - due) > furthest or len(errors) <= output.warm_up:
             problem = f"it gives {len(joined)} outputs where the offline model gives about {due}"
@@ -190,10 +197,10 @@ class Comparison:
             given = (max(0, count - delay) for count in accumulate(map(len, pieces)))
             behind = max(span.stop - floor(count * output.jump) for span, count in zip(streamed.spans, given))
             return replace(run, delay=delay, warm_up=warm_up, difference=float(rest), behind=max(0, behind))
-        first = found[0] if found else 0
+        first = wrong_steps[0] if wrong_steps else 0
         ends = list(accumulate(map(len, pieces)))
         chunk = next((n for n, end in enumerate(ends) if first + delay < end), 0)
-        size = float(errors.nan_to_num(torch.inf, torch.inf, torch.inf).abs().max()) if found else 0
+        size = float(errors.nan_to_num(torch.inf, torch.inf, torch.inf).abs().max()) if wrong_steps else 0
         dies_out = warm_up if 0 < 2 * warm_up < len(errors) else None
         mismatch = Mismatch(chunk, streamed.spans[chunk], first, size, reference.scale, dies_out, problem=problem)
         return replace(run, delay=delay, mismatch=mismatch)
@@ -203,11 +210,11 @@ class Comparison:
         wholes: list[ModuleOutputs] = [{}, {}, {}]
         for signal, modules in zip((self.signal, self.other_signal, self._jittered), wholes):
             run_whole(self.loaded_model, signal, modules)
-        theirs, agreeing = feeder.run(self.signal, spans, watch=True).modules, list[str]()
+        streamed_modules, agreeing = feeder.run(self.signal, spans, watch=True).modules, list[str]()
         share = max(output.warm_up / len(whole.steps) for output, whole in zip(self.outputs, self.references))
-        for (name, turn), (whole, *_) in wholes[0].items():
-            parts = theirs.get((self.prefixes[1] + name.removeprefix(self.prefixes[0]), turn), [])
-            others = [outputs[name, turn][0] for outputs in wholes if (name, turn) in outputs]
+        for (name, call), (whole, *_) in wholes[0].items():
+            parts = streamed_modules.get((self.prefixes[1] + name.removeprefix(self.prefixes[0]), call), [])
+            others = [outputs[name, call][0] for outputs in wholes if (name, call) in outputs]
             if len(parts) < len(spans) or len(others) < len(wholes) or parts[-1].dim() != whole.dim():
                 continue
             dim = next((dim for dim in range(whole.dim()) if parts[-1].shape[dim] != whole.shape[dim]), None)
@@ -226,6 +233,6 @@ class Comparison:
 
 
 def _reference(wholes: Sequence[torch.Tensor], dim: int) -> Reference:
-    """Takes the results on the signal, on another one, and on the first with its last digits changed."""
+    """Builds a reference from the results on the signal, on another signal, and on the jittered signal."""
     steps, other, jittered = (by_step(whole, dim) for whole in wholes)
     return Reference(steps, distance(steps, other), distance(steps, jittered), precision_of(wholes[0]))

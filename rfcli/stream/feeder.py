@@ -24,21 +24,23 @@ from rfcli.stream.precision import widened
 from rfcli.stream.streamer import Streamer
 
 ModuleOutputs = dict[tuple[str, int], list[torch.Tensor]]
-"""By the module's name and its turn in a call of the model, in the order in which they were first made."""
+"""Modules' outputs, by module name and call number within a forward pass, in the order of their first call."""
 
 
 @dataclass
 class Streamed:
+    """The results of feeding a signal to the streaming model, chunk by chunk."""
+
     spans: list[range] = field(default_factory=list)
     """The samples of each chunk that was fed."""
     results: list[dict[str, torch.Tensor]] = field(default_factory=list)
     modules: ModuleOutputs = field(default_factory=dict)
     raised: str | None = None
-    """What the last chunk ended in, and where."""
+    """The exception that the last chunk raised, with its source line."""
 
 
 def spans_of(sizes: Sequence[int], length: int, overlap: int) -> list[range]:
-    """Cuts whole chunks of these sizes, in turn, from a signal. Each ends with `overlap` samples of the next."""
+    """Splits a signal into whole chunks, cycling through `sizes`. Consecutive chunks share `overlap` samples."""
     starts = accumulate((size - overlap for size in cycle(sizes)), initial=0)
     borders = takewhile(lambda end: end + overlap <= length, starts)
     return [range(start, stop + overlap) for start, stop in pairwise(borders)]
@@ -46,16 +48,16 @@ def spans_of(sizes: Sequence[int], length: int, overlap: int) -> list[range]:
 
 @contextmanager
 def _running(model: nn.Module, outputs: ModuleOutputs | None) -> Iterator[Counter[str]]:
-    """Runs a model from a fresh state. Yields the turns of its modules, which the caller clears between calls."""
-    names, turns = {id(module): name for name, module in model.named_modules() if name}, Counter[str]()
+    """Runs a model from a fresh state. Yields its modules' call counts, which the caller clears between chunks."""
+    names, call_counts = {id(module): name for name, module in model.named_modules() if name}, Counter[str]()
 
     def note(module: nn.Module, args: Any, output: Any) -> None:
         if outputs is not None and (name := names.get(id(module))) and (tensor := first_tensor(output)) is not None:
-            turns[name] += 1
-            outputs.setdefault((name, turns[name]), []).append(tensor.clone())
+            call_counts[name] += 1
+            outputs.setdefault((name, call_counts[name]), []).append(tensor.clone())
 
     with quietly(), running(model), uncompiled(), torch.no_grad(), register_module_forward_hook(note):
-        yield turns
+        yield call_counts
 
 
 def run_whole(loaded_model: LoadedModel, tensors: Sequence[torch.Tensor], modules: ModuleOutputs | None = None) -> Any:
@@ -71,14 +73,14 @@ class Feeder:
     offline: LoadedModel
     state: tuple[Any, ...]
     outputs: int
-    """So many parts at the start of a tuple are results, if no state was given."""
+    """If no state was given, the number of leading items of a returned tuple that are outputs and not state."""
 
     def run(self, tensors: Sequence[torch.Tensor], spans: Sequence[range], *, watch: bool = False) -> Streamed:
         streamed, is_wide = Streamed(), torch.get_default_dtype() == torch.float64
         state = map_only(torch.Tensor, lambda tensor: (widened(tensor) if is_wide else tensor).clone(), self.state)
-        with _running(self.streamer.model, streamed.modules if watch else None) as turns:
+        with _running(self.streamer.model, streamed.modules if watch else None) as call_counts:
             for span in spans:
-                turns.clear()
+                call_counts.clear()
                 streamed.spans.append(span)
                 try:
                     result, state = self._step(self._chunks(tensors, span), state)
@@ -105,7 +107,7 @@ class Feeder:
         args, kwargs = map_only(Slot, lambda slot: chunks[slot.index], (given.args, named))
         if isinstance(model, Foreign):
             args, kwargs = tuple(chunks), {}
-        elif not args:  # The state comes by position, so the chunk has to.
+        elif not args:  # The state is passed by position, so the chunk must be too.
             args = (kwargs.pop(next(iter(kwargs))),)
         kwargs |= self.streamer.call_args
         result = call_user(model, *args, *state, **kwargs)
@@ -115,12 +117,12 @@ class Feeder:
                 f"it must return (output, *state) with {len(state)} states, but returns {len(parts)} values"
             )
         count = len(parts) - len(state) if state else self.outputs
-        if len(parts) <= count or not (state or _takes(model, (*args, *parts[count:]), kwargs)):
+        if len(parts) <= count or not (state or _accepts_arguments(model, (*args, *parts[count:]), kwargs)):
             return result, ()
         return parts[0] if count == 1 else parts[:count], tuple(parts[count:])
 
 
-def _takes(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+def _accepts_arguments(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     try:
         inspect.signature(model.forward).bind(*args, **kwargs)
     except (TypeError, ValueError):

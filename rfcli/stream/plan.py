@@ -1,7 +1,7 @@
-"""The plan for running a network live: what each layer makes per hop, how late, and what it keeps meanwhile.
+"""The plan for streaming a network: each layer's outputs per hop, its delay, and what it caches between hops.
 
-After `t` hops, a layer has made its outputs below `t · per_hop − delay`, and each reader has dropped all of them but
-the last `steps`.
+After `t` hops, a layer has produced its outputs below `t · per_hop − delay`, and each layer that reads them has cached
+only the last `steps`.
 """
 
 from collections.abc import Iterator
@@ -25,6 +25,8 @@ Kind = Literal["window", "delay", "state", "growing"]
 
 @dataclass(frozen=True)
 class Obstacle:
+    """A layer that keeps the network from being streamed, and the reason."""
+
     layer: int
     reason: str
 
@@ -37,9 +39,9 @@ class Cache:
     source: int
     kind: Kind
     steps: int | None
-    """None for a state, and for all the past."""
+    """The number of steps that are kept; None for a state, and for a cache of the whole past."""
     numbers: int | None
-    """For one row of the batch; if it grows, by how many with each hop."""
+    """The number of values for one row of the batch; for a growing cache, the number added with each hop."""
 
 
 @dataclass(frozen=True)
@@ -47,14 +49,14 @@ class StreamPlan:
     hop: int
     per_hop: dict[int, int]
     delay: dict[int, int]
-    """By layer, in its own steps. It is negative where padding is there before the signal."""
+    """Each layer's delay, in its own steps. It is negative where left padding is available before the signal."""
     warm_up: dict[int, int]
-    """By layer, the outputs at the start that read what the caches start with."""
+    """For each layer, the number of outputs at the start that read the caches' initial contents."""
     caches: tuple[Cache, ...]
 
 
 def least_hop(analysis: Analysis, layers: list[int], axis: int) -> int:
-    """Gives the least shift of the input that moves each of these layers by whole periods."""
+    """Returns the smallest shift of the input that moves each of these layers by whole periods."""
     fields = (analysis.fields[index][axis] for index in layers)
     return lcm(*(cycle.advance for field in fields for cycle in (field.length_fn, *field.components) if cycle))
 
@@ -99,14 +101,14 @@ class _Planner:
         self.edges = [(index, edge) for index in per_hop for edge in self.layers[index].edges]
 
     def plan(self) -> StreamPlan:
-        made, clean = {INPUT: 0}, dict.fromkeys(self.per_hop, 0)
+        made, warm_up = {INPUT: 0}, dict.fromkeys(self.per_hop, 0)
         for index, edge in self.edges:
             ready = self._first_reading(edge, made[edge.source], newest=True)
             made[index] = min(ready, made.get(index, ready))
-            clean[index] = max(clean[index], self._first_reading(edge, clean[edge.source], newest=False))
+            warm_up[index] = max(warm_up[index], self._first_reading(edge, warm_up[edge.source], newest=False))
         made = self._no_earlier_than_needed(made)
         delay = {index: -count for index, count in made.items()}
-        return StreamPlan(self.per_hop[INPUT], self.per_hop, delay, clean, tuple(self._caches(made))[::-1])
+        return StreamPlan(self.per_hop[INPUT], self.per_hop, delay, warm_up, tuple(self._caches(made))[::-1])
 
     def _local(self, edge: Edge) -> LocalStep:
         step = edge.steps[self.time].local
@@ -114,7 +116,10 @@ class _Planner:
         return step
 
     def _first_reading(self, edge: Edge, position: int, *, newest: bool) -> int:
-        """Finds the first output that reads this position or a later one; or from which on all read nothing before."""
+        """With `newest`, finds the first output that reads `position` or a later one.
+
+        Otherwise, finds the first output from which on no output reads anything before `position`.
+        """
         step = self._local(edge)
         period, advance = step.cycle
         each = ((n, sources) for n in range(period) if (sources := step.sources(n)))
@@ -123,7 +128,7 @@ class _Planner:
         return min(firsts, default=0) if newest else max(firsts, default=0) - period + 1
 
     def _no_earlier_than_needed(self, made: dict[int, int]) -> dict[int, int]:
-        """Holds a shifted signal back at the layer that shifts it. Padding for a window is left to that window."""
+        """Places a shifted signal's delay at the layer that shifts it. A window's padding stays with the window."""
         made, wanted = dict(made), dict.fromkeys(self.ends, 0)
         for index in reversed(self.per_hop):
             made[index] = min(made[index], max(0, wanted.get(index, 0)))
@@ -163,7 +168,7 @@ class _Planner:
         return Cache(index, source, "delay" if is_delay else "window", steps, size and steps * size)
 
     def _memory(self, index: int, scanned: list[Edge]) -> Cache:
-        """Describes what a scan carries along."""
+        """Returns the cache of a layer that reads the whole past: a state, or a cache that grows."""
         layer, sources = self.layers[index], list(dict.fromkeys(edge.source for edge in scanned))
         if layer.role in (Role.ATTENTION, Role.PRODUCT, Role.DENSE, Role.CONVOLUTION, Role.SPECTRAL):
             size = self._step_size(index, sources, is_operand=True)
@@ -175,7 +180,7 @@ class _Planner:
         return Cache(index, sources[0], "state", None, self._step_size(index, [index]) if is_running else None)
 
     def _step_size(self, index: int, sources: list[int], *, is_operand: bool = False) -> int | None:
-        """Counts the numbers in one step of these layers, or of the part of them that this layer works on."""
+        """Counts the values in one step of `sources`; with `is_operand`, only in the part that layer `index` reads."""
         length, layer = self.layers[sources[0]].size[self.time] or 1, self.layers[index]
         if is_operand and layer.held:
             windowed = {edge.source for edge in layer.edges if len(self._local(edge).sources(0)) > 1}

@@ -11,7 +11,7 @@ from rfcli.model.isolation import tensors_of
 
 @contextmanager
 def in_double_precision(*models: nn.Module) -> Iterator[None]:
-    """Widens all that the models hold. A fault deep in an untrained network may move its output very little."""
+    """Temporarily casts the models' tensors to double. A fault deep in an untrained network may barely show."""
     tensors = {id(tensor): tensor for model in models for tensor in tensors_of(model)}
     before, default = [(tensor, tensor.data) for tensor in tensors.values()], torch.get_default_dtype()
     try:
@@ -26,5 +26,6 @@ def in_double_precision(*models: nn.Module) -> Iterator[None]:
 
 
 def widened(tensor: torch.Tensor) -> torch.Tensor:
-    is_whole = not (tensor.is_floating_point() or tensor.is_complex())
-    return tensor if is_whole else tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
+    """Returns the tensor in double precision. Integers and booleans stay as they are."""
+    is_integer = not (tensor.is_floating_point() or tensor.is_complex())
+    return tensor if is_integer else tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)

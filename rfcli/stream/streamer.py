@@ -25,40 +25,42 @@ _OTHER_SEED = 1
 
 @dataclass(frozen=True)
 class Streamer:
+    """A streaming model, with its initial state and how to call it."""
+
     name: str
     model: nn.Module
     states: tuple[tuple[Any, ...], ...]
-    """What it starts from. A factory's tensors can be read in two ways, and the likelier comes first."""
+    """Candidates for the initial state, the likeliest first. What a factory returns can be read in several ways."""
     call_args: Mapping[str, Any]
     chunk: int | None = None
-    """The only size of chunk that it takes."""
+    """The chunk size, if the model accepts only one."""
     overlap: int = 0
-    """So many samples at the end of a chunk come again at the start of the next."""
+    """The number of samples at the end of a chunk that are repeated at the start of the next."""
 
 
 @contextmanager
 def streamer(against: Against, offline: LoadedModel, options: TraceOptions) -> Iterator[Streamer]:
-    """Builds the streaming model. It also gets those of the offline one's arguments that it names."""
+    """Builds the streaming model, and passes it those of the offline model's arguments that its signature names."""
     target = against.model
     if not isinstance(target, str):
         if not _has_module(target):
             raise RfcliError(f"expected a torch.nn.Module or a target's name as the streaming model, got {target!r}")
-        yield _opened(target, None, against, offline, options.state)
+        yield _streamer_of(target, None, against, offline, options.state)
     elif is_onnx(target):
         yield _step_graph(target, against, offline, options)
     elif target.endswith(".pt2"):
-        yield _opened(exported_file(target, against.arg).model, target, against, offline, options.state)
+        yield _streamer_of(exported_file(target, against.arg).model, target, against, offline, options.state)
     else:
         source, _, name = target.rpartition(":")
         if source in ("", "hf", "timm"):
             raise RfcliError(f"--against {target}: name the streaming model as in file.py:NAME")
         with importable(source, options.project):
             with building(target):
-                found = imported(source, name)
-                shared = {} if _has_module(found) or not callable(found) else _named_by(found, options.arg)
-                with _seeded_like(offline.model, found):
-                    made = made_by(found, target, {**shared, **against.arg}, _has_module)
-            yield _opened(made, target, against, offline, options.state)
+                maker = imported(source, name)
+                shared = {} if _has_module(maker) or not callable(maker) else _accepted_arguments(maker, options.arg)
+                with _seeded_like(offline.model, maker):
+                    made = made_by(maker, target, {**shared, **against.arg}, _has_module)
+            yield _streamer_of(made, target, against, offline, options.state)
 
 
 def _step_graph(file: str, against: Against, offline: LoadedModel, options: TraceOptions) -> Streamer:
@@ -76,7 +78,7 @@ def _has_module(value: object) -> bool:
     return isinstance(value[0] if isinstance(value, tuple) and value else value, nn.Module)
 
 
-def _named_by(function: Callable[..., Any], values: Mapping[str, Any]) -> dict[str, Any]:
+def _accepted_arguments(function: Callable[..., Any], values: Mapping[str, Any]) -> dict[str, Any]:
     try:
         parameters = inspect.signature(function).parameters
     except ValueError:  # A traced TorchScript module has no signature.
@@ -87,9 +89,9 @@ def _named_by(function: Callable[..., Any], values: Mapping[str, Any]) -> dict[s
 
 @contextmanager
 def _seeded_like(offline: nn.Module, maker: object) -> Iterator[None]:
-    """Gives an offline model that is built on the way the weights that the target has, so that they can be loaded.
+    """Seeds the build, so that an offline model that `maker` builds has the target's weights to load from.
 
-    A class gets another seed. Else it could come by the same weights under other names, and hide that these differ.
+    A class gets a different seed. Otherwise it could get the same weights by chance, and hide that their names differ.
     """
     seed, is_first = _OTHER_SEED if inspect.isclass(maker) else 0, True
 
@@ -104,10 +106,12 @@ def _seeded_like(offline: nn.Module, maker: object) -> Iterator[None]:
         yield
 
 
-def _opened(made: Any, name: str | None, against: Against, offline: LoadedModel, state: tuple[Any, ...]) -> Streamer:
+def _streamer_of(
+    made: Any, name: str | None, against: Against, offline: LoadedModel, state: tuple[Any, ...]
+) -> Streamer:
     model, *given = made if isinstance(made, tuple) else [made]
     by_name = {key: value for key, value in offline.arguments.kwargs.items() if not isinstance(value, Slot)}
-    call_args = _named_by(model.forward, by_name) | dict(against.call_arg)
+    call_args = _accepted_arguments(model.forward, by_name) | dict(against.call_arg)
     states: list[tuple[Any, ...]] = [tuple(given)]
     if state:
         states = [tuple(torch.zeros(given.shape) if isinstance(given, Zeros) else given for given in state)]

@@ -1,4 +1,4 @@
-"""Gives the streaming model the offline one's weights, for as long as the two are compared."""
+"""Copies the offline model's weights into the streaming model while the two are compared."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -29,12 +29,12 @@ class Pairing:
         self.prefixes = max(
             _prefixes(self._ours, self._theirs), key=lambda pair: len(_matched(self._ours, self._theirs, pair))
         )
-        """What only the offline names start with, and what only the streaming ones do."""
+        """The prefix that only the offline names have, and the one that only the streaming names have."""
         self._names = _matched(self._ours, self._theirs, self.prefixes)
         self._strays = [name for name in self._theirs if name not in self._names]
 
     def ways(self, *, is_untrained: bool) -> Iterator[tuple[str | None, AbstractContextManager[None]]]:
-        """Yields the ways to give both the same weights, each with a note for the user."""
+        """Yields each strategy for giving both models the same weights: a note for the user, and a context manager."""
         if self._has_file:
             yield None, nullcontext()
             # A module that has loaded weights of its own must show a stale export as a difference.
@@ -59,16 +59,16 @@ class Pairing:
                 "If their weights differ, name a function that builds the module and loads those that were exported"
             )
             return f"no output agrees, from the first on. {advice}" if self._differ_in_weights() else None
-        known = set(map(_contents, self._ours.values()))
-        if not self._strays or all(_contents(tensor) in known for tensor in self._theirs.values()):
+        known = set(map(_fingerprint, self._ours.values()))
+        if not self._strays or all(_fingerprint(tensor) in known for tensor in self._theirs.values()):
             return None
-        return _mismatch(self._ours, self._theirs, self._strays, set(self._names.values()))
+        return _mismatch_message(self._ours, self._theirs, self._strays, set(self._names.values()))
 
     def _differ_in_weights(self) -> bool:
         """Whether the file has none of the module's weights, under any name."""
-        known = set(map(_contents, self._theirs.values()))
+        known = set(map(_fingerprint, self._theirs.values()))
         return not self._was_given and not any(
-            _contents(tensor) in known for tensor in self._ours.values() if tensor.dim() > 1
+            _fingerprint(tensor) in known for tensor in self._ours.values() if tensor.dim() > 1
         )
 
     @contextmanager
@@ -93,7 +93,7 @@ class Pairing:
 
     @contextmanager
     def _kept(self) -> Iterator[None]:
-        """Fills the weights that are all zeros in both with one value, which is the same in any arrangement."""
+        """Keeps each model's weights, but fills the all-zero ones with a constant, which is the same in any layout."""
         ours, theirs = (
             {name: weight for name, weight in weights.items() if "bias" not in name and not weight.any()}
             for weights in (self._ours, self._theirs)
@@ -114,25 +114,31 @@ def _named_weights(model: nn.Module) -> Weights:
 
 
 def _prefixes(ours: Weights, theirs: Weights) -> Iterator[tuple[str, str]]:
-    """Yields the ways in which one model may wrap the other."""
+    """Yields the candidate pairs of name prefixes, for the case that one model wraps the other."""
     yield "", ""
     yield from (("", f"{name}.") for name in dict.fromkeys(name.partition(".")[0] for name in theirs))
     yield from ((f"{name}.", "") for name in dict.fromkeys(name.partition(".")[0] for name in ours))
 
 
 def _matched(ours: Weights, theirs: Weights, prefixes: tuple[str, str]) -> dict[str, str]:
-    """Gives, by streaming name, the offline tensor of that name and shape."""
-    twins = {name: prefixes[0] + name.removeprefix(prefixes[1]) for name in theirs if name.startswith(prefixes[1])}
-    return {name: twin for name, twin in twins.items() if twin in ours and ours[twin].shape == theirs[name].shape}
+    """Maps each streaming name to the offline name of the tensor with the same unprefixed name and shape."""
+    offline_names = {
+        name: prefixes[0] + name.removeprefix(prefixes[1]) for name in theirs if name.startswith(prefixes[1])
+    }
+    return {
+        name: offline_name
+        for name, offline_name in offline_names.items()
+        if offline_name in ours and ours[offline_name].shape == theirs[name].shape
+    }
 
 
-def _contents(weight: torch.Tensor) -> tuple[int, float, float]:
-    """Sums a weight up in a way that a transposition or a flip does not change."""
+def _fingerprint(weight: torch.Tensor) -> tuple[int, float, float]:
+    """Returns a fingerprint of a weight that a transposition or a flip does not change."""
     values = weight.detach().flatten().abs().double().sort().values
     return len(values), float(values.sum()), float(values.square().sum())
 
 
-def _mismatch(ours: Weights, theirs: Weights, strays: list[str], used: set[str]) -> str:
+def _mismatch_message(ours: Weights, theirs: Weights, strays: list[str], used: set[str]) -> str:
     def some(names: list[str], of: Weights) -> str:
         shown = [f"{name} ({'×'.join(map(str, of[name].shape))})" for name in names[:_MOST_NAMED]]
         return listing(shown + [f"{len(names) - _MOST_NAMED} more"] * (len(names) > _MOST_NAMED))

@@ -1,4 +1,4 @@
-"""From what a user names and asks, on the command line or in a config file, to a verdict.
+"""Turns the targets and options from the command line or a config file into verdicts.
 
-In goes a `Job`: a target, and all that is asked of it. Out comes a `Verdict`. Start at `jobs.py`.
+Takes a `Job`, which is a target with all its options, and returns a `Verdict`. Start at `jobs.py`.
 """

@@ -1,6 +1,6 @@
-"""Keeps what is known of stock models in the user's cache folder, so that a second command needs no torch.
+"""Caches the results for stock models in the user's cache folder, so that a second command needs no torch.
 
-A user's own model is never kept: a stale PASS would be a leak. Whatever goes wrong here only costs time.
+A user's own model is never cached, since a stale PASS could hide a leak. A failure of the cache only costs time.
 """
 
 import hashlib
@@ -24,10 +24,10 @@ _LIBRARIES = ("torch", "torchvision", "timm", "numpy")
 class StockCache:
     def __init__(self) -> None:
         self.is_on = False
-        """Only in a process that has run no code of the user's, which could change a stock model."""
+        """True only while the process has run no user code, which could change a stock model."""
 
     def keeps(self, target: object) -> bool:
-        """Whether this target is kept. Any other model turns the cache off, since its code is about to run."""
+        """Whether this target is cached. Any other model turns the cache off, since its code is about to run."""
         self.is_on &= is_stock(target) and not CUSTOM_RULES
         return self.is_on
 
@@ -55,10 +55,12 @@ def _path(key: object) -> Path:
 
 @cache
 def _versions() -> object:
-    """Tells one installation from another. The times of the files also show a change that has kept the version."""
+    """Identifies the installation. The files' modification times also catch a change that keeps the version."""
     from importlib.util import find_spec
 
-    homes = [Path(found.origin) for name in _LIBRARIES if (found := find_spec(name)) and found.origin]
-    versions = [file.read_text() for home in homes if (file := home.with_name("version.py")).is_file()]
-    files = (*homes, *sorted(Path(rfcli.__file__).parent.rglob("*.py")))
+    origins = [
+        Path(module_spec.origin) for name in _LIBRARIES if (module_spec := find_spec(name)) and module_spec.origin
+    ]
+    versions = [file.read_text() for home in origins if (file := home.with_name("version.py")).is_file()]
+    files = (*origins, *sorted(Path(rfcli.__file__).parent.rglob("*.py")))
     return rfcli.__version__, sys.version, versions, [(str(path), path.stat().st_mtime_ns) for path in files]

@@ -1,4 +1,4 @@
-"""Finds `[tool.rfcli]` in pyproject.toml, and gives the jobs that it lists."""
+"""Finds `[tool.rfcli]` in pyproject.toml, and returns the jobs that it lists."""
 
 import os
 import re
@@ -18,8 +18,8 @@ class ProjectConfig:
     jobs: tuple[Job, ...] = ()
 
     def completed(self, targets: list[str], flags: Job) -> list[Job]:
-        """Gives a job for each target, with what the config says of it: one for each entry that names it."""
-        # Among targets of both kinds, --shape and its like are for the models.
+        """Returns the jobs for these targets: one per matching config entry, or else one from the flags alone."""
+        # If specs and models are mixed, --shape and similar options apply only to the models.
         for_specs = flags if all(map(is_spec, targets)) else replace(flags, tracing=TraceOptions())
         entries: dict[str, list[Job]] = {}
         for entry in self.jobs:

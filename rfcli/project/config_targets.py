@@ -1,4 +1,4 @@
-"""The targets of a config file. They take a spec's `check` keys, so the spec's parser checks them."""
+"""Parses the targets of a config file. They take a spec's `check` keys, so the spec's parser validates them."""
 
 import glob
 import os
@@ -47,12 +47,12 @@ def _models(target: str, folder: str) -> list[str]:
         return [target]
     if "*" not in target:
         return [os.path.normpath(os.path.join(folder, target))]
-    found = sorted(glob.glob(os.path.join(glob.escape(folder), target), recursive=True))
-    return found or [os.path.join(folder, target)]
+    matches = sorted(glob.glob(os.path.join(glob.escape(folder), target), recursive=True))
+    return matches or [os.path.join(folder, target)]
 
 
 class _Lines:
-    """Gives TOML's values their lines. tomllib keeps only their order, so each key is looked for after the last."""
+    """Finds the line of each TOML value. tomllib keeps only the order, so each key is searched after the last one."""
 
     def __init__(self, text: str) -> None:
         self.lines, self.at = [line.partition("#")[0] for line in text.splitlines()], 0

@@ -1,4 +1,4 @@
-"""Reads and writes users' files, and words what goes wrong."""
+"""Reads and writes users' files, with clear error messages."""
 
 import os
 import shutil
@@ -31,7 +31,7 @@ def read_file(path: Path) -> bytes:
 
 
 def read_image(path: Path) -> "Image":
-    """Reads an image upright, and with 8 bits to a channel."""
+    """Reads an image, applies its EXIF orientation, and scales it to 8 bits per channel."""
     from PIL import Image, ImageOps
 
     try:
@@ -53,7 +53,7 @@ def read_image(path: Path) -> "Image":
 
 
 def check_writable(path: Path, *, overwrite: bool, endings: Sequence[str] = (), inputs: Sequence[Path] = ()) -> None:
-    """Refuses a path that cannot or must not be written. Call it before the work, so that none is lost."""
+    """Raises if the path cannot or must not be written. Call this before the work, so that none is wasted."""
     place = Place(str(path))
     if endings and path.suffix.lower() not in endings:
         raise RfcliError(f"the file's name must end in {listing(endings, 'or')}", place)
@@ -72,14 +72,14 @@ def check_writable(path: Path, *, overwrite: bool, endings: Sequence[str] = (), 
 def write_file(path: Path, content: bytes) -> None:
     """Writes atomically: the file holds either all the old content or all the new."""
     real = Path(os.path.realpath(path))
-    pending_layer = real.with_name(f".{os.getpid()}.rfcli")
+    temporary = real.with_name(f".{os.getpid()}.rfcli")
     try:
         try:
-            pending_layer.write_bytes(content)
+            temporary.write_bytes(content)
             if real.exists():
-                shutil.copymode(real, pending_layer)
-            pending_layer.replace(real)
+                shutil.copymode(real, temporary)
+            temporary.replace(real)
         finally:
-            pending_layer.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
     except OSError as error:
         raise RfcliError(f"cannot write it: {error.strerror}", Place(str(path))) from None

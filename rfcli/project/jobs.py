@@ -1,4 +1,4 @@
-"""From a target, and all that is said of it, to a verdict. The command line and the Python API both call this."""
+"""Takes a target with its options to a verdict. The command line and the Python API both call this."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,17 +25,19 @@ _LONGEST_INPUT = 1 << 24
 
 @dataclass(frozen=True)
 class Job:
+    """A target, with the options for tracing it and the expectations to check."""
+
     model: Any
     tracing: TraceOptions = field(default_factory=TraceOptions)
     rate: Fraction | None = None
     expected: Expectations = field(default_factory=Expectations)
     name: str | None = None
     entry_at: Place | None = None
-    """Its entry in a config file."""
+    """The place of the job's entry in a config file."""
     against: Against | None = None
 
     def over(self, listed: "Job") -> "Job":
-        """Fills what this leaves unsaid from the config file's entry."""
+        """Returns this job with its unset options filled in from the config file's entry."""
         tracing, expected = self.tracing.over(listed.tracing), self.expected.over(listed.expected)
         return replace(
             listed,
@@ -47,6 +49,7 @@ class Job:
 
     @contextmanager
     def opened(self) -> Iterator[LoadedTarget]:
+        """Validates the options and loads the target. A model can be run inside this context."""
         if self.tracing.state and not self.against:
             raise RfcliError("--state SIZES is for the model of --against; an ONNX step graph takes INPUT=OUTPUT")
         if self.tracing.pairs and not (is_onnx(self.model) or (self.against and is_onnx(self.against.model))):
@@ -67,12 +70,13 @@ class Job:
             yield replace(loaded, network=self.adopted(loaded.network), expected=self.expected.over(loaded.expected))
 
     def load(self) -> LoadedTarget:
-        if kept := self._kept():
-            return kept
+        """Loads the target, from the cache if it is a stock model."""
+        if cached := self._from_cache():
+            return cached
         with self.opened() as loaded:
             return loaded
 
-    def _kept(self) -> LoadedTarget | None:
+    def _from_cache(self) -> LoadedTarget | None:
         network = STOCK.get(self._key) if self._is_stock else None
         return network and LoadedTarget(self.adopted(network), self.expected)
 
@@ -99,9 +103,9 @@ class Job:
         if not self._is_stock:
             return self._fresh_verdict(enforced, object_size)
         key = self._key, self.name, str(written_rate(self.rate or Fraction())), self.expected, enforced
-        if kept := self._kept():
-            verdict = verdict_on(kept, enforced=enforced, object_size=object_size)
-            if kept.network.time_axis is None and verdict.gate.asks_nothing:
+        if cached := self._from_cache():
+            verdict = verdict_on(cached, enforced=enforced, object_size=object_size)
+            if cached.network.time_axis is None and verdict.gate.asks_nothing:
                 return verdict  # Nothing would be examined further.
             if examined := STOCK.get(key):
                 return Verdict.on(examined, verdict.gate)
@@ -128,12 +132,13 @@ class Job:
             raise RfcliError(f"--against runs the offline model too; {how}")
         from rfcli.stream.check import stream_check
 
-        found = stream_check(loaded.baseline, analysis, self.against, self.tracing, chunk_of(loaded))
+        check = stream_check(loaded.baseline, analysis, self.against, self.tracing, chunk_of(loaded))
         return Verdict.on(
-            replace(analysis, evidence=replace(analysis.evidence, stream=found)), replace(gate, streams=True)
+            replace(analysis, evidence=replace(analysis.evidence, stream=check)), replace(gate, streams=True)
         )
 
     def adopted(self, network: Network) -> Network:
+        """Returns the network with the job's name and sample rate."""
         if self.rate:
             require_time_axis(network, "--rate")
         return replace(network, name=self.name or network.name, rate=self.rate or network.rate)
@@ -145,7 +150,7 @@ class Job:
 def verdict_on(
     loaded: LoadedTarget, *, enforced: bool, object_size: Length | None = None, has_stream: bool = False
 ) -> Verdict:
-    """Analyses and judges a target. A model that may pass is examined further. Unless `enforced`, nothing fails."""
+    """Analyses and judges a target. A model that may pass is tested further. Without `enforced`, nothing fails."""
     network, expected = loaded.network, loaded.expected
     gate = replace(_gate(network, expected, enforced), object_size=at_least(network, object_size, "--object"))
     analysis = replace(loaded.analysis(), chunk=chunk_of(loaded) or 1)
@@ -178,6 +183,7 @@ def _nothing_checked(network: Network) -> str:
 
 
 def chunk_of(loaded: LoadedTarget) -> int | None:
+    """Returns the length of --chunk in input steps, if it was given."""
     network = loaded.network
     chunk = positions(network, loaded.expected.chunk, "--chunk")
     if chunk and chunk.denominator > 1:
@@ -204,7 +210,7 @@ def _gate(network: Network, expected: Expectations, enforced: bool) -> Gate:
     latency = positions(network, expected.max_latency, "--max-latency")
     if latency is not None and latency < 1:
         raise RfcliError(f"{network.name}: --max-latency is below the least latency, one {step_name(network.rate)}")
-    # Who lets the outputs wait lets them read what arrives meanwhile, unless they have said otherwise.
+    # A latency budget implies a lookahead budget, unless --causal or --max-lookahead says otherwise.
     is_implied = latency is not None and expected.max_lookahead is None and not expected.causal
     return Gate(
         causal=network.time_axis is not None and expected.causal is not False,
@@ -222,12 +228,13 @@ def _gate(network: Network, expected: Expectations, enforced: bool) -> Gate:
 
 
 def at_least(network: Network, length: Length | None, option: str) -> int | None:
-    """Gives the fewest positions that cover the length."""
+    """Converts a length to input positions, rounding up."""
     exact = positions(network, length, option)
     return None if exact is None else ceil(exact)
 
 
 def positions(network: Network, length: Length | None, option: str) -> Fraction | None:
+    """Converts a length or a duration to input positions. `option` is named in the error message."""
     if length and length.in_seconds:
         require_time_axis(network, f"a duration for {option}")
         if network.rate is None:

@@ -1,4 +1,4 @@
-"""Tells a picture that rfcli drew, and may draw again, from any other file."""
+"""Distinguishes a picture that rfcli drew, and may overwrite, from any other file."""
 
 import hashlib
 import struct
@@ -10,11 +10,11 @@ from rfcli.project.files import check_writable, read_file
 
 PICTURE_SUFFIXES = (".png", ".svg", ".pdf")
 _PNG_END = 12
-"""The bytes of a PNG's last chunk, which has to stay last."""
+"""The size in bytes of a PNG's IEND chunk, which has to stay last."""
 
 
 def stamped(picture: bytes, suffix: str) -> bytes:
-    """Adds a comment with the picture's checksum. So one that somebody has edited since is no longer rfcli's."""
+    """Adds a comment with the picture's checksum, so that a picture edited later no longer counts as rfcli's."""
     comment = b"rfcli " + hashlib.sha256(picture).hexdigest()[:16].encode()
     if suffix == ".png":
         chunk = b"tEXtComment\0" + comment

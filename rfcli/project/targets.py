@@ -1,4 +1,4 @@
-"""Tells which front end a target needs. A spec never imports torch."""
+"""Loads a target with the front end that it needs. A spec never imports torch."""
 
 import os
 import sys
@@ -24,10 +24,10 @@ if TYPE_CHECKING:
 class LoadedTarget:
     network: Network
     expected: Expectations = field(default_factory=Expectations)
-    """What a spec asks of itself."""
+    """The expectations from a spec's own `check` keys. `Job.opened` merges the job's into them."""
     spec: "SpecFile | None" = None
     baseline: "Baseline | None" = None
-    """For a model, what is needed to run it again."""
+    """For a model, its first trace and what is needed to run it again."""
 
     def analysis(self) -> Analysis:
         """Analyses a spec. A model was analysed when it was traced, and may only have been given a name or a rate."""
@@ -40,9 +40,9 @@ class LoadedTarget:
 def opened(
     model: Any, options: TraceOptions, expected: Expectations, *, weightless: bool = True
 ) -> Iterator[LoadedTarget]:
-    """Opens a target as the command line takes it, a path, a spec as Python data, or a module.
+    """Opens a target: a command-line name, a path, a spec as Python data, or a module.
 
-    A model can run while this lasts. Its length function is measured at the expected layer, or else at its outputs.
+    A model can be run inside this context. Its length function is measured at `expected.layer`, or at its outputs.
     """
     model = os.fspath(model) if isinstance(model, os.PathLike) else model
     if isinstance(model, Network):
@@ -85,12 +85,12 @@ def is_spec(model: object) -> bool:
 
 
 def file_of(target: str) -> str | None:
-    """Gives the file that a target names, if it names one."""
+    """Returns the file that a target names, if it names one."""
     source = target.rpartition(":")[0]
     is_a_file = target.endswith(".pt2") or is_onnx(target) or (target != "-" and is_spec(target))
     return source if source.endswith(".py") else target if is_a_file else None
 
 
 def is_stock(target: object) -> bool:
-    """Whether it names a model of torchvision or timm."""
+    """Whether the target names a model of torchvision or timm."""
     return isinstance(target, str) and target.rpartition(":")[0] in ("", "timm") and not file_of(target)

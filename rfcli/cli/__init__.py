@@ -1,6 +1,6 @@
 """The command line: one file per command, with its options and its exit status.
 
-In go the arguments of the process. Out come a printed report and an exit status.
+Takes the arguments of the process, prints a report, and exits with a status.
 """
 
 import atexit
@@ -18,7 +18,7 @@ _LARGE_BLOCK = 31 << 20
 
 
 class Finished(BaseException):
-    """A command has run to its end. Only this gives the status 1."""
+    """Raised with the exit status when a command has run to its end. Nothing else can lead to status 1."""
 
 
 def main() -> None:
@@ -39,7 +39,7 @@ def exit_status() -> int:
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
     # PyTorch's idle threads would spin while the tracer works between two operators, and double the CPU time.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    # Once it has freed a block this large, glibc keeps freed tensors' memory, which saves a tenth of a model's check.
+    # After freeing a block this large, glibc reuses freed tensors' memory, which saves a tenth of a check's time.
     bytes(_LARGE_BLOCK)
     for stream in (sys.stdout, sys.stderr):
         with suppress(AttributeError):

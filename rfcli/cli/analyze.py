@@ -46,8 +46,8 @@ def command(
     run = Run()
     done = run.each(jobs, lambda job: job.verdict(enforced=False, object_size=object_size))
     if form is AnalyzeFormat.csv:
-        found = [verdict for _, verdict in done]
-        print(to_csv(found, view) if found else "", end="")
+        verdicts = [verdict for _, verdict in done]
+        print(to_csv(verdicts, view) if verdicts else "", end="")
     for index, (_, verdict) in enumerate(done):
         if form is AnalyzeFormat.json:
             print(to_json(verdict, depth))

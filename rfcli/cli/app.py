@@ -13,7 +13,7 @@ _COMMANDS = (
     *("analyze", "check", "verify", "show", "plot", "erf", "design"),
     *("compare", "stream", "tile", "locate", "export", "explain", "schema", "list"),
 )
-"""Each is the function `command` in the file of its name."""
+"""The commands. Each one is the function `command` in the file of that name."""
 _EXAMPLES = """\b
 Examples:
   rfcli analyze resnet50

@@ -83,8 +83,8 @@ def command(
     asked = (causal, max_lookahead, chunk, target, max_rf, no_holes, ignores, lengths, max_latency)
     expected = Expectations(flags.expected.layer, *asked, min_length, max_length)
     streaming = options.against(against, against_arg, against_call_arg)
-    flags, found = replace(flags, expected=expected, against=streaming), find_config(config)
-    jobs = found.completed(targets, flags) if targets else [flags.over(job) for job in found.jobs]
+    flags, project_config = replace(flags, expected=expected, against=streaming), find_config(config)
+    jobs = project_config.completed(targets, flags) if targets else [flags.over(job) for job in project_config.jobs]
     if not jobs:
         raise RfcliError("nothing to check: name a TARGET, or list targets under [tool.rfcli] in pyproject.toml")
 
@@ -107,7 +107,7 @@ def command(
     _finish(run, form, verdicts)
     if not targets and not run.status and all(verdict.gate.asks_nothing for verdict, _ in verdicts):
         problem = "nothing was checked: no target has a time axis, a target, a max-rf or no-holes"
-        raise RfcliError(problem, Place(found.file or "pyproject.toml"))
+        raise RfcliError(problem, Place(project_config.file or "pyproject.toml"))
     return run.status
 
 
@@ -119,7 +119,7 @@ def _ignore(text: str) -> Ignore:
 
 
 def _place(job: Job) -> Place:
-    """Gives a place for the findings that have no line of their own."""
+    """Returns the place to report for findings that have no line of their own."""
     return job.entry_at or Place(file_of(job.model) or job.model)
 
 

@@ -47,8 +47,8 @@ def command(
     from rfcli.tools.erf.measurement import print_measurement
 
     job = options.job_for(target, flags)
-    found = measure(job, Setup(weights, inputs or (), samples, device, object_size, weight_set), progress)
+    measurement = measure(job, Setup(weights, inputs or (), samples, device, object_size, weight_set), progress)
     for path in outputs or ():
-        found.save(path)
+        measurement.save(path)
         remark(f"Wrote {path}.")
-    show(form, found.record, lambda screen, _: print_measurement(screen, found))
+    show(form, measurement.record, lambda screen, _: print_measurement(screen, measurement))

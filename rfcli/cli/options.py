@@ -25,6 +25,8 @@ T = TypeVar("T")
 
 
 def parser(parse: Callable[[str], T]) -> Callable[[str], T]:
+    """Wraps a parsing function so that its ValueError becomes a usage error."""
+
     def parsed(text: str) -> T:
         try:
             return parse(text)
@@ -69,6 +71,7 @@ def _parse_arg(text: str, option: str) -> tuple[str, object]:
 
 
 def against(model: str | None, arg: list[str] | None, call_arg: list[str] | None) -> Against | None:
+    """Builds the streaming target from --against and the arguments for it."""
     args = dict(_parse_arg(text, "--against-arg") for text in arg or ())
     return Against.of(model, args, dict(_parse_arg(text, "--against-call-arg") for text in call_arg or ()))
 
@@ -151,7 +154,7 @@ _TARGET_OPTIONS = {
 
 
 def for_targets(without: str = "") -> Callable[[Callable[..., T]], Callable[..., T]]:
-    """Gives a command the options that describe a target. It gets them as its first argument: a job with no model."""
+    """Adds the options that describe a target to a command, which gets them first, as a job with no model."""
 
     def extend(command: Callable[..., T]) -> Callable[..., T]:
         @wraps(command)

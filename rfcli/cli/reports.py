@@ -21,6 +21,8 @@ T = TypeVar("T")
 
 
 class Run:
+    """One run of a command over its targets, with the exit status and the errors so far."""
+
     def __init__(self) -> None:
         self.status = 0
         self.broken: list[tuple[Job, RfcliError]] = []
@@ -39,11 +41,12 @@ class Run:
 
 
 def show(form: TextOrJson, record: Json, print_text: Callable[[Screen, Json], None]) -> None:
+    """Prints a record as JSON or as text."""
     print(json.dumps(record)) if form is TextOrJson.json else print_text(Screen(sys.stdout), record)
 
 
 def with_status(command: Callable[..., int | None]) -> Callable[..., None]:
-    """Makes what a command returns the exit status, unless its output could not be written."""
+    """Wraps a command so that its return value is the exit status, unless its output could not be written."""
 
     @wraps(command)
     def run(**given: object) -> None:
@@ -82,11 +85,13 @@ def logging_runs() -> Iterator[None]:
 
 
 def complain(error: RfcliError) -> None:
+    """Prints an error on standard error."""
     sys.stdout.flush()
     print("error:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
 
 
 def remark(text: str) -> None:
+    """Prints a message on standard error."""
     print(printable(text), file=sys.stderr)
 
 

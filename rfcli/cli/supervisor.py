@@ -1,4 +1,4 @@
-"""Runs a command in a child process, so that nothing which a model does to its process can pass for a verdict."""
+"""Runs a command in a child process, so that nothing a model does to its process can be mistaken for a verdict."""
 
 import atexit
 import io
@@ -14,12 +14,12 @@ from typing import Any, NoReturn
 CANNOT_ANALYSE = 2
 INTERRUPTED = 130
 _CODES = {0: 180, 1: 181, CANNOT_ANALYSE: 182, INTERRUPTED: 183}
-"""By exit status, the code by which the child says that it has come to its end. No program gives these by chance."""
+"""Maps each exit status to the code by which the child reports it. Other programs are unlikely to use these."""
 _GRACE_SECONDS = 2
-"""For the child to clean up after Ctrl-C, and for threads after the command."""
+"""The time that the child gets to clean up after Ctrl-C, and that threads get to end after the command."""
 _POLL_SECONDS = 0.25
 _FORKS = sys.platform == "linux"
-"""A fork saves Python's start. Windows has none, and the libraries of macOS are not safe after one."""
+"""Forking saves Python's start-up time. Windows cannot fork, and the libraries of macOS are not fork-safe."""
 _CHILD = """import sys
 sys.path[:] = {path}
 from {module} import {function}
@@ -38,7 +38,7 @@ def supervise(command: Callable[[], int]) -> NoReturn:
 
 def _supervise(command: Callable[[], int]) -> NoReturn:
     parent = os.getpid()
-    if sys.platform != "win32":  # Where that is inherited as ignored, a child's status is lost.
+    if sys.platform != "win32":  # If SIGCHLD is inherited as ignored, the child's status is lost.
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     if not _FORKS:
         import subprocess
@@ -48,7 +48,7 @@ def _supervise(command: Callable[[], int]) -> NoReturn:
         sys.exit(_status_of(process.pid, process.wait))
     if not (child := os.fork()):
         run_as_child(command, parent)
-    # The child has the exit handlers and the buffers that this process had, and has dealt with them.
+    # The child inherited this process's exit handlers and buffers, and has already run and flushed them.
     os._exit(_status_of(child, lambda: os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])))
 
 
@@ -58,7 +58,7 @@ def _status_of(child: int, wait: Callable[[], int]) -> int:
     def interrupt(number: int, frame: object) -> None:
         nonlocal is_interrupted
         is_interrupted = True
-        if sys.platform != "win32":  # There the console tells both, and os.kill would end the child at once.
+        if sys.platform != "win32":  # On Windows the console signals both, and os.kill would end the child.
             _signal(child, signal.SIGINT)
         _after_grace(lambda: _signal(child, getattr(signal, "SIGKILL", signal.SIGTERM)))
 
@@ -95,12 +95,12 @@ def _after_grace(action: Callable[[], object]) -> threading.Timer:
 
 
 def run_as_child(command: Callable[[], int], parent: int) -> NoReturn:
-    threading.Thread(target=_end_with, args=[parent], daemon=True).start()
+    threading.Thread(target=_exit_with_parent, args=[parent], daemon=True).start()
     if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
         signal.signal(signal.SIGINT, _InterruptOnce())
     results = sys.stdout = _Results.taking_over()
     code = _CODES[command()]
-    with suppress(OSError):  # The command has reported that.
+    with suppress(OSError):  # The command has already reported the error.
         results.close()
     sys.stdout = sys.stderr
 
@@ -114,7 +114,7 @@ def run_as_child(command: Callable[[], int], parent: int) -> NoReturn:
 
 
 class _InterruptOnce:
-    """A terminal signals both processes, and the parent passes its signal on. That must not cut the clean-up short."""
+    """A SIGINT handler that fires once. The terminal and the parent both signal, which must not cut clean-up short."""
 
     has_fired = False
 
@@ -124,8 +124,8 @@ class _InterruptOnce:
             raise KeyboardInterrupt
 
 
-def _end_with(parent: int) -> None:
-    """Leaves no child running when the parent is killed, as by a CI's time limit."""
+def _exit_with_parent(parent: int) -> None:
+    """Exits when the parent process dies, as at a CI time limit, so that no child is left running."""
     if sys.platform == "win32":
         import _winapi
 
@@ -136,11 +136,11 @@ def _end_with(parent: int) -> None:
 
 
 class _Results(io.TextIOWrapper):
-    """Standard output, which only the command can write to."""
+    """Standard output, reserved for the command's results. Other threads' writes go to standard error."""
 
     @classmethod
     def taking_over(cls) -> "_Results":
-        """Descriptor 1, to which compiled code and other programs write, then leads to standard error."""
+        """Takes over standard output. Descriptor 1, which compiled code and subprocesses use, then goes to stderr."""
         results = cls(open(os.dup(1), "wb"), sys.stdout.encoding, line_buffering=sys.stdout.isatty())  # noqa: SIM115
         os.dup2(2, 1)
         return results

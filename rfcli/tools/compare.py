@@ -94,7 +94,7 @@ def saved_reports(content: bytes, file: str) -> list[Json] | None:
 
 
 def _reports_of(job: Job) -> list[Json]:
-    """Gives the reports that a file holds, or else a fresh one with its effective field."""
+    """Returns the saved reports in the target's file, or else a new report with its effective field."""
     if os.path.isfile(job.model) and (saved := saved_reports(read_file(Path(job.model)), job.model)):
         return [report | {"name": f"{report['name']} ({job.model})"} for report in saved]
     verdict = job.verdict(enforced=False)
@@ -103,18 +103,18 @@ def _reports_of(job: Job) -> list[Json]:
 
 
 def doubt_about(result: Json) -> str | None:
-    """Says why a comparison that shows no change proves none; None if it does."""
+    """Explains why an unchanged comparison proves nothing, if some target's field is unknown."""
     unknown = [side["name"] for side in result["targets"] if "unknown" in side["reach"]]
     return f"The field of {unknown[0]} is unknown, so a change in it could go unseen." if unknown else None
 
 
 def comparison(jobs: Sequence[Job]) -> Json:
-    """Sets the targets side by side. A saved report has no effective field, and that counts as no change."""
+    """Compares the targets. A saved report has no effective field, which does not count as a change."""
     reports = [report for job in jobs for report in _reports_of(job)]
     if len(reports) < 2:
         raise RfcliError("compare needs two targets or more")
-    first, *others = sides = list(map(_side, reports))
-    partings = [_parting(reports[0], other) for other in reports[1:]]
+    first, *others = sides = list(map(_target_summary, reports))
+    partings = [_first_difference(reports[0], other) for other in reports[1:]]
     compared = (*FIELD, "causal", "params", "macs", "further_outputs")
     changes = [key for key in compared if any(other[key] != first[key] for other in others)]
     if all(report["macs"] == reports[0]["macs"] for report in reports):  # An older report has only the traced cost.
@@ -123,7 +123,7 @@ def comparison(jobs: Sequence[Job]) -> Json:
     return {"schema": SCHEMA, "targets": sides, "partings": partings, "changes": changes, "changed": bool(changes)}
 
 
-def _side(report: Json) -> Json:
+def _target_summary(report: Json) -> Json:
     effective = report.get("effective") or {}
     kernels = [layer["kernel"] for layer in report["layers"] if layer["type"].startswith("conv") and layer["kernel"]]
     return {
@@ -142,8 +142,8 @@ def _is_rolled_up(report: Json) -> bool:
     return any(layer["type"] == "block" for layer in report["layers"])
 
 
-def _parting(ours: Json, theirs: Json) -> list[Json | None] | None:
-    """Finds the first windows after which the fields differ. Names do not count, nor does a pad of its own."""
+def _first_difference(ours: Json, theirs: Json) -> list[Json | None] | None:
+    """Finds the first pair of window layers whose fields differ. Names and separate padding layers are ignored."""
     if _is_rolled_up(ours) or _is_rolled_up(theirs):
         return None
     for pair in zip_longest(_windows(ours), _windows(theirs)):
@@ -153,12 +153,12 @@ def _parting(ours: Json, theirs: Json) -> list[Json | None] | None:
 
 
 def _windows(report: Json) -> list[Json]:
-    found: list[Json] = []
+    windows: list[Json] = []
     for layer in report["layers"]:
         slides = layer["kernel"] and layer["type"] not in ("pad", "crop")
-        widens_reach = layer["reach"] != (found[-1]["reach"] if found else ["local"] * len(layer["reach"]))
-        found += [layer] if slides or (widens_reach and any(layer["jump"])) else []
-    return found
+        widens_reach = layer["reach"] != (windows[-1]["reach"] if windows else ["local"] * len(layer["reach"]))
+        windows += [layer] if slides or (widens_reach and any(layer["jump"])) else []
+    return windows
 
 
 def print_comparison(screen: Screen, result: Json) -> None:
@@ -172,14 +172,17 @@ def print_comparison(screen: Screen, result: Json) -> None:
     differs = [len(set(row) - {"-"}) > 1 or key in result["changes"] for key, row in zip(keys, rows)]
     columns = [Column(letter, cells) for letter, cells in zip(letters, zip(*rows))]
     labels = Column("", [_LABELS[key] for key in keys], numeric=False)
-    screen.table([labels, *columns, Column("", ["*" * one for one in differs])], ["yellow" * one for one in differs])
+    screen.table(
+        [labels, *columns, Column("", ["*" * is_different for is_different in differs])],
+        ["yellow" * is_different for is_different in differs],
+    )
     screen.wrapped("", "* differs. By paths is the width above half the peak." if any(differs) else "", "dim")
     screen.line()
-    for letter, parting in zip(letters[1:], result["partings"]):
-        if parting:
+    for letter, difference in zip(letters[1:], result["partings"]):
+        if difference:
             screen.wrapped("", f"{letters[0]} and {letter} first part at:")
-            for mark, layer in zip((letters[0], letter), parting):
-                screen.wrapped(f"  {mark}  ", _layer_text(layer, parting))
+            for mark, layer in zip((letters[0], letter), difference):
+                screen.wrapped(f"  {mark}  ", _layer_text(layer, difference))
     if rolled_up := [letter for letter, side in zip(letters, sides) if side["kernel_weights"] is None]:
         screen.wrapped("", f"The layers of {listing(rolled_up)} were not compared: --depth has rolled them up.")
     elif "layers" not in result["changes"]:

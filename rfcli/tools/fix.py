@@ -1,4 +1,4 @@
-"""`check --fix` and `--diff`: writes fixes into a spec's text. All but the values themselves stays byte for byte."""
+"""`check --fix` and `--diff`: write fixes into a spec's text. Everything but the changed values keeps its bytes."""
 
 import json
 import re
@@ -28,7 +28,7 @@ _MOST_ROUNDS = 5
 
 
 def fixed(spec: SpecFile, fixes: Iterable[Fix]) -> Fixed:
-    """Applies the fixes. A value that layers share, through a repeat or an alias, changes only if right for all."""
+    """Applies the fixes. A value shared through a repeat or an alias is changed only if that suits every layer."""
     text = spec.text
     by_text: dict[frozenset[tuple[Span, str]], list[Fix]] = defaultdict(list)
     for fix in fixes:
@@ -62,23 +62,24 @@ def fixed(spec: SpecFile, fixes: Iterable[Fix]) -> Fixed:
 def _replacement(text: str, node: YamlNode, value: str) -> tuple[Span, str]:
     start, end = node.span
     if text[:start].rstrip().removesuffix(":").rstrip().endswith('"'):
-        # Behind a quoted key the file may be JSON. If it is YAML, that reads JSON too.
+        # After a quoted key the file may be JSON. A JSON value is valid in YAML too.
         value = json.dumps(yaml.safe_load(value))
     anchor = re.compile(r"&\S+\s+").match(text, start, end)
     start = anchor.end() if anchor else start
-    # A block list may stand level with its key; a value in its place may not.
+    # A block list may have the same indentation as its key, but the value that replaces it may not.
     return (start, end), "  " + value if text.startswith("- ", start) else value
 
 
 @dataclass(frozen=True)
 class FixResult:
     verdict: Verdict
-    """Of the file as it now stands."""
+    """The verdict on the file as it now is on disk."""
     patch: str
     summary: str
 
 
 def checked_after_fixes(job: Job, *, write: bool) -> FixResult:
+    """Fixes a spec's padding until no fix is left, and writes the file if `write` is set."""
     from rfcli.tools.fix import fixed
 
     if write and job.model == "-":
@@ -89,21 +90,21 @@ def checked_after_fixes(job: Job, *, write: bool) -> FixResult:
         return FixResult(
             verdict, "", f"{job.model}: only specs are fixed; the findings say what to change in the code."
         )
-    spec, after, mended = loaded.spec, verdict, set[int]()
+    spec, after, fixed_layers = loaded.spec, verdict, set[int]()
     # One fix can uncover a leak that a larger one hid.
     for _ in range(_MOST_ROUNDS):
         fixes = (finding.fix for finding in after.findings if finding.severity == "error")
         changed, layers = fixed(spec, (fix for fix in fixes if fix and fix.keys))
         if changed.content == spec.content:
             break
-        spec, mended = changed, mended | layers
+        spec, fixed_layers = changed, fixed_layers | layers
         after = verdict_on(replace(loaded, network=job.adopted(spec.network)), enforced=True)
     file = spec.file
-    if write and mended:
+    if write and fixed_layers:
         check_writable(Path(file), overwrite=True)
         write_file(Path(file), spec.content)
     left = sum(finding.severity == "error" for finding in after.findings)
-    summary = f"{file}: {'fixed' if write else 'would fix'} {counted(len(mended), 'layer')}"
+    summary = f"{file}: {'fixed' if write else 'would fix'} {counted(len(fixed_layers), 'layer')}"
     summary += f"; {counted(left, 'error')} cannot be fixed by a change of padding alone." if left else "."
     lines = unified_diff(loaded.spec.text.splitlines(True), spec.text.splitlines(True), file, file)
     patch = "".join(line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in lines)

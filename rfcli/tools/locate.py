@@ -22,6 +22,8 @@ _MOST_RUNS_TO_PRINT = 3
 
 @dataclass(frozen=True)
 class Location:
+    """A position to look up: an output of the reported layer if `of_output`, and otherwise an input."""
+
     analysis: Analysis
     position: Sequence[int]
     of_output: bool
@@ -32,7 +34,7 @@ class Location:
         return self.analysis.reported[0].layer
 
     def length(self, axis: int) -> int:
-        """Gives the input's length; where nothing states one, a length at which the far border is out of reach."""
+        """Returns the input's length, or, if none is given, a length at which the far border is out of reach."""
         field = self.analysis.fields[self.layer][axis]
         if given := (self.size or self.analysis.network.layers[INPUT].size)[axis]:
             return given
@@ -41,6 +43,7 @@ class Location:
         return (start + 2 * (field.rf or 1) + 2 * abs(field.offset or 0)) // advance * advance + 4 * advance
 
     def along(self, axis: int) -> Json:
+        """Returns the JSON record of what the position reads or affects along one axis."""
         network, field = self.analysis.network, self.analysis.fields[self.layer][axis]
         length, position = self.length(axis), self.position[axis]
         record: Json = {"axis": network.axes[axis], "position": position, "input_size": length}
@@ -56,11 +59,13 @@ class Location:
         if position >= locator.lengths[holder]:
             has = f"{network.layers[holder].name} has positions 0 to {locator.lengths[holder] - 1}"
             raise RfcliError(f"there is no position {position} on the {network.axes[axis]} axis: {has}")
-        found = np.flatnonzero(locator.read_by(position)[INPUT] if self.of_output else locator.moved_by([position]))
+        connected = np.flatnonzero(locator.read_by(position)[INPUT] if self.of_output else locator.moved_by([position]))
         runs = [
-            [int(run[0]), int(run[-1])] for run in np.split(found, np.flatnonzero(np.diff(found) > 1) + 1) if run.size
+            [int(run[0]), int(run[-1])]
+            for run in np.split(connected, np.flatnonzero(np.diff(connected) > 1) + 1)
+            if run.size
         ]
-        record |= {"count": len(found), "runs": runs} | ({"first": runs[0][0], "last": runs[-1][1]} if runs else {})
+        record |= {"count": len(connected), "runs": runs} | ({"first": runs[0][0], "last": runs[-1][1]} if runs else {})
         if self.of_output and (taps := field.taps(position)):
             record["window"] = [taps.first, taps.last]
         if runs and network.rate and axis == network.time_axis and (self.of_output or field.length_fn):
@@ -91,19 +96,21 @@ def print_location(location: Location, screen: Screen, record: Json) -> None:
 def _lines(location: Location, record: Json) -> Iterator[Line]:
     network, axes = location.analysis.network, record["axes"]
     where = ",".join(map(str, location.position))
-    spans = [_span(one, unit_of(network, axis) if location.of_output else "output") for axis, one in enumerate(axes)]
+    spans = [
+        _span(entry, unit_of(network, axis) if location.of_output else "output") for axis, entry in enumerate(axes)
+    ]
     if location.of_output:
         yield "Output", f"{where} of {network.title_of(location.layer)}"
         yield "Reads", each_axis(network, spans)
-        windows = [one["window"] or [0, 0] for one in axes]
-        if any(first < 0 or last >= one["input_size"] for (first, last), one in zip(windows, axes)):
+        windows = [entry["window"] or [0, 0] for entry in axes]
+        if any(first < 0 or last >= entry["input_size"] for (first, last), entry in zip(windows, axes)):
             yield "Window", each_axis(network, [f"{first} to {last}" for first, last in windows]) + ", with the padding"
     else:
         yield "Input", where
         yield "Can change", f"in {network.title_of(location.layer)}, {each_axis(network, spans)}"
     if location.size or not all(network.layers[INPUT].size):
         assumed = "" if location.size else ", assumed; --size sets it"
-        yield "Input size", per_axis([one["input_size"] for one in axes]) + assumed
+        yield "Input size", per_axis([entry["input_size"] for entry in axes]) + assumed
 
 
 def _span(found: Json, unit: str) -> str:

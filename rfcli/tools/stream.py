@@ -1,4 +1,4 @@
-"""`rfcli stream`: the plan for running a network live, with its bytes and its work, as JSON and in words."""
+"""`rfcli stream`: the plan for streaming a network, with its memory and its work, as JSON and as text."""
 
 from collections.abc import Callable, Iterator
 from fractions import Fraction
@@ -30,7 +30,7 @@ def plan_record(verdict: Verdict, hop: int | None) -> Json:
     if isinstance(plan, Obstacle):
         name = network.layers[plan.layer].name
         return record | {"obstacle": {"layer": name, "reason": f"{name} {plan.reason}"}}
-    if latency is None:  # Another trace, or the running model, has shown more than the layer list.
+    if latency is None:  # Another trace or the cross-check found a leak that the layer list lacks.
         leak = next((finding for finding in verdict.findings if finding.severity != "note"), None)
         reason = leak.message if leak else "its first outputs may read the end of the input"
         return record | {"obstacle": {"layer": leak and leak.layer, "reason": reason}}
@@ -72,7 +72,7 @@ def _bytes(analysis: Analysis, cache: Cache) -> int | None:
 
 
 def _work(analysis: Analysis, plan: StreamPlan) -> Json:
-    """Counts the multiply-adds of one hop: with caches, and if a buffer with all that the hop reads is run again."""
+    """Counts the multiply-adds of one hop: with caches, and when rerunning a buffer of all that the hop reads."""
     assert analysis.timing is not None
     time, fields = analysis.timing.axis, analysis.timing.fields
     tilings = [tiling(analysis, end.layer, time) for end in analysis.reported]
@@ -83,20 +83,20 @@ def _work(analysis: Analysis, plan: StreamPlan) -> Json:
     ]
     buffer = plan.hop + sum(map(max, zip(*context))) if len(context) == len(tilings) else None
     length_fns = {index: length_fn for index in plan.per_hop if (length_fn := fields[index].length_fn)}
-    again = buffer and _macs(analysis, plan, lambda index: length_fns[index].length(buffer))
-    return {"cached": _macs(analysis, plan, plan.per_hop.__getitem__), "recomputed": again, "buffer": buffer}
+    recomputed = buffer and _macs(analysis, plan, lambda index: length_fns[index].length(buffer))
+    return {"cached": _macs(analysis, plan, plan.per_hop.__getitem__), "recomputed": recomputed, "buffer": buffer}
 
 
 def _macs(analysis: Analysis, plan: StreamPlan, steps: Callable[[int], int]) -> int | None:
-    """Scales each layer's cost from the size that it was counted at to so many steps."""
+    """Sums the layers' multiply-adds, each scaled from its traced length to `steps(index)` steps."""
     layers, time, macs = analysis.network.layers, analysis.network.time_axis or 0, Fraction(0)
     for index in (index for index in plan.per_hop if layers[index].macs != 0):
         cost, edges = layers[index].macs, layers[index].edges
         per_input = index != INPUT and isinstance(edges[0].steps[time], Transposed)
-        counted = edges[0].source if per_input else index
-        if cost is None or not (size := layers[counted].size[time]):
+        counted_at = edges[0].source if per_input else index
+        if cost is None or not (size := layers[counted_at].size[time]):
             return None
-        macs += Fraction(cost * steps(counted), size)
+        macs += Fraction(cost * steps(counted_at), size)
     return round(macs)
 
 
@@ -115,7 +115,7 @@ def print_plan(analysis: Analysis, screen: Screen, record: Json) -> None:
             Column("delay", [str(max(0, layer["delay"])) for layer, _ in rows]),
             Column(
                 "keeps",
-                [_kept(cache, inputs[layer["name"]] > 1) for layer, cache in rows],
+                [_cache_text(cache, inputs[layer["name"]] > 1) for layer, cache in rows],
                 numeric=False,
                 foldable=True,
             ),
@@ -125,7 +125,7 @@ def print_plan(analysis: Analysis, screen: Screen, record: Json) -> None:
     screen.paragraph(_summary(analysis, record))
 
 
-def _kept(cache: Json, has_several_inputs: bool) -> str:
+def _cache_text(cache: Json, has_several_inputs: bool) -> str:
     if cache["steps"] is None:
         return "its state" if cache["kind"] == "state" else "all the past: growing"
     steps = counted(cache["steps"], "step") + f" of {cache['of']}" * has_several_inputs

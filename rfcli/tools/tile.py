@@ -20,7 +20,7 @@ _LENGTHS = ("align", "before", "after", "tile", "step")
 
 @dataclass(frozen=True)
 class Tiling:
-    """On one axis. A tile is `before` + a multiple of `align` + `after` positions long."""
+    """How to tile one axis. A tile is `before` + a multiple of `align` + `after` positions long."""
 
     align: int
     before: int
@@ -30,11 +30,11 @@ class Tiling:
     """Outputs to drop at each end of a tile's result."""
     history: int
     ahead: int
-    """For a live signal: the least that a hop of `align` samples needs before it and after it."""
+    """For a live signal: the samples that a hop of `align` samples needs before it (`history`) and after it."""
 
 
 def tiling(analysis: Analysis, layer: int, axis: int) -> Tiling | Obstacle:
-    """Works out the context that a tile needs: nothing on an output's way, in any layer, may lie past its ends."""
+    """Computes the context that a tile needs, so that no kept output reads past the tile's ends in any layer."""
     if fixed := fixed_size_layer(analysis, layer, axis):
         return Obstacle(fixed, "has a window that grows with the input, so it reads a tile otherwise than the whole")
     is_resized = any(analysis.fields[index][axis].drifts for index in analysis.network.feeding([layer]))
@@ -67,37 +67,37 @@ def tiling(analysis: Analysis, layer: int, axis: int) -> Tiling | Obstacle:
 def _furthest(
     analysis: Analysis, layer: int, axis: int, start: int, pick: Callable[[Iterable[int]], int]
 ) -> dict[int, int]:
-    """Finds in each layer the lowest position that outputs from `start` up read, or the highest for those down."""
-    found = {layer: start}
+    """Finds each layer's lowest position that outputs from `start` up read; with `max`, the highest from it down."""
+    positions = {layer: start}
     for index in reversed(analysis.network.feeding([layer])):
-        for edge in analysis.network.layers[index].edges if index in found else ():
+        for edge in analysis.network.layers[index].edges if index in positions else ():
             step = edge.steps[axis].local
             assert step is not None
-            if ends := _ends_of_sources(step, found[index], 1 if pick is min else -1):
-                found[edge.source] = pick([*ends, found.get(edge.source, ends[0])])
-    return found
+            if ends := _ends_of_sources(step, positions[index], 1 if pick is min else -1):
+                positions[edge.source] = pick([*ends, positions.get(edge.source, ends[0])])
+    return positions
 
 
 def _ends_of_sources(step: LocalStep, start: int, direction: int) -> list[int]:
-    each = (step.sources(start + direction * phase) for phase in range(step.cycle[0]))
-    return [end for sources in each if sources for end in (sources[0], sources[-1])]
+    per_phase = (step.sources(start + direction * phase) for phase in range(step.cycle[0]))
+    return [end for sources in per_phase if sources for end in (sources[0], sources[-1])]
 
 
 def _steady_resizes(analysis: Analysis, axis: int) -> Iterator[Change]:
-    """Restates the resizes by nearest neighbour that read alike at every size with the same remainder."""
+    """Rewrites as periodic steps the nearest resizes that read the same at every size with the same remainder."""
     layers = analysis.network.layers
     for index, layer in enumerate(layers):
         for edge in layer.edges if layer.sized else ():
             step, size, made = edge.steps[axis], layers[edge.source].size[axis], layer.size[axis]
             if isinstance(step, Resample) and step.mode == "nearest" and size and made:
-                if made == size + 1:  # It only repeats the first position.
+                if made == size + 1:  # The resize only repeats the first position.
                     yield Change(index, axis, Window(before=1, mode="replicate"), step)
-                elif (made + 1) % size == 0:  # It repeats each alike, but the last once less.
+                elif (made + 1) % size == 0:  # It repeats each position equally, but the last one once less.
                     yield Change(index, axis, Gather(((0,),) * ((made + 1) // size), 1, (made, size)), step)
 
 
 def _crops_by_size(analysis: Analysis, order: list[int], axis: int, length_fn: LengthFunction) -> bool:
-    """Whether tiles must keep the input's remainder, since an unpadded network works its crops out from the size."""
+    """Whether tiles must keep the input's remainder, since an unpadded network computes its crops from the size."""
     steps = (edge.steps[axis] for index in order for edge in analysis.network.layers[index].edges)
     crops = any(step.local and not step.local.upsamples and step.local.crops[0] for step in steps)
     return crops and length_fn.needs(1) > length_fn.advance
@@ -118,18 +118,18 @@ def _obstacle(analysis: Analysis, layer: int, axis: int) -> Obstacle | None:
 
 
 def tiles_record(analysis: Analysis, tile: Sequence[int] | None) -> Json:
-    """Works out the tiles of each reported layer. `tile` is the largest size that one may have, per axis."""
+    """Computes the tiling of each reported layer. `tile` is the largest allowed tile size on each axis."""
     outputs = [_output(analysis, tile, end.layer) for end in analysis.reported]
     return {"schema": SCHEMA, "name": analysis.network.name, **outputs[0], "outputs": outputs}
 
 
 def _output(analysis: Analysis, tile: Sequence[int] | None, layer: int) -> Json:
     network = analysis.network
-    found = [tiling(analysis, layer, axis) for axis in range(len(network.axes))]
-    axes = [_axis(analysis, tile, layer, axis, one) for axis, one in enumerate(found)]
+    tilings = [tiling(analysis, layer, axis) for axis in range(len(network.axes))]
+    axes = [_axis(analysis, tile, layer, axis, axis_tiling) for axis, axis_tiling in enumerate(tilings)]
     sized = [axis for axis in axes if axis["tile"]]
     waste = 1 - prod(axis["step"] / axis["tile"] for axis in sized) if sized else None
-    on_time = None if network.time_axis is None else found[network.time_axis]
+    on_time = None if network.time_axis is None else tilings[network.time_axis]
     live = _live(analysis, layer, on_time) if isinstance(on_time, Tiling) else None
     return {"layer": network.layers[layer].name, "axes": axes, "waste": waste, "live": live}
 
@@ -179,14 +179,14 @@ def _lines(analysis: Analysis, layer: int, record: Json) -> Iterator[Line]:
         return each_axis(network, [worded(axis, template) for axis in range(len(axes))])
 
     yield "Reported layer", network.title_of(layer)
-    if any(one["obstacle"] for one in axes):
+    if any(entry["obstacle"] for entry in axes):
         blocked = [
-            one["obstacle"]
-            and "tiles differ however far they overlap, since {layer} {reason}".format(**one["obstacle"])
-            for one in axes
+            entry["obstacle"]
+            and "tiles differ however far they overlap, since {layer} {reason}".format(**entry["obstacle"])
+            for entry in axes
         ]
         yield "Overlap", each_axis(network, [text or "see below" for text in blocked])
-    if any(one["align"] for one in axes):
+    if any(entry["align"] for entry in axes):
         yield "Origins", each("at multiples of {align}")
         yield "Context", each("{before} before, {after} after")
         yield "Crop", each("drop {crop_before} outputs at the start and {crop_after} at the end")

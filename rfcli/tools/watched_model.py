@@ -1,4 +1,4 @@
-"""A model on an input of one shape, and the tensor in it that stands for a reported layer."""
+"""A model at one input shape, with the tensor in it that corresponds to a reported layer."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -20,7 +20,7 @@ from rfcli.probe.growth import Growth
 from rfcli.project.jobs import Job
 
 Progress = Callable[[list[int]], Iterable[int]]
-"""Wraps the steps of a long measurement, to show how far it has come."""
+"""Wraps the iterations of a long measurement, to show its progress."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class WatchedModel:
     baseline: Baseline
     analysis: Analysis
     position: int = 0
-    """Which of the reported layers it is about."""
+    """The index of the watched layer among the reported layers."""
 
     @classmethod
     def of(cls, job: Job, loaded_model: LoadedModel) -> "WatchedModel":
@@ -53,12 +53,12 @@ class WatchedModel:
         return tuple(self.loaded_model.inputs[0].axes.values())
 
     def length_near(self, axis: int, wanted: int) -> int:
-        """Gives the least length from `wanted` up at which every stride leaves the remainder that it does now."""
+        """Returns the shortest length from `wanted` up at which every stride leaves the same remainder as now."""
         length_fn, length = self.fields[axis].length_fn, self.size[axis]
         return length + ceil_div(wanted - length, length_fn.advance) * length_fn.advance if length_fn else length
 
     def resized(self, size: Sequence[int]) -> "WatchedModel | None":
-        """Watches the model at another size; None if it does not take that size, or has another field at it."""
+        """Returns the model at another input size; None if it refuses that size, or has another field there."""
         if tuple(size) == self.size:
             return self
         try:
@@ -67,8 +67,10 @@ class WatchedModel:
                 other = replace(WatchedModel.of(self.job, loaded_model), position=self.position)
         except RfcliError:
             return None
-        alike = len(other.analysis.reported) == len(self.analysis.reported) and other._measures == self._measures
-        return other if alike else None
+        has_same_field = (
+            len(other.analysis.reported) == len(self.analysis.reported) and other._measures == self._measures
+        )
+        return other if has_same_field else None
 
     @property
     def _measures(self) -> list[tuple[object, ...]]:
@@ -76,11 +78,11 @@ class WatchedModel:
 
     @cached_property
     def hook_point(self) -> Placed:
-        found = hook_point_of(self.baseline.trace, self.layer, (Returned, ModuleResult))
-        if found is None:
+        placed = hook_point_of(self.baseline.trace, self.layer, (Returned, ModuleResult))
+        if placed is None:
             name = self.analysis.network.layers[self.layer].name
             raise RfcliError(f"{name} is the output of no module, so it cannot be watched; name a module with --layer")
-        return found
+        return placed
 
     def run(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
         return run_untraced(self.loaded_model, tensors, [self.hook_point[0]])[0]
@@ -88,7 +90,7 @@ class WatchedModel:
     def gradients(
         self, tensors: Sequence[torch.Tensor], chosen: torch.Tensor, weights: Sequence[torch.Tensor]
     ) -> list[torch.Tensor]:
-        """Computes, for each of the weights, the gradient at the first input of the chosen outputs so weighted."""
+        """For each of `weights`, returns the first input's gradient of the weighted sum of the `chosen` outputs."""
         first = tensors[0].clone().requires_grad_()
 
         def backward(found: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -101,13 +103,13 @@ class WatchedModel:
         return run_untraced(self.loaded_model, [first, *tensors[1:]], [self.hook_point[0]], backward=backward)
 
     def labels(self, axis: int, output: torch.Tensor) -> torch.Tensor:
-        """Gives each element's position on the axis; negative where it has none. It broadcasts to the output."""
+        """Returns each output element's position on the axis, or a negative number. It broadcasts to the output."""
         if self.fields[axis].size and (codes := self.hook_point[1]):
             return torch.from_numpy(codes[axis].astype("int64")).to(output.device)
         main, dims = self.loaded_model.inputs[0], self.growth(axis).growing_dims(self.hook_point[0])
-        if dims is None:  # It takes only one length, so the shape has to tell.
-            alike = [dim for dim, length in enumerate(output.shape) if length == self.size[axis]]
-            dims = [main.axis_dims[axis]] if output.dim() == len(main.shape) else alike
+        if dims is None:  # The model accepts only one length, so guess from the shape.
+            same_length = [dim for dim, length in enumerate(output.shape) if length == self.size[axis]]
+            dims = [main.axis_dims[axis]] if output.dim() == len(main.shape) else same_length
         shape = [length if dim in dims[:1] else 1 for dim, length in enumerate(output.shape)]
         return torch.arange(prod(shape), device=output.device).reshape(shape)
 

@@ -12,7 +12,7 @@ from rfcli.units import Length
 
 
 class Level(NamedTuple):
-    """One convolution, or the one or two of a residual block. The last of them has the stride."""
+    """One convolution, or a residual block of one or two. The last convolution has the stride."""
 
     kernel: int
     stride: int = 1
@@ -23,9 +23,10 @@ class Cost(NamedTuple):
     layers: int
     params: int
     macs: int
-    """Per `Brief.block` input positions."""
+    """The multiply-adds per `Brief.block` input positions."""
 
     def is_within(self, other: "Cost") -> bool:
+        """Whether this cost is no higher than `other` in any measure."""
         return self.layers <= other.layers and self.params <= other.params and self.macs <= other.macs
 
 
@@ -34,6 +35,8 @@ FREE = Cost(0, 0, 0)
 
 @dataclass(frozen=True)
 class Brief:
+    """The receptive field that a design must reach, and the limits on the stack."""
+
     target: int
     kernels: tuple[int, ...]
     axes: int = 1
@@ -44,7 +47,7 @@ class Brief:
     lookahead: int = 0
     channels: int = 32
     plain: int = 0
-    """Convolutions without dilation at the start."""
+    """The number of convolutions without dilation at the start."""
     residual: int = 0
     """Convolutions per residual block; 0 for a plain chain."""
     rate: Fraction | None = None
@@ -67,18 +70,19 @@ class Brief:
 
     @property
     def convolutions(self) -> int:
-        """The convolutions in each level."""
+        """The number of convolutions in each level."""
         return self.residual or 1
 
     @cached_property
     def block(self) -> int:
-        """Input positions that give a whole number of outputs at every jump."""
+        """The number of input positions that gives a whole number of outputs at every possible jump."""
         jumps = {1}
         while more := {jump * s for jump in jumps for s in self.strides if jump * s <= self.max_jump} - jumps:
             jumps |= more
         return int(lcm(*jumps) ** self.axes)
 
     def growth(self, level: Level, jump: int) -> int:
+        """Returns how much a level widens the receptive field at this jump."""
         return self.convolutions * (level.kernel - 1) * level.dilation * jump
 
     def cost_after(self, cost: Cost, level: Level, jump: int) -> Cost:

@@ -1,7 +1,7 @@
-"""The search for an exact width. Here a wider field can overshoot, so it keeps every width that a cost can buy.
+"""The search for an exact width. A wider field can overshoot, so every width reachable at a cost is kept.
 
-Later levels widen the field by multiples of the jump, so only widths with the target's remainder can get
-there. Those are counted in whole jumps, and such a count is also the largest dilation that opens no holes.
+Later levels widen the field by multiples of the jump, so only widths with the target's remainder can reach the
+target. These widths are counted in whole jumps, and that count is also the largest dilation that opens no holes.
 """
 
 from dataclasses import dataclass, field
@@ -17,13 +17,15 @@ from rfcli.tools.design.search import Front, Stack, choices, thinned
 
 MAX_EXACT_TARGET = 1 << 21
 _MOST_CELLS = 1 << 19
-"""Of all the stages of one depth together."""
+"""The limit on the total size of the `widths` arrays of all stages at one depth."""
 _FEWEST_STAGES = 40
 Widths = NDArray[np.bool_]
 
 
 @dataclass(eq=False)
 class _Stage:
+    """All partial stacks with one cost and jump: the widths that they reach, and their predecessors in `ways`."""
+
     cost: Cost
     jump: int
     widths: Widths
@@ -56,7 +58,7 @@ def exact_stacks(brief: Brief) -> list[Stack]:
             if not _can_pay_off(brief, front, cost, jump):
                 continue
             widths = grown(stage, level.kernel)[brief.target // stage.jump % level.stride :: level.stride].copy()
-            widths[:1] = False  # Narrower than its jump, it would step over inputs.
+            widths[:1] = False  # A field narrower than its jump would skip inputs.
             if widths.any():
                 merged = later.setdefault((cost, jump), _Stage(cost, jump, widths))
                 shorter, merged.widths = sorted((merged.widths, widths), key=len)
@@ -64,8 +66,8 @@ def exact_stacks(brief: Brief) -> list[Stack]:
                 merged.ways.append((stage, level))
         most = max(_FEWEST_STAGES, _MOST_CELLS // brief.target)
         by_params = sorted(later.values(), key=lambda one: (one.cost.params, -one.bits.bit_length(), one.cost.macs))
-        stages = thinned(partial(_with_news, by_params), most)
-        # Every level can double the field, so a stack that is much deeper than that only idles.
+        stages = thinned(partial(_with_new_widths, by_params), most)
+        # Every level can double the field, so a much deeper stack only wastes layers.
         if (
             front.stacks
             and stages
@@ -76,28 +78,28 @@ def exact_stacks(brief: Brief) -> list[Stack]:
 
 
 def _can_pay_off(brief: Brief, front: Front, cost: Cost, jump: int) -> bool:
-    """Whether the cheapest further level, at the largest jump, would still leave it unbeaten."""
+    """Whether a stack of this cost could still join the front after the cheapest level at the largest jump."""
     cheapest = brief.cost_after(cost, Level(min(brief.kernels)), jump)
     share = (brief.max_jump // jump) ** brief.axes
     return not front.beats(cheapest._replace(macs=cost.macs + (cheapest.macs - cost.macs) // share))
 
 
-def _with_news(by_params: list[_Stage], slack: float) -> list[_Stage]:
-    """Drops the stages whose every width some cheaper one with the same jump has too; with slack, their widest."""
+def _with_new_widths(by_params: list[_Stage], slack: float) -> list[_Stage]:
+    """Keeps the stages that reach a width which no cheaper one of that jump does; with slack, only a larger one."""
     kept: dict[int, list[_Stage]] = {}
     for stage in by_params:
-        alike, most = kept.setdefault(stage.jump, []), stage.cost.macs * slack
-        cheaper = (other.bits for other in reversed(alike) if other.cost.macs <= most)
+        same_jump, most = kept.setdefault(stage.jump, []), stage.cost.macs * slack
+        cheaper = (other.bits for other in reversed(same_jump) if other.cost.macs <= most)
         if slack == 1:
-            news = bool(stage.bits & ~reduce(or_, cheaper, 0))
+            adds_widths = bool(stage.bits & ~reduce(or_, cheaper, 0))
         else:
-            news = all(bits.bit_length() < stage.bits.bit_length() for bits in cheaper)
-        alike += [stage] * news
-    return [stage for alike in kept.values() for stage in alike]
+            adds_widths = all(bits.bit_length() < stage.bits.bit_length() for bits in cheaper)
+        same_jump += [stage] * adds_widths
+    return [stage for same_jump in kept.values() for stage in same_jump]
 
 
 def _grown(brief: Brief, stage: _Stage, kernel: int) -> Widths:
-    """Gives the widths that one more level can reach. Of those a multiple of its growth below, the largest leads."""
+    """Returns the widths that one more level can reach, each from the widest old one a multiple of `growth` below."""
     growth, goal, old = brief.growth(Level(kernel), 1), brief.target // stage.jump, np.flatnonzero(stage.widths)
     furthest = np.minimum(old + growth * (1 if stage.cost.layers < brief.plain else old), goal - 1)
     size = int(furthest[-1]) + 1
@@ -108,7 +110,7 @@ def _grown(brief: Brief, stage: _Stage, kernel: int) -> Widths:
 
 
 def _stack_to(brief: Brief, stage: _Stage, level: Level, width: int) -> Stack | None:
-    """Finds a stack through this stage whose level gives exactly this width, in the stage's jumps."""
+    """Finds a stack of this stage plus `level` that has exactly this width, counted in the stage's jumps."""
     growth = brief.growth(level, 1)
     below = stage.widths[width % growth : max(0, width - growth + 1) : growth]
     if not below.any():

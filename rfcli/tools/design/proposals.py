@@ -1,4 +1,4 @@
-"""Picks a few stacks to show, or says which limit binds, and writes them as a table, as JSON or as a spec."""
+"""Picks a few stacks to show, or names the limit that rules all out, and writes them as a table, JSON or a spec."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -18,7 +18,7 @@ MAX_TARGET = 1 << 26
 
 
 def proposals(brief: Brief) -> list[Stack]:
-    """Picks a few stacks, the fewest multiply-adds first. The best by each measure is among them."""
+    """Picks a few stacks, in order of multiply-adds. The best by each measure of cost is among them."""
     front = sorted(_front(brief), key=lambda stack: (stack.cost.macs, stack.cost.params, stack.cost.layers))
     if not front:
         return []
@@ -41,7 +41,7 @@ def _front(brief: Brief) -> list[Stack]:
 
 
 def binding_limits(brief: Brief) -> list[Json]:
-    """Lists each limit that, lifted alone, lets a stack fit."""
+    """Lists each limit that, if it alone were lifted, would let a stack fit."""
     return [{"limit": limit, "remedy": remedy} for limit, remedy in _remedies(brief)]
 
 
@@ -117,30 +117,32 @@ def designs_record(brief: Brief, stacks: Sequence[Stack]) -> Json:
 
 
 def print_designs(screen: Screen, record: Json) -> None:
-    found, unit = record["candidates"], record["unit"]
+    candidates, unit = record["candidates"], record["unit"]
     goal = f"a field of {'exactly' if record['exact'] else 'at least'} {record['target']} {unit}s with no holes"
-    if not found:
+    if not candidates:
         screen.wrapped("", f"No stack within the limits has {goal}.", "bold")
-        for one in record["binding"]:
-            screen.wrapped("  ", f"{one['limit']} binds: {one['remedy']}.")
+        for entry in record["binding"]:
+            screen.wrapped("  ", f"{entry['limit']} binds: {entry['remedy']}.")
         screen.wrapped("  ", "" if record["binding"] else "No one limit binds: lift several.")
         return
     timing = f"; at most {record['lookahead']} ahead" if record["lookahead"] else "; causal" * (record["axes"] == 1)
     screen.wrapped("", f"Stacks with {goal} ({record['channels']} channels{timing})", "bold")
     screen.line()
-    picks = [str(pick) for pick in range(1, len(found) + 1)]
-    columns = [Column("pick", picks), Column("layers", [str(one["layers"]) for one in found])]
-    columns.append(Column("RF", [str(one["rf"]) for one in found]))
-    columns += [Column("ms", [decimal(one["rf_ms"]) for one in found])] if found[0]["rf_ms"] else []
-    columns.append(Column("jump", [str(one["jump"]) for one in found]))
-    columns.append(Column("parameters", [f"{one['params']:,}" for one in found]))
-    columns.append(Column(f"multiply-adds per {unit}", [f"{round(one['macs_per_position']):,}" for one in found]))
+    picks = [str(pick) for pick in range(1, len(candidates) + 1)]
+    columns = [Column("pick", picks), Column("layers", [str(entry["layers"]) for entry in candidates])]
+    columns.append(Column("RF", [str(entry["rf"]) for entry in candidates]))
+    columns += [Column("ms", [decimal(entry["rf_ms"]) for entry in candidates])] if candidates[0]["rf_ms"] else []
+    columns.append(Column("jump", [str(entry["jump"]) for entry in candidates]))
+    columns.append(Column("parameters", [f"{entry['params']:,}" for entry in candidates]))
+    columns.append(
+        Column(f"multiply-adds per {unit}", [f"{round(entry['macs_per_position']):,}" for entry in candidates])
+    )
     screen.table(columns)
-    for pick, one in zip(picks, found):
+    for pick, entry in zip(picks, candidates):
         screen.line()
-        shown = [key for key in ("kernels", "strides", "dilations") if key != "strides" or one["jump"] > 1]
+        shown = [key for key in ("kernels", "strides", "dilations") if key != "strides" or entry["jump"] > 1]
         for key in shown:
-            screen.wrapped(f"{pick if key == shown[0] else '':>4}  {key:10}", ", ".join(map(str, one[key])))
+            screen.wrapped(f"{pick if key == shown[0] else '':>4}  {key:10}", ", ".join(map(str, entry[key])))
     if record["residual"]:
         screen.line()
         screen.wrapped(

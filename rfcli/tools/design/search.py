@@ -1,4 +1,7 @@
-"""The search. A level opens no holes while its taps lie no further apart than the field before it is wide."""
+"""The search for stacks that reach a target.
+
+A level opens no holes as long as the distance between its taps is at most the receptive field before it.
+"""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -19,12 +22,13 @@ class Stack(NamedTuple):
     jump: int = 1
 
     def then(self, level: Level, brief: Brief) -> "Stack":
+        """Returns this stack with one more level."""
         cost, rf = brief.cost_after(self.cost, level, self.jump), self.rf + brief.growth(level, self.jump)
         return Stack((*self.levels, level), cost, rf, self.jump * level.stride)
 
 
 class Front:
-    """The finished stacks that no other beats on depth, parameters and multiply-adds at once."""
+    """The Pareto front of the finished stacks, by depth, parameters and multiply-adds."""
 
     def __init__(self) -> None:
         self.stacks: list[Stack] = []
@@ -38,6 +42,7 @@ class Front:
 
 
 def choices(brief: Brief, cost: Cost, jump: int) -> Iterator[Level]:
+    """Yields each kernel and stride that the limits allow for the next level."""
     if cost.layers + brief.convolutions <= brief.max_layers:
         strides = sorted(stride for stride in {1, *brief.strides} if jump * stride <= brief.max_jump)
         yield from (Level(kernel, stride) for kernel in brief.kernels for stride in strides)
@@ -52,14 +57,14 @@ def thinned(keep: Callable[[float], list[T]], most: int) -> list[T]:
 
 
 def reaching_stacks(brief: Brief) -> list[Stack]:
-    """Finds the cheapest stacks that reach the target. Each level takes the largest dilation that it may."""
+    """Finds the cheapest stacks that reach the target. Each level takes the largest useful dilation without holes."""
     front, stacks = Front(), [Stack()]
     while stacks:
         unfinished = []
         for stack in stacks:
             widest = 1 if stack.cost.layers < brief.plain else stack.rf // stack.jump
             for level in choices(brief, stack.cost, stack.jump):
-                # The stride must not step over inputs either.
+                # The field must also be wide enough for the stride to skip no inputs.
                 enough = ceil_div(
                     max(brief.target, stack.jump * level.stride) - stack.rf, brief.growth(level, stack.jump)
                 )
@@ -73,13 +78,13 @@ def reaching_stacks(brief: Brief) -> list[Stack]:
 
 
 def _unbeaten(by_params: list[Stack], slack: float) -> list[Stack]:
-    """Keeps, of stacks of one depth and jump, those that no other beats on cost and width, and the thriftiest."""
+    """For each jump, keeps the stacks that no other beats on cost and width, and the one with the fewest MACs."""
     kept: dict[int, list[Stack]] = {}
-    thriftiest: dict[int, Stack] = {}
+    fewest_macs: dict[int, Stack] = {}
     for stack in by_params:
         cheaper, most = kept.setdefault(stack.jump, []), stack.cost.macs * slack
-        thriftiest[stack.jump] = min(thriftiest.get(stack.jump, stack), stack, key=lambda one: one.cost.macs)
+        fewest_macs[stack.jump] = min(fewest_macs.get(stack.jump, stack), stack, key=lambda one: one.cost.macs)
         if not any(other.rf >= stack.rf and other.cost.macs <= most for other in reversed(cheaper)):
             cheaper.append(stack)
-    chosen = {id(stack) for alike in (*kept.values(), thriftiest.values()) for stack in alike}
+    chosen = {id(stack) for group in (*kept.values(), fewest_macs.values()) for stack in group}
     return [stack for stack in by_params if id(stack) in chosen]

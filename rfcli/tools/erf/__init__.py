@@ -1,4 +1,4 @@
 """`rfcli erf`: measures the effective field on the real model.
 
-In go a model, and perhaps weights and inputs. Out comes the mean gradient of one output.
+Takes a model, with optional weights and inputs, and returns the mean absolute input gradient of one output.
 """

@@ -27,7 +27,7 @@ def load_weights(model: nn.Module, path: Path, chosen: str | None) -> None:
     state: Any = OrderedDict(
         (key.removeprefix(prefix), value) for key, value in tensors.items() if key.startswith(prefix)
     )
-    # Some modules refuse weights without their version. Where the file has none, it is taken to be today's.
+    # Some modules refuse weights without a version. Where the file has none, assume the current one.
     state._metadata = {
         key: versions.get(f"{prefix}{key}".rstrip("."), now) for key, now in vars(expected)["_metadata"].items()
     }
@@ -52,7 +52,7 @@ def _nested(state: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Mappin
 
 
 def _prefix(tensors: Mapping[str, torch.Tensor], wanted: list[str], chosen: str | None, place: Place) -> str:
-    """Finds what stands before the model's own keys: the names of dicts, and of wrappers such as DataParallel."""
+    """Finds the prefix of the model's keys in a checkpoint: the names of dicts, and of wrappers like DataParallel."""
     known = set(wanted)
     starts = ((key, at) for key in tensors for at in range(len(key)) if not at or key[at - 1] == ".")
     counts = Counter(key[:at] for key, at in starts if key[at:] in known)
@@ -77,7 +77,7 @@ def _state_in(path: Path) -> Mapping[str, Any]:
 
     place = Place(str(path))
     try:
-        with torch.serialization.safe_globals([Namespace]):  # Training scripts save their options so.
+        with torch.serialization.safe_globals([Namespace]):  # Training scripts save their options in one.
             state = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
     except FileNotFoundError:
         raise RfcliError("no such file", place) from None

@@ -30,6 +30,8 @@ _MOST_CELLS = 1 << 21
 
 @dataclass(frozen=True)
 class Setup:
+    """The options of `rfcli erf`."""
+
     weights: str | None
     inputs: Sequence[Path]
     samples: int
@@ -97,18 +99,20 @@ def _at_rate_of(recordings: Sequence[SampleFile], job: Job) -> Job:
 
 
 def _large_enough(watched: WatchedModel, recordings: Sequence[SampleFile]) -> WatchedModel:
-    """Holds the whole window, as far as the recordings and the model allow."""
+    """Enlarges the input to hold the whole receptive field, as far as the recordings and the model allow."""
     size = []
     for axis, (field, dim) in enumerate(zip(watched.fields, watched.loaded_model.inputs[0].axis_dims)):
         period = field.length_fn.advance if field.length_fn else 1
         wanted = max(watched.size[axis], watched.length_near(axis, (field.rf or 0) + period))
-        available = min((one.values.shape[dim] for one in recordings if one.values is not None), default=wanted)
+        available = min(
+            (recording.values.shape[dim] for recording in recordings if recording.values is not None), default=wanted
+        )
         size.append(wanted if wanted <= available else watched.length_near(axis, available - period + 1))
     return (watched.resized(size) if prod(size) <= _MOST_CELLS and min(size) > 0 else None) or watched
 
 
 def _count(recordings: Sequence[SampleFile], samples: int) -> int:
-    """Counts the inputs that the recordings give. A sound gives several pieces."""
+    """Counts the inputs that the recordings provide. One sound file provides several excerpts."""
     return samples if any(recording.rate for recording in recordings) else len(recordings) or samples
 
 
@@ -138,7 +142,7 @@ def _mean_gradient(
         first, *others = watched.loaded_model.samples(seed=seed)
         if recordings:
             first = recordings[seed % len(recordings)].cut_to(given, (seed + 0.5) / count).to(first).clone()
-        # Random signs: behind a norm over channels, the plain sum is a constant and has no gradient.
+        # Use random signs: after a norm over channels, the plain sum is constant and has no gradient.
         signs = torch.randint(2, (int(chosen.sum()),), generator=torch.Generator().manual_seed(seed)) * 2 - 1
         try:
             (gradient,) = watched.gradients([first, *others], chosen, [signs])

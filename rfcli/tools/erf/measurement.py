@@ -30,7 +30,7 @@ class Measurement:
     layer: int
     output: tuple[int, ...]
     gradient: Weights
-    """The raw map, over the input."""
+    """The mean absolute gradient at each input position."""
     influence: Influence
     source: str
     notes: tuple[str, ...]
@@ -39,7 +39,7 @@ class Measurement:
     @cached_property
     def record(self) -> Json:
         analysis, fields = self.analysis, self.analysis.fields[self.layer]
-        found = estimates(analysis, self.layer, path_counts(analysis, self.layer, self.output), self.influence)
+        effective = estimates(analysis, self.layer, path_counts(analysis, self.layer, self.output), self.influence)
         local = all(field.reach == Reach.LOCAL and field.rf for field in fields)
         whole = prod(field.rf or 0 for field in fields) if local else self.gradient.size
         areas = {str(share): self.influence.area_holding(share / 100) / whole for share in _SHARES}
@@ -52,9 +52,9 @@ class Measurement:
             "input_size": self.gradient.shape,
             "inputs": self.source,
             "rf": [field.rf for field in fields],
-            "effective": found,
-            "area": {"of": "window" if local else "input", "holding": areas} if found["measured"] else None,
-            "object": self.object_size and object_record(analysis, self.layer, self.object_size, found),
+            "effective": effective,
+            "area": {"of": "window" if local else "input", "holding": areas} if effective["measured"] else None,
+            "object": self.object_size and object_record(analysis, self.layer, self.object_size, effective),
             "notes": [*analysis.network.notes, *self.notes],
         }
 

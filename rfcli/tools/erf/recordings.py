@@ -19,11 +19,11 @@ _SUFFIXES = (*IMAGE_SUFFIXES, *_ARRAY_SUFFIXES)
 class SampleFile:
     path: Path
     values: torch.Tensor | None = None
-    """Laid out as the model's input, at a size of its own. None for an image, which is resized when it is used."""
+    """The values, in the layout of the model's input but at their own size. None for an image, which is read later."""
     rate: int | None = None
 
     def cut_to(self, given: Input, share: float) -> torch.Tensor:
-        """Cuts the recording to the input's size. `share` says how far along a longer one the piece lies."""
+        """Cuts the recording to the input's size. `share`, from 0 to 1, is the excerpt's position in a longer one."""
         if self.values is None:
             return _image(self.path, given)
         piece = self.values
@@ -67,11 +67,11 @@ def _read(path: Path, given: Input) -> list[SampleFile]:
     if rate:
         mono = "C" not in given.layout or given.shape[given.layout.index("C")] == 1
         values = values.mean(1) if mono else values.T if given.layout.index("C") < given.axis_dims[0] else values
-    return [SampleFile(path, one, rate) for one in _laid_out(values, given, place)]
+    return [SampleFile(path, sample, rate) for sample in _laid_out(values, given, place)]
 
 
 def _laid_out(values: torch.Tensor, given: Input, place: Place) -> list[torch.Tensor]:
-    """Shapes an array as inputs. It may leave out dimensions of size 1, and hold several along its first one."""
+    """Reshapes an array into model inputs. It may omit dimensions of size 1, and may stack several inputs."""
     filled = [dim for dim, letter in enumerate(given.layout) if letter != "N" and given.shape[dim] > 1]
     dims = sorted({*filled, *given.axis_dims})
     squeezed = values.squeeze()
@@ -81,7 +81,7 @@ def _laid_out(values: torch.Tensor, given: Input, place: Place) -> list[torch.Te
         raise RfcliError(f"its shape, {','.join(map(str, values.shape))}, does not suit an input of {given}", place)
     if not values.isfinite().all():
         raise RfcliError("it holds NaN or infinity", place)
-    return [one.reshape([sizes.get(dim, 1) for dim in range(len(given.shape))]) for one in batch]
+    return [sample.reshape([sizes.get(dim, 1) for dim in range(len(given.shape))]) for sample in batch]
 
 
 def _image(path: Path, given: Input) -> torch.Tensor:

@@ -1,6 +1,6 @@
 """Writes a traced model as a spec, or a spec as a PyTorch module.
 
-In goes a layer list or a spec. Out comes the text of a file.
+Takes a layer list or a spec, and returns the text of a file.
 """
 
 from pathlib import Path
@@ -13,6 +13,7 @@ from rfcli.tools.export.to_spec import exported_spec
 
 
 def exported(job: Job, output: Path | None) -> str:
+    """Returns the target as a spec or as a module, by the suffix of `output`; without one, as the other form."""
     ending = output.suffix.lower() if output else None
     loaded = job.load()
     if ending == ".py" or (ending is None and loaded.spec):

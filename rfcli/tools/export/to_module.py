@@ -1,4 +1,4 @@
-"""A spec as the source of a plain `nn.Module`."""
+"""Writes a spec as the source code of a plain `nn.Module`."""
 
 import keyword
 import re
@@ -55,7 +55,7 @@ def module_source(spec: SpecFile) -> str:
 
 
 def _with_channels(spec: SpecFile) -> tuple[Network, list[LayerOrigin]]:
-    """Builds the network with a count of input channels. Where the spec gives none, the first it states serves."""
+    """Builds the network with a number of input channels: the spec's own, or else the first that a layer states."""
     header = spec.parsed.header
     weighted = (item.keys for item in spec.parsed.distinct_items() if isinstance(item.keys, Weighted))
     stated = (keys.in_channels or keys.channels or getattr(keys, "groups", 1) for keys in weighted)
@@ -65,15 +65,15 @@ def _with_channels(spec: SpecFile) -> tuple[Network, list[LayerOrigin]]:
 
 
 def _identifiers(names: list[str]) -> list[str]:
-    found, taken = ["signal"], {"signal", *_TAKEN.split()}
+    identifiers, taken = ["signal"], {"signal", *_TAKEN.split()}
     for name in names[1:]:
         word = re.sub(r"\W+", "_", name, flags=re.ASCII).strip("_")
         word = word if word[:1].isalpha() else f"layer_{word}"
         while word in taken or keyword.iskeyword(word):
             word += "_"
         taken.add(word)
-        found.append(word)
-    return found
+        identifiers.append(word)
+    return identifiers
 
 
 def _merge(kind: str, values: list[str], uneven: bool) -> str:

@@ -1,4 +1,4 @@
-"""A layer list as a spec. The result is read back, and refused unless its analysis is the same."""
+"""Writes a layer list as a spec. The result is read back, and refused unless its analysis is the same."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -22,7 +22,7 @@ _PER_POSITION = (Activation, Linear)
 
 
 def exported_spec(analysis: Analysis, comment: str) -> str:
-    """Writes a spec: with channels, and so with the cost, if it then counts as the model does."""
+    """Writes a spec. It states channels only if its parameters and multiply-adds then equal the model's."""
     network = analysis.network
     try:
         text = _checked(analysis, [comment], with_cost=True)
@@ -33,6 +33,7 @@ def exported_spec(analysis: Analysis, comment: str) -> str:
 
 
 def _checked(analysis: Analysis, comments: list[str], *, with_cost: bool) -> str | None:
+    """Writes the spec and reads it back. Raises if its analysis differs; returns None if only its cost does."""
     network = analysis.network
     entries = list(_entries(analysis, with_cost))
     first = network.layers[INPUT]
@@ -41,12 +42,12 @@ def _checked(analysis: Analysis, comments: list[str], *, with_cost: bool) -> str
     header["input"] = ({"channels": channels_of(first)} if with_cost else {}) | {"size": per_axis(first.size)}
     text = spec_text(header | {"layers": [entry for _, entry in entries]}, comments)
     try:
-        again = read_spec(text.encode(), "spec").network
+        read_back = read_spec(text.encode(), "spec").network
     except RfcliError as error:
         line = (error.place and error.place.line) or 0
         raise _refusal(entries[line - text.count("\n") - 1][0], error.message) from None
-    _require_same_analysis(analysis, analyse(again))
-    costs = [(one.params, total(*(layer.macs for layer in one.layers))) for one in (network, again)]
+    _require_same_analysis(analysis, analyse(read_back))
+    costs = [(version.params, total(*(layer.macs for layer in version.layers))) for version in (network, read_back)]
     return text if not with_cost or costs[0] == costs[1] else None
 
 
@@ -57,13 +58,13 @@ def _require_same_analysis(ours: Analysis, theirs: Analysis) -> None:
         return lead, [(f.rf, f.jump, f.offset, f.holes, f.reach, f.unbounded if f.length_fn else None) for f in fields]
 
     def ends(analysis: Analysis) -> list[str]:
-        found = [str((measures(analysis, end.layer), analysis.is_causal(end.layer))) for end in analysis.reported]
-        return found[:1] + sorted(found[1:])
+        summaries = [str((measures(analysis, end.layer), analysis.is_causal(end.layer))) for end in analysis.reported]
+        return summaries[:1] + sorted(summaries[1:])
 
-    twins = {layer.name: index for index, layer in enumerate(theirs.network.layers)}
+    index_by_name = {layer.name: index for index, layer in enumerate(theirs.network.layers)}
     for index in ours.feeding_reported():
         layer = ours.network.layers[index]
-        if measures(ours, index) != measures(theirs, twins[layer.name]):
+        if measures(ours, index) != measures(theirs, index_by_name[layer.name]):
             raise _refusal(layer, "no entry reads just what it does")
     if ends(ours) != ends(theirs):
         raise _refusal(ours.network.layers[ours.network.outputs[0].layer], "a spec would report another layer")
@@ -98,12 +99,13 @@ def _entries(analysis: Analysis, with_cost: bool) -> Iterator[tuple[Layer, Entry
 
 
 class Unsayable(Exception):
-    """The spec format has no entry for this."""
+    """Raised for a layer that the spec format cannot express."""
 
 
 def layer_entries(
     layers: Sequence[Layer], layer: Layer, time: int | None, in_head: bool, with_cost: bool
 ) -> list[Entry]:
+    """Returns the spec entries that together express one layer."""
     entries: list[Entry] = []
     ends = []
     for edge in layer.edges:
@@ -127,7 +129,7 @@ def layer_entries(
 
 
 def _pools_the_axes_away(layer: Layer, steps: Sequence[Step]) -> bool:
-    """Whether a head starts with a global pool. Any other start hands all its positions on to a dense layer."""
+    """Whether a head starts with a global pool. Any other head passes all its positions to a dense layer."""
     if layer.role == Role.POOL:
         return not any(layer.size)
     return any(step.reach == Reach.GLOBAL and not step.is_learned for step in steps)
@@ -146,7 +148,7 @@ def _step_entries(layer: Layer, steps: Sequence[Step], time: int | None, *, alon
         return _windows(windows, layer.role == Role.CONVOLUTION)
     if all(isinstance(step, Transposed) for step in moving):
         spread = [step if isinstance(step, Transposed) else Transposed(1) for step in steps]
-        extra = _unless(0, output_padding=[step.extra for step in spread])
+        extra = _non_default(0, output_padding=[step.extra for step in spread])
         return [{"type": "conv_transpose", **_geometry(spread), **extra}]
     resizes = [step for step in moving if isinstance(step, Resample)]
     if len(resizes) == len(moving) and len({step.mode for step in resizes}) == 1:
@@ -154,7 +156,7 @@ def _step_entries(layer: Layer, steps: Sequence[Step], time: int | None, *, alon
             raise Unsayable("where its taps lie depends on the input's size")
         scales = [step.rate if isinstance(step, Resample) else SAME.rate for step in steps]
         scale = per_axis([int(scale) if scale.denominator == 1 else str(scale) for scale in scales])
-        return [{"type": "upsample", "scale": scale, **_unless("nearest", mode=[resizes[0].mode])}]
+        return [{"type": "upsample", "scale": scale, **_non_default("nearest", mode=[resizes[0].mode])}]
     raise Unsayable("the positions that it reads are no window and no upsampling")
 
 
@@ -192,7 +194,7 @@ def _windows(windows: list[Window], convolves: bool) -> list[Entry]:
         return [{"type": "crop", "amount": _sides([[-before, -after] for before, after in sides])}]
     if not slides or crops or mode != "zeros":
         unpadded = [replace(window, before=0, after=0, mode="zeros") for window in windows]
-        pad = {"type": "pad", "amount": _sides(sides), **_unless("zeros", mode=[mode])}
+        pad = {"type": "pad", "amount": _sides(sides), **_non_default("zeros", mode=[mode])}
         return [pad, *(_windows(unpadded, convolves) if slides else ())]
     if convolves:
         return [{"type": "conv", **_geometry(windows)}]
@@ -204,13 +206,13 @@ def _geometry(steps: Sequence[Window | Transposed]) -> Entry:
     sides = _sides([[step.before, step.after] for step in steps])
     return {
         "kernel": per_axis([step.kernel for step in steps]),
-        **_unless(1, stride=[step.stride for step in steps], dilation=[step.dilation for step in steps]),
+        **_non_default(1, stride=[step.stride for step in steps], dilation=[step.dilation for step in steps]),
         **({"padding": sides} if sides else {}),
     }
 
 
 def _cost(kind: str, source: Layer, layer: Layer, steps: Sequence[Step]) -> Entry:
-    """Gives the keys that a layer's counts imply. A wrong guess shows when the totals are compared."""
+    """Infers keys such as `channels` and `groups` from a layer's counts. Comparing totals catches a wrong guess."""
     channels, model = channels_of(layer), TYPES[kind]
     if issubclass(model, Norm):
         return {} if bool(layer.params) == (kind != "instancenorm") else {"affine": bool(layer.params)}
@@ -221,7 +223,7 @@ def _cost(kind: str, source: Layer, layer: Layer, steps: Sequence[Step]) -> Entr
     keys: Entry = {"channels": channels} | ({"bias": False} if layer.params == weights else {})
     if weights and issubclass(model, Convolution):
         kernel = prod(step.kernel_size for step in steps)
-        keys |= _unless(1, groups=[max(1, channels_of(source) * channels * kernel // weights)])
+        keys |= _non_default(1, groups=[max(1, channels_of(source) * channels * kernel // weights)])
     return keys
 
 
@@ -230,10 +232,11 @@ def channels_of(layer: Layer) -> int:
 
 
 def per_axis(values: Sequence[Any]) -> Any:
+    """Returns one value if all axes have the same, and otherwise the list."""
     return values[0] if all(value == values[0] for value in values) else list(values)
 
 
-def _unless(default: object, **keys: Sequence[object]) -> Entry:
+def _non_default(default: object, **keys: Sequence[object]) -> Entry:
     return {key: per_axis(values) for key, values in keys.items() if per_axis(values) != default}
 
 

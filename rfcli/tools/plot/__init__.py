@@ -1,4 +1,4 @@
 """Pictures of a field: in the terminal, and as files. Only the modules that draw files import matplotlib.
 
-In goes an analysis. Out come lines of characters, or the bytes of a picture.
+Takes an analysis, and returns lines of characters or the bytes of a picture.
 """

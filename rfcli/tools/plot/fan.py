@@ -24,9 +24,9 @@ class Fan:
     axis: int
     top: Node
     links: list[tuple[Node, Node]]
-    """From an output down to a source. Pointwise layers are passed through."""
+    """Each connection from an output to one of its sources. Pointwise layers are skipped."""
     rows: dict[int, int]
-    """By layer. Parallel branches share rows."""
+    """The row at which each layer is drawn. Parallel branches share rows."""
 
 
 def fan_of(analysis: Analysis) -> Fan:

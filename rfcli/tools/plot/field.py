@@ -1,4 +1,4 @@
-"""An influence map, with its window and its half-peak band."""
+"""Draws an influence map, with its window and its half-peak band."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -46,7 +46,7 @@ def structure_figure(analysis: Analysis, output: Sequence[int] | None, image: Im
 def field_figure(
     view: FieldView, *, measured: bool = False, absolute: bool = False, image: Image | None = None
 ) -> Figure:
-    """Draws an influence map. With `absolute`, positions are the input's own; else they count from the output."""
+    """Draws an influence map. With `absolute`, axes show input positions; otherwise offsets from the output."""
     quantity = "mean absolute gradient" if measured else "paths to the output"
     which = f"output {','.join(map(str, view.output))}" if absolute else "one output"
     title = f"{view.network.name}: {'measured influence on' if measured else 'the field of'} {which}"

@@ -1,4 +1,4 @@
-"""The receptive field and the jump, layer by layer."""
+"""Draws the receptive field and the jump, layer by layer."""
 
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
@@ -20,28 +20,29 @@ _MOST_NAMES = 40
 
 
 def widening_path(analysis: Analysis) -> list[int]:
-    """Gives the input, then the layers that change the field along the path that makes it widest."""
+    """Returns the input and the layers that change the field, along the path that makes the field widest."""
     axis, index, path = analysis.judged_axes[0], require_window(analysis), []
     while index != INPUT:
         sources = (edge.source for edge in analysis.network.layers[index].edges)
         source = max(sources, key=lambda source: analysis.fields[source][axis].rf or 0)
-        ours, theirs = analysis.fields[index][axis], analysis.fields[source][axis]
-        path += [index] if ours.rf and (ours.rf, ours.jump) != (theirs.rf, theirs.jump) else []
+        after, before = analysis.fields[index][axis], analysis.fields[source][axis]
+        path += [index] if after.rf and (after.rf, after.jump) != (before.rf, before.jump) else []
         index = source
     return [INPUT, *reversed(path)]
 
 
 def _input_size(analyses: Sequence[Analysis]) -> int | None:
-    """Gives the input size to mark, if they share one. An input far above the field would squash the curves."""
-    size, *others = {one.network.layers[INPUT].size[one.judged_axes[0]] for one in analyses}
-    widest = max(one.fields[one.reported[0].layer][one.judged_axes[0]].rf or 0 for one in analyses)
+    """Returns the input size to mark, if all targets share it. One far above the field would squash the curves."""
+    size, *others = {analysis.network.layers[INPUT].size[analysis.judged_axes[0]] for analysis in analyses}
+    widest = max(analysis.fields[analysis.reported[0].layer][analysis.judged_axes[0]].rf or 0 for analysis in analyses)
     return size if size and not others and size <= 2 * widest else None
 
 
 def marks_of(analyses: Sequence[Analysis], **lengths: Length | None) -> dict[str, int | None]:
-    """Gives the lines to mark, by label, in positions."""
+    """Returns the lengths to mark, by label, in input positions."""
     marks, *others = (
-        {name: at_least(one.network, length, f"--{name}") for name, length in lengths.items()} for one in analyses
+        {name: at_least(analysis.network, length, f"--{name}") for name, length in lengths.items()}
+        for analysis in analyses
     )
     if any(other != marks for other in others):
         raise RfcliError("the targets have different rates, so no one line marks a duration; give it in samples")

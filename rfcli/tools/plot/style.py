@@ -1,4 +1,4 @@
-"""What all the files share: colours that colour-blind readers can tell apart, axes with units, and saving."""
+"""What all plots share: colours that colour-blind readers can tell apart, axes with units, and saving."""
 
 import io
 import textwrap

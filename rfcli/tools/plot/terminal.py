@@ -36,7 +36,7 @@ _UNICODE, _ASCII = _Glyphs("░▒▓█", " ▁▂▃▄▅▆▇█", "·"), _
 
 @dataclass(frozen=True)
 class _Cells:
-    """A map scaled down. A cell has the mean weight of the taps in it, so holes do not thin it out."""
+    """A downscaled influence map. A cell has the mean weight of its taps, so holes do not dilute it."""
 
     weight: NDArray[np.float64]
     some: NDArray[np.bool_]
@@ -66,7 +66,7 @@ class _Cells:
 
 
 def taps_record(view: FieldView, object_size: int | None) -> Json:
-    found, read = estimates(view.analysis, view.layer, view.influence), view.influence.read
+    effective, read = estimates(view.analysis, view.layer, view.influence), view.influence.read
     return {
         "schema": SCHEMA,
         "name": view.network.name,
@@ -77,8 +77,8 @@ def taps_record(view: FieldView, object_size: int | None) -> Json:
         "share_read": float(read.mean()),
         "read_is_exact": view.overstated_by is None,
         "reads_own_position": view.reads_own_position,
-        "effective": found,
-        "object": object_size and object_record(view.analysis, view.layer, object_size, found),
+        "effective": effective,
+        "object": object_size and object_record(view.analysis, view.layer, object_size, effective),
     }
 
 

@@ -23,6 +23,7 @@ class FieldView:
 
     @classmethod
     def by_paths(cls, analysis: Analysis, output: Sequence[int] | None = None) -> "FieldView":
+        """Builds the view from path counts, at `output` or else at the output with the widest field."""
         layer = require_window(analysis)
         at = tuple(output or widest_output(analysis, layer))
         if influence := path_counts(analysis, layer, at):
@@ -42,18 +43,19 @@ class FieldView:
 
     @property
     def map_axes(self) -> list[int]:
-        """The axes that a flat picture shows, the horizontal one last. Of three, time or the first is summed over."""
+        """The axes of a 2D picture, the horizontal one last. With three axes, time or else the first is summed out."""
         axes = sorted(range(len(self.network.axes)), key=lambda axis: axis == self.network.time_axis)
         return axes if len(axes) < 3 else axes[:2] if self.network.time_axis is not None else axes[1:]
 
     def projected(self, axes: Sequence[int]) -> tuple[Weights, NDArray[np.bool_]]:
+        """Returns the normalised weights and the mask of read positions, summed over all axes but `axes`."""
         others = [axis for axis in range(len(self.network.axes)) if axis not in axes]
         order, summed = (*others, *axes), tuple(range(len(others)))
         weights = self.influence.weights.transpose(order).sum(summed)
         return weights / (weights.max() or 1), np.asarray(self.influence.read.transpose(order).any(summed))
 
     def origin(self, axis: int) -> int:
-        """Gives the input position that pictures call 0: "now", or the output's own, or the window's centre."""
+        """Returns the input position that is labelled 0: "now", the output's own position, or the window's centre."""
         return origin_of(self.analysis, self.layer, axis, self.output[axis], self.influence.weights.shape[axis] // 2)
 
     @property
@@ -64,14 +66,14 @@ class FieldView:
 
     @property
     def overstated_by(self) -> str | None:
-        """The first layer that may read less than the map shows, in a shape that was not followed."""
+        """The first layer that may read less than the map shows, because its mask could not be traced in full."""
         layers = (self.network.layers[index] for index in self.network.feeding([self.layer]))
         rough = (layer for layer in layers if layer.masks_by_channel or any(edge.boxes is None for edge in layer.edges))
         return next((layer.name for layer in rough), None)
 
     @property
     def reads_own_position(self) -> bool | None:
-        """None where outputs and inputs do not pair up one to one, or where the map cannot tell."""
+        """Whether the output reads its own position; None if the jump is not 1, or if the map cannot tell."""
         positions = [own_position(self.analysis, self.layer, axis, n) for axis, n in enumerate(self.output)]
         if None in positions or beyond_the_window(self.analysis, self.layer):
             return None
@@ -88,7 +90,7 @@ class FieldView:
 
 
 def own_position(analysis: Analysis, layer: int, axis: int, output: int) -> int | None:
-    """Gives the input position that an output stands for; None unless the jump is 1. Unpadded layers eat both sides."""
+    """Returns the input position of an output; None unless the jump is 1. In space, unpadded layers crop both sides."""
     length_fn = analysis.fields[layer][axis].length_fn
     if length_fn is None or length_fn.jump != 1:
         return None
@@ -98,6 +100,7 @@ def own_position(analysis: Analysis, layer: int, axis: int, output: int) -> int 
 
 
 def origin_of(analysis: Analysis, layer: int, axis: int, output: int, fallback: int = 0) -> int:
+    """Returns the input position at which an output is drawn, or `fallback` if it has no taps."""
     field = analysis.fields[layer][axis]
     if field.length_fn and axis == analysis.network.time_axis:
         return field.length_fn.due(output)
@@ -115,6 +118,7 @@ def beyond_the_window(analysis: Analysis, layer: int) -> str:
 
 
 def require_window(analysis: Analysis) -> int:
+    """Returns the first reported layer, and raises if it has no local window to draw."""
     layer = analysis.reported[0].layer
     if bare := next((field for field in analysis.fields[layer] if not field.rf), None):
         name, why = analysis.network.title_of(layer), reach_text(analysis.network, bare)

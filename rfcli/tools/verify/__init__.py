@@ -1,4 +1,4 @@
-"""`rfcli verify`: holds the analysis against the running model, position by position.
+"""`rfcli verify`: tests the analysis against the running model, position by position.
 
-In goes a model. Out comes a `Verification`, with a measured range beside each figure.
+Takes a model, and returns a `Verification`, with a measured range beside each figure.
 """

@@ -1,4 +1,4 @@
-"""Sets the analysis beside the measurement, and decides whether they agree."""
+"""Compares the analysis with the measurement, and decides whether they agree."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from rfcli.analysis import Analysis, Counterexample
 from rfcli.network import Network, Reach
 
 Pair = tuple[int, int]
-"""An output and an input."""
+"""An output position and an input position."""
 
 
 @dataclass(frozen=True)
@@ -23,11 +23,13 @@ class Measures:
 
 @dataclass(frozen=True)
 class MeasureRow:
+    """One figure from the analysis, with the measured lower and upper bounds."""
+
     measure: str
     analysed: Any
     least: Any
     most: Any
-    """None where the measurement sets no bound."""
+    """The upper bound; None where the measurement sets none."""
 
     @property
     def agrees(self) -> bool | None:
@@ -38,6 +40,8 @@ class MeasureRow:
 
 @dataclass(frozen=True)
 class AxisVerification:
+    """The analysed and the measured figures of one reported layer along one axis."""
+
     layer: str
     axis: int
     shape: tuple[int, ...]
@@ -45,24 +49,24 @@ class AxisVerification:
     length: int
     outputs: int
     of_outputs: int
-    """How many outputs were watched, and of how many."""
+    """The total number of outputs, of which `outputs` were measured."""
     clipped: bool
-    """The input could not be made long enough to hold the window."""
+    """Whether the input could not be made long enough to hold the window."""
     analysed: Measures
     analysed_jump: Fraction | None
     analysed_causal: bool | None
     jump: Fraction | None
     low: Measures
-    """From the taps that a nudge or a gradient proves."""
+    """The lower bounds, from the taps that a nudge or a gradient proves."""
     high: Measures | None
-    """From the taps that NaN reaches."""
+    """The upper bounds, from the taps that NaN reaches."""
     confirmed: bool
-    """NaN reaches nothing that the analysis does not name, so it has crossed no mask."""
+    """Whether NaN reaches only what the analysis predicts, which means that it has crossed no mask."""
     unforeseen: Pair | None
     unseen: Pair | None
     leak_size: float | None
     unforeseen_size: float | None
-    """By how much those outputs move; 0 if only the gradient shows it."""
+    """How much the outputs of the leak and of `unforeseen` change; 0 if only the gradient shows it."""
 
     def rows(self, timed: bool) -> list[MeasureRow]:
         # An input that cuts the window short bounds nothing from above.
@@ -71,15 +75,15 @@ class AxisVerification:
         return [*self._field_rows(low, high), *(self._time_rows(low, high) if timed else ())]
 
     def _field_rows(self, low: Measures, high: Measures | None) -> Iterator[MeasureRow]:
-        ours = self.analysed
-        reach = None if ours.reach == Reach.UNKNOWN else ours.reach
+        analysed = self.analysed
+        reach = None if analysed.reach == Reach.UNKNOWN else analysed.reach
         # A wider reach hides the local window from any probe.
         window_shows = (self.clipped or low.reach == Reach.LOCAL) if reach is None else reach == Reach.LOCAL
         widest = high if high and high.reach == Reach.LOCAL else None
         holes = low.holes if window_shows and widest and (widest.rf, widest.holes) == (low.rf, low.holes) else None
-        yield MeasureRow("RF", ours.rf, low.rf if window_shows else None, widest and widest.rf)
+        yield MeasureRow("RF", analysed.rf, low.rf if window_shows else None, widest and widest.rf)
         yield MeasureRow("jump", self.analysed_jump, self.jump, self.jump)
-        yield MeasureRow("holes", ours.holes, holes, holes)
+        yield MeasureRow("holes", analysed.holes, holes, holes)
         yield MeasureRow("reach", reach, None if self.clipped else low.reach, high and high.reach)
 
     def _time_rows(self, low: Measures, high: Measures | None) -> Iterator[MeasureRow]:
@@ -88,8 +92,8 @@ class AxisVerification:
         yield MeasureRow("lookahead", self.analysed.lookahead, low.lookahead if bounded else None, most)
         if low.lookahead is not None:
             leaks = None if self.analysed_causal is None else not self.analysed_causal
-            made = high is not None and bool(high.leak) == bool(low.leak)
-            yield MeasureRow("reads ahead", leaks, bool(low.leak), bool(low.leak) if made else None)
+            bounds_agree = high is not None and bool(high.leak) == bool(low.leak)
+            yield MeasureRow("reads ahead", leaks, bool(low.leak), bool(low.leak) if bounds_agree else None)
 
 
 @dataclass(frozen=True)
@@ -97,7 +101,7 @@ class Verification:
     analysis: Analysis
     axes: list[AxisVerification]
     any_leak: Counterexample | None
-    """At any of the scales, lengths and rows that the gate tries."""
+    """A leak at any of the noise scales, lengths and batch sizes that the gate tries."""
     contradiction: Counterexample | None
 
     @property
@@ -112,9 +116,11 @@ class Verification:
 
     @property
     def agrees(self) -> bool | None:
-        """Whether the two agree. None where the analysis is unknown and nothing speaks against it."""
+        """Whether analysis and measurement agree; None if the analysis is unknown and nothing contradicts it."""
         if self.contradiction:
             return False
-        if any(one.unforeseen or one.unseen or False in [row.agrees for row in self.rows(one)] for one in self.axes):
+        if any(
+            axis.unforeseen or axis.unseen or False in [row.agrees for row in self.rows(axis)] for axis in self.axes
+        ):
             return False
-        return None if any(one.analysed.reach == Reach.UNKNOWN for one in self.axes) else True
+        return None if any(axis.analysed.reach == Reach.UNKNOWN for axis in self.axes) else True

@@ -21,12 +21,14 @@ from rfcli.tools.watched_model import WatchedModel
 
 _PYTORCHS_OWN = {"aten", "prim", "prims", "profiler"}
 _NUDGE = 8.0
-"""In standard deviations, to get past a ReLU or a maximum."""
+"""The size of a nudge in standard deviations, large enough to get past a ReLU or a maximum."""
 _GRADIENT_SCALES = (1, 1.37, 2.91)
-"""No powers of two, so that each rounds in another way."""
+"""Scales for the gradient. Their ratios are not powers of two, so that each one rounds differently."""
 
 
 class Prober:
+    """Probes a model along one axis with nudges, NaN and gradients."""
+
     def __init__(self, watched: WatchedModel, axis: int) -> None:
         self.watched, self.inputs = watched, watched.loaded_model.samples()
         self._axis = name = watched.analysis.network.axes[axis]
@@ -50,7 +52,7 @@ class Prober:
 
     @cached_property
     def _may_take_nan(self) -> bool:
-        """An operator from outside PyTorch may crash on NaN, as a deformable convolution does."""
+        """Whether NaN is safe to feed. An operator outside PyTorch may crash on it, as deformable convolution does."""
         namespaces = set()
 
         def note(invoked: Invocation) -> Any:
@@ -63,7 +65,7 @@ class Prober:
         return namespaces <= _PYTORCHS_OWN
 
     def nudged(self, span: slice) -> Flags:
-        """Gives the outputs that change when the inputs in this span do."""
+        """Marks the outputs that change when the inputs in this span are nudged."""
         return self._by_position(self._change(span) > 0)
 
     def change(self, output: int, position: int) -> float:
@@ -75,7 +77,7 @@ class Prober:
         return torch.maximum(*(Difference(self.baseline, outcome).change(0) for outcome in outcomes))
 
     def poisoned(self, span: Span) -> Flags | None:
-        """Gives the outputs that turn NaN; None if the model takes no NaN."""
+        """Marks the outputs that become NaN when this span is NaN; None if the model cannot take NaN."""
         if not self._may_take_nan:
             return None
         try:
@@ -84,7 +86,7 @@ class Prober:
             return None
 
     def reads_only(self, output: int, window: Flags) -> bool:
-        """Whether neither NaN nor a nudge, at all the other inputs at once, reaches this output."""
+        """Whether this output is unaffected by both NaN and a nudge at all the inputs outside `window`."""
         others = torch.from_numpy(~window)
         poisoned = self.poisoned(others)
         if poisoned is None or poisoned[output] or not poisoned.any():
@@ -93,7 +95,7 @@ class Prober:
         return not Difference(self.baseline, nudged).change(0, self.labels == output).any()
 
     def gradient(self, output: int) -> Flags | None:
-        """Gives the inputs that have a gradient from this output; None if the model gives none."""
+        """Marks the inputs that get a gradient from this output; None if no gradient can be computed."""
         chosen = self.labels == output
         weights = torch.randn(int(chosen.sum()), generator=torch.Generator().manual_seed(0))
         try:

@@ -12,30 +12,30 @@ from rfcli.tools.verify.probes import Prober
 from rfcli.tools.watched_model import Progress
 
 _END = 1 / 8
-"""The input is three windows long, so a middle output that reads this share at either end is not local."""
+"""A middle output that reads this share of the input at either end is not local: the input is three windows long."""
 _PROBED_IN_FULL = 256
 _STRETCH = 128
-"""Positions in a row that are probed where the period is not known. They give only lower bounds."""
+"""The number of consecutive positions to probe if the period is not known. They give only lower bounds."""
 _MOST_GRADIENTS = 8
 
 
 @dataclass(frozen=True)
 class Sweep:
-    """Its matrices say, at [n, i], whether outputs[n] reads input positions[i]."""
+    """The results of probing one axis. At [n, i], its matrices say whether outputs[n] reads input positions[i]."""
 
     length: int
     length_fn: LengthFunction | None
     period: range
-    """Inputs in the middle that between them have every phase. Empty if that is not known."""
+    """A range of inputs in the middle that covers every phase. Empty if the period is not known."""
     positions: list[int]
     outputs: list[int]
-    """The last one is always among them."""
+    """The measured outputs. The last output is always among them."""
     certain: Flags
     possible: Flags | None
-    """None if NaN got lost on the way, so that it bounds nothing."""
+    """The connections that NaN shows; None if the model refuses or drops NaN, so that it bounds nothing."""
 
     def measures(self, reads: Flags, *, folded: bool) -> Measures:
-        """Reads the measures off a matrix: from the one period if `folded`, else from the outputs in the middle."""
+        """Computes the measures from a matrix: from one period if `folded`, and otherwise from the middle outputs."""
         rows, columns = np.nonzero(reads)
         outputs, inputs, count = np.array(self.outputs)[rows], np.array(self.positions)[columns], self.outputs[-1] + 1
         middle = inputs[outputs == count // 2]
@@ -49,8 +49,8 @@ class Sweep:
         counterexample = (int(outputs[first_leaks[-1]]), int(inputs[first_leaks[-1]])) if leaks.size else None
         if folded:
             inner = (inputs >= self.period.start) & (inputs < self.period.stop)
-            turns, groups = np.divmod(outputs[inner], int(len(self.period) / self.length_fn.jump))
-            taps = inputs[inner] - turns * len(self.period)
+            periods, groups = np.divmod(outputs[inner], int(len(self.period) / self.length_fn.jump))
+            taps = inputs[inner] - periods * len(self.period)
         else:
             inner = abs(outputs - count // 2) <= count // 8
             groups, taps = outputs[inner], inputs[inner]
@@ -84,15 +84,15 @@ def swept(prober: Prober, axis: int, length_fn: LengthFunction | None, progress:
     stretch = period if is_periodic else _middle(length, max(2 * advance, _STRETCH))
     chosen = set(range(length) if length <= _PROBED_IN_FULL else (*stretch, *_ladder(length)))
     rows = {0, count - 1, *range(count // 2, count)[:_MOST_GRADIENTS]}
-    gradients = {n: found for n in rows if (found := prober.gradient(n)) is not None and found.any()}
-    chosen.update(int(end) for found in gradients.values() for end in np.flatnonzero(found)[[0, -1]])
+    gradients = {n: gradient for n in rows if (gradient := prober.gradient(n)) is not None and gradient.any()}
+    chosen.update(int(end) for gradient in gradients.values() for end in np.flatnonzero(gradient)[[0, -1]])
     positions = sorted(position for position in chosen if position < length)
     nudged, poisoned = zip(
         *((prober.nudged(at), prober.poisoned(at)) for at in (slice(t, t + 1) for t in progress(positions)))
     )
     certain = np.stack(nudged, 1)
-    for n, found in gradients.items():
-        certain[n] |= found[positions]
+    for n, gradient in gradients.items():
+        certain[n] |= gradient[positions]
     possible = None if any(column is None for column in poisoned) else np.stack(poisoned, 1)
     lost = possible is None or (certain & ~possible).any()
     period = period if is_periodic or len(positions) == length else range(0)
@@ -100,9 +100,9 @@ def swept(prober: Prober, axis: int, length_fn: LengthFunction | None, progress:
 
 
 def _by_outputs(prober: Prober, axis: int, period: range, progress: Progress) -> Sweep | None:
-    """Measures a few outputs against every input, which takes far fewer runs. None unless all are as foreseen.
+    """Measures a few outputs against every input, in far fewer runs. Returns None unless all match the analysis.
 
-    An output's gradient proves its window. That the rest cannot reach it, a single run shows.
+    An output's gradient proves its window. Perturbing all other inputs at once shows that they do not reach it.
     """
     watched, count = prober.watched, prober.outputs
     length, field = watched.size[axis], watched.fields[axis]
@@ -114,10 +114,14 @@ def _by_outputs(prober: Prober, axis: int, period: range, progress: Progress) ->
     first = count // 2 - phases // 2
     outputs, rows = sorted({*range(first, first + phases), *_ladder(count, 2)}), []
     for n in progress(outputs):
-        found = prober.gradient(n)
-        if found is None or not np.array_equal(found, locator.read_by(n)[INPUT]) or not prober.reads_only(n, found):
+        gradient = prober.gradient(n)
+        if (
+            gradient is None
+            or not np.array_equal(gradient, locator.read_by(n)[INPUT])
+            or not prober.reads_only(n, gradient)
+        ):
             return None
-        rows.append(found)
+        rows.append(gradient)
     return Sweep(length, field.length_fn, period, list(range(length)), outputs, np.stack(rows), np.stack(rows))
 
 
@@ -126,6 +130,6 @@ def _middle(length: int, count: int) -> range:
 
 
 def _ladder(length: int, doublings: int = 1) -> list[int]:
-    """Gives positions that lie dense at both borders and thin out towards the middle."""
+    """Returns positions that are dense at both borders and sparser towards the middle."""
     steps = [0, *(1 << power for power in range(0, length.bit_length() - 1, doublings))]
     return [*steps, *(length - 1 - step for step in steps)]

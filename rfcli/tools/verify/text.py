@@ -1,4 +1,4 @@
-"""A verification as JSON and as a table."""
+"""Formats a verification as JSON and as a table."""
 
 from collections.abc import Iterator
 from fractions import Fraction
@@ -22,7 +22,7 @@ def verification_record(result: Verification) -> dict[str, Any]:
         return found and {"output": found[0], "input": found[1]}
 
     checks = [
-        {"layer": one.layer, "axis": result.network.axes[one.axis], "shape": one.shape, "probed": one.probed}
+        {"layer": check.layer, "axis": result.network.axes[check.axis], "shape": check.shape, "probed": check.probed}
         | {
             row.measure.lower().replace(" ", "_"): {
                 "analysed": plain(row.analysed),
@@ -30,11 +30,11 @@ def verification_record(result: Verification) -> dict[str, Any]:
                 "most": None if row.least is None else plain(row.most),
                 "agrees": row.agrees,
             }
-            for row in result.rows(one)
+            for row in result.rows(check)
         }
-        | {"leak": pair(result.leak(one)), "unforeseen": pair(one.unforeseen), "unseen": pair(one.unseen)}
-        | {"leak_size": one.leak_size, "outputs": one.outputs}
-        for one in result.axes
+        | {"leak": pair(result.leak(check)), "unforeseen": pair(check.unforeseen), "unseen": pair(check.unseen)}
+        | {"leak_size": check.leak_size, "outputs": check.outputs}
+        for check in result.axes
     ]
     counterexamples = {"leak": result.any_leak, "contradiction": result.contradiction}
     found = {
@@ -46,15 +46,15 @@ def verification_record(result: Verification) -> dict[str, Any]:
 
 def print_verification(screen: Screen, result: Verification) -> None:
     print_heading(screen, result.network)
-    for one in result.axes:
-        rows = result.rows(one)
-        missing = "unknown" if one.analysed.reach == Reach.UNKNOWN else "-"
-        shape = ",".join(map(str, one.shape))
+    for check in result.axes:
+        rows = result.rows(check)
+        missing = "unknown" if check.analysed.reach == Reach.UNKNOWN else "-"
+        shape = ",".join(map(str, check.shape))
         screen.line()
-        watched = f" for {one.outputs} of {one.of_outputs} outputs" * (one.outputs < one.of_outputs)
-        probed = f"{one.probed} of {one.length} positions probed{watched}, at shape {shape}"
-        title = result.network.title_of(result.network.find(one.layer))
-        screen.wrapped("", f"{title} on {result.network.axes[one.axis]}: {probed}")
+        watched = f" for {check.outputs} of {check.of_outputs} outputs" * (check.outputs < check.of_outputs)
+        probed = f"{check.probed} of {check.length} positions probed{watched}, at shape {shape}"
+        title = result.network.title_of(result.network.find(check.layer))
+        screen.wrapped("", f"{title} on {result.network.axes[check.axis]}: {probed}")
         columns = [
             Column("", [row.measure for row in rows], numeric=False),
             Column("analysis", [missing if row.analysed is None else _word(row.analysed) for row in rows]),
@@ -62,7 +62,7 @@ def print_verification(screen: Screen, result: Verification) -> None:
             Column("", ["DIFFERS" * (row.agrees is False) for row in rows], numeric=False),
         ]
         screen.table(columns, ["bold red" * (row.agrees is False) for row in rows])
-        for remark in _remarks(result, one):
+        for remark in _remarks(result, check):
             screen.wrapped("", remark)
     screen.line()
     if result.contradiction:

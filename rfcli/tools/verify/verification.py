@@ -1,4 +1,4 @@
-"""Holds the analysis against the running model."""
+"""Tests the analysis against the running model."""
 
 from dataclasses import replace
 
@@ -27,8 +27,12 @@ def verify(job: Job, progress: Progress) -> Verification:
         randomise_zero_weights(loaded_model.model)
         first = WatchedModel.of(job, loaded_model)
         ends = (replace(first, position=position) for position in range(len(first.analysis.reported)))
-        found = [_along(_roomy(end, axis), axis, progress) for end in ends for axis in range(len(first.size))]
-        return Verification(first.analysis, found, *_under_all_conditions(first))
+        axes = [
+            _verify_axis(_resized_for_probing(end, axis), axis, progress)
+            for end in ends
+            for axis in range(len(first.size))
+        ]
+        return Verification(first.analysis, axes, *_under_all_conditions(first))
 
 
 def _under_all_conditions(watched: WatchedModel) -> tuple[Counterexample | None, Counterexample | None]:
@@ -61,7 +65,7 @@ def _length_for(field: Field) -> int:
     return 3 * max(field.rf + offset, -offset, field.length_fn.needs(1)) + 6 * field.components[0].advance
 
 
-def _roomy(watched: WatchedModel, axis: int) -> WatchedModel:
+def _resized_for_probing(watched: WatchedModel, axis: int) -> WatchedModel:
     wanted = _length_for(watched.fields[axis])
     longer = max(watched.size[axis], watched.length_near(axis, wanted) if wanted <= _LONGEST_INPUT else 0)
     narrow = [min(length, watched.length_near(other, _OTHER_AXES)) for other, length in enumerate(watched.size)]
@@ -69,7 +73,7 @@ def _roomy(watched: WatchedModel, axis: int) -> WatchedModel:
     return next(filter(None, map(watched.resized, sizes)), watched)
 
 
-def _along(watched: WatchedModel, axis: int, progress: Progress) -> AxisVerification:
+def _verify_axis(watched: WatchedModel, axis: int, progress: Progress) -> AxisVerification:
     analysis, field, length = watched.analysis, watched.fields[axis], watched.size[axis]
     prober = Prober(watched, axis)
     known = field.reach != Reach.UNKNOWN
@@ -79,13 +83,13 @@ def _along(watched: WatchedModel, axis: int, progress: Progress) -> AxisVerifica
         measured = growth.length_fn(hook_point, dim, max(1, prober.base.shape[dim] // prober.outputs), field.length_fn)
     length_fn = field.length_fn or measured
     if length_fn is None and prober.outputs > 1 and length % prober.outputs == 0:
-        # With nothing to go by, each output is due as early as it could be.
+        # Without a length function, assume that each output is due as early as possible.
         step = length // prober.outputs
         length_fn = LengthFunction((1 - step,), step)
     sweep = swept(prober, axis, length_fn, progress)
     folded = bool(sweep.period) and not sweep.skips_outputs and (not sweep.is_complete or (known and not field.drifts))
     low = sweep.measures(sweep.certain, folded=folded)
-    # Some inputs bound all the others only if they have every phase.
+    # A subset of the inputs gives upper bounds only if it covers every phase.
     high = sweep.measures(sweep.possible, folded=folded) if sweep.possible is not None and sweep.period else None
     analysed = Measures(field.rf, field.holes, field.reach, analysis.lookahead(watched.layer), None)
     unforeseen = unseen = None
@@ -123,5 +127,5 @@ def _along(watched: WatchedModel, axis: int, progress: Progress) -> AxisVerifica
 
 
 def _first_pair(sweep: Sweep, flags: Flags) -> Pair | None:
-    found = np.argwhere(flags)
-    return (int(found[0, 0]), sweep.positions[found[0, 1]]) if len(found) else None
+    pairs = np.argwhere(flags)
+    return (int(pairs[0, 0]), sweep.positions[pairs[0, 1]]) if len(pairs) else None

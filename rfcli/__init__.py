@@ -14,15 +14,15 @@ if TYPE_CHECKING:
 __version__ = "0.8.0"
 __all__ = ["Finding", "Report", "RfcliError", "analyze", "assert_causal", "assert_streams", "check", "rule_for"]
 __all__ += ["Global", "Resample", "Scan", "Transposed", "Window", "without_weights"]
-_HOMES = ("errors", "network", "frontends.pytorch.registry", "rules", "api", "model.weights")
+_EXPORTING_MODULES = ("errors", "network", "frontends.pytorch.registry", "rules", "api", "model.weights")
 
 
 def __getattr__(name: str) -> Any:
-    """Imports on first use, so that a model file which registers a rule pays for nothing else."""
-    homes = (import_module(f"rfcli.{home}") for home in _HOMES)
+    """Imports a public name on first use, so that a model file which registers a rule imports nothing else."""
+    modules = (import_module(f"rfcli.{module}") for module in _EXPORTING_MODULES)
     if name not in __all__:
         raise AttributeError(f"module 'rfcli' has no attribute {name!r}")
-    return next(getattr(home, name) for home in homes if hasattr(home, name))
+    return next(getattr(module, name) for module in modules if hasattr(module, name))
 
 
 def __dir__() -> list[str]:

@@ -23,17 +23,17 @@ if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
 Model: TypeAlias = "nn.Module | ExportedProgram | str | PathLike[str] | dict[str, Any] | list[Any]"
-"""A module, a target as the command line takes it, or a spec as Python data."""
+"""A model is a module, a target as the command line takes it, or a spec as Python data."""
 Inputs: TypeAlias = "str | Tensor | Sequence[Any] | Mapping[str, Any]"
-"""A shape or an example tensor; or one for each input, in order or by name."""
+"""Inputs are a shape or an example tensor, or one of those for each input, in order or by name."""
 Dtypes: TypeAlias = "Dtype | str | Sequence[Dtype | str] | Mapping[str, Dtype | str]"
 Span: TypeAlias = int | str
-"""Positions, or a duration such as "300ms"."""
+"""A length is a number of positions, or a duration such as "300ms"."""
 T = TypeVar("T")
 
 
 class Report(Verdict):
-    """What `analyze` and `check` return. A tuple has one value per axis, for the first reported layer."""
+    """The result of `analyze` and `check`. Its figures describe the first reported layer; tuples are per axis."""
 
     @property
     def _fields(self) -> tuple[Field, ...]:
@@ -61,11 +61,11 @@ class Report(Verdict):
 
     @property
     def latency(self) -> int | None:
-        found = self.analysis.latency(self.analysis.reported[0].layer)
-        return found.samples if found else None
+        latency = self.analysis.latency(self.analysis.reported[0].layer)
+        return latency.samples if latency else None
 
     def to_dict(self) -> dict[str, Any]:
-        """Gives what `--format json` prints."""
+        """Returns what `--format json` prints."""
         return to_dict(self)
 
     def __bool__(self) -> bool:
@@ -94,7 +94,7 @@ def analyze(
     target: Span | None = None,
     object_size: Span | None = None,
 ) -> Report:
-    """Reports each layer's receptive field, jump, holes and lookahead. Nothing that it finds is an error."""
+    """Reports each layer's receptive field, jump, holes and lookahead. Findings are at most warnings."""
     expected = Expectations(layer, target=_parsed("target", target, parse_length))
     tracing = TraceOptions.of(shape, layout, dtype, args, call_args, pick, state, hop)
     job = Job(model, tracing, _parsed("rate", rate, parse_rate), expected)
@@ -127,7 +127,7 @@ def check(
     ignore: Mapping[str, str | Sequence[str]] | None = None,
 ) -> Report:
     """Runs the gate. The report is true if it passed. `ignore` maps a rule to layer names."""
-    named = {rule: [layers] if isinstance(layers, str) else layers for rule, layers in (ignore or {}).items()}
+    ignored_layers = {rule: [layers] if isinstance(layers, str) else layers for rule, layers in (ignore or {}).items()}
     if not all(isinstance(length, int) and length > 0 for length in segments or ()):
         raise RfcliError(f"segments: expected whole numbers from 1 up, such as [20, 12, 32], got {segments!r}")
     for name, length in (("min_length", min_length), ("max_length", max_length)):
@@ -141,7 +141,7 @@ def check(
         _parsed("target", target, parse_length),
         _parsed("max_rf", max_rf, parse_length),
         no_holes,
-        tuple(Ignore(rule, name) for rule, names in named.items() for name in names),
+        tuple(Ignore(rule, name) for rule, names in ignored_layers.items() for name in names),
         None if segments is None else tuple(segments),
         _parsed("max_latency", max_latency, parse_length),
         min_length,
@@ -177,7 +177,7 @@ def assert_streams(
     against_args: Mapping[str, object] | None = None,
     against_call_args: Mapping[str, object] | None = None,
 ) -> None:
-    """Raises AssertionError, with the first difference as its message, unless both give the same outputs."""
+    """Raises AssertionError, describing the first difference, unless both models compute the same outputs."""
     __tracebackhide__ = True
     streaming = fspath(streaming) if isinstance(streaming, PathLike) else streaming
     against = Against.of(streaming, against_args, against_call_args)

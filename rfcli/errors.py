@@ -1,4 +1,4 @@
-"""The exception that bad input raises, and the places that it points to."""
+"""The exceptions for bad input, the source locations that they point to, and helpers for their messages."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 
 class Place(NamedTuple):
+    """A source location: a file, and a line if it is known."""
+
     file: str
     line: int | None = None
 
@@ -22,16 +24,17 @@ class RfcliError(Exception):
 
 
 class ModelRaised(RfcliError):
-    """The model's own code raised."""
+    """The model's own code raised an exception."""
 
 
 def suggest(typed: str, known: Iterable[str], most: int = 3) -> str:
-    """Gives a sentence, with a leading space, that offers the nearest known names; empty if none is near."""
+    """Returns " Did you mean ...?" with the closest known names, or an empty string if none is close."""
     spellings = {name.lower(): name for name in known}
     nearest = [repr(spellings[name]) for name in get_close_matches(typed.lower(), spellings, most)]
     return f" Did you mean {listing(nearest, 'or')}?" if nearest else ""
 
 
 def listing(words: Iterable[object], conjunction: str = "and") -> str:
+    """Joins one or more words as in "a, b and c"."""
     *others, last = map(str, words)
     return f"{', '.join(others)} {conjunction} {last}" if others else last

@@ -8,15 +8,17 @@ from rfcli.units import Length
 
 @dataclass(frozen=True)
 class Ignore:
+    """A request to accept one rule's findings at some layers."""
+
     rule: str
     layers: str
-    """A layer, or a module with all its layers. `*` stands for any text."""
+    """The name of a layer, or of a module with all its layers. `*` matches any text."""
     place: Place | None = None
 
 
 @dataclass(frozen=True)
 class Expectations:
-    """None is what nobody has said."""
+    """The requirements on a network. None means that the user did not set the option."""
 
     layer: str | None = None
     causal: bool | None = None
@@ -30,15 +32,16 @@ class Expectations:
     max_latency: Length | None = None
     min_length: int | None = None
     max_length: int | None = None
-    """The two ends of the ladder of lengths at which a model is judged."""
+    """With `min_length`, bounds the input lengths at which a model is checked."""
     is_tiled: bool | None = None
-    """The network is to run on inputs of other sizes."""
+    """Whether the network will run on inputs of other sizes, as in tiled inference."""
 
     @property
     def is_for_any_size(self) -> bool:
+        """Whether the figures must also hold at other input sizes than the given one."""
         return bool(self.is_tiled or self.max_rf)
 
     def over(self, weaker: "Expectations") -> "Expectations":
-        """Fills what this leaves unsaid from `weaker`. Ignores add up."""
-        unsaid = {key.name: getattr(weaker, key.name) for key in fields(self) if getattr(self, key.name) is None}
-        return replace(self, **unsaid, ignore=(*weaker.ignore, *self.ignore))
+        """Returns a copy whose unset options are taken from `weaker`. The ignores of both are combined."""
+        inherited = {key.name: getattr(weaker, key.name) for key in fields(self) if getattr(self, key.name) is None}
+        return replace(self, **inherited, ignore=(*weaker.ignore, *self.ignore))

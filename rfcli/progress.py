@@ -1,4 +1,4 @@
-"""Shows on a terminal what a long run is at."""
+"""The progress line that a long run shows on a terminal."""
 
 import sys
 from collections.abc import Iterator
@@ -7,9 +7,8 @@ from shutil import get_terminal_size
 from time import monotonic
 from typing import TextIO
 
-_PATIENCE = 3
-_PAUSE = 0.25
-"""Both in seconds."""
+_FIRST_DELAY_SECONDS = 3
+_REFRESH_SECONDS = 0.25
 
 
 class _Line:
@@ -24,9 +23,9 @@ _LINE = _Line()
 
 @contextmanager
 def showing_progress() -> Iterator[None]:
-    """Keeps standard error as it is now, since a model's later runs are silenced."""
+    """Enables the progress line. Saves the current stderr, since it is silenced later while the model runs."""
     _LINE.terminal, _LINE.start = sys.stderr if sys.stderr.isatty() else None, monotonic()
-    _LINE.next_at = _LINE.start + _PATIENCE
+    _LINE.next_at = _LINE.start + _FIRST_DELAY_SECONDS
     try:
         yield
     finally:
@@ -42,7 +41,7 @@ def show_progress(text: str) -> None:
     assert _LINE.terminal is not None
     line = "".join(filter(str.isprintable, f"{monotonic() - _LINE.start:.0f} s: {text}"))
     print(f"\r{line[: get_terminal_size().columns - 1]}\033[K", end="", file=_LINE.terminal, flush=True)
-    _LINE.next_at, _LINE.is_shown = monotonic() + _PAUSE, True
+    _LINE.next_at, _LINE.is_shown = monotonic() + _REFRESH_SECONDS, True
 
 
 def clear_progress() -> None:

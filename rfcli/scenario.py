@@ -5,18 +5,18 @@ from enum import StrEnum
 
 
 class Padding(StrEnum):
-    """What the masks, the lengths and the tokens say about the rows of the batch."""
+    """How the rows of the batch are padded, as expressed by the masks, the lengths and the tokens."""
 
     NONE = "none"
     RIGHT = "right"
-    """The longest row comes first."""
+    """Padded on the right, with the longest row first."""
     UNSORTED = "unsorted"
-    """On the right too, but a short row comes first."""
+    """Padded on the right, with a short row first."""
     LEFT = "left"
     EXAMPLE = "example"
-    """As in the user's example inputs."""
+    """Padded as in the user's example inputs."""
     FLAGS_OFF = "flags off"
-    """No padding, and zeros in the flags that are no padding mask."""
+    """Not padded, and the flag inputs other than padding masks are set to zero."""
 
 
 _PADDING_WORDS = {
@@ -41,17 +41,17 @@ class Scenario:
     padding: Padding = Padding.NONE
     padding_token: int = 0
     training: bool = False
-    """Gradients are on too."""
+    """Whether the model runs in training mode, with gradients enabled."""
     seed: int = 0
-    """Of the model's own random draws."""
+    """The seed for the model's own random numbers."""
     earlier_length: int | None = None
     """If set, the model has been called once before, at this length."""
     device: str | None = None
-    """If set, the model is told that its tensors lie on this type of device."""
+    """If set, the model's tensors report this device type."""
 
     @property
     def when(self) -> str:
-        """Words it for a finding; empty for the given call."""
+        """The scenario as a phrase for a finding; empty for the call that the user gave."""
         parts = (
             self.training and "in training mode",
             self.device and ("on a GPU" if self.device == "cuda" else "on a CPU"),

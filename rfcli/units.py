@@ -1,4 +1,4 @@
-"""Rates and lengths as people type them, and numbers as they read them."""
+"""Parses rates and lengths, and formats numbers for display."""
 
 import re
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ class FrameRate(Fraction):
     """The rate of an input whose steps are frames, as a spectrogram's are."""
 
     hop: int
-    """The samples from one frame to the next."""
+    """The number of samples from one frame to the next."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return *super().__reduce__()[:2], vars(self)
@@ -26,19 +26,22 @@ class FrameRate(Fraction):
 
 @dataclass(frozen=True)
 class Length:
+    """A length as the user typed it: a number of input positions, of samples, or of seconds."""
+
     amount: Fraction
     in_seconds: bool = False
     in_samples: bool = False
-    """It was typed with that word, so it counts no frames."""
+    """Whether the unit was typed as "samples", so that the amount is not a number of frames."""
 
     def positions(self, rate: Fraction | None) -> Fraction:
+        """Converts the length to input positions. A duration without a rate comes to 0."""
         if self.in_samples and isinstance(rate, FrameRate):
             return self.amount / rate.hop
         return self.amount * (rate or 0) if self.in_seconds else self.amount
 
 
 def parse_rate(text: str) -> Fraction:
-    """Parses samples per second. With a hop, as in 16kHz/256, it gives frames per second."""
+    """Parses samples per second. With a hop, as in 16kHz/256, returns frames per second."""
     samples, slash, hop = text.partition("/")
     amount, unit = _split(samples)
     if not amount or unit not in _HERTZ or samples.strip().endswith("mHz"):
@@ -53,7 +56,7 @@ def parse_rate(text: str) -> Fraction:
 
 
 def written_rate(rate: Fraction) -> int | float | str | None:
-    """Gives a rate as a spec states it."""
+    """Returns a rate in the form that a spec uses."""
     return f"{number(rate * rate.hop)}/{rate.hop}" if isinstance(rate, FrameRate) else number(rate)
 
 
@@ -77,13 +80,14 @@ def milliseconds(samples: int | Fraction, rate: Fraction) -> float:
 
 
 def number(value: Fraction | None) -> int | float | None:
+    """Converts a fraction to an int if it is whole, and otherwise to a float."""
     if value is None:
         return None
     return int(value) if value.denominator == 1 else float(value)
 
 
 def decimal(value: float) -> str:
-    """Writes three significant digits or more, and never an exponent or a rounded whole part."""
+    """Formats a number to three significant digits or more, without an exponent or rounding of the whole part."""
     places = 2
     while 0 < abs(value) < 10 ** (2 - places):
         places += 1
@@ -98,9 +102,10 @@ def _split(text: str) -> tuple[Fraction | None, str]:
 
 
 def counted(count: int | Fraction, noun: str) -> str:
+    """Returns the count followed by the noun in singular or plural, as in "3 layers"."""
     return f"{count} {noun}{'' if -1 <= count <= 1 and count else 's'}"
 
 
 def step_name(rate: Fraction | None) -> str:
-    """Gives what one step of a time axis at this rate is called."""
+    """Returns the name of one time step at this rate: "frame" or "sample"."""
     return "frame" if isinstance(rate, FrameRate) else "sample"

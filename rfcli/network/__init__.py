@@ -1,6 +1,6 @@
-"""The layer list: what every front end makes, and all that the analysis knows of a network.
+"""The layer list: what every front end produces, and all that the analysis knows about a network.
 
-Nothing goes in or out: these are the types that the other packages hand each other. Start at `steps.py`.
+This package defines the types that the other packages pass to each other. Start at `steps.py`.
 """
 
 from rfcli.network.changes import Change, edited

@@ -9,7 +9,7 @@ from rfcli.network.steps import SAME, Step
 
 @dataclass(frozen=True)
 class Change:
-    """Puts `step` in place of `old` on one axis of a layer; without `old`, in a new layer after it."""
+    """Replaces the step `old` with `step` on one axis of a layer. Without `old`, inserts a new layer after it."""
 
     layer: int
     axis: int
@@ -18,23 +18,26 @@ class Change:
 
 
 def edited(network: Network, changes: Iterable[Change]) -> tuple[Network, list[int]]:
-    """Applies the changes. Also gives, for each old layer, the layer whose output takes the place of its own."""
+    """Returns the changed network, and for each old layer the index of the layer that now produces its output."""
     by_layer: dict[int, list[Change]] = {}
     for change in changes:
         by_layer.setdefault(change.layer, []).append(change)
     layers: list[Layer] = []
-    moved: list[int] = []
+    new_indices: list[int] = []
     for index, layer in enumerate(network.layers):
-        here = by_layer.get(index, [])
-        swaps = {(change.axis, change.old): change.step for change in here}
+        layer_changes = by_layer.get(index, [])
+        swaps = {(change.axis, change.old): change.step for change in layer_changes}
         edges = tuple(
-            Edge(moved[edge.source], tuple(swaps.get(found, found[1]) for found in enumerate(edge.steps)))
+            Edge(
+                new_indices[edge.source],
+                tuple(swaps.get(axis_and_step, axis_and_step[1]) for axis_and_step in enumerate(edge.steps)),
+            )
             for edge in layer.edges
         )
         layers.append(replace(layer, edges=edges))
-        for change in (change for change in here if change.old is None):
+        for change in (change for change in layer_changes if change.old is None):
             steps = tuple(change.step if axis == change.axis else SAME for axis in range(len(network.axes)))
             layers.append(Layer(layer.name, "added", (Edge(len(layers) - 1, steps),), layer.size))
-        moved.append(len(layers) - 1)
-    outputs = tuple(replace(output, layer=moved[output.layer]) for output in network.outputs)
-    return replace(network, layers=tuple(layers), outputs=outputs, group_outputs={}, module_calls={}), moved
+        new_indices.append(len(layers) - 1)
+    outputs = tuple(replace(output, layer=new_indices[output.layer]) for output in network.outputs)
+    return replace(network, layers=tuple(layers), outputs=outputs, group_outputs={}, module_calls={}), new_indices

@@ -17,11 +17,11 @@ INPUT = 0
 """The index of the layer that stands for the network's input."""
 TIME = "time"
 Boxes = tuple[tuple[Step, ...], ...]
-"""Parts of a window, each with one step per axis."""
+"""A window that is no full grid, as a union of boxes. Each box has one step per axis."""
 
 
 class Role(Enum):
-    """What a layer is for, where advice or a report depends on that. The values are the layer types that have it."""
+    """The category of a layer, for advice and reports. Each member's value lists the layer types in it."""
 
     CONVOLUTION = ("conv",)
     POOL = ("pool",)
@@ -55,7 +55,7 @@ class Edge:
     source: int
     steps: tuple[Step, ...]
     boxes: Boxes | None = ()
-    """If a mask leaves out some combinations of the steps' taps, those that it keeps. None if that is not known."""
+    """The taps that are kept, if a mask drops some combinations of the steps' taps. None if they are not known."""
 
     def with_step(self, axis: int, step: Step) -> "Edge":
         steps = (*self.steps[:axis], step, *self.steps[axis + 1 :])
@@ -64,46 +64,47 @@ class Edge:
 
 @dataclass(frozen=True)
 class Layer:
-    """A layer with several edges is a merge: each output reads the union of what its edges read."""
+    """One node of the network. With several edges it is a merge: each output reads the union of what they read."""
 
     name: str
     type: str
-    """As reports show it. Code asks for the `role`."""
+    """The type name that reports show. Code should test `role` instead."""
     edges: tuple[Edge, ...]
     size: tuple[int | None, ...]
-    """Outputs along each axis; None where that is not known or the axis is gone."""
+    """The number of outputs along each axis; None if it is unknown or the axis has been removed."""
     shape: tuple[int | None, ...] | None = None
-    """As the user would print it, without the batch."""
+    """The shape of the output tensor, without the batch dimension."""
     params: int | None = 0
     macs: int | None = 0
     groups: tuple[str, ...] = ()
-    """The full names of the modules or blocks around it, outermost first."""
+    """The full names of the enclosing modules or blocks, outermost first."""
     place: Place | None = None
     adaptive: bool = False
-    """Pools to a fixed size, so it belongs to a head that it feeds."""
+    """Whether the layer is an adaptive pool, which counts as part of any head that it feeds."""
     sized: bool = False
-    """It was given its output's size, which may or may not follow the input's."""
+    """Whether the layer was given an explicit output size, which may or may not depend on the input's size."""
     fixed_axes: tuple[int, ...] = ()
-    """Along these its window grows with the input, as that of a resize to a fixed size does."""
+    """The axes along which the window grows with the input, as it does in a resize to a fixed size."""
     is_body: bool = False
-    """It slides, scans or attends along something that is no axis, so no head has it."""
+    """Whether the layer slides, scans or attends along a dimension that is not an axis. A head has no such layer."""
     is_fitted: bool = False
-    """Its steps are a pattern that was found in what it reads, not what an operator states."""
+    """Whether the steps were fitted to a dependency map, rather than taken from an operator's arguments."""
     measured_length_fns: Mapping[int, "LengthFunction"] = field(default_factory=dict, hash=False)
-    """By axis, how its length really grows, where its steps say otherwise."""
+    """The measured length function for each axis on which it differs from what the steps imply."""
     elements: int | None = None
-    """Of its output, for one row of the batch. Where time has no size, for one step."""
+    """The number of output elements per row of the batch; per time step if the length of time is unknown."""
     held: int | None = None
-    """Counted alike: a recurrence's state, attention's keys and values, or the operand that a window slides over."""
+    """The size of a recurrent state, of attention's keys and values, or of a window's operand, as for `elements`."""
     part_of: str | None = None
-    """The layer whose work it repeats for some of the channels."""
+    """For a helper layer, the name of the layer whose operation it repeats for some of the channels."""
     masks_by_channel: bool = False
-    """Its kernel's mask differs between channels. Its steps have the taps of them all."""
+    """Whether the kernel's mask differs between channels. The steps then have the union of all channels' taps."""
     dims: tuple[int | None, ...] = ()
-    """By axis, its dimension in the layer's tensor, counted from the end; where that is known."""
+    """For each axis, its dimension in the layer's tensor, counted from the end; None if that is unknown."""
 
     @property
     def known_as(self) -> str:
+        """The name that findings use: a helper layer goes by the name of the layer that it is part of."""
         return self.part_of or self.name
 
     @property
@@ -111,7 +112,7 @@ class Layer:
         return Role.of(self.type)
 
     def along(self, axis: int) -> list[Step]:
-        """Gives the step of each edge on this axis."""
+        """Returns the step of each edge on this axis."""
         return [edge.steps[axis] for edge in self.edges]
 
 
@@ -120,26 +121,26 @@ class Output:
     name: str
     layer: int
     grows: bool | None = None
-    """Whether it gets longer as the input does in time; None if that was not measured."""
+    """Whether the output gets longer with the input's length in time; None if that was not measured."""
 
 
 @dataclass(frozen=True)
 class Network:
-    """Layers in running order. Edges point backwards, and layer 0 is the input."""
+    """The layers in execution order. Edges point to earlier layers, and layer 0 is the input."""
 
     name: str
     axes: tuple[str, ...]
     layers: tuple[Layer, ...]
     outputs: tuple[Output, ...]
     params: int | None
-    """Of the whole network: a shared parameter counts once, and an unused one counts too."""
+    """The network's parameter count. A shared parameter counts once, and an unused one counts too."""
     syntax: Literal["yaml", "python"]
     """The language in which to write a fix."""
     group_outputs: Mapping[str, int] = field(default_factory=dict)
     module_calls: Mapping[str, tuple[int | None, ...]] = field(default_factory=dict)
-    """For a module that is called several times, the layer that each call gives.
+    """For each module that is called several times, the output layer of each call.
 
-    That is 0 for a call on a constant, and None for one whose result is no layer.
+    The layer is 0 for a call on a constant, and None for a call whose result is not a layer.
     """
     rate: Fraction | None = None
     notes: tuple[str, ...] = ()
@@ -148,13 +149,13 @@ class Network:
     """For a model, the dimension of its input that is taken for time."""
     element_bytes: int = 4
     is_exported: bool = False
-    """It comes from a file that only runs inference, and that is mended where it was exported."""
+    """Whether the network comes from an inference-only file, so that fixes belong in the model that was exported."""
     given_cost: tuple[tuple[int | None, ...], int | None] | None = None
-    """The input's shape as the user gave it, and the multiply-adds at that, if the figures needed another."""
+    """The input shape that the user gave and the multiply-adds at that shape, if the analysis needed another shape."""
     call_length: int | None = None
-    """For a step graph, the samples of the chunk that each call is given."""
+    """For a step graph, the number of samples in the chunk that each call takes."""
     least_latency: int = 0
-    """For a step graph, the samples that it must be given before it gives anything."""
+    """For a step graph, the number of samples that it must receive before its first output."""
 
     @property
     def time_axis(self) -> int | None:
@@ -165,7 +166,7 @@ class Network:
         return total(*(layer.macs for layer in self.layers))
 
     def find(self, name: str) -> int:
-        """Gives the layer of this name, or the one that gives the output of the module of this name."""
+        """Returns the index of the layer with this name, or of the output layer of the module with this name."""
         known = {layer.name: index for index, layer in enumerate(self.layers)} | dict(self.group_outputs)
         if name not in known:
             hint = suggest(name, known) or " `rfcli analyze --all` lists them."
@@ -173,36 +174,36 @@ class Network:
         return known[name]
 
     def find_each(self, name: str) -> dict[int, str]:
-        """Gives what `find` does, with that name; or for a module that is called several times, each call's."""
-        module, _, turn = name.rpartition(".call_")
+        """Returns `{find(name): name}`, or one such entry per call for a module that is called several times."""
+        module, _, call_number = name.rpartition(".call_")
         calls = {str(number): layer for number, layer in enumerate(self.module_calls.get(module, ()), 1)}
-        if layer := calls.get(turn):
+        if layer := calls.get(call_number):
             return {layer: name}
         if name not in self.module_calls:
             return {self.find(name): name}
-        each = dict(enumerate(self.module_calls[name], 1))
-        found = {layer: f"{name}.call_{number}" for number, layer in reversed(each.items()) if layer}
-        if lost := [number for number, layer in each.items() if layer is None]:
-            problem = f"{name} is called {len(each)} times, and call {lost[0]} gives no layer"
-            one_call = f", or one call, as in {found[min(found)]}" if found else ""
+        layer_by_call = dict(enumerate(self.module_calls[name], 1))
+        names_by_layer = {layer: f"{name}.call_{number}" for number, layer in reversed(layer_by_call.items()) if layer}
+        if calls_without_layer := [number for number, layer in layer_by_call.items() if layer is None]:
+            problem = f"{name} is called {len(layer_by_call)} times, and call {calls_without_layer[0]} gives no layer"
+            one_call = f", or one call, as in {names_by_layer[min(names_by_layer)]}" if names_by_layer else ""
             raise RfcliError(f"{self.name}: {problem}. Name a later module{one_call}")
-        return dict(sorted(found.items()))
+        return dict(sorted(names_by_layer.items()))
 
     def has(self, name: str) -> bool:
         names = (*self.group_outputs, *self.module_calls, *(layer.name for layer in self.layers))
         return name in names or name.rpartition(".call_")[0] in self.module_calls
 
     def title_of(self, index: int) -> str:
-        """Gives a layer as a reader knows it: a mere call goes by the outermost module whose output it is."""
+        """Returns a layer's display name. A functional call is named after the outermost module whose output it is."""
         name = self.layers[index].name
         modules = [module for module, layer in self.group_outputs.items() if layer == index]
         is_a_call = self.syntax == "python" and not self.is_exported and name not in modules
         return min(modules, key=len) if modules and is_a_call else name
 
     def feeding(self, ends: Iterable[int]) -> list[int]:
-        """Gives these layers and all that they read, directly or not, in running order."""
-        found = set(ends)
-        for index in range(max(found, default=INPUT), INPUT, -1):
-            if index in found:
-                found.update(edge.source for edge in self.layers[index].edges)
-        return sorted(found)
+        """Returns these layers and all their ancestors, in execution order."""
+        ancestors = set(ends)
+        for index in range(max(ancestors, default=INPUT), INPUT, -1):
+            if index in ancestors:
+                ancestors.update(edge.source for edge in self.layers[index].edges)
+        return sorted(ancestors)

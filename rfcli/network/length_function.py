@@ -1,4 +1,4 @@
-"""How a layer's length grows with the input's. That fixes its jump, and when each output is due."""
+"""How a layer's length grows with the input's. That determines its jump, and when each output is due."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -23,14 +23,14 @@ class LengthFunction:
     """
 
     shortest: tuple[int, ...] = (0,)
-    """The shortest input for 0, 1, ... outputs, over one period."""
+    """The shortest input length that yields 0, 1, ... outputs, over one period."""
     advance: int = 1
     eats: Fraction | None = None
-    """What unpadded layers use up, where that was measured and does not follow from `shortest`."""
+    """Overrides `eaten`, where that was measured and does not follow from `shortest`."""
 
     @classmethod
     def steady(cls, jump: Fraction, eaten: Fraction) -> "LengthFunction":
-        """Gives the length function whose outputs are due just at the samples that they stand for."""
+        """Returns the length function whose outputs are each due exactly at the sample that they stand for."""
         return cls(tuple(ceil(count * jump + eaten) for count in range(jump.denominator)), jump.numerator, eaten)
 
     @cached_property
@@ -39,32 +39,36 @@ class LengthFunction:
 
     @cached_property
     def eaten(self) -> Fraction:
-        """The samples that unpadded layers use up."""
+        """The number of input samples by which unpadded layers shorten the signal."""
         period = len(self.shortest)
         least = min(need * period - count * self.advance for count, need in enumerate(self.shortest))
         return Fraction(max(0, least), period) if self.eats is None else self.eats
 
     def needs(self, count: int) -> int:
-        turns, phase = divmod(count, len(self.shortest))
-        return self.shortest[phase] + turns * self.advance
+        """Returns the shortest input length that yields `count` outputs."""
+        periods, phase = divmod(count, len(self.shortest))
+        return self.shortest[phase] + periods * self.advance
 
     def length(self, available: int) -> int:
-        """Gives the outputs that an input of this length gives."""
+        """Returns the number of outputs for an input of this length."""
         period = len(self.shortest)
         return max(count + (available - need) // self.advance * period for count, need in enumerate(self.shortest))
 
     def due(self, n: int, chunk: int = 1) -> int:
-        """Gives the sample at which output n is due: when it can exist or what it stands for, at its chunk's end."""
+        """Returns the input sample at which output n is due, rounded up to the end of its chunk.
+
+        That is the earlier of the sample that lets the output exist and the sample that the output stands for.
+        """
         period, (eaten, parts) = len(self.shortest), self.eaten.as_integer_ratio()
         stands_for = ceil_div((n + 1) * self.advance * parts + eaten * period, period * parts) - 1
         return ceil_div(min(self.needs(n + 1), stands_for + 1), chunk) * chunk - 1
 
     def at_one_size(self, size: int, input_size: int) -> "LengthFunction":
-        """Gives a steady length function if uneven rates have multiplied up to a period longer than the axis."""
+        """Returns an evenly spaced length function if the period has grown longer than the axis, and otherwise self."""
         return self if len(self.shortest) <= size else LengthFunction.steady(Fraction(input_size, size), Fraction(0))
 
     def through(self, step: Step) -> "LengthFunction | None":
-        """Gives the length function after this step; None if the step's outputs take no length from this input."""
+        """Returns the length function after this step; None if this input does not determine the step's length."""
         local = step.local
         if local is None or not local.sets_length:
             return None
@@ -76,9 +80,9 @@ class LengthFunction:
 
 
 def slowest(length_fns: Sequence[LengthFunction]) -> LengthFunction:
-    """Gives the length function of a merge: the shorter length holds."""
+    """Returns the length function of a merge, which is as long as its shortest branch."""
     distinct = list(dict.fromkeys(length_fns))
-    # A branch that was resized to match another has an awkward jump; the other one sets the pace.
+    # A branch that was resized to match another has an irregular jump, so use the simplest jump.
     jump = min((length_fn.jump for length_fn in distinct), key=lambda j: (j.denominator, j))
     pacing = [length_fn for length_fn in distinct if length_fn.jump == jump]
     if len(pacing) == 1:
@@ -90,11 +94,11 @@ def slowest(length_fns: Sequence[LengthFunction]) -> LengthFunction:
 
 
 def length_fns_after(layers: Sequence[Layer], axis: int, start: int = INPUT) -> dict[int, LengthFunction]:
-    """Gives the length functions of the layers that follow from `start`, as if that were the input."""
+    """Returns the length function of each layer that descends from `start`, as if that were the input."""
     length_fns, without_pattern = {start: LengthFunction()}, set[int]()
     for index, layer in enumerate(layers[start + 1 :], start + 1):
         known = [(edge.source, edge.steps[axis]) for edge in layer.edges if edge.source in length_fns]
-        with suppress(TooManyPhases):  # The analysis calls such a layer unknown.
+        with suppress(TooManyPhases):  # The analysis reports such a layer as unknown.
             if arrivals := [length_fn for source, step in known if (length_fn := length_fns[source].through(step))]:
                 length_fns[index] = (start == INPUT and layer.measured_length_fns.get(axis)) or slowest(arrivals)
         if any(source in without_pattern or (step.local and not step.local.repeats) for source, step in known):
@@ -105,7 +109,7 @@ def length_fns_after(layers: Sequence[Layer], axis: int, start: int = INPUT) -> 
 
 
 def can_agree(length_fns: Sequence[LengthFunction]) -> bool:
-    """Whether some input length gives these length functions, which share a jump, one and the same length."""
+    """Whether these length functions, which share a jump, have the same value for some input length."""
     return any(
         max(length_fn.needs(count) for length_fn in length_fns)
         < min(length_fn.needs(count + 1) for length_fn in length_fns)

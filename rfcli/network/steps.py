@@ -1,7 +1,7 @@
 """What a layer does along one axis. Every operation becomes one of these steps.
 
-Code outside this package asks a step the questions of `Step` and `LocalStep`. Only what fits, changes or describes
-a step needs to know its class.
+Code outside this package uses the methods of `Step` and `LocalStep`. Only code that fits, changes or describes a step
+needs to know its class.
 """
 
 from abc import ABC, abstractmethod
@@ -23,6 +23,8 @@ def ceil_div(dividend: int, divisor: int) -> int:
 
 
 class Reach(IntEnum):
+    """How far an output reads: its window only, also all earlier steps, the whole axis, or unknown."""
+
     LOCAL = 0
     PAST = 1
     GLOBAL = 2
@@ -33,16 +35,18 @@ class Reach(IntEnum):
 
     @property
     def extent(self) -> str:
-        """What an output with this reach reads."""
+        """A phrase for what an output with this reach reads."""
         return ("only its window", "all earlier steps", "the whole axis", "what cannot be told")[self]
 
 
 class Step:
+    """How the outputs of a layer depend on the positions of one input, along one axis."""
+
     reach = Reach.LOCAL
 
     @property
     def local(self) -> "LocalStep | None":
-        """The window that the step has besides its wider reach; None if its outputs have no place on the axis."""
+        """The step's local window, apart from any wider reach; None if its outputs have no position on the axis."""
         return None
 
     @property
@@ -51,12 +55,12 @@ class Step:
 
     @property
     def slides(self) -> bool:
-        """Whether it runs a window or a scan along the axis."""
+        """Whether the step runs a window or a scan along the axis."""
         return self.kernel_size > 1 or self.reach == Reach.PAST
 
     @property
     def is_learned(self) -> bool:
-        """Whether it is a recurrence or attention, which carry a detail from any distance. A statistic cannot."""
+        """Whether the step is a recurrence or attention, which, unlike a statistic, carry details any distance."""
         return False
 
     @property
@@ -64,11 +68,13 @@ class Step:
         return None
 
     def with_local(self, change: "Callable[[LocalStep], LocalStep]") -> "Step":
-        """Gives the step with its window changed, if it has one of its own."""
+        """Returns the step with `change` applied to its local window, if it has one of its own."""
         return self
 
 
 class LocalStep(Step, ABC):
+    """A step in which each output reads a finite set of positions, in a periodic pattern."""
+
     @property
     @abstractmethod
     def cycle(self) -> tuple[int, int]:
@@ -76,28 +82,28 @@ class LocalStep(Step, ABC):
 
     @abstractmethod
     def sources(self, n: int) -> Sequence[int]:
-        """Gives the input positions that output n reads, as if the axis had no ends."""
+        """Returns the input positions that output n reads, as if the axis had no ends."""
 
     @abstractmethod
     def needs(self, count: int) -> int:
-        """Gives the shortest input that makes `count` outputs."""
+        """Returns the shortest input length that yields `count` outputs."""
 
     def length(self, available: int) -> int | None:
-        """Gives the outputs that an input of this length makes; None if the step does not say."""
+        """Returns the number of outputs for an input of this length; None if the step does not define it."""
         return None
 
     def copies(self, length: int) -> Copies:
-        """Gives, for each output at the border, what it reads in place of padding."""
+        """Returns, for each border output, the input positions that it reads in place of padding."""
         return {}
 
     @property
     def first_reader(self) -> int:
-        """The first output that reads anything. Those before it are set to a constant."""
+        """The first output that reads anything. Earlier outputs are constant."""
         return 0
 
     @property
     def repeats(self) -> bool:
-        """Whether its pattern would go on along a longer axis. If not, it holds at one size only."""
+        """Whether the pattern would continue along a longer axis. If not, the step holds at one size only."""
         return True
 
     @property
@@ -106,11 +112,12 @@ class LocalStep(Step, ABC):
 
     @property
     def rate(self) -> Fraction:
-        """Outputs per input."""
+        """The number of outputs per input position."""
         return Fraction(*self.cycle)
 
     @property
     def sets_length(self) -> bool:
+        """Whether the input's length determines the output's, so that `needs` is defined."""
         return True
 
     @property
@@ -123,12 +130,12 @@ class LocalStep(Step, ABC):
 
     @property
     def shortest_input(self) -> int:
-        """The least that its padding can be copied from."""
+        """The shortest input that reflect or circular padding can be copied from."""
         return 0
 
     @property
     def crops(self) -> tuple[Fraction, Fraction]:
-        """How much it cuts off the start and off the end, in input positions."""
+        """The amounts cropped off the start and off the end, in input positions."""
         return Fraction(0), Fraction(0)
 
     @property
@@ -137,11 +144,11 @@ class LocalStep(Step, ABC):
         return None
 
     def with_less_crop(self, by: Fraction) -> "LocalStep":
-        """Gives the step with `by` positions fewer cut off the end. It reads what it did."""
+        """Returns the step with `by` fewer positions cropped off the end. Each output's sources stay the same."""
         return self
 
     def zero_filled(self) -> "LocalStep":
-        """Gives the step with zeros at the border in place of copies."""
+        """Returns the step with zeros at the border in place of copies."""
         return self
 
     def with_local(self, change: "Callable[[LocalStep], LocalStep]") -> Step:
@@ -149,7 +156,7 @@ class LocalStep(Step, ABC):
 
 
 class Kernel(LocalStep):
-    """What a window and a transposed convolution share."""
+    """The base class of `Window` and `Transposed`."""
 
     kernel: int
     stride: int
@@ -163,6 +170,7 @@ class Kernel(LocalStep):
 
     @property
     def span(self) -> int:
+        """The distance that the dilated kernel covers, from its first tap to its last."""
         return (self.kernel - 1) * self.dilation + 1
 
 
@@ -210,7 +218,7 @@ class Window(Kernel):
         return {n: sources for n, sources in copied.items() if sources}
 
     def _original(self, source: int, length: int) -> int:
-        """Gives the position that a place in the left padding is a copy of."""
+        """Returns the input position that a position in the left padding is a copy of."""
         return {"circular": source % length, "reflect": -source, "replicate": 0}[self.mode]
 
     @property
@@ -261,12 +269,16 @@ class Transposed(Kernel):
         return self.stride, 1
 
     def sources(self, n: int) -> Sequence[int]:
-        place = n + self.before
-        # A source counts if its distance, place - source * stride, is a multiple of the dilation.
+        position = n + self.before
+        # A source counts if its distance, position - source * stride, is a multiple of the dilation.
         shared = gcd(self.stride, self.dilation)
-        spacing, first = self.dilation // shared, ceil_div(place - self.span + 1, self.stride)
-        one = place // shared * pow(self.stride // shared, -1, spacing)
-        return range(0) if place % shared else range(first + (one - first) % spacing, place // self.stride + 1, spacing)
+        spacing, first = self.dilation // shared, ceil_div(position - self.span + 1, self.stride)
+        solution = position // shared * pow(self.stride // shared, -1, spacing)
+        return (
+            range(0)
+            if position % shared
+            else range(first + (solution - first) % spacing, position // self.stride + 1, spacing)
+        )
 
     def needs(self, count: int) -> int:
         return ceil_div(count - self.length(0), self.stride)
@@ -297,6 +309,7 @@ class Resample(LocalStep):
 
     @property
     def pitch(self) -> Fraction:
+        """The distance between neighbouring outputs, in input positions."""
         return 1 / self.scale if self.corner_pitch is None else self.corner_pitch
 
     @property
@@ -340,7 +353,7 @@ class Resample(LocalStep):
 
 @dataclass(frozen=True)
 class Gather(LocalStep):
-    """Any other repeating pattern, written out: a mask, constant indices, a loop over steps.
+    """Any other repeating pattern as an explicit table, such as that of a mask, constant indices or a loop.
 
     >>> pairs = Gather(phases=((0, 1), (0, 1)), advance=2, fit=(2, 2))
     >>> [list(pairs.sources(n)) for n in range(4)]
@@ -351,11 +364,11 @@ class Gather(LocalStep):
     """The sources of outputs 0, 1, ... up to the first repeat."""
     advance: int
     fit: tuple[int, int] | None
-    """A count of outputs and the shortest input that gives it; None if this step sets no length."""
+    """A number of outputs and the shortest input that yields it; None if the step does not determine the length."""
     border: tuple[tuple[int, tuple[int, ...]], ...] = ()
-    """Outputs that read more than the pattern says, each with those sources."""
+    """The outputs that read more than the pattern says, each with its additional sources."""
     blank: int = 0
-    """So many outputs at the start read nothing."""
+    """The number of outputs at the start that read nothing."""
 
     @property
     def first_reader(self) -> int:
@@ -366,9 +379,9 @@ class Gather(LocalStep):
         return len(self.phases), self.advance
 
     def sources(self, n: int) -> Sequence[int]:
-        turns, phase = divmod(n, len(self.phases))
+        periods, phase = divmod(n, len(self.phases))
         sources = self.phases[phase]
-        return [source + turns * self.advance for source in sources] if turns else sources
+        return [source + periods * self.advance for source in sources] if periods else sources
 
     def needs(self, count: int) -> int:
         assert self.fit is not None
@@ -384,7 +397,7 @@ class Gather(LocalStep):
 
     @property
     def crops(self) -> tuple[Fraction, Fraction]:
-        """At the end, that is how long an output waits beyond the last position that it reads."""
+        """The crops at the start and the end. The latter is the least that an output waits past its last source."""
         waits = (self.needs(n + 1) - 1 - max(phase) for n, phase in enumerate(self.phases) if phase and self.fit)
         return Fraction(max(0, min(self.phases[0], default=0))), Fraction(max(0, min(waits, default=0)))
 
@@ -434,7 +447,7 @@ class Scan(Step):
 
 @dataclass(frozen=True)
 class Global(Step):
-    """Reads the whole axis. Unless it `keeps_positions`, its outputs have no place on the axis."""
+    """Reads the whole axis. Unless `keeps_positions` is set, its outputs have no position on the axis."""
 
     keeps_positions: bool
     learned: bool = False
@@ -451,6 +464,8 @@ class Global(Step):
 
 @dataclass(frozen=True)
 class Unknown(Step):
+    """An operation that rfcli cannot model, so that its outputs may read anything."""
+
     reason: str
     """Completes the sentence "rfcli cannot model this layer: ..."."""
     reach = Reach.UNKNOWN
@@ -462,13 +477,13 @@ class Unknown(Step):
 
 @dataclass(frozen=True)
 class NoPattern(Unknown):
-    """What the tracer fitted no step to. A more patient fitting may find one."""
+    """A dependency map to which the tracer could fit no step. A retrace with another `Fitting` may find one."""
 
     reason: str = "the positions that its outputs read follow no repeating pattern at this input size"
 
 
 @dataclass(frozen=True)
 class Contradicted(Unknown):
-    """What the cross-check has shown the trace to be wrong about."""
+    """A step whose trace the cross-check has shown to be wrong."""
 
     reason: str = "the running model contradicts the trace"

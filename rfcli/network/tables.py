@@ -1,4 +1,4 @@
-"""Steps written out over an axis that has ends. Apart from the steps, since it needs numpy."""
+"""Steps as explicit tables of source positions. Separate from `steps.py`, since it needs numpy."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,22 +17,25 @@ def reads_all(step: Step, length: int) -> bool:
 
 
 def endless_table(step: LocalStep, outputs: Table) -> Table:
-    """Lists the sources of each of these outputs, as a row that is filled up with NO_SOURCE."""
+    """Returns a row of source positions for each of these outputs on an infinite axis, padded with NO_SOURCE."""
     period, advance = step.cycle
-    turns, phases = np.divmod(outputs, period)
+    periods, phases = np.divmod(outputs, period)
     distinct, inverse = np.unique(phases, return_inverse=True)
-    pattern = _filled([list(step.sources(phase)) for phase in distinct.tolist()])
+    pattern = _padded_table([list(step.sources(phase)) for phase in distinct.tolist()])
     if pattern.shape[1] * len(outputs) > MAX_TABLE:
         raise RfcliError(f"a layer has more than the limit of {MAX_TABLE:,} connections to follow one by one")
     rows = pattern[inverse]
-    return np.where(rows == NO_SOURCE, NO_SOURCE, rows + turns[:, None] * advance)
+    return np.where(rows == NO_SOURCE, NO_SOURCE, rows + periods[:, None] * advance)
 
 
 def source_table(step: LocalStep, length: int, outputs: int) -> Table:
-    """Lists what each output reads of `length` positions, padding resolved, as a row filled up with -1."""
+    """Returns a row of source positions for each output on an axis of `length`, with the padding mode applied.
+
+    Entries that read nothing are -1.
+    """
     table = endless_table(step, np.arange(outputs))
     if isinstance(step, Gather) and (border := step.copies(length)):
-        table = np.hstack([table, _filled([list(border.get(n, ())) for n in range(outputs)])])
+        table = np.hstack([table, _padded_table([list(border.get(n, ())) for n in range(outputs)])])
     mode = step.padding_mode
     if mode == "circular":
         table = table % length
@@ -44,6 +47,6 @@ def source_table(step: LocalStep, length: int, outputs: int) -> Table:
     return np.where((table >= 0) & (table < length), table, -1)
 
 
-def _filled(rows: list[list[int]]) -> Table:
+def _padded_table(rows: list[list[int]]) -> Table:
     width = max([1, *map(len, rows)])
     return np.array([row + [NO_SOURCE] * (width - len(row)) for row in rows], np.int64).reshape(len(rows), width)

@@ -1,6 +1,6 @@
-"""The recurrence over a layer list: taps, reach and lookahead. Pure functions, no torch.
+"""The receptive field recurrence over a layer list: taps, reach and lookahead. Pure functions, no torch.
 
-In goes a layer list. Out comes an `Analysis`, with a field for each layer and axis. Start at `field.py`.
+Takes a `Network` and returns an `Analysis`, with a `Field` for each layer and axis. Start at `field.py`.
 """
 
 from rfcli.analysis.evidence import (

@@ -1,4 +1,4 @@
-"""Which inputs one output reads, and which outputs one input moves, on an input of a real length."""
+"""Which inputs an output reads, and which outputs an input affects, on an input of finite length."""
 
 from collections.abc import Mapping, Sequence
 
@@ -11,11 +11,14 @@ from rfcli.network.tables import reads_all, source_table
 
 Flags = NDArray[np.bool_]
 _MOST_PIECES = 256
-"""A kernel is taken in pieces, to bound the memory."""
+"""A kernel's taps are processed in at most this many pieces, to bound the memory."""
 
 
 class Locator:
-    """For one axis of one layer. An axis that is pooled away has one position, and unknown layers read all."""
+    """Follows the connections between the input and one layer, along one axis.
+
+    An axis that is pooled away has one position, and unknown layers read every position.
+    """
 
     def __init__(self, analysis: Analysis, layer: int, axis: int, length: int) -> None:
         self.layers, self.layer, self.axis = analysis.network.layers, layer, axis
@@ -27,7 +30,7 @@ class Locator:
             self.lengths[index] = size or (max(field.length_fn.length(length), 0) if field.length_fn else 1)
 
     def moved_by(self, positions: Sequence[int]) -> Flags:
-        """Gives a matrix that says at [n, i] whether output n reads input positions[i]."""
+        """Returns a matrix that says at [n, i] whether output n reads input positions[i]."""
         flags: dict[int, Flags] = {INPUT: np.arange(self.lengths[INPUT])[:, None] == np.array(positions)}
         last_reader = {edge.source: index for index in self.order for edge in self.layers[index].edges}
         for index in self.order[1:]:
@@ -36,14 +39,14 @@ class Locator:
         return flags[self.layer]
 
     def passed_on(self, index: int, flags: Mapping[int, Flags]) -> Flags:
-        """Gives each position of a layer the flags of all the positions that it reads."""
+        """Returns, for each position of a layer, the union of the flags of the positions that it reads."""
         result = np.zeros((self.lengths[index], flags[self.layers[index].edges[0].source].shape[1]), bool)
         for edge in self.layers[index].edges:
             result |= _forward(flags[edge.source], edge.steps[self.axis], self.lengths[index])
         return result
 
     def read_by(self, output: int | Flags) -> dict[int, Flags]:
-        """Gives the positions that this output, or these, read in each layer on the way, the input included."""
+        """Returns the positions that the given outputs read in each earlier layer, the input included."""
         flags = {index: np.zeros(length, bool) for index, length in self.lengths.items()}
         flags[self.layer][output] = True
         for index in reversed(self.order):

@@ -15,12 +15,12 @@ Verdict = Literal["fully seen", "partly seen", "not covered"]
 
 @dataclass(frozen=True)
 class Sight:
-    """One layer and an object, on the narrowest of the axes that a target applies to."""
+    """Compares an object's size with a layer's receptive field, on the narrowest of the judged axes."""
 
     size: int
     rf: int | None
     sees_further: bool
-    """Recurrence or attention sees past the window, so a miss by the window says nothing."""
+    """Whether recurrence or attention sees past the window, so that too small a window proves nothing."""
 
     @classmethod
     def of(cls, analysis: Analysis, layer: int, size: int) -> "Sight":
@@ -30,9 +30,11 @@ class Sight:
 
     @property
     def by_rule(self) -> Fraction | None:
+        """The effective receptive field by the rule of thumb."""
         return None if self.rf is None else EFFECTIVE_SHARE * self.rf
 
     def verdict(self, effective: Fraction | int | None) -> Verdict | None:
+        """Returns how well the object is seen, given the width of the effective field; None if that is unknown."""
         if self.rf is None or effective is None:
             return None
         if self.size <= effective:
@@ -41,7 +43,7 @@ class Sight:
 
 
 def beyond_the_input(analysis: Analysis) -> list[int]:
-    """Convolutions that widen a window which exceeds the input already, even along its shortest path."""
+    """Returns the convolutions that widen a window which already exceeds the input, even along its shortest path."""
     layers = analysis.network.layers
 
     def adds_nothing(index: int) -> bool:
@@ -56,6 +58,6 @@ def beyond_the_input(analysis: Analysis) -> list[int]:
 
 
 def fixed_size_layer(analysis: Analysis, layer: int, axis: int) -> int | None:
-    """Finds the first layer on the way to this one whose window grows with the input."""
+    """Returns the first layer that feeds this one, itself included, whose window grows with the input."""
     layers = analysis.network.layers
     return next((index for index in analysis.network.feeding([layer]) if axis in layers[index].fixed_axes), None)

@@ -1,4 +1,4 @@
-"""What further traces of a model, and runs of the model itself, have shown beyond its layer list."""
+"""The results of further traces and of runs of the real model, beyond what its layer list shows."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,17 +12,17 @@ from rfcli.scenario import GIVEN, Scenario
 if TYPE_CHECKING:
     from rfcli.analysis.run import Analysis
 
-_SAFE_SHARE = 0.01
-"""Of a soft fill. Scores of fresh weights below it leave room to grow a hundredfold in training."""
+_SAFE_SCORE_RATIO = 0.01
+"""The largest safe ratio of score to mask fill. Below it, untrained scores can grow a hundredfold in training."""
 
 
 @dataclass(frozen=True)
 class Variant:
-    """The same model, traced another way."""
+    """The analysis of the same model, traced in another scenario."""
 
     analysis: "Analysis"
     when: str
-    """Such as "at a length of 65"."""
+    """The scenario as a phrase, such as "at a length of 65"."""
     scenario: Scenario
 
     @property
@@ -32,13 +32,13 @@ class Variant:
 
 @dataclass(frozen=True)
 class Remark:
-    """Something to say of a layer that the layer list may not have."""
+    """A problem found in one scenario, at a layer that the main layer list may not contain."""
 
     layer: Layer | None
     text: str
     scenario: Scenario
     place: Place | None = None
-    """For one about no layer."""
+    """The source location, for a remark without a layer."""
 
     @property
     def problem(self) -> str:
@@ -47,31 +47,33 @@ class Remark:
 
 @dataclass(frozen=True)
 class SoftMask:
+    """A mask whose finite fill value is small enough that large scores could overcome it."""
+
     layer: int
     fill: float
     score: float
-    """The largest that was seen, at any scale of the input."""
+    """The largest score that was seen, at any scale of the input."""
 
     @property
     def is_safe(self) -> bool:
-        return self.score < _SAFE_SHARE * abs(self.fill)
+        return self.score < _SAFE_SCORE_RATIO * abs(self.fill)
 
 
 @dataclass(frozen=True)
 class Counterexample:
-    """An output of the running model that moved, though it should not have."""
+    """An output of the running model that changed when an input that it must not depend on was perturbed."""
 
     layer: int
     output: int | None
-    """Its position in time; None where that is not the point."""
+    """The output's position in time; None if the counterexample is not about time."""
     input: int | None
-    """The furthest position that moves it; None if the change was to another row of the batch."""
+    """The furthest input position that affects the output; None if another row was perturbed, or `axis` is set."""
     change: float
     shape: tuple[int, ...]
     scale: float
     scenario: Scenario = GIVEN
     name: str | None = None
-    """Of the output, if the layer list does not have it."""
+    """The output's name, for when the layer list does not contain it."""
     axis: int | None = None
     """Set if the output reads two places along this axis that lie further apart than its window."""
     crosses_segments: bool = False
@@ -81,24 +83,28 @@ class Counterexample:
         return self.input is None and self.axis is None
 
     def is_due_to(self, masks: Sequence[SoftMask]) -> bool:
-        """Whether a soft mask that gives way on loud input explains it."""
+        """Whether a soft mask that fails on large inputs explains the counterexample."""
         return self.input is not None and not self.crosses_segments and not all(mask.is_safe for mask in masks)
 
     def may_be_accepted(self, masks: Sequence[SoftMask]) -> bool:
-        """Whether it comes under a rule that an ignore can name."""
+        """Whether the counterexample falls under a rule that can be ignored."""
         return self.is_across_rows or self.scenario.training or self.is_due_to(masks)
 
 
 @dataclass(frozen=True)
 class CrossCheck:
+    """The result of perturbing the inputs of the running model and watching its outputs."""
+
     runs: int
     counterexample: Counterexample | None = None
     obstacle: str | None = None
-    """Why it proved nothing."""
+    """Why the cross-check was inconclusive, if it was."""
 
     def joined(self, later: "CrossCheck") -> "CrossCheck":
-        found = later.counterexample or self.counterexample
-        return CrossCheck(self.runs + later.runs, found, None if found else self.obstacle or later.obstacle)
+        counterexample = later.counterexample or self.counterexample
+        return CrossCheck(
+            self.runs + later.runs, counterexample, None if counterexample else self.obstacle or later.obstacle
+        )
 
 
 class End(StrEnum):
@@ -118,10 +124,10 @@ class ScenarioResult:
     rows: int | None
     end: End
     is_traced: bool = False
-    """A trace of its path knows every layer."""
+    """Whether the scenario's path was traced without an unknown layer."""
     cross_check: CrossCheck | None = None
     reason: str | None = None
-    """Why it is refused, unknown, or not traced."""
+    """Why the scenario is refused, unknown, or not traced."""
     unknown: Remark | None = None
 
     @property
@@ -135,26 +141,26 @@ class ScenarioResult:
 
 @dataclass(frozen=True)
 class Mismatch:
-    """Where a streaming model first parts from the offline one."""
+    """The first difference between a streaming model and the offline one."""
 
     chunk: int
-    """Counted from 0."""
+    """The index of the chunk, from 0."""
     samples: range
-    """That chunk's."""
+    """The input samples in that chunk."""
     output: int
-    """The offline model's."""
+    """The position of the first output that differs, in the offline model's output."""
     size: float
-    """Of the largest difference."""
+    """The magnitude of the largest difference."""
     scale: float
-    """Of the largest offline output."""
+    """The magnitude of the largest offline output."""
     dies_out: int | None = None
-    """The output from which on the two agree again."""
+    """The output position from which the two models agree again."""
     module: str | None = None
-    """The first of the same name whose output differs."""
+    """The first module whose output differs, among those that have the same name in both models."""
     agreeing: tuple[str, ...] = ()
-    """The modules that do not differ."""
+    """The modules whose outputs agree."""
     problem: str | None = None
-    """What happened in place of a difference in values."""
+    """What went wrong, if it is something other than a difference in values."""
 
 
 @dataclass(frozen=True)
@@ -162,32 +168,34 @@ class StreamRun:
     """One way of cutting the signal into chunks, and how the streaming model did on it."""
 
     sizes: tuple[int, ...]
-    """Of the chunks, in turn."""
+    """The chunk sizes, used in rotation."""
     chunks: int = 0
     delay: int = 0
-    """The outputs by which it is late."""
+    """The number of outputs by which the streaming model lags."""
     warm_up: int = 0
-    """The outputs at the start that differ, after the delay."""
+    """The number of outputs at the start that differ, not counting the delay."""
     difference: float = 0
-    """The largest after those."""
+    """The largest difference after the warm-up."""
     mismatch: Mismatch | None = None
     refusal: str | None = None
-    """What it raised on the first chunk."""
+    """The exception that the streaming model raised on the first chunk, as text."""
     rows: int | None = None
-    """Of the batch, if not as given."""
+    """The batch size, if it differs from the given one."""
     behind: int = 0
-    """The most samples that it has been given, after a chunk, without giving their outputs."""
+    """The most samples that the streaming model has received, after any chunk, without producing their outputs."""
 
 
 @dataclass(frozen=True)
 class StreamCheck:
+    """The comparison of a streaming model with the offline one, over several ways of chunking the signal."""
+
     name: str
-    """Of the streaming model."""
+    """The name of the streaming model."""
     length: int
     runs: tuple[StreamRun, ...]
     notes: tuple[str, ...] = ()
     wait: int = 0
-    """The samples that an output may wait for because the stream is late, or takes only long chunks."""
+    """The number of samples that an output may wait because the stream lags, or takes only long chunks."""
 
     @property
     def failed(self) -> StreamRun | None:
@@ -196,32 +204,37 @@ class StreamCheck:
 
 @dataclass(frozen=True)
 class Evidence:
+    """Everything that the gate has learned about a model beyond its first trace."""
+
     scenarios: tuple[ScenarioResult, ...] = ()
     variants: tuple[Variant, ...] = ()
     row_mixing: Remark | None = None
     training_statistics: tuple[Layer, ...] = ()
     soft_masks: tuple[SoftMask, ...] = ()
     cross_check: CrossCheck | None = None
-    """Of all the scenarios together. Its counterexample is one in eval mode."""
+    """The combined cross-check of all scenarios. Its counterexample, if any, is from eval mode."""
     left_out: tuple[str, ...] = ()
-    """Words for each input, output, branch or mode that the verdict does not cover."""
+    """A phrase for each input, output, branch or mode that the verdict does not cover."""
     stream: StreamCheck | None = None
 
     @classmethod
     def of(cls, scenarios: Sequence[ScenarioResult], **parts: Any) -> "Evidence":
-        """The first scenario is the given call. The last counterexample is the one that ended the check, if one did."""
+        """Combines the scenarios' results, of which the first is that of the given call.
+
+        The last counterexample in eval mode is kept, since it is the one that ended the check, if any did.
+        """
         checks = [result.cross_check for result in scenarios if result.cross_check]
-        found = [
+        in_eval = [
             check.counterexample
             for check in checks
             if check.counterexample and not check.counterexample.scenario.training
         ]
-        obstacle = checks[0].obstacle if checks and not found else None
-        together = CrossCheck(sum(check.runs for check in checks), found[-1] if found else None, obstacle)
-        return cls(tuple(scenarios), cross_check=together if checks else None, **parts)
+        obstacle = checks[0].obstacle if checks and not in_eval else None
+        combined = CrossCheck(sum(check.runs for check in checks), in_eval[-1] if in_eval else None, obstacle)
+        return cls(tuple(scenarios), cross_check=combined if checks else None, **parts)
 
     def with_cross_check(self, later: CrossCheck) -> "Evidence":
-        """Adds the runs on another claim. That this claim could not be tested does not undo the earlier ones."""
+        """Adds the cross-check of another claim. If that one was inconclusive, the earlier results still stand."""
         if self.cross_check is None:
             return replace(self, cross_check=later)
         return replace(self, cross_check=self.cross_check.joined(replace(later, obstacle=None)))
@@ -232,29 +245,29 @@ class Evidence:
 
     @property
     def contradiction(self) -> Counterexample | None:
-        """The counterexample that no ignore can accept. With any other, every check must still be made."""
-        return next((found for found in self.counterexamples if not found.may_be_accepted(self.soft_masks)), None)
+        """The first counterexample that cannot be ignored. After any other, all remaining checks must still run."""
+        return next((example for example in self.counterexamples if not example.may_be_accepted(self.soft_masks)), None)
 
     @property
     def counterexamples(self) -> list[Counterexample]:
-        """Of every scenario, those in training included."""
-        found = (result.cross_check.counterexample for result in self.scenarios if result.cross_check)
-        return list(dict.fromkeys(filter(None, (self.counterexample, *found))))
+        """The distinct counterexamples of all scenarios, those in training mode included."""
+        per_scenario = (result.cross_check.counterexample for result in self.scenarios if result.cross_check)
+        return list(dict.fromkeys(filter(None, (self.counterexample, *per_scenario))))
 
     @property
     def unknown(self) -> list[Remark]:
-        """What could not be modelled or run, and keeps a scenario from holding."""
+        """The remarks on what could not be modelled or run, in the scenarios that did not hold."""
         return [result.unknown for result in self.scenarios if result.unknown and result.end is not End.HELD]
 
     def has_unbounded_leak(self, layer: int, *, in_training: bool = True, across_rows: bool = True) -> bool:
-        """Whether it shows a leak at this reported layer that no budget covers."""
-        runs_ahead = any(
-            found.layer == layer and found.axis is None
-            for found in self.counterexamples
-            if (in_training or not found.scenario.training) and (across_rows or not found.is_across_rows)
+        """Whether the evidence shows a leak at this reported layer that no budget covers."""
+        has_counterexample = any(
+            example.layer == layer and example.axis is None
+            for example in self.counterexamples
+            if (in_training or not example.scenario.training) and (across_rows or not example.is_across_rows)
         )
         return (
-            runs_ahead
+            has_counterexample
             or (across_rows and self.row_mixing is not None)
             or not all(mask.is_safe for mask in self.soft_masks)
         )

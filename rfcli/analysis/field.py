@@ -11,17 +11,20 @@ from rfcli.network import SAME, Layer, LengthFunction, Network, Reach, Step, Win
 from rfcli.network.cycle import Combine, Cycle, T, TooManyPhases, common_period, merged_components, value_at
 
 MAX_STORED_BITS = 1 << 30
-"""For the sets with holes of all the layers on one axis."""
+"""The memory limit for the tap sets with holes, summed over all layers on one axis."""
 
 
-class _NoSteadyPace(Exception):
+class _MixedRates(Exception):
     def __init__(self) -> None:
         super().__init__("it joins steps that advance at different rates")
 
 
 @dataclass(frozen=True)
 class Field:
-    """Its measures are the worst over all phases, and None where there is no local window to measure."""
+    """The receptive field of one layer on one axis.
+
+    Each measure is the worst over all phases, and None if there is no local window to measure.
+    """
 
     length_fn: LengthFunction | None
     components: tuple[Cycle[Taps], ...] = ()
@@ -30,15 +33,15 @@ class Field:
     reach_from: int | None = None
     """The first layer with this reach."""
     unbounded: bool = False
-    """Recurrence or attention lies on the way."""
+    """Whether this layer or one that feeds it is a recurrence or attention."""
     unknown_because: str | None = None
-    """Set on the very layer that cannot be modelled."""
+    """Why the layer cannot be modelled. Set only on that layer, and not on those after it."""
     scanned: bool = False
-    """A scan lies on the way."""
+    """Whether this layer or one that feeds it is a scan."""
     lost_window: bool = False
     input_size: int | None = None
     at_one_size: bool = False
-    """A step without a pattern lies on the way, so the axis has ends, and the measures hold at this size alone."""
+    """Whether a step without a pattern feeds this layer, so the axis is finite and the measures hold at one size."""
 
     @property
     def drifts(self) -> bool:
@@ -49,13 +52,13 @@ class Field:
 
     @cached_property
     def telling_outputs(self) -> range:
-        """Outputs that between them show every phase."""
+        """A range of outputs that covers every phase."""
         if self.length_fn is None or not self.components:
             return range(0)
         if not self.drifts:
             return range(common_period([len(self.length_fn.shortest), len(self.components[0].phases)]))
         if self.size is None:
-            raise _NoSteadyPace
+            raise _MixedRates
         return range(self.size)
 
     @cached_property
@@ -77,7 +80,7 @@ class Field:
 
     @cached_property
     def skipped(self) -> Fraction | None:
-        """The share of the input that no output reads; None where it cannot be told."""
+        """The fraction of the input that no output reads; None if that is unknown."""
         if self.reach != Reach.LOCAL or self.drifts or self.holes is None or not self._phases:
             return None
         period = self.components[0].advance
@@ -94,23 +97,31 @@ class Field:
         return taps.first if taps else None
 
     def taps(self, n: int) -> Taps | None:
+        """Returns the input positions that output n reads through its local window."""
         return value_at(self.components, n, union)
 
     def in_step(self, components: Sequence[Cycle[T]], combine: Combine[T]) -> tuple[Cycle[T], ...]:
-        """Merges cycles as its own are, so that their periods do not multiply up where it has one phase per output."""
+        """Merges cycles as this field's components are merged.
+
+        With `at_one_size`, the result has one phase per output, which keeps the periods from multiplying.
+        """
         if not (components and self.at_one_size and self.size and self.input_size):
             return merged_components(components, combine)
         return (Cycle(tuple(value_at(components, n, combine) for n in range(self.size)), self.input_size),)
 
 
 def fields_along(network: Network, axis: int) -> list[Field]:
+    """Returns the field of every layer on this axis."""
     fields = _recurrence(network, axis, 0)
     widest = max((field.rf or 0 for field in fields if field.scanned and field.holes), default=0)
     if not widest:
         return fields
     # A scan also reads what lies before its newest position, and that fills holes.
     with_past = _recurrence(network, axis, widest)
-    return [_filled(field, long) if field.scanned and field.holes else field for field, long in zip(fields, with_past)]
+    return [
+        _with_holes_filled(field, longer) if field.scanned and field.holes else field
+        for field, longer in zip(fields, with_past)
+    ]
 
 
 def _recurrence(network: Network, axis: int, history: int) -> list[Field]:
@@ -134,32 +145,32 @@ def field_of(layer: Layer, index: int, axis: int, earlier: Sequence[Field], room
             field = replace(field, length_fn=measured)
         field = _within_the_input(field) if field.at_one_size and field is not earlier[layer.edges[0].source] else field
         _ = field.telling_outputs
-    except (TooManyPhases, _NoSteadyPace) as limit:
+    except (TooManyPhases, _MixedRates) as limit:
         sources = {edge.source: earlier[edge.source] for edge in layer.edges}
         if any(source.components for source in sources.values()) and any(
             source.reach == Reach.GLOBAL for source in sources.values()
         ):
-            # It reads the whole axis anyway. Only the window around that is lost.
-            bare = [
+            # The layer reads the whole axis anyway, so only its local window is lost.
+            without_windows = [
                 replace(source, components=(), lost_window=True) if n in sources else source
                 for n, source in enumerate(earlier)
             ]
-            return field_of(layer, index, axis, bare, room, history)
+            return field_of(layer, index, axis, without_windows, room, history)
         return _unknown(index, str(limit))
     return field
 
 
 def _within_the_input(field: Field) -> Field:
-    """Gives the field with one phase for each output, and no tap beyond the ends of the input."""
+    """Returns the field with one phase for each output, and no tap beyond the ends of the input."""
     if not (field.size and field.input_size and field.components and field.length_fn):
         return field
-    each = (field.taps(n) for n in range(field.size))
-    component = Cycle(tuple(taps and taps.clipped(field.input_size) for taps in each), field.input_size)
+    taps_per_output = (field.taps(n) for n in range(field.size))
+    component = Cycle(tuple(taps and taps.clipped(field.input_size) for taps in taps_per_output), field.input_size)
     return replace(field, components=(component,), length_fn=field.length_fn.at_one_size(field.size, field.input_size))
 
 
-def _filled(field: Field, with_past: Field) -> Field:
-    """Gives the same windows, with only those holes that the longer ones have too."""
+def _with_holes_filled(field: Field, with_past: Field) -> Field:
+    """Returns the field with the same windows, keeping only the holes that `with_past` has too."""
 
     def filled(component: Cycle[Taps]) -> Cycle[Taps]:
         long = next((longer for longer in with_past.components if longer.jump == component.jump), component)
@@ -170,7 +181,7 @@ def _filled(field: Field, with_past: Field) -> Field:
 
 
 def _unknown(origin: int | None, reason: str | None = None) -> Field:
-    # Known paths around an unknown layer would give only a bound, so no window is kept.
+    # Known paths around an unknown layer give only a lower bound, so no window is kept.
     return Field(None, reach=Reach.UNKNOWN, reach_from=origin, unknown_because=reason)
 
 

@@ -20,15 +20,15 @@ Weights = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class Influence:
-    """A map over a box of positions."""
+    """The influence of each position in a box on one output. `first` is the box's first position per axis."""
 
     first: tuple[int, ...]
     weights: Weights
-    """The largest is 1."""
+    """The influence per position, scaled so that the largest is 1."""
     read: NDArray[np.bool_]
-    """Exact, also where a weight is too small for a float."""
+    """Whether each position is read at all. This is exact, even where a weight underflows."""
     log_peak: float = 0.0
-    """Of the largest count, which would overflow in a deep network."""
+    """The logarithm of the largest path count, which itself would overflow in a deep network."""
 
     def profile(self, axis: int) -> Weights:
         """Sums the weights over the other axes, and scales the largest to 1."""
@@ -36,22 +36,23 @@ class Influence:
         return sums / (sums.max() or 1)
 
     def half_peak(self, axis: int) -> range:
-        """Gives the span from the first position above half the peak to the last."""
+        """Returns the span from the first position above half the peak to the last."""
         above = np.flatnonzero(self.profile(axis) > 0.5 + 1e-12) + self.first[axis]
         return range(above[0], above[-1] + 1) if above.size else range(0)
 
     def deviation(self, axis: int) -> float:
+        """Returns the standard deviation of the profile on this axis, in positions."""
         profile = self.profile(axis)
         return float(np.sqrt(np.cov(np.arange(len(profile)), aweights=profile, ddof=0))) if profile.any() else 0.0
 
     def area_holding(self, share: float) -> int:
-        """Gives the fewest positions that hold this share of the influence."""
+        """Returns the fewest positions that hold this share of the influence."""
         running = np.cumsum(np.sort(self.weights, None)[::-1])
         return int(np.searchsorted(running, share * running[-1] * (1 - 1e-12))) + 1
 
 
 def widest_output(analysis: Analysis, layer: int) -> tuple[int, ...]:
-    """Picks, per axis, the phase that the reported RF comes from; on a time axis, one that reads furthest ahead."""
+    """Returns, per axis, an output with the widest window; on the time axis, the one that reads furthest ahead."""
 
     def best(axis: int) -> int:
         field, timed = analysis.fields[layer][axis], axis == analysis.network.time_axis
@@ -66,12 +67,12 @@ def widest_output(analysis: Analysis, layer: int) -> tuple[int, ...]:
 
 
 def path_counts(analysis: Analysis, layer: int, output: tuple[int, ...] | None = None) -> Influence | None:
-    """Counts the paths through the local window, far from any border. None without one, or above MAX_CELLS."""
+    """Counts the paths through the local window, far from any border; None without a window, or above MAX_CELLS."""
     widths = [field.rf or 0 for field in analysis.fields[layer]]
     if not 0 < prod(widths) <= MAX_CELLS:
         return None
-    one = np.ones((1,) * len(widths))
-    maps = {layer: Influence(output or widest_output(analysis, layer), one, one > 0)}
+    ones = np.ones((1,) * len(widths))
+    maps = {layer: Influence(output or widest_output(analysis, layer), ones, ones > 0)}
     for index in reversed(analysis.network.feeding([layer])[1:]):
         later = maps.pop(index, None)
         edges = analysis.network.layers[index].edges if later else ()
@@ -90,18 +91,18 @@ def _spread(later: Influence, axis: int, step: LocalStep) -> Influence | None:
     if step == SAME:
         return later
     weights, read = np.moveaxis(later.weights, axis, 0), np.moveaxis(later.read, axis, 0)
-    live = np.flatnonzero(read.reshape(len(read), -1).any(1))
-    table = endless_table(step, later.first[axis] + live)
+    read_positions = np.flatnonzero(read.reshape(len(read), -1).any(1))
+    table = endless_table(step, later.first[axis] + read_positions)
     sources = table[table != NO_SOURCE]
     if not sources.size:
         return None
     first = int(sources.min())
     spread = np.zeros((int(sources.max()) - first + 1, *weights.shape[1:]))
     reached = np.zeros(spread.shape, bool)
-    lines = (table, np.broadcast_to(live[:, None], table.shape))
-    for line, outputs in zip(*(one if len(table) < table.shape[1] else one.T for one in lines)):
+    lines = (table, np.broadcast_to(read_positions[:, None], table.shape))
+    for line, outputs in zip(*(array if len(table) < table.shape[1] else array.T for array in lines)):
         rows, targets = outputs[line != NO_SOURCE], line[line != NO_SOURCE] - first
-        if step.cycle[0] == 1:  # Then no line names a target twice, so the fast form is right.
+        if step.cycle[0] == 1:  # Then no line has the same target twice, so plain indexed addition is right.
             spread[targets] += weights[rows]
             reached[targets] |= read[rows]
         else:

@@ -1,4 +1,4 @@
-"""How long an output waits for its newest sample, and which layers make it wait."""
+"""How long an output waits for the newest sample that it reads, and which layers cause the wait."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,40 +11,46 @@ from rfcli.network import INPUT, Layer, Reach
 
 @dataclass(frozen=True)
 class Share:
+    """The part of the latency that one layer causes."""
+
     layer: Layer
     samples: int
 
 
 @dataclass(frozen=True)
 class Latency:
+    """The longest wait of any output, split into the shares of the layers that cause it."""
+
     shares: tuple[Share, ...]
-    """In running order. The first is the input's: an output waits at least for its own sample."""
+    """The shares in execution order. The first is the input's, since an output waits at least for its own sample."""
     when: str = ""
-    """The condition under which it is this long, such as "at a length of 65"."""
+    """The scenario in which this latency occurs, such as "at a length of 65"."""
 
     @property
     def samples(self) -> int:
         return sum(share.samples for share in self.shares)
 
     def with_wait(self, cause: str, samples: int) -> "Latency":
-        """Adds a wait that is no layer's doing, if there is one."""
+        """Returns the latency with an added wait that no layer causes, if `samples` is positive."""
         share = Share(Layer(cause, "wait", (), ()), samples)
         return replace(self, shares=(*self.shares, share)) if samples > 0 else self
 
 
 def latency_of(timing: Lookahead, end: int, border: BorderReads) -> Latency | None:
-    """Finds the longest wait of any output of a layer; None if that has no bound, or is unknown."""
+    """Returns the longest wait of any output of the layer `end`; None if that is unbounded or unknown."""
     field, layers = timing.fields[end], timing.network.layers
     if field.reach > Reach.PAST or field.length_fn is None or border.widespread:
         return None
     newest = ((n, timing.newest_sample(end, n)) for n in field.telling_outputs)
-    waits = {n: sample - _place(timing, end, n) for n, sample in newest if sample is not None}
+    waits = {n: sample - _input_position(timing, end, n) for n, sample in newest if sample is not None}
     worst = max(waits, key=waits.__getitem__, default=None)
-    shares = {INPUT: 1} | ({} if worst is None else _netted([*_path(timing, end, worst)][::-1]))
+    shares = {INPUT: 1} | ({} if worst is None else _shares_after_padding([*_path(timing, end, worst)][::-1]))
     for cause, early in border.early.items():
         so_far = sum(shares.values())
         longer = [
-            (wait, sample) for n, sample in early.items() if (wait := sample - _place(timing, end, n) + 1) > so_far
+            (wait, sample)
+            for n, sample in early.items()
+            if (wait := sample - _input_position(timing, end, n) + 1) > so_far
         ]
         if any(sample >= border.far[cause] for _, sample in longer):
             return None
@@ -54,20 +60,20 @@ def latency_of(timing: Lookahead, end: int, border: BorderReads) -> Latency | No
     return latency.with_wait("the filling of a chunk", timing.network.least_latency - latency.samples)
 
 
-def _place(timing: Lookahead, layer: int, n: int) -> int:
+def _input_position(timing: Lookahead, layer: int, n: int) -> int:
     return floor(n * (timing.fields[layer].jump or 0))
 
 
 def _path(timing: Lookahead, layer: int, n: int) -> Iterator[tuple[int, int]]:
-    """Follows an output back to its newest sample. Yields each layer on the way, with how far ahead it reaches."""
+    """Follows an output back to its newest sample, and yields each layer on that path with how far it reads ahead."""
     while layer != INPUT:
         _, _, source, position = max(_sources(timing, layer, n))
-        yield layer, _place(timing, source, position) - _place(timing, layer, n)
+        yield layer, _input_position(timing, source, position) - _input_position(timing, layer, n)
         layer, n = source, position
 
 
 def _sources(timing: Lookahead, layer: int, n: int) -> Iterator[tuple[int, int, int, int]]:
-    """Yields what an output reads last: the newest sample behind it, a rank among equals, its layer and position."""
+    """Yields an output's latest sources, each as (newest input sample, tie-breaker, source layer, position)."""
     for edge in timing.network.layers[layer].edges:
         step = edge.steps[timing.axis]
         period = max((len(component.phases) for component in timing.newest[edge.source]), default=0)
@@ -77,12 +83,12 @@ def _sources(timing: Lookahead, layer: int, n: int) -> Iterator[tuple[int, int, 
             positions = range(max(positions) - period, max(positions) + 1)
         for position in positions:
             if (sample := timing.newest_sample(edge.source, position)) is not None:
-                # Of copies of one step the first counts, so that no layer is charged for the upsampling before it.
-                yield sample, -_place(timing, edge.source, position), edge.source, position
+                # Among copies of one step the first wins, so that no layer is blamed for earlier upsampling.
+                yield sample, -_input_position(timing, edge.source, position), edge.source, position
 
 
-def _netted(reaches: Sequence[tuple[int, int]]) -> dict[int, int]:
-    """Lets padding on the left pay for the windows after it. What is left of it pays for those before."""
+def _shares_after_padding(reaches: Sequence[tuple[int, int]]) -> dict[int, int]:
+    """Returns each layer's share of the wait. Left padding cancels the waits of later layers, then of earlier ones."""
     shares, credit = {}, 0
     for layer, reach in reaches:
         shares[layer], credit = max(0, reach - credit), max(0, credit - reach)

@@ -1,4 +1,4 @@
-"""Brings a traced layer list into line with how an output's length really grows.
+"""Corrects a traced layer list to match the measured growth of an output's length.
 
 One trace cannot tell `x[..., :-2]` from `x[..., :62]`, nor a resize by a factor from one to the input's length.
 The first of each pair changes when outputs are due, and the second does not.
@@ -15,7 +15,7 @@ from rfcli.network.cycle import common_period
 
 
 def retimed(network: Network, end: int, length_fn: LengthFunction) -> Network:
-    """Gives the network in which the layer `end` has this length function in time.
+    """Returns a network in which the layer `end` has this length function in time.
 
     The crops and the resize that explain the difference are changed too, so that the blame falls on the right layers.
     """
@@ -26,9 +26,9 @@ def retimed(network: Network, end: int, length_fn: LengthFunction) -> Network:
     if traced.jump == length_fn.jump and not any(_lateness(traced, length_fn)):
         return network
     if traced.jump != length_fn.jump:
-        layers = _with_resize_following(layers, order, time, length_fn.jump)
+        layers = _with_resize_matched(layers, order, time, length_fn.jump)
     if _length_fn_of(layers, time, end).jump == length_fn.jump:
-        layers = _with_earned_crops(layers, order, time, length_fn)
+        layers = _with_consistent_crops(layers, order, time, length_fn)
     traced = _length_fn_of(layers, time, end)
     if traced.jump != length_fn.jump or any(_lateness(traced, length_fn)):
         layers[end] = replace(layers[end], measured_length_fns={time: length_fn})
@@ -36,28 +36,30 @@ def retimed(network: Network, end: int, length_fn: LengthFunction) -> Network:
 
 
 def length_fn_without_crops(network: Network, end: int) -> LengthFunction:
-    """Gives a layer's length function with the crops undone. It differs between two traces only if the padding does."""
+    """Returns a layer's length function with the crops undone. Two traces differ in it only if their padding does."""
     assert network.time_axis is not None
-    return _length_fn_of([_cropping(layer, network.time_axis, 0) for layer in network.layers], network.time_axis, end)
+    return _length_fn_of(
+        [_with_crop_limit(layer, network.time_axis, 0) for layer in network.layers], network.time_axis, end
+    )
 
 
 def eaten_without_crops(network: Network, end: int) -> Fraction:
-    """Gives what unpadded layers use up. A crop may take surplus padding back, and counts for no more than that."""
+    """Returns the samples lost to unpadded layers. A crop counts only as far as it removes surplus padding."""
     time = network.time_axis
     assert time is not None
     length_fns = length_fns_after(network.layers, time)
     delays = {INPUT: (Fraction(0), Fraction(0))}
-    """By layer: the samples used up, and the most that were on the way."""
+    """For each layer, the samples lost so far, and the largest such loss on any path to it."""
     for index in (index for index in network.feeding([end])[1:] if index in length_fns):
         arrivals = []
         for edge in network.layers[index].edges:
             step = edge.steps[time].local
             if step and edge.source in delays and length_fns[edge.source].through(step):
-                (delay, most), jump = delays[edge.source], length_fns[edge.source].jump
+                (delay, peak), jump = delays[edge.source], length_fns[edge.source].jump
                 delay += min(step.needs(count) - count / step.rate for count in range(step.rate.numerator)) * jump
                 uncropped = delay - sum(step.crops) * jump
-                arrivals.append((max(uncropped, min(delay, most)), max(uncropped, most)))
-        delays[index] = max(delay for delay, _ in arrivals), max(most for _, most in arrivals)
+                arrivals.append((max(uncropped, min(delay, peak)), max(uncropped, peak)))
+        delays[index] = max(delay for delay, _ in arrivals), max(peak for _, peak in arrivals)
     return max(Fraction(0), delays[end][0])
 
 
@@ -72,15 +74,11 @@ def _lateness(length_fn: LengthFunction, other: LengthFunction) -> list[int]:
     ]
 
 
-def _with_resize_following(layers: list[Layer], order: list[int], time: int, jump: Fraction) -> list[Layer]:
-    """Gives a resize the length function of an earlier layer of the same size, if the output then has this jump."""
+def _with_resize_matched(layers: list[Layer], order: list[int], time: int, jump: Fraction) -> list[Layer]:
+    """Assigns a resize the length function of an earlier layer of the same size, if the output then has this jump."""
     length_fns = length_fns_after(layers, time)
     for index in (index for index in reversed(order) if layers[index].sized):
-        peers = (
-            length_fn
-            for length_fn in length_fns
-            if length_fn < index and layers[length_fn].size[time] == layers[index].size[time]
-        )
+        peers = (peer for peer in length_fns if peer < index and layers[peer].size[time] == layers[index].size[time])
         for length_fn in dict.fromkeys(length_fns[peer] for peer in peers):
             tried = [
                 *layers[:index],
@@ -92,15 +90,15 @@ def _with_resize_following(layers: list[Layer], order: list[int], time: int, jum
     return layers
 
 
-def _with_earned_crops(layers: list[Layer], order: list[int], time: int, length_fn: LengthFunction) -> list[Layer]:
+def _with_consistent_crops(layers: list[Layer], order: list[int], time: int, length_fn: LengthFunction) -> list[Layer]:
     """Removes every crop, then restores as much as the length function allows, small and whole crops first."""
     if max(_lateness(_length_fn_of(layers, time, order[-1]), length_fn)) <= 0:
         return layers
     crops = {index: crop for index in order if (crop := _crop(layers[index], time))}
-    eased = [_cropping(layer, time, 0) if index in crops else layer for index, layer in enumerate(layers)]
+    eased = [_with_crop_limit(layer, time, 0) if index in crops else layer for index, layer in enumerate(layers)]
 
     def lateness(index: int, amount: int) -> int:
-        tried = [*eased[:index], _cropping(layers[index], time, amount), *eased[index + 1 :]]
+        tried = [*eased[:index], _with_crop_limit(layers[index], time, amount), *eased[index + 1 :]]
         return max(_lateness(_length_fn_of(tried, time, order[-1]), length_fn))
 
     allowed = max(0, lateness(INPUT, 0))
@@ -109,7 +107,7 @@ def _with_earned_crops(layers: list[Layer], order: list[int], time: int, length_
             eased[index] = layers[index]
     for index in (index for index in crops if eased[index] is not layers[index]):
         too_much = bisect_left(range(crops[index]), True, key=lambda amount: lateness(index, amount) > allowed)
-        eased[index] = _cropping(layers[index], time, too_much - 1)
+        eased[index] = _with_crop_limit(layers[index], time, too_much - 1)
     return eased
 
 
@@ -117,8 +115,8 @@ def _crop(layer: Layer, time: int) -> int:
     return max((ceil(step.local.crops[1]) for step in layer.along(time) if step.local), default=0)
 
 
-def _cropping(layer: Layer, time: int, most: int) -> Layer:
-    """Gives the layer with at most `most` positions cropped off the end."""
+def _with_crop_limit(layer: Layer, time: int, most: int) -> Layer:
+    """Returns the layer with at most `most` positions cropped off the end."""
 
     def eased(step: LocalStep) -> LocalStep:
         return step.with_less_crop(step.crops[1] - most) if step.crops[1] > most else step

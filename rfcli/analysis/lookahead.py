@@ -8,15 +8,17 @@ from rfcli.network import SAME, Network, Reach, Step
 from rfcli.network.cycle import Cycle, value_at
 
 Newest = tuple[Cycle[int], ...]
-"""The newest sample that each output reads. Behind a scan it can be newer than the last local tap."""
+"""The newest input sample that each output reads. After a scan it can be newer than the last local tap."""
 
 
 class Lookahead:
+    """For each layer, the newest sample that its outputs read on the time axis, and its lead over the due sample."""
+
     def __init__(self, network: Network, axis: int, fields: Sequence[Field]) -> None:
         self.network, self.axis, self.fields = network, axis, fields
         self.newest: list[Newest] = [(Cycle((0,), 1),)]
         self.lead: list[int | None] = [0]
-        """Per layer, the newest sample less the due one. Negative where a crop has left time in hand."""
+        """For each layer, the largest newest sample minus due sample. Negative where a crop has left slack."""
         self.edge_leads: list[list[int | None]] = [[]]
         for layer, field in zip(network.layers[1:], fields[1:]):
             edges = layer.edges if field.length_fn and not field.lost_window else ()
@@ -28,11 +30,11 @@ class Lookahead:
             self.edge_leads.append(leads)
 
     def lead_in_chunks(self, layer: int, chunk: int) -> int | None:
-        """Gives the lead when each output is due only at the end of the chunk that holds its due sample."""
+        """Returns the lead when each output is due only at the end of the chunk that holds its due sample."""
         field = self.fields[layer]
         if chunk == 1 or field.length_fn is None:
             return self.lead[layer]
-        # Over many periods, a phase meets every place in a chunk that their common factor allows.
+        # Over many periods, a phase falls on every chunk offset that the gcd of period and chunk allows.
         period = chunk if field.drifts else int(len(field.telling_outputs) * field.length_fn.jump)
         return _lead(self.newest[layer], field, gcd(period, chunk))
 
@@ -41,7 +43,7 @@ class Lookahead:
 
 
 def _within_the_input(newest: Newest, field: Field) -> Newest:
-    """Leaves out the padding after the input. The one period is the whole axis, so it would come round to the start."""
+    """Clips the samples to the input's end. The period is the whole axis, so right padding would wrap to the start."""
     if not (field.size and field.input_size):
         return newest
     last = field.input_size - 1

@@ -9,6 +9,7 @@ from rfcli.network.cycle import Cycle
 
 
 def narrowest_windows(network: Network, axis: int, fields: Sequence[Field]) -> list[int | None]:
+    """Returns each layer's min RF on this axis; None for a layer without a local window."""
     paths: list[Cycle[Taps] | None] = [Cycle((Taps(0, 0),), 1)]
     for layer, field in zip(network.layers[1:], fields[1:]):
         arrivals: list[Cycle[Taps]] = []

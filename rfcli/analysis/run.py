@@ -13,28 +13,31 @@ from rfcli.analysis.lookahead import Lookahead
 from rfcli.analysis.narrowest import narrowest_windows
 from rfcli.network import INPUT, Change, Network, Reach, edited
 
-_MUCH_MORE = 1.5
-"""A factor below 2, since the longest trace may be only about twice as long as the given one."""
+_GROWTH_FACTOR = 1.5
+"""The ratio of lengths and lookaheads that shows growth. Below 2, as the longest trace may be only twice the given."""
 
 
 @dataclass(frozen=True, eq=False)
 class Analysis:
+    """A network with the fields of all its layers, the layers to report, and the evidence from further runs."""
+
     network: Network
     fields: list[tuple[Field, ...]]
-    """By layer, then by axis."""
+    """The fields, indexed by layer and then by axis."""
     reported: list[Reported]
     chunk: int = 1
-    """The signal arrives this many samples at a time."""
+    """The number of samples that arrive at a time."""
     evidence: Evidence = NO_EVIDENCE
 
     @cached_property
     def timing(self) -> Lookahead | None:
+        """The lookahead of every layer; None without a time axis."""
         time = self.network.time_axis
         return None if time is None else Lookahead(self.network, time, [field[time] for field in self.fields])
 
     @cached_property
     def border_reads(self) -> dict[int, BorderReads]:
-        """By reported layer; empty without a time axis."""
+        """The border copies that reach each reported layer; empty without a time axis."""
         return {end.layer: border_reads(self.timing, end.layer) for end in self.reported if self.timing}
 
     @cached_property
@@ -45,7 +48,7 @@ class Analysis:
 
     @cached_property
     def narrowest(self) -> list[tuple[int | None, ...]]:
-        """By layer and axis, the window along the path that has the smallest one."""
+        """The min RF, indexed by layer and then by axis: the window along the path that has the smallest one."""
         return list(zip(*(narrowest_windows(self.network, *along) for along in enumerate(zip(*self.fields)))))
 
     @property
@@ -60,12 +63,12 @@ class Analysis:
         return list(range(len(self.network.axes))) if time is None else [time]
 
     def local_lookahead(self, layer: int) -> int | None:
-        """Gives the lookahead of the layer's window, whatever else the layer reads."""
+        """Returns the lookahead of the layer's local window, ignoring any wider reach."""
         lead = self.timing.lead_in_chunks(layer, self.chunk) if self.timing else None
         return None if lead is None else max(lead, 0)
 
     def lookahead(self, layer: int) -> int | None:
-        """Gives the layer's lookahead; None without a time axis, and where it may read any distance ahead."""
+        """Returns the layer's lookahead; None without a time axis, and where it may read any distance ahead."""
         if self.timing is None or self.timing.fields[layer].reach > Reach.PAST:
             return None
         if any(leak.widespread for leak in self.border_leaks.get(layer, ())):
@@ -73,21 +76,21 @@ class Analysis:
         return self.local_lookahead(layer)
 
     def worst_lookahead(self, reported: int) -> int | None:
-        """Gives the largest lookahead over all outputs, borders and variants; None where no bound is known."""
+        """Returns the largest lookahead over all outputs, borders and variants; None where no bound is known."""
         if self.evidence.has_unbounded_leak(reported) or self.lookahead_grows:
             return None
         others = (variant.analysis.worst_lookahead(end) for variant, end in self._counterparts(reported))
-        return _most([self._own_worst(reported), *others])
+        return _max_if_all_known([self._own_worst(reported), *others])
 
     @cached_property
     def lookahead_in_eval(self) -> int | None:
-        """Over all the reported layers, borders and eval-mode variants; None where no bound is known."""
+        """The largest lookahead over all reported layers, borders and eval-mode variants; None if no bound is known."""
         ends = [end.layer for end in self.reported]
         has_leak = partial(self.evidence.has_unbounded_leak, in_training=False, across_rows=False)
         if any(map(has_leak, ends)) or self.lookahead_grows:
             return None
         others = (variant.analysis.lookahead_in_eval for variant in self.evidence.variants if not variant.training)
-        return _most([*map(self._own_worst, ends), *others])
+        return _max_if_all_known([*map(self._own_worst, ends), *others])
 
     @cached_property
     def lookahead_grows(self) -> bool:
@@ -95,19 +98,21 @@ class Analysis:
         in_eval = [self, *(variant.analysis for variant in self.evidence.variants if not variant.training)]
         if self.timing is None or len(in_eval) == 1:
             return False
-        aheads = [
+        lookaheads = [
             (trace.network.layers[INPUT].size[self.timing.axis] or 0, trace._own_worst(end.layer) or 0)
             for trace in in_eval
             for end in trace.reported
         ]
-        longest, there = max(aheads)
-        before = max((ahead for length, ahead in aheads if _MUCH_MORE * length <= longest), default=0)
-        return 0 < _MUCH_MORE * before < there
+        longest, at_longest = max(lookaheads)
+        at_shorter = max((ahead for length, ahead in lookaheads if _GROWTH_FACTOR * length <= longest), default=0)
+        return 0 < _GROWTH_FACTOR * at_shorter < at_longest
 
     def _own_worst(self, reported: int) -> int | None:
         if self.timing is None or self.timing.fields[reported].reach > Reach.PAST:
             return None
-        return _most([self.local_lookahead(reported), *(leak.ahead for leak in self.border_leaks[reported])])
+        return _max_if_all_known(
+            [self.local_lookahead(reported), *(leak.ahead for leak in self.border_leaks[reported])]
+        )
 
     def is_causal(self, reported: int, budget: int = 0) -> bool | None:
         """Whether no output reads more than `budget` ahead. None without a time axis, and where that is unknown."""
@@ -119,13 +124,13 @@ class Analysis:
         if self.timing.fields[reported].reach == Reach.UNKNOWN or self.evidence.counterexample:
             return None
         worst = self._own_worst(reported)
-        each: list[bool | None] = [worst is not None and worst <= budget]
-        each += [variant.analysis.is_causal(end, budget) for variant, end in self._counterparts(reported)]
-        each += [None for _ in self.evidence.unknown]
-        return False if False in each else None if None in each else True
+        verdicts: list[bool | None] = [worst is not None and worst <= budget]
+        verdicts += [variant.analysis.is_causal(end, budget) for variant, end in self._counterparts(reported)]
+        verdicts += [None for _ in self.evidence.unknown]
+        return False if False in verdicts else None if None in verdicts else True
 
     def latency(self, reported: int) -> Latency | None:
-        """Gives the longest wait over all outputs, borders and eval-mode variants; None where no bound is known."""
+        """Returns the longest wait over all outputs, borders and eval-mode variants; None where no bound is known."""
         evidence = self.evidence
         is_doubted = evidence.counterexample or any(not remark.scenario.training for remark in evidence.unknown)
         is_doubted = is_doubted or self.lookahead_grows
@@ -142,12 +147,15 @@ class Analysis:
 
     @cached_property
     def worst_latency(self) -> Latency | None:
-        """Over all the reported layers."""
-        each = [self.latency(end.layer) for end in self.reported]
-        return max(filter(None, each), key=lambda latency: latency.samples) if all(each) else None
+        """The longest latency of any reported layer; None if one of them has no known bound."""
+        latencies = [self.latency(end.layer) for end in self.reported]
+        return max(filter(None, latencies), key=lambda latency: latency.samples) if all(latencies) else None
 
     def _counterparts(self, reported: int) -> Iterator[tuple[Variant, int]]:
-        """Gives the reported layer as each variant has it. What is unknown in training, the cross-check judges."""
+        """Yields each variant with its counterpart of the reported layer.
+
+        A training variant of unknown causality is skipped, since the cross-check judges it.
+        """
         position = [end.layer for end in self.reported].index(reported)
         for variant in self.evidence.variants:
             other = variant.analysis
@@ -159,11 +167,11 @@ class Analysis:
         return self.network.feeding(reported.layer for reported in self.reported)
 
     def of(self, network: Network) -> "Analysis":
-        """Gives the analysis of a network with the same layers, but other steps or length functions."""
+        """Returns the analysis of a network with the same layers, but other steps or length functions."""
         return self if network is self.network else Analysis(network, _fields(network), self.reported, self.chunk)
 
     def after(self, changes: Iterable[Change]) -> "Analysis":
-        """Gives the analysis of the changed network, with the same layers reported."""
+        """Returns the analysis of the changed network, with the same layers reported."""
         network, moved = edited(self.network, changes)
         reported = [replace(end, layer=moved[end.layer], head=None) for end in self.reported]
         return Analysis(network, _fields(network), reported, self.chunk)
@@ -172,15 +180,15 @@ class Analysis:
 def analyse(network: Network, layer: str | None = None, chunk: int = 1, like: Analysis | None = None) -> Analysis:
     """Analyses a network. `layer` names the layer or module to report in place of the outputs.
 
-    `like` is an analysis of the same layers, whose fields are taken over.
+    `like` is an analysis of the same layers, whose fields are reused.
     """
     fields = like.fields if like else _fields(network)
-    named = [] if layer is None else [Reported(*found) for found in network.find_each(layer).items()]
+    named = [] if layer is None else [Reported(*layer_and_name) for layer_and_name in network.find_each(layer).items()]
     reported = named or reported_layers(network, fields)
     return Analysis(network, fields, reported, chunk)
 
 
-def _most(aheads: list[int | None]) -> int | None:
+def _max_if_all_known(aheads: list[int | None]) -> int | None:
     return None if None in aheads else max(ahead or 0 for ahead in aheads)
 
 

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from rfcli.network import ceil_div
 
 MAX_COUNTED_WIDTH = 1 << 27
-"""A set with holes takes one bit per position, so wider ones keep only their ends."""
+"""A set with holes takes one bit per position, so sets wider than this keep only their first and last position."""
 
 
 @dataclass(frozen=True, slots=True)
 class Taps:
+    """A set of input positions: the range from `first` to `last`, without the gaps."""
+
     first: int
     last: int
     gaps: int | None = 0
@@ -38,12 +40,12 @@ class Taps:
         return length
 
     def within(self, window: "Taps") -> "Taps":
-        """Gives the part of this set from the first to the last position of a subset."""
+        """Returns the part of this set between the first and last position of `window`, which must be a subset."""
         gaps = None if self.gaps is None else self.gaps >> (window.first - self.first) & _ones(window.width)
         return Taps(window.first, window.last, gaps)
 
     def clipped(self, length: int) -> "Taps | None":
-        """Gives the part of this set that lies on an axis of this length."""
+        """Returns the part of this set that lies on an axis of this length."""
         first, last = max(self.first, 0), min(self.last, length - 1)
         if self.gaps and first <= last:
             read = ~self.gaps >> (first - self.first) & _ones(last - first + 1)
@@ -55,6 +57,7 @@ class Taps:
 
 
 def union(sets: Sequence[Taps], widest: int = MAX_COUNTED_WIDTH) -> Taps:
+    """Returns the union of the sets. Its gaps are not recorded if it is wider than `widest`."""
     if len(sets) == 1:
         return sets[0]
     first, last = min(taps.first for taps in sets), max(taps.last for taps in sets)
@@ -69,7 +72,7 @@ def union(sets: Sequence[Taps], widest: int = MAX_COUNTED_WIDTH) -> Taps:
 
 
 def unread_residues(sets: Sequence[Taps], period: int) -> int | None:
-    """Counts the positions of one period that stay unread when the sets repeat with it; None if too many."""
+    """Counts the positions per period that stay unread when the sets repeat; None if the period is too long."""
     if any(taps.gaps == 0 and taps.width >= period for taps in sets):
         return 0
     if period >= MAX_COUNTED_WIDTH:
@@ -84,7 +87,7 @@ def unread_residues(sets: Sequence[Taps], period: int) -> int | None:
 
 
 def _solid_sets_cover(sets: Sequence[Taps], first: int, last: int) -> bool:
-    """Whether sets without holes cover the period. That is the usual case, and needs no bits."""
+    """Whether the sets without holes cover `first` to `last`. That is the usual case, and needs no bit set."""
     covered = first - 1
     for start, end in sorted((taps.first, taps.last) for taps in sets if taps.gaps == 0):
         if start > covered + 1:

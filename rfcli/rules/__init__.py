@@ -1,6 +1,6 @@
-"""Findings from an analysis, one per cause, and the gate's verdict. Each rule is one record.
+"""The rules, which turn an analysis into findings, one per cause, and into the gate's verdict.
 
-In go an `Analysis` and a `Gate`. Out comes a `Verdict`. Start at `verdict.py`.
+Takes an `Analysis` and a `Gate`, and returns a `Verdict`. Each rule is one `Rule` record. Start at `verdict.py`.
 """
 
 from rfcli.rules.rule import Finding, Fix, Gate, Rule

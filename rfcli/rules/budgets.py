@@ -7,15 +7,17 @@ from rfcli.network import Reach
 from rfcli.rules.phrases import length_on, spenders
 from rfcli.rules.rule import Example, Fault, Fix, Gate, Rule
 
-_HELP = "move padding from the right of these layers to the left, pad those that have none, or shorten their windows"
-_FOR_A_STREAM = "let the stream take shorter chunks, and give each output as soon as it can be had"
+_PADDING_HELP = (
+    "move padding from the right of these layers to the left, pad those that have none, or shorten their windows"
+)
+_STREAM_HELP = "let the stream take shorter chunks, and give each output as soon as it can be had"
 
 
 def _long_lookahead(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
     assert analysis.timing is not None
     network, time, ahead = analysis.network, analysis.timing.axis, analysis.lookahead_in_eval
     is_unknown = any(analysis.timing.fields[end.layer].reach == Reach.UNKNOWN for end in analysis.reported)
-    if not is_unknown and (ahead is None or ahead > gate.max_lookahead):  # What is unknown is an error of its own.
+    if not is_unknown and (ahead is None or ahead > gate.max_lookahead):  # An unknown layer has its own error.
         figure = "has no bound" if ahead is None else f"is {length_on(network, time, ahead)}"
         figure = "grows with the input's length" if analysis.lookahead_grows else figure
         message = f"the lookahead {figure}, over the budget of {length_on(network, time, gate.max_lookahead)}"
@@ -34,18 +36,18 @@ def _long_latency(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
         largest = max(latency.shares[1:] or latency.shares, key=lambda share: share.samples).layer
         if latency.shares[1:]:
             message = f"{when}the latency is {figure}: {spenders(latency)}"
-            help = _HELP if largest in network.layers or latency.when else _FOR_A_STREAM
+            help = _PADDING_HELP if largest in network.layers or latency.when else _STREAM_HELP
             yield Fault(first, message, Fix(help), None if is_over else "note", largest)
         return
     fields = [analysis.timing.fields[end.layer] for end in analysis.reported]
     if any(field.reach == Reach.UNKNOWN for field in fields):
-        return  # That is an error of its own.
+        return  # An unknown layer has its own error.
     causes = [field.reach_from for field in fields if field.reach == Reach.GLOBAL]
     causes += [leak.layer for leaks in analysis.border_leaks.values() for leak in leaks if leak.ahead is None]
     cause = next(filter(None, causes), None)
     # The causal rules name the cause, but each of them can be ignored, and this budget must still hold.
-    who = "the model" if cause is None else network.layers[cause].name
-    message = f"{who} may wait for the end of the input, so {budget} cannot hold"
+    culprit = "the model" if cause is None else network.layers[cause].name
+    message = f"{culprit} may wait for the end of the input, so {budget} cannot hold"
     yield Fault(cause or first, message, Fix("mend what `rfcli check --causal` reports"))
 
 

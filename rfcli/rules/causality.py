@@ -1,4 +1,4 @@
-"""The ways in which a network reads the future."""
+"""The rules that find where a network reads the future."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -15,7 +15,7 @@ from rfcli.rules.rule import Example, Fault, Fix, Gate, Rule, Severity
 from rfcli.units import counted, decimal, step_name
 
 WHEN_CAUSAL = "where causality is checked"
-_FORECASTER = (
+_FORECASTER_HELP = (
     "A forecaster, whose outputs lie after its input, may read all of it, and there is nothing to gate: "
     "`--no-causal --target LENGTH` checks its field alone"
 )
@@ -29,13 +29,13 @@ def _overruns(analysis: Analysis, gate: Gate, *, upsampling: bool) -> Iterator[F
             continue
         network = analysis.network
         if total <= gate.max_lookahead and not gate.has_lookahead_budget:
-            continue  # The note on the latency has the shares.
+            continue  # The latency note already lists the shares.
         name, span = network.layers[overrun.layer].known_as, partial(length_on, network, leaks.timing.axis, exact=False)
         message = f"{name} reads {span(overrun.samples)} ahead"
-        if analysis.chunk > 1:  # One step past a chunk's end may cost a whole further hop, so there are no shares.
+        if analysis.chunk > 1:  # One step past a chunk's end can cost a whole hop, so shares are not reported.
             others = f", with {counted(len(leaks.overruns) - 1, 'other layer')}," * (len(leaks.overruns) > 1)
             message = f"{name}{others} reads {span(total)} ahead in chunks of {span(analysis.chunk)}"
-        message += _because(leaks.timing, overrun)
+        message += _overrun_reason(leaks.timing, overrun)
         if gate.max_lookahead and gate.has_lookahead_budget and analysis.chunk == 1:
             message += f". That is {decimal(float(100 * overrun.samples / gate.max_lookahead))}% of the budget"
         severity: Severity | None = "note" if total <= gate.max_lookahead else None
@@ -48,7 +48,7 @@ def _stretches(timing: Lookahead, index: int) -> bool:
     return layer.sized and (bool(layer.measured_length_fns) or timing.fields[index].drifts)
 
 
-def _because(timing: Lookahead, overrun: Overrun) -> str:
+def _overrun_reason(timing: Lookahead, overrun: Overrun) -> str:
     step, jump = overrun.edge.steps[timing.axis], timing.fields[overrun.edge.source].jump
     if timing.network.call_length and step.local and isinstance(step.local, Gather):
         return ": it reads later steps of its chunk"
@@ -75,27 +75,27 @@ def _because(timing: Lookahead, overrun: Overrun) -> str:
 
 def _global_mixing(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
     leaks, network = leaks_of(analysis), analysis.network
-    for_first = set(network.feeding([analysis.reported[0].layer]))
+    feeding_first = set(network.feeding([analysis.reported[0].layer]))
     routed: set[tuple[str, ...]] = set()
     for index in leaks.mixing:
         layer = network.layers[index]
-        if layer.role == Role.ROUTING:  # One choice among the steps shows at each index that is made of it.
+        if layer.role == Role.ROUTING:  # One routing decision appears at every index derived from it; report it once.
             if layer.groups in routed:
                 continue
             routed.add(layer.groups)
         message = f"{layer.known_as} ({layer.type}) reads the whole time axis, the future included"
-        if index not in for_first:
+        if index not in feeding_first:
             end = analysis.reported[0]
             first = end.output if end.output and ".call_" in end.output else network.layers[end.layer].name
             message += f". It feeds only further outputs; `--layer {first}` judges the first one alone"
         fix = leaks.fix("mixing", index)
         if index == leaks.mixing[-1] and _may_forecast(analysis):
-            fix = replace(fix, help=f"{fix.help}. {_FORECASTER}")
+            fix = replace(fix, help=f"{fix.help}. {_FORECASTER_HELP}")
         yield Fault(index, message, fix)
 
 
 def _may_forecast(analysis: Analysis) -> bool:
-    """Whether the output has no steps of its own that follow the input's."""
+    """Whether the model may be a forecaster: its first output has no time steps that follow the input's."""
     assert analysis.timing is not None
     output = analysis.network.outputs[0]
     return output.grows is False or (not output.grows and analysis.timing.fields[output.layer].length_fn is None)

@@ -29,7 +29,7 @@ _WITH_PADDING = (
 
 
 def at_every_length(rule: Rule) -> Rule:
-    """Extends a rule to the eval-mode variants."""
+    """Returns the rule extended to also check every eval-mode variant."""
 
     def find(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
         yield from rule.find(analysis, gate)
@@ -40,15 +40,15 @@ def at_every_length(rule: Rule) -> Rule:
 
 
 def _in_variant(analysis: Analysis, variant: Variant, find: Find, gate: Gate) -> Iterator[Fault]:
-    """Finds the rule's faults in one variant, unless it stays within the budget."""
+    """Yields a rule's faults in one variant, except the notes, which are within the budget."""
     for fault in (fault for fault in find(variant.analysis, gate) if fault.severity != "note"):
         layer = variant.analysis.network.layers[fault.layer]
         help = _advice(analysis, variant, layer) or fault.fix.help
-        yield _at(analysis, layer, f"{variant.when}, {fault.message}", help)
+        yield _fault_at(analysis, layer, f"{variant.when}, {fault.message}", help)
 
 
 def _advice(analysis: Analysis, variant: Variant, layer: Layer) -> str | None:
-    """Gives the advice for a leak that comes with the length; None where the rule's own advice fits."""
+    """Returns the advice for a leak that depends on the input's length; None if the rule's own advice fits."""
     length, timing, other = variant.scenario.length, analysis.timing, variant.analysis
     if not (length and timing) or other.is_causal(other.reported[0].layer) is not False:
         return None
@@ -61,15 +61,17 @@ def _is_short(analysis: Analysis, length: int | None) -> bool:
     return bool(length and analysis.timing and 2 * length < (analysis.timing.fields[INPUT].size or 0))
 
 
-def _at(analysis: Analysis, layer: Layer | None, message: str, help: str, severity: Severity | None = None) -> Fault:
-    """Places a fault at a layer of another trace, or at the model as a whole."""
+def _fault_at(
+    analysis: Analysis, layer: Layer | None, message: str, help: str, severity: Severity | None = None
+) -> Fault:
+    """Returns a fault at a layer of another trace, or for the whole model if `layer` is None."""
     return Fault(analysis.reported[0].layer, message, Fix(help), severity, layer)
 
 
 def counterexample_text(analysis: Analysis, found: Counterexample) -> str:
     name, amount = found.name or analysis.network.layers[found.layer].name, f"moves by {found.change:.3g}"
     noise = f"on noise of scale {found.scale:g} and shape {','.join(map(str, found.shape))}"
-    if when := replace(found.scenario, length=None, rows=None).when:  # The shape has these two.
+    if when := replace(found.scenario, length=None, rows=None).when:  # The shape already shows these two.
         noise += f", {when}"
     if found.axis is not None:
         where = f"two places along {analysis.network.axes[found.axis]} that lie further apart than its traced window"
@@ -79,7 +81,9 @@ def counterexample_text(analysis: Analysis, found: Counterexample) -> str:
     return f"output {found.output} of {name} {amount} when input {found.input} changes, {noise}"
 
 
-def _shown(analysis: Analysis, found: Counterexample, help: str, severity: Severity | None = None) -> Fault:
+def _counterexample_fault(
+    analysis: Analysis, found: Counterexample, help: str, severity: Severity | None = None
+) -> Fault:
     return Fault(found.layer, f"in the running model, {counterexample_text(analysis, found)}", Fix(help), severity)
 
 
@@ -89,30 +93,34 @@ def _batch_mixing(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
     if remark and remark.layer:
         when = replace(remark.scenario, length=None, rows=None).when
         message = f"{remark.layer.name} ({remark.layer.type}) lets a row of the batch read another row"
-        yield _at(analysis, remark.layer, f"{when}, {message}" if when else message, help)
-    yield from (_shown(analysis, found, help) for found in analysis.evidence.counterexamples if found.is_across_rows)
+        yield _fault_at(analysis, remark.layer, f"{when}, {message}" if when else message, help)
+    yield from (
+        _counterexample_fault(analysis, example, help)
+        for example in analysis.evidence.counterexamples
+        if example.is_across_rows
+    )
 
 
 def _soft_masks(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
     masks = analysis.evidence.soft_masks
-    found = next((found for found in analysis.evidence.counterexamples if found.is_due_to(masks)), None)
+    example = next((example for example in analysis.evidence.counterexamples if example.is_due_to(masks)), None)
     for mask in sorted(masks, key=lambda mask: mask.is_safe):
         message = f"{analysis.network.layers[mask.layer].name} is masked with {mask.fill:.3g}, "
         if mask.is_safe:
             message += "which holds only while the scores stay far below that"
         else:
             message += f"but on loud input its scores reach {mask.score:.3g}"
-            message += f": {counterexample_text(analysis, found)}" if found else ""
+            message += f": {counterexample_text(analysis, example)}" if example else ""
         yield Fault(mask.layer, message, Fix("mask with `-torch.inf`"), None if mask.is_safe else "error")
 
 
 def _contradictions(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
-    for found in analysis.evidence.counterexamples:
-        has_own_rule = found.scenario.training or found.is_due_to(analysis.evidence.soft_masks)
-        if not (found.is_across_rows or (gate.causal and has_own_rule and not found.crosses_segments)):
-            is_padded = found.scenario.padding in (Padding.LEFT, Padding.EXAMPLE)
-            by_length = _WHEN_SHORT if _is_short(analysis, found.scenario.length) else _UNTRACED
-            yield _shown(analysis, found, _WITH_PADDING if is_padded else by_length)
+    for example in analysis.evidence.counterexamples:
+        has_own_rule = example.scenario.training or example.is_due_to(analysis.evidence.soft_masks)
+        if not (example.is_across_rows or (gate.causal and has_own_rule and not example.crosses_segments)):
+            is_padded = example.scenario.padding in (Padding.LEFT, Padding.EXAMPLE)
+            by_length = _WHEN_SHORT if _is_short(analysis, example.scenario.length) else _UNTRACED
+            yield _counterexample_fault(analysis, example, _WITH_PADDING if is_padded else by_length)
 
 
 def _training_leaks(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
@@ -127,19 +135,25 @@ def _training_leaks(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
             faults = _in_variant(analysis, variant, rule.find, gate)
             new = (fault for fault in faults if fault.elsewhere and (rule.name, fault.elsewhere.name) not in in_eval)
             yield from (replace(fault, severity="error") for fault in new)
-    for found in evidence.counterexamples:
-        if found.scenario.training and not (found.is_across_rows or found.crosses_segments):
-            yield _shown(analysis, found, "look at what the model does under `if self.training`", "error")
+    for example in evidence.counterexamples:
+        if example.scenario.training and not (example.is_across_rows or example.crosses_segments):
+            yield _counterexample_fault(
+                analysis, example, "look at what the model does under `if self.training`", "error"
+            )
     trained = [result for result in evidence.scenarios if result.scenario.training]
     if trained and all(result.end is End.REFUSED for result in trained):
         message = f"training mode is not checked, since {trained[0].reason}"
-        yield _at(analysis, None, message, "the verdict holds for eval mode alone", "warning")
+        yield _fault_at(analysis, None, message, "the verdict holds for eval mode alone", "warning")
     for remark in [result.unknown for result in trained if result.end is End.HELD and result.unknown][:1]:
         message = f"training mode is only cross-checked, since {remark.problem}"
-        yield _at(analysis, remark.layer, message, "in training, the verdict holds for the present weights", "warning")
-    stock = (index for index in analysis.feeding_reported() if layers[index].role == Role.BATCH_NORM)
+        yield _fault_at(
+            analysis, remark.layer, message, "in training, the verdict holds for the present weights", "warning"
+        )
+    batch_norms = (index for index in analysis.feeding_reported() if layers[index].role == Role.BATCH_NORM)
     norms = [
-        (index, layers[index]) for index in stock if leaks.timing.fields[index].length_fn and index not in leaks.mixing
+        (index, layers[index])
+        for index in batch_norms
+        if leaks.timing.fields[index].length_fn and index not in leaks.mixing
     ]
     for index, layer in [*norms, *((analysis.reported[0].layer, layer) for layer in evidence.training_statistics)]:
         message = f"{layer.name} takes its statistics over all time steps while it trains"

@@ -1,6 +1,6 @@
-"""Changes of dilation that close holes or move the field's width. Each is analysed before it is offered.
+"""Changes of dilation that close holes or change the field's width. Each is analysed before it is offered.
 
-`position` counts the reported layers, which stay the same ones when a change renumbers the layer list.
+`position` is an index into `Analysis.reported`, which stays valid when a change renumbers the layer list.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -17,11 +17,11 @@ from rfcli.rules.rule import Fix
 _MOST_LAYERS_TO_TRY = 6
 _MOST_LAYERS_TO_NAME = 12
 Rates = dict[int, int]
-"""Dilations by layer."""
+"""Maps a layer's index to its dilation."""
 
 
 class _Trial:
-    """Tries changes that are alike on each of some axes; the first of them leads."""
+    """Tries out changes of dilation, applied equally to the given axes and computed from the first of them."""
 
     def __init__(self, analysis: Analysis, position: int, axes: Sequence[int]) -> None:
         self.analysis, self.position, self.axes = analysis, position, axes
@@ -39,7 +39,7 @@ class _Trial:
         return self.analysis.fields[self.layers[index].edges[0].source][self.axes[0]]
 
     def rate_for(self, index: int, growth: int) -> int:
-        """Gives the lowest dilation at which this layer widens the field by `growth`."""
+        """Returns the lowest dilation at which this layer widens the field by `growth`."""
         window, jump = self.windows[index], self.incoming(index).jump or 1
         return window.dilation + ceil(growth / ((window.kernel - 1) * jump))
 
@@ -51,13 +51,13 @@ class _Trial:
         return tuple(Change(self.end, axis, window) for window in windows for axis in self.axes)
 
     def outcome(self, changes: Iterable[Change]) -> tuple[list[int], bool]:
-        """Gives the widths, and whether there are holes."""
+        """Returns the RF on each axis after the changes, and whether there may be holes."""
         after = self.analysis.after(changes)
         fields = [after.fields[after.reported[self.position].layer][axis] for axis in self.axes]
         return [field.rf or 0 for field in fields], any(field.holes != 0 for field in fields)
 
     def one_change(self, tries: Iterable[Rates], is_met: Callable[[int], bool]) -> Fix | None:
-        """Finds the first of these changes that gives every axis a width which will do, and opens no holes."""
+        """Returns a fix for the first of these changes that meets `is_met` on every axis and opens no holes."""
         for rates in islice(tries, _MOST_LAYERS_TO_TRY):
             widths, holes = self.outcome(self.changes(rates))
             if all(map(is_met, widths)) and holes <= any(field.holes != 0 for field in self.fields):
@@ -78,13 +78,14 @@ class _Trial:
 
 
 def _redilated(window: Window, dilation: int) -> Window:
-    """Changes a window's dilation. Each side's padding grows in its old share, so that lengths and centres stay."""
+    """Changes a window's dilation. Both paddings grow in proportion, so that lengths and centres stay the same."""
     growth = (window.kernel - 1) * (dilation - window.dilation) * bool(window.before or window.after)
     left = growth * min(window.before, window.span - 1) // (window.span - 1)
     return replace(window, dilation=dilation, before=window.before + left, after=window.after + growth - left)
 
 
 def widening(analysis: Analysis, position: int, axes: Sequence[int], target: int) -> Fix:
+    """Proposes a higher dilation, or further layers, that bring the RF up to `target`."""
     trial = _Trial(analysis, position, axes)
     rf, jump = min(field.rf or 0 for field in trial.fields), trial.fields[0].jump
     if not rf or jump is None:
@@ -104,6 +105,7 @@ def widening(analysis: Analysis, position: int, axes: Sequence[int], target: int
 
 
 def narrowing(analysis: Analysis, position: int, axes: Sequence[int], bound: int) -> Fix:
+    """Proposes a lower dilation that keeps the RF within `bound`, or else names the layer that exceeds it."""
     trial = _Trial(analysis, position, axes)
     excess = max(field.rf or 0 for field in trial.fields) - bound
     lowered = (
@@ -121,6 +123,7 @@ def narrowing(analysis: Analysis, position: int, axes: Sequence[int], bound: int
 
 
 def closing_holes(analysis: Analysis, position: int, axes: Sequence[int]) -> Fix:
+    """Proposes dilations, or a first layer with a wide kernel, that leave no holes."""
     trial = _Trial(analysis, position, axes)
     rf = trial.fields[0].rf or 0
     rates = _hole_free_rates(trial)
@@ -140,7 +143,7 @@ def closing_holes(analysis: Analysis, position: int, axes: Sequence[int]) -> Fix
 
 
 def _hole_free_rates(trial: _Trial) -> Rates:
-    """Lowers each dilation to what the field before it covers. The last one may rise, to win the width back."""
+    """Caps each dilation at what the field before it covers. The last one may rise, to regain the lost width."""
     axis, rates = trial.axes[0], {}
     fields = [field[axis] for field in trial.analysis.fields]
     for index in trial.analysis.network.feeding([trial.end])[1:]:

@@ -12,7 +12,7 @@ from rfcli.rules.rule import Example, Fault, Fix, Gate, Rule, Severity
 
 
 def _by_cause(analysis: Analysis, layer: int, has_it: Callable[[Field], object]) -> dict[int, list[int]]:
-    """Groups the axes that have a fault by the layer where it starts. What is made good later is no cause."""
+    """Groups the axes that have a fault by the layer where it starts. A fault that a later layer repairs is skipped."""
     layers = analysis.network.layers
     by_cause: dict[int, list[int]] = {}
     for axis in (axis for axis, field in enumerate(analysis.fields[layer]) if has_it(field)):

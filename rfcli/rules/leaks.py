@@ -1,4 +1,4 @@
-"""The layers that let the future in, each with a fix that has been analysed in its turn."""
+"""The layers that read the future, each with a fix that has itself been analysed."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -20,38 +20,47 @@ _NO_FIX = Fix("no change to this layer alone is enough; mend the other findings,
 
 
 class Leaks:
+    """The causes of an analysis's lookahead: overruns, global mixing and border copies, with a fix for each."""
+
     def __init__(self, analysis: Analysis) -> None:
         assert analysis.timing is not None, "the causal gate is on only with a time axis"
         self.analysis, self.timing = analysis, analysis.timing
 
     @cached_property
     def overruns(self) -> dict[int, tuple[Overrun, int]]:
-        """By layer: its largest share in any output's lookahead, and the largest such lookahead."""
-        found = dict(self._every_overrun)
+        """For each layer, its largest share in any output's lookahead, and the largest such lookahead."""
+        by_layer = dict(self._every_overrun)
         # Upsampling is no cause if it stays within a chunk, or only shifts the phases of another layer's lookahead.
-        suspects = [layer for layer, (overrun, _) in found.items() if overrun.upsamples(self.timing)]
-        suspects += [layer for layer in found if layer not in suspects and self.analysis.chunk > 1]
+        suspects = [layer for layer, (overrun, _) in by_layer.items() if overrun.upsamples(self.timing)]
+        suspects += [layer for layer in by_layer if layer not in suspects and self.analysis.chunk > 1]
         for layer in suspects[:_MOST_SUSPECTS]:
-            others = (repairs.delayed(self.timing, overrun) for index, (overrun, _) in found.items() if index != layer)
+            others = (
+                repairs.delayed(self.timing, overrun) for index, (overrun, _) in by_layer.items() if index != layer
+            )
             after = self.analysis.after(change for fix in others for change in fix.changes)
             if not any(after.local_lookahead(end.layer) for end in after.reported):
-                del found[layer]
-        return found
+                del by_layer[layer]
+        return by_layer
 
     @cached_property
     def _every_overrun(self) -> dict[int, tuple[Overrun, int]]:
-        found: dict[int, tuple[Overrun, int]] = {}
+        by_layer: dict[int, tuple[Overrun, int]] = {}
         for end in self.analysis.reported:
             total = self.analysis.local_lookahead(end.layer) or 0
             for overrun in overruns(self.timing, end.layer) if total else ():
-                other, other_total = found.get(overrun.layer, (overrun, total))
-                found[overrun.layer] = max(overrun, other, key=lambda one: one.samples), max(total, other_total)
-        return found
+                other, other_total = by_layer.get(overrun.layer, (overrun, total))
+                by_layer[overrun.layer] = (
+                    max(overrun, other, key=lambda candidate: candidate.samples),
+                    max(total, other_total),
+                )
+        return by_layer
 
     @cached_property
     def mixing(self) -> list[int]:
+        """The layers that read the whole time axis and feed a reported layer."""
+
         def mixes(index: int) -> bool:
-            # Mixing what is pooled already adds no cause.
+            # A layer whose input has already lost the time axis is not a further cause.
             placed = (
                 edge for edge in self.analysis.network.layers[index].edges if self.timing.fields[edge.source].length_fn
             )
@@ -63,23 +72,24 @@ class Leaks:
 
     @cached_property
     def borders(self) -> dict[int, BorderLeak]:
-        found = [leak for leaks in self.analysis.border_leaks.values() for leak in leaks]
-        return {leak.layer: leak for leak in sorted(found, key=lambda leak: (leak.ahead is None, leak.ahead))}
+        """The worst border leak of each layer that has one."""
+        every_leak = [leak for leaks in self.analysis.border_leaks.values() for leak in leaks]
+        return {leak.layer: leak for leak in sorted(every_leak, key=lambda leak: (leak.ahead is None, leak.ahead))}
 
     def fix(self, kind: Kind, layer: int) -> Fix:
         return self._fixes[kind, layer]
 
     @cached_property
     def _fixes(self) -> dict[Cause, Fix]:
-        """The lightest fixes first. Where analysing them shows a leak that is left, heavier ones."""
+        """The fix for each cause: the smallest change, or a larger one if analysing that still shows the leak."""
         fixes = self._proposed(set())
-        if left := self._left_after(fixes):
-            fixes = self._proposed(left)
-            left = self._left_after(fixes)
-        if hidden := sorted({layer for _, layer in left - fixes.keys()}):
-            names, last = listing(self.analysis.network.layers[layer].name for layer in hidden), max(fixes)
+        if remaining := self._left_after(fixes):
+            fixes = self._proposed(remaining)
+            remaining = self._left_after(fixes)
+        if uncovered := sorted({layer for _, layer in remaining - fixes.keys()}):
+            names, last = listing(self.analysis.network.layers[layer].name for layer in uncovered), max(fixes)
             fixes[last] = replace(fixes[last], help=f"{fixes[last].help}. The fixes uncover a smaller leak at {names}")
-        return {cause: _NO_FIX if cause in left else fix for cause, fix in fixes.items()}
+        return {cause: _NO_FIX if cause in remaining else fix for cause, fix in fixes.items()}
 
     def _proposed(self, stubborn: set[Cause]) -> dict[Cause, Fix]:
         fixes: dict[Cause, Fix] = {("border", layer): repairs.for_border(self.timing, layer) for layer in self.borders}
@@ -105,5 +115,5 @@ class Leaks:
 
 @lru_cache(maxsize=1)
 def leaks_of(analysis: Analysis) -> Leaks:
-    """Gives the leaks of an analysis. The causal rules run in a row on one, and share them."""
+    """Returns the leaks of an analysis. Cached, since the causality rules run one after another on the same one."""
     return Leaks(analysis)

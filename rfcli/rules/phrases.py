@@ -1,4 +1,4 @@
-"""Numbers and lengths in words, the same in findings and in reports."""
+"""Formats numbers and lengths, in the same way for findings and for reports."""
 
 from collections.abc import Sequence
 from fractions import Fraction
@@ -8,10 +8,10 @@ from rfcli.errors import listing
 from rfcli.network import Network
 from rfcli.units import counted, decimal, milliseconds, step_name
 
-_MOST_SPENDERS = 10
+_MOST_SHARES = 10
 
 Line = tuple[str, str]
-"""A label, and what is said under it."""
+"""A label and its text."""
 
 
 def unit_of(network: Network, axis: int) -> str:
@@ -21,7 +21,7 @@ def unit_of(network: Network, axis: int) -> str:
 
 
 def length_on(network: Network, axis: int, length: int | Fraction, *, exact: bool = True) -> str:
-    """Words a length, such as "379 samples (379 ms)". A fraction stays one if `exact`."""
+    """Formats a length, such as "379 samples (379 ms)". With `exact`, a fraction is not turned into a decimal."""
     words = counted(length, unit_of(network, axis))
     if not exact and length.denominator > 1:
         words = f"{decimal(float(length))} {unit_of(network, axis)}s"
@@ -31,15 +31,17 @@ def length_on(network: Network, axis: int, length: int | Fraction, *, exact: boo
 
 
 def each_axis(network: Network, texts: Sequence[str]) -> str:
-    """Names the axes only where they differ."""
+    """Returns the text that all axes share, or else each axis's name with its text."""
     return texts[0] if len(set(texts)) == 1 else "; ".join(map("{}: {}".format, network.axes, texts))
 
 
 def lengths(network: Network, values: Sequence[int | Fraction | None]) -> str:
+    """Formats one length per axis."""
     return each_axis(network, ["none" if n is None else length_on(network, axis, n) for axis, n in enumerate(values)])
 
 
 def abbreviated(count: int) -> str:
+    """Formats a large count with the prefix M, G or T."""
     for size, prefix in ((10**12, "T"), (10**9, "G"), (10**6, "M")):
         if size <= count < 10**18:
             return f"{count / size:.{max(0, 4 - len(str(count // size)))}f} {prefix}"
@@ -47,21 +49,21 @@ def abbreviated(count: int) -> str:
 
 
 def on_axes(network: Network, axes: Sequence[int]) -> str:
-    """Names the axes, unless what is said holds for all of them."""
+    """Returns a phrase such as " on height", or an empty string if `axes` are all the axes."""
     return "" if len(axes) == len(network.axes) else f" on {listing(network.axes[axis] for axis in axes)}"
 
 
 def per_axis(values: Sequence[object], separator: str = "×") -> str:
-    """Words one value per axis. Equal axes print as one value."""
+    """Formats one value per axis. If all are equal, the value is shown once."""
     words = ["-" if value is None else str(value) for value in values]
     return words[0] if len(set(words)) == 1 else separator.join(words)
 
 
 def spenders(latency: Latency) -> str:
-    """Words the shares of a latency so that they add up. Where there are many, the small ones stand together."""
+    """Lists the shares of a latency so that they add up. If there are many, the small ones are summed."""
     _, *shares = latency.shares
     ranked = sorted(range(len(shares)), key=lambda index: -shares[index].samples)
-    named = sorted(ranked if len(ranked) <= _MOST_SPENDERS else ranked[: _MOST_SPENDERS - 2])
+    named = sorted(ranked if len(ranked) <= _MOST_SHARES else ranked[: _MOST_SHARES - 2])
     parts = [f"{shares[index].samples} in {shares[index].layer.known_as}" for index in named]
     if rest := [shares[index].samples for index in ranked[len(named) :]]:
         parts.append(f"{sum(rest)} in {len(rest)} other layers")

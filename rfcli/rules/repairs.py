@@ -1,4 +1,4 @@
-"""The change that stops a layer from reading the future, and how to write it."""
+"""The fixes that stop a layer from reading the future, and their wording for specs and for Python."""
 
 from dataclasses import replace
 
@@ -14,16 +14,16 @@ BUDGETS = (
     "--max-latency or --chunk would accept that it reads ahead. That suits outputs which may wait for their input, "
     "but if they predict later steps, as a language model's do, it passes a leak of the labels"
 )
-_CHOOSE = "let each step choose for itself, and put rows that are sorted or picked back by the same index"
+_ROUTING_HELP = "let each step choose for itself, and put rows that are sorted or picked back by the same index"
 _PER_STEP = ("use `type: layernorm`, which takes each step on its own", "use LayerNorm over the channels of each step")
 _RUNNING = ("use a running statistic: `type: cumsum`", "use a running statistic, such as one made with cumsum")
-_STAND_INS = {
+_MIXING_HELP = {
     Role.NORM: _PER_STEP,
     Role.BATCH_NORM: _PER_STEP,
     Role.ATTENTION: ("set `causal: true`", _MASK),
     Role.PRODUCT: (_MASK, f"if this is attention, {_MASK}"),
     Role.RECURRENCE: ("set `bidirectional: false`", "run it forwards only"),
-    Role.ROUTING: (_CHOOSE, _CHOOSE),
+    Role.ROUTING: (_ROUTING_HELP, _ROUTING_HELP),
     Role.STATISTIC: _RUNNING,
     Role.POOL: _RUNNING,
     Role.DENSE: (
@@ -35,14 +35,15 @@ _STAND_INS = {
         "transform frame by frame; or, for a convolution, pad to twice the length and multiply the spectra",
     ),
 }
-"""The help for a spec, and for Python."""
-_ANY_OTHER = ("let each output read only the steps up to its own",) * 2
+"""For each role, the help text for a spec and the one for Python."""
+_DEFAULT_MIXING_HELP = ("let each output read only the steps up to its own",) * 2
 _UNCENTERED = "give the STFT `center=False`, and pad the signal with zeros on the left only"
 
 
 def for_mixing(timing: Lookahead, index: int) -> Fix:
+    """Proposes a causal replacement for a layer that reads the whole time axis."""
     layer = timing.network.layers[index]
-    helps = _STAND_INS.get(layer.role, _ANY_OTHER)
+    helps = _MIXING_HELP.get(layer.role, _DEFAULT_MIXING_HELP)
     causal: Step = SAME if helps is _PER_STEP else Scan()
     steps = layer.along(timing.axis)
     changes = tuple(Change(index, timing.axis, causal, step) for step in steps if step.reach == Reach.GLOBAL)
@@ -50,11 +51,12 @@ def for_mixing(timing: Lookahead, index: int) -> Fix:
 
 
 def opens_a_prefix(timing: Lookahead, index: int) -> bool:
-    """Whether what the layer's first outputs read early is the doing of a mask, and no copy."""
+    """Whether the layer is attention or a product, whose border leak comes from a prefix mask and not from a copy."""
     return timing.network.layers[index].role in (Role.ATTENTION, Role.PRODUCT)
 
 
 def for_border(timing: Lookahead, index: int) -> Fix:
+    """Proposes a fix for a border leak: zeros in place of the copies, or a causal mask."""
     layer = timing.network.layers[index]
     steps = layer.along(timing.axis)
     changes = tuple(
@@ -75,7 +77,7 @@ def _centres_frames(timing: Lookahead, index: int) -> bool:
 
 
 def bypassed_layers(analysis: Analysis) -> set[int]:
-    """Gives the layers that a skip connection passes by. They must keep their length, to merge with it."""
+    """Returns the layers that a skip connection bypasses. They must keep their length, to merge with it."""
     bypassed, earliest = set(), len(analysis.network.layers)
     for index in reversed(analysis.feeding_reported()):
         if earliest < index:
@@ -85,35 +87,43 @@ def bypassed_layers(analysis: Analysis) -> set[int]:
 
 
 def has_no_padding(layer: Layer, step: Step) -> bool:
-    """Whether the step is a window that a mask, an index or a loop makes, so that no padding can be changed."""
+    """Whether the step's window comes from a mask, an index or a loop, so that it has no padding to change."""
     return layer.is_fitted and step.kernel_size > 1 and layer.role not in (Role.CONVOLUTION, Role.POOL)
 
 
 def for_overrun(timing: Lookahead, overrun: Overrun, *, may_shorten: bool, zeros: bool) -> Fix:
-    """Unless `zeros`, replicate padding stays: most often it is safe on the left."""
+    """Proposes new padding, a crop or a delay that cancels an overrun.
+
+    Replicate padding is kept unless `zeros` is set, since it is usually safe on the left.
+    """
     step = overrun.edge.steps[timing.axis]
     if has_no_padding(timing.network.layers[overrun.layer], step):
         return delayed(timing, overrun)
-    early_in, early_out = (overrun.delay_to_cancel(timing, of_output=side) for side in (False, True))
-    if isinstance(step, Window) and step.kernel == step.stride == 1 and early_in <= -step.before and step.after <= 0:
-        return _repadded(timing, overrun, replace(step, before=step.before + early_in, after=step.after - early_in))
-    if isinstance(step, Window) and early_in <= step.after and not step.ceil_mode:
+    input_delay, output_delay = (overrun.delay_to_cancel(timing, of_output=side) for side in (False, True))
+    if isinstance(step, Window) and step.kernel == step.stride == 1 and input_delay <= -step.before and step.after <= 0:
+        return _repadded(
+            timing, overrun, replace(step, before=step.before + input_delay, after=step.after - input_delay)
+        )
+    if isinstance(step, Window) and input_delay <= step.after and not step.ceil_mode:
         fixed = replace(
-            step, after=step.after - early_in, mode=step.mode if step.mode == "replicate" and not zeros else "zeros"
+            step, after=step.after - input_delay, mode=step.mode if step.mode == "replicate" and not zeros else "zeros"
         )
         if may_shorten and step.stride == 1 and 0 < step.span - 1 <= step.before:
-            return _cropped(timing, overrun, fixed, early_in)
-        return _repadded(timing, overrun, replace(fixed, before=step.before + early_in))
+            return _cropped(timing, overrun, fixed, input_delay)
+        return _repadded(timing, overrun, replace(fixed, before=step.before + input_delay))
     if (
         isinstance(step, Transposed)
-        and early_out <= step.before
+        and output_delay <= step.before
         and timing.network.layers[overrun.layer].type != "istft"
     ):
-        return _repadded(timing, overrun, replace(step, before=step.before - early_out, after=step.after + early_out))
+        return _repadded(
+            timing, overrun, replace(step, before=step.before - output_delay, after=step.after + output_delay)
+        )
     return delayed(timing, overrun)
 
 
 def delayed(timing: Lookahead, overrun: Overrun) -> Fix:
+    """Proposes to delay the layer's output by enough steps to cancel the overrun."""
     steps = overrun.delay_to_cancel(timing, of_output=True)
     delay, layer = counted(steps, "step"), timing.network.layers[overrun.layer]
     if timing.network.syntax == "yaml":
@@ -134,7 +144,7 @@ def delayed(timing: Lookahead, overrun: Overrun) -> Fix:
 
 
 def _cropped(timing: Lookahead, overrun: Overrun, fixed: Window, surplus: int) -> Fix:
-    """Proposes a crop. The left side has all the padding it needs, so the output is too long by the right side's."""
+    """Proposes a crop, where the left padding is already enough and the right padding makes the output too long."""
     fix = _repadded(timing, overrun, fixed)
     missing = f"crop {counted(surplus, 'more step' if fixed.after else 'step')} off the end of its output"
     if timing.network.syntax == "yaml":
@@ -204,7 +214,7 @@ def _python_padding(timing: Lookahead, overrun: Overrun, role: Role, fixed: Wind
 
 
 def _pad_code(timing: Lookahead, overrun: Overrun, before: int, after: int) -> str:
-    """Writes the code that pads time at this layer; empty where its dimension or the language is not known."""
+    """Returns the code that pads time at this layer; empty if the dimension is unknown or the model is exported."""
     network: Network = timing.network
     if network.syntax == "python":
         dim = dict(enumerate(network.layers[overrun.layer].dims)).get(timing.axis)

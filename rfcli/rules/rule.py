@@ -1,4 +1,4 @@
-"""What a rule is, what it is asked, and what it finds."""
+"""The types of the rules: a rule, the requirements that it checks, and its findings."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ Severity = Literal["error", "warning", "note"]
 
 @dataclass(frozen=True)
 class Gate:
-    """What is asked of a network, in input positions."""
+    """The requirements on a network, with lengths in input positions."""
 
     causal: bool = False
     max_lookahead: int = 0
@@ -25,16 +25,16 @@ class Gate:
     enforced: bool = True
     """False when only inspecting: nothing fails, so every error is a warning."""
     object_size: int | None = None
-    """Of an object that should be seen. The report says whether it is, and nothing fails."""
+    """The size of an object that should be seen. The report says whether it is; nothing fails on it."""
     segments: tuple[int, ...] = ()
     """The lengths of the documents or clips that the input packs."""
     max_latency: int | None = None
     has_lookahead_budget: bool = True
-    """False if `max_lookahead` only follows from `max_latency`."""
+    """False if `max_lookahead` is only derived from `max_latency`."""
     states_lookahead: bool = False
-    """The user has given `max_lookahead`, so nothing lifts it."""
+    """Whether the user gave `max_lookahead` explicitly, so that no ignore overrides it."""
     streams: bool = False
-    """A streaming version must equal it."""
+    """Whether a streaming version must match the network."""
 
     @property
     def asks_nothing(self) -> bool:
@@ -52,6 +52,8 @@ class Gate:
 
 @dataclass(frozen=True)
 class Fix:
+    """Advice on a fault, with the changes to the layer list that carry it out, where those are known."""
+
     help: str
     changes: tuple[Change, ...] = ()
     keys: Mapping[str, str] = field(default_factory=dict)
@@ -60,17 +62,21 @@ class Fix:
 
 @dataclass(frozen=True)
 class Fault:
+    """A problem as a rule yields it, before ignores are applied and it becomes a `Finding`."""
+
     layer: int
     message: str
     fix: Fix
     severity: Severity | None = None
-    """In place of the rule's own."""
+    """Overrides the rule's severity."""
     elsewhere: Layer | None = None
-    """The layer at fault, if it is one of another trace. Then `layer` only sets the order."""
+    """The layer at fault, if it may belong to another trace. `layer` then only sets the order of the findings."""
 
 
 @dataclass(frozen=True)
 class Example:
+    """A network that breaks a rule and its fixed version, with the command line options to check them."""
+
     failing: str
     fixed: str
     options: str = ""
@@ -80,7 +86,7 @@ class Example:
 
 @dataclass(frozen=True)
 class Rule:
-    """One record feeds the check, `rfcli explain`, SARIF and docs/rules.md."""
+    """A rule's texts, example and check. The gate, `rfcli explain`, SARIF and docs/rules.md all use this record."""
 
     name: str
     severity: Severity
@@ -91,13 +97,15 @@ class Rule:
     applies: Callable[[Gate], object]
     find: Callable[[Analysis, Gate], Iterable[Fault]]
     is_budget: bool = False
-    """It holds a figure against a bound that the user has stated, so no ignore accepts its errors."""
+    """Whether the rule compares a figure with a bound that the user gave, so that its errors cannot be ignored."""
     once: bool = False
-    """The same remedy serves every layer, so only the first is named."""
+    """Whether only the first layer is named, since the same fix applies to all of them."""
 
 
 @dataclass(frozen=True)
 class Finding:
+    """A problem that a rule has found, as it is reported to the user."""
+
     rule: str
     severity: Severity
     layer: str | None

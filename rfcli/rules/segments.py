@@ -17,8 +17,8 @@ _ANY_OTHER = "run it on each segment, or mask what it reads at each border"
 def _segment_leaks(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
     from rfcli.analysis.segments import crossings
 
-    for traced, when in [(analysis, ""), *((one.analysis, f"{one.when}, ") for one in analysis.evidence.variants)]:
-        for crossing in (one for end in traced.reported for one in crossings(traced, end.layer, gate.segments)):
+    for traced, when in [(analysis, ""), *((run.analysis, f"{run.when}, ") for run in analysis.evidence.variants)]:
+        for crossing in (each for end in traced.reported for each in crossings(traced, end.layer, gate.segments)):
             layer = traced.network.layers[crossing.layer]
             message = f"{when}{layer.name} ({layer.type}) reads across the border before step {crossing.border}"
             order = analysis.reported[0].layer if when else crossing.layer

@@ -17,6 +17,7 @@ _MOST_CACHES = 6
 
 
 def chunks_text(network: Network, run: StreamRun) -> str:
+    """Describes the chunk sizes of a run, as in "chunks of 160 samples"."""
     time = network.time_axis or 0
     if len(run.sizes) == 1:
         return f"chunks of {length_on(network, time, run.sizes[0])}"
@@ -25,43 +26,44 @@ def chunks_text(network: Network, run: StreamRun) -> str:
 
 def _mismatches(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
     check, network = analysis.evidence.stream, analysis.network
-    if not (check and (run := check.failed) and (found := run.mismatch)):
+    if not (check and (run := check.failed) and (mismatch := run.mismatch)):
         return
-    unit, span = unit_of(network, network.time_axis or 0), found.samples
+    unit, span = unit_of(network, network.time_axis or 0), mismatch.samples
     samples = f"{unit}s {span[0]} to {span[-1]}" if len(span) > 1 else f"{unit} {span[0]}"
     message = f"with {counted(run.rows, 'row')} in the batch, " if run.rows else ""
-    message += f"in {chunks_text(network, run)}, {check.name} first differs in chunk {found.chunk} ({samples})"
-    if found.problem:
-        message += f": {found.problem}"
+    message += f"in {chunks_text(network, run)}, {check.name} first differs in chunk {mismatch.chunk} ({samples})"
+    if mismatch.problem:
+        message += f": {mismatch.problem}"
     else:
         message += (
-            f", at output {found.output}. It is off by up to {found.size:.3g}, in outputs of up to {found.scale:.3g}"
+            f", at output {mismatch.output}. It is off by up to {mismatch.size:.3g}, "
+            f"in outputs of up to {mismatch.scale:.3g}"
         )
         message += f", with its delay of {counted(run.delay, 'output')} taken off" * bool(run.delay)
-    if found.module:
-        message += f". The first module that differs is {found.module}"
-    end = network.group_outputs.get(found.module or "", analysis.reported[0].layer)
-    caches, help = _advice(analysis, found, end)
+    if mismatch.module:
+        message += f". The first module that differs is {mismatch.module}"
+    end = network.group_outputs.get(mismatch.module or "", analysis.reported[0].layer)
+    caches, help = _advice(analysis, mismatch, end)
     yield Fault(caches[-1].layer if caches else end, message, Fix(help))
 
 
 def _advice(analysis: Analysis, found: Mismatch, end: int) -> tuple[list["Cache"], str]:
-    """Finds what has to be kept between the last modules that agree and this layer."""
+    """Returns the caches needed between the last modules that agree and the layer `end`, and advice about them."""
     from rfcli.stream.plan import Obstacle, plan_of
 
     network, plan = analysis.network, plan_of(analysis)
     if isinstance(plan, Obstacle):
         return [], f"the offline model has no plan to stream by: {network.layers[plan.layer].name} {plan.reason}"
-    sound = {network.group_outputs.get(name) for name in found.agreeing} - {end}
+    agreeing_layers = {network.group_outputs.get(name) for name in found.agreeing} - {end}
     suspects = {end}
     for index in reversed(network.feeding([end])):
-        suspects |= {edge.source for edge in network.layers[index].edges if index in suspects} - sound
+        suspects |= {edge.source for edge in network.layers[index].edges if index in suspects} - agreeing_layers
     caches = [cache for cache in plan.caches if cache.layer in suspects]
     if found.dies_out:
-        lasts = f"the two agree from output {found.dies_out} on, which is later than any window needs to fill"
+        recovery = f"the two agree from output {found.dies_out} on, which is later than any window needs to fill"
         return (
             caches,
-            f"{lasts}. Start each state as the offline model does, and keep a delay's first outputs out of it",
+            f"{recovery}. Start each state as the offline model does, and keep a delay's first outputs out of it",
         )
     if not caches:
         return [], "by the plan nothing has to be kept there, so look for other work, other weights or a lost position"

@@ -1,4 +1,4 @@
-"""Runs the rules, takes out what the user has chosen to ignore, and gives the gate's pass or fail."""
+"""Runs the rules, applies the user's ignores, and decides whether the gate passes."""
 
 import re
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ UNUSED_IGNORE = Rule(
         fixed="layers: [{name: wide, kernel: 3}]",
     ),
     applies=lambda gate: True,
-    find=lambda analysis, gate: (),  # It is about the other rules' findings, so `findings_of` makes it.
+    find=lambda analysis, gate: (),  # It depends on the other rules' findings, so `findings_of` reports it.
 )
 RULES = (
     *map(conditions.at_every_length, causality.RULES),
@@ -48,21 +48,24 @@ _NEVER_IGNORED = {
 
 @dataclass(frozen=True)
 class Findings:
+    """The findings of all rules, split into those that are reported and those that the user ignores."""
+
     kept: tuple[Finding, ...]
-    """In the order of the layers."""
+    """The findings that are not ignored, in the order of the layers."""
     ignored: tuple[Finding, ...]
 
     @property
     def excuse_a_leak(self) -> bool:
+        """Whether the user has ignored an error or a warning about a leak."""
         return any(finding.rule in _LEAK_RULES and finding.severity != "note" for finding in self.ignored)
 
 
 def rule_named(name: str, place: Place | None = None) -> Rule:
     rules = {rule.name: rule for rule in RULES}
-    if (found := rules.get(name.lower().replace("_", "-"))) is None:
+    if (match := rules.get(name.lower().replace("_", "-"))) is None:
         hint = suggest(name, rules, most=1) or f" The rules are {listing(rules)}."
         raise RfcliError(f"there is no rule {name!r}.{hint}", place)
-    return found
+    return match
 
 
 def findings_of(analysis: Analysis, gate: Gate) -> Findings:
@@ -77,7 +80,7 @@ def findings_of(analysis: Analysis, gate: Gate) -> Findings:
             continue
         faults = []
         for fault in _one_per_layer(rule, analysis, gate):
-            matching = [one for one in ignores if one.rule == rule.name and _matches(one, _layer_of(fault, layers))]
+            matching = [each for each in ignores if each.rule == rule.name and _matches(each, _layer_of(fault, layers))]
             unused = [ignore for ignore in unused if ignore not in matching]
             if matching and rule.is_budget and not fault.severity:
                 faults.append(replace(fault, message=f"{fault.message}. An ignore does not lift a budget"))
@@ -107,7 +110,7 @@ def _layer_of(fault: Fault, layers: tuple[Layer, ...]) -> Layer:
 
 
 def _rolled_up(faults: list[Fault]) -> Iterator[Fault]:
-    """Lets the first of the faults that have the rule's own severity stand for the others."""
+    """Merges the faults that have the rule's default severity into the first of them, and keeps the others."""
     yield from (fault for fault in faults if fault.severity)
     if plain := [fault for fault in faults if not fault.severity]:
         more = f"; the same holds for {counted(len(plain) - 1, 'more layer')}" if plain[1:] else ""
@@ -147,7 +150,7 @@ def _unused(ignore: Ignore, layers: tuple[Layer, ...]) -> Finding:
 
 @dataclass(frozen=True, repr=False)
 class Verdict:
-    """An analysis, what was asked of it, and what the rules have found."""
+    """An analysis, the requirements on it, and the findings of the rules."""
 
     analysis: Analysis
     gate: Gate
@@ -155,9 +158,10 @@ class Verdict:
 
     @classmethod
     def on(cls, analysis: Analysis, gate: Gate) -> Self:
+        """Runs the rules on an analysis."""
         latency, lookahead = analysis.worst_latency if gate.max_latency else None, None
         if latency and not gate.has_lookahead_budget and latency.samples <= (gate.max_latency or 0):
-            lookahead = analysis.lookahead_in_eval  # It only follows from a budget that is kept.
+            lookahead = analysis.lookahead_in_eval  # Any lookahead is allowed while the latency budget is met.
         gate = replace(gate, max_lookahead=max(gate.max_lookahead, lookahead or 0))
         return cls(analysis, gate, findings_of(analysis, gate))
 
@@ -173,16 +177,17 @@ class Verdict:
     def passed(self) -> bool:
         if any(finding.severity == "error" for finding in self.findings):
             return False
-        # Passing takes proof of causality, or findings that account for the lack of it.
+        # To pass, the network must be proven causal, or the user must have ignored a leak.
         return self.judged.excuse_a_leak or not (self.gate.enforced and self.gate.causal) or bool(self.within_budget)
 
     @property
     def within_budget(self) -> bool | None:
+        """Whether no reported layer exceeds the lookahead budget. None without a time axis, or if unknown."""
         return self._all_causal(self.gate.max_lookahead)
 
     @property
     def is_fast_enough(self) -> bool:
-        """Whether a latency budget is set, and kept."""
+        """Whether a latency budget is set and met."""
         budget = self.gate.max_latency
         return bool(budget and (latency := self.analysis.worst_latency) and latency.samples <= budget)
 
@@ -192,5 +197,5 @@ class Verdict:
         return self._all_causal(0)
 
     def _all_causal(self, budget: int) -> bool | None:
-        each = [self.analysis.is_causal(end.layer, budget) for end in self.analysis.reported]
-        return False if False in each else None if None in each else True
+        verdicts = [self.analysis.is_causal(end.layer, budget) for end in self.analysis.reported]
+        return False if False in verdicts else None if None in verdicts else True

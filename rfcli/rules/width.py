@@ -20,7 +20,7 @@ def _unknown_ops(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
         help = "nothing after it is known. `rfcli verify` measures the file, and --layer reports on an earlier layer"
     elif analysis.network.syntax == "python":
         help = "nothing after it is known. `rfcli verify` measures the model, and `rfcli.rule_for` declares a rule"
-    # The turns of a loop are one cause.
+    # The iterations of a loop count as one cause.
     causes: dict[object, Fault] = {}
     for index in analysis.feeding_reported():
         layer = analysis.network.layers[index]

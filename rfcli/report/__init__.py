@@ -1,4 +1,4 @@
-"""The forms in which a verdict prints: a table, JSON, CSV, Markdown, SARIF and annotations.
+"""The output formats of a verdict: a table, JSON, CSV, Markdown, SARIF and annotations.
 
-In goes a `Verdict`. Out comes text, which nothing here decides.
+Takes a `Verdict` and returns or prints text. Nothing here affects the verdict.
 """

@@ -1,4 +1,4 @@
-"""The table that people read, as text cells. The terminal and Markdown share it."""
+"""The layer table as text cells, shared by the terminal and Markdown reports."""
 
 from collections.abc import Callable, Sequence
 from fractions import Fraction
@@ -52,7 +52,7 @@ def columns_of(verdict: Verdict, rows: Sequence[Row], *, with_cost: bool) -> lis
         words = {Reach.GLOBAL: "all", Reach.UNKNOWN: "?"}
         cells = [words.get(reach, "-") if n is None else str(n) for n, reach in zip(ahead, reaches)]
         add_length("lookahead", "ahead", cells, ahead.__getitem__)
-    # A classifier's head is always global; that alone does not earn a column.
+    # A classifier's head is always global, so that alone does not add the column.
     if any(field.reach and (field.length_fn or field.reach == Reach.UNKNOWN) for row in fields for field in row):
         reach = [per_axis([field.reach for field in row], "/") for row in fields]
         columns.append(Column("reach", reach, numeric=False))

@@ -1,4 +1,4 @@
-"""A report as JSON. Its keys are a public interface: docs/reports.md."""
+"""A report as JSON. Its keys are a public interface, documented in docs/reports.md."""
 
 import json
 from collections.abc import Iterable
@@ -72,8 +72,8 @@ def _cross_check(verdict: Verdict) -> Json | None:
     checked = verdict.analysis.evidence.cross_check
     if checked is None:
         return None
-    found = [counterexample_record(verdict.network, found) for found in verdict.analysis.evidence.counterexamples]
-    return {"runs": checked.runs, "obstacle": checked.obstacle, "witness": next(iter(found), None)}
+    example = [counterexample_record(verdict.network, example) for example in verdict.analysis.evidence.counterexamples]
+    return {"runs": checked.runs, "obstacle": checked.obstacle, "witness": next(iter(example), None)}
 
 
 def _stream(check: StreamCheck | None) -> Json | None:

@@ -1,4 +1,4 @@
-"""Findings as people read them: one for each cause."""
+"""Condenses findings for display, to one for each cause."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,22 +12,25 @@ _SEVERITIES = ("error", "warning", "note")
 
 
 def by_cause(findings: Sequence[Finding]) -> list[Finding]:
-    """Lets the first finding of a rule at a line stand for the others there, as a loop or a repeated block makes."""
-    alike: dict[object, list[Finding]] = {}
+    """Merges the findings of one rule at one source line, as a loop or a repeated block produces, into the first."""
+    groups: dict[object, list[Finding]] = {}
     for finding in findings:
         has_line = finding.layer and finding.place and finding.place.line
-        alike.setdefault((finding.rule, finding.severity, finding.place) if has_line else id(finding), []).append(
+        groups.setdefault((finding.rule, finding.severity, finding.place) if has_line else id(finding), []).append(
             finding
         )
     causes = []
-    for first, *others in alike.values():
+    for first, *others in groups.values():
         more = others and f". This line has {counted(len(others), 'more such finding')}, up to {others[-1].layer}"
         causes.append(replace(first, message=first.message + more) if more else first)
     return causes
 
 
 def digest(findings: Sequence[Finding]) -> tuple[list[Finding], str]:
-    """Picks the findings to print, the gravest and one of each rule first. Also words what it leaves out."""
+    """Returns the findings to print, and a sentence about the rest.
+
+    The first finding of each rule and severity has priority, and then the more severe ones.
+    """
     causes = by_cause(findings)
     firsts = {(cause.rule, cause.severity): cause for cause in reversed(causes)}.values()
     ranked = sorted(

@@ -1,4 +1,4 @@
-"""The estimates of the effective field, each labelled for what it is, and an object's verdict by each."""
+"""Formats the estimates of the effective receptive field, and whether each of them covers an object."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -16,11 +16,13 @@ _LABELS = {"structure": "by path counts", "measured": "as measured"}
 
 
 def estimates(analysis: Analysis, layer: int, counts: "Influence | None", measured: "Influence | None" = None) -> Json:
+    """Returns the effective field's width by the rule of thumb, by path counts, and as measured."""
     by_rule = [field.rf and float(EFFECTIVE_SHARE * field.rf) for field in analysis.fields[layer]]
     return {"rule": by_rule, "structure": _widths(counts), "measured": _widths(measured)}
 
 
 def structural_estimates(analysis: Analysis, layer: int) -> Json:
+    """Returns the estimates that follow from the layer list, without running the model."""
     from rfcli.analysis.influence import path_counts  # numpy takes longer to import than a spec takes to check.
 
     return estimates(analysis, layer, path_counts(analysis, layer))
@@ -37,6 +39,7 @@ def _widths(influence: "Influence | None") -> Json | None:
 
 
 def object_record(analysis: Analysis, layer: int, size: int, found: Json) -> Json:
+    """Returns, as JSON, how well an object of this size is seen according to each estimate in `found`."""
     sight = Sight.of(analysis, layer, size)
     record: Json = {"size": size, "verdict": sight.verdict(sight.by_rule)}
     record["effective_rf"] = sight.by_rule and float(sight.by_rule)
@@ -54,13 +57,13 @@ def object_text(analysis: Analysis, layer: int, record: Json) -> str:
     if record["verdict"] is None:
         return f"{size}: no verdict, since recurrence or attention sees past the window"
     effective = f"{float(EFFECTIVE_SHARE)} × {sight.rf} = {decimal(record['effective_rf'])}"
-    better = (
+    other_estimates = (
         f". {label.capitalize()}, within {record[kind]['half_peak']}: {record[kind]['verdict'] or 'no verdict'}"
         for kind, label in _LABELS.items()
         if record[kind]
     )
     return f"{size}: {record['verdict']}. By a rule of thumb, most of the influence lies within {effective}" + "".join(
-        better
+        other_estimates
     )
 
 

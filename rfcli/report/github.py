@@ -1,4 +1,4 @@
-"""Findings as GitHub reads them: workflow commands, and a SARIF 2.1.0 log. Files are named from the root."""
+"""Findings for GitHub, as workflow commands and as a SARIF 2.1.0 log. Paths are relative to the repository."""
 
 import json
 import os
@@ -17,7 +17,7 @@ _LEVELS = {"error": "error", "warning": "warning", "note": "notice"}
 
 
 def in_repository(*places: Place | None) -> Place | None:
-    """Gives the first of these that is a file of the repository; or else one that stands for the project."""
+    """Returns the first of these places that is in the repository, or else the workflow file or pyproject.toml."""
     here = Path.cwd().resolve()
     root = next((folder for folder in (here, *here.parents) if (folder / ".git").exists()), None)
     root = root or Path(os.environ.get("GITHUB_WORKSPACE") or here).resolve()
@@ -32,12 +32,13 @@ def in_repository(*places: Place | None) -> Place | None:
 
 
 def annotations(verdict: Verdict, fallback: Place | None) -> Iterator[str]:
+    """Yields a workflow command for each cause, and then the verdict line."""
     for finding in by_cause(verdict.findings):
         message = f"{finding.message}\nhelp: {finding.help}"
         yield _command(
             _LEVELS[finding.severity], f"rfcli ({finding.rule})", message, in_repository(finding.place, fallback)
         )
-    # Escaped as well, and led by a word, so that no name can start a command of its own.
+    # The line is escaped and starts with a word, so that no name can inject a workflow command.
     yield _escaped(prose.verdict_line(verdict)).replace("##[", "## [")
 
 
@@ -56,7 +57,7 @@ def _escaped(text: str, also: str = "") -> str:
 
 
 def to_sarif(verdicts: Sequence[tuple[Verdict, Place]], errors: Sequence[tuple[RfcliError, Place]]) -> str:
-    """Writes verdicts and errors as SARIF. Each comes with a place, since a result without one fails an upload."""
+    """Returns verdicts and errors as SARIF. Each has a fallback place, since a result without one fails to upload."""
     driver = {"name": "rfcli", "version": __version__, "rules": list(map(_rule, RULES))}
     notifications = [
         {"level": "error", "message": _text(error.message), "locations": [_location(error.place, fallback)]}
@@ -65,7 +66,9 @@ def to_sarif(verdicts: Sequence[tuple[Verdict, Place]], errors: Sequence[tuple[R
     run = {
         "tool": {"driver": driver},
         "invocations": [{"executionSuccessful": not errors, "toolExecutionNotifications": notifications}],
-        "results": [_result(verdict, one, fallback) for verdict, fallback in verdicts for one in verdict.findings],
+        "results": [
+            _result(verdict, finding, fallback) for verdict, fallback in verdicts for finding in verdict.findings
+        ],
     }
     log = {"$schema": "https://json.schemastore.org/sarif-2.1.0.json", "version": "2.1.0", "runs": [run]}
     return json.dumps(log, indent=2)

@@ -1,4 +1,4 @@
-"""What every JSON result shares."""
+"""The schema version and the type that all JSON results share."""
 
 from typing import Any
 

@@ -28,7 +28,7 @@ def to_markdown(verdict: Verdict, view: View) -> str:
     for finding in verdict.findings if view.every_layer else by_cause(verdict.findings):
         where = f" ({_escaped(str(finding.place))})" if finding.place else ""
         help = _escaped(finding.help)
-        if not any("`" in layer.name for layer in verdict.network.layers):  # Then every code span is rfcli's own.
+        if not any("`" in layer.name for layer in verdict.network.layers):  # Then no code span comes from a name.
             help = "`".join(part if index % 2 else _escaped(part) for index, part in enumerate(finding.help.split("`")))
         lines.append(f"- **{finding.rule}**{where}: {_escaped(finding.message)}. Help: {help}.")
     return "\n".join(lines) + "\n"
@@ -39,6 +39,6 @@ def _table_line(cells: Iterable[str]) -> str:
 
 
 def _escaped(text: str) -> str:
-    """Escapes Markdown, and `:100:` lest it become an emoji. An underscore inside a word is plain already."""
+    """Escapes Markdown, including emoji codes such as `:100:`. An underscore inside a word needs no escape."""
     special = r"[\\`*\[\]<>|~&$#@]|:(?! )|(?<![^\W_])_|_(?![^\W_])"
     return re.sub(special, lambda match: "\\" + match[0], " ".join(text.splitlines()))

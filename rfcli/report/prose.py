@@ -28,18 +28,18 @@ def title(network: Network) -> str:
 
 
 def summary(verdict: Verdict) -> list[list[Line]]:
-    """Gives a paragraph of labelled lines for each reported layer."""
+    """Returns a paragraph of labelled lines for each reported layer."""
     paragraphs = [list(_describe(verdict, end)) for end in verdict.analysis.reported]
     costs = [f"{verdict.network.params:,} parameters"] if verdict.network.params is not None else []
     costs += [f"{abbreviated(verdict.network.macs)} multiply-adds"] if verdict.network.macs is not None else []
     if costs:
         paragraphs[-1].append(("Cost", ", ".join(costs)))
     if idle := beyond_the_input(verdict.analysis):
-        paragraphs[-1].append(("Fit to input", _fit(verdict, idle)))
+        paragraphs[-1].append(("Fit to input", _fit_to_input_text(verdict, idle)))
     return paragraphs
 
 
-def _fit(verdict: Verdict, idle: list[int]) -> str:
+def _fit_to_input_text(verdict: Verdict, idle: list[int]) -> str:
     names = [verdict.network.layers[index].name for index in idle]
     which = listing(names) if len(names) <= _MOST_NAMES else f"{len(names)} convolutions, from {names[0]} on,"
     return f"{which} add{'s' * (len(names) == 1)} no context: the smallest window there exceeds the input already"
@@ -58,10 +58,10 @@ def _describe(verdict: Verdict, end: Reported) -> Iterator[Line]:
         if latency := analysis.latency(end.layer):
             yield "Latency", latency_text(network, latency)
     if verdict.gate.object_size:
-        found = structural_estimates(analysis, end.layer)
+        estimates = structural_estimates(analysis, end.layer)
         yield (
             "Object",
-            object_text(analysis, end.layer, object_record(analysis, end.layer, verdict.gate.object_size, found)),
+            object_text(analysis, end.layer, object_record(analysis, end.layer, verdict.gate.object_size, estimates)),
         )
 
 
@@ -135,7 +135,7 @@ def _span(verdict: Verdict, length: int) -> str:
 
 
 def verdict_line(verdict: Verdict) -> str:
-    """Says what the gate checked, and how that went."""
+    """Returns the PASS or FAIL line, which says what the gate checked and with what result."""
     gate, analysis = verdict.gate, verdict.analysis
     layers = [end.layer for end in analysis.reported]
     facts = [_causal_fact(verdict, layers)] if gate.causal or gate.states_lookahead else []
@@ -163,7 +163,7 @@ def verdict_line(verdict: Verdict) -> str:
 
 
 def _evidence_facts(evidence: Evidence, network: Network) -> Iterator[str]:
-    """Words how far a PASS reaches, and who has borne it out."""
+    """Yields phrases on the scope of a PASS: the lengths checked, the cross-check, and what was left out."""
     if network.call_length:
         yield f"fed {counted(network.call_length, step_name(network.rate))} at a time"
     elif lengths := sorted({result.length for result in evidence.scenarios if result.end is not End.REFUSED}):
@@ -191,7 +191,7 @@ def _causal_fact(verdict: Verdict, layers: list[int]) -> str:
 
 
 def _latency_facts(verdict: Verdict) -> Iterator[str]:
-    """Words the latency, if it is gated or outputs wait at all."""
+    """Yields a phrase on the latency, if it has a budget or exceeds one sample."""
     latency, budget = verdict.analysis.worst_latency, verdict.gate.max_latency
     if latency and budget:
         kept = "within" if verdict.is_fast_enough else "over"
@@ -203,7 +203,7 @@ def _latency_facts(verdict: Verdict) -> Iterator[str]:
 
 
 def _when_worst(analysis: Analysis) -> str:
-    """Words the condition under which the model reads furthest ahead, unless that is just as it was traced."""
+    """Returns a phrase for the scenario with the largest lookahead; empty if none exceeds the first trace's."""
 
     def worst(of: Analysis) -> int:
         return max(of.worst_lookahead(end.layer) or 0 for end in of.reported)
@@ -214,7 +214,7 @@ def _when_worst(analysis: Analysis) -> str:
 
 
 def _extent(verdict: Verdict) -> str:
-    """Says how far into the network the verdict reaches, if to none of its outputs."""
+    """Returns " up to" and the reported layers' names, or an empty string if one of them is a network output."""
     ends = [end.layer for end in verdict.analysis.reported]
     if any(output.layer in ends for output in verdict.network.outputs):
         return ""

@@ -1,4 +1,4 @@
-"""The rows of a report: which layers show, alone or rolled up by module."""
+"""The rows of a report: which layers are shown, alone or collapsed into their module."""
 
 import re
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from rfcli.rules import Verdict
 MOST_ROWS = 40
 
 Blocks = list[str | None]
-"""By layer, the row that it is rolled into."""
+"""For each layer, the name of the row that it is collapsed into; None if it has a row of its own."""
 
 
 @dataclass(frozen=True)
@@ -23,12 +23,12 @@ class View:
     every_layer: bool = False
     depth: int | None = None
     is_brief: bool = False
-    """Blocks roll up until the table fits on a screen."""
+    """Whether blocks are collapsed until the table fits on a screen."""
 
 
 @dataclass(frozen=True)
 class Geometry:
-    """Per axis. Upsampling has a fractional stride, and no kernel unless it is a convolution."""
+    """A layer's window settings, per axis. Upsampling has a fractional stride, and a kernel only if it convolves."""
 
     kernel: list[int | None]
     stride: list[Fraction | None]
@@ -41,7 +41,7 @@ class Row:
     name: str
     type: str
     layer: int
-    """The layer whose field and shape it shows."""
+    """The layer whose field and shape the row shows."""
     geometry: Geometry | None
     params: int | None
     macs: int | None
@@ -54,8 +54,8 @@ def rows_of(verdict: Verdict, view: View) -> list[Row]:
     rows = _rows(verdict, view, _by_depth(layers, view.depth))
     if not view.is_brief or view.every_layer or view.depth:
         return rows
-    ways = [(_by_repeats, 3), (_by_repeats, 2), (_by_repeats, 1), (_by_depth, 4), (_by_depth, 3), (_by_depth, 2)]
-    for blocks, level in [*ways, (_by_repeats, 0), (_by_depth, 1), (_in_stretches, MOST_ROWS)]:
+    groupings = [(_by_repeats, 3), (_by_repeats, 2), (_by_repeats, 1), (_by_depth, 4), (_by_depth, 3), (_by_depth, 2)]
+    for blocks, level in [*groupings, (_by_repeats, 0), (_by_depth, 1), (_in_equal_runs, MOST_ROWS)]:
         if len(rows) > MOST_ROWS:
             rows = _rows(verdict, view, blocks(layers, level))
     return rows
@@ -66,22 +66,25 @@ def _by_depth(layers: Sequence[Layer], depth: int | None) -> Blocks:
 
 
 def _by_repeats(layers: Sequence[Layer], level: int) -> Blocks:
-    """Rolls up all but the first of the blocks that differ only in a number. `level` says which number."""
+    """Collapses all but the first of the blocks whose names differ only in a number.
+
+    `level` selects which of a layer's numbered names is compared, from the outermost.
+    """
 
     def block(layer: Layer) -> str:
         numbered = [name for name in (*layer.groups, layer.name) if re.search(r"\d$", name)]
         return next(iter(numbered[level:]), "")
 
-    found: Blocks = []
+    blocks: Blocks = []
     for stem, run in groupby(map(block, layers), lambda name: name.rstrip("0123456789")):
         names = list(run)
         _, *later = dict.fromkeys(names)
         title = f"{later[0]} to {later[-1].removeprefix(stem)}" if len(later) > 1 else None
-        found += [None if name == names[0] else title for name in names]
-    return found
+        blocks += [None if name == names[0] else title for name in names]
+    return blocks
 
 
-def _in_stretches(layers: Sequence[Layer], count: int) -> Blocks:
+def _in_equal_runs(layers: Sequence[Layer], count: int) -> Blocks:
     size = ceil_div(len(layers) - 1, count)
     return [
         None,
@@ -103,14 +106,14 @@ def _rows(verdict: Verdict, view: View, blocks: Blocks) -> list[Row]:
             continue
         last = layers[members[-1]]
         alone = len(members) == 1
-        telling = members if alone else shaping
+        with_geometry = members if alone else shaping
         output = verdict.network.group_outputs.get(str(group))
         rows.append(
             Row(
                 name=group if isinstance(group, str) else last.name,
                 type=last.type if alone else "block",
                 layer=output if output in members and output is not None else members[-1],
-                geometry=_geometry(layers[telling[0]]) if len(telling) == 1 else None,
+                geometry=_geometry(layers[with_geometry[0]]) if len(with_geometry) == 1 else None,
                 params=total(*(layers[index].params for index in members)),
                 macs=total(*(layers[index].macs for index in members)),
                 at_fault=at_fault,

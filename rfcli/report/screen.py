@@ -1,4 +1,4 @@
-"""Lines, labelled paragraphs and tables on a terminal. Users' text is never read as markup or obeyed as a control."""
+"""Prints lines, labelled paragraphs and tables. Markup and control characters in users' text are not interpreted."""
 
 import os
 import re
@@ -58,6 +58,7 @@ class Screen:
 
     def wrapped(self, label: str, text: str, style: str = "", label_style: str = "bold") -> None:
         # Code stays on one line, so that it can be copied.
+        """Prints text wrapped to the screen's width, with a hanging indent after its label."""
         glued = re.sub(r"`[^`]*`", lambda code: code[0].replace(" ", "\0"), printable(text))
         lines = textwrap.wrap(glued, max(self.width - len(label), 20), break_long_words=False, break_on_hyphens=False)
         for index, line in enumerate(lines):
@@ -69,11 +70,11 @@ class Screen:
             self.wrapped(label.ljust(_LABEL_WIDTH), text)
 
     def table(self, columns: Sequence[Column], row_styles: Sequence[str] = ()) -> None:
-        """Titles, then gaps, then names give way to a narrow terminal. Numbers never do."""
+        """Prints a table. To fit a narrow terminal it shrinks gaps and titles, then wraps names, but never numbers."""
         full = [
-            replace(one, title=printable(one.title), cells=list(map(printable, one.cells)))
-            for one in columns
-            if one.title or any(one.cells)
+            replace(original, title=printable(original.title), cells=list(map(printable, original.cells)))
+            for original in columns
+            if original.title or any(original.cells)
         ]
         short = [replace(column, title=column.short_title or column.title) for column in full]
         for columns, gap in ((full, 2), (full, 1), (short, 2), (short, 1)):
@@ -112,5 +113,5 @@ def _folded(column: Column, excess: int) -> Column:
 
 
 def printable(text: str) -> str:
-    """Shows control characters instead of letting the terminal obey them."""
+    """Escapes control characters, so that the terminal does not interpret them."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda control: repr(control[0])[1:-1], text)

@@ -28,8 +28,12 @@ def to_csv(verdicts: Iterable[Verdict], view: View) -> str:
             record = layer_record(verdict, row)
             for axis, axis_name in enumerate(network.axes):
                 line = {key: record[key] and record[key][axis] for key in _PER_AXIS}
-                line |= {"network": _inert(network.name), "layer": _inert(row.name), "type": row.type}
-                line |= {"axis": _inert(axis_name), "size": network.layers[row.layer].size[axis]}
+                line |= {
+                    "network": _formula_escaped(network.name),
+                    "layer": _formula_escaped(row.name),
+                    "type": row.type,
+                }
+                line |= {"axis": _formula_escaped(axis_name), "size": network.layers[row.layer].size[axis]}
                 line |= zip(("pad_before", "pad_after"), (record["padding"] and record["padding"][axis]) or ())
                 if axis == network.time_axis:
                     line["lookahead"] = record["lookahead"]
@@ -40,6 +44,6 @@ def to_csv(verdicts: Iterable[Verdict], view: View) -> str:
     return text.getvalue()
 
 
-def _inert(text: str) -> str:
+def _formula_escaped(text: str) -> str:
     """Keeps a spreadsheet from running a name as a formula."""
     return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text

@@ -1,4 +1,4 @@
-"""An analysis or a check, for the terminal."""
+"""Prints an analysis or a check on the terminal."""
 
 import io
 from collections.abc import Callable, Iterable, Sequence
@@ -57,7 +57,7 @@ def print_check(screen: Screen, verdict: Verdict, *, in_full: bool = False) -> N
 
 
 def print_pass(screen: Screen, verdict: Verdict) -> None:
-    """Prints a target that has passed as one of many: its verdict, and the rules that warn."""
+    """Prints the short form for one of many targets that passed: its verdict, and the rules with warnings."""
     label, words = prose.verdict_line(verdict).split(" ", 1)
     screen.write((label, "bold green"), (f" {words}", ""))
     if rules := dict.fromkeys(finding.rule for finding in verdict.findings if finding.severity == "warning"):

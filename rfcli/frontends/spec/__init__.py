@@ -1,6 +1,6 @@
-"""The YAML front end: text, then a document, then checked entries, then the layer list.
+"""The YAML front end: parses text into a document, validates its entries, and builds the layer list.
 
-In go the bytes of a file. Out comes a `SpecFile`, with its network and what it expects of itself.
+Takes the bytes of a file and returns a `SpecFile`, with the network and the checks that the spec asks for.
 """
 
 from rfcli.frontends.spec.reader import SpecFile, read_spec

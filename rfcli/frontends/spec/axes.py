@@ -1,4 +1,4 @@
-"""A spec's axes, and its values spread over them."""
+"""Determines a spec's axes, and expands its values to one per axis."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +18,7 @@ class Axes:
     names: tuple[str, ...]
 
     def each(self, item: Item, key: str, default: Any = None) -> list[Any]:
+        """Returns the value of an entry's key for each axis. A single value applies to all axes."""
         value = getattr(item.keys, key)
         value = default if value is None else value
         if not isinstance(value, list):
@@ -27,7 +28,7 @@ class Axes:
         return value
 
     def sides(self, item: Item, key: str) -> list[Side]:
-        """Reads the padding: per axis, a (before, after) pair or the word for one."""
+        """Returns the padding for each axis: a (before, after) pair, "same" or "causal"."""
         value = getattr(item.keys, key)
         per_axis: list[Any]
         if value == "causal":
@@ -57,6 +58,7 @@ def _side(value: Any) -> Side:
 
 
 def axes_of(spec: Spec) -> Axes:
+    """Returns the axes that the header names, or else those that the entries or the input's size imply."""
     size = spec.header.input.size
     if spec.header.axes:
         axes = Axes(tuple(TIME if name.lower() == TIME else name for name in spec.header.axes))

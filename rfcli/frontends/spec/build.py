@@ -31,7 +31,7 @@ from rfcli.network.cycle import TooManyPhases
 
 @dataclass(frozen=True)
 class _Signal:
-    """What the layers after a layer need to know of it. An axis that is gone has no length function."""
+    """The channels, size and length functions of a layer's output. A removed axis has no length function."""
 
     channels: int | None
     size: tuple[int | None, ...]
@@ -45,6 +45,7 @@ class _Signal:
 
 
 def build_network(spec: Spec, default_name: str) -> tuple[Network, list[LayerOrigin]]:
+    """Returns the spec's network, and the origin of each of its layers."""
     builder = _Builder(spec)
     try:
         last = builder.chain(spec.items, INPUT, Scope())
@@ -53,7 +54,7 @@ def build_network(spec: Spec, default_name: str) -> tuple[Network, list[LayerOri
     builder.refuse_short_input()
     layers = tuple(builder.layers)
     read = {edge.source for layer in layers for edge in layer.edges}
-    # A layer that nothing reads is a further output, so that the gate judges it too.
+    # A layer that nothing reads becomes a further output, so that the gate checks it too.
     ends = [last, *(index for index in range(1, len(layers)) if index not in read and index != last)]
     network = Network(
         name=spec.header.name or default_name,
@@ -112,8 +113,8 @@ class _Builder:
 
     def _block(self, item: Item, source: int, scope: Scope) -> int:
         if isinstance(item.keys, Repeat):
-            for turn in range(item.keys.repeat):
-                inner = scope.in_turn(turn, named=bool(item.keys.name))
+            for iteration in range(item.keys.repeat):
+                inner = scope.in_turn(iteration, named=bool(item.keys.name))
                 source = self.group_outputs[inner.groups[-1]] = self.chain(item.bodies[0], source, inner)
             return source
         ends = [self.chain(body, source, scope) for body in item.bodies]
@@ -168,7 +169,7 @@ class _Builder:
         return self._append(item, kind, name, edges, signal, scope)
 
     def _aligned(self, item: Item, sources: list[int], axis: int) -> tuple[int | None, LengthFunction | None]:
-        """Gives the size and length function of a merge. A globally pooled branch spreads over the others."""
+        """Returns the size and length function of a merge. A globally pooled branch is broadcast over the others."""
         placed = {source: length_fn for source in sources if (length_fn := self.signals[source].length_fns[axis])}
         if not placed:
             return self.signals[sources[0]].size[axis], None
@@ -183,7 +184,10 @@ class _Builder:
         return None if None in sizes else min(size or 0 for size in sizes), slowest(length_fns)
 
     def _agree_since_fork(self, ends: list[int], axis: int) -> bool:
-        """Whether the branches can agree in length. Upsampling before the fork can skip every length that fits."""
+        """Whether the branches can agree in length, counted from their fork.
+
+        Counting from the input is not enough, since upsampling before the fork can skip every length that fits.
+        """
         frontier = set(ends)
         while len(frontier) > 1:
             latest = max(frontier)
@@ -234,14 +238,14 @@ class _Builder:
             raise item.error(f"here the jump, a length or the channels pass the limit of {MAX_MAGNITUDE:.0e}")
         for edge in edges:
             for step, before, after in zip(edge.steps, self.signals[edge.source].length_fns, signal.length_fns):
-                self.work += _work(step, len(before.shortest), len(after.shortest)) if before and after else 0
+                self.work += _taps_to_follow(step, len(before.shortest), len(after.shortest)) if before and after else 0
         if self.work > MAX_WORK:
             raise item.error(
                 f"by this layer, upsampling and copied padding pass the limit of {MAX_WORK:,} taps to follow"
             )
 
     def refuse_short_input(self) -> None:
-        """Waits for the last layer, so that it can say what length the whole network needs."""
+        """Raises if the input is too short. Called after the last layer, to name the length that all layers need."""
         if self.starved:
             item, name, axis = self.starved
             raise item.error(
@@ -250,7 +254,7 @@ class _Builder:
             )
 
 
-def _work(step: Step, phases_before: int, phases: int) -> int:
+def _taps_to_follow(step: Step, phases_before: int, phases: int) -> int:
     kernel, local = step.kernel_size, step.local
     copies = local is not None and local.padding_mode != "zeros" and not local.upsamples
     copied = -local.sources(0)[0] // local.cycle[1] * kernel if local and copies else 0

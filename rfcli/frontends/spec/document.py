@@ -1,4 +1,4 @@
-"""YAML as plain data that remembers its lines.
+"""Reads YAML into plain data with line numbers.
 
 Scalars stay text, so that the schema decides what they mean: YAML itself reads `010` as 8 and `no` as false.
 """
@@ -18,9 +18,9 @@ _MERGE, _NULL = "tag:yaml.org,2002:merge", "tag:yaml.org,2002:null"
 class YamlNode:
     value: "str | list[YamlNode] | dict[str, YamlNode] | None"
     line: int
-    """For a mapping's value, the line of its key."""
+    """The node's line; for a mapping's value, the line of its key."""
     span: tuple[int, int] = (0, 0)
-    """Where its value stands in the text."""
+    """The start and end offsets of the value in the text."""
 
     def __repr__(self) -> str:
         if isinstance(self.value, list | dict):
@@ -63,7 +63,7 @@ def _syntax_error(error: yaml.MarkedYAMLError, file: str) -> RfcliError:
 
 
 def _end(node: yaml.Node) -> int:
-    """Finds where a node's text ends. A block list's own end lies at the next key, past any comments."""
+    """Returns the offset where a node's text ends. A block list's own end mark is at the next key, past comments."""
     while isinstance(node, yaml.SequenceNode) and not node.flow_style:
         node = node.value[-1]
     return int(node.end_mark.index)

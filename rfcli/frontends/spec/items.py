@@ -1,4 +1,4 @@
-"""A spec once it is checked: its header, and an item for each entry."""
+"""A validated spec: its header, and an item for each entry."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,23 +15,24 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Item:
-    """A checked entry."""
+    """A validated entry of a spec."""
 
     type: str
     keys: "Entry"
     place: Place
     given: dict[str, YamlNode]
-    """As typed, by each key's proper name."""
+    """The YAML nodes as typed, by each key's canonical name."""
     spelling: str
-    """Its type as typed, which may say more than `type`: MaxPool1d, AvgPool1d."""
+    """The type as typed, in lower case. It may say more than `type`, as with MaxPool1d and AvgPool1d."""
     axes_implied: int | None = None
     bodies: tuple[tuple["Item", ...], ...] = ()
-    """A block's lists of layers."""
+    """For a block, the lists of entries inside it."""
     expanded: int = 1
-    """The entries that it comes to, with repeats and aliases written out."""
+    """The number of entries that this one expands to, with repeats and aliases written out."""
     depth: int = 1
 
     def error(self, message: str, key: str = "") -> RfcliError:
+        """Returns an error at the line of `key`, or at the entry's line if that key was not given."""
         return RfcliError(message, Place(self.place.file, self.given[key].line) if key in self.given else self.place)
 
 
@@ -39,12 +40,12 @@ class Item:
 class Spec:
     header: Header
     places: dict[str, Place]
-    """Of the header's keys."""
+    """The source location of each of the header's keys."""
     items: tuple[Item, ...]
     expected: Expectations
 
     def distinct_items(self) -> Iterator[Item]:
-        """Gives every entry at any depth, in order, and once however many aliases name it."""
+        """Yields every entry at any depth, in order. An entry that aliases refer to is yielded once."""
         seen, pending = set(), list(reversed(self.items))
         while pending:
             item = pending.pop()
@@ -56,7 +57,7 @@ class Spec:
 
 @dataclass(frozen=True)
 class LayerOrigin:
-    """The entry that made a layer, and the channels that the layer gives."""
+    """The entry that produced a layer, the layer's output channels, and whether its output is flattened."""
 
     item: Item
     channels: int | None

@@ -9,7 +9,7 @@ from rfcli.frontends.spec.entries.windows import Conv
 Json = dict[str, Any]
 _LAYERS = {"type": "array", "items": {"$ref": "#/$defs/layer"}}
 _TYPED_AS_TEXT = {"type": "string", "pattern": r"^[(\d][\d\s,.x×/()]*$"}
-"""Such as 3x3, or a number in quotes."""
+"""Matches numbers that are typed as text, such as 3x3 or a number in quotes."""
 
 
 def json_schema() -> Json:

@@ -6,6 +6,6 @@ MAX_LAYERS = 100_000
 MAX_KERNEL = 1 << 20
 MAX_NUMBER = 10**18
 MAX_MAGNITUDE = 10**120
-"""Of a jump, a length or a count of channels, as the layers multiply them up."""
+"""The limit on a jump, a length or a channel count, which grow by multiplication from layer to layer."""
 MAX_WORK = 2_000_000
-"""Taps that must be followed one by one: those of each phase after upsampling, and those in copied padding."""
+"""The limit on taps that are followed one by one: those of each phase after upsampling, and of copied padding."""

@@ -1,4 +1,4 @@
-"""Gives every layer of a spec a name of its own, and finds the layers that `from` names."""
+"""Assigns each layer of a spec a unique name, and resolves the names in `from`."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -10,16 +10,19 @@ from rfcli.network import INPUT
 
 @dataclass(frozen=True)
 class Scope:
+    """The blocks around an entry, which determine its layer's full name."""
+
     prefix: str = ""
-    """From the nearest named block; it starts the names that rfcli makes up."""
+    """The prefix of generated names, taken from the nearest named block."""
     turns: str = ""
-    """From the repeats around; it ends the names that the user gave."""
+    """The suffix of names that the user gave: the iteration numbers of the enclosing repeats."""
     groups: tuple[str, ...] = ()
 
     def inside(self, block: str, named: bool) -> "Scope":
         return Scope(f"{block}." if named else self.prefix, self.turns, (*self.groups, block))
 
     def in_turn(self, turn: int, named: bool) -> "Scope":
+        """Returns the scope of one iteration of a repeat."""
         inner = self.inside(f"{self.groups[-1]}.{turn}", named)
         return Scope(inner.prefix, f"{self.turns}.{turn}", inner.groups)
 
@@ -32,6 +35,7 @@ class Names:
         self.latest = {"input": INPUT}
 
     def claim(self, item: Item, scope: Scope) -> str:
+        """Reserves and returns the full name of an entry's layer, or generates one if the entry has no name."""
         if item.keys.name is None:
             return self.make_up(item.type, scope)
         name = item.keys.name + scope.turns
@@ -41,6 +45,7 @@ class Names:
         return name
 
     def make_up(self, kind: str, scope: Scope) -> str:
+        """Generates an unused name, such as conv3."""
         stem = scope.prefix + kind + "_" * kind[-1].isdigit()
         while True:
             self.counts[stem] += 1

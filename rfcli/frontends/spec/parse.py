@@ -1,4 +1,4 @@
-"""Checks a document against the schema, and words each fault for the person who typed it."""
+"""Validates a document against the schema, and turns each validation error into a message for the user."""
 
 from itertools import accumulate
 from typing import Any, TypeVar
@@ -93,11 +93,12 @@ class Parser:
     def checked(
         self, model: type[K], given: dict[str, YamlNode], at: YamlNode, what: str
     ) -> tuple[K, dict[str, YamlNode]]:
+        """Validates the keys against `model`. Returns the model's instance, and the nodes by canonical key."""
         given = self.respelled(model, given)
         try:
             keys = model.model_validate({key: _plain(key, node) for key, node in given.items()})
         except ValidationError as invalid:
-            # A mistyped key also makes the right one go missing; the typing is the cause.
+            # A mistyped key also makes the right one missing, so report the typo first.
             faults = sorted(invalid.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
             key = str(faults[0]["loc"][0])
             of_key = [fault for fault in faults if fault["loc"][0] == key]
@@ -116,6 +117,7 @@ class Parser:
         return Expectations(**plain, ignore=ignore, segments=tuple(keys.segments) if keys.segments else None)
 
     def respelled(self, model: type[schema.Keys], given: dict[str, YamlNode]) -> dict[str, YamlNode]:
+        """Replaces alternative spellings with the canonical keys, and drops the keys that have no effect."""
         keys: dict[str, YamlNode] = {}
         for spelling, node in given.items():
             key = model.spellings.get(spelling, spelling)
@@ -130,7 +132,7 @@ class Parser:
 
 
 class _Empty:
-    """A key with no value is a slip, so no type accepts it, not even an optional one."""
+    """Marks a key without a value. That is a mistake, so no type accepts it, not even an optional one."""
 
 
 def _plain(key: str, node: YamlNode, depth: int = 0) -> Any:
@@ -160,7 +162,7 @@ def _explain(
         return f"`padding` must be valid, same, causal, {_SIDES}, none below 0; got {_shown(given[key])}"
     if key == "amount":
         return f"`amount` must be {_SIDES}; got {_shown(given[key])}"
-    # Of a union's faults, the one about the shape that the user meant is the useful one.
+    # Of a union's errors, report the one for the shape (list or scalar) that the user meant.
     meant_list = any(len(fault["loc"]) > 2 or fault["type"].startswith("too_") for fault in faults)
     fault = faults[-1] if meant_list else faults[0]
     if fault["type"] == "value_error":

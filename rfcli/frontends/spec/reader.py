@@ -16,12 +16,14 @@ from rfcli.network import Network
 
 @dataclass(frozen=True)
 class SpecFile:
+    """A spec's source, its validated entries, and the network built from them."""
+
     file: str
     content: bytes
     parsed: Spec
     network: Network
     origins: Sequence[LayerOrigin]
-    """By layer."""
+    """The origin of each layer, in the order of the layers."""
 
     @property
     def expected(self) -> Expectations:

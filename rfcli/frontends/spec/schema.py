@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from rfcli.frontends.spec.values import Budget, Count, Name, Names, PerAxis, Rate, Span
 
 Layers = list[Any]
-"""Entries are checked one by one, so that each fault is reported at its own line."""
+"""A list of unvalidated entries. They are validated one by one, so that each error is reported at its own line."""
 LAYER_LISTS = ("layers", "residual", "shortcut")
 
 

@@ -1,4 +1,4 @@
-"""A spec's data as YAML text, one layer to a line."""
+"""Formats a spec's data as YAML text, one layer per line."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any

@@ -1,6 +1,6 @@
 """The types of entry in a spec. To add one, write a subclass of `Entry` in one of the files here.
 
-In go an entry's keys. Out come its steps, or its source in PyTorch.
+Each type takes an entry's keys, and returns its steps or its PyTorch source.
 """
 
 import re
@@ -21,7 +21,7 @@ _SYNONYMS |= {spelling: name for record in _RECORDS for spelling, name in record
 
 
 def resolve_type(spelling: str) -> tuple[str, int | None] | None:
-    """Gives the type that a name such as `nn.MaxPool2d` means, and the number of axes that it implies."""
+    """Returns the type that a name such as `nn.MaxPool2d` means, and the number of axes that it implies."""
     word = re.sub(r"^(torch\.)?nn\.|[\s_-]", "", spelling.lower())
     axes = int(word[-2]) if re.search(r"[123]d$", word) else None
     canonical = _SYNONYMS.get(word[:-2] if axes else word)

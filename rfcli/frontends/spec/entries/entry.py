@@ -1,4 +1,4 @@
-"""What every type of entry has to say of itself."""
+"""The base class of a spec's entries, and the input and the result of lowering one to steps."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -15,6 +15,8 @@ from rfcli.network import TIME, Step, product
 
 @dataclass(frozen=True)
 class Incoming:
+    """The axes, channels and size of the tensor that an entry reads."""
+
     axes: Axes
     channels: int | None
     size: tuple[int | None, ...]
@@ -25,12 +27,12 @@ class Incoming:
 
     @property
     def per_step(self) -> int | None:
-        """The positions that one step in time has."""
+        """The number of positions per time step: the product of the other axes' sizes."""
         return product(*(length for name, length in zip(self.axes.names, self.size) if name != TIME))
 
     @property
     def steps(self) -> int:
-        """The length of the time axis, or 1 if it has none."""
+        """The length of the time axis; 1 if there is none, or its length is unknown."""
         return dict(zip(self.axes.names, self.size)).get(TIME) or 1
 
     def on_every_axis(self, step: Step) -> tuple[Step, ...]:
@@ -39,13 +41,15 @@ class Incoming:
 
 @dataclass(frozen=True)
 class Lowered:
+    """An entry as steps, one per axis, with its output channels and its cost."""
+
     steps: tuple[Step, ...]
     channels: int | None
     params: int | None = 0
     macs_per_output: int | None = 0
     macs_per_input: int | None = 0
     flat: bool = False
-    """Its shape lists no axes any more."""
+    """Whether the output is flattened, so that its shape has no axes."""
     held: int | None = None
 
 
@@ -62,11 +66,11 @@ class Entry(Keys):
     source: Names | None = Field(None, alias="from")
 
     def lower(self, item: Item, incoming: Incoming) -> Lowered:
-        """Gives its steps, its output channels and its cost. The builder does this for merges and blocks."""
+        """Returns the entry's steps, output channels and cost. The builder handles merges and blocks itself."""
         raise NotImplementedError
 
     def code(self, site: SourceSite) -> Code:
-        """Writes it as PyTorch source."""
+        """Returns the entry as PyTorch source."""
         raise NotImplementedError
 
 

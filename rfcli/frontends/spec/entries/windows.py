@@ -50,7 +50,7 @@ class Convolution(Weighted):
     groups: Count = 1
 
     def _weights(self, item: Item, incoming: Incoming) -> tuple[int | None, ...]:
-        """Counts output channels, parameters and weights."""
+        """Returns the numbers of output channels, of parameters, and of weights without the bias."""
         channels = self.channels or incoming.channels
         for count in (incoming.channels, channels):
             if count and count % self.groups:

@@ -1,4 +1,8 @@
-"""Runs each page's examples in order. A block that starts with `# NAME` is a file; `...` stands for left-out lines."""
+"""Runs each page's examples in order.
+
+A block that starts with `# NAME` is a file, and `...` stands for left-out lines. Each command must exit 0, unless the
+fence gives one status for each, as in "console exit=0,1". Markdown does not show that.
+"""
 
 import re
 import shlex
@@ -8,13 +12,19 @@ import pytest
 from helpers import CONFIGS, ROOT, run
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+BLOCK = re.compile(r"^```(\w+)(.*?)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+EXAMPLE = re.compile(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", re.MULTILINE)
 
 
-def printed(command):
-    ran = run(*shlex.split(command)[1:])
-    assert ran.status < 2, ran.err
-    return ran.out + ran.err
+def check_console(code, fence_options):
+    examples = EXAMPLE.findall(code)
+    statuses = fence_options.removeprefix(" exit=").split(",") if fence_options else [0] * len(examples)
+    for (command, shown), status in zip(examples, statuses, strict=True):
+        ran = run(*shlex.split(command)[1:])
+        printed = ran.out + ran.err
+        pattern = "".join("(.*\n)*" if line == "...\n" else re.escape(line) for line in shown.splitlines(True))
+        assert ran.status == int(status), f"{command}\n{printed}"
+        assert re.fullmatch(pattern, printed), f"{command}\n{printed}"
 
 
 @pytest.mark.parametrize(
@@ -22,15 +32,13 @@ def printed(command):
 )
 def test_the_examples_print_what_the_page_shows(page, project):
     shutil.copytree(CONFIGS, "configs")
-    for language, code in BLOCK.findall(page.read_text()):
+    for language, fence_options, code in BLOCK.findall(page.read_text()):
         if file := re.match(r"# (\S+\.\w+)\n", code):
             project(file[1], code)
         elif language == "python":
             exec(code, {})
         elif language == "console":
-            for command, shown in re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", code, re.MULTILINE):
-                pattern = "".join("(.*\n)*" if line == "...\n" else re.escape(line) for line in shown.splitlines(True))
-                assert re.fullmatch(pattern, text := printed(command)), text
+            check_console(code, fence_options)
 
 
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.stem)
@@ -40,4 +48,9 @@ def test_the_links_lead_somewhere(page):
         assert target.exists(), path
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[.*?\]\((.*?)\)", PAGES[0].read_text(), re.MULTILINE)
+    assert sorted(ROOT / path for path in listed) == PAGES[1:]

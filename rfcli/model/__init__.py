@@ -1,4 +1,4 @@
-"""Loads a PyTorch model, builds its inputs, and runs it without harm.
+"""Loads a PyTorch model, builds its inputs, and runs it in isolation, so that a run has no side effects.
 
-In go a target and its options. Out comes a `LoadedModel`, and its results on the inputs that are asked for.
+Input: a target and its options. Output: a `LoadedModel`, and its results on the requested inputs.
 """

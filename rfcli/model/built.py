@@ -1,4 +1,4 @@
-"""A model as its source hands it over, with what that source knows about calling it."""
+"""A freshly built model, with what its source (a file, torchvision, timm, transformers) knows about calling it."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -18,31 +18,31 @@ from rfcli.model.options import Examples
 class Built:
     model: nn.Module
     inputs: tuple[Input, ...] = ()
-    """A stock model's own."""
+    """The default inputs of a stock model."""
     notes: tuple[str, ...] = ()
     examples: Examples | None = None
     call_args: Mapping[str, object] = field(default_factory=dict)
     layout_is_guessed: bool | None = None
-    """Set by a source that has worked the layout out itself."""
+    """Whether the input's layout is a guess; None unless the source has inferred the layout itself."""
     narrowed: Iterable[nn.Module] = ()
-    """For a model without weights, copies with fewer channels. The first that runs does so in its place."""
+    """For a model without weights, copies with fewer channels. The first that runs is used for the untraced runs."""
     in_full: Callable[[], nn.Module] | None = None
-    """Builds it with weights, if it is small enough for that."""
+    """Builds the model with real weights; None if it has them already, or is too large."""
     guessed_frame: int | None = None
-    """For a step graph, so many values of each call are taken for one step, though they may be samples."""
+    """For a step graph, the number of values per call that are assumed to be one frame, but may be samples."""
     left_out: tuple[str, ...] = ()
-    """Words for what no check of it will cover."""
+    """Phrases for the verdict that say what no check of this model will cover."""
 
     @classmethod
     def of(cls, value: Any) -> "Built":
-        """Opens a module, an exported program, or either with its example inputs."""
+        """Wraps a module, an exported program, or a tuple of either with its example inputs."""
         if isinstance(value, nn.Module):
             return cls(value)
         if isinstance(value, torch.export.ExportedProgram):
             return cls(torch.export.unflatten(value), examples=value.example_inputs)
-        model, *given = value
-        by_name_alone = len(given) == 1 and isinstance(given[0], Mapping)
-        parts: list[Any] = [(), *given] if by_name_alone else [*given, {}]
+        model, *examples = value
+        only_kwargs = len(examples) == 1 and isinstance(examples[0], Mapping)
+        parts: list[Any] = [(), *examples] if only_kwargs else [*examples, {}]
         args, kwargs = parts[:2]
         if not isinstance(kwargs, Mapping):
             problem = f"the third part is a {type(kwargs).__name__}"
@@ -51,12 +51,14 @@ class Built:
 
 
 def is_model(value: object) -> bool:
+    """Whether `Built.of` accepts the value."""
     if isinstance(value, tuple) and len(value) in (2, 3) and not is_model(value[1]):
         value = value[0]
     return isinstance(value, nn.Module | torch.export.ExportedProgram)
 
 
 def exported_file(file: str, args: Mapping[str, object]) -> Built:
+    """Loads a `.pt2` file that `torch.export.save` wrote."""
     if args:
         raise RfcliError("an exported model is built already, so it takes no --arg", Place(file))
     if not is_zipfile(file):

@@ -14,13 +14,13 @@ from torch.overrides import TorchFunctionMode
 from rfcli.model.places import is_model_code
 from rfcli.model.sandbox import patched
 
-_TYPES = ("cpu", "cuda")
+_DEVICE_TYPES = ("cpu", "cuda")
 _ON_QUERY: ContextVar[Callable[[bool], None]] = ContextVar("on_question", default=lambda may_branch: None)
 
 
 @contextmanager
 def on_each_device_query(hook: Callable[[bool], None]) -> Iterator[None]:
-    """Calls the hook whenever a misled model asks for a device, with whether it may branch on the answer."""
+    """Calls the hook whenever a model inside `as_if_on` asks for a device, with whether it may branch on the answer."""
     token = _ON_QUERY.set(hook)
     try:
         yield
@@ -28,8 +28,8 @@ def on_each_device_query(hook: Callable[[bool], None]) -> Iterator[None]:
         _ON_QUERY.reset(token)
 
 
-class _Device(TorchFunctionMode):
-    """Only the model's code is misled. PyTorch gets the true device, in its questions and in its arguments."""
+class _FakeDevice(TorchFunctionMode):
+    """Reports a fake device to the model's code. PyTorch's own code and its operators still get the real device."""
 
     def __init__(self, told: str, true: torch.device) -> None:
         super().__init__()
@@ -47,27 +47,29 @@ class _Device(TorchFunctionMode):
         if name == self._told.type == "cuda":
             return args[0]
         if name == "to":
-            args = tuple(map(self._truly, args))
+            args = tuple(map(self._real_device, args))
         if kwargs and "device" in kwargs:
-            kwargs = kwargs | {"device": self._truly(kwargs["device"])}
+            kwargs = kwargs | {"device": self._real_device(kwargs["device"])}
         return func(*args, **(kwargs or {}))
 
-    def _truly(self, value: Any) -> Any:
+    def _real_device(self, value: Any) -> Any:
+        """Replaces the fake device with the real one, and returns any other value unchanged."""
         is_told = isinstance(value, torch.device | str) and str(value).partition(":")[0] == self._told.type
         return self._true if is_told else value
 
 
 def _names_a_device(frame: FrameType) -> bool:
+    """Whether the frame's code has a literal such as "cuda", which it may compare a device with."""
     constants = (
         part
         for constant in frame.f_code.co_consts
         for part in (constant if isinstance(constant, tuple) else [constant])
     )
-    return any(isinstance(constant, str) and constant.startswith(_TYPES) for constant in constants)
+    return any(isinstance(constant, str) and constant.startswith(_DEVICE_TYPES) for constant in constants)
 
 
 def asks_in_a_script(model: torch.nn.Module) -> bool:
-    """Whether TorchScript code in the model asks for a type of device. It cannot be misled."""
+    """Whether TorchScript code in the model asks for a device's type. `as_if_on` cannot fake the answer there."""
     scripts = (module for module in model.modules() if isinstance(module, torch.jit.ScriptModule))
     graphs = (str(getattr(script, "inlined_graph", "")) for script in scripts if hasattr(script, "forward"))
     return any(re.search(r"prim::(is_cuda|is_cpu|type)\(", graph) for graph in graphs)
@@ -75,13 +77,14 @@ def asks_in_a_script(model: torch.nn.Module) -> bool:
 
 @contextmanager
 def as_if_on(device: str, true: torch.device) -> Iterator[None]:
-    truly_available = torch.cuda.is_available
+    """Makes the model's code see its tensors on `device`, while they really stay on `true`."""
+    real_is_available = torch.cuda.is_available
 
     def is_available() -> bool:
         if not is_model_code(sys._getframe(1)):
-            return truly_available()
+            return real_is_available()
         _ON_QUERY.get()(True)
         return device == "cuda"
 
-    with patched(torch.cuda, "is_available", is_available), _Device(device, true):
+    with patched(torch.cuda, "is_available", is_available), _FakeDevice(device, true):
         yield

@@ -1,4 +1,4 @@
-"""A model that another runtime runs, with a PyTorch lowered model for the tracer to follow."""
+"""Base classes for a model that another runtime runs. The tracer follows its lowered model: a PyTorch equivalent."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -15,7 +15,7 @@ _AS_LOWERED = ContextVar("as_twin", default=False)
 
 @dataclass(frozen=True)
 class Label:
-    """What a file calls a node."""
+    """The name, the enclosing modules and the source line that a model file records for a node."""
 
     name: str
     groups: tuple[str, ...]
@@ -23,16 +23,16 @@ class Label:
 
 
 class Labelled(nn.Module):
-    """A module whose layers take their name from a file, and not from its path."""
+    """A module whose layers are named by its `label`, and not by its path in the module tree."""
 
     label: Label
 
 
 class Foreign(nn.Module):
-    """It runs in its own runtime, except inside `as_lowered`."""
+    """A model that runs in its own runtime, such as onnxruntime. Inside `as_lowered`, it runs as PyTorch operations."""
 
     def tapped(self, tensors: list[torch.Tensor], paths: list[str]) -> list[torch.Tensor]:
-        """Runs natively, and gives what the lowered model's modules with these paths first return."""
+        """Runs in the model's own runtime, and returns the first output of each lowered module in `paths`."""
         raise NotImplementedError
 
     def named_weights(self) -> Mapping[str, torch.Tensor]:
@@ -41,6 +41,7 @@ class Foreign(nn.Module):
 
 @contextmanager
 def as_lowered() -> Iterator[None]:
+    """Makes each `Foreign` model run as PyTorch operations, so that it can be traced or differentiated."""
     token = _AS_LOWERED.set(True)
     try:
         yield

@@ -21,16 +21,16 @@ from rfcli.model.weights import without_weights
 _MOST_REAL_PARAMETERS = 200_000_000
 """A larger model gets no weights, since the cross-check would take minutes and gigabytes."""
 _FEW_PARAMETERS = 5_000_000
-"""A smaller one runs about as fast as a narrowed copy would."""
-_PREPARE_THE_INPUT = ("Tokenizer", "Processor", "FeatureExtractor")
+"""A model below this size runs about as fast as a narrowed copy would."""
+_PREPROCESSOR_SUFFIXES = ("Tokenizer", "Processor", "FeatureExtractor")
 _TOKENS = 128
 _SAMPLES = 16_000
-_IN_PYTORCH = {
+_BUILT_IN_IMPLEMENTATIONS = {
     "attn_implementation": ("eager", "sdpa", "flex_attention"),
     "experts_implementation": ("eager", "batched_mm", "grouped_mm"),
 }
-"""Any other choice may come from the hub. Even `flash_attention_2` does, where its package is missing."""
-_SIZES = {
+"""The built-in choices. Any other may come from the hub, even `flash_attention_2` if its package is missing."""
+_SIZE_LIMITS = {
     r"(.*_)?vocab_size(_per_layer_input)?": FEW_TOKENS,
     r"hidden_size|d_model|n_embd|embed_dim|embedding_size|word_embed_proj_dim|emb_dim|dim": 64,
     r".*intermediate_size(_mlp)?|(.*_)?ffn_(dim|hidden_size)|n_inner|d_inner|d_ff|dff|hidden_dim": 64,
@@ -41,45 +41,46 @@ _SIZES = {
     r"num_experts_per_tok(en)?|top_k_experts|n_group": 2,
     r"topk_group|(mamba_)?n_?groups": 1,
 }
-"""By the key's name, the most that it may hold."""
-_HEADS = {r"(.*_)?head_?dim|mamba_d_head|d_kv|kv_channels": 32, r"mamba_d_ssm|attention_hidden_size": 128}
-"""These must match the others exactly. In some configs they stand for something else, and have to stay."""
+"""The largest value that a narrowed config may have for each key that matches the pattern."""
+_HEAD_SIZES = {r"(.*_)?head_?dim|mamba_d_head|d_kv|kv_channels": 32, r"mamba_d_ssm|attention_hidden_size": 128}
+"""Exact sizes, which must agree with the limits above. Some configs use these keys otherwise, and must keep them."""
 
 
 def transformers_model(
     name: str, args: dict[str, Any], project: Path | None, *, is_packed: bool, weightless: bool
 ) -> Built:
+    """Builds the model that `hf:NAME` names, with its default inputs. `args` override keys of the config."""
     try:
         import transformers
     except ModuleNotFoundError:
         raise RfcliError(f"hf:{name} needs transformers: pip install transformers") from None
     config = _config(transformers, name, args, project)
-    kind = _model_class(transformers, name, config)
-    notes = list(dict.fromkeys(_without_kernels(config)))
+    model_class = _model_class(transformers, name, config)
+    notes = list(dict.fromkeys(_drop_hub_kernels(config)))
     with without_weights():
-        model = _built(kind, config)
-    in_full = partial(_built, kind, config) if _size(model) <= _MOST_REAL_PARAMETERS else None
-    if in_full and not (weightless and _size(model) > _FEW_PARAMETERS):
+        model = _instantiate(model_class, config)
+    in_full = partial(_instantiate, model_class, config) if _parameter_count(model) <= _MOST_REAL_PARAMETERS else None
+    if in_full and not (weightless and _parameter_count(model) > _FEW_PARAMETERS):
         model, in_full = in_full(), None
-    takes = inspect.signature(model.forward).parameters
-    signal = _signal(model.main_input_name, config)
+    parameters = inspect.signature(model.forward).parameters
+    signal = _default_input(model.main_input_name, config)
     inputs = [signal] if signal else []
-    if signal and config.is_encoder_decoder and "decoder_input_ids" in takes:
+    if signal and config.is_encoder_decoder and "decoder_input_ids" in parameters:
         encoded = Input(signal.shape, "N".ljust(len(signal.shape), "C"), name=signal.name)
         inputs = [Input((1, _TOKENS), "NT", name="decoder_input_ids"), encoded]
         notes.append(f"The decoder is judged, along `decoder_input_ids`. It may read all of `{signal.name}`.")
-    elif is_packed and "position_ids" in takes:
+    elif is_packed and "position_ids" in parameters:
         inputs.append(Input((1, _TOKENS), "NT", name="position_ids"))
-    call_args = {"use_cache": False} if "use_cache" in takes else {}
+    call_args = {"use_cache": False} if "use_cache" in parameters else {}
     narrowed = _narrowed_copies(model, config)
     return Built(model, tuple(inputs), tuple(notes), call_args=call_args, narrowed=narrowed, in_full=in_full)
 
 
 def _model_class(transformers: Any, name: str, config: Any) -> Any:
-    """Gives the class that the config names. A stock one in place of the user's own would get a verdict in its name."""
+    """Returns the class that the config names. Refuses custom code: a stock class would be judged in its name."""
     own_class = "Build it in a file of your own, as in `def build(): return MyModel(config)`, and check file.py:build"
     mapped = (getattr(config, "auto_map", None) or {}).items()
-    if code := [value for key, value in mapped if not key.endswith(_PREPARE_THE_INPUT)]:
+    if code := [value for key, value in mapped if not key.endswith(_PREPROCESSOR_SUFFIXES)]:
         stock = "To check the class of transformers instead, add --arg auto_map=None"
         problem = f"its config maps the model to code of its own, {code[0]}, and rfcli runs no code from the hub"
         raise RfcliError(f"hf:{name}: {problem}. {own_class}. {stock}")
@@ -92,45 +93,45 @@ def _model_class(transformers: Any, name: str, config: Any) -> Any:
     return getattr(transformers, named[0]) if named else transformers.MODEL_MAPPING[type(config)]
 
 
-def _built(kind: Any, config: Any) -> Any:
+def _instantiate(kind: Any, config: Any) -> Any:
     # Some models fetch a kernel by themselves where there is a GPU, and do without it if that fails.
     with patched(import_module("transformers.integrations.hub_kernels"), "get_kernel_hub", _refuse_kernel):
         return kind(config)
 
 
-def _size(model: nn.Module) -> int:
+def _parameter_count(model: nn.Module) -> int:
     return sum(parameter.numel() for parameter in model.parameters())
 
 
 def _narrowed_copies(model: nn.Module, config: Any) -> Iterator[nn.Module]:
-    """Yields the narrowed copies that build, and that have the same kinds of module as the model."""
+    """Yields the narrowed copies that can be built, and that have the same module classes as the model."""
     for settings in narrowings(config.to_dict()):
         try:
             with quietly():
                 narrow = type(config).from_dict(settings)
-                list(_without_kernels(narrow))
-                _choose_like(narrow, config)
+                list(_drop_hub_kernels(narrow))
+                _copy_implementations(narrow, config)
                 with without_weights():
-                    is_small = _size(_built(type(model), narrow)) <= _MOST_REAL_PARAMETERS
-                copy = _built(type(model), narrow) if is_small else None
+                    is_small = _parameter_count(_instantiate(type(model), narrow)) <= _MOST_REAL_PARAMETERS
+                copy = _instantiate(type(model), narrow) if is_small else None
         except Exception:  # Each config has its own rules for which sizes go together.
             continue
         if copy is not None and set(map(type, copy.modules())) == set(map(type, model.modules())):
             yield copy
 
 
-def _choose_like(narrow: Any, config: Any) -> None:
-    """Takes over the choice of attention and of experts, which a config's dict leaves out."""
-    for name in (f"_{option}_internal" for option in _IN_PYTORCH):
+def _copy_implementations(narrow: Any, config: Any) -> None:
+    """Copies the choice of attention and expert implementations, which `config.to_dict()` leaves out."""
+    for name in (f"_{option}_internal" for option in _BUILT_IN_IMPLEMENTATIONS):
         setattr(narrow, name, getattr(config, name, None))
     for key, inner in vars(config).items():
         if hasattr(inner, "_attn_implementation") and hasattr(narrow, key):
-            _choose_like(getattr(narrow, key), inner)
+            _copy_implementations(getattr(narrow, key), inner)
 
 
-def _without_kernels(config: Any) -> Iterator[str]:
-    """Takes each choice of a kernel out of the config and the configs within it, and yields a note for each."""
-    for option, plain in _IN_PYTORCH.items():
+def _drop_hub_kernels(config: Any) -> Iterator[str]:
+    """Removes each choice of a hub kernel from the config and its nested configs, and yields a note for each."""
+    for option, plain in _BUILT_IN_IMPLEMENTATIONS.items():
         name = f"_{option}_internal"  # The property would set it in the inner configs as well.
         if (chosen := getattr(config, name, None)) is not None and chosen not in plain:
             setattr(config, name, None)
@@ -138,7 +139,7 @@ def _without_kernels(config: Any) -> Iterator[str]:
     for value in vars(config).values():
         for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]:
             if hasattr(inner, "_attn_implementation"):
-                yield from _without_kernels(inner)
+                yield from _drop_hub_kernels(inner)
 
 
 def _refuse_kernel(name: str, *args: object, **kwargs: object) -> NoReturn:
@@ -150,18 +151,18 @@ def _config(transformers: Any, name: str, args: dict[str, Any], project: Path | 
     if local and local.is_dir() and not (local / "config.json").is_file():
         raise RfcliError(f"hf:{name}: that folder has no config.json")
     try:
-        known, _ = transformers.PretrainedConfig.get_config_dict(str(local or name))
+        settings, _ = transformers.PretrainedConfig.get_config_dict(str(local or name))
     except OSError as error:
         what = "its config cannot be read" if local else "it is no folder, and its config cannot be had from the hub"
         raise RfcliError(f"hf:{name}: {what}. {str(error).splitlines()[0]}") from None
-    if (kind := known.get("model_type")) not in transformers.CONFIG_MAPPING:
+    if (model_type := settings.get("model_type")) not in transformers.CONFIG_MAPPING:
         advice = "rfcli runs no code from the hub; build the model in a file of your own"
-        raise RfcliError(f"hf:{name}: transformers has no model of the type {kind!r}. {advice}")
-    config_class, known = transformers.CONFIG_MAPPING[kind], _with_listed_classes(known)
-    config = config_class.from_dict(dict(known))
+        raise RfcliError(f"hf:{name}: transformers has no model of the type {model_type!r}. {advice}")
+    config_class, settings = transformers.CONFIG_MAPPING[model_type], _with_listed_classes(settings)
+    config = config_class.from_dict(dict(settings))
     for key in (key for key in args if not hasattr(config, key)):
         raise RfcliError(f"hf:{name}: its config has no {key!r}.{suggest(key, config.to_dict(), 1)}")
-    config = config_class.from_dict(known | _with_listed_classes(args))
+    config = config_class.from_dict(settings | _with_listed_classes(args))
     config.dtype = torch.float32
     return config
 
@@ -171,8 +172,8 @@ def _with_listed_classes(settings: dict[str, Any]) -> dict[str, Any]:
     return settings | {"architectures": [named]} if isinstance(named, str) else settings
 
 
-def _signal(name: str, config: Any) -> Input | None:
-    """Describes the usual input of this name; None if the config does not tell its shape."""
+def _default_input(name: str, config: Any) -> Input | None:
+    """Returns the usual input for this argument name; None if the config does not determine its shape."""
     size = getattr(config, "image_size", 224)
     if name == "input_ids":
         return Input((1, _TOKENS), "NT", name=name)
@@ -191,28 +192,28 @@ def _signal(name: str, config: Any) -> Input | None:
 def narrowings(settings: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Yields configs with fewer channels, heads, experts and tokens, the likeliest to build first.
 
-    The depth, the kinds of layer, the windows and the chunks stay, so each reads along time what the full model reads.
+    Depth, layer types, windows and chunk sizes are kept, so each has the full model's dependencies along time.
     """
     yield _narrowed(settings, with_heads=True)
     yield _narrowed(settings, with_heads=False)
 
 
 def _narrowed(settings: dict[str, Any], *, with_heads: bool) -> dict[str, Any]:
-    found = {key: _value(str(key), value, with_heads) for key, value in settings.items()}
-    if isinstance(shared := settings.get("num_key_value_heads"), int):  # Heads that share their keys still do.
-        found["num_key_value_heads"] = 2 if shared == settings.get("num_attention_heads") else 1
-    return found
+    narrow = {key: _narrowed_value(str(key), value, with_heads) for key, value in settings.items()}
+    if isinstance(kv_heads := settings.get("num_key_value_heads"), int):  # Grouped-query attention is kept.
+        narrow["num_key_value_heads"] = 2 if kv_heads == settings.get("num_attention_heads") else 1
+    return narrow
 
 
-def _value(key: str, value: Any, with_heads: bool) -> Any:
+def _narrowed_value(key: str, value: Any, with_heads: bool) -> Any:
     if isinstance(value, dict):
         return _narrowed(value, with_heads=with_heads)
     if isinstance(value, list):
-        return [_value(key, part, with_heads) for part in value]
+        return [_narrowed_value(key, part, with_heads) for part in value]
     if type(value) is not int:
         return value
     if re.search(r"token_(id|index)|_index$", key) and value >= FEW_TOKENS:
-        return FEW_TOKENS - 1 - value % (FEW_TOKENS // 8)  # Special tokens stay clear of those that are drawn.
-    exact = (size for pattern, size in _HEADS.items() if with_heads and re.fullmatch(pattern, key))
-    most = (min(size, value) for pattern, size in _SIZES.items() if re.fullmatch(pattern, key))
-    return next(exact, next(most, value))
+        return FEW_TOKENS - 1 - value % (FEW_TOKENS // 8)  # Special tokens stay outside the sampled range.
+    exact = (size for pattern, size in _HEAD_SIZES.items() if with_heads and re.fullmatch(pattern, key))
+    capped = (min(size, value) for pattern, size in _SIZE_LIMITS.items() if re.fullmatch(pattern, key))
+    return next(exact, next(capped, value))

@@ -20,7 +20,7 @@ from rfcli.model.places import call_user, is_installed
 
 @contextmanager
 def importable(source: str, project: Path | None) -> Iterator[None]:
-    """Lets the source import its neighbours, and forgets them after, as the next target may reuse their names."""
+    """Lets the source import its sibling modules, and unloads them after: the next target may reuse their names."""
     folders = [project, Path.cwd()] if project else [Path.cwd()]
     if source.endswith(".py"):
         folders = [_import_root(Path(source).resolve()), Path(source).resolve().parent, *folders]
@@ -32,11 +32,11 @@ def importable(source: str, project: Path | None) -> Iterator[None]:
     finally:
         sys.path[:], sys.argv = path, argv
         for name in set(sys.modules) - loaded:
-            if _is_users(sys.modules[name], folders) and name.partition(".")[0] != "rfcli":
+            if _is_users_module(sys.modules[name], folders) and name.partition(".")[0] != "rfcli":
                 del sys.modules[name]
 
 
-def _is_users(module: object, folders: list[Path]) -> bool:
+def _is_users_module(module: object, folders: list[Path]) -> bool:
     file = str(vars(module).get("__file__", "")) if isinstance(module, ModuleType) else ""
     installed = is_installed(file) or file.startswith(sysconfig.get_path("stdlib"))
     return not installed and any(Path(file).is_relative_to(folder) for folder in folders)
@@ -51,17 +51,18 @@ def import_model(source: str, name: str, args: dict[str, Any]) -> Built:
 
 
 def imported(source: str, name: str) -> Any:
-    found: Any = _import_file(Path(source)) if source.endswith(".py") else _import_package(source)
+    """Imports a file or a module, and returns its attribute with this dotted name."""
+    value: Any = _import_file(Path(source)) if source.endswith(".py") else _import_package(source)
     for part in name.split("."):
-        if not hasattr(found, part):
-            public = [known for known in dir(found) if not known.startswith("_")]
-            raise RfcliError(f"{source} has no {name!r}.{suggest(part, public) or _offer(found)}")
-        found = getattr(found, part)
-    return found
+        if not hasattr(value, part):
+            public = [known for known in dir(value) if not known.startswith("_")]
+            raise RfcliError(f"{source} has no {name!r}.{suggest(part, public) or _models_hint(value)}")
+        value = getattr(value, part)
+    return value
 
 
 def made_by(found: Any, target: str, args: dict[str, Any], is_wanted: Callable[[Any], bool] = is_model) -> Any:
-    """Calls a class or a factory. What is built already stays as it is."""
+    """Calls a class or a factory with `args`, and checks the result. An object that is already built is returned."""
     if is_wanted(found):
         if args:
             raise RfcliError(f"{target} is built already, so it takes no --arg")
@@ -101,7 +102,9 @@ def _import_package(name: str) -> ModuleType:
         raise RfcliError(f"no module named {missing.name!r}; a file is named with its .py") from None
 
 
-def _offer(module: Any) -> str:
+def _models_hint(module: Any) -> str:
+    """Returns a sentence that lists the models in a Python module, for an error message; empty if it has none."""
+
     def is_offered(value: Any) -> bool:
         defined_here = getattr(value, "__module__", None) == getattr(module, "__name__", "")
         return isinstance(value, nn.Module) or (

@@ -27,7 +27,7 @@ _DTYPE_BY_NAME = {r".*_ids|seq_idx|attention_mask|(.*_)?(lengths?|lens)": torch.
 
 @dataclass(frozen=True)
 class _Given:
-    """What is known of an input before its layout and its type are."""
+    """What is known about an input before its layout and dtype are decided."""
 
     name: str | None
     shape: tuple[int, ...]
@@ -38,9 +38,9 @@ class _Given:
 def described(
     model: nn.Module, options: TraceOptions, defaults: Sequence[Input]
 ) -> tuple[tuple[Input, ...], Arguments]:
-    """Describes the inputs, and where each goes in the call. The first is the signal.
+    """Returns the model's inputs, and where each goes in the call. The first input is the signal.
 
-    `defaults` stand in for a missing --shape, and lend their layouts to shapes of their rank.
+    `defaults` replace a missing --shape, and supply the layout for a shape of the same rank.
     """
     positions = _positional_names(model)
     if options.examples:
@@ -130,30 +130,32 @@ def _from_shapes(
 
 
 def _by_input(values: PerInput[T], given: Sequence[_Given], option: str) -> list[T | None]:
+    """Returns an option's value for each input, matched by name or by position; None where it has none."""
     names = [known.name for known in given]
-    found: list[T | None] = [value for name, value in values if name is None]
-    if len(found) > len(given):
-        raise RfcliError(f"{option} is given {len(found)} times, for {len(given)} input{'s' * (len(given) > 1)}")
-    found += [None] * (len(given) - len(found))
+    per_input: list[T | None] = [value for name, value in values if name is None]
+    if len(per_input) > len(given):
+        raise RfcliError(f"{option} is given {len(per_input)} times, for {len(given)} input{'s' * (len(given) > 1)}")
+    per_input += [None] * (len(given) - len(per_input))
     for name, value in (pair for pair in values if pair[0]):
         if name not in names:
             hint = suggest(name or "", filter(None, names), 1) or f" Give it a shape: --shape {name}=SIZES"
             raise RfcliError(f"{option} names {name}, which is none of the inputs.{hint}")
-        found[names.index(name)] = value
-    return found
+        per_input[names.index(name)] = value
+    return per_input
 
 
 def _input(given: _Given, layout: str | None, dtype: str | None, main: Input | None) -> Input:
+    """Decides an input's layout, dtype and role. `main` is the signal, or None if this input is the signal."""
     shape, default = given.shape, given.default
     bare = Input(shape, "", _dtype(dtype) or _usual_dtype(given), name=given.name, example=given.example)
     bare = replace(bare, role_is_guessed=layout is None and default is None)
-    if main and layout is None and _is_a_mask(given.example):
+    if main and layout is None and _is_attention_mask(given.example):
         last = "T" if shape[-1] == main.axes.get(TIME) else "C"
         leading = "N" * (len(shape) > 2 and shape[0] == main.batch)
         return replace(bare, layout=leading.ljust(len(shape) - 2, "C") + 2 * last, is_given_mask=True)
     if layout is None and default and len(default.shape) == len(shape):
         layout = default.layout
-    layout = layout or (_layout_beside(main, given) if main else _LAYOUT_BY_RANK.get(len(shape)))
+    layout = layout or (_layout_from_signal(main, given) if main else _LAYOUT_BY_RANK.get(len(shape)))
     described_input = replace(
         bare, layout=_checked_layout(layout, shape), mean_and_std=default.mean_and_std if default else None
     )
@@ -168,51 +170,52 @@ def _input(given: _Given, layout: str | None, dtype: str | None, main: Input | N
             f"the inputs {main} and {described_input} differ in their axes. If the later one is no part of the signal, "
             f"such as a speaker embedding, give it a --layout of only N and C"
         )
-    counts = described_input.dtype in (torch.int16, torch.int32, torch.int64)
+    is_integer = described_input.dtype in (torch.int16, torch.int32, torch.int64)
     if described_input.name == "position_ids" and described_input.is_whole and "T" in described_input.layout:
         return replace(described_input, counts_steps=True)
     return replace(
         described_input,
-        is_length=described_input.layout == "N" and counts and TIME in main.axes,
+        is_length=described_input.layout == "N" and is_integer and TIME in main.axes,
         is_float_mask=_is_float_mask(described_input),
     )
 
 
 def _is_float_mask(given: Input) -> bool:
-    """Whether it is named as a mask, has one float for each step, and holds nothing but flags or a fill."""
+    """Whether the input is named like a mask, has one float per step, and holds only mask values."""
     has_channels = any(size > 1 for size, letter in zip(given.shape, given.layout) if letter not in "NT")
     if given.is_whole or has_channels or "mask" not in (given.name or "").lower() or TIME not in given.axes:
         return False
     example = given.example
-    return example is None or (not example.is_meta and _is_open_or_shut(example))
+    return example is None or (not example.is_meta and _has_only_mask_values(example))
 
 
-def _is_open_or_shut(example: torch.Tensor) -> bool:
+def _has_only_mask_values(example: torch.Tensor) -> bool:
+    """Whether every element is 0, 1, or a large negative value that masks attention scores."""
     return bool(((example == 0) | (example == 1) | (example.double() <= -1e4)).all())
 
 
-def _is_a_mask(example: torch.Tensor | None) -> bool:
-    """Whether the tensor is square, and holds two different values, as an attention mask does."""
+def _is_attention_mask(example: torch.Tensor | None) -> bool:
+    """Whether the tensor is square and holds exactly two mask values, as an attention mask does."""
     if example is None or example.is_meta or example.dim() < 2 or example.shape[-1] != example.shape[-2]:
         return False
-    return len(example.unique()) == 2 and _is_open_or_shut(example) and example.shape[-1] > 2
+    return len(example.unique()) == 2 and _has_only_mask_values(example) and example.shape[-1] > 2
 
 
-def _layout_beside(main: Input, given: _Given) -> str | None:
-    """Lays a further input out by the sizes that it shares with the signal."""
+def _layout_from_signal(main: Input, given: _Given) -> str | None:
+    """Infers the layout of a further input from the sizes that it shares with the signal."""
     shape = given.shape
     if len(shape) == len(main.shape) and all(shape[dim] == main.shape[dim] for dim in main.axis_dims):
         return main.layout
     letters = ["N" if dim == 0 and size == main.batch else "C" for dim, size in enumerate(shape)]
     for dim in main.axis_dims:
-        alike = [
+        same_size = [
             candidate for candidate, size in enumerate(shape) if size == main.shape[dim] and letters[candidate] == "C"
         ]
-        if len(alike) == 1:
-            letters[alike[0]] = main.layout[dim]
-    # A longer one without the signal's length may be a signal at another rate, so the user has to say.
-    is_plain = not (found := set(letters) & set(AXES)) and len(shape) <= (1 if given.example is None else 2)
-    return "".join(letters) if is_plain or len(found) == len(main.axes) else _LAYOUT_BY_RANK.get(len(shape))
+        if len(same_size) == 1:
+            letters[same_size[0]] = main.layout[dim]
+    # An input of higher rank without the signal's length may be a signal at another rate, so the user has to say.
+    is_plain = not (axis_letters := set(letters) & set(AXES)) and len(shape) <= (1 if given.example is None else 2)
+    return "".join(letters) if is_plain or len(axis_letters) == len(main.axes) else _LAYOUT_BY_RANK.get(len(shape))
 
 
 def _checked_layout(layout: str | None, shape: tuple[int, ...]) -> str:
@@ -243,7 +246,10 @@ def _dtype(name: str | None) -> torch.dtype | None:
 
 
 def guessed_input(model: nn.Module, layout: str | None) -> tuple[Input, str] | None:
-    """Guesses the input from the first layer, and names that layer. A Linear does not say where time is."""
+    """Guesses the input from the first layer, and returns it with that layer's name.
+
+    Returns None if that layer does not show where time is, as with a Linear.
+    """
     for name, layer in model.named_modules():
         if isinstance(layer, _CONVOLUTIONS) and layer.in_channels:
             size = _GUESSED_SIZE[len(layer.kernel_size)]

@@ -20,24 +20,24 @@ class Input:
     dtype: torch.dtype | None = None
     """None for the model's own floating-point type."""
     mean_and_std: tuple[tuple[float, ...], tuple[float, ...]] | None = None
-    """Per channel: how a stock model's images are normalised."""
+    """The mean and standard deviation per channel with which a stock model's images are normalised."""
     is_length: bool = False
-    """It tells how long each row of the signal is."""
+    """Whether the input holds the length of each row of the signal."""
     vocabulary: int | None = None
-    """The entries of the embedding that it is looked up in."""
+    """For token ids, the size of the embedding table that they index."""
     name: str | None = None
-    """Of the argument that it is."""
+    """The name of the input's parameter in `forward`."""
     example: torch.Tensor | None = field(default=None, compare=False)
     is_given_mask: bool = False
-    """It always holds its example, as an attention mask does that is passed in."""
+    """Whether the input is a constant that always holds its example, such as an attention mask that is passed in."""
     counts_steps: bool = False
-    """It holds 0, 1, 2, ... along time."""
+    """Whether the input holds the positions 0, 1, 2, ... along time."""
     is_float_mask: bool = False
-    """It is a padding mask of floats: ones and zeros, or zeros and a fill that is added to the scores."""
+    """Whether the input is a float padding mask: ones and zeros, or zeros and a fill that is added to the scores."""
     real_flag: int | None = None
-    """For a padding mask, what it holds at the steps that are no padding."""
+    """For a padding mask, its value at the steps that are not padding."""
     role_is_guessed: bool = False
-    """It is taken for no part of the signal, though nobody has said so."""
+    """Whether neither --layout nor a default says if the input is part of the signal."""
 
     @property
     def is_constant(self) -> bool:
@@ -45,16 +45,17 @@ class Input:
 
     @property
     def is_whole(self) -> bool:
+        """Whether the input holds integers or booleans."""
         return self.dtype is not None and not (self.dtype.is_floating_point or self.dtype.is_complex)
 
     @property
     def holds_flags(self) -> bool:
-        """Whether it has a flag or a whole number for each position that is no token, as a padding mask has."""
+        """Whether the input has a flag or an integer per position, as a padding mask does, and not token ids."""
         return (self.is_whole or self.is_float_mask) and bool(self.axes) and not (self.vocabulary or self.is_constant)
 
     @property
     def fill(self) -> float | None:
-        """For a mask that is added to the scores, what it holds at the padding."""
+        """For a mask that is added to the attention scores, its value at the padding."""
         if not self.is_float_mask or self.example is None or self.example.max() > 0:
             return None
         return float(self.example.min()) or -torch.inf
@@ -65,7 +66,7 @@ class Input:
 
     @property
     def is_padding_mask(self) -> bool:
-        """Whether its name says that its flags tell which positions are padding."""
+        """Whether the input holds flags, and its name says that they mark the padding."""
         return self.holds_flags and any(word in (self.name or "").lower() for word in ("mask", "pad"))
 
     @property
@@ -74,6 +75,7 @@ class Input:
 
     @property
     def axes(self) -> dict[str, int]:
+        """The length of each axis, by name. Batch and channel dimensions are not axes."""
         return {AXES[self.layout[dim]]: self.shape[dim] for dim in self.axis_dims}
 
     @property
@@ -81,17 +83,17 @@ class Input:
         return self.shape[self.layout.index("N")] if "N" in self.layout else None
 
     def dim_of(self, name: str) -> int | None:
-        """Gives the dimension of an axis, or of the "batch"."""
+        """Returns the dimension of the named axis, or of "batch"; None if the input lacks it."""
         return next((dim for dim, letter in enumerate(self.layout) if _NAMES.get(letter) == name), None)
 
     def resized(self, lengths: Mapping[str, int]) -> "Input":
-        """Gives the input with other lengths, which go by the names of the axes, and "batch"."""
+        """Returns a copy with other lengths. The keys of `lengths` are axis names, or "batch"."""
         return replace(
             self, shape=tuple(lengths.get(_NAMES.get(letter, ""), n) for n, letter in zip(self.shape, self.layout))
         )
 
     def sample(self, model: nn.Module, generator: torch.Generator, scale: float = 1) -> torch.Tensor:
-        """Draws seeded noise, or tokens. The middle of a vocabulary has no token that a padding mask hides."""
+        """Draws seeded values. Tokens come from the middle of the vocabulary, which has no padding token."""
         weight = next(
             (tensor for tensor in chain(model.parameters(), model.buffers()) if tensor.is_floating_point()), None
         )
@@ -112,7 +114,7 @@ class Input:
         return torch.randint(low, high, self.shape, generator=generator).to(device, dtype)
 
     def _from_example(self, generator: torch.Generator) -> torch.Tensor | None:
-        """Gives values that the model is known to take; None if they are too uniform to show anything."""
+        """Returns values from the example, which the model is known to accept; None if they would show nothing."""
         example = self.example
         if example is None or example.is_meta or (self.vocabulary and not self.is_given_mask):
             return None
@@ -133,7 +135,7 @@ class Input:
 
 
 def other_layout(given: Input) -> str:
-    """Words a hint for when the first layer takes the time axis for its features."""
+    """Returns a hint to swap C and T in --layout, for when the first layer takes time for its features."""
     swapped = given.layout.translate(str.maketrans("CT", "TC"))
     if swapped == given.layout or "C" not in given.layout:
         return ""

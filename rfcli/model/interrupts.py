@@ -1,4 +1,4 @@
-"""Holds Ctrl-C back while something is being set up or put back."""
+"""Defers Ctrl-C while a context manager is setting up or cleaning up, so that no state is left half restored."""
 
 import _thread
 import signal
@@ -18,12 +18,12 @@ _RETRY_SECONDS = 0.005
 
 
 class _Handler:
-    """Hands the signal on, unless a `with` is being entered or left. Then it has the signal sent again shortly."""
+    """Forwards SIGINT to the previous handler. Inside `__enter__` or `__exit__`, it resends the signal later."""
 
     def __init__(self, previous: Any) -> None:
         self._previous = previous
         frames = (frame for frame, _ in walk_stack(sys._getframe()))
-        # A generator will be resumed from an `__exit__`, which has to be seen.
+        # The stack is searched up to these frames. Generators are left out: an `__exit__` above may resume one.
         self._callers = {frame for frame in frames if not frame.f_code.co_flags & CO_GENERATOR}
         self._timer: threading.Timer | None = None
         self._is_pending = self._is_closing = self._has_interrupted = False
@@ -70,6 +70,7 @@ class _Handler:
 
 @contextmanager
 def deferring_interrupts() -> Iterator[None]:
+    """Defers Ctrl-C during any `__enter__` or `__exit__` outside the user's code. Only acts in the main thread."""
     previous = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(previous):
         yield

@@ -31,7 +31,7 @@ class _Isolation:
     copies: PrivateCopies = field(default_factory=PrivateCopies)
     arguments: list[object] = field(default_factory=list)
     latest: dict[int, Snapshot] = field(default_factory=dict)
-    """By the model's id. Most runs start from the state that the last one did."""
+    """The last snapshot of each model, by the model's id. Most runs start from the same state, and reuse it."""
 
 
 _LOCK = threading.RLock()
@@ -41,7 +41,7 @@ _ACTIVE: list[_Isolation] = []
 
 @contextmanager
 def isolation(name: str) -> Iterator[None]:
-    """Lets models be loaded and run. What one raises past all handlers, such as SystemExit, becomes bad input."""
+    """Opens the scope for loading and running models. A BaseException such as SystemExit becomes an `RfcliError`."""
     with _LOCK, deferring_interrupts(), keeping_random_state(), printing_to_stderr():
         _ACTIVE.append(active := _Isolation())
         try:
@@ -59,7 +59,7 @@ def isolation(name: str) -> Iterator[None]:
 
 
 def _release_frames(error: BaseException | None) -> None:
-    """Drops the variables of rfcli's own frames. A snapshot in one would go on sharing the user's memory."""
+    """Clears the locals of rfcli's frames in a Ctrl-C's traceback. A snapshot there would share the user's memory."""
     for frame, _ in walk_tb(error.__traceback__ if isinstance(error, KeyboardInterrupt) else None):
         if is_rfclis_file(frame.f_code.co_filename):
             with suppress(RuntimeError):  # It is still running.
@@ -67,7 +67,7 @@ def _release_frames(error: BaseException | None) -> None:
 
 
 def protect_arguments(*values: object) -> None:
-    """Has these put back after each run too, such as a cache that is passed to `forward`."""
+    """Adds values to the state that is restored after each run, such as a cache that is passed to `forward`."""
     _ACTIVE[-1].arguments += values
     _ACTIVE[-1].latest.clear()
 
@@ -83,7 +83,7 @@ def _snapshot_of(model: nn.Module) -> Snapshot:
 
 @contextmanager
 def restored(model: nn.Module) -> Iterator[None]:
-    """Afterwards puts back the model, and the caches of tensors that it shares with the rest of the program."""
+    """On exit, restores the model, and the tensor caches in classes and global variables that it can reach."""
     snapshot = _snapshot_of(model)
     try:
         yield
@@ -94,19 +94,19 @@ def restored(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def borrowed(model: nn.Module) -> Iterator[None]:
-    """Sets eval mode, which may merge an adapter into the weights, and lets the caller change those for a while."""
+    """Sets eval mode, which may merge an adapter into the weights, and undoes any change to the model on exit."""
     with restored(model):
         reachable = _ACTIVE[-1].latest[id(model)].reachable
         with keeping_settings(), seeded(0), sandboxed(Sandbox(reachable, training=False)):
             _set_mode(model, training=False)
-        # The stand-ins act only inside a sandbox, and to put them in place is a fifth of a small run.
+        # The stand-ins act only inside a sandbox, so install them once: that costs a fifth of a small run.
         with standing_in(reachable.variables.values()):
             yield
 
 
 @contextmanager
 def running(model: nn.Module, *, training: bool = False, seed: int = 0) -> Iterator[Sandbox]:
-    """Surrounds one run. Raises `Stopped` if the model tries something that cannot be contained."""
+    """Seeds and sandboxes one run, then restores the model. Raises `Stopped` on an effect that cannot be contained."""
     snapshot, modules = _snapshot_of(model), len(sys.modules)
     sandbox = Sandbox(snapshot.reachable, training=training)
     torch.clear_autocast_cache()
@@ -118,23 +118,23 @@ def running(model: nn.Module, *, training: bool = False, seed: int = 0) -> Itera
             yield sandbox
     finally:
         torch.clear_autocast_cache()  # The user's next step would get casts without a gradient.
-        # What the program remembers of an effect is undone with that effect. An import cannot be undone.
+        # Globals may record a side effect, so they are restored when it is rolled back. An import cannot be undone.
         is_undone = sandbox.is_rolled_back and not _has_imported_own_code(modules, sandbox)
         snapshot.restore(Shared.ALL if is_undone else Shared.NOTHING)
 
 
 def has_changed(model: nn.Module) -> bool:
-    """Whether the run that is going on has changed the model's state so far."""
+    """Whether the current run has changed the model's state so far."""
     return not _ACTIVE[-1].latest[id(model)].is_current()
 
 
 def has_drawn(model: nn.Module) -> bool:
-    """Whether the run that is going on has drawn from a generator of the model's own."""
+    """Whether the current run has drawn from a random generator that the model holds."""
     return _ACTIVE[-1].latest[id(model)].has_drawn()
 
 
 def _has_imported_own_code(known: int, sandbox: Sandbox) -> bool:
-    """Looks at the modules after the first so many."""
+    """Whether the user's or the model's code is in `sys.modules` after its first `known` entries."""
     new = list(sys.modules.items())[known:] if len(sys.modules) > known else []
     files = ((name, getattr(module, "__dict__", {}).get("__file__")) for name, module in new)
     return any(package_name(name) in sandbox.packages or (file and is_users_file(file)) for name, file in files)
@@ -142,7 +142,7 @@ def _has_imported_own_code(known: int, sandbox: Sandbox) -> bool:
 
 def _set_mode(model: nn.Module, *, training: bool) -> None:
     for module in model.modules():
-        if isinstance(module, torch.fx.GraphModule):  # An exported graph has one mode, and raises on being told of any.
+        if isinstance(module, torch.fx.GraphModule):  # An exported graph raises in train() and eval().
             vars(module).pop("train", None)
             vars(module).pop("eval", None)
     try:
@@ -153,5 +153,5 @@ def _set_mode(model: nn.Module, *, training: bool) -> None:
 
 
 def tensors_of(model: nn.Module) -> list[torch.Tensor]:
-    """Gives the tensors with memory that the model can reach."""
+    """Returns the dense tensors with real memory that the model can reach."""
     return list(filter(has_memory, Reachable(list(model.modules())).tensors))

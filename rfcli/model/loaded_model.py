@@ -19,19 +19,19 @@ from rfcli.network import TIME
 from rfcli.scenario import GIVEN, Scenario
 
 FEW_TOKENS = 512
-"""The vocabulary of a narrowed copy."""
+"""The vocabulary size of a narrowed copy."""
 
 
 @dataclass(frozen=True)
 class Slot:
-    """Stands for the input with this index."""
+    """A placeholder for the input with this index."""
 
     index: int
 
 
 @dataclass(frozen=True)
 class Arguments:
-    """What `forward` is given, with a slot in place of each tensor."""
+    """The arguments of `forward`, with a `Slot` in place of each input tensor."""
 
     args: tuple[Any, ...] = (Slot(0),)
     kwargs: Mapping[str, Any] = field(default_factory=dict)
@@ -39,6 +39,8 @@ class Arguments:
 
 @dataclass(frozen=True)
 class LoadedModel:
+    """A model with its inputs and the scenario to call it in. Call `run` only inside `isolation.running`."""
+
     name: str
     model: nn.Module
     inputs: tuple[Input, ...]
@@ -48,22 +50,24 @@ class LoadedModel:
     """The layer from which the input's shape was guessed."""
     layout_is_guessed: bool = False
     pick: str | None = None
+    """The path of the part of the result to judge, from --pick."""
     segments: tuple[int, ...] = ()
-    """The lengths of the documents or clips that the input packs."""
+    """The lengths of the documents or clips that are packed into the input."""
     scenario: Scenario = GIVEN
     step_lists: frozenset[str] = frozenset()
-    """The lists in its result that hold one tensor for each step."""
+    """The names of the lists in the result that hold one tensor per time step."""
     keeps_graph: bool = True
-    """Otherwise its weights need no gradient in training, so that no run holds on to all its activations."""
+    """If False, the weights require no gradient in training mode, so that a run does not keep its activations."""
     narrowed: nn.Module | None = None
     """For a model without weights, a copy with fewer channels that runs in its place."""
     guessed_frame: int | None = None
-    """For a step graph, so many values of each call are taken for one step, though they may be samples."""
+    """For a step graph, the number of values per call that are assumed to be one frame, but may be samples."""
     left_out: tuple[str, ...] = ()
-    """Words for what no check of it will cover."""
+    """Phrases for the verdict that say what no check of this model will cover."""
 
     @property
     def runnable(self) -> "LoadedModel":
+        """The model to run on real values: the narrowed copy if there is one, and otherwise this model."""
         if self.narrowed is None:
             return self
         inputs = (
@@ -73,10 +77,11 @@ class LoadedModel:
 
     @property
     def is_weightless(self) -> bool:
+        """Whether any parameter is on the meta device."""
         return any(parameter.is_meta for parameter in self.model.parameters())
 
     def run(self, tensors: Sequence[torch.Tensor]) -> Any:
-        """Calls the model with one tensor for each input, and gives the part of its result that is judged."""
+        """Calls the model with one tensor for each input, and returns the part of its result that is judged."""
         if self.segments and self.length not in (0, sum(self.segments)):
             raise ValueError("the segments fix the input's length")
         given = (self.arguments.args, dict(self.arguments.kwargs))
@@ -98,20 +103,22 @@ class LoadedModel:
 
     @property
     def rows(self) -> int | None:
+        """The batch size; None without a batch dimension."""
         return self.inputs[0].batch
 
     def resized(self, lengths: Mapping[str, int]) -> "LoadedModel":
         return replace(self, inputs=tuple(given.resized(lengths) for given in self.inputs))
 
     def at(self, length: int, rows: int | None = None) -> "LoadedModel":
-        """Gives the same model on an input with this length in time, and this many rows in the batch."""
+        """Returns the same model on an input with this length in time, and this many rows in the batch."""
         return self.resized({TIME: length} | ({"batch": rows} if rows else {}))
 
     def under(self, scenario: Scenario) -> "LoadedModel":
-        """Gives the same model, called as the scenario says."""
+        """Returns the same model, called as the scenario says."""
         return replace(self.at(scenario.length or self.length, scenario.rows), scenario=scenario)
 
     def samples(self, seed: int = 0, scale: float = 1) -> list[torch.Tensor]:
+        """Returns a seeded tensor for each input, with the scenario's padding applied."""
         generator = torch.Generator().manual_seed(seed)
         tensors = [given.sample(self.model, generator, scale) for given in self.inputs]
         return padded(self.inputs, tensors, self.scenario)

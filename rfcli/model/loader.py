@@ -1,4 +1,4 @@
-"""From a target's name to a model with its inputs."""
+"""Loads a PyTorch target: builds the model that it names, and works out the model's inputs."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -26,21 +26,22 @@ from rfcli.network import TIME
 
 
 def loaded_model_of(built: Built, name: str, options: TraceOptions, segments: Sequence[int]) -> LoadedModel:
+    """Makes a built model ready to run: describes its inputs, initialises lazy layers, and applies the segments."""
     loaded_model = _loaded_model(built, name, options, sum(segments))
     protect_arguments(*loaded_model.arguments.args, *loaded_model.arguments.kwargs.values())
-    loaded_model = _ready(loaded_model)
+    loaded_model = _with_lazy_layers_initialised(loaded_model)
     loaded_model = packed(loaded_model, segments) if segments else loaded_model
     return _with_a_model_that_runs(loaded_model, built) if loaded_model.is_weightless else loaded_model
 
 
 def _with_a_model_that_runs(loaded_model: LoadedModel, built: Built) -> LoadedModel:
-    """Gives a model without weights a narrowed copy; or else its weights, if it is small or needs their values."""
+    """Attaches a narrowed copy to a model without weights. Uses real weights, if it may, when either fails to run."""
     with building(loaded_model.name):
         copies = (replace(loaded_model, narrowed=copy) for copy in built.narrowed)
-        found = next((copy for copy in copies if _runs(copy.runnable)), None)
-        if built.in_full and not (found and _runs(loaded_model)):
+        with_copy = next((copy for copy in copies if _runs(copy.runnable)), None)
+        if built.in_full and not (with_copy and _runs(loaded_model)):
             return replace(loaded_model, model=built.in_full())
-    return found or loaded_model
+    return with_copy or loaded_model
 
 
 def _runs(loaded_model: LoadedModel) -> bool:
@@ -53,6 +54,7 @@ def _runs(loaded_model: LoadedModel) -> bool:
 
 @contextmanager
 def built_model(target: object, options: TraceOptions, weightless: bool, segments: Sequence[int]) -> Iterator[Built]:
+    """Builds the model that a target names. The user's sibling modules stay importable until the context ends."""
     if is_model(target):
         if options.arg:
             raise RfcliError("the model is built already, so it takes no arguments")
@@ -83,7 +85,7 @@ def built_model(target: object, options: TraceOptions, weightless: bool, segment
 
 @contextmanager
 def building(target: str) -> Iterator[None]:
-    """Seeds the building of a model, notes the lines that do it, and words what it raises."""
+    """Seeds a model's construction, records the line that builds each module, and turns errors into `RfcliError`."""
     users_seed = torch.initial_seed()
     try:
         with noting_where_modules_are_built(), seeded(0):
@@ -99,7 +101,7 @@ def building(target: str) -> Iterator[None]:
 
 
 def _loaded_model(built: Built, name: str, options: TraceOptions, length: int) -> LoadedModel:
-    """Gives the model its inputs. `length`, unless 0, is that of a time axis which no option sizes."""
+    """Works out the model's inputs. `length`, unless 0, is the length of time where no option sets it."""
     call_args = {**built.call_args, **options.call_arg}
     options = replace(options, examples=options.examples or built.examples, call_arg=call_args)
     defaults, guessed_from = built.inputs, None
@@ -111,7 +113,7 @@ def _loaded_model(built: Built, name: str, options: TraceOptions, length: int) -
         defaults, guessed_from = guess[:1], guess[1]
     defaults = tuple(default.resized({TIME: length} if length else {}) for default in defaults)
     inputs, arguments = described(built.model, options, defaults)
-    notes = [*built.notes, *_roles(inputs, options, bool(length))]
+    notes = [*built.notes, *_role_notes(inputs, options, bool(length))]
     if guessed_from:
         notes.append(f"The input's shape, {inputs[0]}, is a guess from {guessed_from}; --shape sets it.")
     guesses_layout = not (built.inputs or any(input_name in (None, inputs[0].name) for input_name, _ in options.layout))
@@ -122,8 +124,8 @@ def _loaded_model(built: Built, name: str, options: TraceOptions, length: int) -
     return replace(loaded_model, guessed_frame=built.guessed_frame, left_out=built.left_out)
 
 
-def _roles(inputs: Sequence[Input], options: TraceOptions, is_packed: bool) -> Iterator[str]:
-    """Words what was assumed of the inputs besides the signal."""
+def _role_notes(inputs: Sequence[Input], options: TraceOptions, is_packed: bool) -> Iterator[str]:
+    """Yields a note for each assumption about an input other than the signal."""
     for number, given in enumerate(inputs[1:], 2):
         which = f"Input {number}" + (f" ({given.name})" if given.name else "")
         if given.is_given_mask:
@@ -134,8 +136,8 @@ def _roles(inputs: Sequence[Input], options: TraceOptions, is_packed: bool) -> I
             yield f"{which} is taken for no part of the signal; --layout sets that."
 
 
-def _ready(loaded_model: LoadedModel) -> LoadedModel:
-    """Runs a copy of a model with lazy layers once, so that they take their shapes."""
+def _with_lazy_layers_initialised(loaded_model: LoadedModel) -> LoadedModel:
+    """If the model has lazy layers, replaces it with a copy that has run once, so that they have their shapes."""
     if not any(map(nn.parameter.is_lazy, (*loaded_model.model.parameters(), *loaded_model.model.buffers()))):
         return loaded_model
     original, loaded_model = loaded_model.model, replace(loaded_model, model=deepcopy(loaded_model.model))

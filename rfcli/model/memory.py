@@ -1,4 +1,4 @@
-"""Keeps the values of a model's tensors and arrays safe. Copies are made on write, so most cost nothing."""
+"""Saves and restores the values of a model's tensors and arrays. Tensors are copied on write, so most cost nothing."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -12,26 +12,27 @@ from torch import nn
 from rfcli.model.operators import address_of, is_ordinary, lazy_copy
 
 T = TypeVar("T", torch.Tensor, np.ndarray)
-_MOST_FAR_BYTES = 16 << 20
-"""So much is copied of what no module holds directly, and cannot be copied on write. More may be a data set."""
-_PRIVATE: WeakSet[torch.UntypedStorage] = WeakSet()
+_MOST_INDIRECT_BYTES = 16 << 20
+"""The limit on eager copies of values that no module holds directly. Anything larger may be a data set."""
+_PRIVATE_STORAGES: WeakSet[torch.UntypedStorage] = WeakSet()
 
 
 def has_memory(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is dense and allocated: not sparse, nested, meta or lazy."""
     return tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested or nn.parameter.is_lazy(tensor))
 
 
 def has_own_values(tensor: torch.Tensor) -> bool:
-    """Whether its values lie in its storage. A subclass that wraps other tensors has only a storage in name."""
+    """Whether the tensor's values lie in its storage. A subclass that wraps other tensors has only a dummy storage."""
     return has_memory(tensor) and is_ordinary(tensor)
 
 
 def worth_saving(values: Iterable[T], near: set[int]) -> list[T]:
-    """Leaves out the largest of the tensors and arrays that are not `near`, and would have to be copied."""
+    """Returns the values to save: those whose id is in `near`, and the cheapest others up to a limit in bytes."""
     kept, total = [], 0
     for value in sorted(values, key=_bytes_to_copy):
         total += 0 if id(value) in near else _bytes_to_copy(value)
-        if id(value) in near or total <= _MOST_FAR_BYTES:
+        if id(value) in near or total <= _MOST_INDIRECT_BYTES:
             kept.append(value)
     return kept
 
@@ -40,7 +41,7 @@ def _bytes_to_copy(value: torch.Tensor | np.ndarray) -> int:
     if isinstance(value, np.ndarray):
         return value.nbytes
     storage = value.untyped_storage()
-    is_lazy = storage in _PRIVATE or (storage.resizable() and (value.is_cuda or not storage.is_shared()))
+    is_lazy = storage in _PRIVATE_STORAGES or (storage.resizable() and (value.is_cuda or not storage.is_shared()))
     return 0 if is_lazy else storage.nbytes()
 
 
@@ -53,25 +54,34 @@ class PrivateCopies:
         self._locked: list[np.ndarray] = []
 
     def move(self, tensors: Sequence[torch.Tensor], arrays: Sequence[np.ndarray]) -> None:
+        """Moves each tensor onto a copy of its storage, unless that would break an alias with another or an array."""
         new = [tensor for tensor in tensors if id(tensor) not in self._originals]
         aliased = _aliased({tensor.untyped_storage() for tensor in new}, arrays)
         for tensor in new:
             storage = tensor.untyped_storage()
             self._originals[id(tensor)] = tensor, tensor.data
-            if storage in aliased or storage in _PRIVATE or tensor.is_quantized or tensor.is_conj() or tensor.is_neg():
+            if (
+                storage in aliased
+                or storage in _PRIVATE_STORAGES
+                or tensor.is_quantized
+                or tensor.is_conj()
+                or tensor.is_neg()
+            ):
                 continue
             if storage not in self._copies:
                 self._copies[storage] = _lazy_copy(storage) or storage.clone()
-                _PRIVATE.add(self._copies[storage])
+                _PRIVATE_STORAGES.add(self._copies[storage])
             with torch.inference_mode(tensor.is_inference()):
                 view = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
                 tensor.data = view.set_(self._copies[storage], tensor.storage_offset(), tensor.shape, tensor.stride())
 
     def lock(self, array: np.ndarray) -> None:
+        """Makes an array read-only until `move_back`."""
         self._locked.append(array)
         array.flags.writeable = False
 
     def move_back(self) -> None:
+        """Returns each tensor to its original memory, and unlocks the arrays."""
         for tensor, data in self._originals.values():
             tensor.data = data
         for array in reversed(self._locked):
@@ -79,12 +89,14 @@ class PrivateCopies:
                 array.flags.writeable = True
         originals, copies = list(self._copies), WeakSet(self._copies.values())
         self._originals, self._copies, self._locked = {}, {}, []
-        # Whoever asks for the address first gets new memory. The user's must stay: a CUDA graph may point to it.
+        # data_ptr() unshares, and the first to call it moves. The originals must stay: a CUDA graph may point to them.
         for storage in (*copies, *originals):
             storage.data_ptr()
 
 
 class SavedStorage:
+    """A saved copy of a storage, made on write where possible, that can detect and undo a change."""
+
     def __init__(self, storage: torch.UntypedStorage) -> None:
         self._storage, self._bytes = storage, _as_bytes(storage)
         self._save()
@@ -109,6 +121,8 @@ class SavedStorage:
 
 
 class SavedArray:
+    """A saved copy of a numpy array that can detect and undo a change."""
+
     def __init__(self, array: np.ndarray) -> None:
         self._array = array.view(np.ndarray)
         self._objects = self._array.copy() if array.dtype.hasobject else None
@@ -117,7 +131,7 @@ class SavedArray:
     def is_changed(self) -> bool:
         if self._objects is not None:
             return self._bytes != self._array.tobytes()
-        return self._bytes != self._array.ravel().view(np.uint8).data  # It compares without a copy.
+        return self._bytes != self._array.ravel().view(np.uint8).data  # Compares without a copy.
 
     def restore(self) -> None:
         array = self._array
@@ -129,15 +143,15 @@ def _as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
 
 
 def _lazy_copy(storage: torch.UntypedStorage) -> torch.UntypedStorage | None:
-    """None for memory that PyTorch has not allocated, such as a file's or numpy's: a write to that would crash."""
-    if storage.resizable() or storage in _PRIVATE:
+    """Returns a copy-on-write copy; None for memory that PyTorch did not allocate, where a write would crash."""
+    if storage.resizable() or storage in _PRIVATE_STORAGES:
         with suppress(RuntimeError):  # Shared memory, or a device without lazy copies.
             return lazy_copy(_as_bytes(storage)).untyped_storage()
     return None
 
 
 def _aliased(storages: Iterable[torch.UntypedStorage], arrays: Iterable[np.ndarray]) -> set[Any]:
-    """Finds the storages whose memory is also an array's or another storage's. A copy would part the two."""
+    """Finds the storages that share memory with an array or another storage. A copy would break that alias."""
     spans: list[tuple[int, int, Any]] = [
         (address_of(_as_bytes(storage)), storage.nbytes(), storage) for storage in storages if not storage.resizable()
     ]
@@ -145,10 +159,10 @@ def _aliased(storages: Iterable[torch.UntypedStorage], arrays: Iterable[np.ndarr
         while isinstance(array.base, np.ndarray):
             array = array.base
         spans.append((array.ctypes.data, array.nbytes, None))
-    aliased, furthest, reaching = set(), 0, None
+    aliased, furthest_end, furthest_storage = set(), 0, None
     for start, size, storage in sorted(spans, key=lambda span: span[:2]):
-        if start < furthest:
-            aliased |= {storage, reaching}
-        if start + size > furthest:
-            furthest, reaching = start + size, storage
+        if start < furthest_end:
+            aliased |= {storage, furthest_storage}
+        if start + size > furthest_end:
+            furthest_end, furthest_storage = start + size, storage
     return aliased

@@ -1,4 +1,4 @@
-"""Finds the whole numbers in a model's attributes, config and code. They give its chunks and windows away."""
+"""Finds the integers in a model's attributes, config and code. They reveal its chunk and window sizes."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -19,16 +19,17 @@ _MOST_ITEMS = 512
 @dataclass(frozen=True)
 class Numbers:
     lengths: dict[int, str]
-    """Those whose name says that they are a chunk or a window, each with that name."""
+    """The integers that are named like a chunk or window size, each with its name."""
     others: frozenset[int]
+    """Every integer that was found, named or literal."""
     padding_tokens: frozenset[int]
 
 
 def numbers_of(model: nn.Module) -> Numbers:
-    found = Reachable(list(model.modules()))
-    named = [(name, number) for name, value in _named_values(found) for number in _whole_numbers(value)]
+    reachable = Reachable(list(model.modules()))
+    named = [(name, number) for name, value in _named_values(reachable) for number in _integers(value)]
     lengths = {number: name for name, number in named if _LENGTH.search(name.lower()) and not _COUNT.search(name)}
-    literals = (number for code in found.code for number in _literals(code))
+    literals = (number for code in reachable.code for number in _literals(code))
     tokens = (number for name, number in named if _PADDING_TOKEN.fullmatch(name))
     return Numbers(lengths, frozenset([*(number for _, number in named), *literals]), frozenset(tokens))
 
@@ -47,11 +48,11 @@ def _is_a_small_mapping(container: object, kind: type) -> bool:
     return issubclass(kind, dict) and 0 < kind.__len__(container) <= _MOST_ITEMS  # type: ignore[arg-type]
 
 
-def _whole_numbers(value: object) -> Iterable[int]:
+def _integers(value: object) -> Iterable[int]:
     parts = value if type(value) in (list, tuple) and len(value) <= _MOST_ITEMS else [value]  # type: ignore[arg-type]
     return [part for part in parts if type(part) is int]  # type: ignore[attr-defined]
 
 
 def _literals(code: CodeType) -> Iterator[int]:
     for constant in code.co_consts:
-        yield from _literals(constant) if isinstance(constant, CodeType) else _whole_numbers(constant)
+        yield from _literals(constant) if isinstance(constant, CodeType) else _integers(constant)

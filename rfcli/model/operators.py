@@ -1,4 +1,4 @@
-"""Sees the ATen operators that a model calls, and reads their schemas.
+"""Intercepts the ATen operators that a model calls, and reads their schemas.
 
 Every use of PyTorch's private interfaces is in this file, so a new release of PyTorch can break only this one.
 """
@@ -23,13 +23,13 @@ without_method_hooks = torch._C.DisableTorchFunction
 lazy_copy = torch._lazy_clone
 """Shares a tensor's memory until either of the two is written to."""
 address_of: Callable[[torch.Tensor], int] = torch._C._data_address  # type: ignore[attr-defined]
-"""Unlike `data_ptr`, it does not count as a write."""
+"""Returns a tensor's address. Unlike `data_ptr`, this does not trigger a copy-on-write."""
 PRINT_OPTIONS = torch._tensor_str.PRINT_OPTS
 ARCHIVE_WRITERS = (
     "torch._C",
     *("PyTorchFileWriter.__init__", "ScriptModule.save", "ScriptModule._save_for_mobile", "ScriptFunction.save"),
 )
-"""A module, and its methods that write to the path that they are given. `torch.save` ends in the first."""
+"""A module's name, then its methods that write to a given path. `torch.save` ends in the first method."""
 SHAPE_ONLY = {
     *("empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "randint_like"),
     *("new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full"),
@@ -37,7 +37,9 @@ SHAPE_ONLY = {
 """The operators that read only the shape of their argument."""
 
 
-class _Facts(NamedTuple):
+class _OperatorInfo(NamedTuple):
+    """What an operator's schema says, cached per operator."""
+
     name: str
     overload: str
     defaults: dict[str, Any]
@@ -45,14 +47,14 @@ class _Facts(NamedTuple):
     outs: list[str]
     is_view: bool
     has_pieces: bool
-    """PyTorch can run it as a series of simpler operators."""
+    """Whether PyTorch can decompose the operator into simpler ones."""
     tags: frozenset[str]
 
 
 @cache
-def _facts(func: Any) -> _Facts:
+def _operator_info(func: Any) -> _OperatorInfo:
     schema, name = func._schema.arguments, plain_name(func)
-    return _Facts(
+    return _OperatorInfo(
         name,
         f"{name}.{(out_of_place(func) or func)._overloadname}",
         {arg.name: arg.default_value for arg in schema},
@@ -66,7 +68,7 @@ def _facts(func: Any) -> _Facts:
 
 @cache
 def tags_of(func: Any) -> frozenset[str]:
-    """Gives an operator's tags by name, since comparing PyTorch's own is slow."""
+    """Returns the names of an operator's tags, since comparing PyTorch's tag objects is slow."""
     return frozenset(tag.name for tag in func.tags)
 
 
@@ -75,8 +77,8 @@ class Invocation:
 
     def __init__(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
         self.func, self.args, self.kwargs = func, args, kwargs
-        self.name, self.overload, self.defaults, writes, self.outs, self.is_view, self.has_pieces, self.tags = _facts(
-            func
+        self.name, self.overload, self.defaults, writes, self.outs, self.is_view, self.has_pieces, self.tags = (
+            _operator_info(func)
         )
         self.named = self.defaults | dict(zip(self.defaults, args)) | kwargs
         self.inputs = tensors_in(self.named.values())
@@ -85,12 +87,12 @@ class Invocation:
 
     @property
     def result(self) -> Any:
-        """What it gives. It runs when this is first asked."""
+        """The operator's result. The operator runs on the first access."""
         self._results = self._results or [self.run()]
         return self._results[0]
 
     def run(self) -> Any:
-        """Runs it. In a model whose parameters take no memory, what needs none of them keeps its values."""
+        """Runs the operator. In a model on the meta device, tensors that need no weights keep real values."""
         args, kwargs, on_meta = self.args, self.kwargs, {tensor.is_meta for tensor in self.inputs}
         if True not in on_meta and "device" not in self.named:
             return self.func(*args, **kwargs)
@@ -104,24 +106,25 @@ class Invocation:
                 self.func(*args, **kwargs)
                 return self.written[0]
         if self.func is torch.ops.aten.batch_norm.default and args[0].is_meta:
-            return torch.empty_like(args[0])  # PyTorch's own way to this shape takes a third of a DenseNet's trace.
+            return torch.empty_like(args[0])  # PyTorch's meta kernel for this takes a third of a DenseNet's trace.
         if self.name == "_grouped_mm" and args[1].is_meta and args[0].dim() == 2 < args[1].dim():
-            return args[0].new_empty(len(args[0]), args[1].shape[-1])  # There PyTorch takes only 16-bit types.
+            return args[0].new_empty(len(args[0]), args[1].shape[-1])  # The meta kernel takes only 16-bit types.
         return self.func(*args, **kwargs)
 
     def changed(self, results: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-        """Gives what it has written to, and then the results that share no memory with an input."""
+        """Returns the arguments that the operator wrote to, then the results that share no memory with an input."""
         given = [given.untyped_storage() for given in self.inputs if given.layout == torch.strided]
         return self.written + [
             result for result in results if result.layout != torch.strided or result.untyped_storage() not in given
         ]
 
     def run_in_pieces(self) -> Any:
+        """Runs the operator's decomposition into simpler operators."""
         return self.func._op_dk(_COMPOSITE, *self.args, **self.kwargs)
 
 
 class OperatorHook(TorchDispatchMode):
-    """While it is entered, `handler` runs in place of each operator."""
+    """A dispatch mode that calls `handler` in place of each operator."""
 
     supports_higher_order_operators = True
 
@@ -141,12 +144,12 @@ class OperatorHook(TorchDispatchMode):
 
 
 def is_higher_order(func: Any) -> bool:
-    """Whether it is an operator that takes functions, such as flex_attention."""
-    return torch._ops.HigherOrderOperator in type(func).__mro__  # It is abstract, which makes `isinstance` slow.
+    """Whether the operator takes functions as arguments, as flex_attention does."""
+    return torch._ops.HigherOrderOperator in type(func).__mro__  # An abstract class makes `isinstance` slow.
 
 
 def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
-    """Gives the whole batch behind a tensor that `vmap` hands to a function, and any other tensor as it is."""
+    """Returns the whole batch behind a tensor that `vmap` hands to a function, and any other tensor as it is."""
     while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         tensor = torch._C._functorch.get_unwrapped(tensor)
     return tensor
@@ -161,7 +164,7 @@ def indexing_under_vmap() -> AbstractContextManager[Any]:
 
 @contextmanager
 def constructing_bias_objects() -> Iterator[None]:
-    """Lets a `CausalBias` be made. Under an operator hook, no subclass of Tensor can be."""
+    """Lets a `CausalBias` be constructed. Under a dispatch mode, constructing a Tensor subclass otherwise fails."""
     kind = getattr(sys.modules.get("torch.nn.attention.bias"), "CausalBias", None)
     if kind is None or "__new__" in vars(kind):
         yield
@@ -179,25 +182,26 @@ def constructing_bias_objects() -> Iterator[None]:
 
 
 def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
-    found = []
+    """Returns the tensors among the values, including those in nested lists and tuples."""
+    tensors = []
     for value in values:
         if isinstance(value, torch.Tensor):
-            found.append(value)
+            tensors.append(value)
         elif isinstance(value, _SEQUENCES):
-            found += tensors_in(value)
-    return found
+            tensors += tensors_in(value)
+    return tensors
 
 
 @cache
 def plain_name(func: Any) -> str:
-    """Gives the name that an operator shares with its in-place form."""
+    """Returns the name that an operator shares with its in-place form."""
     name: str = func.overloadpacket.__name__
     return name.strip("_").removeprefix("i") if name.startswith("__") else name.rstrip("_")
 
 
 @cache
 def out_of_place(func: Any) -> Any:
-    """Gives the form of the operator that takes the same arguments and writes to none; None if there is none."""
+    """Returns the form of the operator that takes the same arguments and writes to none; None if there is none."""
     if not func._schema.is_mutable:
         return func
     name = f"__{plain_name(func)}__" if func.overloadpacket.__name__.startswith("__") else plain_name(func)
@@ -211,12 +215,14 @@ def out_of_place(func: Any) -> Any:
 
 
 def call_by_name(func: Any, named: dict[str, Any]) -> Any:
+    """Calls an operator with all of its arguments given by their names in the schema."""
     arguments = func._schema.arguments
     positional = (named[arg.name] for arg in arguments if not arg.kwarg_only)
     return func(*positional, **{arg.name: named[arg.name] for arg in arguments if arg.kwarg_only})
 
 
 def shares(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether two tensors have the same storage."""
     strided = first.layout == second.layout == torch.strided
     return strided and first.untyped_storage() is second.untyped_storage()
 
@@ -237,7 +243,7 @@ def after_each_module(hook: Callable[..., None]) -> Iterator[None]:
 
 @contextmanager
 def with_whole_operators() -> Iterator[None]:
-    """Has operators such as lstm and stft arrive whole at a hook, and not in pieces.
+    """Makes composite operators such as lstm and stft reach an operator hook without being decomposed.
 
     Inference mode would do so too, but a tensor that it makes breaks training if it stays in a cache.
     """
@@ -246,12 +252,12 @@ def with_whole_operators() -> Iterator[None]:
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:
-    """Whether PyTorch's own kernels work on it, and no subclass's."""
+    """Whether PyTorch's own kernels handle the tensor, and not a subclass's `__torch_dispatch__`."""
     return type(tensor).__torch_dispatch__ is torch._C._disabled_torch_dispatch_impl and not tensor._is_zerotensor()
 
 
 def version_of(tensor: torch.Tensor) -> int:
-    """Gives the count of writes by which autograd notices a change."""
+    """Returns the tensor's version counter, by which autograd detects an in-place write."""
     return 0 if tensor.is_inference() else tensor._version
 
 
@@ -260,7 +266,7 @@ def set_version(tensor: torch.Tensor, version: int) -> None:
 
 
 def hooks_of(tensor: torch.Tensor) -> list[dict[int, Any]]:
-    """Gives the tables of gradient hooks that the tensor has so far."""
+    """Returns the dicts of gradient hooks that exist on the tensor."""
     return [table for table in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if table is not None]
 
 
@@ -271,11 +277,12 @@ def script_attributes(module: torch.nn.Module) -> list[str]:
 
 
 def has_compiler() -> bool:
+    """Whether `torch.compile`'s machinery has been imported."""
     return "torch._dynamo" in sys.modules
 
 
 def uncompiled() -> AbstractContextManager[Any]:
-    """Runs compiled modules as they were written, without importing the compiler if nothing has."""
+    """Runs compiled modules eagerly, without importing the compiler if nothing else has."""
     return torch.compiler.set_stance("force_eager") if has_compiler() else nullcontext()
 
 

@@ -16,26 +16,28 @@ from torch import nn
 
 from rfcli.errors import RfcliError, listing
 
-_DEEPEST = 12
-_HOLD_NO_RESULT = (
+_MAX_DEPTH = 12
+_SKIPPED_TYPES = (
     *(type(None), Number, str, bytes, Enum, range, slice, type, np.ndarray, np.generic),
     *(torch.dtype, torch.device, nn.Module, torch.distributions.constraints.Constraint),
 )
-"""A number or an array that depends on the input has left PyTorch, and is noticed there."""
-_WRITTEN_IN_PYTHON = 1 << 9
+"""Types that are skipped. An input-dependent number or array is noticed where it leaves PyTorch."""
+_HEAP_TYPE_FLAG = 1 << 9
 
 
 def first_tensor(value: Any) -> torch.Tensor | None:
+    """Returns the tensor itself, or the first tensor in a list, tuple or dict; otherwise None."""
     plain = isinstance(value, torch.Tensor | list | tuple | dict)
     return next(iter(named_tensors(value).values()), None) if plain else None
 
 
 def named_tensors(result: Any) -> dict[str, torch.Tensor]:
+    """Returns each tensor in a result by its path, such as `output[0].logits`."""
     return {name: leaf for name, leaf in _leaves(result, "output", ()) if isinstance(leaf, torch.Tensor)}
 
 
 def picked(result: Any, path: str) -> Any:
-    """Gives the part of a result that a path of keys, attributes and indices names, such as `hidden_states.-1`."""
+    """Returns the part of a result that a path of keys, attributes and indices names, such as `hidden_states.-1`."""
     for key in filter(None, re.split(r"[].\[\'\"]", path)):
         parts = {} if isinstance(result, torch.Tensor) else dict(_parts(result) or ())
         parts = {name.strip(".[]'"): part for name, part in parts.items()}
@@ -51,18 +53,18 @@ def picked(result: Any, path: str) -> Any:
 
 
 def with_steps_stacked(result: Any, lists: Collection[str]) -> "_Named":
-    """Gives the result with each of these lists as one tensor, whose last dimension runs along the list."""
+    """Returns the result with each named list stacked into one tensor, along a new last dimension."""
     parts: dict[str, Any] = {}
     for name, leaf in _leaves(result, "output", ()):
-        if (whole := list_name(name)) in lists:
-            parts.setdefault(whole, []).append(leaf)
+        if (list_path := list_name(name)) in lists:
+            parts.setdefault(list_path, []).append(leaf)
         else:
             parts[name] = leaf
     return _Named({name: torch.stack(part, -1) if name in lists else part for name, part in parts.items()})
 
 
 def list_name(name: str) -> str:
-    """Gives the name that an item shares with the others of its list.
+    """Returns the name that an item shares with the others of its list.
 
     >>> list_name("output[1][17]")
     'output[1][:]'
@@ -71,17 +73,17 @@ def list_name(name: str) -> str:
 
 
 class _Named(dict[str, Any]):
-    """A result whose parts have their names already."""
+    """A flattened result, whose keys are already the paths of its parts."""
 
 
 def closed_parts(result: Any) -> dict[str, Any]:
-    """Gives the parts that may hold a tensor but cannot be opened, such as a generator or a closure."""
+    """Returns the parts of a result that may hold a tensor but cannot be inspected, such as a generator."""
     leaves = _leaves(result, "output", ())
     return {name: leaf for name, leaf in leaves if not (isinstance(leaf, torch.Tensor) or _is_a_cache(leaf))}
 
 
 def caches(result: Any) -> list[str]:
-    """Names the key-value caches of transformers in a result. They are the state for the next call, and not judged."""
+    """Returns the paths of transformers' key-value caches in a result. They are state, and are not judged."""
     return [name for name, leaf in _leaves(result, "output", ()) if _is_a_cache(leaf)]
 
 
@@ -90,13 +92,14 @@ def _is_a_cache(value: object) -> bool:
 
 
 def _leaves(value: Any, name: str, around: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
+    """Yields each leaf of a result with its path. `around` holds the ids of the enclosing containers."""
     if isinstance(value, _Named):
         yield from value.items()
         return
-    if isinstance(value, _HOLD_NO_RESULT) or id(value) in around:
+    if isinstance(value, _SKIPPED_TYPES) or id(value) in around:
         return
-    is_whole = isinstance(value, torch.Tensor) or _is_a_cache(value) or len(around) == _DEEPEST
-    parts = None if is_whole else _parts(value)
+    is_leaf = isinstance(value, torch.Tensor) or _is_a_cache(value) or len(around) == _MAX_DEPTH
+    parts = None if is_leaf else _parts(value)
     if parts is None:
         yield name, value
     for suffix, part in parts or ():
@@ -104,6 +107,7 @@ def _leaves(value: Any, name: str, around: tuple[int, ...]) -> Iterator[tuple[st
 
 
 def _parts(value: Any) -> list[tuple[str, Any]] | None:
+    """Returns a value's items or attributes, each with its suffix for a path; None if it cannot be inspected."""
     if isinstance(value, Mapping):
         return [(f"[{key!r}]", part) for key, part in value.items()]
     if isinstance(value, list | tuple | deque | set | frozenset):
@@ -117,5 +121,5 @@ def _parts(value: Any) -> list[tuple[str, Any]] | None:
 
 
 def _is_plain_class(kind: type) -> bool:
-    """Whether all that its instances hold is in their attributes. An extension's class has its own `__new__`."""
-    return bool(kind.__flags__ & _WRITTEN_IN_PYTHON) and isinstance(vars(kind).get("__new__"), staticmethod | None)
+    """Whether the class keeps all of an instance's state in attributes. An extension's class has its own `__new__`."""
+    return bool(kind.__flags__ & _HEAP_TYPE_FLAG) and isinstance(vars(kind).get("__new__"), staticmethod | None)

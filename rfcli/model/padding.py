@@ -9,14 +9,15 @@ from rfcli.network import TIME
 from rfcli.scenario import Padding, Scenario
 
 _EIGHTHS = {Padding.RIGHT: (8, 5, 3), Padding.UNSORTED: (5, 8, 3), Padding.LEFT: (5, 8, 3)}
-"""How much of each row is real, row by row."""
+"""The unpadded length of each row, in eighths of the full length. Further rows repeat the last."""
 
 
 def padded(inputs: Sequence[Input], tensors: Sequence[torch.Tensor], scenario: Scenario) -> list[torch.Tensor]:
+    """Returns the tensors with the scenario's padding written into their lengths, masks and tokens."""
     if TIME not in inputs[0].axes:
         return list(tensors)
     real = _planned_steps(inputs[0], scenario)
-    is_told = any(given.is_length or given.real_flag is not None for given in inputs)
+    has_padding_input = any(given.is_length or given.real_flag is not None for given in inputs)
     result = []
     for index, (given, tensor) in enumerate(zip(inputs, tensors)):
         tells_padding = given.is_length or given.real_flag is not None
@@ -27,19 +28,19 @@ def padded(inputs: Sequence[Input], tensors: Sequence[torch.Tensor], scenario: S
             tensor = counts[: len(tensor)].to(tensor) if counts.dim() else tensor.new_full(tensor.shape, int(counts))
         elif given.real_flag is not None:
             at_padding = 1 - given.real_flag if given.fill is None else given.fill
-            flags = torch.where(_laid_out(real, given), given.real_flag, at_padding)
+            flags = torch.where(_in_layout_of(real, given), given.real_flag, at_padding)
             tensor = flags.expand(given.shape).to(tensor, copy=True)
         elif index and given.holds_flags and scenario.padding is Padding.FLAGS_OFF:
             tensor = torch.zeros_like(tensor)
-        elif not index and (given.vocabulary or not is_told) and not real.all():
+        elif not index and (given.vocabulary or not has_padding_input) and not real.all():
             # A model without a mask may know padding by its token, or by its silence.
-            tensor = tensor.masked_fill(~_laid_out(real, given).to(tensor.device), scenario.padding_token)
+            tensor = tensor.masked_fill(~_in_layout_of(real, given).to(tensor.device), scenario.padding_token)
         result.append(tensor)
     return result
 
 
 def real_steps(inputs: Sequence[Input], tensors: Sequence[torch.Tensor], scenario: Scenario) -> torch.Tensor:
-    """Says by row and step what is no padding."""
+    """Returns a boolean tensor of shape (batch, time) that is True at the steps that are not padding."""
     real = _planned_steps(inputs[0], scenario)
     for given, tensor in zip(inputs, tensors) if scenario.padding is Padding.EXAMPLE else ():
         if given.is_length:
@@ -50,7 +51,7 @@ def real_steps(inputs: Sequence[Input], tensors: Sequence[torch.Tensor], scenari
 
 
 def tokens_at_the_ends(given: Input) -> list[int]:
-    """Gives each token that a row of the example starts or ends with twice, as padding does."""
+    """Returns each token that is repeated at the start or the end of a row of the example, as padding would be."""
     if not given.vocabulary or given.example is None or given.example.is_meta:
         return []
     steps = given.example.movedim(given.layout.index("T"), 0)
@@ -59,6 +60,7 @@ def tokens_at_the_ends(given: Input) -> list[int]:
 
 
 def _planned_steps(main: Input, scenario: Scenario) -> torch.Tensor:
+    """Returns a (batch, time) mask of the steps that the scenario leaves unpadded."""
     rows, length = main.batch or 1, main.axes[TIME]
     if scenario.padding not in _EIGHTHS:
         return torch.ones(rows, length, dtype=torch.bool)
@@ -68,8 +70,8 @@ def _planned_steps(main: Input, scenario: Scenario) -> torch.Tensor:
     return real.flip(1) if scenario.padding is Padding.LEFT else real
 
 
-def _laid_out(real: torch.Tensor, given: Input) -> torch.Tensor:
-    """Arranges flags by row and step so that they broadcast to the input."""
+def _in_layout_of(real: torch.Tensor, given: Input) -> torch.Tensor:
+    """Reshapes a (batch, time) mask so that it broadcasts to the input's shape."""
     batch, time = given.dim_of("batch"), given.layout.index("T")
     real = real[: given.batch or 1]
     real = real.T if batch is not None and time < batch else real
@@ -77,6 +79,7 @@ def _laid_out(real: torch.Tensor, given: Input) -> torch.Tensor:
 
 
 def _by_row_and_step(flags: torch.Tensor, given: Input) -> torch.Tensor:
+    """Reduces flags in the input's shape to a (batch, time) mask."""
     batch, time = given.dim_of("batch"), given.layout.index("T")
     flags = flags.movedim(time, 0)[None] if batch is None else flags.movedim((batch, time), (0, 1))
     return flags.reshape(*flags.shape[:2], -1).any(2)

@@ -20,7 +20,7 @@ from rfcli.errors import Place
 Site = tuple[tuple[CodeType, int], ...]
 BUILT_AT: WeakKeyDictionary[nn.Module, Place] = WeakKeyDictionary()
 _RFCLI = str(Path(rfcli.__file__).parent) + os.sep
-_PLUMBING = (_RFCLI, str(Path(torch.__file__).parent) + os.sep, "<")
+_FRAMEWORK_PREFIXES = (_RFCLI, str(Path(torch.__file__).parent) + os.sep, "<")
 _STANDARD_LIBRARY = str(Path(os.__file__).parent) + os.sep
 
 
@@ -30,7 +30,7 @@ def call_user(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def current_place() -> Place | None:
-    """Gives the user's own line that is running, or failing that one in a library other than torch."""
+    """Returns the innermost running line of the user's code, or else of a library other than torch."""
     frame: FrameType | None = sys._getframe(1)
     in_library, here = None, globals()
     while frame and not (frame.f_globals is here and frame.f_code is call_user.__code__):
@@ -44,7 +44,7 @@ def current_place() -> Place | None:
 
 
 def current_site() -> Site:
-    """Tells apart the points that a run can be at: the same line is another site if it was called from another."""
+    """Returns the call stack without rfcli's frames. The same line is another site if it has another caller."""
     site = []
     frame: FrameType | None = sys._getframe()
     while frame and (code := frame.f_code) is not call_user.__code__:
@@ -55,6 +55,7 @@ def current_site() -> Site:
 
 
 def place_of(error: BaseException) -> Place | None:
+    """Returns the innermost line of the user's code in the traceback, or else of a library other than torch."""
     if isinstance(error, SyntaxError) and error.filename:
         return Place(shown(error.filename), error.lineno)
     lines = [(frame.f_code.co_filename, line) for frame, line in walk_tb(error.__traceback__)][::-1]
@@ -65,18 +66,21 @@ def place_of(error: BaseException) -> Place | None:
 
 
 def first_line(error: BaseException) -> str:
+    """Returns the error's type and the first line of its message."""
     return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"
 
 
 @cache
 def _is_users(file: str) -> bool | None:
-    """False for a library's file; None for one of PyTorch, rfcli or Python."""
-    is_plumbing = file.startswith(_PLUMBING) or (file.startswith(_STANDARD_LIBRARY) and not is_installed(file))
-    return None if is_plumbing else not is_installed(file)
+    """Returns True for a file of the user's, False for a library's, and None for one of PyTorch, rfcli or Python."""
+    is_framework = file.startswith(_FRAMEWORK_PREFIXES) or (
+        file.startswith(_STANDARD_LIBRARY) and not is_installed(file)
+    )
+    return None if is_framework else not is_installed(file)
 
 
 def package_name(module: object) -> str:
-    """Gives the top-level package in a module's name, which may be None."""
+    """Returns the top-level package of a module's name. A name of None gives "None"."""
     return str(module).partition(".")[0]
 
 
@@ -98,6 +102,7 @@ def is_installed(file: str) -> bool:
 
 
 def shown(file: str) -> str:
+    """Returns a path for display: relative to the working directory, if it lies inside that."""
     return _relative(file, os.getcwd())
 
 

@@ -1,4 +1,4 @@
-"""Puts back the settings and the random state of the process, which a model may change as it runs."""
+"""Restores the settings and the random state of the process, which a model may change as it runs."""
 
 import logging
 import random
@@ -14,15 +14,15 @@ import torch
 from rfcli.model.operators import PRINT_OPTIONS
 
 Setting = tuple[Callable[[], Any], Callable[[Any], object]]
-"""A function that reads it, and one that writes it."""
+"""The getter and the setter of a process-wide setting."""
 
 
 def _attribute(owner: object, name: str) -> Setting:
     return partial(getattr, owner, name), partial(setattr, owner, name)
 
 
-def _unless_mixed(read: Callable[[], Any], write: Callable[[Any], object]) -> Setting:
-    """PyTorch has two ways to set precision, and the older one cannot be read once the newer has been used."""
+def _legacy_precision_setting(read: Callable[[], Any], write: Callable[[Any], object]) -> Setting:
+    """Wraps a setting of PyTorch's older precision API, whose getter raises once the newer API has been used."""
 
     def read_or_none() -> Any:
         with suppress(RuntimeError):
@@ -44,8 +44,8 @@ _SETTINGS: list[Setting] = [
     (torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms),
     *(_attribute(torch.backends.cudnn, name) for name in ("enabled", "benchmark", "deterministic")),
     _attribute(torch.backends.mkldnn, "enabled"),
-    _unless_mixed(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
-    _unless_mixed(*_attribute(torch.backends.cudnn, "allow_tf32")),
+    _legacy_precision_setting(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+    _legacy_precision_setting(*_attribute(torch.backends.cudnn, "allow_tf32")),
     *(
         (getattr(torch.backends.cuda, f"{kernel}_sdp_enabled"), getattr(torch.backends.cuda, f"enable_{kernel}_sdp"))
         for kernel in ("flash", "mem_efficient", "math", "cudnn")
@@ -55,6 +55,7 @@ _SETTINGS: list[Setting] = [
 
 @contextmanager
 def keeping_settings() -> Iterator[None]:
+    """On exit, restores process-wide settings such as the default dtype, grad mode and the backends' flags."""
     before = [read() for read, _ in _SETTINGS]
     try:
         yield
@@ -79,6 +80,7 @@ def keeping_random_state() -> Iterator[None]:
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
+    """Seeds the global generators of Python, numpy and PyTorch, and restores their state on exit."""
     with keeping_random_state():
         random.seed(seed)
         np.random.seed(seed)
@@ -97,15 +99,16 @@ def reseed(generator: Any, seed: int) -> None:
 
 
 def _torch_generators() -> tuple[torch.Generator, ...]:
-    """CUDA has none until it is first used."""
+    """Returns PyTorch's global generators. CUDA has none until it is first used."""
     return torch.default_generator, *torch.cuda.default_generators
 
 
 def first_torch_draw(seed: int) -> float:
+    """Returns the first value that `torch.rand` draws with this seed."""
     return float(torch.rand((), generator=torch.Generator().manual_seed(seed)))
 
 
 def numpy_draws() -> tuple[int, int]:
-    """Gives a mark that changes with each draw from numpy's global generator."""
+    """Returns a value that changes with each draw from numpy's global generator."""
     state = np.random.get_state(legacy=False)["state"]
     return int(state["key"][0]), int(state["pos"])

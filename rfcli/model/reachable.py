@@ -25,10 +25,10 @@ from rfcli.model.operators import script_attributes
 from rfcli.model.places import is_users_file, package_name
 
 _MOST_OBJECTS = 100_000
-"""Besides the modules' own. A model that holds its trainer would otherwise lead on to the whole data set."""
+"""The search's limit, besides a share per module. A model that holds its trainer would lead to the whole data set."""
 _OBJECTS_PER_MODULE = 50
-_OWN_DEPTH = 4
-"""A module, its attributes, a container among these, and its items."""
+_NEAR_DEPTH = 4
+"""The levels that a module holds directly: itself, its `__dict__`, a container in that, and the container's items."""
 _MOST_ITEMS = 1_000_000
 _CONTAINERS = (OrderedDict, dict, list, set, deque, bytearray)
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
@@ -40,53 +40,54 @@ _NOT_ENTERED = {
     *("logging", "socket", "ssl", "http", "sqlite3", "unittest", "importlib", "typing", "enum", "pathlib"),
     *("builtins", "functools", "weakref", "_weakrefset", "io", "_io", "os", "rfcli"),
 }
-"""The state of these packages' objects is not the model's to undo."""
-_OF_THREADS = (threading.Thread, type(threading.Lock()), type(threading.RLock()), threading.Condition)
+"""The packages whose objects are not searched, since their state does not belong to the model."""
+_THREAD_TYPES = (threading.Thread, type(threading.Lock()), type(threading.RLock()), threading.Condition)
 _MEMOIZED = type(lru_cache(print))
 
 
 class Reachable:
-    """What can be reached from some modules and other values, the nearest first.
+    """The objects that can be reached from some modules and other values, found breadth first.
 
-    Code is followed if it is the user's, or stands in a file that defines one of the modules. What can only be reached
-    through a class or a global variable is *shared* with the rest of the program.
+    Code is searched if it is the user's, or is in a file that defines one of the modules. An object that can only be
+    reached through a class or a global variable is *shared* with the rest of the program.
     """
 
     def __init__(self, modules: Sequence[nn.Module], others: Sequence[object] = ()) -> None:
         self.containers: list[tuple[Any, Any]] = []
-        """Each with the built-in type that reads it, since a subclass may do anything."""
+        """Each container with its built-in base type. It is read through that, since a subclass may do anything."""
         self.attributes: list[tuple[object, str]] = []
-        """Those that lie in no instance's dict."""
+        """The owner and name of each attribute that is in no `__dict__`, such as a slot or a closure's cell."""
         self.variables: dict[int, tuple[dict[str, Any], set[str]]] = {}
-        """Each global namespace, with the names that are used of it."""
+        """Each global namespace by its id, with the names in it that the code uses."""
         self.classes: list[type] = []
         self.tensors: list[torch.Tensor] = []
         self.arrays: list[np.ndarray] = []
         self.generators: list[Any] = []
         self.memoized: list[Any] = []
         self.code: list[CodeType] = []
-        """Of the user's own functions."""
+        """The code objects of the user's own functions."""
         self.closed_over: list[tuple[str, object]] = []
-        """The variables of their closures and their default arguments, each with its name."""
+        """The closure variables and default arguments of the user's functions, each with its name."""
         self.handles: list[Any] = []
-        """What leads to the outside or to another thread: open files, queues and events."""
+        """The open files, queues and events, which lead out of the process or to another thread."""
         kinds = {base for kind in set(map(type, modules)) for base in kind.__mro__}
         self.sources = {kind.__module__ for kind in kinds if package_name(kind.__module__) not in _FRAMEWORKS}
         """The Python modules that define the model."""
         self._seen: dict[int, object] = {}
         self._budget = _MOST_OBJECTS + _OBJECTS_PER_MODULE * len(modules)
         self._shared: list[object] = []
-        further = self._walk([*modules, *others], _OWN_DEPTH)
+        further = self._walk([*modules, *others], _NEAR_DEPTH)
         self.near = set(self._seen)
-        """The ids of the modules' attributes, and of what these hold directly."""
+        """The ids of the modules' attributes, and of the objects that these hold directly."""
         self._walk(further)
         self.unshared = set(self._seen)
+        """The ids of the objects that can be reached without passing a class or a global variable."""
         while self._shared:
             level, self._shared = self._shared, []
             self._walk(level)
 
     def _walk(self, level: list[Any], depth: float = inf) -> list[Any]:
-        """Gives what lies beyond that depth."""
+        """Visits objects breadth first down to `depth`, and returns the next level, unvisited."""
         seen = self._seen
         while level and depth > 0:
             new = {id(value): value for value in level if type(value) not in _ATOMS}
@@ -100,7 +101,7 @@ class Reachable:
         return level
 
     def _is_followed(self, namespace: dict[str, Any]) -> bool:
-        """Whether code with these global variables is the model's."""
+        """Whether code with these global variables belongs to the model, and so is searched."""
         name, file = namespace.get("__name__"), namespace.get("__file__")
         if name in self.sources:
             return True
@@ -119,14 +120,14 @@ class Reachable:
             attributes = object.__getattribute__(value, "__dict__")
         except AttributeError:
             return (kind,)
-        is_pythons = package_name(kind.__module__) in sys.stdlib_module_names
-        if is_pythons or issubclass(kind, nn.Module | torch.Tensor) or self._is_own_class(kind):
+        is_stdlib = package_name(kind.__module__) in sys.stdlib_module_names
+        if is_stdlib or issubclass(kind, nn.Module | torch.Tensor) or self._is_own_class(kind):
             return kind, attributes
-        # A kernel's state in Python belongs with compiled state, which cannot be put back.
+        # The Python state of a library's kernel must stay consistent with compiled state, which cannot be restored.
         if callable(value) or _has_compiled_base(kind):
             return ()
         # What lies behind a library's lock or thread may be changed by another thread meanwhile.
-        if any(issubclass(type(part), _OF_THREADS) for part in attributes.values()):
+        if any(issubclass(type(part), _THREAD_TYPES) for part in attributes.values()):
             self._seen[id(attributes)] = attributes
             self.containers.append((attributes, dict))
             return [part for part in attributes.values() if issubclass(type(part), (torch.Tensor, *_HANDLES))]
@@ -171,7 +172,7 @@ class Reachable:
     def _note_variables(
         self, namespace: dict[str, Any], names: frozenset[str], attributes: frozenset[str], entered: set[int]
     ) -> None:
-        """A module among the variables leads on to its own, as in `utils.CACHE`."""
+        """Records the globals that a function uses, and follows a Python module among them, as in `utils.CACHE`."""
         self.variables.setdefault(id(namespace), (namespace, set()))[1].update(names)
         for value in map(namespace.get, names):
             self._shared.append(value)
@@ -190,7 +191,7 @@ def _bound_values(function: FunctionType) -> Iterator[tuple[str, object]]:
 
 
 def memo_entries(function: Any) -> list[object]:
-    """Gives the arguments and results that an `lru_cache` holds. Only the garbage collector is shown them."""
+    """Returns the arguments and results that an `lru_cache` holds. Only the garbage collector can list them."""
     parts = [part for part in gc.get_referents(function) if part is not vars(function)]
     return [part for part in parts if not isinstance(part, FunctionType | type)]
 
@@ -202,15 +203,17 @@ def _behind_proxy(found: Reachable, proxy: Any) -> Iterable[object]:
 
 
 def contents(container: Any, kind: Any) -> list[Any]:
-    """Lists a container's items; for a mapping, keys and values in turn."""
+    """Lists a container's items; for a mapping, keys and values alternately."""
     return [*chain.from_iterable(kind.items(container))] if issubclass(kind, dict) else [*kind.__iter__(container)]
 
 
 Visitor = Callable[[Reachable, Any], Iterable[object]]
-"""Notes a value, and gives those that it leads to."""
+"""Records a value in a `Reachable`, and returns the values that it refers to."""
 
 
-def _listing(field: str) -> Visitor:
+def _appending_to(field: str) -> Visitor:
+    """Returns a visitor that appends each value to this list of the `Reachable`."""
+
     def visit(found: Reachable, value: object) -> Iterable[object]:
         getattr(found, field).append(value)
         return ()
@@ -220,10 +223,10 @@ def _listing(field: str) -> Visitor:
 
 _VISITORS: list[tuple[Any, Visitor]] = [
     (nn.Module, Reachable._module),
-    (torch.Tensor, _listing("tensors")),
-    (np.ndarray, _listing("arrays")),
-    (_GENERATORS, _listing("generators")),
-    (_HANDLES, _listing("handles")),
+    (torch.Tensor, _appending_to("tensors")),
+    (np.ndarray, _appending_to("arrays")),
+    (_GENERATORS, _appending_to("generators")),
+    (_HANDLES, _appending_to("handles")),
     (_MEMOIZED, Reachable._memo),
     ((staticmethod, classmethod), lambda _, wrapper: [wrapper.__func__]),
     (tuple, lambda _, items: islice(tuple.__iter__(items), _MOST_ITEMS)),
@@ -264,7 +267,7 @@ def _slots_of(kind: type) -> list[str]:
 
 @lru_cache(4096)
 def _names_in(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
-    """Gives the global variables that a function names, and all its names. Inner functions count too."""
+    """Returns the global variables that a function uses, and all of its `co_names`. Inner functions count too."""
     variables = {
         instruction.argval for instruction in dis.get_instructions(code) if instruction.opname.endswith("_GLOBAL")
     }

@@ -1,4 +1,4 @@
-"""Runs the untraced model in its scenario, and catches the tensors that are asked for."""
+"""Runs a model in its scenario without tracing it, and captures the requested tensors."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -20,9 +20,9 @@ from rfcli.model.sandbox import Sandbox, quietly
 
 T = TypeVar("T")
 Around = Callable[[], AbstractContextManager[object]]
-"""Surrounds the model's call, inside its sandbox."""
+"""Makes a context manager that wraps the model's call, inside its sandbox."""
 _EARLIER_SEED = 1000
-"""Of the input of an earlier call, which no other run draws."""
+"""The seed for the input of a scenario's earlier call. No other run uses it."""
 
 
 class TensorMissing(ModelRaised):
@@ -30,39 +30,39 @@ class TensorMissing(ModelRaised):
 
 
 class OutOfMemory(RfcliError):
-    """It tells of this machine, and so is no refusal by the model."""
+    """A run exhausted the memory. Not a `ModelRaised`, since it does not show that the model rejects the input."""
 
 
 @dataclass(frozen=True)
 class Returned:
-    """One of the model's outputs."""
+    """A hook point at one of the model's outputs."""
 
     name: str
 
 
 @dataclass(frozen=True)
 class ModuleResult:
-    """What a module gives when it is called."""
+    """A hook point at the first tensor that a module returns."""
 
     path: str
     turn: int = 1
-    """1 for its first call."""
+    """Which call of the module it is, counted from 1."""
 
 
 @dataclass(frozen=True)
 class Operand:
-    """An operator's argument, for a tensor that no module returns."""
+    """A hook point at an operator's argument, for a tensor that no module returns."""
 
     func: Any
     place: Place | None
     turn: int
-    """1 for the first call of this operator at this place."""
+    """Which call of this operator at this line it is, counted from 1."""
     index: int
-    """Among the call's tensors."""
+    """The argument's position among the call's tensors."""
 
 
 HookPoint = Returned | ModuleResult | Operand
-"""Where a tensor can be had without tracing."""
+"""A point at which a tensor can be captured without tracing."""
 
 
 class _AllCaught(BaseException):
@@ -71,7 +71,7 @@ class _AllCaught(BaseException):
 
 @contextmanager
 def in_its_scenario(loaded_model: LoadedModel) -> Iterator[Sandbox]:
-    """Surrounds one call, traced or not, with the mode, the draws and the earlier call of its scenario."""
+    """Isolates one call, traced or not, and applies its scenario: the mode, the seed and any earlier call."""
     scenario = loaded_model.scenario
     with (
         running(loaded_model.model, training=scenario.training, seed=scenario.seed) as sandbox,
@@ -88,6 +88,7 @@ def in_its_scenario(loaded_model: LoadedModel) -> Iterator[Sandbox]:
 
 @contextmanager
 def _untraced(loaded_model: LoadedModel, at_operator: Callable[[Invocation], Any] | None) -> Iterator[None]:
+    """Silences a run, hooks its operators if asked, and turns its errors into `ModelRaised` or `OutOfMemory`."""
     with quietly(), uncompiled(), ExitStack() as hooks:
         if at_operator:
             hooks.enter_context(OperatorHook(at_operator))
@@ -100,8 +101,8 @@ def _untraced(loaded_model: LoadedModel, at_operator: Callable[[Invocation], Any
             raise kind(f"{loaded_model.name} raised {first_line(error)}", place_of(error)) from None
 
 
-def _twice(run: Callable[[], T]) -> T:
-    """Every run starts from the same state, so a refusal repeats. An error that does not must drop no check."""
+def _with_one_retry(run: Callable[[], T]) -> T:
+    """Retries a failed run once. A real rejection of the input repeats, and a transient error must drop no check."""
     try:
         return run()
     except ModelRaised:
@@ -111,7 +112,7 @@ def _twice(run: Callable[[], T]) -> T:
 def run_whole(
     loaded_model: LoadedModel, at_operator: Callable[[Invocation], Any] | None = None, around: Around = nullcontext
 ) -> dict[str, tuple[int, ...]]:
-    """Runs the model to its end on noise, for the shape of each output. `at_operator` gets each operator whole."""
+    """Runs a full forward pass on noise, and returns the outputs' shapes. `at_operator` gets operators undecomposed."""
 
     def run() -> dict[str, tuple[int, ...]]:
         with in_its_scenario(loaded_model):
@@ -122,7 +123,7 @@ def run_whole(
             with around(), with_whole_operators() if hook else nullcontext(), _untraced(loaded_model, hook):
                 return {name: tuple(tensor.shape) for name, tensor in named_tensors(loaded_model.run(tensors)).items()}
 
-    return run() if at_operator else _twice(run)
+    return run() if at_operator else _with_one_retry(run)
 
 
 def run_untraced(
@@ -132,14 +133,15 @@ def run_untraced(
     around: Around = nullcontext,
     backward: Callable[[list[torch.Tensor]], list[torch.Tensor]] | None = None,
 ) -> list[torch.Tensor]:
-    """Runs the model for the tensor at each hook point.
+    """Runs the model, and returns the tensor at each hook point.
 
-    `backward` turns them into gradients. It runs before the weights are put back, since a model may mask them in place.
+    `backward` turns those tensors into gradients. It runs before the weights are restored, since a model may mask them
+    in place.
     """
-    return _twice(lambda: _run_for(loaded_model, tensors, hook_points, around, backward))
+    return _with_one_retry(lambda: _capture(loaded_model, tensors, hook_points, around, backward))
 
 
-def _run_for(
+def _capture(
     loaded_model: LoadedModel,
     tensors: Sequence[torch.Tensor],
     hook_points: Sequence[HookPoint],
@@ -148,11 +150,13 @@ def _run_for(
 ) -> list[torch.Tensor]:
     model, caught = loaded_model.model, dict[HookPoint, torch.Tensor]()
     modules = {
-        (id(model.get_submodule(one.path)), one.turn): one for one in hook_points if isinstance(one, ModuleResult)
+        (id(model.get_submodule(point.path)), point.turn): point
+        for point in hook_points
+        if isinstance(point, ModuleResult)
     }
     calls: Counter[int] = Counter()
-    operands = [one for one in hook_points if isinstance(one, Operand)]
-    turns: Counter[tuple[Any, Place | None]] = Counter()
+    operands = [point for point in hook_points if isinstance(point, Operand)]
+    operator_calls: Counter[tuple[Any, Place | None]] = Counter()
 
     def catch(hook_point: HookPoint, tensor: torch.Tensor | None) -> None:
         if tensor is not None and hook_point not in caught:
@@ -166,10 +170,12 @@ def _run_for(
             catch(wanted, first_tensor(output))
 
     def at_operator(invoked: Invocation) -> Any:
-        if any(one.func is invoked.func for one in operands):
-            turns[site := (invoked.func, current_place())] += 1
-            for one in (one for one in operands if (one.func, one.place) == site and one.turn == turns[site]):
-                catch(one, invoked.inputs[one.index])
+        if any(point.func is invoked.func for point in operands):
+            operator_calls[site := (invoked.func, current_place())] += 1
+            for point in (
+                point for point in operands if (point.func, point.place) == site and point.turn == operator_calls[site]
+            ):
+                catch(point, invoked.inputs[point.index])
         return invoked.run()
 
     with in_its_scenario(loaded_model), around(), ExitStack() as hooks:
@@ -183,13 +189,13 @@ def _run_for(
         try:
             with _untraced(loaded_model, at_operator if operands or loaded_model.is_weightless else None):
                 if isinstance(model, Foreign) and modules and not backward:
-                    paths = [one.path for one in modules.values()]
-                    for one, tensor in zip(modules.values(), model.tapped(list(tensors), paths)):
-                        catch(one, tensor)
+                    paths = [point.path for point in modules.values()]
+                    for point, tensor in zip(modules.values(), model.tapped(list(tensors), paths)):
+                        catch(point, tensor)
                 for name, tensor in named_tensors(loaded_model.run([tensor.clone() for tensor in tensors])).items():
                     if Returned(name) in hook_points:
                         catch(Returned(name), tensor)
         except _AllCaught:
-            found = [caught[hook_point] for hook_point in hook_points]
-            return backward(found) if backward else found
+            captured = [caught[hook_point] for hook_point in hook_points]
+            return backward(captured) if backward else captured
     raise TensorMissing(f"{loaded_model.name} does not make the reported tensor when it runs untraced")

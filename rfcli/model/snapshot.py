@@ -1,4 +1,4 @@
-"""Saves the state that a model can reach, and puts back what has changed."""
+"""Saves the state that a model can reach, and restores what has changed."""
 
 import random
 from collections import deque
@@ -20,14 +20,14 @@ _ABSENT = object()
 
 
 class Shared(Enum):
-    """How much is put back of the state in classes and global variables.
+    """How much of the state in classes and global variables is restored.
 
-    A flag there may stand for something that stays, such as a registered operator, so it is not always undone.
+    A flag there may record something permanent, such as a registered operator, so it is not always reset.
     """
 
     NOTHING = auto()
     TENSORS = auto()
-    """The caches that hold tensors, which may come from weights or types that rfcli has made up."""
+    """Only the caches that hold tensors, which may derive from weights or dtypes that rfcli has substituted."""
     ALL = auto()
 
 
@@ -38,48 +38,54 @@ class _Saved(Protocol):
 
 
 class _SavedHolder(_Saved, Protocol):
+    """Saved shared state that can list the values added to it since it was saved."""
+
     def new_values(self) -> Iterable[object]: ...
 
 
 class Snapshot:
+    """The saved state of everything that a model, and the `others` such as its arguments, can reach."""
+
     def __init__(self, model: nn.Module, others: Sequence[object], copies: PrivateCopies) -> None:
-        self.reachable = found = Reachable(list(model.modules()), others)
-        with_values = worth_saving(filter(has_own_values, found.tensors), found.near)
+        self.reachable = reachable = Reachable(list(model.modules()), others)
+        with_values = worth_saving(filter(has_own_values, reachable.tensors), reachable.near)
         gradients = [tensor.grad for tensor in with_values if tensor.is_leaf and tensor.grad is not None]
         with_values = list(
             {id(tensor): tensor for tensor in (*with_values, *filter(has_own_values, gradients))}.values()
         )
-        copies.move(with_values, found.arrays)
-        arrays = worth_saving((array for array in found.arrays if array.flags.writeable), found.near)
+        copies.move(with_values, reachable.arrays)
+        arrays = worth_saving((array for array in reachable.arrays if array.flags.writeable), reachable.near)
         for array in (array for array in arrays if isinstance(array, np.memmap)):
             copies.lock(array)  # A write would reach its file.
-        containers = [pair for pair in found.containers if id(pair[0]) in found.unshared]
-        self._generators = list(map(_saved_generator, found.generators))
+        containers = [pair for pair in reachable.containers if id(pair[0]) in reachable.unshared]
+        self._generators = list(map(_saved_generator, reachable.generators))
         self._parts: list[_Saved] = [
             *map(SavedStorage, {tensor.untyped_storage() for tensor in with_values if tensor.numel()}),
             *(SavedArray(array) for array in arrays if array.flags.writeable),
-            *(_SavedTensor(tensor) for tensor in (*found.tensors, *gradients) if not nn.parameter.is_lazy(tensor)),
+            *(_SavedTensor(tensor) for tensor in (*reachable.tensors, *gradients) if not nn.parameter.is_lazy(tensor)),
             _SavedEmpties([pair for pair in containers if not pair[1].__len__(pair[0])]),
             *(_SavedContainer(*pair) for pair in containers if pair[1].__len__(pair[0])),
-            *(_SavedAttribute(*pair) for pair in found.attributes if id(pair[0]) in found.unshared),
+            *(_SavedAttribute(*pair) for pair in reachable.attributes if id(pair[0]) in reachable.unshared),
             *self._generators,
         ]
         self._shared: list[_SavedHolder] = [
-            *(_SavedContainer(*pair) for pair in found.containers if id(pair[0]) not in found.unshared),
-            *(_SavedAttribute(*pair) for pair in found.attributes if id(pair[0]) not in found.unshared),
-            *(_SavedVariables(*pair) for pair in found.variables.values()),
-            *map(_SavedClass, found.classes),
-            *map(_SavedMemo, found.memoized),
+            *(_SavedContainer(*pair) for pair in reachable.containers if id(pair[0]) not in reachable.unshared),
+            *(_SavedAttribute(*pair) for pair in reachable.attributes if id(pair[0]) not in reachable.unshared),
+            *(_SavedVariables(*pair) for pair in reachable.variables.values()),
+            *map(_SavedClass, reachable.classes),
+            *map(_SavedMemo, reachable.memoized),
         ]
 
     def is_current(self) -> bool:
+        """Whether nothing has changed since the snapshot was taken."""
         return not any(part.is_changed() for part in (*self._parts, *self._shared))
 
     def has_drawn(self) -> bool:
+        """Whether a random generator that the model can reach has been used since the snapshot was taken."""
         return any(generator.is_changed() for generator in self._generators)
 
     def restore(self, shared: Shared) -> None:
-        """Puts every part back, even if one fails. It can be called again, and takes nothing away meanwhile."""
+        """Restores every changed part, even if one fails. The snapshot stays valid, so this can be called again."""
         changed = [part for part in self._parts if part.is_changed()]
         for holder in () if shared is Shared.NOTHING else self._shared:
             if holder.is_changed() and (shared is Shared.ALL or _hold_tensors(holder.new_values())):
@@ -90,8 +96,8 @@ class Snapshot:
 
 
 def _hold_tensors(values: Iterable[object]) -> bool:
-    found = Reachable([], list(values))
-    return any(id(tensor) in found.unshared for tensor in found.tensors)
+    reachable = Reachable([], list(values))
+    return any(id(tensor) in reachable.unshared for tensor in reachable.tensors)
 
 
 def _new_in(values: Iterable[object], before: Iterable[object]) -> list[object]:
@@ -116,7 +122,7 @@ class _SavedContainer:
         elif kind is set:
             set.intersection_update(container, self._contents)
             set.update(container, self._contents)
-            self._contents = contents(container, kind)  # Their order may differ now.
+            self._contents = contents(container, kind)  # The items' order may differ now.
         elif kind is deque:
             deque.clear(container)
             deque.extend(container, self._contents)
@@ -135,7 +141,7 @@ def _restore_mapping(mapping: Any, kind: Any, saved: dict[Any, Any]) -> None:
 
 
 class _SavedEmpties:
-    """Most containers are empty tables of hooks, and these are quicker to look at together."""
+    """All the empty containers. Most containers are empty dicts of hooks, which are faster to check together."""
 
     def __init__(self, containers: list[tuple[Any, Any]]) -> None:
         self._containers = containers
@@ -149,7 +155,7 @@ class _SavedEmpties:
 
 
 class _SavedTensor:
-    """All of a tensor but its values."""
+    """A tensor's metadata: its storage, shape, autograd state and hooks. `SavedStorage` saves the values."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self._tensor, self._data = tensor, tensor.data if has_own_values(tensor) else None
@@ -251,7 +257,7 @@ class _SavedAttribute:
 
 
 class _SavedVariables:
-    """They are put back together, as a cached mask must be with its length."""
+    """The used globals of one namespace. They are restored together, as a cached mask and its length must be."""
 
     def __init__(self, namespace: dict[str, Any], names: Iterable[str]) -> None:
         self._namespace, self._names = namespace, list(names)
@@ -290,11 +296,11 @@ class _SavedClass:
         for name, value in self._members.items():
             if vars(self._kind).get(name, _ABSENT) is not value:
                 type.__setattr__(self._kind, name, value)
-        self._members = dict(vars(self._kind))  # One that was deleted now comes last.
+        self._members = dict(vars(self._kind))  # A member that was deleted now comes last.
 
 
 class _SavedMemo:
-    """An `lru_cache`. Single entries cannot be taken out, so it is emptied."""
+    """An `lru_cache`. Single entries cannot be removed, so restoring it clears it."""
 
     def __init__(self, function: Any) -> None:
         self._function, self._misses = function, function.cache_info().misses

@@ -1,4 +1,4 @@
-"""A model that takes one chunk at a time and hands its states on, run over a whole signal."""
+"""Runs a step function, which takes one chunk and its states per call, over a whole signal."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,23 +9,25 @@ from torch import Tensor
 from rfcli.model.foreign import Foreign
 
 FEWEST_CALLS = 3
-"""One from states of zeros, one that is handed a state, and one that is handed a state which was handed on."""
+"""The calls that exercise a state: one starts from zeros, one gets its state, and one gets a state built on that."""
 _LONGEST_CACHE = 1024
 """A state that is still growing at this length is taken to keep all the past."""
 
 
 @dataclass(frozen=True)
 class State:
+    """A tensor that each call returns under the name `output`, and that the next call takes as `input`."""
+
     input: str
     output: str
     shape: tuple[int, ...]
-    """At the start of a stream of one row. A dimension that grows is empty."""
+    """The shape at the start of a stream, with a batch size of 1. A dimension that grows has size 0."""
     batch_dims: tuple[int, ...]
     dtype: torch.dtype
     time_dim: int | None = None
-    """For a cache that is put right before new steps, the dimension along which that is done."""
+    """For a cache that is concatenated with the new steps, the dimension of that concatenation."""
     is_counter: bool = False
-    """No signal goes into it."""
+    """Whether the state is independent of the signal, as a position counter is."""
 
     def zeros(self, rows: int = 1) -> Tensor:
         shape = [rows if dim in self.batch_dims else size for dim, size in enumerate(self.shape)]
@@ -33,7 +35,7 @@ class State:
 
 
 class StepFunction(Foreign):
-    """Is called as `forward(*chunks, *states)`, and returns `(*outputs, *states)`."""
+    """One step of a streaming model: `forward(*chunks, *states)` returns `(*outputs, *states)`."""
 
     states: list[State]
     outputs: list[str]
@@ -45,26 +47,26 @@ class TimeDim:
 
     dim: int
     is_added: bool = False
-    """A single call has no such dimension."""
+    """Whether only the whole stream has this dimension, and a single call's tensor does not."""
 
 
 @dataclass(frozen=True)
 class Chunking:
-    """How a signal is fed. Call n gets `chunk` samples, from sample `n * hop` on."""
+    """How a signal is cut into chunks. Call n gets `chunk` samples, starting at sample `n * hop`."""
 
     chunk: int
     hop: int
     inputs: tuple[TimeDim | None, ...]
-    """None for an input that every call gets whole."""
+    """The time dimension of each input; None for an input that every call gets whole."""
     batch_dim: int | None
     lengths: tuple[int, ...] = ()
-    """The inputs that tell how long the chunk is."""
+    """The indices of the inputs that hold the chunk's length."""
     wait: int = 0
-    """The samples that a caller must gather before the first call; 0 if it may choose."""
+    """The number of samples that a caller must gather before the first call; 0 if the caller may choose."""
     long_chunk: int | None = None
-    """A longer chunk that the step also takes, and makes more outputs of."""
+    """A longer chunk length that the step also accepts, and for which it returns more outputs."""
     stands_for_any: bool = False
-    """It is that longer chunk. What reads all of it would read all of any other."""
+    """Whether `chunk` is the long chunk. A layer that reads all of that would read all of a chunk of any length."""
 
     @property
     def is_one_frame(self) -> bool:
@@ -72,9 +74,11 @@ class Chunking:
         return bool(self.inputs[0] and self.inputs[0].is_added)
 
     def calls(self, length: int) -> int:
+        """Returns the number of whole chunks in a signal of this length."""
         return max(0, (length - self.chunk) // self.hop + 1)
 
     def length(self, calls: int) -> int:
+        """Returns the length of the signal that this many calls consume."""
         return self.chunk + (calls - 1) * self.hop
 
     def with_long_chunk(self) -> "Chunking":
@@ -83,7 +87,7 @@ class Chunking:
 
 
 class OneCall(Foreign):
-    """Takes one chunk of each input as a stream has it, and then the states."""
+    """One call of a step function. It takes each input's chunk, in the layout of the whole stream, then the states."""
 
     def __init__(self, step: StepFunction, chunking: Chunking) -> None:
         super().__init__()
@@ -100,36 +104,37 @@ class OneCall(Foreign):
         return results
 
     def first_states(self, signal: Tensor) -> list[Tensor]:
+        """Returns the initial states: zeros, with the signal's batch size."""
         rows = 1 if self.chunking.batch_dim is None else signal.shape[self.chunking.batch_dim]
         return [state.zeros(rows) for state in self.step.states]
 
     def settled_states(self, chunks: Sequence[Tensor]) -> list[Tensor]:
-        """Gives the states with the shapes that they have once the stream is under way."""
+        """Calls the step until its caches stop growing, or reach a limit, and returns the states at that point."""
         states = self.first_states(chunks[0])
         growing = [(index, state.shape.index(0)) for index, state in enumerate(self.step.states) if 0 in state.shape]
-        taken: list[Tensor] | None = None
+        last_accepted: list[Tensor] | None = None
         while growing:
             try:
-                later = list(self.forward(*chunks, *states)[len(self.step.outputs) :])
+                next_states = list(self.forward(*chunks, *states)[len(self.step.outputs) :])
             except Exception:
-                if taken and all(tensor.numel() for tensor in taken):
-                    return taken  # A table of positions has run out.
+                if last_accepted and all(tensor.numel() for tensor in last_accepted):
+                    return last_accepted  # A table of positions has run out.
                 raise
             is_long = any(states[index].shape[dim] >= _LONGEST_CACHE for index, dim in growing)
-            if is_long or all(new.shape == old.shape for new, old in zip(later, states)):
+            if is_long or all(new.shape == old.shape for new, old in zip(next_states, states)):
                 break
-            taken, states = states, later
+            last_accepted, states = states, next_states
         return states
 
 
 class Stepwise(Foreign):
-    """Takes a whole signal, feeds it chunk by chunk from states of zeros, and joins the outputs.
+    """Feeds a whole signal to a step function chunk by chunk, from zero states, and concatenates the outputs.
 
-    Samples that fill no further chunk are left over.
+    Samples at the end that do not fill a chunk are dropped.
     """
 
     def __init__(self, step: StepFunction, chunking: Chunking, output_dims: Mapping[str, TimeDim]) -> None:
-        """`output_dims` has the outputs that are returned. A trace of the step finds them."""
+        """`output_dims` names the outputs to return, each with its time dimension. A trace of the step finds them."""
         super().__init__()
         self.step, self.chunking, self.output_dims = step, chunking, dict(output_dims)
 

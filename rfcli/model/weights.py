@@ -11,11 +11,11 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from rfcli.model.memory import has_memory
 
 _LARGEST_RESERVED = 1 << 28
-"""A layer reserves its weight before that can be moved to the meta device. The system may refuse more elements."""
+"""A layer allocates its weight before that moves to the meta device. Beyond this many elements, that may fail."""
 
 
 def randomise_zero_weights(model: nn.Module, *, biases: bool = True) -> None:
-    """Fills in the weights that are all zeros, such as the last norm of a residual branch: they hide their branch."""
+    """Fills each all-zero weight, such as the last norm of a residual branch, since zeros would hide that branch."""
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
         is_bias = "bias" in name
@@ -29,7 +29,7 @@ def without_weights() -> Iterator[None]:
     """Builds parameters on the meta device, where they take no memory. Buffers stay real, since masks are read."""
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
-        if parameter.is_meta:  # A tied weight must stay one and the same.
+        if parameter.is_meta:  # A tied weight must stay the same object.
             return parameter
         return nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
 

@@ -15,6 +15,7 @@ _DETECTION_SIZE = 800
 
 
 def model_names() -> list[str]:
+    """Returns the names of torchvision's classification, segmentation, detection and video models."""
     from torchvision import models
 
     families = (models, models.segmentation, models.detection, models.video)
@@ -42,8 +43,8 @@ def torchvision_model(name: str, args: dict[str, Any], *, weightless: bool) -> B
         normalised = (tuple(model.transform.image_mean), tuple(model.transform.image_std))
         note = "This is the detector's backbone, level by level."
         return Built(model.backbone, (Input((1, 3, *size), "NCHW", None, normalised),), (note,))
-    known = models.get_model_weights(name)
-    preset = (known.verify(args.get("weights")) or known.DEFAULT).transforms()
+    weights_enum = models.get_model_weights(name)
+    preset = (weights_enum.verify(args.get("weights")) or weights_enum.DEFAULT).transforms()
     side = getattr(model, "image_size", None) or getattr(preset, "crop_size", preset.resize_size)[0]
     if ".video." in builder.__module__:
         return Built(model, (Input((1, 3, _VIDEO_FRAMES, side, side), "NCTHW"),))
@@ -65,7 +66,7 @@ def timm_model(name: str, args: dict[str, Any]) -> Built:
 
 
 def weights_argument(target: str, name: str) -> dict[str, Any]:
-    """Gives the constructor argument that loads a stock model's published weights."""
+    """Returns the constructor argument that loads a stock model's published weights."""
     default = name.lower() in ("default", "pretrained")
     if target.startswith("timm:"):
         if not default:

@@ -1,9 +1,9 @@
-"""Keeps a running model from the world outside its process. It guards against accidents, not against malice.
+"""Keeps a running model from files, processes and the network. It guards against accidents, not against malice.
 
-In goes a run of a model. Out comes its result, or `Stopped`.
+Input: a run of a model. Output: the run's result, or the exception `Stopped`.
 
-While a model runs, the functions that lead outside have stand-ins. These act only in the model's threads. An
-audit hook stops what gets past them.
+While a model runs, each function with an outside effect is patched with a *stand-in*, which contains that effect.
+Stand-ins act only in the model's threads. An audit hook stops what gets past them.
 """
 
 from collections.abc import Iterator
@@ -19,6 +19,7 @@ from rfcli.model.sandbox.stand_ins import patched, standing_in
 
 @contextmanager
 def sandboxed(sandbox: Sandbox) -> Iterator[None]:
+    """Runs the body inside the sandbox, with the stand-ins installed, and undoes its effects on exit."""
     start_auditing()
     reachable = sandbox.reachable
     with standing_in(reachable.variables.values()), handles.guarding(reachable.handles), printing_anew(), sandbox:  # noqa: SIM117

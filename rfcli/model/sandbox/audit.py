@@ -1,4 +1,4 @@
-"""Stops what Python's audit events report: a process, the network, or a change to a file that passed no stand-in."""
+"""An audit hook that stops a run which starts a process, uses the network, or changes a file past the stand-ins."""
 
 import os
 import sys
@@ -37,7 +37,7 @@ _WITH_TWO_PATHS = ("os.rename", "os.link", "os.symlink")
 
 @cache
 def start_auditing() -> None:
-    """Python cannot remove the hook again. Outside a sandbox it does nothing."""
+    """Installs the audit hook once. Python cannot remove it again, but it does nothing outside a sandbox."""
     sys.addaudithook(_on_event)
 
 

@@ -1,4 +1,4 @@
-"""Sends what a model prints or logs to standard error, or nowhere. Other threads print as they did."""
+"""Sends what a model prints or logs to standard error, or discards it. Other threads print as usual."""
 
 import io
 import logging
@@ -15,11 +15,11 @@ from rfcli.model.sandbox.stand_ins import patched, stands_in_for
 _CONSOLE: ContextVar[TextIO | None] = ContextVar("console", default=None)
 """Where this thread's output goes; None unless it is loading or running a model."""
 _TARGET: ContextVar[TextIO | None] = ContextVar("target", default=None)
-"""Where that is handed on to; None while it is silenced."""
+"""The stream that this thread's console forwards to; None while it is silenced."""
 
 
 class _Forwarder(io.RawIOBase):
-    """Lies under a real text stream, so that a model finds `buffer` and all else. It cannot be closed."""
+    """A raw stream that forwards to `_TARGET` and cannot be closed. A real text stream wraps it, so `buffer` exists."""
 
     def writable(self) -> bool:
         return True
@@ -38,7 +38,7 @@ class _Forwarder(io.RawIOBase):
 
 
 class _Output:
-    """Takes the place of `sys.stdout` or `sys.stderr`."""
+    """Replaces `sys.stdout` or `sys.stderr`, and delegates to this thread's console if there is one."""
 
     def __init__(self, real: TextIO) -> None:
         self._real = real
@@ -48,7 +48,7 @@ class _Output:
 
 
 class _Input:
-    """Takes the place of `sys.stdin`."""
+    """Replaces `sys.stdin`, and stops a sandboxed run that reads from it."""
 
     def __init__(self, real: TextIO) -> None:
         self._real = real
@@ -73,6 +73,7 @@ def _setting(variable: ContextVar[TextIO | None], stream: TextIO | None) -> Iter
 
 @contextmanager
 def printing_to_stderr() -> Iterator[None]:
+    """Redirects this thread's standard output to standard error, and guards standard input."""
     target = _TARGET.get() if _CONSOLE.get() else sys.stderr
     with (
         patched(sys, "stdout", _Output(sys.stdout)),
@@ -94,7 +95,7 @@ def printing_anew() -> Iterator[None]:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Silences a repeated run: what the model has to say, it has said in the first."""
+    """Silences prints and warnings in a repeated run, since the first run has shown them."""
     with _setting(_TARGET, None), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         yield
@@ -102,25 +103,25 @@ def quietly() -> Iterator[None]:
 
 @stands_in_for("logging", "Logger.addHandler", "Logger.removeHandler", "Logger.setLevel")
 def _configure(sandbox: Sandbox, real: Any, /, logger: logging.Logger, *args: Any, **kwargs: Any) -> None:
-    def put_back(handlers: list[logging.Handler], level: int) -> None:
+    def restore(handlers: list[logging.Handler], level: int) -> None:
         logger.handlers[:] = handlers
         logger.setLevel(level)
 
-    sandbox.at_end(put_back, list(logger.handlers), logger.level)
+    sandbox.at_end(restore, list(logger.handlers), logger.level)
     real(logger, *args, **kwargs)
 
 
 @stands_in_for("logging", "shutdown", "Handler.close", "FileHandler.close")
 def _keep_open(sandbox: Sandbox, real: Any, /, *args: Any) -> None:
-    """A handler that is closed would lose the user's later records."""
+    """Ignores the call, since a closed handler would lose the user's later records."""
 
 
 @stands_in_for("logging", "Handler.handle")
 def _log(sandbox: Sandbox, real: Any, /, handler: logging.Handler, record: logging.LogRecord) -> None:
-    """A record is shown if it was meant for the console. None goes to a file or a server."""
+    """Shows a log record if it was meant for the console. No record goes to a file or a server."""
     is_for_console = isinstance(handler, logging.StreamHandler) and not isinstance(handler, logging.FileHandler)
     if is_for_console and _TARGET.get() and handler.filter(record):
         try:
             print(handler.format(record), file=sys.stderr)
-        except (TypeError, ValueError):  # Its arguments do not fit its message.
+        except (TypeError, ValueError):  # The record's arguments do not fit its format string.
             handler.handleError(record)

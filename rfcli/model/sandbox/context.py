@@ -16,7 +16,10 @@ from rfcli.model.sandbox.overlay import Overlay
 
 
 class Stopped(BaseException):
-    """The model tried something that cannot be contained. Not an `Exception`: nobody may take it for a refusal."""
+    """The model tried something that cannot be contained.
+
+    It is not an `Exception`, so that no handler mistakes it for the model's rejection of an input.
+    """
 
     def __init__(self, action: str, place: Place | None, *, training: bool) -> None:
         super().__init__(action)
@@ -24,45 +27,49 @@ class Stopped(BaseException):
 
 
 class Sandbox:
+    """The state of one sandboxed run: its file overlay, its threads, and the effects to undo when it ends."""
+
     def __init__(self, reachable: Reachable, *, training: bool) -> None:
         self.reachable = reachable
         self.packages = set(map(package_name, reachable.sources))
-        """Those that define the model. They count as the user's, even if they are installed."""
+        """The packages that define the model. They count as the user's code, even if they are installed."""
         self.overlay, self._undo = Overlay(), ExitStack()
         self.cache_files: list[os.stat_result] = []
-        """Those that a library has opened by descriptor."""
+        """The files of a library's own cache that were opened by descriptor. Writes to them are real."""
         self.writers: list[object] = []
-        """The compiled writers that were made in the run, and so lead to its overlay."""
+        """The compiled writers, such as database connections, that the run made. They write to its overlay."""
         self.thread = threading.current_thread()
         self.helpers: set[object] = set()
-        """Stands for the work that the model has handed to other threads, and that is still going on."""
+        """One token for each unfinished task that the model has handed to another thread."""
         self.waiting: set[Callable[[], None]] = set()
-        """A function to wake each of those threads that is waiting."""
+        """For each helper thread that is waiting, a function that wakes it."""
         self.is_forced = False
-        """The run has been made to take a branch that its values do not take."""
+        """Whether the run has been forced into a branch that its values would not take."""
         self.has_ended, self.skipped_waits, self.seconds_waited = False, 0, 0.0
         self.has_withheld = False
-        """It has used a copy of a queue or an event, which a thread from before the run does not see."""
+        """Whether the run has used a private copy of a queue or an event, which an older thread does not see."""
         self.has_transient_state = False
-        """It has made something that ends with it, such as a thread or a variable of the environment."""
+        """Whether the run has made something that ends with it, such as a thread or an environment variable."""
         self._training = training
         self._stopped: Stopped | None = None
 
     def at_end(self, undo: Callable[..., object], /, *args: object) -> None:
+        """Schedules `undo(*args)` for the end of the run."""
         self.has_transient_state = True
         self._undo.callback(undo, *args)
 
     @property
     def is_rolled_back(self) -> bool:
-        """Whether the run has done something that does not last, or that it would not have done by itself."""
+        """Whether the run was forced or stopped, or had an effect that the sandbox undoes."""
         return self.is_forced or self.has_transient_state or self.overlay.is_used or self._stopped is not None
 
     def stop(self, action: str) -> NoReturn:
+        """Raises `Stopped`, and again at the end of the run if it is caught. `action` says what the model tried."""
         self._stopped = self._stopped or Stopped(action, current_place(), training=self._training)
         raise self._stopped
 
     def raise_if_over(self) -> None:
-        """Ends a thread that the run has left behind, and a run that has caught its stop and gone on."""
+        """Ends a thread that has outlived the run, or a run that has caught `Stopped` and continued."""
         if self.has_ended:
             raise SystemExit
         if self._stopped:
@@ -77,8 +84,8 @@ class Sandbox:
             action = f"raises {first_line(cause)}, perhaps only because its writes are contained"
             self._stopped = self._stopped or Stopped(action, place_of(cause), training=self._training)
         try:
-            for randomise_zero_weights in list(self.waiting):
-                randomise_zero_weights()
+            for wake in list(self.waiting):
+                wake()
             self._undo.close()
         finally:
             self.overlay.discard()
@@ -86,7 +93,7 @@ class Sandbox:
             raise self._stopped from None
 
     def _may_have_caused(self, error: BaseException) -> bool:
-        """Such an error must not count as the model's own refusal."""
+        """Whether the sandbox may have caused the error. If so, it must not count as the model's own."""
         if isinstance(error, ValueError) and "read-only" in str(error):
             return any(isinstance(array, np.memmap) for array in self.reachable.arrays)
         is_about_files = isinstance(error, OSError) or (type(error) is RuntimeError and "file" in str(error).lower())
@@ -104,6 +111,7 @@ def current_sandbox() -> Sandbox:
 
 @contextmanager
 def inside(sandbox: Sandbox | None) -> Iterator[None]:
+    """Makes this the current thread's sandbox for the duration of the context."""
     token = SANDBOX.set(sandbox)
     try:
         yield
@@ -113,5 +121,6 @@ def inside(sandbox: Sandbox | None) -> Iterator[None]:
 
 @contextmanager
 def outside() -> Iterator[None]:
+    """Leaves the sandbox for the duration of the context, so that the real functions run."""
     with inside(None):
         yield

@@ -1,4 +1,4 @@
-"""Stand-ins that send a model's work on files to its overlay."""
+"""Stand-ins that redirect a model's file operations to its overlay."""
 
 import os
 import stat
@@ -16,38 +16,40 @@ WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 
 
 def _path(value: object) -> Path | None:
-    """Gives the one name of a path, without following a link at its end. None for a descriptor or a buffer."""
+    """Returns the canonical path, without following a link at its end; None for a descriptor or a buffer."""
     if not isinstance(value, str | bytes | os.PathLike) or not os.fspath(value):
         return None
     folder, name = os.path.split(os.path.abspath(os.fsdecode(value)))
     return Path(os.path.realpath(folder), name)
 
 
-def _changed(sandbox: Sandbox, *values: object, **options: Any) -> list[Path]:
-    """Gives the paths that a call is to change; none if it may change them really."""
+def _paths_to_redirect(sandbox: Sandbox, *values: object, **options: Any) -> list[Path]:
+    """Returns the paths that a call would change; empty if the real call may go ahead, as in a library's own cache."""
     if any(name.endswith("dir_fd") and value is not None for name, value in options.items()):
         sandbox.stop("changes a file by a folder's descriptor")
     paths = [path for path in map(_path, values) if path]
-    kept = [path for path in paths if not sandbox.overlay.is_scratch(path)]
-    return [] if kept and all(is_own_cache(sandbox, path) for path in kept) else paths
+    outside_scratch = [path for path in paths if not sandbox.overlay.is_scratch(path)]
+    return [] if outside_scratch and all(is_own_cache(sandbox, path) for path in outside_scratch) else paths
 
 
 def _to_read(sandbox: Sandbox, value: Any) -> Any:
+    """Returns the path at which the run finds this file's contents."""
     path = None if sandbox.overlay.is_empty else _path(value)
     return value if path is None or (place := sandbox.overlay.readable(path)) == path else str(place)
 
 
 def _to_open(sandbox: Sandbox, value: Any, mode: str) -> Any:
+    """Returns the path to open instead of this one, for this mode of `open`."""
     if not set(mode) & set("wax+"):
         return _to_read(sandbox, value)
-    paths = _changed(sandbox, value)
+    paths = _paths_to_redirect(sandbox, value)
     return str(sandbox.overlay.writable(paths[0], keeps_contents=not set(mode) & set("wx"))) if paths else value
 
 
 def _redirecting(position: int, keyword: str, mode: str, mode_at: int | None = None) -> Handler:
-    """Makes a handler for a function that opens the path in this argument.
+    """Makes a handler for a function that opens the path in the argument with this position or keyword.
 
-    `mode` is how it opens it, as for `open`. With `mode_at`, an argument there can say otherwise.
+    `mode` is the function's mode, as for `open`. `mode_at` is the position of an argument that can override it.
     """
 
     def handler(sandbox: Sandbox, real: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -134,7 +136,7 @@ def _open(sandbox: Sandbox, real: Any, /, *args: Any, opener: Any = None, **kwar
 def _open_descriptor(sandbox: Sandbox, real: Any, /, path: Any, flags: int, *args: Any, **kwargs: Any) -> Any:
     if not flags & WRITING_FLAGS:
         return real(path if kwargs.get("dir_fd") is not None else _to_read(sandbox, path), flags, *args, **kwargs)
-    is_real = not _changed(sandbox, path, **kwargs)
+    is_real = not _paths_to_redirect(sandbox, path, **kwargs)
     descriptor = real(_to_open(sandbox, path, "w" if flags & os.O_TRUNC else "a"), flags, *args, **kwargs)
     if is_real:
         sandbox.cache_files.append(os.fstat(descriptor))
@@ -154,13 +156,13 @@ def _write(sandbox: Sandbox, real: Any, /, descriptor: int, data: Any, *args: An
 
 @stands_in_for("os", "mkdir")
 def _make_folder(sandbox: Sandbox, real: Any, /, path: Any, *args: Any, **kwargs: Any) -> Any:
-    paths = _changed(sandbox, path, **kwargs)
+    paths = _paths_to_redirect(sandbox, path, **kwargs)
     return sandbox.overlay.make_folder(paths[0]) if paths else real(path, *args, **kwargs)
 
 
 @stands_in_for("os", "remove", "unlink", "rmdir")
 def _remove(sandbox: Sandbox, real: Any, /, path: Any, **kwargs: Any) -> Any:
-    paths = _changed(sandbox, path, **kwargs)
+    paths = _paths_to_redirect(sandbox, path, **kwargs)
     if paths and real.__name__ == "rmdir" and sandbox.overlay.names_in(paths[0]):
         raise OSError(f"Directory not empty: {path!r}")  # os.removedirs climbs up until this happens.
     return sandbox.overlay.remove(paths[0]) if paths else real(path, **kwargs)
@@ -168,7 +170,7 @@ def _remove(sandbox: Sandbox, real: Any, /, path: Any, **kwargs: Any) -> Any:
 
 @stands_in_for("shutil", "rmtree")
 def _remove_tree(sandbox: Sandbox, real: Any, /, path: Any, *args: Any, **kwargs: Any) -> None:
-    paths = _changed(sandbox, path, **kwargs)
+    paths = _paths_to_redirect(sandbox, path, **kwargs)
     if paths and os.path.lexists(sandbox.overlay.readable(paths[0])):
         sandbox.overlay.remove(paths[0])
     elif not paths:
@@ -177,7 +179,7 @@ def _remove_tree(sandbox: Sandbox, real: Any, /, path: Any, *args: Any, **kwargs
 
 @stands_in_for("os", "rename", "replace", "link")
 def _move(sandbox: Sandbox, real: Any, /, src: Any, dst: Any, **kwargs: Any) -> None:
-    paths = _changed(sandbox, src, dst, **kwargs)
+    paths = _paths_to_redirect(sandbox, src, dst, **kwargs)
     if not paths:
         real(_to_read(sandbox, src), dst, **kwargs)
         return
@@ -191,7 +193,7 @@ def _move(sandbox: Sandbox, real: Any, /, src: Any, dst: Any, **kwargs: Any) -> 
 
 @stands_in_for("os", "symlink")
 def _link(sandbox: Sandbox, real: Any, /, src: Any, dst: Any, *args: Any, **kwargs: Any) -> None:
-    if paths := _changed(sandbox, dst, **kwargs):
+    if paths := _paths_to_redirect(sandbox, dst, **kwargs):
         sandbox.overlay.link(_path(paths[0].parent / os.fsdecode(src)) or paths[0], paths[0])
     else:
         real(src, dst, *args, **kwargs)
@@ -199,7 +201,7 @@ def _link(sandbox: Sandbox, real: Any, /, src: Any, dst: Any, *args: Any, **kwar
 
 @stands_in_for("os", "chmod", "lchmod", "chown", "lchown", "utime", "chflags", "setxattr", "removexattr")
 def _set_metadata(sandbox: Sandbox, real: Any, /, path: Any, *args: Any, **kwargs: Any) -> None:
-    if paths := _changed(sandbox, path, **kwargs):
+    if paths := _paths_to_redirect(sandbox, path, **kwargs):
         sandbox.overlay.readable(paths[0]).lstat()  # Path.touch makes the file if this fails.
     elif not isinstance(path, int):
         real(path, *args, **kwargs)
@@ -226,7 +228,7 @@ def _list_folder(sandbox: Sandbox, real: Any, /, path: Any = None) -> Any:
 
 
 class _Entry:
-    """As `os.DirEntry`, of which Python can make none."""
+    """A replacement for `os.DirEntry`, which Python code cannot instantiate."""
 
     def __init__(self, path: str, place: Path) -> None:
         self.path, self.name = path, os.path.basename(path)
@@ -245,7 +247,7 @@ class _Entry:
 
 
 class _Entries:
-    """As what `os.scandir` returns."""
+    """A replacement for the iterator that `os.scandir` returns."""
 
     def __init__(self, entries: Iterator[_Entry]) -> None:
         self._entries = iter(list(entries))
@@ -273,13 +275,13 @@ def _change_folder(sandbox: Sandbox, real: Any, /, path: Any) -> None:
 
 @stands_in_for("tempfile", "NamedTemporaryFile")
 def _temporary_file(sandbox: Sandbox, real: Any, /, *args: Any, dir: Any = None, **kwargs: Any) -> Any:
-    """It removes itself past the stand-ins, so it has to be a real file."""
+    """Creates the file in the scratch folder. It must be real, since it deletes itself past the stand-ins."""
     with inside(sandbox):
         return real(*args, **kwargs)
 
 
 @stands_in_for("tempfile", "gettempdir")
 def _temporary_folder(sandbox: Sandbox, real: Any, /) -> Any:
-    """Temporary files are real ones in the scratch folder, so that any library can open them."""
+    """Puts temporary files in the scratch folder. They are real files, so that any library can open them."""
     is_for_a_new_file = sys._getframe(2).f_globals.get("__name__") == "tempfile"
     return str(sandbox.overlay.scratch) if is_for_a_new_file else real()

@@ -1,4 +1,4 @@
-"""Guards the ways out that a model holds from before the run: open files, queues and events."""
+"""Guards the open files, queues and events that a model holds from before the run."""
 
 import io
 import os
@@ -20,9 +20,12 @@ _EVENT_METHODS = ("set", "clear", "is_set", "wait")
 
 @contextmanager
 def guarding(handles: Iterable[Any]) -> Iterator[None]:
+    """Patches the methods of these files, queues and events, so that a sandboxed run cannot change them."""
     with ExitStack() as undo:
         for handle in handles:
-            for name, handler in (_muted(handle) if isinstance(handle, io.IOBase) else _private(handle)).items():
+            for name, handler in (
+                _file_handlers(handle) if isinstance(handle, io.IOBase) else _copy_handlers(handle)
+            ).items():
                 undo.enter_context(patched(handle, name, StandIn(getattr(handle, name), handler)))
         yield
 
@@ -31,10 +34,11 @@ def _do_nothing(*args: object) -> None:
     pass
 
 
-def _muted(file: Any) -> dict[str, Handler]:
+def _file_handlers(file: Any) -> dict[str, Handler]:
+    """Returns handlers, by method name, that discard writes to an open file and keep it open."""
     try:
         is_readable, is_writable = file.readable(), file.writable()
-    except ValueError:  # It is closed, or detached.
+    except ValueError:  # The file is closed, or detached.
         return {}
     is_console = file in (sys.__stdout__, sys.__stderr__)
 
@@ -44,7 +48,7 @@ def _muted(file: Any) -> dict[str, Handler]:
         return memoryview(data).nbytes
 
     def fileno(sandbox: Sandbox, real: Any, /) -> int:
-        """Compiled code writes through the descriptor."""
+        """Returns the descriptor of a scratch file, since compiled code writes through the descriptor."""
         if is_readable:
             sandbox.stop("uses the descriptor of a file that was open before")
         descriptor, _ = tempfile.mkstemp(dir=sandbox.overlay.scratch)
@@ -60,8 +64,8 @@ def _muted(file: Any) -> dict[str, Handler]:
     return (handlers if is_console else handlers | {"fileno": fileno}) if is_writable else {"close": _do_nothing}
 
 
-def _private(shared: Any) -> dict[str, Handler]:
-    """The run works on a copy of a queue or an event, so that a thread at the other end is given nothing to do."""
+def _copy_handlers(shared: Any) -> dict[str, Handler]:
+    """Returns handlers that work on a copy of a queue or an event, so that a thread at the other end gets no work."""
     private, is_event = copy(shared), isinstance(shared, threading.Event)
     if is_event:
         threading.Event.__init__(private)

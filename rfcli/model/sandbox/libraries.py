@@ -1,4 +1,4 @@
-"""Tells what a library does for itself from what the model has it do."""
+"""Tells a library's own housekeeping, such as imports and caches, from effects that the model asks of it."""
 
 import os
 import sys
@@ -11,17 +11,17 @@ from platformdirs import user_cache_path
 from rfcli.model.places import call_user, is_installed, is_users_file, package_name
 from rfcli.model.sandbox.context import Sandbox
 
-_CACHE_KEEPERS = (
+_CACHE_FILLERS = (
     *("torch.utils.cpp_extension.", "torch.hub.load", "huggingface_hub.file_download.", "huggingface_hub._snapshot"),
     *("triton.", "numba.", "cupy.cuda.compiler.", "ctypes.util.", "platform."),
     "multiprocessing.resource_tracker.",  # A lock starts it, such as that of any progress bar on macOS.
 )
-"""The functions, by how their full names start, that run a compiler or fetch a file to fill a cache."""
+"""Prefixes of the full names of functions that run a compiler or download a file to fill a cache."""
 _SHORTEST_NAME = 4
 
 
 def _library_frames() -> Iterator[FrameType]:
-    """Yields the running frames, up to the user's nearest."""
+    """Yields the stack's frames from the innermost outwards, and stops at the first frame of the user's code."""
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_code is not call_user.__code__ and not is_users_file(frame.f_code.co_filename):
         yield frame
@@ -29,20 +29,20 @@ def _library_frames() -> Iterator[FrameType]:
 
 
 def is_setting_itself_up() -> bool:
-    """Whether a library is being imported, or is filling a cache in a way that takes more than files."""
+    """Whether a library is being imported, or is filling a cache in a way that needs a process or the network."""
     for frame in _library_frames():
         module = str(frame.f_globals.get("__name__"))
-        if module.startswith("importlib._bootstrap") or f"{module}.{frame.f_code.co_name}".startswith(_CACHE_KEEPERS):
+        if module.startswith("importlib._bootstrap") or f"{module}.{frame.f_code.co_name}".startswith(_CACHE_FILLERS):
             return True
     return False
 
 
 def is_own_cache(sandbox: Sandbox, path: Path) -> bool:
-    """Whether the path lies in a cache folder that is named after a library which is running."""
+    """Whether the path lies in a cache folder that is named after a library on the call stack."""
     installed = (frame for frame in _library_frames() if is_installed(frame.f_code.co_filename))
     packages = {package_name(frame.f_globals.get("__name__")) for frame in installed}
-    # PyTorch writes wherever the model tells it to, and its own caches have their keepers.
-    libraries = [_plain(name) for name in packages - sandbox.packages - {"torch"}]
+    # PyTorch writes wherever the model tells it to, and `_CACHE_FILLERS` covers its own caches.
+    libraries = [_normalised(name) for name in packages - sandbox.packages - {"torch"}]
     path = Path(os.path.realpath(path))
     return any(_is_named_after(name, library) for name in _cache_names(path) for library in libraries)
 
@@ -58,9 +58,9 @@ def _cache_names(path: Path) -> Iterator[str]:
 
 
 def _is_named_after(name: str, library: str) -> bool:
-    shorter, longer = sorted((_plain(name), library), key=len)
+    shorter, longer = sorted((_normalised(name), library), key=len)
     return shorter == longer or (len(shorter) >= _SHORTEST_NAME and longer.startswith(shorter))
 
 
-def _plain(name: str) -> str:
+def _normalised(name: str) -> str:
     return "".join(filter(str.isalnum, name.lower()))

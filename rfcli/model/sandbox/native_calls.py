@@ -26,11 +26,11 @@ from rfcli.model.sandbox.stand_ins import stands_in_for
 _KNOWN_PACKAGES = {
     *("torch", "torchvision", "torchaudio", "optree", "safetensors", "soundfile", "numpy", "scipy", "pandas", "rfcli"),
     *("matplotlib", "PIL", "kiwisolver", "contourpy", "fontTools", "yaml", "regex", "psutil", "pydantic_core"),
-    "google",  # Its protobuf.
+    "google",  # For protobuf.
     *sys.stdlib_module_names,
 }
-"""They write files only through Python, or through a function that has a stand-in."""
-_ESCAPES = {
+"""The packages that write files only through Python, or through a function that has a stand-in."""
+_UNSAFE_FUNCTIONS = {
     "posix": ("_exit", "abort", "write"),
     "nt": ("_exit", "abort", "write"),
     "time": ("sleep",),
@@ -40,9 +40,9 @@ _ESCAPES = {
     "sqlite3": ("execute", "executemany", "executescript"),
     "safetensors": ("serialize_file",),
 }
-"""By package, what waits or reaches the outside if it is called past its stand-in, or has none."""
+"""By package, the C functions that wait or have an outside effect, if they bypass their stand-in or have none."""
 _WITH_STAND_INS = ("soundfile", "concurrent")
-"""What these do in compiled code has passed a stand-in."""
+"""The packages whose calls of compiled code have already passed a stand-in."""
 _COLLECTIVES = (
     *("all_", "barrier", "broadcast", "destroy", "gather"),
     *("irecv", "isend", "recv", "reduce", "scatter", "send"),
@@ -51,7 +51,7 @@ _C_FUNCTION: Any = ctypes.CFUNCTYPE(None).__base__
 
 
 class NativeCalls:
-    """Watches one thread."""
+    """Watches one thread for calls of unknown compiled code, and stops the run at the first."""
 
     def __init__(self, sandbox: Sandbox) -> None:
         self._sandbox, self._is_on, self._has_been_on = sandbox, False, False
@@ -68,6 +68,7 @@ class NativeCalls:
                 sys.setprofile(self._profiler) if callable(self._profiler) else self._profiler.enable()
 
     def watch(self, is_on: bool) -> None:
+        """Turns the watch on or off. Turning it on marks the run as forced."""
         if is_on == self._is_on:
             return
         if not self._has_been_on:
@@ -91,7 +92,7 @@ class NativeCalls:
         return None if _is_known(frame) else self._on_line
 
     def _on_line(self, frame: FrameType, event: str, value: object) -> Any:
-        if sys.getprofile() is None and self._is_on:  # Python drops it once it raises, but a `finally` may still run.
+        if sys.getprofile() is None and self._is_on:  # Python unsets it if it raises, but a `finally` may still run.
             sys.setprofile(self._on_call)
         for names in _dotted_names(frame.f_code).get(frame.f_lineno, ()) if event == "line" else ():
             if any(map(_is_opaque, _values_along(frame, names))):
@@ -102,9 +103,9 @@ class NativeCalls:
         if event == "c_call":
             name = function.__name__
             package = package_name(function.__module__ or _defining_class(function.__self__, name).__module__)
-            escapes = name in _ESCAPES.get(package, ()) and not self._is_made_here(function.__self__)
-            escapes |= name == "acquire" and type(function.__self__) is LockType and not _is_known(frame)
-            if (escapes or package not in _KNOWN_PACKAGES) and _package_of(frame) not in _WITH_STAND_INS:
+            is_unsafe = name in _UNSAFE_FUNCTIONS.get(package, ()) and not self._is_made_here(function.__self__)
+            is_unsafe |= name == "acquire" and type(function.__self__) is LockType and not _is_known(frame)
+            if (is_unsafe or package not in _KNOWN_PACKAGES) and _package_of(frame) not in _WITH_STAND_INS:
                 self._stop(f"{package}.{name}")
 
     def _is_made_here(self, writer: object) -> bool:
@@ -112,7 +113,7 @@ class NativeCalls:
         return any(writer is made for made in self._sandbox.writers)
 
     def _stop_from_trace(self, frame: FrameType, name: str) -> None:
-        """Python drops a trace function that raises, and then the frame's own. That is the moment to set it again."""
+        """Stops the run from a trace function. Python unsets one that raises, so a finalizer sets it again."""
 
         def trace_again() -> None:
             self._watch_running_frames()
@@ -144,14 +145,14 @@ def _is_known(frame: FrameType) -> bool:
 
 
 def _defining_class(owner: object, method: str) -> type:
-    """A method that the user's class inherits from a tensor or a dict is no compiled code of the user's."""
+    """Returns the first base class to define the method: one inherited from a tensor or a dict is not the user's."""
     return next((base for base in reversed(type(owner).__mro__) if method in vars(base)), object)
 
 
 @lru_cache(4096)
 def _dotted_names(code: CodeType) -> dict[int | None, list[list[str]]]:
-    """Lists by line each variable that is read, with the attributes that are read of it."""
-    found, names = defaultdict[int | None, list[list[str]]](list), list[str]()
+    """Returns, by line number, each dotted name that the code reads, split into its parts."""
+    by_line, names = defaultdict[int | None, list[list[str]]](list), list[str]()
     for instruction in dis.get_instructions(code):
         operation, name = instruction.opname, instruction.argval
         if operation in ("LOAD_ATTR", "LOAD_METHOD"):
@@ -159,14 +160,14 @@ def _dotted_names(code: CodeType) -> dict[int | None, list[list[str]]]:
         elif any(kind in operation for kind in ("LOAD_GLOBAL", "LOAD_FAST", "LOAD_DEREF", "LOAD_NAME")):
             for variable in name if isinstance(name, tuple) else [name]:  # One instruction may load two.
                 names = [variable]
-                found[instruction.positions and instruction.positions.lineno].append(names)
+                by_line[instruction.positions and instruction.positions.lineno].append(names)
         elif operation != "EXTENDED_ARG":
             names = []
-    return found
+    return by_line
 
 
 def _values_along(frame: FrameType, names: list[str]) -> Iterator[object]:
-    """Looks a dotted name up step by step, without running any code."""
+    """Yields the value of each prefix of a dotted name, without running any code."""
     with suppress(AttributeError, KeyError):
         yield (value := frame.f_locals[names[0]] if names[0] in frame.f_locals else frame.f_globals[names[0]])
         for name in names[1:]:
@@ -174,7 +175,7 @@ def _values_along(frame: FrameType, names: list[str]) -> Iterator[object]:
 
 
 def _is_opaque(value: Any) -> bool:
-    """Whether it is compiled code of an unknown package that the profile function would not see being called."""
+    """Whether the value is compiled code of an unknown package, whose call the profile function would not see."""
     kind = type(value)
     if issubclass(kind, _C_FUNCTION) or package_name(kind.__module__) in ("cffi", "_cffi_backend"):
         return True

@@ -1,4 +1,4 @@
-"""The table of stand-ins, and how they take the place of the real functions."""
+"""The table of stand-ins, which are sandbox-aware replacements of functions, and the code that patches them in."""
 
 import sys
 import threading
@@ -13,15 +13,15 @@ from rfcli.model.sandbox.context import SANDBOX
 from rfcli.model.sandbox.libraries import is_setting_itself_up
 
 Handler = Callable[..., Any]
-"""Gets the sandbox, the real function and the call's arguments. It runs outside the sandbox."""
+"""Implements a stand-in. It takes the sandbox, the real function and the arguments, and runs outside the sandbox."""
 H = TypeVar("H", bound=Handler)
 _ABSENT = object()
 _HANDLERS: dict[str, dict[str, Handler]] = {}
-"""By module, and by the dotted name within it."""
+"""The registered handlers, by module and then by the dotted name within it."""
 
 
 def stands_in_for(module: str, *names: str) -> Callable[[H], H]:
-    """Registers a handler. A name that this system or version lacks is passed over."""
+    """Registers a handler for these names of a module. A name that this system or version lacks is skipped."""
 
     def register(handler: H) -> H:
         _HANDLERS.setdefault(module, {}).update(dict.fromkeys(names, handler))
@@ -31,7 +31,7 @@ def stands_in_for(module: str, *names: str) -> Callable[[H], H]:
 
 
 class StandIn:
-    """Calls the handler in a sandbox. Anywhere else it is the real function or class, so it may safely stay behind."""
+    """Calls the handler inside a sandbox. Elsewhere it acts as the real function or class, so it may stay behind."""
 
     def __init__(self, real: Any, handler: Handler) -> None:
         self.__wrapped__, self.handler = real, handler
@@ -71,13 +71,15 @@ class StandIn:
 
 
 class MethodStandIn(StandIn):
+    """A stand-in that binds to an instance, as a method does."""
+
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
 
 @contextmanager
 def patched(owner: Any, name: str, value: object) -> Iterator[None]:
-    """Sets an attribute for a while."""
+    """Sets an attribute for the duration of the context."""
     before = vars(owner).get(name, _ABSENT)
     setattr(owner, name, value)
     try:
@@ -87,19 +89,19 @@ def patched(owner: Any, name: str, value: object) -> Iterator[None]:
 
 
 class _Patches:
-    """The stand-ins are in place for as long as any thread is in a sandbox."""
+    """Keeps the stand-ins installed for as long as any thread is in a sandbox."""
 
     def __init__(self) -> None:
         self.lock, self.users = threading.RLock(), 0
         self._functions: dict[int, StandIn] = {}
-        """By the id of the real one."""
+        """The stand-ins, by the id of the real function."""
         self._places: list[tuple[Any, str, object, StandIn]] = []
-        """Each with the module or class, the name, and what stands there for real."""
+        """Each patch: the module or class, the attribute's name, its original value, and the stand-in."""
         self._resolved: set[str] = set()
         self._undo = ExitStack()
 
     def apply(self, variables: Iterable[tuple[dict[str, Any], set[str]]] = ()) -> None:
-        """Patches what is not patched yet; also these global variables, as after `from time import sleep`."""
+        """Installs the missing stand-ins, also in these global variables, as after `from time import sleep`."""
         for module in [name for name in _HANDLERS if name not in self._resolved and name in sys.modules]:
             if not getattr(getattr(sys.modules[module], "__spec__", None), "_initializing", False):
                 self._resolve(module)
@@ -107,14 +109,14 @@ class _Patches:
             sys.meta_path.insert(0, self)
             self._undo.callback(sys.meta_path.remove, self)
         for owner, name, real, stand_in in self._places:
-            if not isinstance(now := vars(owner).get(name, _ABSENT), StandIn):
+            if not isinstance(current := vars(owner).get(name, _ABSENT), StandIn):
                 # Somebody else may have patched it since, as a test does.
-                fitting = stand_in if now is real else type(stand_in)(getattr(owner, name), stand_in.handler)
+                fitting = stand_in if current is real else type(stand_in)(getattr(owner, name), stand_in.handler)
                 self._undo.enter_context(patched(owner, name, fitting))
         for namespace, name in ((namespace, name) for namespace, names in variables for name in names):
-            if found := self._functions.get(id(namespace.get(name))):
-                self._undo.callback(namespace.__setitem__, name, found.__wrapped__)
-                namespace[name] = found
+            if replacement := self._functions.get(id(namespace.get(name))):
+                self._undo.callback(namespace.__setitem__, name, replacement.__wrapped__)
+                namespace[name] = replacement
 
     def revert(self) -> None:
         self._undo.close()
@@ -132,7 +134,7 @@ class _Patches:
                 self._places.append((owner, name, vars(owner).get(name, _ABSENT), stand_in))
 
     def find_spec(self, name: str, path: Any = None, target: ModuleType | None = None) -> ModuleSpec | None:
-        """As a finder of modules, it patches a library that the model imports only as it runs."""
+        """An import hook that patches a library which the model first imports during a run."""
         spec = PathFinder.find_spec(name, path) if name in _HANDLERS and name not in self._resolved else None
         if spec is None or spec.loader is None:
             return None
@@ -154,6 +156,7 @@ _PATCHES = _Patches()
 
 @contextmanager
 def standing_in(variables: Iterable[tuple[dict[str, Any], set[str]]] = ()) -> Iterator[None]:
+    """Keeps the stand-ins installed during the context, also in these global variables. It can be nested."""
     try:
         with _PATCHES.lock:
             _PATCHES.users += 1

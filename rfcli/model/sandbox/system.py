@@ -25,7 +25,7 @@ _UNCONTAINED: dict[str, dict[str, Sequence[str]]] = {
     },
     "waits for input": {"getpass": ("getpass",), "signal": ("pause",)},
 }
-"""By what it does, each function that raises no audit event."""
+"""The functions that stop a run but raise no audit event, by what they do and then by module."""
 
 
 def _stopping(action: str) -> Handler:
@@ -57,7 +57,7 @@ def _raise_signal(sandbox: Sandbox, real: Any, /, number: int) -> NoReturn:
 @stands_in_for("builtins", "breakpoint")
 @stands_in_for("pdb", "set_trace")
 def _skip(sandbox: Sandbox, real: Any, /, *args: Any, **kwargs: Any) -> None:
-    """A debugger is told to go on at once."""
+    """Ignores a breakpoint, so that no debugger starts."""
 
 
 @stands_in_for("signal", "alarm", "setitimer")

@@ -13,13 +13,13 @@ from rfcli.model.sandbox.stand_ins import standing_in, stands_in_for
 
 _MOST_SKIPPED_WAITS = 10_000
 _PATIENCE = 5
-"""The seconds that a forced branch may wait for its own threads, and any run for others."""
-_SLICE = 0.01
-"""The seconds between two looks at whether the run is over."""
+"""The seconds that a forced branch may wait for its own threads, and that any run may wait for other threads."""
+_POLL_SECONDS = 0.01
+"""The seconds between two checks of whether the run is over."""
 
 
 def _as_helper(sandbox: Sandbox, work: Callable[..., Any]) -> tuple[Callable[..., Any], ExitStack]:
-    """Wraps work for another thread. The stand-ins stay in place until the stack is closed."""
+    """Wraps work so that another thread runs it in the sandbox. Close the returned stack when the work is done."""
     context, until_done = copy_context(), ExitStack()
     until_done.enter_context(standing_in())
     sandbox.helpers.add(until_done)
@@ -52,7 +52,7 @@ def _start_thread(sandbox: Sandbox, real: Any, /, thread: threading.Thread) -> N
 
 @stands_in_for("concurrent.futures.thread", "ThreadPoolExecutor.submit")
 def _submit(sandbox: Sandbox, real: Any, /, pool: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
-    """Only the task is contained: the pool's threads may serve the user later."""
+    """Sandboxes only the task, since the pool's threads may serve the user later."""
     work, until_done = _as_helper(sandbox, function)
     with ExitStack() as on_failure:
         on_failure.push(until_done)
@@ -68,13 +68,13 @@ def _sleep(sandbox: Sandbox, real: Any, /, seconds: float) -> None:
         _wait_in_slices(sandbox, real, seconds)
     else:
         _skip_a_wait(sandbox)
-        if sandbox.helpers:  # It may be waiting for one of them.
-            real(min(seconds, _SLICE / 10))
+        if sandbox.helpers:  # The model may be polling for one of its threads.
+            real(min(seconds, _POLL_SECONDS / 10))
 
 
 @stands_in_for("threading", "Condition.wait")
 def _wait(sandbox: Sandbox, real: Any, /, condition: threading.Condition, timeout: float | None = None) -> bool:
-    """Events, queues, semaphores and futures all wait here; not in slices, since a notice between two would be lost."""
+    """Limits the waits of events, queues, semaphores and futures. It does not poll, which could miss a notification."""
     if threading.current_thread() is not sandbox.thread:
         return _wait_as_helper(sandbox, real, condition, timeout)
     is_cut_short = (sandbox.is_forced or not sandbox.helpers) and (timeout is None or timeout > _PATIENCE)
@@ -88,16 +88,16 @@ def _wait(sandbox: Sandbox, real: Any, /, condition: threading.Condition, timeou
 
 
 def _wait_as_helper(sandbox: Sandbox, real: Any, condition: threading.Condition, timeout: float | None) -> bool:
-    def randomise_zero_weights() -> None:
+    def wake() -> None:
         with condition:
             condition.notify_all()
 
-    sandbox.waiting.add(randomise_zero_weights)
+    sandbox.waiting.add(wake)
     try:
         sandbox.raise_if_over()
         is_notified = bool(real(condition, timeout))
     finally:
-        sandbox.waiting.discard(randomise_zero_weights)
+        sandbox.waiting.discard(wake)
     sandbox.raise_if_over()
     return is_notified
 
@@ -114,19 +114,19 @@ def _join(sandbox: Sandbox, real: Any, /, thread: threading.Thread, timeout: flo
 def _wait_in_slices(sandbox: Sandbox, wait: Callable[[float], object], timeout: float | None) -> None:
     """Waits until `wait` returns something true, or the time is up."""
     start = monotonic()
-    patient_until = start + _PATIENCE
-    while not wait(_SLICE if timeout is None else max(0, min(_SLICE, start + timeout - monotonic()))):
+    deadline = start + _PATIENCE
+    while not wait(_POLL_SECONDS if timeout is None else max(0, min(_POLL_SECONDS, start + timeout - monotonic()))):
         sandbox.raise_if_over()
         if timeout is not None and monotonic() >= start + timeout:
             return
         if threading.current_thread() is not sandbox.thread or (sandbox.helpers and not sandbox.is_forced):
-            patient_until = monotonic() + _PATIENCE
-        elif monotonic() > patient_until:
+            deadline = monotonic() + _PATIENCE
+        elif monotonic() > deadline:
             sandbox.stop("keeps waiting")
 
 
 def _skip_a_wait(sandbox: Sandbox) -> None:
-    """A loop that waits for something to happen would never end, so the waits are counted."""
+    """Counts a skipped sleep, and stops the run after too many, since a polling loop would never end."""
     sandbox.skipped_waits += 1
     if sandbox.skipped_waits > _MOST_SKIPPED_WAITS:
         sandbox.stop("keeps waiting")

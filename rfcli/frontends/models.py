@@ -1,4 +1,4 @@
-"""Loads a model of either kind: one of PyTorch, or an ONNX file."""
+"""Loads a target as a PyTorch model or as an ONNX file, by its name."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -15,7 +15,7 @@ from rfcli.model.options import TraceOptions, is_onnx
 def load_model(
     target: object, options: TraceOptions, *, weightless: bool, segments: Sequence[int] = ()
 ) -> Iterator[LoadedModel]:
-    """Loads a model. Meanwhile its code can import its neighbours, and what it prints goes to standard error."""
+    """Loads a model in isolation. In the context, its code can import its siblings, and prints to standard error."""
     name = target if isinstance(target, str) else type(target).__name__
     with isolation(name), ExitStack() as scope:
         if is_onnx(target):

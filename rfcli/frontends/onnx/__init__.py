@@ -1,4 +1,5 @@
 """The ONNX front end: runs a graph with PyTorch operations, so that the tracer can follow it.
 
-In goes a file. Out comes a loaded model that onnxruntime runs, with a lowered model to trace. Start at `loader.py`.
+Input: an ONNX file. Output: a model that onnxruntime runs, with a *lowered model*, the same graph as PyTorch modules,
+for the tracer. Start at `loader.py`.
 """

@@ -1,4 +1,4 @@
-"""Holds each node's converter against onnxruntime, on the very values that onnxruntime gives the node."""
+"""Checks each node's converter against onnxruntime, on the input values that onnxruntime computes for that node."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,19 +10,19 @@ from rfcli.frontends.onnx.converters import Unsupported
 from rfcli.frontends.onnx.lowered_model import Graph, Node
 from rfcli.frontends.onnx.runtime import Runtime
 
-_SHARE = {torch.float16: 2e-2}
-_USUAL_SHARE = 1e-3
-"""Of the largest element."""
-_FLOOR = 1e-6
-"""For a result that is all but zero."""
-_FILL = 1e4
-"""An element this large is the fill of a mask."""
+_TOLERANCE_BY_DTYPE = {torch.float16: 2e-2}
+_TOLERANCE = 1e-3
+"""The relative tolerance. Times the largest element, it is also the absolute tolerance."""
+_LEAST_TOLERANCE = 1e-6
+"""The least absolute tolerance, for a result that is almost zero."""
+_MASK_FILL = 1e4
+"""An element of at least this magnitude is taken for the fill value of a mask."""
 _MOST_MISROUNDED = 0.01
 """The share of quantized elements that may be off by one, since ties are rare."""
 
 
 def audit(graph: Graph, runtime: Runtime, feeds: Mapping[str, Tensor]) -> dict[Node, str]:
-    """Finds the nodes whose converter gives another result, each with the words for that."""
+    """Returns the nodes whose converter fails or disagrees with onnxruntime, each with the reason."""
     nodes = list(graph.each_node())
     read = {*graph.outputs, *(name for node in nodes for name in node.reads)}
     made = [name for node in nodes for name in node.outputs if name in read]
@@ -40,25 +40,30 @@ def _problem(node: Node, values: dict[str, Any], read: set[str]) -> str | None:
         return uncovered.reason(node.operator)
     except Exception as error:
         return f"{problem}: {next(iter(str(error).splitlines()), type(error).__name__)}"
-    draws = any(isinstance(inner, Node) and inner.operator.startswith("Random") for inner in node.modules())
+    is_random = any(isinstance(inner, Node) and inner.operator.startswith("Random") for inner in node.modules())
     return (
         None
-        if draws or all(agree(results.get(name), values[name]) for name in node.outputs if name in read)
+        if is_random or all(agree(results.get(name), values[name]) for name in node.outputs if name in read)
         else problem
     )
 
 
 def agree(ours: Any, theirs: Any) -> bool:
+    """Whether a converter's result equals onnxruntime's, up to rounding."""
     if isinstance(theirs, list):
         return isinstance(ours, list) and len(ours) == len(theirs) and all(map(agree, ours, theirs))
     if not isinstance(ours, Tensor) or ours.shape != theirs.shape or ours.dtype != theirs.dtype:
         return False
     if not theirs.is_floating_point():  # A quantizer may round a tie the other way.
-        apart = (ours.long() - theirs.long()).abs()
-        is_coarse = theirs.dtype in (torch.int8, torch.uint8, torch.int16, torch.uint16)
-        return not apart.any() or bool(is_coarse and apart.max() == 1 and apart.float().mean() <= _MOST_MISROUNDED)
+        difference = (ours.long() - theirs.long()).abs()
+        is_quantized = theirs.dtype in (torch.int8, torch.uint8, torch.int16, torch.uint16)
+        return not difference.any() or bool(
+            is_quantized and difference.max() == 1 and difference.float().mean() <= _MOST_MISROUNDED
+        )
     finite = theirs.double().abs().nan_to_num(0, 0, 0)
-    ordinary = finite[finite < _FILL] if (finite < _FILL).any() else finite  # A mask's fill must not excuse the rest.
-    share = _SHARE.get(theirs.dtype, _USUAL_SHARE)
-    bound = share * float(ordinary.max()) + _FLOOR if theirs.numel() else 0
-    return bool(torch.isclose(ours.double(), theirs.double(), share, bound, equal_nan=True).all())
+    ordinary = (
+        finite[finite < _MASK_FILL] if (finite < _MASK_FILL).any() else finite
+    )  # A mask's fill must not widen atol.
+    rtol = _TOLERANCE_BY_DTYPE.get(theirs.dtype, _TOLERANCE)
+    atol = rtol * float(ordinary.max()) + _LEAST_TOLERANCE if theirs.numel() else 0
+    return bool(torch.isclose(ours.double(), theirs.double(), rtol, atol, equal_nan=True).all())

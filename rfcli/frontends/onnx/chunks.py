@@ -1,4 +1,4 @@
-"""Finds the chunks that a step graph takes, and makes of it a model that takes a whole signal."""
+"""Finds the chunk size of a step graph, and wraps the graph as a model that takes a whole signal."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,16 +14,18 @@ from rfcli.model.options import TraceOptions
 from rfcli.model.stepwise import FEWEST_CALLS, Chunking, Stepwise, TimeDim
 from rfcli.network import ceil_div
 
-_OF_A_WAVEFORM, _OF_FRAMES = (512, 1920, 480, 160, 16, 1), (32, 16, 8, 1, 128, 1920)
-"""The lengths that an open chunk is tried with."""
-_LONGER, _SHORTEST_LONG_CHUNK = (4, 2), 128
-"""The factors by which a chunk is lengthened. Whole ones keep it a multiple of every stride."""
+_WAVEFORM_CHUNKS, _FRAME_CHUNKS = (512, 1920, 480, 160, 16, 1), (32, 16, 8, 1, 128, 1920)
+"""The chunk lengths to try when the time dimension is dynamic."""
+_LENGTHENING_FACTORS, _SHORTEST_LONG_CHUNK = (4, 2), 128
+"""The factors by which a chunk is lengthened, and the least length to try first. Integers respect every stride."""
 _FEWEST_SAMPLES = 16
-"""So few values in a call are features, since no one feeds a waveform in such pieces to a dense layer."""
+"""Fewer values per call are taken for features, since no one feeds a dense layer such short pieces of a waveform."""
 
 
 @dataclass(frozen=True)
 class Stream:
+    """A step graph wrapped to take a whole signal, with the shapes and layouts of that signal's inputs."""
+
     model: Stepwise
     shapes: list[tuple[int, ...]]
     layouts: dict[str, str]
@@ -32,19 +34,21 @@ class Stream:
 
 
 def usual_chunks(step: StepGraph, ports: Sequence[Port], tensors: list[Tensor], chunk: int | None) -> list[Tensor]:
-    """Gives an open length that of the user's chunk, or else that of a usual one."""
-    stretchy = [dim for dim in ports[0].open_dims if dim or tensors[0].dim() == 1]
-    if len(stretchy) != 1:
+    """Resizes a dynamic time dimension to `chunk`, or else to the first usual length that the graph accepts."""
+    dynamic_dims = [dim for dim in ports[0].open_dims if dim or tensors[0].dim() == 1]
+    if len(dynamic_dims) != 1:
         return tensors
     if chunk:
-        return _resized(ports, tensors, stretchy[0], chunk)
-    is_waveform = tensors[0].is_floating_point() and tensors[0].numel() <= 2 * tensors[0].shape[stretchy[0]]
-    tried = (_resized(ports, tensors, stretchy[0], size) for size in (_OF_A_WAVEFORM if is_waveform else _OF_FRAMES))
+        return _resized(ports, tensors, dynamic_dims[0], chunk)
+    is_waveform = tensors[0].is_floating_point() and tensors[0].numel() <= 2 * tensors[0].shape[dynamic_dims[0]]
+    tried = (
+        _resized(ports, tensors, dynamic_dims[0], size) for size in (_WAVEFORM_CHUNKS if is_waveform else _FRAME_CHUNKS)
+    )
     return next((chunks for chunks in tried if outputs_per_call(step, chunks, 1)), tensors)
 
 
 def _resized(ports: Sequence[Port], tensors: Sequence[Tensor], time: int, size: int) -> list[Tensor]:
-    """Gives each open dimension that is as long as the chunk another size."""
+    """Returns new inputs in which each dynamic dimension that is as long as the chunk has the length `size`."""
     length = tensors[0].shape[time]
 
     def is_time(port: Port, dim: int) -> bool:
@@ -58,7 +62,7 @@ def _resized(ports: Sequence[Port], tensors: Sequence[Tensor], time: int, size: 
 
 
 def outputs_per_call(step: StepGraph, chunks: Sequence[Tensor], rows: int) -> int:
-    """Counts the elements that a call returns; 0 if some calls in a row raise, or return different shapes."""
+    """Counts the output elements of one call; 0 if a few consecutive calls raise, or return different shapes."""
     states, shapes = [state.zeros(rows) for state in step.states], set()
     for _ in range(FEWEST_CALLS):
         try:
@@ -71,6 +75,7 @@ def outputs_per_call(step: StepGraph, chunks: Sequence[Tensor], rows: int) -> in
 
 
 def rows_of(chunk: Tensor, layout: str) -> int:
+    """Returns a chunk's batch size; 1 without a batch dimension."""
     return chunk.shape[layout.index("N")] if "N" in layout[: chunk.dim()] else 1
 
 
@@ -83,7 +88,7 @@ def stream_of(
     *,
     has_shape: bool,
 ) -> Stream:
-    """Makes the model that feeds a signal to the step. `layouts` are those of one call."""
+    """Builds the model that feeds a whole signal to the step graph. `layouts` describe the inputs of one call."""
     place, main, layout = Place(step.call.runtime().file.name), chunks[0], layouts[ports[0].name]
     if len(layout) != main.dim():
         raise RfcliError(f"--layout {layout} has {len(layout)} letters for a shape of {main.dim()} dimensions")
@@ -96,24 +101,24 @@ def stream_of(
             f"--hop {hop} is more than a chunk, which has {size}. --shape and --layout describe a chunk", place
         )
 
-    of_stream = {port.name: _layout_of(port, chunk, main, layouts, layout) for port, chunk in zip(ports, chunks)}
+    stream_layouts = {port.name: _layout_of(port, chunk, main, layouts, layout) for port, chunk in zip(ports, chunks)}
     times = [
         TimeDim(letters.index("T"), len(letters) > chunk.dim()) if letters and "T" in letters else None
-        for letters, chunk in zip(of_stream.values(), chunks)
+        for letters, chunk in zip(stream_layouts.values(), chunks)
     ]
     for port, chunk, time in zip(ports, chunks, times):
         if time and not time.is_added and chunk.shape[time.dim] != size:
             problem = f"{port} has {chunk.shape[time.dim]} steps in a call, and {ports[0]} has {size}"
             raise RfcliError(f"{problem}. rfcli cannot judge signals at different rates", place)
-    is_open = "T" in layout and layout.index("T") in ports[0].open_dims and not (hop or options.chunk)
-    longer, rows = _longer_chunks(step, ports, chunks, layout) if is_open else None, rows_of(main, layout)
+    is_dynamic = "T" in layout and layout.index("T") in ports[0].open_dims and not (hop or options.chunk)
+    longer, rows = _longer_chunks(step, ports, chunks, layout) if is_dynamic else None, rows_of(main, layout)
     makes_more = longer and outputs_per_call(step, longer, rows) > outputs_per_call(step, chunks, rows)
     long_chunk = longer[0].shape[layout.index("T")] if longer and makes_more else None
-    left_out = ["it takes no longer chunk, though its length is open"] * (is_open and not longer)
+    left_out = ["it takes no longer chunk, though its length is open"] * (is_dynamic and not longer)
     left_out += (
         f"`{port.name}` taken for no signal"
         for port, time in zip(ports, times)
-        if of_stream[port.name] and not time and port.name not in layouts
+        if stream_layouts[port.name] and not time and port.name not in layouts
     )
     chunking = Chunking(
         size,
@@ -125,8 +130,8 @@ def stream_of(
         long_chunk=long_chunk,
     )
     # An input that is no signal would pass for one if the stream were as long as one of its dimensions.
-    taken = {length for chunk, time in zip(chunks, times) if not time for length in chunk.shape}
-    length = next(length for length in map(chunking.length, count(FEWEST_CALLS)) if length not in taken)
+    other_sizes = {length for chunk, time in zip(chunks, times) if not time for length in chunk.shape}
+    length = next(length for length in map(chunking.length, count(FEWEST_CALLS)) if length not in other_sizes)
     shapes = [
         (*chunk.shape[: time.dim], length, *chunk.shape[time.dim + 1 :]) if time else tuple(chunk.shape)
         for chunk, time in zip(chunks, times)
@@ -135,16 +140,16 @@ def stream_of(
     return Stream(
         Stepwise(step, chunking, {}),
         shapes,
-        {name: letters for name, letters in of_stream.items() if letters},
+        {name: letters for name, letters in stream_layouts.items() if letters},
         notes,
         left_out,
     )
 
 
 def _layout_of(port: Port, chunk: Tensor, main: Tensor, layouts: Mapping[str, str], layout: str) -> str | None:
-    """Gives an input's layout in the stream. One that is shaped like the chunk is a signal too.
+    """Returns an input's layout in the whole stream. An input that is shaped like the chunk is a signal too.
 
-    None for whole numbers and single values, whose role their name and their use give.
+    Returns None for integers and for tensors of fewer than two dimensions, whose role follows from their name and use.
     """
     has_time = "T" in layout
     is_alike = chunk.dim() == main.dim() and (
@@ -170,15 +175,17 @@ def _longer_chunks(step: StepGraph, ports: Sequence[Port], chunks: list[Tensor],
     """Finds a longer chunk that the graph takes."""
     time = layout.index("T")
     size, rows = chunks[0].shape[time], rows_of(chunks[0], layout)
-    factors = (max(_LONGER[0], ceil_div(_SHORTEST_LONG_CHUNK, size)), *_LONGER)
+    factors = (max(_LENGTHENING_FACTORS[0], ceil_div(_SHORTEST_LONG_CHUNK, size)), *_LENGTHENING_FACTORS)
     tried = (_resized(ports, chunks, time, size * factor) for factor in dict.fromkeys(factors))
     return next((longer for longer in tried if outputs_per_call(step, longer, rows)), None)
 
 
 def frame_of(chunk: Tensor, layout: str, step: StepGraph) -> int | None:
-    """Counts the values of a chunk that is taken for one frame, if they may as well be the samples of a waveform."""
+    """Returns the size of a chunk that is assumed to be one frame, but could be a waveform's samples; else None."""
     values = max(chunk.shape, default=1)
     is_one_step = "T" not in layout or chunk.shape[layout.index("T")] == 1
-    is_shown = any(state.time_dim is not None for state in step.states) and chunk.dim() > 2 and layout[-1] == "T"
+    cache_shows_time = (
+        any(state.time_dim is not None for state in step.states) and chunk.dim() > 2 and layout[-1] == "T"
+    )
     is_a_vector = chunk.is_floating_point() and values == chunk.numel() // rows_of(chunk, layout) >= _FEWEST_SAMPLES
-    return values if is_one_step and is_a_vector and not is_shown else None
+    return values if is_one_step and is_a_vector and not cache_shows_time else None

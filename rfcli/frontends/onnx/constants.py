@@ -1,7 +1,7 @@
-"""Tells the learned constants of a graph from the masks, since the file does not.
+"""Tells a graph's learned weights from its masks, since the file stores both as constants.
 
-Only a zero can hide a path, and only where it is multiplied with the signal. There it counts as learned, unless it
-lies in a pattern that no way of initialising weights makes.
+Only a zero can hide a dependency, and only where it is multiplied with the signal. Such a zero counts as learned,
+unless it lies in a pattern that no weight initialisation produces.
 """
 
 import re
@@ -13,13 +13,13 @@ from rfcli.frontends.pytorch.trace.constants.parts import SOFT_MASK
 
 _NAMED_AS_LEARNED = re.compile(r"weight|kernel|gamma|scale|alpha", re.IGNORECASE)
 _FEWEST_ZEROS = 0.2
-"""No way of initialising leaves a fifth of a weight at exactly 0 among other values; a causal kernel's mask does."""
+"""No initialisation leaves this share of a weight at exactly 0 among other values, but a causal kernel's mask does."""
 _FEWEST_VALUES = 3
-"""With fewer values it may be an identity or a sign pattern, which are ways to initialise."""
+"""A weight with fewer distinct nonzero values may be an identity or a sign pattern, which are initialisations."""
 
 
 def is_mask(values: Tensor, name: str = "") -> bool:
-    """Whether it holds both zeros and ones and nothing else, or a fill that masks scores."""
+    """Whether the tensor has a fill that masks scores, or is a mix of zeros and ones not named like a weight."""
     if bool((values <= SOFT_MASK).any()):
         return True
     is_zero, is_one = values == 0, values == 1
@@ -27,10 +27,10 @@ def is_mask(values: Tensor, name: str = "") -> bool:
 
 
 def has_folded_mask(values: Tensor, name: str) -> bool:
-    """Whether a kernel or a matrix is the product of weights and a mask, which the exporter has worked out."""
+    """Whether a kernel or a matrix is a weight times a mask, which the exporter has folded into one constant."""
     if values.dim() < 2 or _NAMED_AS_LEARNED.search(name) or (values == 0).float().mean() < _FEWEST_ZEROS:
         return False
-    kept, whole = values != 0, torch.ones(values.shape, dtype=torch.bool)
-    triangles = (cut(diagonal) for cut in (whole.tril, whole.triu) for diagonal in (-1, 0, 1))
-    is_triangle = values.dim() == 2 and len(values) > 2 and any(kept.equal(triangle) for triangle in triangles)
-    return is_triangle or len(values[kept].unique()) >= _FEWEST_VALUES
+    nonzero, ones = values != 0, torch.ones(values.shape, dtype=torch.bool)
+    triangles = (cut(diagonal) for cut in (ones.tril, ones.triu) for diagonal in (-1, 0, 1))
+    is_triangle = values.dim() == 2 and len(values) > 2 and any(nonzero.equal(triangle) for triangle in triangles)
+    return is_triangle or len(values[nonzero].unique()) >= _FEWEST_VALUES

@@ -16,14 +16,15 @@ from rfcli.errors import Place, RfcliError
 
 OLDEST_OPSET = 7
 STANDARD = ("", "ai.onnx")
-_POINTER = b"version https://git-lfs"
+"""The domain names of the standard ONNX operators."""
+_LFS_POINTER = b"version https://git-lfs"
 
 
 @dataclass(frozen=True)
 class OnnxFile:
     name: str
     model: onnx.ModelProto
-    """With its local functions written out. External tensors stay in their files."""
+    """The model with its local functions inlined. External tensors stay in their files."""
     opset: int
 
     @property
@@ -53,7 +54,7 @@ class OnnxFile:
 
 
 def as_tensor(array: Any) -> torch.Tensor:
-    """Copies an array. An element type that PyTorch cannot compute with gives way to a wider one."""
+    """Copies an array to a tensor. A dtype that PyTorch cannot compute with becomes int64 or float32."""
     array = np.array(array, order="C")
     if array.dtype.isbuiltin != 1 or array.dtype.name in ("uint32", "uint64"):
         array = array.astype(np.int64 if "int" in array.dtype.name else np.float32)
@@ -68,7 +69,7 @@ def read_onnx(name: str) -> OnnxFile:
         raise RfcliError(
             "no such file" if isinstance(error, FileNotFoundError) else f"cannot read it: {error.strerror}", place
         ) from None
-    _refuse_a_pointer(content, place)
+    _refuse_lfs_pointer(content, place)
     try:
         model = onnx.load_model_from_string(content)
     except DecodeError:
@@ -85,8 +86,8 @@ def read_onnx(name: str) -> OnnxFile:
     )
 
 
-def _refuse_a_pointer(start: bytes, place: Place) -> None:
-    if start.startswith(_POINTER):
+def _refuse_lfs_pointer(start: bytes, place: Place) -> None:
+    if start.startswith(_LFS_POINTER):
         raise RfcliError("it is a Git LFS pointer, not the file itself; run `git lfs pull`", place)
 
 
@@ -99,7 +100,7 @@ def _require_external_data(stored: TensorProto, model: Path) -> None:
     if not path.is_file():
         raise RfcliError(f"its weights are in {location}, which is missing; keep that file beside it", place)
     with path.open("rb") as file:
-        _refuse_a_pointer(file.read(len(_POINTER)), Place(str(path)))
+        _refuse_lfs_pointer(file.read(len(_LFS_POINTER)), Place(str(path)))
     if path.stat().st_size < sum(
         int(amount) for key in ("offset", "length") if (amount := entries.get(key, "")).isdigit()
     ):
@@ -111,6 +112,7 @@ def subgraphs(node: NodeProto) -> dict[str, GraphProto]:
 
 
 def all_nodes(graph: GraphProto) -> Iterator[NodeProto]:
+    """Yields the nodes of a graph and of its subgraphs."""
     for node in graph.node:
         yield node
         for inner in subgraphs(node).values():
@@ -118,7 +120,7 @@ def all_nodes(graph: GraphProto) -> Iterator[NodeProto]:
 
 
 def reads_of(node: NodeProto) -> list[str]:
-    """Gives a node's inputs, with the values that its subgraphs take from around it."""
+    """Returns the names of a node's inputs, and of the values that its subgraphs take from the enclosing scope."""
     names = [name for name in node.input if name]
     for graph in subgraphs(node).values():
         local = {value.name for value in (*graph.input, *graph.initializer)}

@@ -1,4 +1,4 @@
-"""Builds the lowered model of a graph: works out what is constant, and gives each other node its row."""
+"""Builds the lowered model of a graph: folds the constants, and gives every other node its converter."""
 
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
@@ -23,21 +23,21 @@ _EMBEDDING = Converter(looked_up, (0,))
 
 
 def moved_by(graph: GraphProto, moved: set[str]) -> set[str]:
-    """Gives the values that change with these, the subgraphs' own included. A shape does not."""
+    """Returns the values that depend on those in `moved`, also within subgraphs. Random ones count; shapes do not."""
     moved = set(moved)
     for node in graph.node:
         results = [node.op_type not in _READ_ONLY_A_SHAPE and not moved.isdisjoint(reads_of(node))] * len(node.output)
         if node.op_type.startswith(("Random", "Bernoulli", "Multinomial")):
             results = [True] * len(node.output)
         for body in subgraphs(node).values():
-            moved |= _moved_in_turns(node, body, moved)
+            moved |= _moved_in_subgraph(node, body, moved)
         moved.update(name for name, is_moved in zip(node.output, results) if is_moved)
     return moved
 
 
-def _moved_in_turns(node: NodeProto, body: GraphProto, moved: set[str]) -> set[str]:
-    """Follows what a body hands on from one turn to the next, until that adds nothing."""
-    first = node.op_type == "Loop"  # Its first input is the number of the turn.
+def _moved_in_subgraph(node: NodeProto, body: GraphProto, moved: set[str]) -> set[str]:
+    """Propagates the dependence through a subgraph, from one iteration to the next, until it reaches a fixed point."""
+    first = node.op_type == "Loop"  # A loop body's first input is the iteration number.
     inside = moved | {port.name for port, given in list(zip(body.input, node.input))[first:] if given in moved}
     while True:
         inside = moved_by(body, inside)
@@ -48,8 +48,10 @@ def _moved_in_turns(node: NodeProto, body: GraphProto, moved: set[str]) -> set[s
 
 
 class Builder:
+    """Lowers an ONNX file to a `Graph` of PyTorch modules, which it holds as `graph`."""
+
     def __init__(self, runtime: Runtime, inputs: Sequence[str], given: Mapping[str, Tensor]) -> None:
-        """`given` holds the values of those inputs that are no part of the signal."""
+        """`given` holds the values of the inputs that are constant, such as those from --call-arg."""
         self.runtime, self.file = runtime, runtime.file
         self.moved = moved_by(self.file.model.graph, set(inputs))
         self._learned: dict[str, nn.Parameter] = {}
@@ -60,7 +62,7 @@ class Builder:
         self.graph = self._graph(self.file.model.graph, inputs, given)
 
     def blank_weights(self) -> dict[str, nn.Parameter]:
-        """Gives by name the constants of the main graph that are all zeros, and serve only as weights."""
+        """Returns, by name, the constants of the main graph that are all zeros and are used only as weights."""
         graph = self.file.model.graph
         names = {*(stored.name for stored in graph.initializer), *(name for node in graph.node for name in node.output)}
         return {
@@ -77,7 +79,11 @@ class Builder:
         constants = ChainMap({name: value for name, value in initializers.items() if name not in inputs}, dict(around))
         for name in inputs:
             constants.maps[1].pop(name, None)
-        nodes = [self._node(each, constants, graph) for each in _needed(proto) if not self._folded(each, constants)]
+        nodes = [
+            self._node(node_proto, constants, graph)
+            for node_proto in _needed_nodes(proto)
+            if not self._try_folding(node_proto, constants)
+        ]
         graph.nodes.extend(nodes)
         for name in (name for name in graph.outputs if name in constants):
             graph.keep(name, constants[name])
@@ -92,8 +98,8 @@ class Builder:
             len(proto.output),
         )
 
-    def _folded(self, proto: NodeProto, constants: ChainMap[str, Tensor]) -> bool:
-        """Works a node out now, if all that it reads is constant."""
+    def _try_folding(self, proto: NodeProto, constants: ChainMap[str, Tensor]) -> bool:
+        """Evaluates a node now if all of its inputs are constant, and returns whether it did."""
         if proto.op_type == "Constant" and proto.attribute[0].name.startswith(("value_f", "value_i")):
             constants[proto.output[0]] = torch.tensor(self.file.attribute(proto.attribute[0]))
             return True
@@ -110,7 +116,7 @@ class Builder:
         try:
             results = self._bound(proto, converter)(*operands)
         except (Unsupported, RuntimeError, TypeError, ValueError, IndexError):
-            return False  # It is tried again when the graph runs, and is then reported.
+            return False  # The node is tried again when the graph runs, and is then reported.
         results = [results] if isinstance(results, Tensor) else results
         if not all(isinstance(result, Tensor) for result in results):
             return False
@@ -126,11 +132,11 @@ class Builder:
             converter = _EMBEDDING
         if not self._masked.isdisjoint(proto.input) and self.moved.isdisjoint(proto.input):
             self._masked.update(proto.output)
-        is_weighing = not self.moved.isdisjoint(proto.input) or proto.output[0] in self._masked
+        applies_weights = not self.moved.isdisjoint(proto.input) or proto.output[0] in self._masked
         for position, name in enumerate(proto.input):
-            is_weight = bool(converter and is_weighing and position in converter.weights)
+            is_weight = bool(converter and applies_weights and position in converter.weights)
             if name in constants:
-                self._hold(node, position, constants[name], is_weight=is_weight)
+                self._register_constant(node, position, constants[name], is_weight=is_weight)
             elif is_weight and proto.op_type in _MULTIPLY and name and not (name in self.moved or name in self._masked):
                 node.doubtful.append(position)
                 node.register_parameter("one", nn.Parameter(torch.ones(())))
@@ -150,14 +156,14 @@ class Builder:
             node.give_up(problem.reason(proto.op_type))
         return node
 
-    def _hold(self, node: Node, position: int, value: Tensor, *, is_weight: bool) -> None:
-        """Gives the node a constant: as a parameter if it counts as learned, else as a buffer."""
-        name, slides = node.inputs[position], node.operator in _MULTIPLY[2:]
+    def _register_constant(self, node: Node, position: int, value: Tensor, *, is_weight: bool) -> None:
+        """Registers a constant on the node: as a parameter if it counts as learned, and otherwise as a buffer."""
+        name, is_matmul_or_conv = node.inputs[position], node.operator in _MULTIPLY[2:]
         is_quantized = name in self._quantized or node.operator == "MatMulInteger"
         # A number other than 0 hides nothing, and scores that are scaled by it must keep their mask.
-        is_plain = value.numel() == 1 and bool(value != 0) and not slides
-        is_constant = is_plain or (
-            not slides and not is_quantized and node.operator != "Gather" and is_mask(value, name)
+        is_nonzero_scalar = value.numel() == 1 and bool(value != 0) and not is_matmul_or_conv
+        is_constant = is_nonzero_scalar or (
+            not is_matmul_or_conv and not is_quantized and node.operator != "Gather" and is_mask(value, name)
         )
         if not is_weight or is_constant or not (value.is_floating_point() or is_quantized):
             node.register_buffer(f"input{position}", value)
@@ -167,39 +173,40 @@ class Builder:
             self._shared[id(value)] = value, nn.Parameter(value.clone(), value.is_floating_point())
         self._learned[name] = self._shared[id(value)][1]
         node.register_parameter(f"input{position}", self._learned[name])
-        if slides and not is_quantized and has_folded_mask(value, name):
+        if is_matmul_or_conv and not is_quantized and has_folded_mask(value, name):
             node.register_buffer(f"mask{position}", (value != 0).to(value.dtype))
             node.masked.append(position)
 
     def _control(self, node: Node, proto: NodeProto, constants: Mapping[str, Tensor]) -> None:
+        """Lowers an If, Loop or Scan. The node is unknown if its condition or trip count depends on an input."""
         bodies = subgraphs(proto)
-        deciding = {"If": proto.input[:1], "Loop": proto.input[:2]}.get(proto.op_type, [])
+        conditions = {"If": proto.input[:1], "Loop": proto.input[:2]}.get(proto.op_type, [])
         if proto.op_type == "Loop" and proto.input[1]:
-            deciding = [*deciding, bodies["body"].output[0].name]
-        if not self.moved.isdisjoint(deciding):
+            conditions = [*conditions, bodies["body"].output[0].name]
+        if not self.moved.isdisjoint(conditions):
             node.give_up(f"which way the ONNX operator {proto.op_type} goes depends on an input")
             return
         if proto.op_type == "Scan" and self.file.opset < 9:
             raise Unsupported("opset 8")
-        plain = {
+        attributes = {
             attribute.name: self.file.attribute(attribute)
             for attribute in proto.attribute
             if attribute.name not in bodies
         }
         graphs = {key: self._graph(body, [port.name for port in body.input], constants) for key, body in bodies.items()}
-        node.work = CONTROLS[proto.op_type](**graphs, **plain)
+        node.work = CONTROLS[proto.op_type](**graphs, **attributes)
 
 
 def _converter_of(proto: NodeProto) -> Converter | None:
     return CONVERTERS.get(proto.op_type) if proto.domain in STANDARD else None
 
 
-def _needed(graph: GraphProto) -> list[NodeProto]:
-    """Gives the nodes that an output rests on, each after those that it reads."""
-    makers = {name: index for index, node in enumerate(graph.node) for name in node.output if name}
+def _needed_nodes(graph: GraphProto) -> list[NodeProto]:
+    """Returns the nodes that the outputs depend on, in topological order."""
+    producers = {name: index for index, node in enumerate(graph.node) for name in node.output if name}
     order: dict[int, None] = {}
     entered: set[int] = set()
-    wanted = {makers[port.name] for port in graph.output if port.name in makers}
+    wanted = {producers[port.name] for port in graph.output if port.name in producers}
     stack = [(index, False) for index in sorted(wanted, reverse=True)]
     while stack:
         index, is_ready = stack.pop()
@@ -209,13 +216,14 @@ def _needed(graph: GraphProto) -> list[NodeProto]:
             entered.add(index)
             stack += [
                 (index, True),
-                *((makers[name], False) for name in reads_of(graph.node[index])[::-1] if name in makers),
+                *((producers[name], False) for name in reads_of(graph.node[index])[::-1] if name in producers),
             ]
-    is_sorted = all(makers.get(name, -1) < index for index in order for name in reads_of(graph.node[index]))
+    is_sorted = all(producers.get(name, -1) < index for index in order for name in reads_of(graph.node[index]))
     return [graph.node[index] for index in (sorted(order) if is_sorted else order)]
 
 
 def _masks_a_weight(proto: NodeProto, constants: Mapping[str, Tensor]) -> bool:
+    """Whether a Mul of two constants multiplies a weight by a mask."""
     factors = [(constants[name], name) for name in proto.input]
     is_large = all(value.is_floating_point() and value.dim() > 1 and value.numel() > 1 for value, _ in factors)
     return is_large and sum(is_mask(*factor) for factor in factors) == 1

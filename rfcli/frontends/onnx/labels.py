@@ -13,14 +13,17 @@ from rfcli.model.places import is_installed, shown
 
 
 def label_of(node: NodeProto, file: str) -> Label:
-    name, facts = (
+    name, metadata = (
         node.name or next(filter(None, node.output), node.op_type),
         {entry.key: entry.value for entry in node.metadata_props},
     )
-    return Label(name, _groups(name, facts.get("pkg.torch.onnx.name_scopes")), _source(node, facts) or Place(file))
+    return Label(
+        name, _groups(name, metadata.get("pkg.torch.onnx.name_scopes")), _source(node, metadata) or Place(file)
+    )
 
 
 def _groups(name: str, scopes: str | None) -> tuple[str, ...]:
+    """Returns the paths of a node's enclosing modules, from the exporter's scopes or else from the node's name."""
     with suppress(ValueError, SyntaxError, TypeError):
         if scopes:
             return tuple(dict.fromkeys(str(scope) for scope in ast.literal_eval(scopes)[:-1] if scope))

@@ -1,4 +1,4 @@
-"""Finds which dimensions of a graph's input are its axes, by what the graph does along them."""
+"""Infers the layout of a graph's input from the dimensions along which its nodes convolve, scan or attend."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -13,15 +13,18 @@ from rfcli.frontends.onnx.model import GraphCall
 
 _SLIDING = ("Conv", "ConvTranspose", "MaxPool", "AveragePool")
 _RECURRENT = ("LSTM", "GRU", "RNN")
-_MOST_SITES = 24
-"""The first layers show the axes. Later ones would only cost time."""
-_CONFINED = 0.7
-"""Of the positions that the whole input moves. A recurrence carries a change in the middle over half of them."""
+_MOST_OPERANDS = 24
+"""The most operands to examine. The first layers show the axes, and later ones would only cost time."""
+_LOCAL_SHARE = 0.7
+"""A change is local if it reaches at most this share of the positions that a change to the whole input reaches.
+
+The share is above a half, since a recurrence carries a change in the middle over half of them.
+"""
 
 
 @dataclass(frozen=True)
 class SlidOperand:
-    """An operand along some of whose dimensions a node slides, scans or attends, or puts a state in front."""
+    """An operand, with the dimensions along which a node slides, scans, attends, or prepends a state."""
 
     operand: Tensor
     dims: Sequence[int]
@@ -30,64 +33,76 @@ class SlidOperand:
 
 @dataclass(frozen=True)
 class AxisEvidence:
+    """What perturbing the input has shown about which of its dimensions are axes."""
+
     slid: list[list[int]]
-    """For each site in turn, the input's dimensions that lie along its own."""
+    """For each `SlidOperand` in graph order that has any, the input's dimensions that map onto its `dims`."""
     continued: set[int]
-    """The input's dimensions that a state continues."""
+    """The input's dimensions along which a state carries on from the previous call."""
 
 
 class _Enough(Exception):
+    """Ends the run once enough operands have been collected."""
+
     pass
 
 
 def evidence_for(
     call: GraphCall, tensors: Sequence[Tensor], signal: int, of_states: set[str], of_caches: set[str]
 ) -> AxisEvidence:
-    """Changes one slice along each dimension, and sees at each site along which dimension the change is confined.
+    """Perturbs one slice along each input dimension, and sees at which `SlidOperand` the change stays local.
 
-    `of_states` names the values that states have gone into, but not the signal; `of_caches` those of caches.
+    `of_states` names the values that depend on a state and on no other input. `of_caches` names those among them that
+    depend on a cache.
     """
-    before, x = _sites(call, tensors, of_states, of_caches), tensors[signal]
+    before, x = _slid_operands(call, tensors, of_states, of_caches), tensors[signal]
 
-    def moved_lines(dim: int, span: slice) -> list[list[int]]:
-        """Counts, by site and by each of its dimensions, the positions that move."""
+    def changed_counts(dim: int, span: slice) -> list[list[int]]:
+        """Perturbs a span of the input, and counts the changed positions along each dimension of each operand."""
         changed = x.clone()
         part = changed.movedim(dim, 0)[span]
         part.copy_(3 * part + 1 if x.is_floating_point() else 1 - part.long().clamp(0, 1))
-        after = _sites(
+        after = _slid_operands(
             call, [changed if index == signal else tensor for index, tensor in enumerate(tensors)], of_states, of_caches
         )
-        return [[_moved(old.operand, new.operand, dim) for dim in old.dims] for old, new in zip(before, after)]
+        return [[_count_changed(old.operand, new.operand, dim) for dim in old.dims] for old, new in zip(before, after)]
 
     slid: list[list[int]] = [[] for _ in before]
-    continued, by_all = set(), moved_lines(0, slice(None))
+    continued, full_counts = set(), changed_counts(0, slice(None))
     for dim, size in ((dim, size) for dim, size in enumerate(x.shape) if size > 1):
-        for found, site, counts, most in zip(slid, before, moved_lines(dim, slice(size // 2, size // 2 + 1)), by_all):
-            if any(0 < count <= _CONFINED * limit for count, limit in zip(counts, most)):
-                continued.add(dim) if site.joins_a_state else found.append(dim)
-    return AxisEvidence([found for found in slid if found], continued)
+        for dims, operand, counts, limits in zip(
+            slid, before, changed_counts(dim, slice(size // 2, size // 2 + 1)), full_counts
+        ):
+            if any(0 < count <= _LOCAL_SHARE * limit for count, limit in zip(counts, limits)):
+                continued.add(dim) if operand.joins_a_state else dims.append(dim)
+    return AxisEvidence([dims for dims in slid if dims], continued)
 
 
-def _moved(old: Tensor, new: Tensor, dim: int) -> int:
+def _count_changed(old: Tensor, new: Tensor, dim: int) -> int:
+    """Counts the positions along `dim` at which the two tensors differ; 0 if their shapes do."""
     if old.shape != new.shape:
         return 0
     return int(((old != new) & ~old.isnan()).movedim(dim, 0).unsqueeze(-1).flatten(1).any(1).sum())
 
 
-def _sites(call: GraphCall, tensors: Sequence[Tensor], of_states: set[str], of_caches: set[str]) -> list[SlidOperand]:
-    found: list[SlidOperand] = []
+def _slid_operands(
+    call: GraphCall, tensors: Sequence[Tensor], of_states: set[str], of_caches: set[str]
+) -> list[SlidOperand]:
+    operands: list[SlidOperand] = []
 
     def watch(node: Node, values: Mapping[str, Any]) -> None:
-        found.extend(_sites_at(node, values, of_states, of_caches))
-        if len(found) >= _MOST_SITES:
+        operands.extend(_slid_operands_of(node, values, of_states, of_caches))
+        if len(operands) >= _MOST_OPERANDS:
             raise _Enough
 
     with suppress(_Enough), torch.no_grad():
         call.lowered(tensors, watch)
-    return found
+    return operands
 
 
-def _sites_at(node: Node, values: Mapping[str, Any], of_states: set[str], of_caches: set[str]) -> Iterator[SlidOperand]:
+def _slid_operands_of(
+    node: Node, values: Mapping[str, Any], of_states: set[str], of_caches: set[str]
+) -> Iterator[SlidOperand]:
     operands, kind = node.operands(values), node.operator
     if kind in _SLIDING:
         yield SlidOperand(operands[0], range(2, operands[0].dim()))
@@ -105,34 +120,37 @@ def _sites_at(node: Node, values: Mapping[str, Any], of_states: set[str], of_cac
 
 
 def whole_layout(shape: Sequence[int], open_dims: Sequence[int], evidence: AxisEvidence) -> str | None:
-    """Gives the layout of a graph that takes a whole signal; None where that is not evident."""
+    """Returns the input layout of a graph that takes a whole signal; None if the evidence is unclear."""
     rank, first = len(shape), evidence.slid[0] if evidence.slid else []
-    stretchy, long = [dim for dim in open_dims if dim], [dim for dim in range(1, rank) if shape[dim] > 1]
+    dynamic_dims, long = [dim for dim in open_dims if dim], [dim for dim in range(1, rank) if shape[dim] > 1]
     if rank == 1:
         return "T"
     if rank <= 3:
-        signs = [dims for dims in (first, stretchy if len(stretchy) == 1 else []) if dims] or [long]
-        time = signs[0][0] if len(signs[0]) == 1 and all(dims == signs[0] for dims in signs) else None
+        candidates = [dims for dims in (first, dynamic_dims if len(dynamic_dims) == 1 else []) if dims] or [long]
+        time = (
+            candidates[0][0] if len(candidates[0]) == 1 and all(dims == candidates[0] for dims in candidates) else None
+        )
         if time == 0 and rank == 3 and shape[1] == 1:
             return "TNC"
         return lettered(rank, {time: "T"}) if time and not any(0 in dims for dims in evidence.slid) else None
-    axes = sorted({dim for found in evidence.slid for dim in found})
-    if len(stretchy) == 1 and stretchy[0] in axes and len(axes) <= 2 and rank == 4:
-        return lettered(rank, dict.fromkeys(axes, "F") | {stretchy[0]: "T"})
+    axes = sorted({dim for slid_dims in evidence.slid for dim in slid_dims})
+    if len(dynamic_dims) == 1 and dynamic_dims[0] in axes and len(axes) <= 2 and rank == 4:
+        return lettered(rank, dict.fromkeys(axes, "F") | {dynamic_dims[0]: "T"})
     return (
         lettered(rank, dict(zip(axes, "DHW"[-len(axes) :]))) if len(axes) == rank - 2 <= 3 and 0 not in axes else None
     )
 
 
 def step_layout(shape: Sequence[int], open_dims: Sequence[int], evidence: AxisEvidence) -> str | None:
-    """Gives the layout of a step's chunk. It has no T if the chunk is one frame; None where that is not evident."""
-    rank, slid = len(shape), {dim for found in evidence.slid for dim in found}
-    stretchy, single = [dim for dim in open_dims if dim], [dim for dim in range(1, rank) if shape[dim] == 1]
-    for times in (stretchy, slid & evidence.continued, evidence.continued, slid if rank <= 3 else (), single[-1:]):
+    """Returns the layout of a step graph's chunk, without a T if it is one frame; None if the evidence is unclear."""
+    rank, slid = len(shape), {dim for dims in evidence.slid for dim in dims}
+    dynamic_dims, single = [dim for dim in open_dims if dim], [dim for dim in range(1, rank) if shape[dim] == 1]
+    for times in (dynamic_dims, slid & evidence.continued, evidence.continued, slid if rank <= 3 else (), single[-1:]):
         if len(times) == 1:
             return lettered(rank, dict.fromkeys(times, "T"))
     return lettered(rank, {}) if rank <= 2 else None
 
 
 def lettered(rank: int, letters: Mapping[int, str]) -> str:
+    """Returns a layout with these letters at these dimensions, N for the batch, and C elsewhere."""
     return "".join(letters.get(dim, "C" if dim or rank == 1 else "N") for dim in range(rank))

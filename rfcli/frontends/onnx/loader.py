@@ -1,4 +1,4 @@
-"""From an ONNX file and the options to a model with its inputs."""
+"""Loads an ONNX file as a model, and works out its inputs, states and layout from the graph and the options."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 @dataclass
 class _Opened:
-    """A graph, with inputs that it runs on."""
+    """A graph, with inputs that it accepts and its results on them. `signal` is the index of the main input."""
 
     call: GraphCall
     tensors: list[Tensor]
@@ -39,7 +39,7 @@ class _Opened:
 
 
 def onnx_model(name: str, options: TraceOptions) -> tuple[Built, TraceOptions]:
-    """Opens a file. The options that it gives back describe the model's inputs in full."""
+    """Loads an ONNX file. Returns the model, and options that spell out each input's shape, layout and dtype."""
     opened = _opened(name, options)
     step = _step(opened, options)
     inputs = step.order[: len(step.order) - len(step.states)]
@@ -53,18 +53,20 @@ def onnx_model(name: str, options: TraceOptions) -> tuple[Built, TraceOptions]:
         has_open_inputs = any(port.open_dims not in ([], [0]) for port in ports[1:])
         is_stream = not has_open_inputs and outputs_per_call(step, chunks, 1) > 0
     tensors = chunks if is_stream else tensors
-    given = _by_port(options.layout, opened.call.ports, opened.signal, "--layout")
-    layout = given.get(ports[0].name) or _layout(name, step, tensors, opened.signal, is_stream=is_stream)
+    given_layouts = _by_port(options.layout, opened.call.ports, opened.signal, "--layout")
+    layout = given_layouts.get(ports[0].name) or _layout(name, step, tensors, opened.signal, is_stream=is_stream)
 
     notes, shapes = list(opened.notes), [tuple(tensor.shape) for tensor in tensors]
-    if ports[0].name not in given and layout not in ("NT", "NCT", "NCHW"):
+    if ports[0].name not in given_layouts and layout not in ("NT", "NCT", "NCHW"):
         notes.append(f"The input {ports[0]} is taken as {layout}; --layout sets that.")
     if ports[0].open_dims not in ([], [0]) and not has_shape:
         notes.append(f"The input {ports[0]} is given the shape {','.join(map(str, shapes[0]))}; --shape sets it.")
-    layouts = {ports[0].name: layout} | {port.name: given[port.name] for port in ports[1:] if port.name in given}
+    layouts = {ports[0].name: layout} | {
+        port.name: given_layouts[port.name] for port in ports[1:] if port.name in given_layouts
+    }
     built = Built(
         WholeCall(step, layout.index("N") if "N" in layout else None),
-        layout_is_guessed=ports[0].name not in given and "T" not in layout and not is_stream,
+        layout_is_guessed=ports[0].name not in given_layouts and "T" not in layout and not is_stream,
     )
     if step.states:
         pairs = listing(f"{state.output} to {state.input}" for state in step.states[:3])
@@ -72,7 +74,7 @@ def onnx_model(name: str, options: TraceOptions) -> tuple[Built, TraceOptions]:
         notes.append(f"This is a step graph, which hands {pairs}; --state INPUT=OUTPUT corrects that.")
     if is_stream:
         stream = stream_of(step, ports, tensors, layouts, options, has_shape=has_shape)
-        frame = None if ports[0].name in given else frame_of(tensors[0], layout, step)
+        frame = None if ports[0].name in given_layouts else frame_of(tensors[0], layout, step)
         built = replace(built, model=stream.model, guessed_frame=frame, left_out=tuple(stream.left_out))
         shapes, layouts, notes = stream.shapes, stream.layouts, notes + stream.notes
     elif step.states:
@@ -89,7 +91,7 @@ def onnx_model(name: str, options: TraceOptions) -> tuple[Built, TraceOptions]:
 
 
 def onnx_step(name: str, options: TraceOptions) -> StepGraph:
-    """Opens a file as the streaming version of another model."""
+    """Loads an ONNX file as the streaming version of another model."""
     return _step(_opened(name, options), options)
 
 
@@ -101,6 +103,7 @@ def _step(opened: _Opened, options: TraceOptions) -> StepGraph:
 
 
 def _opened(name: str, options: TraceOptions) -> _Opened:
+    """Reads and lowers a file, finds inputs that it runs on, and checks the converters against onnxruntime."""
     if options.arg or options.dtype:
         raise RfcliError(
             "the file holds a built model with its types, so it takes no --arg and no --dtype", Place(name)
@@ -141,6 +144,7 @@ def _opened(name: str, options: TraceOptions) -> _Opened:
 
 
 def _by_port(values: PerInput[T], ports: Sequence[Port], signal: int, option: str) -> dict[str, T]:
+    """Returns an option's values by input name. Values without a name go by position, the signal first."""
     names = [ports[signal].name, *(port.name for index, port in enumerate(ports) if index != signal)]
     by_order = [value for name, value in values if name is None]
     if len(by_order) > len(names):
@@ -152,6 +156,7 @@ def _by_port(values: PerInput[T], ports: Sequence[Port], signal: int, option: st
 
 
 def _layout(name: str, step: StepGraph, tensors: list[Tensor], signal: int, *, is_stream: bool) -> str:
+    """Infers the signal's layout by perturbing it, and raises if the graph does not show it."""
     call, graph = step.call, step.call.runtime().file.model.graph
     states, port = {state.input for state in step.states}, call.ports[signal]
     of_states = moved_by(graph, states) - moved_by(graph, {port.name for port in call.ports} - states)

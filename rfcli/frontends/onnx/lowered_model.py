@@ -1,4 +1,4 @@
-"""A graph as PyTorch modules, one for each node that depends on an input."""
+"""The lowered model: an ONNX graph as PyTorch modules, one for each node that is not folded into a constant."""
 
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
@@ -22,7 +22,7 @@ Watcher = Callable[["Node", Mapping[str, Any]], None]
 
 
 class Opaque(Labelled):
-    """Stands in for a node that the converters do not cover. onnxruntime gives its results, and they are unknown."""
+    """Runs a node that no converter covers in onnxruntime. The tracer treats its dependencies as unknown."""
 
     def __init__(self, proto: NodeProto, label: Label, runtime: Runtime) -> None:
         super().__init__()
@@ -35,7 +35,7 @@ class Opaque(Labelled):
     def forward(self, *inputs: Any) -> Sequence[Any]:
         try:
             return self._run(inputs)
-        except Exception:  # It lacks the operator too. What follows is unknown whatever its shape.
+        except Exception:  # onnxruntime lacks the operator too. What follows is unknown, so guess a shape.
             self.has_guessed = True
             like = next((given for given in inputs if isinstance(given, Tensor)), torch.zeros(1))
             return [torch.ones_like(like) for _ in range(self._outputs)]
@@ -47,7 +47,7 @@ def _unknown(module: Opaque, inputs: Sequence[Any]) -> Unknown:
 
 
 class Node(Labelled):
-    """Its parameters and buffers are the constants that it reads."""
+    """One ONNX node as a module. Its parameters and buffers are the constants that it reads."""
 
     def __init__(self, proto: NodeProto, label: Label, runtime: Runtime) -> None:
         super().__init__()
@@ -59,27 +59,32 @@ class Node(Labelled):
         )
         self.reads = reads_of(proto)
         self.work: Callable[..., Any] | None = None
+        """The bound converter, or the module of a control-flow operator; None if the node is opaque."""
         self.attributes: dict[str, Any] = {}
         self.doubtful: list[int] = []
-        """The inputs that are multiplied with the signal, and are constant but known only when the graph runs."""
+        """The positions of factors of the signal that are constant, but are only computed when the graph runs."""
         self.masked: list[int] = []
-        """The weights whose zeros are a mask."""
+        """The positions of the weights whose zeros are a mask."""
         self.opaque: Opaque | None = None
         self._make_opaque = partial(Opaque, proto, label, runtime)
 
     def give_up(self, reason: str) -> None:
+        """Makes the node opaque: onnxruntime runs it, and the tracer reports it as unknown for this reason."""
         self.opaque = self.opaque or self._make_opaque()
         self.opaque.reason, self.work = reason, None
 
     def constant(self, position: int) -> Tensor | None:
+        """Returns the input at this position if it is a constant; otherwise None."""
         return self._parameters.get(f"input{position}", self._buffers.get(f"input{position}"))
 
     def operands(self, values: Mapping[str, Any]) -> list[Any]:
-        found = [self.constant(position) for position in range(len(self.inputs))]
-        return [values[name] if name and constant is None else constant for name, constant in zip(self.inputs, found)]
+        constants = [self.constant(position) for position in range(len(self.inputs))]
+        return [
+            values[name] if name and constant is None else constant for name, constant in zip(self.inputs, constants)
+        ]
 
     def forward(self, values: Callable[[], Values]) -> Sequence[Any]:
-        """Gets its surroundings through a function, since hooks would search a dict for its operands."""
+        """Takes a function that returns the values in scope, since module hooks would search a dict for operands."""
         if self.work:
             try:
                 return self.worked(values())
@@ -91,6 +96,7 @@ class Node(Labelled):
         return results
 
     def worked(self, values: Values) -> Sequence[Any]:
+        """Runs the node's converter on the values in scope, and returns its outputs."""
         assert self.work is not None
         operands = self.operands(values)
         while operands and operands[-1] is None:
@@ -105,7 +111,7 @@ class Node(Labelled):
 
 
 class Graph(nn.Module):
-    """Its buffers are the constants that it returns, or that its subgraphs read."""
+    """An ONNX graph or subgraph as a module. Its buffers are the constants that it returns or its subgraphs read."""
 
     def __init__(self, proto: GraphProto, inputs: Sequence[str]) -> None:
         super().__init__()
@@ -113,8 +119,10 @@ class Graph(nn.Module):
         self.nodes = nn.ModuleList()
         self.constants: list[str] = []
         self.last_reads: dict[str, int] = {}
+        """For each intermediate value, the index of the last node that reads it. The value is freed after that node."""
 
     def keep(self, name: str, value: Tensor) -> None:
+        """Registers a constant as a buffer, so that it is in scope when the graph runs."""
         if name not in self.constants:
             self.register_buffer(f"constant{len(self.constants)}", value)
             self.constants.append(name)
@@ -123,9 +131,11 @@ class Graph(nn.Module):
         return (node for node in self.nodes if isinstance(node, Node))
 
     def held(self) -> dict[str, Any]:
+        """Returns the kept constants by name."""
         return dict(zip(self.constants, self._buffers.values()))
 
     def run(self, inputs: Sequence[Any], around: Values | None = None, watch: Watcher | None = None) -> list[Any]:
+        """Runs the nodes in order. `around` holds the enclosing scope, and `watch` is called before each node."""
         values: Values = ChainMap(self.held() | dict(zip(self.inputs, inputs)), around or {})
         for index, node in enumerate(self.each_node()):
             if watch:

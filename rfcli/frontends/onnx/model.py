@@ -1,4 +1,4 @@
-"""A file as a model: its graph, called with its inputs as they are declared, or as a step with states."""
+"""The modules that call an ONNX graph: with its inputs as declared, as a step with states, or on a whole signal."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -20,7 +20,7 @@ class GraphCall(Foreign):
         super().__init__()
         built = Builder(runtime, [port.name for port in ports], given)
         self.graph, self.ports = built.graph, list(ports)
-        # These weights hide their branch. Whoever fills them in must be heard by onnxruntime too.
+        # All-zero weights may be randomised later, so they are fed as inputs for onnxruntime to see that too.
         blank = built.blank_weights()
         # Closures keep all this out of the search for the model's state.
         self.feeds: Callable[[Sequence[Tensor]], dict[str, Tensor]] = lambda tensors: {
@@ -40,29 +40,35 @@ class GraphCall(Foreign):
                 raise ValueError(f"its input {port} cannot be given {list(tensor.shape)} of {tensor.dtype}")
 
     def native(self, tensors: Sequence[Tensor], wanted: Sequence[str]) -> list[Any]:
+        """Runs the graph in onnxruntime, and returns the values with the wanted names."""
         self._require_fit(tensors)
         return self.runtime().run(self.feeds(tensors), wanted)
 
     def lowered(self, tensors: Sequence[Tensor], watch: Watcher | None = None) -> list[Any]:
+        """Runs the graph as PyTorch operations, and returns its outputs."""
         self._require_fit(tensors)
-        guessed: list[Any] = []
+        opaque_values: list[Any] = []
 
         def noting(node: Node, values: Mapping[str, Any]) -> None:
-            guessed.extend(values[name] for name in node.reads if name in guesses and name in values)
-            guesses.update(node.outputs if node.opaque else ())
+            opaque_values.extend(values[name] for name in node.reads if name in opaque_names and name in values)
+            opaque_names.update(node.outputs if node.opaque else ())
             if watch:
                 watch(node, values)
 
-        guesses: set[str] = set()
+        opaque_names: set[str] = set()
         try:
             return self.graph.run(tensors, watch=noting)
         except (RuntimeError, IndexError, ValueError):
-            if not (guessed and any(module.has_guessed for module in self.modules() if isinstance(module, Opaque))):
+            if not (
+                opaque_values and any(module.has_guessed for module in self.modules() if isinstance(module, Opaque))
+            ):
                 raise
-        return [guessed[0]] * len(self.graph.outputs)  # The guess at a shape was wrong. All after it is unknown anyway.
+        return [opaque_values[0]] * len(
+            self.graph.outputs
+        )  # The guess at a shape was wrong. All after it is unknown anyway.
 
     def value_at(self, node: nn.Module) -> str:
-        """Gives the name of what this module returns first."""
+        """Returns the name of a node's first output. Raises unless the node is in the main graph."""
         if not isinstance(node, Node) or all(node is not other for other in self.graph.each_node()):
             raise ValueError("a value inside a subgraph cannot be tapped")
         return str(next(filter(None, node.outputs)))
@@ -73,7 +79,7 @@ class GraphCall(Foreign):
 
 
 class StepGraph(StepFunction):
-    """A graph with its signal first and its states last."""
+    """A graph as a step function, with its inputs reordered: the signal first and the states last."""
 
     def __init__(self, call: GraphCall, states: Sequence[State], signal: int) -> None:
         super().__init__()
@@ -85,6 +91,7 @@ class StepGraph(StepFunction):
         self.outputs = self.outputs or list(call.graph.outputs)  # A bare cell returns only its state.
 
     def in_order(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Reorders the step's arguments into the order of the graph's ports."""
         return [tensor for _, tensor in sorted(zip(self.order, tensors, strict=True), key=lambda pair: pair[0])]
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:

@@ -1,4 +1,4 @@
-"""The inputs that a graph declares, the values of those that are no signal, and made-up values for the rest."""
+"""The inputs that a graph declares, the values of the constant ones, and trial values for the rest."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,19 +13,22 @@ from rfcli.errors import Place, RfcliError, listing, suggest
 from rfcli.frontends.onnx.converters.table import DTYPES
 from rfcli.frontends.onnx.file import OnnxFile, all_nodes
 
-_A_RATE = re.compile(r"sr|fs|(sampl\w+_?)?rate", re.IGNORECASE)
+_SAMPLE_RATE_NAME = re.compile(r"sr|fs|(sampl\w+_?)?rate", re.IGNORECASE)
 _WAVEFORM, _FRAMES, _SIDE, _VOXELS = (1920, 16000, 512), (128, 1920), (224, 256), (32,)
-"""The sizes that an open dimension is tried with."""
+"""The sizes to try for a dynamic dimension."""
 
 
 @dataclass(frozen=True)
 class Port:
+    """An input that a graph declares."""
+
     name: str
     dtype: torch.dtype
     dims: tuple[int | str, ...] | None
-    """A text for an open dimension. None if not even their number is declared."""
+    """The declared shape, with a string for each dynamic dimension; None if not even the rank is declared."""
 
     def takes(self, shape: Sequence[int]) -> bool:
+        """Whether a tensor of this shape fits the declared shape."""
         if self.dims is None:
             return True
         return len(shape) == len(self.dims) and all(
@@ -34,10 +37,12 @@ class Port:
 
     @property
     def open_dims(self) -> list[int]:
+        """The indices of the dynamic dimensions."""
         return [dim for dim, size in enumerate(self.dims or ()) if isinstance(size, str)]
 
     @property
     def tells_a_length(self) -> bool:
+        """Whether the input's name, dtype and rank suggest that it holds sequence lengths."""
         return "len" in self.name and not self.dtype.is_floating_point and len(self.dims or "?") == 1
 
     def __str__(self) -> str:
@@ -47,7 +52,7 @@ class Port:
 
 
 def ports_of(file: OnnxFile) -> list[Port]:
-    """Gives the inputs, the signal first. Old files also list their weights as inputs."""
+    """Returns the graph's inputs, with integer scalars and vectors last. Skips weights, which old files list too."""
     stored = {stored.name for stored in file.model.graph.initializer}
     ports = [_port(value, file) for value in file.model.graph.input if value.name not in stored]
     if not ports:
@@ -68,7 +73,10 @@ def _port(value: ValueInfoProto, file: OnnxFile) -> Port:
 def given_values(
     file: OnnxFile, ports: Sequence[Port], asked: Mapping[str, object]
 ) -> tuple[dict[str, Tensor], list[str]]:
-    """Gives the inputs that --call-arg fixes, and a sample rate that the graph asks about; and notes on them."""
+    """Returns the values of the constant inputs, and notes on them.
+
+    These are the inputs that --call-arg sets, and a sample rate that the graph compares with a constant.
+    """
     known, given, notes = {port.name: port for port in ports}, {}, []
     for name, value in asked.items():
         if name not in known:
@@ -84,7 +92,7 @@ def given_values(
             )
         except (TypeError, ValueError, RuntimeError):
             raise RfcliError(f"--call-arg {name}: expected numbers, got {value!r}", Place(file.name)) from None
-    for port in (port for port in ports[1:] if port.name not in given and _A_RATE.fullmatch(port.name)):
+    for port in (port for port in ports[1:] if port.name not in given and _SAMPLE_RATE_NAME.fullmatch(port.name)):
         if (rate := _compared_with(file, port.name)) is not None and port.dims in ((), (1,)):
             given[port.name] = rate.reshape((1,) * len(port.dims)).to(port.dtype)
             notes.append(f"Only {port.name}={rate.item()} is checked; --call-arg gives that input another value.")
@@ -94,6 +102,7 @@ def given_values(
 
 
 def _compared_with(file: OnnxFile, name: str) -> Tensor | None:
+    """Returns the scalar constant that an Equal node compares this input with; None if there is none."""
     nodes = list(all_nodes(file.model.graph))
     stored = {stored.name: stored for stored in file.model.graph.initializer}
     stored |= {
@@ -114,7 +123,7 @@ def _compared_with(file: OnnxFile, name: str) -> Tensor | None:
 def trial_inputs(
     ports: Sequence[Port], signal: int, shapes: dict[str, tuple[int, ...]], name: str
 ) -> Iterator[list[Tensor]]:
-    """Yields inputs to try: with each usual size for the signal's open dimensions, and for those of the others."""
+    """Yields inputs to try, with each usual size for the dynamic dimensions of the signal and of the other inputs."""
     for port in ports:
         shape = shapes.get(port.name)
         if shape is None and port.dims is None:
@@ -124,24 +133,26 @@ def trial_inputs(
         if shape and not port.takes(shape):
             raise RfcliError(f"--shape {','.join(map(str, shape))} does not fit its input {port}", Place(name))
     main = ports[signal]
-    dims, stretchy = main.dims or (), [dim for dim in main.open_dims if dim or len(main.dims or ()) == 1]
+    dims, dynamic_dims = main.dims or (), [dim for dim in main.open_dims if dim or len(main.dims or ()) == 1]
     features = prod(size for size in dims if isinstance(size, int))
     is_waveform = main.dtype.is_floating_point and features <= 2 and len(dims) <= 3
-    sizes = {1: _WAVEFORM if is_waveform else _FRAMES, 2: _SIDE}.get(len(stretchy), _VOXELS)
-    for size in (*sizes, 1) if stretchy and main.name not in shapes else sizes[:1]:
+    sizes = {1: _WAVEFORM if is_waveform else _FRAMES, 2: _SIDE}.get(len(dynamic_dims), _VOXELS)
+    for size in (*sizes, 1) if dynamic_dims and main.name not in shapes else sizes[:1]:
         shape = shapes.get(main.name) or tuple(
-            declared if isinstance(declared, int) else size if dim in stretchy else 1
+            declared if isinstance(declared, int) else size if dim in dynamic_dims else 1
             for dim, declared in enumerate(dims)
         )
         symbols = {dim: length for dim, length in zip(dims, shape) if dim and isinstance(dim, str)}
-        longest = max((shape[dim] for dim in stretchy), default=1)
+        longest = max((shape[dim] for dim in dynamic_dims), default=1)
         for rest in dict.fromkeys([1, longest, 0]):
-            each = (shapes.get(port.name) or _filled(port, symbols, longest, rest) for port in ports)
-            yield [noise_for(port, shape if port is main else filled, longest) for port, filled in zip(ports, each)]
+            port_shapes = (shapes.get(port.name) or _trial_shape(port, symbols, longest, rest) for port in ports)
+            yield [
+                noise_for(port, shape if port is main else filled, longest) for port, filled in zip(ports, port_shapes)
+            ]
 
 
-def _filled(port: Port, symbols: dict[str, int], longest: int, rest: int) -> tuple[int, ...]:
-    """Sizes a further input's open dimensions: as the signal's of the same name, and else as `rest`."""
+def _trial_shape(port: Port, symbols: dict[str, int], longest: int, rest: int) -> tuple[int, ...]:
+    """Returns a further input's shape. A dynamic dimension is as the signal's of the same name, or else `rest` long."""
 
     def size(dim: int, declared: int | str) -> int:
         is_a_length = rest == 0 and not port.dtype.is_floating_point  # A mask spans the signal and an empty past.
@@ -155,6 +166,7 @@ def _filled(port: Port, symbols: dict[str, int], longest: int, rest: int) -> tup
 
 
 def noise_for(port: Port, shape: Sequence[int], length: int) -> Tensor:
+    """Returns seeded noise for a float input, `length` for an input of lengths, and ones for any other."""
     generator = torch.Generator().manual_seed(0)
     if port.dtype.is_floating_point:
         return torch.randn(shape, generator=generator).to(port.dtype)

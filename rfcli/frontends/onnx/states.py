@@ -17,18 +17,18 @@ _NAMED_AS_A_STATE = re.compile(
 )
 _NAMED_AS_A_COUNTER = re.compile(r"offset|pos|step|processed|count|index", re.IGNORECASE)
 _NAMED_AS_A_CONDITION = re.compile(r"speaker|spk|style|(^|_)cond", re.IGNORECASE)
-_TELL_THE_SIDE = {
+_DIRECTION_WORDS = {
     *("in", "input", "i", "old", "prev", "previous", "past", "init", "initial"),
     *("out", "output", "o", "new", "next", "present", "updated", "final", "n", "r"),
 }
-"""The words in which the two names of one state differ."""
-_TAKE_NUMBERS = ("Slice", "Range")
+"""The words in which a state's input name and output name may differ."""
+_INDEXED_BY_NUMBERS = ("Slice", "Range")
 
 
 def paired(
     call: GraphCall, tensors: Sequence[Tensor], results: Mapping[str, object], asked: Sequence[str], signal: int
 ) -> list[State]:
-    """Finds the states. `asked` decides for some inputs, with INPUT=OUTPUT or INPUT=none."""
+    """Returns the graph's states. `asked` holds the --state options, each INPUT=OUTPUT or INPUT=none."""
     pairing = _Pairing(call, tensors, results, signal)
     pairing.take(asked)
     flow = pairing.flow
@@ -40,6 +40,8 @@ def paired(
 
 
 class _Pairing:
+    """Matches inputs with outputs, one test after another, and tracks which are still unpaired."""
+
     def __init__(self, call: GraphCall, tensors: Sequence[Tensor], results: Mapping[str, object], signal: int) -> None:
         self.flow, self._place = DataFlow(call.graph), Place(call.runtime().file.name)
         self._ports = {port.name: port for port in call.ports}
@@ -47,14 +49,17 @@ class _Pairing:
         self._signal = call.ports[signal].name
         self._pairs: dict[str, str] = {}
         self._open = [name for name in self._ports if name != self._signal and self._may_be_a_state(name)]
+        """The inputs that may be states, and are still unpaired."""
         self._free = list(results)
+        """The outputs that are still unpaired."""
 
     def _may_be_a_state(self, name: str) -> bool:
-        """Whole numbers are tokens, masks or lengths, unless their name says that they count."""
+        """Whether the input could be a state. Integers are tokens, masks or lengths, unless named otherwise."""
         is_named = _NAMED_AS_A_STATE.search(name) or _NAMED_AS_A_COUNTER.search(name)
         return self._tensors[name].is_floating_point() or bool(is_named)
 
     def take(self, asked: Sequence[str]) -> None:
+        """Applies the user's --state options."""
         for name, output in dict(text.rpartition("=")[::2] for text in asked).items():
             for given, known, what in ((name, [*self._ports], "input"), (output, [*self._results, "none"], "output")):
                 if given not in known:
@@ -68,7 +73,7 @@ class _Pairing:
             self._pairs[name], self._free = output, [other for other in self._free if other != output]
 
     def _fits(self, name: str, output: str) -> bool:
-        """Whether the output could be the input's next value. Where the chunk's length is open, it may take another."""
+        """Whether the output could be the input's next value. A dynamic chunk length excuses an undeclared shape."""
         tensor, result = self._tensors[name], self._results[output]
         if not isinstance(result, Tensor) or result.dtype != tensor.dtype or result.dim() != tensor.dim():
             return False
@@ -77,7 +82,10 @@ class _Pairing:
         return may_fit and sum(old != new for old, new in zip(tensor.shape, result.shape)) <= 1
 
     def _candidates(self, name: str) -> list[str]:
-        """The last output that is left is the result, unless it is named as a state, as that of a bare cell is."""
+        """Returns the unpaired outputs that fit the input.
+
+        The last unpaired output is kept as the result, unless it is named as the input's state, as in a bare RNN cell.
+        """
         fitting = [output for output in self._free if self._fits(name, output)]
         is_a_cell = _NAMED_AS_A_STATE.search(name) and any(self._is_named_as_one(name, output) for output in fitting)
         return fitting if self._free[1:] or is_a_cell else []
@@ -88,39 +96,42 @@ class _Pairing:
         self._free.remove(output)
 
     def settle(self, is_pair: Callable[[str, str], bool]) -> None:
-        """Makes each pair that passes the test, if its input passes with no other output, nor its output otherwise."""
-        found = {name: [output for output in self._candidates(name) if is_pair(name, output)] for name in self._open}
-        sole = [outputs[0] for outputs in found.values() if len(outputs) == 1]
-        new = [(name, outputs[0]) for name, outputs in found.items() if len(outputs) == 1 == sole.count(outputs[0])]
+        """Pairs each input and output that pass the test with each other, where the match is unambiguous."""
+        matches = {name: [output for output in self._candidates(name) if is_pair(name, output)] for name in self._open}
+        sole = [outputs[0] for outputs in matches.values() if len(outputs) == 1]
+        new = [(name, outputs[0]) for name, outputs in matches.items() if len(outputs) == 1 == sole.count(outputs[0])]
         for name, output in (pair for pair in new if self._candidates(pair[0])):
             self._pair(name, output)
-        if new and any(found[name] for name in self._open) and self._free[1:]:
+        if new and any(matches[name] for name in self._open) and self._free[1:]:
             self.settle(is_pair)
 
     def _is_named_as_one(self, name: str, output: str) -> bool:
         return name == f"{output}.1" or (_stem(name) == _stem(output) and any(map(str.isalpha, _stem(name))))
 
     def share_a_name(self, name: str, output: str) -> bool:
-        """A second signal and its result may share a name too, as `right_in` and `right_out` do."""
+        """Whether the two are named as one state, and are not a second signal such as `right_in` and `right_out`."""
         is_a_state = _NAMED_AS_A_STATE.search(name) or not self._is_like_the_signal(name)
         is_a_next_value = self._is_fed(name, output) or name in self.flow.copied_from(output)
         return bool(is_a_state) and self._is_named_as_one(name, output) and is_a_next_value
 
     def _is_like_the_signal(self, name: str) -> bool:
-        """Whether it has the signal's rank, and shares a length with it that may be that of time."""
+        """Whether the input shares a dynamic length with the signal, or has its rank and a length that may be time."""
         shape, signal = self._tensors[name].shape, self._tensors[self._signal].shape
         is_as_long = any(size == other > 1 for size, other in zip(shape[1:], signal[1:]))
         return self._grows_with_the_signal(name) or shape == signal or (len(shape) == len(signal) and is_as_long)
 
     def _is_fed(self, name: str, output: str) -> bool:
-        """Whether anything new goes into the output. If not, it only counts, or is the result of a second signal."""
+        """Whether another input reaches the output, or the input is one number per row, as a counter is.
+
+        Otherwise the output is the result of a second signal.
+        """
         others = (other for other in self._ports if other != name)
         return self._tensors[name].numel() == self._tensors[name].shape[:1].numel() or any(
             output in self.flow.distances(other) for other in others
         )
 
     def settle_by_distance(self) -> None:
-        """Pairs the states of cells that are written out. Each is nearest to its next value, which the outputs use."""
+        """Pairs the states of RNN cells made of basic operators: each is nearest in the graph to its next value."""
 
         def distance(name: str, output: str) -> float:
             is_named = _NAMED_AS_A_STATE.search(name) or not self._tensors[name].is_floating_point()
@@ -141,6 +152,7 @@ class _Pairing:
             self._pair(name, output)
 
     def require_no_doubt(self) -> None:
+        """Raises if an unpaired input could still be a state, since only the user can decide that."""
         for name in self._open:
             outputs = [output for output in self._candidates(name) if not self._grows_with_the_signal(name)]
             if outputs:
@@ -157,17 +169,26 @@ class _Pairing:
         return not lengths.isdisjoint(self._ports[name].dims or ())
 
     def states(self) -> list[State]:
-        moved = {name for name in self._ports if name not in self._pairs and self._ports[name].dims != ()}
+        """Returns the paired states. A state that no signal reaches is marked as a counter."""
+        signal_dependent = {name for name in self._ports if name not in self._pairs and self._ports[name].dims != ()}
         while fed := {
             name
             for name, output in self._pairs.items()
-            if name not in moved and any(output in self.flow.distances(source) for source in sorted(moved))
+            if name not in signal_dependent
+            and any(output in self.flow.distances(source) for source in sorted(signal_dependent))
         }:
-            moved |= fed
-        return [replace(self._state(name), is_counter=name not in moved) for name in self._ports if name in self._pairs]
+            signal_dependent |= fed
+        return [
+            replace(self._state(name), is_counter=name not in signal_dependent)
+            for name in self._ports
+            if name in self._pairs
+        ]
 
     def _state(self, name: str) -> State:
-        """An open dimension that has grown holds the past, and starts empty. Any other is the batch, if as long."""
+        """Describes one state.
+
+        A dynamic dimension that has grown holds the past, and starts empty. Any other is the batch, if its size fits.
+        """
         port, tensor, output = self._ports[name], self._tensors[name], self._pairs[name]
         result = self._results[output]
         assert isinstance(result, Tensor)
@@ -181,23 +202,23 @@ class _Pairing:
 
 
 def _stem(name: str) -> tuple[str, ...]:
-    """Gives the words of a name, but for those that tell an input from an output.
+    """Returns the words of a name, without those that tell an input from an output.
 
     >>> _stem("past_key_values.0.key") == _stem("present.0.key"), _stem("h0") == _stem("hn"), _stem("stateN")
     (True, True, ('state',))
     """
     name = re.sub(r"^([hc])_?[0n]$", r"\1", name).replace("past_key_values", "past")
     words = map(str.lower, re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+", name))
-    return tuple(word for word in words if word not in _TELL_THE_SIDE)
+    return tuple(word for word in words if word not in _DIRECTION_WORDS)
 
 
 def first_signal(ports: Sequence[Port], outputs: Sequence[str], asked: Sequence[str]) -> int:
-    """Picks the first of the inputs that look least like a state, by their own name and by those of the outputs."""
+    """Returns the index of the signal: the first input that looks least like a state, by its name and the outputs'."""
     states = {text.rpartition("=")[0] for text in asked if not text.endswith("=none")}
-    plain = [index for index, port in enumerate(ports) if port.name not in states]
-    if not plain:
+    candidates = [index for index, port in enumerate(ports) if port.name not in states]
+    if not candidates:
         raise RfcliError("--state leaves no input for the signal")
-    plain.sort(key=lambda index: bool(_NAMED_AS_A_CONDITION.search(ports[index].name)))
+    candidates.sort(key=lambda index: bool(_NAMED_AS_A_CONDITION.search(ports[index].name)))
     returned = {stem for stem in map(_stem, outputs) if any(map(str.isalpha, stem))}
 
     def signs_of_a_state(index: int) -> int:
@@ -208,24 +229,27 @@ def first_signal(ports: Sequence[Port], outputs: Sequence[str], asked: Sequence[
 
     # A name that an output shares is no sign by itself, as with `audio_in` and `audio_out` beside a `speaker`.
     return (
-        plain[0]
-        if not _NAMED_AS_A_STATE.search(ports[plain[0]].name) and signs_of_a_state(plain[0]) < 2
-        else min(plain, key=signs_of_a_state)
+        candidates[0]
+        if not _NAMED_AS_A_STATE.search(ports[candidates[0]].name) and signs_of_a_state(candidates[0]) < 2
+        else min(candidates, key=signs_of_a_state)
     )
 
 
 def caches_among(step: StepGraph) -> set[str]:
+    """Returns the input names of the states that are caches of past steps."""
     flow = DataFlow(step.call.graph)
     return {state.input for state in step.states if flow.is_cache(state.input, state.output)}
 
 
 def hide_counters(step: StepGraph) -> None:
-    """Leaves to onnxruntime what is only looked up by a counter, such as positions. Its values are then free."""
+    """Makes each Slice or Range that a counter drives, and no signal, opaque, so that its values count as variable."""
     flow, counters = DataFlow(step.call.graph), {state.input for state in step.states if state.is_counter}
     if not counters:
         return
-    counted = {name for counter in counters for name in flow.distances(counter)}
-    moved = {name for port in step.call.ports if port.name not in counters for name in flow.distances(port.name)}
+    counter_dependent = {name for counter in counters for name in flow.distances(counter)}
+    signal_dependent = {
+        name for port in step.call.ports if port.name not in counters for name in flow.distances(port.name)
+    }
     for node in step.call.graph.each_node():
-        if node.operator in _TAKE_NUMBERS and node.outputs[0] in counted - moved:
+        if node.operator in _INDEXED_BY_NUMBERS and node.outputs[0] in counter_dependent - signal_dependent:
             node.give_up("it is looked up by a counter")

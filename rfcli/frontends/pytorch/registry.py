@@ -1,4 +1,4 @@
-"""Where users register rules for their own operations. Apart from the tracer, so it needs no torch."""
+"""The registry of users' rules for their own operations. It is separate from the tracer, so that it needs no torch."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeVar

@@ -1,6 +1,6 @@
-"""A converter for each ONNX operator: a function that does its work with PyTorch. One file per family.
+"""A converter for each ONNX operator: a function that computes it with PyTorch. One file per family.
 
-In go a node's inputs and attributes. Out come its results, or `Unsupported`.
+Input: a node's inputs and attributes. Output: the node's results, or the exception `Unsupported`.
 """
 
 from importlib import import_module
@@ -18,4 +18,4 @@ for family in (
     "signals",
     "windows",
 ):
-    import_module(f"{__name__}.{family}")  # Each registers its rows.
+    import_module(f"{__name__}.{family}")  # Each registers its converters.

@@ -1,4 +1,4 @@
-"""Operators that work element by element, and products of matrices."""
+"""Converters for elementwise operators and matrix products."""
 
 from collections.abc import Callable
 from functools import reduce
@@ -10,13 +10,13 @@ from torch import Tensor
 
 from rfcli.frontends.onnx.converters.table import converter, dtype_of, require
 
-_NAMED_ALIKE = (
+_SAME_NAME_IN_TORCH = (
     *("Abs", "Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Ceil", "Cos", "Cosh", "Erf", "Exp", "Floor", "IsNaN"),
     *("Log", "Neg", "Reciprocal", "Relu", "Round", "Sigmoid", "Sign", "Sin", "Sinh", "Sqrt", "Tan", "Tanh"),
     *("Greater", "Less", "Where"),
 )
 _PLAIN: dict[str, Callable[..., Tensor]] = {
-    **{name: getattr(torch, name.lower()) for name in _NAMED_ALIKE},
+    **{name: getattr(torch, name.lower()) for name in _SAME_NAME_IN_TORCH},
     **{name: getattr(torch, f"logical_{name.lower()}") for name in ("And", "Not", "Or", "Xor")},
     **{f"Bitwise{name}": getattr(torch, f"bitwise_{name.lower()}") for name in ("And", "Not", "Or", "Xor")},
     **{"Equal": torch.eq, "GreaterOrEqual": torch.ge, "LessOrEqual": torch.le},
@@ -25,6 +25,7 @@ _PLAIN: dict[str, Callable[..., Tensor]] = {
 
 
 def _without_attributes(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Wraps a PyTorch function so that it has a signature, and one that names no attribute."""
     return lambda *inputs: function(*inputs)
 
 

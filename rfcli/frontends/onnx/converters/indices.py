@@ -12,7 +12,7 @@ from rfcli.frontends.onnx.converters.table import along, converter, require
 _REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
 
 
-def _from_the_start(indices: Tensor, size: int) -> Tensor:
+def _non_negative(indices: Tensor, size: int) -> Tensor:
     return indices.long() % size
 
 
@@ -23,16 +23,16 @@ def gather(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
 
 
 def looked_up(table: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
-    """Does a Gather from a constant table at indices that depend on the input, which is an embedding."""
+    """Converts a Gather from a constant table at indices that depend on the input, which is an embedding."""
     try:
         return F.embedding(indices, table) if table.dim() == 2 and not axis else gather(table, indices, axis)
-    except IndexError:  # It counts from the end.
+    except IndexError:  # A negative index.
         return gather(table, indices, axis)
 
 
 @converter("GatherElements")
 def gather_elements(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
-    return x.gather(axis, _from_the_start(indices, x.shape[axis]))
+    return x.gather(axis, _non_negative(indices, x.shape[axis]))
 
 
 @converter("GatherND")
@@ -43,7 +43,7 @@ def gather_nd(x: Tensor, indices: Tensor, batch_dims: int = 0) -> Tensor:
 
 @converter("ScatterElements")
 def scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, axis: int = 0, reduction: str = "none") -> Tensor:
-    indices = _from_the_start(indices, x.shape[axis])
+    indices = _non_negative(indices, x.shape[axis])
     if reduction == "none":
         return x.scatter(axis, indices, updates)
     require(reduction in _REDUCTIONS, f"the reduction {reduction}")
@@ -58,13 +58,13 @@ def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, reduction: str = "no
 
 @converter("OneHot")
 def one_hot(indices: Tensor, depth: Tensor, values: Tensor, axis: int = -1) -> Tensor:
-    whole, places = indices.long().unsqueeze(-1), torch.arange(int(depth))
-    return torch.where((whole == places) | (whole == places - len(places)), values[1], values[0]).movedim(-1, axis)
+    index, classes = indices.long().unsqueeze(-1), torch.arange(int(depth))
+    return torch.where((index == classes) | (index == classes - len(classes)), values[1], values[0]).movedim(-1, axis)
 
 
 @converter("TopK")
 def top_k(x: Tensor, k: Any, axis: int = -1, largest: int = 1, sorted: int = 1) -> Sequence[Tensor]:
-    # Among equals the first comes first, which only a stable sort promises.
+    # ONNX breaks ties by the lower index, which only a stable sort promises.
     return [result.narrow(axis, 0, int(k)) for result in x.sort(dim=axis, descending=bool(largest), stable=True)]
 
 

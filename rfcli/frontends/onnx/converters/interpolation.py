@@ -59,27 +59,29 @@ def resize(
     grid = coordinate_transformation_mode
     torch_mode = _pytorch_mode(x, changed, mode, grid, nearest_mode, cubic_coeff_a == (-0.5 if antialias else -0.75))
     if changed and torch_mode and antialias == exclude_outside:
-        each = [changed.get(dim, (x.shape[dim], 1.0)) for dim in range(2, x.dim())]
-        size, factor = ([length for length, _ in each], None) if is_sized else (None, [scale for _, scale in each])
+        per_dim = [changed.get(dim, (x.shape[dim], 1.0)) for dim in range(2, x.dim())]
+        size, factor = (
+            ([length for length, _ in per_dim], None) if is_sized else (None, [scale for _, scale in per_dim])
+        )
         corners = None if mode == "nearest" else grid == "align_corners"
         result: Tensor = F.interpolate(x, size, factor, torch_mode, corners, antialias=bool(antialias))
         return result
     require(not antialias, "antialiasing of this kind")
     for dim, (length, scale) in changed.items():
-        places = _places(grid, x.shape[dim], length, scale)
+        coordinates = _source_coordinates(grid, x.shape[dim], length, scale)
         if mode == "nearest":
             x = x.index_select(
-                dim, torch.tensor(_ROUNDINGS[nearest_mode](places).clip(0, x.shape[dim] - 1).astype(int))
+                dim, torch.tensor(_ROUNDINGS[nearest_mode](coordinates).clip(0, x.shape[dim] - 1).astype(int))
             )
         else:
-            x = _blended(x, dim, places, cubic_coeff_a if mode == "cubic" else None, bool(exclude_outside))
+            x = _interpolated(x, dim, coordinates, cubic_coeff_a if mode == "cubic" else None, bool(exclude_outside))
     return x
 
 
 def _pytorch_mode(
     x: Tensor, changed: dict[int, tuple[int, float]], mode: str, grid: str, rounding: str, has_its_cubic: bool
 ) -> str | None:
-    """Gives the mode in which PyTorch's own resize does the same. That tells the tracer more than a table of taps."""
+    """Returns the equivalent mode of `F.interpolate`, or None. That call tells the tracer more than a table of taps."""
     if not (3 <= x.dim() <= 5 and min(changed, default=2) >= 2 and x.is_floating_point()):
         return None
     is_centred = grid in ("half_pixel", "pytorch_half_pixel") and all(length > 1 for length, _ in changed.values())
@@ -94,8 +96,8 @@ def _pytorch_mode(
     return ("linear", "bilinear", "trilinear")[x.dim() - 3]
 
 
-def _places(grid: str, size: int, length: int, scale: float) -> Array:
-    """Gives where on the input each output lies."""
+def _source_coordinates(grid: str, size: int, length: int, scale: float) -> Array:
+    """Returns the input coordinate of each output position."""
     steps = np.arange(length)
     centred = (steps + 0.5) / scale - 0.5
     known = {
@@ -110,16 +112,21 @@ def _places(grid: str, size: int, length: int, scale: float) -> Array:
     return np.asarray(known[grid])
 
 
-def _blended(x: Tensor, dim: int, places: Array, cubic: float | None, excludes_outside: bool) -> Tensor:
+def _interpolated(x: Tensor, dim: int, places: Array, cubic: float | None, excludes_outside: bool) -> Tensor:
+    """Interpolates along one dimension: linearly, or cubically with the coefficient `cubic`."""
     taps = np.floor(places).astype(int) + np.array([0, 1] if cubic is None else [-1, 0, 1, 2])[:, None]
-    far, weights = abs(taps - places), 1 - abs(taps - places)
+    distance, weights = abs(taps - places), 1 - abs(taps - places)
     if cubic is not None:
-        weights = np.where(far <= 1, ((cubic + 2) * far - cubic - 3) * far**2 + 1, cubic * (far - 1) * (far - 2) ** 2)
+        weights = np.where(
+            distance <= 1,
+            ((cubic + 2) * distance - cubic - 3) * distance**2 + 1,
+            cubic * (distance - 1) * (distance - 2) ** 2,
+        )
     if excludes_outside:
         weights *= (taps >= 0) & (taps < x.shape[dim])
         weights /= weights.sum(0)
-    taps = np.where(far % 1 == 0, places.astype(int), taps).clip(0, x.shape[dim] - 1)  # No tap has a weight of 0.
-    each = zip(torch.tensor(taps), torch.tensor(weights, dtype=x.dtype))
+    taps = np.where(distance % 1 == 0, places.astype(int), taps).clip(0, x.shape[dim] - 1)  # No tap has a weight of 0.
+    weighted_taps = zip(torch.tensor(taps), torch.tensor(weights, dtype=x.dtype))
     return reduce(
-        torch.add, (x.index_select(dim, positions) * along(weight, dim, x.dim()) for positions, weight in each)
+        torch.add, (x.index_select(dim, positions) * along(weight, dim, x.dim()) for positions, weight in weighted_taps)
     )

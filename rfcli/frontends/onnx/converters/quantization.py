@@ -1,4 +1,4 @@
-"""Conversions to and from whole numbers."""
+"""Converters for quantization, dequantization and integer matrix products."""
 
 from collections.abc import Sequence
 
@@ -8,8 +8,8 @@ from torch import Tensor
 from rfcli.frontends.onnx.converters.table import along, converter, dtype_of, require
 
 
-def _spread(values: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
-    """Gives each element its own scale or zero point."""
+def _broadcastable(values: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
+    """Reshapes scales or zero points, per tensor, axis or block, so that they broadcast to `x`."""
     if block_size:
         return values.repeat_interleave(block_size, axis).narrow(axis, 0, x.shape[axis])
     return along(values, axis, x.dim()) if values.numel() > 1 else values.reshape(())
@@ -27,15 +27,15 @@ def quantized(
 ) -> Tensor:
     dtype = zero.dtype if zero is not None else dtype_of(output_dtype) if output_dtype else torch.uint8
     require(not dtype.is_floating_point, "a floating-point result")
-    steps = (x / _spread(scale, x, axis, block_size)).round()
-    steps = steps if zero is None else steps + _spread(zero.to(steps.dtype), x, axis, block_size)
+    steps = (x / _broadcastable(scale, x, axis, block_size)).round()
+    steps = steps if zero is None else steps + _broadcastable(zero.to(steps.dtype), x, axis, block_size)
     return steps.clamp(torch.iinfo(dtype).min, torch.iinfo(dtype).max).to(dtype)
 
 
 @converter("DequantizeLinear")
 def dequantized(x: Tensor, scale: Tensor, zero: Tensor | None = None, axis: int = 1, block_size: int = 0) -> Tensor:
-    steps = x.float() if zero is None else x.float() - _spread(zero.float(), x, axis, block_size)
-    return (steps * _spread(scale, x, axis, block_size)).to(scale.dtype)
+    steps = x.float() if zero is None else x.float() - _broadcastable(zero.float(), x, axis, block_size)
+    return (steps * _broadcastable(scale, x, axis, block_size)).to(scale.dtype)
 
 
 @converter("DynamicQuantizeLinear")

@@ -1,4 +1,4 @@
-"""Recurrent layers. The usual kinds are one call of PyTorch's, and the others a loop over the steps."""
+"""Converters for LSTM, GRU and RNN. The usual variants are one PyTorch call, and the others a loop over time."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -12,9 +12,9 @@ from rfcli.frontends.onnx.converters.table import converter, ints, require
 State = list[Tensor]
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"Tanh": torch.tanh, "Sigmoid": torch.sigmoid, "Relu": torch.relu}
-_USUAL = {"lstm": ["Sigmoid", "Tanh", "Tanh"], "gru": ["Sigmoid", "Tanh"], "rnn": ["Tanh"]}
+_DEFAULT_ACTIVATIONS = {"lstm": ["Sigmoid", "Tanh", "Tanh"], "gru": ["Sigmoid", "Tanh"], "rnn": ["Tanh"]}
 _PYTORCH_ORDER = {"lstm": (0, 2, 3, 1), "gru": (1, 0, 2), "rnn": (0,)}
-"""Of the gates."""
+"""The indices of ONNX's gates, in the order in which PyTorch stores them."""
 
 
 def _recurrent(
@@ -35,7 +35,7 @@ def _recurrent(
     layout: int = 0,
     linear_before_reset: int = 0,
 ) -> Sequence[Tensor]:
-    x, usual = x.transpose(0, 1) if layout else x, _USUAL[kind]
+    x, usual = x.transpose(0, 1) if layout else x, _DEFAULT_ACTIVATIONS[kind]
     names = list(activations or usual)[: len(usual)]
     require(peepholes is None and not input_forget, "peepholes or coupled gates")
     require(
@@ -49,22 +49,29 @@ def _recurrent(
     ]
     weights = [w, r, *(w.new_zeros(len(w), 2 * w.shape[1]) if b is None else b).chunk(2, 1)]
     if (names == usual or names == ["Relu"]) and (linear_before_reset or kind != "gru"):
-        y, state = _at_once(kind if kind != "rnn" else f"rnn_{names[0].lower()}", x, weights, state, direction)
+        y, state = _with_torch_operator(
+            kind if kind != "rnn" else f"rnn_{names[0].lower()}", x, weights, state, direction
+        )
     else:
         cell = partial(_cell, kind, [_ACTIVATIONS[name] for name in names], bool(linear_before_reset))
         y, state = _step_by_step(cell, x, weights, state, direction)
     return [y.transpose(0, 1), *(last.transpose(0, 1) for last in state)] if layout else [y.transpose(1, 2), *state]
 
 
-def _at_once(name: str, x: Tensor, weights: list[Tensor], state: State, direction: str) -> tuple[Tensor, State]:
-    """Gives the outputs by step, row and direction, and the last state."""
+def _with_torch_operator(
+    name: str, x: Tensor, weights: list[Tensor], state: State, direction: str
+) -> tuple[Tensor, State]:
+    """Runs PyTorch's own operator. Returns the output as (time, batch, direction, hidden), and the last state."""
     order = _PYTORCH_ORDER[name.partition("_")[0]]
     weights = [torch.cat([weight.chunk(len(order), 1)[gate] for gate in order], 1) for weight in weights]
-    if direction == "reverse":  # PyTorch runs backwards only beside a run forwards.
-        weights, state = ([torch.cat([tensor, tensor]) for tensor in each] for each in (weights, state))
-    flat, both_ways = [weight[way] for way in range(len(weights[0])) for weight in weights], direction != "forward"
+    if direction == "reverse":  # PyTorch runs in reverse only as half of a bidirectional layer.
+        weights, state = ([torch.cat([tensor, tensor]) for tensor in tensors] for tensors in (weights, state))
+    flat, is_bidirectional = (
+        [weight[index] for index in range(len(weights[0])) for weight in weights],
+        direction != "forward",
+    )
     y, *last = getattr(torch, name)(
-        x, state if name == "lstm" else state[0], flat, True, 1, 0.0, False, both_ways, False
+        x, state if name == "lstm" else state[0], flat, True, 1, 0.0, False, is_bidirectional, False
     )
     y = y.unflatten(2, (len(weights[0]), -1))
     return (y[:, :, 1:], [tensor[1:] for tensor in last]) if direction == "reverse" else (y, last)
@@ -74,12 +81,12 @@ def _step_by_step(
     cell: Callable[..., State], x: Tensor, weights: list[Tensor], state: State, direction: str
 ) -> tuple[Tensor, State]:
     outputs, lasts = [], []
-    for way, (w, r, w_bias, r_bias) in enumerate(zip(*weights)):
-        state_now, steps, turn = [part[way] for part in state], [], -1 if way or direction == "reverse" else 1
-        for step in F.linear(x, w, w_bias).unbind()[::turn]:
+    for index, (w, r, w_bias, r_bias) in enumerate(zip(*weights)):
+        state_now, steps, stride = [part[index] for part in state], [], -1 if index or direction == "reverse" else 1
+        for step in F.linear(x, w, w_bias).unbind()[::stride]:
             state_now = cell(step, r, r_bias, *state_now)
             steps.append(state_now[0])
-        outputs.append(torch.stack(steps[::turn]))
+        outputs.append(torch.stack(steps[::stride]))
         lasts.append(state_now)
     return torch.stack(outputs, 2), [torch.stack(parts) for parts in zip(*lasts)]
 
@@ -94,20 +101,21 @@ def _cell(
     h: Tensor,
     c: Tensor | None = None,
 ) -> State:
-    carried, squash = F.linear(h, r, bias), activations[0]
+    """Computes one time step. `given` is the input after its linear projection."""
+    recurrent, activation = F.linear(h, r, bias), activations[0]
     if kind == "rnn":
-        return [squash(given + carried)]
+        return [activation(given + recurrent)]
     if c is not None:
-        into, out, forget, new = (given + carried).chunk(4, -1)
-        c = squash(forget) * c + squash(into) * activations[1](new)
-        return [squash(out) * activations[2](c), c]
+        input_gate, output_gate, forget_gate, candidate = (given + recurrent).chunk(4, -1)
+        c = activation(forget_gate) * c + activation(input_gate) * activations[1](candidate)
+        return [activation(output_gate) * activations[2](c), c]
     gates = slice(2 * h.shape[-1])
-    keep, reset = squash(given[:, gates] + carried[:, gates]).chunk(2, -1)
+    keep, reset = activation(given[:, gates] + recurrent[:, gates]).chunk(2, -1)
     rest = (
-        reset * carried[:, gates.stop :] if linear_first else F.linear(reset * h, r[gates.stop :], bias[gates.stop :])
+        reset * recurrent[:, gates.stop :] if linear_first else F.linear(reset * h, r[gates.stop :], bias[gates.stop :])
     )
     return [(1 - keep) * activations[1](given[:, gates.stop :] + rest) + keep * h]
 
 
-for name in _USUAL:
+for name in _DEFAULT_ACTIVATIONS:
     converter(name.upper(), 1, 2, 3)(partial(_recurrent, name))

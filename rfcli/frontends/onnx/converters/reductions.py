@@ -31,7 +31,7 @@ def _reduced(
     return (function(x, dims, bool(keepdims)) if dims else function(x.unsqueeze(0), [0], False)).to(x.dtype)
 
 
-def _place_of(
+def _arg_extremum(
     function: Callable[..., Tensor], x: Tensor, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
 ) -> Tensor:
     if select_last_index:
@@ -39,7 +39,7 @@ def _place_of(
     return function(x, axis, bool(keepdims))
 
 
-def _soft(function: Callable[..., Tensor], x: Tensor, axis: int | None = None, *, opset: int) -> Tensor:
+def _softmax(function: Callable[..., Tensor], x: Tensor, axis: int | None = None, *, opset: int) -> Tensor:
     if opset >= 13:
         return function(x, -1 if axis is None else axis)
     return function(x.flatten(1 if axis is None else axis), -1).reshape(x.shape)
@@ -47,10 +47,10 @@ def _soft(function: Callable[..., Tensor], x: Tensor, axis: int | None = None, *
 
 for name, function in _REDUCTIONS.items():
     converter(f"Reduce{name}")(partial(_reduced, function))
-converter("ArgMax")(partial(_place_of, torch.argmax))
-converter("ArgMin")(partial(_place_of, torch.argmin))
-converter("Softmax")(partial(_soft, torch.softmax))
-converter("LogSoftmax")(partial(_soft, torch.log_softmax))
+converter("ArgMax")(partial(_arg_extremum, torch.argmax))
+converter("ArgMin")(partial(_arg_extremum, torch.argmin))
+converter("Softmax")(partial(_softmax, torch.softmax))
+converter("LogSoftmax")(partial(_softmax, torch.log_softmax))
 converter("GlobalAveragePool")(lambda x: getattr(F, f"adaptive_avg_pool{x.dim() - 2}d")(x, 1))
 converter("GlobalMaxPool")(lambda x: x.amax(list(range(2, x.dim())), keepdim=True))
 converter("LpNormalization")(lambda x, axis=-1, p=2: F.normalize(x, p, axis, eps=1e-30))
@@ -89,8 +89,8 @@ def batch_norm(
     if not training_mode:
         require(outputs == 1, "training mode before opset 14")
         return [F.batch_norm(x, mean, variance, scale, bias, eps=epsilon)]
-    spread, centre = torch.var_mean(x, [0, *range(2, x.dim())], correction=0)
-    running = (torch.lerp(new, old, momentum) for new, old in ((centre, mean), (spread, variance)))
+    batch_variance, batch_mean = torch.var_mean(x, [0, *range(2, x.dim())], correction=0)
+    running = (torch.lerp(new, old, momentum) for new, old in ((batch_mean, mean), (batch_variance, variance)))
     return [F.batch_norm(x, None, None, scale, bias, training=True, eps=epsilon), *running]
 
 
@@ -128,6 +128,7 @@ def rms_norm(x: Tensor, scale: Tensor, axis: int = -1, epsilon: float = 1e-5, st
 
 
 def _by_head(x: Tensor, heads: int | None) -> Tensor:
+    """Returns `x` as (batch, heads, time, head size)."""
     return x if x.dim() == 4 else x.unflatten(-1, (heads or 1, -1)).transpose(1, 2)
 
 
@@ -162,9 +163,9 @@ def attention(
     if is_causal and (past or mask is not None):
         allowed = torch.ones(queries.shape[2], keys.shape[2], dtype=torch.bool).tril(past)
         mask = allowed if mask is None else mask.where(allowed, -torch.inf if mask.is_floating_point() else False)
-    is_flagged, shares_heads = bool(is_causal) and mask is None, queries.shape[1] != keys.shape[1]
+    uses_causal_flag, shares_heads = bool(is_causal) and mask is None, queries.shape[1] != keys.shape[1]
     result = F.scaled_dot_product_attention(
-        queries, keys, values, mask, 0, is_flagged, scale=scale, enable_gqa=shares_heads
+        queries, keys, values, mask, 0, uses_causal_flag, scale=scale, enable_gqa=shares_heads
     )
     return result if query.dim() == 4 else result.transpose(1, 2).flatten(2), keys, values
 
@@ -185,6 +186,6 @@ def rotary(
     first, second = (
         heads[..., :width].unflatten(-1, (-1, 2) if interleaved else (2, -1)).unbind(-1 if interleaved else -2)
     )
-    turned = torch.stack([cos * first - sin * second, sin * first + cos * second], -1 if interleaved else -2)
-    result = torch.cat([turned.flatten(-2), heads[..., width:]], -1)
+    rotated = torch.stack([cos * first - sin * second, sin * first + cos * second], -1 if interleaved else -2)
+    result = torch.cat([rotated.flatten(-2), heads[..., width:]], -1)
     return result if x.dim() == 4 else result.transpose(1, 2).flatten(2)

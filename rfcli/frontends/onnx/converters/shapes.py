@@ -109,10 +109,12 @@ def pad(x: Tensor, pads: Ints, value: Any = None, axes: Ints = None, mode: str =
     sides = {dim: pair for dim, pair in zip(dims, zip(amounts, amounts[len(dims) :])) if any(pair)}
     require(all(x.shape[dim] + min(pair) >= 0 for dim, pair in sides.items()), "a crop past the other end")
     if mode == "constant":
-        each = [side for dim in range(min(sides, default=x.dim()), x.dim())[::-1] for side in sides.get(dim, (0, 0))]
+        torch_pads = [
+            side for dim in range(min(sides, default=x.dim()), x.dim())[::-1] for side in sides.get(dim, (0, 0))
+        ]
         fill = value.item() if isinstance(value, Tensor) and value.numel() else value if isinstance(value, float) else 0
-        return F.pad(x, each, value=fill) if each else x
-    for dim, pair in sides.items():  # PyTorch copies only along the last dimension of three.
+        return F.pad(x, torch_pads, value=fill) if torch_pads else x
+    for dim, pair in sides.items():  # In these modes, PyTorch pads one axis only as the last of three.
         moved = x.movedim(dim, -1)
         rows = moved if moved.dim() == 3 else moved.reshape(1, -1, moved.shape[-1])
         x = F.pad(rows, pair, _PADDING_MODES[mode]).reshape(*moved.shape[:-1], -1).movedim(-1, dim)

@@ -17,7 +17,7 @@ from torch import Tensor
 
 F = TypeVar("F", bound=Callable[..., Any])
 Ints = Tensor | Sequence[int] | None
-"""Many attributes have become inputs in later opsets."""
+"""A list of integers as an attribute or as a tensor, since many attributes became inputs in later opsets."""
 
 DTYPES: dict[int, torch.dtype] = {
     getattr(TensorProto, name.upper()): getattr(torch, name)
@@ -36,23 +36,26 @@ class Unsupported(Exception):
 class Converter:
     function: Callable[..., Any]
     weights: tuple[int, ...] = ()
-    """The inputs at which a constant is learned, unless it is a mask."""
+    """The positions of the inputs at which a constant counts as a learned weight, unless it is a mask."""
 
     @cached_property
     def _names(self) -> set[str]:
         return set(inspect.signature(self.function).parameters)
 
     def bound(self, attributes: Mapping[str, Any], opset: int, outputs: int) -> Callable[..., Any]:
+        """Returns the function with a node's attributes bound. Raises `Unsupported` for one that it does not name."""
         for name in (name for name in attributes if name not in self._names):
             raise Unsupported(f"the attribute `{name}`")
-        facts = {name: value for name, value in (("opset", opset), ("outputs", outputs)) if name in self._names}
-        return partial(self.function, **attributes, **facts)
+        extras = {name: value for name, value in (("opset", opset), ("outputs", outputs)) if name in self._names}
+        return partial(self.function, **attributes, **extras)
 
 
 CONVERTERS: dict[str, Converter] = {}
 
 
 def converter(name: str, *weights: int) -> Callable[[F], F]:
+    """Registers a function as the converter of an ONNX operator. `weights` is as in `Converter`."""
+
     def register(function: F) -> F:
         assert name not in CONVERTERS, f"two converters for {name}"
         CONVERTERS[name] = Converter(function, weights)
@@ -72,10 +75,11 @@ def dtype_of(code: int) -> torch.dtype:
 
 
 def require(holds: object, what: str) -> None:
+    """Raises `Unsupported` unless the condition holds. `what` names the case that is not covered."""
     if not holds:
         raise Unsupported(what)
 
 
 def along(values: Tensor, dim: int, rank: int) -> Tensor:
-    """Lays a vector along one dimension, so that it broadcasts to a tensor of this rank."""
+    """Reshapes a vector to lie along one dimension, so that it broadcasts to a tensor of this rank."""
     return values.reshape([-1 if other == dim % rank else 1 for other in range(rank)])

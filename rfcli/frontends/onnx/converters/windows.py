@@ -21,14 +21,18 @@ def _spans(kernels: Sequence[int], dilations: Sequence[int]) -> list[int]:
     return [(kernel - 1) * dilation + 1 for kernel, dilation in zip(kernels, dilations)]
 
 
-def _split(total: int, auto_pad: str) -> tuple[int, int]:
+def _split_padding(total: int, auto_pad: str) -> tuple[int, int]:
     return (total // 2, total - total // 2) if auto_pad == "SAME_UPPER" else (total - total // 2, total // 2)
 
 
 def _sides(x: Tensor, spans: Sequence[int], strides: Sequence[int], pads: Sequence[int] | None, auto_pad: str) -> Sides:
+    """Returns the padding before and after each spatial dimension."""
     if auto_pad.startswith("SAME"):
-        each = zip(x.shape[2:], spans, strides)
-        return [_split(max(0, (ceil(size / step) - 1) * step + span - size), auto_pad) for size, span, step in each]
+        per_dim = zip(x.shape[2:], spans, strides)
+        return [
+            _split_padding(max(0, (ceil(size / step) - 1) * step + span - size), auto_pad)
+            for size, span, step in per_dim
+        ]
     return list(zip(pads, pads[len(spans) :])) if pads and auto_pad != "VALID" else [(0, 0)] * len(spans)
 
 
@@ -37,8 +41,8 @@ def _padded(x: Tensor, sides: Sides, value: float = 0) -> Tensor:
     return F.pad(x, amounts, value=value) if any(amounts) else x
 
 
-def _evened(x: Tensor, sides: Sides) -> tuple[Tensor, list[int]]:
-    """Pads what PyTorch's own padding cannot, which is the same on both sides."""
+def _with_symmetric_padding(x: Tensor, sides: Sides) -> tuple[Tensor, list[int]]:
+    """Returns `x` and the `padding` argument for PyTorch. That is symmetric, so asymmetric padding is applied here."""
     if all(before == after for before, after in sides):
         return x, [before for before, _ in sides]
     return _padded(x, sides), [0] * len(sides)
@@ -58,7 +62,7 @@ def conv(
 ) -> Tensor:
     rank = x.dim() - 2
     strides, dilations = _or_ones(strides, rank), _or_ones(dilations, rank)
-    x, padding = _evened(x, _sides(x, _spans(weight.shape[2:], dilations), strides, pads, auto_pad))
+    x, padding = _with_symmetric_padding(x, _sides(x, _spans(weight.shape[2:], dilations), strides, pads, auto_pad))
     result: Tensor = getattr(F, f"conv{rank}d")(x, weight, bias, strides, padding, dilations, group)
     return result
 
@@ -83,9 +87,9 @@ def conv_transpose(
     sides = _sides(x, spans, strides, pads, "NOTSET")
     if output_shape or auto_pad.startswith("SAME"):
         wanted = output_shape[-rank:] if output_shape else [size * step for size, step in zip(x.shape[2:], strides)]
-        each = zip(x.shape[2:], strides, spans, extra, wanted)
-        surplus = [(size - 1) * step + span + more - goal for size, step, span, more, goal in each]
-        sides = [_split(total, auto_pad) if total >= 0 else (0, total) for total in surplus]
+        per_dim = zip(x.shape[2:], strides, spans, extra, wanted)
+        surplus = [(size - 1) * step + span + more - goal for size, step, span, more, goal in per_dim]
+        sides = [_split_padding(total, auto_pad) if total >= 0 else (0, total) for total in surplus]
     if all(before == after for before, after in sides):
         result: Tensor = run(x, weight, bias, strides, [before for before, _ in sides], extra, group, dilations)
         return result
@@ -111,18 +115,18 @@ def _pooled(
     rank, run = len(kernel_shape), getattr(F, f"{kind}_pool{len(kernel_shape)}d")
     strides, dilations = _or_ones(strides, rank), _or_ones(dilations, rank)
     sides = _sides(x, _spans(kernel_shape, dilations), strides, pads, auto_pad)
-    is_even = all(before == after <= kernel // 2 for (before, after), kernel in zip(sides, kernel_shape))
-    padding = [before * is_even for before, _ in sides]
+    is_symmetric = all(before == after <= kernel // 2 for (before, after), kernel in zip(sides, kernel_shape))
+    padding = [before * is_symmetric for before, _ in sides]
     pool = partial(run, kernel_size=kernel_shape, stride=strides, padding=padding, ceil_mode=bool(ceil_mode))
     if kind == "max" and outputs > 1:
-        require(is_even and not storage_order, "indices with uneven padding, or by column")
+        require(is_symmetric and not storage_order, "indices with uneven padding, or by column")
         values, indices = pool(x, dilation=dilations, return_indices=True)
         planes = torch.arange(x.shape[0] * x.shape[1]).reshape(*x.shape[:2], *(1,) * rank)
         return [values, indices + planes * prod(x.shape[2:])]
     if kind == "max":
-        return [pool(x if is_even else _padded(x, sides, -torch.inf), dilation=dilations)]
+        return [pool(x if is_symmetric else _padded(x, sides, -torch.inf), dilation=dilations)]
     require(max(dilations) == 1, "dilations")
-    if is_even:
+    if is_symmetric:
         return [pool(x, count_include_pad=bool(count_include_pad))]
     share = 1 if count_include_pad else pool(_padded(torch.ones(1, 1, *x.shape[2:], dtype=x.dtype), sides))
     return [pool(_padded(x, sides)) / share]

@@ -16,10 +16,10 @@ from rfcli.model.options import TraceOptions
 
 def model_and_options(name):
     if name == "attention":
-        return EagerAttention(), TraceOptions.of((1, 5120, 64), "NTC")
+        return EagerAttention(), TraceOptions.of((1, 5120, 64), layout="NTC")
     if name == "loop":
-        return Loop(), TraceOptions.of((1, 2000, 8), "NTC")
-    options = TraceOptions.of({"input_ids": (1, LENGTH)}, "NT", call_arg={"use_cache": False}, pick="logits")
+        return Loop(), TraceOptions.of((1, 2000, 8), layout="NTC")
+    options = TraceOptions.of({"input_ids": (1, LENGTH)}, layout="NT", call_args={"use_cache": False}, pick="logits")
     return small_model(name), options
 
 

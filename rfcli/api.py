@@ -95,8 +95,10 @@ def analyze(
     object_size: Span | None = None,
 ) -> Report:
     """Reports each layer's receptive field, jump, holes and lookahead. Findings are at most warnings."""
-    expected = Expectations(layer, target=_parsed("target", target, parse_length))
-    tracing = TraceOptions.of(shape, layout, dtype, args, call_args, pick, state, hop)
+    expected = Expectations(layer=layer, target=_parsed("target", target, parse_length))
+    tracing = TraceOptions.of(
+        shape, layout=layout, dtype=dtype, args=args, call_args=call_args, pick=pick, state=state, hop=hop
+    )
     job = Job(model, tracing, _parsed("rate", rate, parse_rate), expected)
     return Report(**vars(job.verdict(enforced=False, object_size=_parsed("object_size", object_size, parse_length))))
 
@@ -134,20 +136,22 @@ def check(
         if length is not None and not (isinstance(length, int) and length > 0):
             raise RfcliError(f"{name}: expected a whole number from 1 up, such as 4096, got {length!r}")
     expected = Expectations(
-        layer,
-        causal,
-        _parsed("max_lookahead", max_lookahead, parse_budget),
-        _parsed("chunk", chunk, parse_length),
-        _parsed("target", target, parse_length),
-        _parsed("max_rf", max_rf, parse_length),
-        no_holes,
-        tuple(Ignore(rule, name) for rule, names in ignored_layers.items() for name in names),
-        None if segments is None else tuple(segments),
-        _parsed("max_latency", max_latency, parse_length),
-        min_length,
-        max_length,
+        layer=layer,
+        causal=causal,
+        max_lookahead=_parsed("max_lookahead", max_lookahead, parse_budget),
+        chunk=_parsed("chunk", chunk, parse_length),
+        target=_parsed("target", target, parse_length),
+        max_rf=_parsed("max_rf", max_rf, parse_length),
+        no_holes=no_holes,
+        ignore=tuple(Ignore(rule, name) for rule, names in ignored_layers.items() for name in names),
+        segments=None if segments is None else tuple(segments),
+        max_latency=_parsed("max_latency", max_latency, parse_length),
+        min_length=min_length,
+        max_length=max_length,
     )
-    tracing = TraceOptions.of(shape, layout, dtype, args, call_args, pick, state, hop)
+    tracing = TraceOptions.of(
+        shape, layout=layout, dtype=dtype, args=args, call_args=call_args, pick=pick, state=state, hop=hop
+    )
     job = Job(model, tracing, _parsed("rate", rate, parse_rate), expected)
     return Report(**vars(job.verdict(enforced=True)))
 
@@ -181,7 +185,9 @@ def assert_streams(
     __tracebackhide__ = True
     streaming = fspath(streaming) if isinstance(streaming, PathLike) else streaming
     against = Against.of(streaming, against_args, against_call_args)
-    tracing = TraceOptions.of(shape, layout, dtype, args, call_args, pick, state, hop)
+    tracing = TraceOptions.of(
+        shape, layout=layout, dtype=dtype, args=args, call_args=call_args, pick=pick, state=state, hop=hop
+    )
     expected = Expectations(chunk=_parsed("chunk", chunk, parse_length))
     verdict = Job(offline, tracing, _parsed("rate", rate, parse_rate), expected, against=against).stream_verdict()
     if not verdict.passed:

@@ -16,7 +16,7 @@ class Ignore:
     place: Place | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Expectations:
     """The requirements on a network. None means that the user did not set the option."""
 

@@ -82,7 +82,7 @@ def test_several_tables_in_a_row_do_not_multiply_their_periods(sizes):
     assert rfcli.analyze(model, (1, C, 100)).to_dict()["summary"]["rf"] == [widest(model, (1, C, 100), -1)]
 
 
-TOKENS = TraceOptions.of({"input_ids": (1, 24)}, "NT", pick="logits")
+TOKENS = TraceOptions.of({"input_ids": (1, 24)}, layout="NT", pick="logits")
 
 
 def test_a_weak_leak_beside_a_scan_with_fewer_queries_than_keys_fails():
@@ -109,7 +109,9 @@ def backwards(x, *convs):
 )
 def test_leaving_a_fitting_early_changes_no_layer(build, options, gives_up):
     with load_model(seeded(build), options, weightless=False) as loaded_model:
-        quick, patient = (trace_layers(loaded_model, Settings(may_give_up=own)) for own in (True, False))
+        quick, patient = (
+            trace_layers(loaded_model, Settings(may_give_up=may_give_up)) for may_give_up in (True, False)
+        )
         assert quick.network.layers == patient.network.layers
         with pytest.raises(GaveUp) if gives_up else nullcontext():
             record(loaded_model, Settings())

@@ -385,6 +385,21 @@ def test_other_ways_to_ask_for_the_device():
     assert "its scripted branch for another device is not run" in line(check(torch.jit.script(AsksForItsDevice())))
 
 
+def reversed_on_a_gpu(x: torch.Tensor) -> torch.Tensor:
+    return x.flip(1) if x.is_cuda else x
+
+
+def doubled(x: torch.Tensor) -> torch.Tensor:
+    return 2 * x
+
+
+@pytest.mark.parametrize(("function", "is_named"), [(reversed_on_a_gpu, True), (doubled, False)])
+def test_a_scripted_function_that_asks_for_the_device_is_named(function, is_named):
+    scripted, call = torch.jit.script(function), vars(torch.jit.ScriptFunction)["__call__"]
+    assert ("its scripted branch" in line(check(Net(lambda m, x: scripted(x))))) == is_named
+    assert vars(torch.jit.ScriptFunction)["__call__"] is call
+
+
 def test_a_refused_second_row_is_named():
     assert "it refuses two rows" in line(check(Net(lambda m, x: causal(x).view(1, x.shape[1], C))))
 

@@ -14,7 +14,7 @@ Verdict = Literal["fully seen", "partly seen", "not covered"]
 
 
 @dataclass(frozen=True)
-class Sight:
+class ObjectCoverage:
     """Compares an object's size with a layer's receptive field, on the narrowest of the judged axes."""
 
     size: int
@@ -23,7 +23,7 @@ class Sight:
     """Whether recurrence or attention sees past the window, so that too small a window proves nothing."""
 
     @classmethod
-    def of(cls, analysis: Analysis, layer: int, size: int) -> "Sight":
+    def of(cls, analysis: Analysis, layer: int, size: int) -> "ObjectCoverage":
         fields = [analysis.fields[layer][axis] for axis in analysis.judged_axes]
         rf = min(field.rf or 0 for field in fields) or None
         return cls(size, rf, all(field.unbounded and field.reach != Reach.LOCAL for field in fields))

@@ -51,7 +51,7 @@ class Field:
         )
 
     @cached_property
-    def telling_outputs(self) -> range:
+    def outputs_of_every_phase(self) -> range:
         """A range of outputs that covers every phase."""
         if self.length_fn is None or not self.components:
             return range(0)
@@ -63,7 +63,7 @@ class Field:
 
     @cached_property
     def _phases(self) -> list[Taps]:
-        return [taps for n in self.telling_outputs if (taps := self.taps(n))]
+        return [taps for n in self.outputs_of_every_phase if (taps := self.taps(n))]
 
     @cached_property
     def rf(self) -> int | None:
@@ -144,7 +144,7 @@ def field_of(layer: Layer, index: int, axis: int, earlier: Sequence[Field], room
         if field.length_fn and (measured := layer.measured_length_fns.get(axis)):
             field = replace(field, length_fn=measured)
         field = _within_the_input(field) if field.at_one_size and field is not earlier[layer.edges[0].source] else field
-        _ = field.telling_outputs
+        _ = field.outputs_of_every_phase
     except (TooManyPhases, _MixedRates) as limit:
         sources = {edge.source: earlier[edge.source] for edge in layer.edges}
         if any(source.components for source in sources.values()) and any(

@@ -57,8 +57,11 @@ def widest_output(analysis: Analysis, layer: int) -> tuple[int, ...]:
     def best(axis: int) -> int:
         field, timed = analysis.fields[layer][axis], axis == analysis.network.time_axis
         scores = {
-            n: (taps.width, taps.last - field.length_fn.due(n) if timed else -abs(2 * n - len(field.telling_outputs)))
-            for n in field.telling_outputs
+            n: (
+                taps.width,
+                taps.last - field.length_fn.due(n) if timed else -abs(2 * n - len(field.outputs_of_every_phase)),
+            )
+            for n in field.outputs_of_every_phase
             if field.length_fn and (taps := field.taps(n))
         }
         return max(scores, key=scores.__getitem__, default=0)

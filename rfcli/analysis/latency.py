@@ -41,7 +41,7 @@ def latency_of(timing: Lookahead, end: int, border: BorderReads) -> Latency | No
     field, layers = timing.fields[end], timing.network.layers
     if field.reach > Reach.PAST or field.length_fn is None or border.widespread:
         return None
-    newest = ((n, timing.newest_sample(end, n)) for n in field.telling_outputs)
+    newest = ((n, timing.newest_sample(end, n)) for n in field.outputs_of_every_phase)
     waits = {n: sample - _input_position(timing, end, n) for n, sample in newest if sample is not None}
     worst = max(waits, key=waits.__getitem__, default=None)
     shares = {INPUT: 1} | ({} if worst is None else _shares_after_padding([*_path(timing, end, worst)][::-1]))

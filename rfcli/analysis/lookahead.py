@@ -35,7 +35,7 @@ class Lookahead:
         if chunk == 1 or field.length_fn is None:
             return self.lead[layer]
         # Over many periods, a phase falls on every chunk offset that the gcd of period and chunk allows.
-        period = chunk if field.drifts else int(len(field.telling_outputs) * field.length_fn.jump)
+        period = chunk if field.drifts else int(len(field.outputs_of_every_phase) * field.length_fn.jump)
         return _lead(self.newest[layer], field, gcd(period, chunk))
 
     def newest_sample(self, layer: int, n: int) -> int | None:
@@ -76,5 +76,5 @@ def _running_maximum(component: Cycle[int]) -> Cycle[int]:
 
 def _lead(newest: Newest, field: Field, chunk: int = 1) -> int | None:
     assert field.length_fn is not None
-    samples = ((n, value_at(newest, n, max)) for n in field.telling_outputs)
+    samples = ((n, value_at(newest, n, max)) for n in field.outputs_of_every_phase)
     return max((sample - field.length_fn.due(n, chunk) for n, sample in samples if sample is not None), default=None)

@@ -78,10 +78,20 @@ def command(
     """
     if diff and form is not CheckFormat.text:
         raise RfcliError("--diff prints a patch, so it takes no --format")
-    ignores = tuple(map(_ignore, ignore or ()))
-    lengths = None if segments is None else options.whole_numbers(segments, "--segments")
-    asked = (causal, max_lookahead, chunk, target, max_rf, no_holes, ignores, lengths, max_latency)
-    expected = Expectations(flags.expected.layer, *asked, min_length, max_length)
+    expected = Expectations(
+        layer=flags.expected.layer,
+        causal=causal,
+        max_lookahead=max_lookahead,
+        chunk=chunk,
+        target=target,
+        max_rf=max_rf,
+        no_holes=no_holes,
+        ignore=tuple(map(_ignore, ignore or ())),
+        segments=None if segments is None else options.whole_numbers(segments, "--segments"),
+        max_latency=max_latency,
+        min_length=min_length,
+        max_length=max_length,
+    )
     streaming = options.against(against, against_arg, against_call_arg)
     flags, project_config = replace(flags, expected=expected, against=streaming), find_config(config)
     jobs = project_config.completed(targets, flags) if targets else [flags.over(job) for job in project_config.jobs]

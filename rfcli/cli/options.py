@@ -159,13 +159,12 @@ def for_targets(without: str = "") -> Callable[[Callable[..., T]], Callable[...,
     def extend(command: Callable[..., T]) -> Callable[..., T]:
         @wraps(command)
         def extended(**given: Any) -> T:
-            layer, rate, pick, shape, layout, dtype, arg, call_arg, state, hop = (
-                given.pop(name, None) for name in _TARGET_OPTIONS
-            )
-            args = dict(_parse_arg(text, "--arg") for text in arg or ())
-            call_args = dict(_parse_arg(text, "--call-arg") for text in call_arg or ())
-            tracing = TraceOptions.of(shape, layout, dtype, args, call_args, pick, state, hop)
-            return command(Job(None, tracing, rate, Expectations(layer)), **given)
+            values = {name: given.pop(name, None) for name in _TARGET_OPTIONS}
+            rate, expected = values.pop("rate"), Expectations(layer=values.pop("layer"))
+            args = dict(_parse_arg(text, "--arg") for text in values.pop("arg") or ())
+            call_args = dict(_parse_arg(text, "--call-arg") for text in values.pop("call_arg") or ())
+            tracing = TraceOptions.of(args=args, call_args=call_args, **values)
+            return command(Job(None, tracing, rate, expected), **given)
 
         added = (
             Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=kind)

@@ -7,7 +7,7 @@ from rfcli.errors import listing
 from rfcli.gate.baseline import Baseline
 from rfcli.gate.hook_points import has_layer
 from rfcli.gate.runs import Failure
-from rfcli.network import INPUT, Layer, Reach, Role, ceil_div
+from rfcli.network import INPUT, Layer, Reach, Role, aligned, ceil_div
 
 _WIDEST_ORDINARY_POOL = 3
 """A wider pooling kernel may have been computed from the input's size."""
@@ -53,7 +53,7 @@ def _larger_sizes(analysis: Analysis, axes: list[int]) -> list[dict[str, int]]:
         name, size = network.axes[axis], network.layers[INPUT].size[axis] or 1
         jumps = (analysis.fields[index][axis].jump for index in analysis.feeding_reported())
         hop = max(int(jump) for jump in jumps if jump and jump.denominator == 1)
-        by_hops[name], doubled[name] = size + hop * ceil_div(size, _SMALL_GROWTH_DIVISOR * hop), 2 * size
+        by_hops[name], doubled[name] = aligned(size + ceil_div(size, _SMALL_GROWTH_DIVISOR), size, hop), 2 * size
     return [by_hops, doubled] if len(axes) > 2 else [doubled, by_hops]
 
 

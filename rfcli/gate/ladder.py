@@ -10,7 +10,7 @@ from rfcli.gate.baseline import Baseline
 from rfcli.gate.lengths import hop_of
 from rfcli.gate.runs import Runs
 from rfcli.model.loaded_model import LoadedModel
-from rfcli.network import Window, ceil_div
+from rfcli.network import Window, aligned, ceil_div
 from rfcli.probe.paths import Path
 
 _USUAL_TOP = 1024
@@ -67,7 +67,7 @@ def ladder_of(
             length = ceil_div(rung, chunk) * chunk
             if length in lengths or not min_length <= length <= (max_length or length):
                 continue
-            work = costs.foreseen(length, is_linear=_is_a_chunk(windows.get(needed.get(rung, 0), "")))
+            work = costs.estimated(length, is_linear=_is_a_chunk(windows.get(needed.get(rung, 0), "")))
             if rung in needed and (max_length or work <= max(_WORK_PER_WINDOW, _GIVEN_CALLS_PER_WINDOW * costs.given)):
                 lengths.add(costs.measured(length))
             elif spent + work <= max(_WORK, costs.given * min(_GIVEN_CALLS, _STEPS / given)):
@@ -124,10 +124,10 @@ def _longest_traced(analysis: Analysis, costs: "_Costs", windows: dict[int, str]
     chunks = [size for size, name in windows.items() if _is_a_chunk(name) and given < 2 * size]
     past_a_chunk = {min((path for path in costs.paths if path > _CHUNKS * size), default=0) for size in chunks}
     for length, path in sorted(costs.paths.items(), reverse=True):
-        aligned = given + ceil_div(length - given, period) * period
+        candidate = aligned(length, given, period)
         allowed = inf if length in past_a_chunk else _TRACED_PER_WINDOW if length <= wanted else _TRACED
-        if length > given and path.operators * length / hop_of(analysis) <= allowed and costs.is_taken(aligned):
-            return aligned
+        if length > given and path.operators * length / hop_of(analysis) <= allowed and costs.is_taken(candidate):
+            return candidate
     return None
 
 
@@ -138,7 +138,7 @@ class _Costs:
         self.loaded_model, self._runs = loaded_model, runs
         self.paths: dict[int, Path] = {}
         self.measured(loaded_model.length)
-        self.given = self.foreseen(self.measured(given_length))
+        self.given = self.estimated(self.measured(given_length))
         """The work of the user's own call. The figures may have needed a longer one."""
 
     def is_taken(self, length: int) -> bool:
@@ -151,7 +151,7 @@ class _Costs:
             self.paths[length] = path
         return length
 
-    def foreseen(self, length: int, *, is_linear: bool = False) -> float:
+    def estimated(self, length: int, *, is_linear: bool = False) -> float:
         """Estimates the work at a length by interpolation. Extrapolates quadratically, as attention's cost grows.
 
         `is_linear` is for work in chunks, which rises in steps that a parabola would mistake for curvature.

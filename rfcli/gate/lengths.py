@@ -3,7 +3,7 @@
 from math import lcm
 
 from rfcli.analysis import Analysis, Field
-from rfcli.network import INPUT, ceil_div
+from rfcli.network import INPUT, aligned, ceil_div
 
 FEWEST_STEPS = 8
 """A layer with fewer positions than this shows too little of its pattern."""
@@ -36,9 +36,7 @@ def _length(analysis: Analysis) -> int:
 
 def with_room(analysis: Analysis, least: int = 0) -> int:
     """Returns the shortest length from `least` up with enough positions per layer and the same remainder of a hop."""
-    hop, length = hop_of(analysis), _length(analysis)
-    wanted = max(least, shortest_with(analysis, FEWEST_STEPS))
-    return length + ceil_div(wanted - length, hop) * hop
+    return aligned(max(least, shortest_with(analysis, FEWEST_STEPS)), _length(analysis), hop_of(analysis))
 
 
 def shortest_with(analysis: Analysis, positions: int) -> int:

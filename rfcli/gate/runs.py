@@ -82,6 +82,12 @@ class Runs:
             self._paths[key] = attempted(lambda: path_of(loaded_model.runnable))
         return self._paths[key]
 
+    @property
+    def scripted_functions(self) -> set[object]:
+        """The TorchScript functions that any run so far has called."""
+        paths = (path for path in self._paths.values() if isinstance(path, Path))
+        return {function for path in paths for function in path.scripted_functions}
+
     def growth(self, loaded_model: LoadedModel, hook_points: Sequence[HookPoint], base: int, hop: int) -> Growth:
         """Measures how tensors grow. The shapes of the outputs come with the paths, and need no further run."""
 

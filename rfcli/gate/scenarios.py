@@ -16,7 +16,7 @@ from rfcli.model.foreign import Foreign
 from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.padding import tokens_at_the_ends
 from rfcli.model.process import first_torch_draw
-from rfcli.network import ceil_div
+from rfcli.network import aligned
 from rfcli.probe.paths import Path, changes_its_state
 from rfcli.scenario import GIVEN, Padding, Scenario
 
@@ -43,12 +43,8 @@ def brief_length_of(baseline: Baseline, chunk: int, min_length: int) -> int:
     """Returns the length for the scenarios that need not be as long as the given input."""
     assert baseline.growth is not None
     given, period = baseline.trace.loaded_model.length, lcm(hop_of(baseline.analysis), chunk)
-    return given if is_cheap(baseline) else min(given, _raised_to_min_length(min_length, period, baseline.growth.base))
-
-
-def _raised_to_min_length(min_length: int, period: int, length: int) -> int:
-    """Raises `length` by whole periods until it is at least `min_length`."""
-    return length + max(0, ceil_div(min_length - length, period)) * period
+    brief = baseline.growth.base
+    return given if is_cheap(baseline) else min(given, aligned(max(min_length, brief), brief, period))
 
 
 def scenarios_of(
@@ -57,14 +53,14 @@ def scenarios_of(
     """Lists the scenarios: the given call, one variation at a time, and the pairs of variations that are cheap."""
     assert baseline.growth is not None
     cheap, period = is_cheap(baseline), lcm(hop_of(baseline.analysis), chunk)
-    allowed = partial(_raised_to_min_length, min_length, period)
     brief = Scenario(brief_length_of(baseline, chunk, min_length))
     rows, paddings = list(_rows(loaded_model, brief)), list(_paddings(loaded_model, baseline, brief))
     lengths = _two_lengths(loaded_model, ladder)
     planned = [Planned(GIVEN), *map(Planned, (brief, *rows, *paddings))]
     if ladder:
         planned += (
-            Planned(Scenario(allowed(length)), why) for length, why in _lengths(loaded_model, baseline, ladder, chunk)
+            Planned(Scenario(aligned(max(min_length, length), length, period)), why)
+            for length, why in _lengths(loaded_model, baseline, ladder, chunk)
         )
     planned += map(Planned, _draws(loaded_model, baseline, [brief, *lengths[-1:]]))
     if cheap and loaded_model.rows == 1:

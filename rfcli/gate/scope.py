@@ -6,7 +6,7 @@ from rfcli.analysis import Analysis, End, ScenarioResult
 from rfcli.errors import RfcliError, listing
 from rfcli.gate.baseline import Baseline
 from rfcli.gate.ladder import Ladder
-from rfcli.model.devices import asks_in_a_script
+from rfcli.model.devices import asks_for_its_device, asks_in_a_script
 from rfcli.model.inputs import Input, other_layout
 from rfcli.model.loaded_model import LoadedModel
 from rfcli.network import SAME
@@ -58,7 +58,8 @@ def left_out(baseline: Baseline, ladder: Ladder | None, results: Sequence[Scenar
     is_longer_refused = any(result.end is End.REFUSED and result.length == longest for result in results)
     if ladder and ladder.unreached and not is_longer_refused:
         yield f"short of three times its {listing(ladder.unreached)} (--max-length)"
-    if asks_in_a_script(baseline.trace.loaded_model.model):
+    functions = baseline.runs.scripted_functions
+    if asks_in_a_script(baseline.trace.loaded_model.model) or any(map(asks_for_its_device, functions)):
         yield "its scripted branch for another device is not run"
     in_eval = [result for result in results if not result.scenario.training]
     for kind, of_kind in {

@@ -8,7 +8,7 @@ from rfcli.errors import listing
 from rfcli.gate.baseline import Baseline
 from rfcli.gate.ladder import ladder_of
 from rfcli.gate.lengths import hop_of
-from rfcli.network import Edge, Gather, Global, Network, Reach, Role, Scan, Unknown, ceil_div
+from rfcli.network import Edge, Gather, Global, Network, Reach, Role, Scan, Unknown, aligned, ceil_div
 
 _LARGER = (2, 4)
 """The factors by which an input is enlarged, to get past an attention window."""
@@ -51,10 +51,8 @@ def with_true_widths(baseline: Baseline, max_length: int | None) -> Baseline:
     wider = [index for index, (old, new) in enumerate(zip(given_fields, long_fields)) if _is_wider(new, old)]
     if not wider:
         return baseline
-    hop = hop_of(baseline.analysis)
-    between = (
-        longer.trace.loaded_model.length - (longer.trace.loaded_model.length - loaded_model.length) // (2 * hop) * hop
-    )
+    long_length = longer.trace.loaded_model.length
+    between = aligned(ceil_div(loaded_model.length + long_length, 2), long_length, hop_of(baseline.analysis))
     middle = baseline.on(loaded_model.at(between), "whether its window grows")
     halfway = _time_fields(middle) if middle else []
     if len(halfway) == len(long_fields) and not any(map(_grows, long_fields, halfway)):

@@ -15,7 +15,7 @@ from rfcli.model.places import is_model_code
 from rfcli.model.sandbox import patched
 
 _DEVICE_TYPES = ("cpu", "cuda")
-_ON_QUERY: ContextVar[Callable[[bool], None]] = ContextVar("on_question", default=lambda may_branch: None)
+_ON_QUERY: ContextVar[Callable[[bool], None]] = ContextVar("on_query", default=lambda may_branch: None)
 
 
 @contextmanager
@@ -69,10 +69,27 @@ def _names_a_device(frame: FrameType) -> bool:
 
 
 def asks_in_a_script(model: torch.nn.Module) -> bool:
-    """Whether TorchScript code in the model asks for a device's type. `as_if_on` cannot fake the answer there."""
+    """Whether a scripted module in the model asks for a device's type. `as_if_on` cannot fake the answer there."""
     scripts = (module for module in model.modules() if isinstance(module, torch.jit.ScriptModule))
-    graphs = (str(getattr(script, "inlined_graph", "")) for script in scripts if hasattr(script, "forward"))
-    return any(re.search(r"prim::(is_cuda|is_cpu|type)\(", graph) for graph in graphs)
+    return any(asks_for_its_device(script) for script in scripts if hasattr(script, "forward"))
+
+
+def asks_for_its_device(script: object) -> bool:
+    """Whether a scripted module or function asks for a device's type."""
+    return bool(re.search(r"prim::(is_cuda|is_cpu|type)\(", str(getattr(script, "inlined_graph", ""))))
+
+
+@contextmanager
+def noting_scripted_functions(called: set[object]) -> Iterator[None]:
+    """Adds each scripted function that is called meanwhile to the set."""
+    call = torch.jit.ScriptFunction.__call__
+
+    def noted(function: Any, *args: Any, **kwargs: Any) -> Any:
+        called.add(function)
+        return call(function, *args, **kwargs)
+
+    with patched(torch.jit.ScriptFunction, "__call__", noted):
+        yield
 
 
 @contextmanager

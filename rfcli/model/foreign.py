@@ -10,7 +10,7 @@ from torch import nn
 
 from rfcli.errors import Place
 
-_AS_LOWERED = ContextVar("as_twin", default=False)
+_AS_LOWERED = ContextVar("as_lowered", default=False)
 
 
 @dataclass(frozen=True)

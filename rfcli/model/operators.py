@@ -46,7 +46,7 @@ class _OperatorInfo(NamedTuple):
     writes: list[str]
     outs: list[str]
     is_view: bool
-    has_pieces: bool
+    has_decomposition: bool
     """Whether PyTorch can decompose the operator into simpler ones."""
     tags: frozenset[str]
 
@@ -77,7 +77,7 @@ class Invocation:
 
     def __init__(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
         self.func, self.args, self.kwargs = func, args, kwargs
-        self.name, self.overload, self.defaults, writes, self.outs, self.is_view, self.has_pieces, self.tags = (
+        self.name, self.overload, self.defaults, writes, self.outs, self.is_view, self.has_decomposition, self.tags = (
             _operator_info(func)
         )
         self.named = self.defaults | dict(zip(self.defaults, args)) | kwargs
@@ -118,7 +118,7 @@ class Invocation:
             result for result in results if result.layout != torch.strided or result.untyped_storage() not in given
         ]
 
-    def run_in_pieces(self) -> Any:
+    def run_decomposed(self) -> Any:
         """Runs the operator's decomposition into simpler operators."""
         return self.func._op_dk(_COMPOSITE, *self.args, **self.kwargs)
 

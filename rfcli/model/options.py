@@ -3,7 +3,7 @@
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,8 +16,10 @@ Examples = tuple[Sequence[Any], Mapping[str, Any]]
 """Arguments for `forward`, by position and by name."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TraceOptions:
+    """How to build and call a model. An empty value means that the user did not set the option."""
+
     shape: PerInput[tuple[int, ...]] = ()
     layout: PerInput[str] = ()
     dtype: PerInput[str] = ()
@@ -35,18 +37,19 @@ class TraceOptions:
     state: tuple[Any, ...] = ()
     """What a streaming version starts from: tensors, or zeros."""
     hop: int | None = None
-    """So many samples lie between the starts of two chunks, where chunks overlap."""
+    """The samples between the starts of two chunks, where chunks overlap."""
     chunk: int | None = None
-    """The signal always arrives in chunks of so many samples."""
+    """The length of a chunk, if the signal always arrives in such."""
 
     @classmethod
     def of(
         cls,
         shape: object = None,
+        *,
         layout: object = None,
         dtype: object = None,
-        arg: Mapping[str, object] | None = None,
-        call_arg: Mapping[str, object] | None = None,
+        args: Mapping[str, object] | None = None,
+        call_args: Mapping[str, object] | None = None,
         pick: str | int | None = None,
         state: object = None,
         hop: object = None,
@@ -55,17 +58,18 @@ class TraceOptions:
         examples = _examples(shape) if _holds_tensor(shape) else None
         if isinstance(shape, list | tuple) and shape and all(isinstance(size, int) for size in shape):
             shape = [shape]
+        pairs, first_state = _states(state)
         return cls(
-            () if examples else _per_input(shape, _shape),
-            _per_input(layout, lambda letters: str(letters).upper()),
-            _per_input(dtype, str),
-            arg or {},
-            call_arg or {},
-            None if pick is None else str(pick),
-            examples,
-            None,
-            *_states(state),
-            _hop(hop),
+            shape=() if examples else _per_input(shape, _shape),
+            layout=_per_input(layout, lambda letters: str(letters).upper()),
+            dtype=_per_input(dtype, str),
+            arg=args or {},
+            call_arg=call_args or {},
+            pick=None if pick is None else str(pick),
+            examples=examples,
+            pairs=pairs,
+            state=first_state,
+            hop=_hop(hop),
         )
 
     def first_given(self) -> str | None:
@@ -73,22 +77,14 @@ class TraceOptions:
         return next((f"--{name.replace('_', '-')}" for name in given), None)
 
     def over(self, weaker: "TraceOptions") -> "TraceOptions":
-        per_input = (self.shape or weaker.shape, self.layout or weaker.layout, self.dtype or weaker.dtype)
-        args = ({**weaker.arg, **self.arg}, {**weaker.call_arg, **self.call_arg})
-        states = (self.pairs or weaker.pairs, self.state or weaker.state)
-        return TraceOptions(
-            *per_input,
-            *args,
-            self.pick or weaker.pick,
-            self.examples,
-            self.project or weaker.project,
-            *states,
-            self.hop or weaker.hop,
-        )
+        """Returns a copy whose unset options are taken from `weaker`. The arguments of both are combined."""
+        inherited = {key.name: getattr(weaker, key.name) for key in fields(self) if not getattr(self, key.name)}
+        inherited |= {"arg": {**weaker.arg, **self.arg}, "call_arg": {**weaker.call_arg, **self.call_arg}}
+        return replace(self, **inherited)
 
 
 def _states(given: object) -> tuple[tuple[str, ...], tuple[Any, ...]]:
-    """Parts the states that name an input and an output from those that a streaming version starts from."""
+    """Splits `--state` into the INPUT=OUTPUT pairs, and the values that a streaming version starts from."""
     each: list[Any] = [f"{key}={value}" for key, value in given.items()] if isinstance(given, Mapping) else _each(given)
     each = [each] if each and all(isinstance(size, int) for size in each) else each
     pairs = tuple(entry for entry in each if isinstance(entry, str) and "=" in entry)

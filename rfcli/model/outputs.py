@@ -76,7 +76,7 @@ class _Named(dict[str, Any]):
     """A flattened result, whose keys are already the paths of its parts."""
 
 
-def closed_parts(result: Any) -> dict[str, Any]:
+def opaque_parts(result: Any) -> dict[str, Any]:
     """Returns the parts of a result that may hold a tensor but cannot be inspected, such as a generator."""
     leaves = _leaves(result, "output", ())
     return {name: leaf for name, leaf in leaves if not (isinstance(leaf, torch.Tensor) or _is_a_cache(leaf))}

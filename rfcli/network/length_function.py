@@ -7,9 +7,10 @@ from fractions import Fraction
 from functools import cached_property
 from math import ceil
 
+from rfcli.network.counts import ceil_div
 from rfcli.network.cycle import TooManyPhases, common_period, compose
 from rfcli.network.layers import INPUT, Layer
-from rfcli.network.steps import SAME, Step, ceil_div
+from rfcli.network.steps import SAME, Step
 
 
 @dataclass(frozen=True)

@@ -12,14 +12,12 @@ from fractions import Fraction
 from math import ceil, floor, gcd
 from typing import Literal
 
+from rfcli.network.counts import ceil_div
+
 PaddingMode = Literal["zeros", "replicate", "reflect", "circular"]
 ResampleMode = Literal["nearest", "nearest-exact", "linear", "cubic", "area"]
 Copies = Mapping[int, Sequence[int]]
 HALF = Fraction(1, 2)
-
-
-def ceil_div(dividend: int, divisor: int) -> int:
-    return -(-dividend // divisor)
 
 
 class Reach(IntEnum):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from rfcli.errors import ModelRaised
-from rfcli.model.devices import on_each_device_query
+from rfcli.model.devices import noting_scripted_functions, on_each_device_query
 from rfcli.model.foreign import Foreign, as_lowered
 from rfcli.model.isolation import has_changed, has_drawn
 from rfcli.model.loaded_model import LoadedModel
@@ -48,6 +48,7 @@ class Path:
     draws: set[object] = field(default_factory=set)
     """The lines at which PyTorch draws random numbers, other than for dropout, and each other source of them."""
     asks_for_device: bool = False
+    scripted_functions: set[object] = field(default_factory=set)
 
 
 def path_of(loaded_model: LoadedModel) -> Path:
@@ -103,6 +104,7 @@ class _PathRecorder:
                     native_calls.watch(True)
 
             scope.enter_context(on_each_device_query(note_device_query))
+            scope.enter_context(noting_scripted_functions(self.path.scripted_functions))
             yield
 
     def at_operator(self, invoked: Invocation) -> Any:

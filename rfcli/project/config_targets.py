@@ -16,7 +16,6 @@ from rfcli.project.jobs import Job
 from rfcli.project.targets import file_of
 
 _TRACING_KEYS = ("shape", "layout", "dtype", "args", "call_args", "pick", "state", "hop")
-_AGAINST_KEYS = ("against_args", "against_call_args")
 
 
 def config_targets(table: Any, text: str, file: str) -> Iterator[Job]:
@@ -32,13 +31,14 @@ def config_targets(table: Any, text: str, file: str) -> Iterator[Job]:
         expected, place = parser.expectations(keys, given), Place(file, given["model"].line)
         typed = {key.replace("-", "_"): value for key, value in raw.items()} if isinstance(raw, dict) else {}
         try:  # A model's arguments need TOML's own types.
-            tracing = TraceOptions.of(*map(typed.get, _TRACING_KEYS))
-            against = Against.of(keys.against and _models(keys.against, folder)[0], *map(typed.get, _AGAINST_KEYS))
+            tracing = TraceOptions.of(**{key: typed.get(key) for key in _TRACING_KEYS})
+            streaming = keys.against and _models(keys.against, folder)[0]
+            against = Against.of(streaming, typed.get("against_args"), typed.get("against_call_args"))
         except RfcliError as error:
             raise RfcliError(error.message, place) from None
         for model in _models(keys.model, folder):
             in_project = replace(tracing, project=Path(folder).resolve())
-            yield Job(model, in_project, keys.rate, expected, keys.name, place, against)
+            yield Job(model, in_project, keys.rate, expected, name=keys.name, entry_at=place, against=against)
 
 
 def _models(target: str, folder: str) -> list[str]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from rfcli.analysis import Analysis
-from rfcli.analysis.coverage import EFFECTIVE_SHARE, Sight
+from rfcli.analysis.coverage import EFFECTIVE_SHARE, ObjectCoverage
 from rfcli.report.json_form import Json
 from rfcli.rules.phrases import Line, length_on, lengths, per_axis
 from rfcli.units import decimal
@@ -40,7 +40,7 @@ def _widths(influence: "Influence | None") -> Json | None:
 
 def object_record(analysis: Analysis, layer: int, size: int, found: Json) -> Json:
     """Returns, as JSON, how well an object of this size is seen according to each estimate in `found`."""
-    sight = Sight.of(analysis, layer, size)
+    sight = ObjectCoverage.of(analysis, layer, size)
     record: Json = {"size": size, "verdict": sight.verdict(sight.by_rule)}
     record["effective_rf"] = sight.by_rule and float(sight.by_rule)
     for kind in _LABELS:
@@ -50,7 +50,7 @@ def object_record(analysis: Analysis, layer: int, size: int, found: Json) -> Jso
 
 
 def object_text(analysis: Analysis, layer: int, record: Json) -> str:
-    sight = Sight.of(analysis, layer, record["size"])
+    sight = ObjectCoverage.of(analysis, layer, record["size"])
     size = length_on(analysis.network, analysis.judged_axes[0], sight.size)
     if sight.rf is None:
         return f"{size}: no verdict without a known window"

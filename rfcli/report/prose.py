@@ -10,7 +10,7 @@ from rfcli.network import INPUT, Network, Reach
 from rfcli.report.columns import shape_text
 from rfcli.report.effective import object_record, object_text, structural_estimates
 from rfcli.rules import Verdict
-from rfcli.rules.phrases import Line, abbreviated, each_axis, length_on, lengths, spenders, unit_of
+from rfcli.rules.phrases import Line, abbreviated, each_axis, latency_shares, length_on, lengths, unit_of
 from rfcli.rules.segments import SEGMENT_LEAK
 from rfcli.rules.stream_mismatch import chunks_text
 from rfcli.units import FrameRate, counted, decimal, step_name
@@ -117,7 +117,7 @@ def lookahead_text(analysis: Analysis, layer: int) -> str:
 
 def latency_text(network: Network, latency: Latency) -> str:
     words = f"{length_on(network, network.time_axis or 0, latency.samples)} {latency.when}".rstrip()
-    words += f": {spenders(latency)}" if latency.shares[1:] else ""
+    words += f": {latency_shares(latency)}" if latency.shares[1:] else ""
     return words + ". Making the frames adds what their window overlaps" * isinstance(network.rate, FrameRate)
 
 

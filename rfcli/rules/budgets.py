@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from rfcli.analysis import Analysis
 from rfcli.network import Reach
-from rfcli.rules.phrases import length_on, spenders
+from rfcli.rules.phrases import latency_shares, length_on
 from rfcli.rules.rule import Example, Fault, Fix, Gate, Rule
 
 _PADDING_HELP = (
@@ -35,7 +35,7 @@ def _long_latency(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
         figure = f"{length_on(network, time, latency.samples)}, {'over' if is_over else 'within'} {budget}"
         largest = max(latency.shares[1:] or latency.shares, key=lambda share: share.samples).layer
         if latency.shares[1:]:
-            message = f"{when}the latency is {figure}: {spenders(latency)}"
+            message = f"{when}the latency is {figure}: {latency_shares(latency)}"
             help = _PADDING_HELP if largest in network.layers or latency.when else _STREAM_HELP
             yield Fault(first, message, Fix(help), None if is_over else "note", largest)
         return

@@ -59,7 +59,7 @@ def per_axis(values: Sequence[object], separator: str = "×") -> str:
     return words[0] if len(set(words)) == 1 else separator.join(words)
 
 
-def spenders(latency: Latency) -> str:
+def latency_shares(latency: Latency) -> str:
     """Lists the shares of a latency so that they add up. If there are many, the small ones are summed."""
     _, *shares = latency.shares
     ranked = sorted(range(len(shares)), key=lambda index: -shares[index].samples)

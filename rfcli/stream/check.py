@@ -18,7 +18,7 @@ from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.operators import map_only, tensors_in
 from rfcli.model.options import Against, TraceOptions
 from rfcli.model.runner import Returned
-from rfcli.network import TIME, ceil_div
+from rfcli.network import TIME, aligned
 from rfcli.probe.growth import Growth
 from rfcli.probe.perturbation import unlike
 from rfcli.stream.comparison import ComparedOutput, Comparison
@@ -160,7 +160,7 @@ def _length(growth: Growth, live: Streamer, needs: _Timing, cuts: Sequence[Seque
     deepest = min(_MOST_HOPS_FOR_A_STATE, 2 * max((size for tensor in held for size in tensor.shape), default=0))
     wanted = settled + _ROUNDS * max(map(sum, cuts))
     for length in (max(wanted, max(_FEWEST_HOPS, deepest) * needs.hop), wanted):
-        length = given + max(0, ceil_div(length - given, needs.hop)) * needs.hop
+        length = aligned(max(length, given), given, needs.hop)
         if growth.shapes(length):
             return length
     if given < needs.window + 2 * needs.latency + 2 * max(map(max, cuts)):

@@ -80,7 +80,6 @@ class FixResult:
 
 def checked_after_fixes(job: Job, *, write: bool) -> FixResult:
     """Fixes a spec's padding until no fix is left, and writes the file if `write` is set."""
-    from rfcli.tools.fix import fixed
 
     if write and job.model == "-":
         raise RfcliError("--fix needs a file to write to; --diff works on standard input")

@@ -7,7 +7,7 @@ from math import prod
 from rfcli.analysis import Analysis
 from rfcli.analysis.coverage import fixed_size_layer
 from rfcli.errors import RfcliError
-from rfcli.network import INPUT, Change, Gather, LengthFunction, LocalStep, Reach, Resample, Window, ceil_div
+from rfcli.network import INPUT, Change, Gather, LengthFunction, LocalStep, Reach, Resample, Window, aligned, ceil_div
 from rfcli.report.json_form import SCHEMA, Json
 from rfcli.report.screen import Screen
 from rfcli.report.terminal import print_heading
@@ -57,7 +57,7 @@ def tiling(analysis: Analysis, layer: int, axis: int) -> Tiling | Obstacle:
     least_after = max(0, *(length_fns[index].needs(n + 1) - align for index, n in highest.items()))
     keeps_remainder = is_resized or _crops_by_size(analysis, order, axis, length_fn)
     remainder = (analysis.network.layers[INPUT].size[axis] or 0) % align * keeps_remainder
-    after = ceil_div(least_after - remainder, align) * align + remainder
+    after = aligned(least_after, remainder, align)
     eaten = max(0, length_fn.due(per_step - 1) + 1 - align)
     ahead = max(0, least_after - eaten)
     crop_after = length_fn.length(align + after) - per_step

@@ -15,7 +15,7 @@ from rfcli.gate.hook_points import hook_point_of
 from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.runner import ModuleResult, Returned, run_untraced
 from rfcli.model.sandbox import quietly
-from rfcli.network import ceil_div
+from rfcli.network import aligned
 from rfcli.probe.growth import Growth
 from rfcli.project.jobs import Job
 
@@ -55,7 +55,7 @@ class WatchedModel:
     def length_near(self, axis: int, wanted: int) -> int:
         """Returns the shortest length from `wanted` up at which every stride leaves the same remainder as now."""
         length_fn, length = self.fields[axis].length_fn, self.size[axis]
-        return length + ceil_div(wanted - length, length_fn.advance) * length_fn.advance if length_fn else length
+        return aligned(wanted, length, length_fn.advance) if length_fn else length
 
     def resized(self, size: Sequence[int]) -> "WatchedModel | None":
         """Returns the model at another input size; None if it refuses that size, or has another field there."""

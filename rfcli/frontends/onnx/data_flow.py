@@ -4,13 +4,13 @@ from collections import deque
 from collections.abc import Iterator
 from functools import cache
 
+from rfcli.frontends.onnx.file import READ_ONLY_A_SHAPE
 from rfcli.frontends.onnx.lowered_model import Graph, Node
 
 _DATA_MOVEMENT = {
     *("Concat", "Slice", "Split", "Gather", "Squeeze", "Unsqueeze", "Reshape", "Flatten", "Transpose"),
     *("Identity", "Cast", "Pad", "Expand"),
 }
-_READ_ONLY_A_SHAPE = {"Shape", "Size"}
 _STATES_OF_A_RECURRENCE = {"LSTM": ((5, 1), (6, 2)), "GRU": ((5, 1),), "RNN": ((5, 1),)}
 """For each state of a recurrent operator, its position among the inputs and among the outputs."""
 
@@ -22,7 +22,7 @@ class DataFlow:
         self._makers = {name: node for node in graph.each_node() for name in node.outputs if name}
         self._readers: dict[str, list[Node]] = {}
         for node in graph.each_node():
-            for name in node.reads if node.operator not in _READ_ONLY_A_SHAPE else ():
+            for name in node.reads if node.operator not in READ_ONLY_A_SHAPE else ():
                 self._readers.setdefault(name, []).append(node)
         self.copied_from = cache(self._copied_from)
         self.distances = cache(self._distances)

@@ -17,6 +17,7 @@ from rfcli.errors import Place, RfcliError
 OLDEST_OPSET = 7
 STANDARD = ("", "ai.onnx")
 """The domain names of the standard ONNX operators."""
+READ_ONLY_A_SHAPE = {"Shape", "Size", "EyeLike", "SequenceLength"}
 _LFS_POINTER = b"version https://git-lfs"
 
 

@@ -12,21 +12,20 @@ from rfcli.frontends.onnx.constants import has_folded_mask, is_mask
 from rfcli.frontends.onnx.control import CONTROLS
 from rfcli.frontends.onnx.converters import CONVERTERS, Converter, Unsupported
 from rfcli.frontends.onnx.converters.indices import looked_up
-from rfcli.frontends.onnx.file import STANDARD, reads_of, subgraphs
+from rfcli.frontends.onnx.file import READ_ONLY_A_SHAPE, STANDARD, reads_of, subgraphs
 from rfcli.frontends.onnx.labels import label_of
 from rfcli.frontends.onnx.lowered_model import Graph, Node
 from rfcli.frontends.onnx.runtime import Runtime
 
-_READ_ONLY_A_SHAPE = ("Shape", "Size", "EyeLike", "SequenceLength")
 _MULTIPLY = ("Mul", "Div", "MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose")
 _EMBEDDING = Converter(looked_up, (0,))
 
 
-def moved_by(graph: GraphProto, moved: set[str]) -> set[str]:
+def dependents_of(graph: GraphProto, moved: set[str]) -> set[str]:
     """Returns the values that depend on those in `moved`, also within subgraphs. Random ones count; shapes do not."""
     moved = set(moved)
     for node in graph.node:
-        results = [node.op_type not in _READ_ONLY_A_SHAPE and not moved.isdisjoint(reads_of(node))] * len(node.output)
+        results = [node.op_type not in READ_ONLY_A_SHAPE and not moved.isdisjoint(reads_of(node))] * len(node.output)
         if node.op_type.startswith(("Random", "Bernoulli", "Multinomial")):
             results = [True] * len(node.output)
         for body in subgraphs(node).values():
@@ -40,7 +39,7 @@ def _moved_in_subgraph(node: NodeProto, body: GraphProto, moved: set[str]) -> se
     first = node.op_type == "Loop"  # A loop body's first input is the iteration number.
     inside = moved | {port.name for port, given in list(zip(body.input, node.input))[first:] if given in moved}
     while True:
-        inside = moved_by(body, inside)
+        inside = dependents_of(body, inside)
         carried = {port.name for port, result in zip(body.input[first:], body.output) if result.name in inside}
         if carried <= inside:
             return inside
@@ -53,7 +52,7 @@ class Builder:
     def __init__(self, runtime: Runtime, inputs: Sequence[str], given: Mapping[str, Tensor]) -> None:
         """`given` holds the values of the inputs that are constant, such as those from --call-arg."""
         self.runtime, self.file = runtime, runtime.file
-        self.moved = moved_by(self.file.model.graph, set(inputs))
+        self.moved = dependents_of(self.file.model.graph, set(inputs))
         self._learned: dict[str, nn.Parameter] = {}
         self._fixed: set[str] = set()
         self._shared: dict[int, tuple[Tensor, nn.Parameter]] = {}

@@ -12,7 +12,7 @@ from rfcli.errors import Place, RfcliError, listing, suggest
 from rfcli.frontends.onnx.audit import audit
 from rfcli.frontends.onnx.chunks import frame_of, outputs_per_call, stream_of, usual_chunks
 from rfcli.frontends.onnx.file import read_onnx
-from rfcli.frontends.onnx.graph_builder import moved_by
+from rfcli.frontends.onnx.graph_builder import dependents_of
 from rfcli.frontends.onnx.layouts import evidence_for, step_layout, whole_layout
 from rfcli.frontends.onnx.lowered_model import Opaque
 from rfcli.frontends.onnx.model import GraphCall, StepGraph, WholeCall
@@ -159,8 +159,8 @@ def _layout(name: str, step: StepGraph, tensors: list[Tensor], signal: int, *, i
     """Infers the signal's layout by perturbing it, and raises if the graph does not show it."""
     call, graph = step.call, step.call.runtime().file.model.graph
     states, port = {state.input for state in step.states}, call.ports[signal]
-    of_states = moved_by(graph, states) - moved_by(graph, {port.name for port in call.ports} - states)
-    of_caches = of_states & moved_by(graph, caches_among(step))
+    of_states = dependents_of(graph, states) - dependents_of(graph, {port.name for port in call.ports} - states)
+    of_caches = of_states & dependents_of(graph, caches_among(step))
     with borrowed(call):
         randomise_zero_weights(call, biases=False)
         evidence = evidence_for(

@@ -49,7 +49,8 @@ class Runtime:
     def run_alone(self, node: NodeProto, feeds: Mapping[str, torch.Tensor]) -> list[Any]:
         """Runs a single node as a graph of its own."""
         outputs = [name for name in node.output if name]
-        if (key := tuple(outputs)) not in self._sessions:
+        # Sibling subgraphs may use the same names, so the names of its outputs do not tell one node from another.
+        if (key := node.SerializeToString()) not in self._sessions:
             inputs, whole = [_value_info(*named) for named in feeds.items()], self.file.model
             graph = helper.make_graph([node], "alone", inputs, [onnx.ValueInfoProto(name=name) for name in outputs])
             version = max(whole.ir_version, _OLDEST_IR_VERSION)

@@ -114,7 +114,7 @@ class _Builder:
     def _block(self, item: Item, source: int, scope: Scope) -> int:
         if isinstance(item.keys, Repeat):
             for iteration in range(item.keys.repeat):
-                inner = scope.in_turn(iteration, named=bool(item.keys.name))
+                inner = scope.in_iteration(iteration, named=bool(item.keys.name))
                 source = self.group_outputs[inner.groups[-1]] = self.chain(item.bodies[0], source, inner)
             return source
         ends = [self.chain(body, source, scope) for body in item.bodies]

@@ -21,7 +21,7 @@ class Scope:
     def inside(self, block: str, named: bool) -> "Scope":
         return Scope(f"{block}." if named else self.prefix, self.turns, (*self.groups, block))
 
-    def in_turn(self, turn: int, named: bool) -> "Scope":
+    def in_iteration(self, turn: int, named: bool) -> "Scope":
         """Returns the scope of one iteration of a repeat."""
         inner = self.inside(f"{self.groups[-1]}.{turn}", named)
         return Scope(inner.prefix, f"{self.turns}.{turn}", inner.groups)

@@ -84,7 +84,7 @@ def _entries(analysis: Analysis, with_cost: bool) -> Iterator[tuple[Layer, Entry
         layer = network.layers[index]
         try:
             entries = layer_entries(network.layers, layer, network.time_axis, index in in_head, with_cost)
-        except Unsayable as problem:
+        except Inexpressible as problem:
             raise _refusal(layer, str(problem)) from None
         for entry in entries:
             yield layer, {key: value for key, value in entry.items() if (key, value) != ("from", previous)}
@@ -98,7 +98,7 @@ def _entries(analysis: Analysis, with_cost: bool) -> Iterator[tuple[Layer, Entry
             yield layer, {"name": previous, "type": "identity", "from": layer.name}
 
 
-class Unsayable(Exception):
+class Inexpressible(Exception):
     """Raised for a layer that the spec format cannot express."""
 
 
@@ -137,7 +137,7 @@ def _pools_the_axes_away(layer: Layer, steps: Sequence[Step]) -> bool:
 
 def _step_entries(layer: Layer, steps: Sequence[Step], time: int | None, *, alone: bool) -> list[Entry]:
     if reason := next(filter(None, (step.unknown_because for step in steps)), None):
-        raise Unsayable(reason)
+        raise Inexpressible(reason)
     if any(step.reach for step in steps):
         rest = [step.local or SAME for step in steps]
         return [_spanning(layer, steps, time), *_step_entries(replace(layer, type="pool"), rest, time, alone=False)]
@@ -153,11 +153,11 @@ def _step_entries(layer: Layer, steps: Sequence[Step], time: int | None, *, alon
     resizes = [step for step in moving if isinstance(step, Resample)]
     if len(resizes) == len(moving) and len({step.mode for step in resizes}) == 1:
         if resizes[0].mode == "area" or any(step.corner_pitch for step in resizes):
-            raise Unsayable("where its taps lie depends on the input's size")
+            raise Inexpressible("where its taps lie depends on the input's size")
         scales = [step.rate if isinstance(step, Resample) else SAME.rate for step in steps]
         scale = per_axis([int(scale) if scale.denominator == 1 else str(scale) for scale in scales])
         return [{"type": "upsample", "scale": scale, **_non_default("nearest", mode=[resizes[0].mode])}]
-    raise Unsayable("the positions that it reads are no window and no upsampling")
+    raise Inexpressible("the positions that it reads are no window and no upsampling")
 
 
 def _pointwise(layer: Layer) -> list[Entry]:
@@ -177,7 +177,7 @@ def _spanning(layer: Layer, steps: Sequence[Step], time: int | None) -> Entry:
     if set(wide) == {time} and recurrent:
         return {"type": recurrent, "bidirectional": True}
     if not everywhere or len(set(wide.values())) > 1 or isinstance(step, Scan):
-        raise Unsayable("it spans only some of the axes")
+        raise Inexpressible("it spans only some of the axes")
     if step.keeps_positions:
         return {"type": "attention" if step.learned else "groupnorm" if layer.type == "groupnorm" else "instancenorm"}
     return {"type": "flatten" if step.learned else "global_pool"}
@@ -186,7 +186,7 @@ def _spanning(layer: Layer, steps: Sequence[Step], time: int | None) -> Entry:
 def _windows(windows: list[Window], convolves: bool) -> list[Entry]:
     modes = {window.mode for window in windows if window.before or window.after}
     if len(modes) > 1:
-        raise Unsayable("its axes are padded in different modes")
+        raise Inexpressible("its axes are padded in different modes")
     mode, sides = next(iter(modes), "zeros"), [[window.before, window.after] for window in windows]
     slides = convolves or any(window.kernel > 1 or window.stride > 1 for window in windows)
     crops = any(side < 0 for pair in sides for side in pair)

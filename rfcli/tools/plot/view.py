@@ -105,7 +105,7 @@ def origin_of(analysis: Analysis, layer: int, axis: int, output: int, fallback: 
     if field.length_fn and axis == analysis.network.time_axis:
         return field.length_fn.due(output)
     taps, position = field.taps(output), own_position(analysis, layer, axis, output)
-    if position is not None and len(field.telling_outputs) == 1:
+    if position is not None and len(field.outputs_of_every_phase) == 1:
         return position
     return (taps.first + taps.last) // 2 if taps else fallback
 

@@ -68,7 +68,7 @@ class Sweep:
         return len(self.outputs) <= self.outputs[-1]
 
 
-def swept(prober: Prober, axis: int, length_fn: LengthFunction | None, progress: Progress) -> Sweep:
+def sweep_axis(prober: Prober, axis: int, length_fn: LengthFunction | None, progress: Progress) -> Sweep:
     watched, count = prober.watched, prober.outputs
     length, field = watched.size[axis], watched.fields[axis]
     advance = lcm(
@@ -108,7 +108,7 @@ def _by_outputs(prober: Prober, axis: int, period: range, progress: Progress) ->
     length, field = watched.size[axis], watched.fields[axis]
     if field.reach != Reach.LOCAL or field.length_fn is None or field.drifts or len(prober.dims) > 1:
         return None
-    locator, phases = Locator(watched.analysis, watched.layer, axis, length), len(field.telling_outputs)
+    locator, phases = Locator(watched.analysis, watched.layer, axis, length), len(field.outputs_of_every_phase)
     if phases > _MOST_GRADIENTS or count < 8 * (phases // 2 + 2) or locator.lengths[watched.layer] != count:
         return None
     first = count // 2 - phases // 2

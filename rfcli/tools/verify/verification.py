@@ -14,7 +14,7 @@ from rfcli.network import LengthFunction, Reach
 from rfcli.project.jobs import Job
 from rfcli.tools.verify.agreement import AxisVerification, Measures, Pair, Verification
 from rfcli.tools.verify.probes import Prober
-from rfcli.tools.verify.sweep import Sweep, swept
+from rfcli.tools.verify.sweep import Sweep, sweep_axis
 from rfcli.tools.watched_model import Progress, WatchedModel
 
 _LONGEST_INPUT = 1 << 17
@@ -86,7 +86,7 @@ def _verify_axis(watched: WatchedModel, axis: int, progress: Progress) -> AxisVe
         # Without a length function, assume that each output is due as early as possible.
         step = length // prober.outputs
         length_fn = LengthFunction((1 - step,), step)
-    sweep = swept(prober, axis, length_fn, progress)
+    sweep = sweep_axis(prober, axis, length_fn, progress)
     folded = bool(sweep.period) and not sweep.skips_outputs and (not sweep.is_complete or (known and not field.drifts))
     low = sweep.measures(sweep.certain, folded=folded)
     # A subset of the inputs gives upper bounds only if it covers every phase.
@@ -95,11 +95,11 @@ def _verify_axis(watched: WatchedModel, axis: int, progress: Progress) -> AxisVe
     unforeseen = unseen = None
     confirmed = sweep.skips_outputs
     if known and field.length_fn and not confirmed:
-        foreseen = Locator(analysis, watched.layer, axis, length).moved_by(sweep.positions)
-        unforeseen = _first_pair(sweep, sweep.certain & ~foreseen)
+        estimated = Locator(analysis, watched.layer, axis, length).moved_by(sweep.positions)
+        unforeseen = _first_pair(sweep, sweep.certain & ~estimated)
         if sweep.possible is not None:
-            confirmed = not (sweep.possible & ~foreseen).any()
-            unseen = _first_pair(sweep, foreseen & ~sweep.possible) if field.reach == Reach.LOCAL else None
+            confirmed = not (sweep.possible & ~estimated).any()
+            unseen = _first_pair(sweep, estimated & ~sweep.possible) if field.reach == Reach.LOCAL else None
     timed = axis == analysis.network.time_axis
     return AxisVerification(
         layer=analysis.network.layers[watched.layer].name,

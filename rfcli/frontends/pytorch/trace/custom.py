@@ -51,7 +51,7 @@ def apply_custom(call: OperatorCall, answer: Step | Sequence[Step]) -> Dependenc
         raise Unmodelled(answer.unknown_because)
     first, *others = (call.dep_map(value) for value in call.leading().values() if call.is_traced(value))
     dep_map = combined([first, *others], first.shape) if all(o.shape == first.shape for o in others) else None
-    if dep_map is None or not first.is_placed or first.rank != len(call.shape):
+    if dep_map is None or not first.is_layer_output or first.rank != len(call.shape):
         raise Unmodelled("its rule needs inputs of one shape, with axes in order, and a result of the same rank")
     by_dim = _steps_by_dim(call, first, answer) if not call.builder.follows_rows else {}
     kept = [dim for dim in range(first.rank) if dim in by_dim or dep_map.varies_along(dim)]

@@ -23,22 +23,22 @@ _FAMILIAR_NAMES = {"_local_scalar_dense": "item", "is_nonzero": "bool", "__array
 
 
 def returned(recorder: Recorder, name: str, tensor: torch.Tensor) -> tuple[DependencyMap, Operation]:
-    """Gives the dependency map of one of the model's outputs, and an operation to blame if no other is."""
+    """Returns the dependency map of one of the model's outputs, and an operation to blame if no other is."""
     note_read(recorder, [tensor])
     operation = recorder.operation("output", tensor.shape)
-    recorder.returned[name] = recorder.prints.of(tensor)
+    recorder.returned[name] = recorder.fingerprints.of(tensor)
     with recorder.routing.orders.mixed_up([tensor]):
         return recorder.dep_map_of(tensor, operation), operation
 
 
 def give_up(recorder: Recorder, name: str, reason: str) -> None:
     """Makes all that the model does from here on unknown, since it may depend on the whole input."""
-    recorder.returned[f"escape {len(recorder.returned)}"] = recorder.prints.of(reason)
-    _lose_track(recorder, recorder.feed.dep_maps, recorder.operation(name, ()), reason)
+    recorder.returned[f"escape {len(recorder.returned)}"] = recorder.fingerprints.of(reason)
+    _lose_track(recorder, recorder.inputs.dep_maps, recorder.operation(name, ()), reason)
 
 
 def truth(recorder: Recorder, invoked: Invocation) -> bool | None:
-    """Answers an operator that gives a variable truth value; None for any other, and where the answer matters."""
+    """Returns the forced answer to a branch condition that is variable; None if the operator has to run as it is."""
     inputs = invoked.inputs
     is_truth = invoked.name in _GIVE_TRUTH or (invoked.name in _GIVE_ITEM and inputs[0].dtype == torch.bool)
     if not is_truth or recorder.settings.literal or all(map(partial(_is_constant, recorder), inputs)):
@@ -66,7 +66,7 @@ def stands_in_for(recorder: Recorder, tensor: torch.Tensor) -> bool:
 
 
 def graph_break(recorder: Recorder, name: str, tensors: Sequence[torch.Tensor], *, values: bool = True) -> None:
-    """Gives up if a tensor that matters leaves torch, since all that follows may depend on it.
+    """Returns up if a tensor that matters leaves torch, since all that follows may depend on it.
 
     Unless its `values` are handed over, a weight may leave: PyTorch itself asks where weights lie.
     """
@@ -76,7 +76,7 @@ def graph_break(recorder: Recorder, name: str, tensors: Sequence[torch.Tensor], 
         if (
             recorder.pauses
             or all(map(recorder.constants.is_constant, tensors))
-            or (values and recorder.routing.lets_out(tensors))
+            or (values and recorder.routing.are_forced_counts(tensors))
         ):
             return
         name = _FAMILIAR_NAMES.get(name, name).strip("_")
@@ -84,7 +84,7 @@ def graph_break(recorder: Recorder, name: str, tensors: Sequence[torch.Tensor], 
         with recorder.paused(), recorder.routing.orders.mixed_up(tensors):
             dep_maps = [recorder.dep_map_of(tensor, operation) for tensor in tensors if recorder.dep_maps.has(tensor)]
         if not all(map(partial(_is_constant, recorder), tensors)):
-            recorder.returned[f"escape {len(recorder.returned)}"] = recorder.prints.of(tensors)
+            recorder.returned[f"escape {len(recorder.returned)}"] = recorder.fingerprints.of(tensors)
         way = "an `if` whose two ways do different work" if name == "bool" else f"{name}()"
         if action := recorder.settings.lessons.stopped.get(current_site()):
             way = f"an `if` whose other way was stopped, since it {action}"
@@ -96,10 +96,13 @@ def graph_break(recorder: Recorder, name: str, tensors: Sequence[torch.Tensor], 
             )
         elif not harmless and not all(map(partial(_is_constant, recorder), tensors)):
             reason = f"a weight, a random draw or another free value leaves PyTorch through {way}"
-            _lose_track(recorder, recorder.feed.dep_maps, operation, f"{reason}, so another run may take another path")
+            _lose_track(
+                recorder, recorder.inputs.dep_maps, operation, f"{reason}, so another run may take another path"
+            )
 
 
 def note_read(recorder: Recorder, tensors: Sequence[torch.Tensor], *, values: bool = True) -> None:
+    """Makes a graph break if one of these tensors was written where the tracer could not see it."""
     if recorder.pauses or not any(map(recorder.unseen.may_be, tensors)):
         return
     with recorder.paused():

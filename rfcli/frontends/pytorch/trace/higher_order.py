@@ -43,7 +43,7 @@ def _flex_attention(
 
 
 def _in_full_blocks(block_mask: tuple[Any, ...], scores: torch.Tensor) -> torch.Tensor:
-    """Gives the scores in the blocks that the mask lists as full. The compiled kernel does not mask those."""
+    """Returns the scores in the blocks that the mask lists as full. The compiled kernel does not mask those."""
     counts, indices = block_mask[4:6]
     if counts is None:
         return torch.zeros((), dtype=torch.bool, device=scores.device)

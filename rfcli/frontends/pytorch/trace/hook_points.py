@@ -36,5 +36,5 @@ class HookPoints:
             return
         for index, dep_map in enumerate(map(self._dep_maps.known, operands)):
             term = dep_map.terms[0] if dep_map and dep_map.terms else None
-            if dep_map and term and term.layer not in self.by_layer and dep_map.is_placed and term.on_grid:
+            if dep_map and term and term.layer not in self.by_layer and dep_map.is_layer_output and term.on_grid:
                 self.by_layer[term.layer] = Operand(func, place, turn, index), term.codes

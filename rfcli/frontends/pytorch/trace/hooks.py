@@ -10,7 +10,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
 from rfcli.frontends.pytorch.trace import graph_breaks, modules
-from rfcli.frontends.pytorch.trace.branches.item_values import Reading
+from rfcli.frontends.pytorch.trace.branches.item_values import ItemProxy
 from rfcli.frontends.pytorch.trace.dispatch import follow_operator
 from rfcli.frontends.pytorch.trace.higher_order import WRITTEN_OUT
 from rfcli.frontends.pytorch.trace.recorder import Recorder
@@ -52,7 +52,7 @@ class _Methods(TorchFunctionMode):
             with self:
                 return WRITTEN_OUT[name](*args, **(kwargs or {}))
         if func is torch.Tensor.item and graph_breaks.stands_in_for(self.recorder, args[0]):
-            return Reading(args[0])
+            return ItemProxy(args[0])
         if name == "__index__" and args[0].is_floating_point():
             pass  # It raises. The old tensor constructors try it before float().
         elif name in _HAND_OVER_VALUES or name in _HAND_OVER_MEMORY:

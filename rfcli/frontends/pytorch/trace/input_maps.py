@@ -15,43 +15,39 @@ from rfcli.frontends.pytorch.trace.flow.dependency_map import DependencyMap
 from rfcli.frontends.pytorch.trace.flow.dependency_store import DependencyStore
 from rfcli.frontends.pytorch.trace.flow.layer_builder import LayerBuilder
 from rfcli.frontends.pytorch.trace.flow.terms import Term
-from rfcli.model.inputs import Input
+from rfcli.frontends.pytorch.trace.settings import Reason, Retrace
 from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.operators import shares
 from rfcli.network import INPUT
 
 
-class WrongInputs(BaseException):
-    """The model wants other inputs than it was given. Not an `Exception`, so that the model does not catch it."""
+class TracedInputs:
+    """The inputs of one traced run."""
 
-    def __init__(self, inputs: tuple[Input, ...]) -> None:
-        self.inputs = inputs
-
-
-class Feed:
     def __init__(
         self,
         loaded_model: LoadedModel,
         builder: LayerBuilder,
         dep_maps: DependencyStore,
         constants: ConstantPropagation,
-        prints: Fingerprints,
+        fingerprints: Fingerprints,
     ) -> None:
-        self.inputs = list(loaded_model.inputs)
-        """With what the run has shown of them."""
+        self.described = list(loaded_model.inputs)
+        """The inputs' descriptions, with what the run has shown, such as the size of a vocabulary."""
         self.dep_maps: list[DependencyMap] = []
         self._loaded_model, self._builder, self._stored, self._constants = loaded_model, builder, dep_maps, constants
-        self._prints = prints
+        self._fingerprints = fingerprints
         self._tensors: list[torch.Tensor] = []
 
     def tensors(self, scale: float, state_dims: Mapping[int, tuple[int, ...]]) -> list[torch.Tensor]:
-        main = self.inputs[0]
+        """Makes the input tensors, and gives each signal its first dependency map."""
+        main = self.described[0]
         try:
             self._tensors = self._loaded_model.samples(scale=scale)
         except (RuntimeError, MemoryError):
             raise RfcliError(f"{self._loaded_model.name}: an input of shape {main} does not fit in memory") from None
-        for index, (given, tensor) in enumerate(zip(self.inputs, self._tensors)):
-            self._prints.name(tensor, _label(index))
+        for index, (given, tensor) in enumerate(zip(self.described, self._tensors)):
+            self._fingerprints.name(tensor, _label(index))
             if given.is_constant:
                 self._constants.mark(tensor, Origin(rests_on=frozenset([_label(index)])))
                 continue
@@ -75,19 +71,19 @@ class Feed:
     def looked_up(self, indices: torch.Tensor, entries: int) -> None:
         """Notes that these indices go into an embedding with so many entries."""
         if indices.is_floating_point() and self._stored.has(indices):
-            if self.inputs[0].dtype is not None:
+            if self.described[0].dtype is not None:
                 name = self._loaded_model.name
                 raise RfcliError(f"{name} looks an input up in an embedding; give that one --dtype int64")
-            raise WrongInputs((replace(self.inputs[0], dtype=torch.int64), *self.inputs[1:]))
-        for index, (given, tensor) in enumerate(zip(self.inputs, self._tensors)):
+            raise Retrace(Reason.WRONG_INPUTS, (replace(self.described[0], dtype=torch.int64), *self.described[1:]))
+        for index, (given, tensor) in enumerate(zip(self.described, self._tensors)):
             rests_on_it = _label(index) in self._constants.origin(indices).rests_on
             if given.is_length and rests_on_it and indices.numel() == tensor.numel():
-                self.inputs[index] = replace(given, is_length=False)
-                raise WrongInputs(tuple(self.inputs))
+                self.described[index] = replace(given, is_length=False)
+                raise Retrace(Reason.WRONG_INPUTS, tuple(self.described))
             if shares(indices, tensor):
-                self.inputs[index] = replace(given, vocabulary=min(entries, given.vocabulary or entries))
+                self.described[index] = replace(given, vocabulary=min(entries, given.vocabulary or entries))
                 if index and given.is_padding_mask:
-                    raise WrongInputs(tuple(self.inputs))
+                    raise Retrace(Reason.WRONG_INPUTS, tuple(self.described))
 
 
 def _label(index: int) -> str:

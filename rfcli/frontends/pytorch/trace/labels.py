@@ -33,7 +33,7 @@ class Follower:
         return Term(source, self._builder.pending.books(source), (labels,), everywhere(labels.ndim))
 
     def get(self, tensor: torch.Tensor) -> DependencyMap | None:
-        """Gives the tensor's labels; None if it has none, or is read as another type than it was written."""
+        """Returns the tensor's labels; None if it has none, or is read as another type than it was written."""
         try:
             dep_map = self.dep_maps.get(tensor)
         except Reinterpreted:
@@ -41,7 +41,7 @@ class Follower:
         return dep_map if dep_map.terms else None
 
     def through(self, call: OperatorCall, rule: OperatorRule | None) -> Sequence[DependencyMap] | None:
-        """Gives the labels of the call's results; None if the call does not treat every label apart and alike."""
+        """Returns the labels of the call's results; None if the call does not treat every label apart and alike."""
         try:
             dep_maps = by_rule(self._own(call), rule)
         except (Unmodelled, Reinterpreted):

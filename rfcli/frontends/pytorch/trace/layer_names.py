@@ -154,7 +154,7 @@ def _without_batch(shape: tuple[int, ...], batch: int | None) -> tuple[int, ...]
 
 
 def group_outputs(model: nn.Module, outputs: Mapping[str, int]) -> dict[str, int]:
-    """Gives the layer that each module returns, by the module's name. Of a file's nodes, the last ends its groups."""
+    """Returns the layer that each module returns, by the module's name. Of a file's nodes, the last ends its groups."""
     if not isinstance(model, Foreign):
         return dict(outputs)
     nodes = ((model.get_submodule(path), layer) for path, layer in outputs.items())

@@ -32,17 +32,20 @@ class NoOutput(RfcliError):
 
 @dataclass(frozen=True)
 class Trace:
+    """A model's layer list, with what else the run has shown."""
+
     loaded_model: LoadedModel
-    """With the inputs that worked."""
+    """The model, with its inputs as the run has shown them to be."""
     settings: Settings
     network: Network
     returned: tuple[Placed, ...]
-    """By output of the network."""
+    """Where each output of the network can be watched."""
     hook_points: dict[int, Placed]
-    """By layer."""
+    """Where each layer's tensor can be watched in an untraced run."""
     soft_masks: dict[int, tuple[float, float]]
     """By layer: a fill that masks only while the scores are small, and the largest score."""
     training_statistics: tuple[Layer, ...]
+    """The norms that take statistics along the axis in training mode."""
     written_out_norms: frozenset[tuple[str, Place | None]]
     """The operators that take such statistics for other norms than PyTorch's own, each with its line."""
     relied_on: frozenset[str]
@@ -50,16 +53,16 @@ class Trace:
     caches: list[str]
     """The parts of the result that are not judged."""
     calls: int
-    """Of operators on tensors that depend on the input."""
+    """How many operators ran on tensors that depend on the input."""
     incidental_answers: Answers
-    """To the branch conditions that only a padding mask or a random draw decides."""
+    """The answers to the branch conditions that only a padding mask or a random draw decides."""
     routes: bool
-    """It sorts or picks rows by their values, and puts them back."""
+    """Whether the model sorts or picks rows by their values, and puts them back."""
     works_in_pieces: bool
-    """It loops over pieces of the signal, and has made layers of single pieces."""
+    """Whether the model loops over pieces of the signal, and single pieces have become layers."""
 
     def noting(self, note: str) -> "Trace":
-        """Gives the trace with a note for the user, which later traces of its loaded model keep."""
+        """Returns the trace with a note for the user, which later traces of its loaded model keep."""
         if note in self.network.notes:
             return self
         loaded_model = replace(self.loaded_model, notes=(*self.loaded_model.notes, note))
@@ -69,33 +72,43 @@ class Trace:
 
 
 def trace_layers(loaded_model: LoadedModel, settings: Settings) -> Trace:
-    """Traces a model; and again with a more patient fitting, if the usual one finds no pattern."""
+    """Traces a model with the usual fitting; and with more patient ones, if that leaves a layer without a pattern."""
     if isinstance(loaded_model.model, Stepwise):
         return _traced(loaded_model, settings)
     axes = list(loaded_model.inputs[0].axes)
-    every, time = frozenset(range(len(axes))), frozenset([axes.index(TIME)] if TIME in axes else [])
     if loaded_model.segments:
         settings = replace(settings, fitting=Fitting.exactly(axes))
-    first = _unless_hopeless(loaded_model, settings)
-    fittings = [Fitting(every - time), Fitting(every - time, waits=time), Fitting(every), Fitting(every, waits=time)]
-    if first and first.works_in_pieces and not settings.fitting.exact:
-        fittings = fittings[1::2] if _lacks_a_pattern(first.network) else fittings[1:2]
-    elif first and (settings.fitting.exact or not _lacks_a_pattern(first.network)):
-        return first
-    loaded_model, has_given_up = first.loaded_model if first else loaded_model, first is None
-    for fitting in (candidate for candidate in dict.fromkeys(fittings) if candidate != settings.fitting):
+    usual = _traced_unless_given_up(loaded_model, settings)
+    loaded_model, has_given_up = usual.loaded_model if usual else loaded_model, usual is None
+    for fitting in _other_fittings(usual, settings.fitting, axes):
         with quietly(), suppress(RfcliError):  # Following single elements may pass a limit.
-            other = _unless_hopeless(loaded_model, replace(settings, fitting=fitting))
+            other = _traced_unless_given_up(loaded_model, replace(settings, fitting=fitting))
             if other and not _lacks_a_pattern(other.network):
                 return other
             has_given_up |= other is None
-    if first and not has_given_up:
-        return first
+    if usual and not has_given_up:
+        return usual
     with quietly():
         return trace_layers(loaded_model, replace(settings, may_give_up=False))
 
 
-def _unless_hopeless(loaded_model: LoadedModel, settings: Settings) -> Trace | None:
+def _other_fittings(usual: Trace | None, tried: Fitting, axes: list[str]) -> list[Fitting]:
+    """Lists the fittings that may do better than the one that was tried, the cheapest first."""
+    every, time = frozenset(range(len(axes))), frozenset([axes.index(TIME)] if TIME in axes else [])
+    lacks_a_pattern = usual is None or _lacks_a_pattern(usual.network)
+    lists = [every - time, every] if lacks_a_pattern else [every - time]
+    if usual and tried.exact:
+        fittings = []
+    elif usual and usual.works_in_pieces:
+        fittings = [Fitting(listed, waits=time) for listed in lists]
+    elif lacks_a_pattern:
+        fittings = [Fitting(listed, waits=waits) for listed in lists for waits in (frozenset(), time)]
+    else:
+        fittings = []
+    return [fitting for fitting in dict.fromkeys(fittings) if fitting != tried]
+
+
+def _traced_unless_given_up(loaded_model: LoadedModel, settings: Settings) -> Trace | None:
     try:
         return _traced(loaded_model, settings)
     except GaveUp:
@@ -169,7 +182,7 @@ def _traced(loaded_model: LoadedModel, settings: Settings) -> Trace:
     }
 
     def layer_of(operation: Operation) -> int:
-        """Gives the layer that has its work, or the next that was kept."""
+        """Returns the layer that has its work, or the next that was kept."""
         pending_layer = operation.pending_layer or 0
         while pending_layer not in position and (successor := pending_layers[pending_layer].successor):
             pending_layer = successor
@@ -219,7 +232,7 @@ def _closeness(operation: Operation) -> float:
 
 
 def _ends(recording: Recording, settings: Settings) -> dict[str, tuple[int, tuple[Codes, ...] | None]]:
-    """Gives the pending layer behind each output that depends on the input."""
+    """Returns the pending layer behind each output that depends on the input."""
     recorder, axes = recording.recorder, list(recording.loaded_model.inputs[0].axes)
     ends: dict[str, tuple[int, tuple[Codes, ...] | None]] = {}
     for name, (dep_map, operation) in recording.results.items():

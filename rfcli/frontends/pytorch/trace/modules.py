@@ -54,7 +54,7 @@ def _apply_rule(recorder: Recorder, module: nn.Module, args: Any, kwargs: dict[s
     recorder.unseen.forget(results)
     for tensor in (tensor for tensor in results if not recorder.constants.knows(tensor)):
         recorder.constants.mark(tensor)
-        recorder.prints.name(tensor, id(module), *named.values())
+        recorder.fingerprints.name(tensor, id(module), *named.values())
     if not (rule and results):
         return
     call = recorder.call(None, type(module).__name__, named, results)

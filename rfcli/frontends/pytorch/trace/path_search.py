@@ -1,105 +1,169 @@
-"""Runs a model until one run has the result of every path that the input could make it take."""
+"""Runs a model until one run has the result of every path that the input could make it take.
 
-from dataclasses import replace
-from functools import partial
+A run may show that the trace was set up wrongly: a buffer is no constant, an input has the wrong type, or a branch that
+was forced changes the result. Whatever finds that out notes it in the `Lessons` and raises `Retrace`. `record` is the
+one loop that then starts over.
+"""
+
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from itertools import count
 
 from rfcli.errors import RfcliError
 from rfcli.frontends.pytorch.trace.branches.conditions import Answers, BranchConditions, EndlessLoop, Forcing
-from rfcli.frontends.pytorch.trace.branches.paths import BranchPath, settled
-from rfcli.frontends.pytorch.trace.input_maps import WrongInputs
+from rfcli.frontends.pytorch.trace.branches.paths import BranchPath, common_path
 from rfcli.frontends.pytorch.trace.recording import Recording, TraceRaised, run_traced
 from rfcli.frontends.pytorch.trace.rule_results import RuleCrashed
-from rfcli.frontends.pytorch.trace.settings import Settings
+from rfcli.frontends.pytorch.trace.settings import Reason, Retrace, Settings
 from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.operators import has_compiler
 from rfcli.model.places import Site
 from rfcli.model.sandbox import Stopped, quietly
 
+_MOST_ATTEMPTS = 50
+"""Real models take up to about five. After so many, nothing is forced any more, so every branch is a graph break."""
+
 
 def record(loaded_model: LoadedModel, settings: Settings, *, follows_rows: bool = False) -> Recording:
-    had_compiler = has_compiler()
-    try:
+    """Returns a recording that holds for every path, or one in which the branches that matter are graph breaks."""
+    search, is_quiet = _Search(loaded_model, settings, follows_rows), False
+    for attempt in count(1):
         try:
-            recording = _every_path(loaded_model, settings, follows_rows)
+            with quietly() if is_quiet else nullcontext():
+                return search.recording()
+        except Retrace as retrace:
+            search = search.after(retrace, is_out_of_attempts=attempt >= _MOST_ATTEMPTS)
+            # The user sees what the model prints in its first run with the right inputs.
+            is_quiet = is_quiet or retrace.reason is not Reason.WRONG_INPUTS
+        except RuleCrashed as crash:
+            raise RuntimeError(f"while tracing {loaded_model.name}") from crash.__cause__
+    raise AssertionError("count() has no end")
+
+
+@dataclass
+class _Search:
+    """One attempt at running every path."""
+
+    loaded_model: LoadedModel
+    settings: Settings
+    follows_rows: bool
+    repeated: list[tuple[Reason, Forcing]] = field(default_factory=list)
+    """The runs that have been repeated, each with why. A second repetition for that reason would show nothing more."""
+    makes_unseen_tensors: bool = False
+    """A repeated run has met new tensors that no operator made, so they are results, and no constants."""
+
+    def after(self, retrace: Retrace, *, is_out_of_attempts: bool) -> "_Search":
+        """Returns the next attempt."""
+        is_literal = self.settings.literal or retrace.reason is Reason.CANNOT_FORCE or is_out_of_attempts
+        has_other_paths = retrace.reason is Reason.BRANCH_MATTERS or is_literal != self.settings.literal
+        return replace(
+            self,
+            loaded_model=replace(self.loaded_model, inputs=retrace.inputs) if retrace.inputs else self.loaded_model,
+            settings=replace(self.settings, literal=is_literal),
+            repeated=[] if has_other_paths else self.repeated,
+        )
+
+    def recording(self) -> Recording:
+        if self.settings.literal:
+            return self._run(BranchConditions(Forcing(), ()))
+        lessons, training = self.settings.lessons, self.loaded_model.scenario.training
+        known = {**lessons.harmless[training], **self.settings.answers}
+        found = common_path(self._first_path(known), known, self._other_path)
+        sites_that_matter = self._sites_that_count_rows(found, known) if isinstance(found, BranchPath) else found
+        if isinstance(found, BranchPath) and found.result and not sites_that_matter:
+            lessons.harmless[training] |= found.answers
+            return found.result
+        if sites_that_matter <= lessons.distrusted:
+            raise Retrace(Reason.CANNOT_FORCE)
+        lessons.distrusted |= sites_that_matter
+        raise Retrace(Reason.BRANCH_MATTERS)
+
+    def _first_path(self, known: Answers) -> BranchPath[Recording]:
+        try:
+            return _as_a_path(self._run(BranchConditions(Forcing(known), self.settings.lessons.distrusted)))
+        except TraceRaised as error:
+            if error.is_literal or self.settings.answers:
+                raise
+            if not (error.conditions.is_invented and error.is_refusal):
+                raise Retrace(Reason.CANNOT_FORCE) from None
+            return BranchPath(error.conditions.asked, None, is_refusal=True)
+
+    def _other_path(self, forcing: Forcing) -> BranchPath[Recording]:
+        conditions = BranchConditions(forcing, self.settings.lessons.distrusted)
+        try:
+            with quietly():
+                return _as_a_path(self._run(conditions))
+        except TraceRaised as error:
+            return BranchPath(error.conditions.asked, None, error.is_refusal)
+        except (RfcliError, EndlessLoop):
+            return BranchPath(conditions.asked, None)
+        except Stopped as stop:
+            if conditions.last_forced is not None:
+                place = f" ({stop.place})" if stop.place else ""
+                self.settings.lessons.stopped[conditions.last_forced] = stop.action + place
+            return BranchPath(conditions.asked, None)
+
+    def _sites_that_count_rows(self, path: BranchPath[Recording], known: Answers) -> set[Site]:
+        """Returns the sites of the routing whose result may depend on how many rows an expert gets."""
+        assert path.result is not None
+        training = self.loaded_model.scenario.training
+        routing, checked = path.result.recorder.routing, self.settings.lessons.ignores_counts
+        sites = routing.unaccounted([dep_map for dep_map, _ in path.result.results.values()])
+        sites |= routing.asked_about_other_rows & path.skips_at
+        if sites or not routing.counted_at or training in checked:
+            return sites
+        with_its_inputs = replace(self, loaded_model=path.result.loaded_model)
+        for parity in (0, 1):
+            few = with_its_inputs._other_path(Forcing({**known, **path.answers}, few=parity))
+            # With one row, `squeeze()` gives a plain number, and the run tells nothing.
+            if few.result and few.result.recorder.pending.graph_break is None and _sizeless(few) != _sizeless(path):
+                sites = routing.counted_at
+                break
+        checked.add(training)
+        return sites
+
+    def _run(self, conditions: BranchConditions) -> Recording:
+        """Runs the model once, and raises `Retrace` if that run cannot be trusted."""
+        # A model that first imports the compiler as it runs has not been kept from using it.
+        had_compiler = has_compiler()
+        try:
+            recording = run_traced(self.loaded_model, self.settings, self.follows_rows, conditions)
         except TraceRaised:
             if has_compiler() == had_compiler:
                 raise
-        # A model that first imports the compiler as it runs has not been kept from using it.
-        return recording if has_compiler() == had_compiler else _every_path(loaded_model, settings, follows_rows)
-    except WrongInputs as wrong:
-        return record(replace(loaded_model, inputs=wrong.inputs), settings, follows_rows=follows_rows)
-    except RuleCrashed as crash:
-        raise RuntimeError(f"while tracing {loaded_model.name}") from crash.__cause__
+            raise Retrace(Reason.COMPILED) from None
+        if has_compiler() != had_compiler:
+            raise Retrace(Reason.COMPILED)
+        if reason := self._learn_from(recording, conditions.forcing):
+            self.repeated.append((reason, conditions.forcing))
+            raise Retrace(reason, recording.loaded_model.inputs)
+        return recording
 
+    def _learn_from(self, recording: Recording, forcing: Forcing) -> Reason | None:
+        """Adds to the lessons, and returns why the run has to be repeated with them, if it has to."""
+        lessons, recorder = self.settings.lessons, recording.recorder
+        updated = recorder.constants.updated - lessons.updated_buffers
+        lessons.updated_buffers |= updated
+        lessons.unseen_storages |= recorder.unseen.storages
+        if not recorder.is_training:
+            lessons.read_in_eval |= recorder.constants.read
 
-def _every_path(loaded_model: LoadedModel, settings: Settings, follows_rows: bool) -> Recording:
-    lessons = settings.lessons
-    known = {**lessons.harmless[loaded_model.scenario.training], **settings.answers}
-    try:
-        first = _as_a_path(
-            run_traced(loaded_model, settings, follows_rows, BranchConditions(Forcing(known), lessons.distrusted))
-        )
-    except TraceRaised as error:
-        if error.is_literal or settings.answers:
-            raise
-        if not (error.conditions.is_invented and error.is_refusal):
-            return _literally(loaded_model, settings, follows_rows)
-        first = BranchPath(error.conditions.asked, None, is_refusal=True)
-    found = settled(first, known, partial(_other_path, loaded_model, settings, follows_rows))
-    matter = _counted_at(found, known, settings, follows_rows) if isinstance(found, BranchPath) else found
-    if isinstance(found, BranchPath) and found.result and not matter:
-        lessons.harmless[loaded_model.scenario.training] |= found.answers
-        return found.result
-    if matter <= lessons.distrusted:
-        return _literally(loaded_model, settings, follows_rows)
-    lessons.distrusted |= matter
-    with quietly():
-        return _every_path(loaded_model, settings, follows_rows)
-
-
-def _other_path(
-    loaded_model: LoadedModel, settings: Settings, follows_rows: bool, forcing: Forcing
-) -> BranchPath[Recording]:
-    conditions = BranchConditions(forcing, settings.lessons.distrusted)
-    try:
-        with quietly():
-            return _as_a_path(run_traced(loaded_model, settings, follows_rows, conditions))
-    except TraceRaised as error:
-        return BranchPath(error.conditions.asked, None, error.is_refusal)
-    except (RfcliError, EndlessLoop):
-        return BranchPath(conditions.asked, None)
-    except Stopped as stop:
-        if conditions.last_forced is not None:
-            settings.lessons.stopped[conditions.last_forced] = stop.action + f" ({stop.place})" * bool(stop.place)
-        return BranchPath(conditions.asked, None)
-
-
-def _counted_at(path: BranchPath[Recording], known: Answers, settings: Settings, follows_rows: bool) -> set[Site]:
-    """Gives the sites of the routing whose result may depend on how many rows there are."""
-    assert path.result is not None
-    training = path.result.loaded_model.scenario.training
-    routing, checked = path.result.recorder.routing, settings.lessons.ignores_counts
-    matter = routing.unaccounted([dep_map for dep_map, _ in path.result.results.values()])
-    matter |= routing.asked_about_other_rows & path.skips_at
-    if matter or not routing.counted_at or training in checked:
-        return matter
-    checked.add(training)
-    for parity in (0, 1):
-        forcing = Forcing({**known, **path.answers}, few=parity)
-        few = _other_path(path.result.loaded_model, settings, follows_rows, forcing)
-        # With one row, `squeeze()` gives a plain number, and the run tells nothing.
-        if few.result and few.result.recorder.pending.graph_break is None and _sizeless(few) != _sizeless(path):
-            return routing.counted_at
-    return set()
+        if recorder.unseen.storages:
+            self.makes_unseen_tensors |= (Reason.UNSEEN_TENSOR, forcing) in self.repeated
+            if not self.makes_unseen_tensors:
+                return Reason.UNSEEN_TENSOR
+        if updated & recorder.constants.relied_on or (updated and recorder.statistics.has_met_moments):
+            return Reason.BUFFER_UPDATED
+        if recorder.statistics.untracked:
+            if (Reason.NO_NORM, forcing) in self.repeated:
+                raise RfcliError(f"{self.loaded_model.name} takes other statistics over time in each run")
+            lessons.plain_moments |= recorder.statistics.untracked
+            return Reason.NO_NORM
+        return None
 
 
 def _sizeless(path: BranchPath[Recording]) -> dict[str, int]:
     return {name: fingerprint.sizeless for name, fingerprint in path.outputs.items()}
-
-
-def _literally(loaded_model: LoadedModel, settings: Settings, follows_rows: bool) -> Recording:
-    with quietly():
-        return run_traced(loaded_model, replace(settings, literal=True), follows_rows, BranchConditions(Forcing(), ()))
 
 
 def _as_a_path(recording: Recording) -> BranchPath[Recording]:

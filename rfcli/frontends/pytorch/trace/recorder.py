@@ -19,7 +19,7 @@ from rfcli.frontends.pytorch.trace.flow.dependency_store import DependencyStore
 from rfcli.frontends.pytorch.trace.flow.layer_builder import LayerBuilder
 from rfcli.frontends.pytorch.trace.flow.pending_layers import ModuleCall, Operation, PendingLayer, PendingNetwork
 from rfcli.frontends.pytorch.trace.hook_points import HookPoints
-from rfcli.frontends.pytorch.trace.input_maps import Feed
+from rfcli.frontends.pytorch.trace.input_maps import TracedInputs
 from rfcli.frontends.pytorch.trace.moe_routing import Routing
 from rfcli.frontends.pytorch.trace.ops import OperatorCall
 from rfcli.frontends.pytorch.trace.rule_results import dep_map_or_unknown
@@ -29,12 +29,15 @@ from rfcli.frontends.pytorch.trace.statistics import TrainingStatistics
 from rfcli.frontends.pytorch.trace.unseen import Unseen
 from rfcli.model.foreign import Foreign
 from rfcli.model.loaded_model import LoadedModel
+from rfcli.model.operators import Invocation
 from rfcli.model.places import current_place
 from rfcli.model.process import numpy_draws
 from rfcli.network import TIME
 
 
 class Recorder:
+    """Holds each tracker's tables for one run. The hooks report to it, through `dispatch.py` and `modules.py`."""
+
     def __init__(
         self, loaded_model: LoadedModel, settings: Settings, conditions: BranchConditions, *, follows_rows: bool
     ) -> None:
@@ -46,23 +49,23 @@ class Recorder:
         builder = RowFollower if follows_rows else LayerBuilder if settings.state_dims is None else TableBuilder
         self.builder = builder(self.pending)
         self.dep_maps, self.constants = DependencyStore(), ConstantPropagation(model, settings.lessons.updated_buffers)
-        self.unseen = Unseen(self.constants, settings.lessons.strangers)
-        self.prints, self.conditions = Fingerprints(), conditions
-        self.feed = Feed(loaded_model, self.builder, self.dep_maps, self.constants, self.prints)
-        self.routing = Routing(self.builder, self.dep_maps, self.constants, self.prints, conditions)
+        self.unseen = Unseen(self.constants, settings.lessons.unseen_storages)
+        self.fingerprints, self.conditions = Fingerprints(), conditions
+        self.inputs = TracedInputs(loaded_model, self.builder, self.dep_maps, self.constants, self.fingerprints)
+        self.routing = Routing(self.builder, self.dep_maps, self.constants, self.fingerprints, conditions)
         self.spectra = Spectra(self.builder, self.dep_maps, self.constants)
         self.returned: dict[str, Fingerprint] = {}
-        """By output, and for each graph break."""
+        """The fingerprint of each output, and of each value that has left PyTorch at a graph break."""
         self.has_stood_in, self.is_foreign = False, isinstance(model, Foreign)
         self.module_outputs: dict[str, int] = {}
-        """What each module's first call gives."""
+        """For each module, the pending layer that its first call returns."""
         self.module_calls: dict[str, list[int | None]] = {}
-        """What each of its calls gives: see `Network.module_calls`."""
+        """For each module, the pending layer that each call returns: see `Network.module_calls`."""
         self.module_dep_maps: dict[str, DependencyMap] = {}
         """What each module first returned; kept only while rows are followed."""
         self.hook_points = HookPoints(self.dep_maps, self.pending)
         self.operations: list[Operation] = []
-        self.statistics = TrainingStatistics(self.constants, self.prints, settings.lessons)
+        self.statistics = TrainingStatistics(self.constants, self.fingerprints, settings.lessons)
         self.failed_in: ModuleCall | None = None
         self.settings, self.is_training = settings, loaded_model.scenario.training
         self.time = list(main.axes).index(TIME) if TIME in main.axes and not follows_rows else None
@@ -75,10 +78,10 @@ class Recorder:
         self._order = count()
         self.pauses = 0
         self.place: Place | None = None
-        """Of the operator that is running."""
+        """The source line of the operator that is running."""
         self.first_numpy_draws = numpy_draws()
         self.composite: str | None = None
-        """The operator that the model called, while its pieces run."""
+        """The operator that the model called, while the simpler ones that it is split into run."""
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -95,9 +98,15 @@ class Recorder:
         return dep_map_or_unknown(tensor, self.dep_maps, self.builder, operation)
 
     def call(self, func: Any, name: str, named: dict[str, Any], results: Sequence[torch.Tensor]) -> OperatorCall:
+        """Records an operation, and returns the call as its rule sees it."""
         operation = self.operation(name, results[0].shape)
         self.operations.append(operation)
         return OperatorCall(func, named, results, operation, self.builder, self.dep_maps, self.constants)
+
+    def call_of(self, invoked: Invocation, results: Sequence[torch.Tensor]) -> OperatorCall:
+        call = self.call(invoked.func, invoked.name, invoked.named, results)
+        call.defaults = invoked.defaults
+        return call
 
     def operation(self, name: str, shape: Sequence[int], *, locate: bool = True) -> Operation:
         name = (self.composite or name).lstrip("_")

@@ -1,4 +1,4 @@
-"""Runs a model under the recorder, again if the first run shows that it was set up wrongly."""
+"""Runs a model once under the recorder."""
 
 import dis
 from dataclasses import dataclass, replace
@@ -16,20 +16,19 @@ from rfcli.model.foreign import as_lowered
 from rfcli.model.inputs import other_layout
 from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.operators import with_whole_operators
-from rfcli.model.outputs import caches, closed_parts, named_tensors
+from rfcli.model.outputs import caches, named_tensors, opaque_parts
 from rfcli.model.places import BUILT_AT, is_rfclis_file, place_of
 from rfcli.model.runner import in_its_scenario
-from rfcli.model.sandbox import quietly
 from rfcli.progress import clear_progress
 
 
 @dataclass(frozen=True)
 class Recording:
     loaded_model: LoadedModel
-    """With the inputs that worked."""
+    """The model, with its inputs as the run has shown them to be."""
     recorder: Recorder
     results: dict[str, tuple[DependencyMap, Operation]]
-    """By output."""
+    """For each output, its dependency map, and an operation to blame if no other is."""
     caches: list[str]
     """The parts of its result that are not judged."""
 
@@ -39,38 +38,18 @@ class TraceRaised(ModelRaised):
 
     conditions: BranchConditions
     is_refusal = False
-    """It raised on purpose, in answer to a forced truth value."""
+    """Whether the model raised on purpose, in a branch that was forced."""
     is_literal = True
-    """Nothing in the run was forced or pretended."""
+    """Whether the run had no forced branch and no forced routing."""
 
 
 def run_traced(
     loaded_model: LoadedModel, settings: Settings, follows_rows: bool, conditions: BranchConditions
 ) -> Recording:
-    """Runs the model, and again if that showed a tensor to be something else than it was taken for."""
-    lessons = settings.lessons
-    recording = _run(loaded_model, settings, follows_rows, conditions)
-    recorder = recording.recorder
-    constants, strangers = recorder.constants, recorder.unseen.strangers
-    news = constants.updated - lessons.updated_buffers
-    lessons.updated_buffers |= news
-    lessons.strangers |= strangers
-    lessons.read_in_eval |= set() if recorder.is_training else constants.read
-    with quietly():
-        if strangers or news & constants.relied_on or (news and recorder.statistics.has_met_moments):
-            recording = _run(recording.loaded_model, settings, follows_rows, conditions.afresh())
-        if recording.recorder.statistics.untracked:
-            lessons.plain_moments |= recording.recorder.statistics.untracked
-            recording = _run(recording.loaded_model, settings, follows_rows, conditions.afresh())
-    if recording.recorder.statistics.untracked:
-        raise RfcliError(f"{loaded_model.name} takes other statistics over time in each run")
-    return recording
-
-
-def _run(loaded_model: LoadedModel, settings: Settings, follows_rows: bool, conditions: BranchConditions) -> Recording:
+    """Runs the model once under the hooks. `follows_rows` traces across the batch, and not along the axes."""
     with in_its_scenario(loaded_model) as sandbox:
         recorder = Recorder(loaded_model, settings, conditions, follows_rows=follows_rows)
-        tensors = recorder.feed.tensors(settings.scale, settings.state_dims or {})
+        tensors = recorder.inputs.tensors(settings.scale, settings.state_dims or {})
         try:
             with intercepted(recorder, sandbox), as_lowered():
                 result = loaded_model.run(tensors)
@@ -86,7 +65,7 @@ def _run(loaded_model: LoadedModel, settings: Settings, follows_rows: bool, cond
             clear_progress()
         recorder.constants.note_replaced_buffers()
         recorder.statistics.note_tracked()
-        for name, part in closed_parts(result).items():
+        for name, part in opaque_parts(result).items():
             graph_breaks.give_up(
                 recorder, "output", f"{name} is a {type(part).__name__}, which cannot be searched for tensors"
             )
@@ -94,7 +73,7 @@ def _run(loaded_model: LoadedModel, settings: Settings, follows_rows: bool, cond
             results = {
                 name: graph_breaks.returned(recorder, name, tensor) for name, tensor in named_tensors(result).items()
             }
-        loaded_model = replace(loaded_model, inputs=tuple(recorder.feed.inputs))
+        loaded_model = replace(loaded_model, inputs=tuple(recorder.inputs.described))
         return Recording(loaded_model, recorder, results, caches(result))
 
 
@@ -127,7 +106,7 @@ def _is_refusal(recorder: Recorder, error: BaseException) -> bool:
 
 
 def _raising_code(error: BaseException) -> CodeType | None:
-    """Gives the function whose `raise` or `assert` this is; None for any other error, and for one of rfcli's."""
+    """Returns the function whose `raise` or `assert` this is; None for any other error, and for one of rfcli's."""
     trace = error.__traceback__
     while trace and trace.tb_next:
         trace = trace.tb_next

@@ -10,6 +10,7 @@ from rfcli.frontends.pytorch.trace.flow.dependency_store import DependencyStore,
 from rfcli.frontends.pytorch.trace.flow.layer_builder import LayerBuilder
 from rfcli.frontends.pytorch.trace.flow.pending_layers import Operation, uncounted
 from rfcli.frontends.pytorch.trace.ops import OperatorCall, OperatorRule, Unmodelled
+from rfcli.frontends.pytorch.trace.ops.costs import cost_of
 from rfcli.frontends.pytorch.trace.ops.unmodelled import why_no_rule
 from rfcli.model.operators import tags_of, tensors_in
 from rfcli.network import SAME, Edge, Unknown
@@ -44,6 +45,7 @@ def apply(call: OperatorCall, rule: OperatorRule | None) -> None:
 
 
 def keep(call: OperatorCall, dep_maps: Sequence[DependencyMap]) -> None:
+    """Stores the dependency map of each result."""
     for tensor, dep_map in zip(call.results, dep_maps):
         if any(tensor is target for target in call.written):
             call.dep_maps.write(tensor, dep_map, call.operation)
@@ -52,11 +54,14 @@ def keep(call: OperatorCall, dep_maps: Sequence[DependencyMap]) -> None:
 
 
 def by_rule(call: OperatorCall, rule: OperatorRule | None) -> Sequence[DependencyMap]:
+    """Returns the dependency map of each result, or raises `Unmodelled`."""
     if rule is None:
         raise Unmodelled(why_no_rule(call.func))
     if not call.results[0].numel():
         return [DependencyMap(tuple(result.shape)) for result in call.results]
-    call.operation.type = rule.type or call.operation.type
+    operation = call.operation
+    operation.type, operation.learned = rule.type or operation.type, rule.learned or operation.learned
+    operation.macs, operation.held = cost_of(call)
     answer = rule.handler(call)
     if problem := call.overlooked(rule):
         raise Unmodelled(problem)

@@ -161,7 +161,9 @@ class Spectra:
     def _zeros_at_the_end(self, signal: DependencyMap) -> int:
         """Counts the zeros that a pad has just put after the signal."""
         pending_layer = self._builder.pending.layers[signal.terms[0].layer]
-        is_a_pad = signal.is_placed and pending_layer.operation is not None and pending_layer.operation.pads_with_zeros
+        is_a_pad = (
+            signal.is_layer_output and pending_layer.operation is not None and pending_layer.operation.pads_with_zeros
+        )
         steps = [step for step in pending_layer.edges[0].steps if step != SAME] if is_a_pad else []
         in_order = any(signal.terms[0].grid_dim(axis) == 0 for axis in range(len(pending_layer.size)))
         return max(0, steps[0].after) if in_order and len(steps) == 1 and isinstance(steps[0], Window) else 0

@@ -20,20 +20,20 @@ _MOMENTS = ("sum", "mean", "var", "std", "var_mean", "std_mean")
 
 
 class TrainingStatistics:
-    def __init__(self, constants: ConstantPropagation, prints: Fingerprints, lessons: Lessons) -> None:
+    def __init__(self, constants: ConstantPropagation, fingerprints: Fingerprints, lessons: Lessons) -> None:
         self.found: list[Operation] = []
         """The operations that take statistics along the axis."""
         self.written_out: set[tuple[str, Place | None]] = set()
-        """The operators that do so for other norms than PyTorch's own, each with its line."""
+        """The operators that take statistics for other norms than PyTorch's own, each with its line."""
         self.untracked: set[str] = set()
         """The moments that were taken for a norm's, and have reached no buffer."""
         self.has_met_moments = False
-        self._constants, self._prints, self._lessons = constants, prints, lessons
+        self._constants, self._fingerprints, self._lessons = constants, fingerprints, lessons
 
     def without(self, invoked: Invocation, call: OperatorCall, dep_map: DependencyMap) -> dict[str, Any] | None:
-        """Gives the arguments with which a call takes no such statistics; None if its whole result is one.
+        """Returns the arguments with the norm's statistics switched off; None if the whole result is a statistic.
 
-        `dep_map` is that of its first argument.
+        `dep_map` is that of the call's first argument.
         """
         name, named, operation = invoked.name, invoked.named, call.operation
         if name in _SWITCHES and named[_SWITCHES[name]] and named["running_mean"] is not None:
@@ -44,7 +44,7 @@ class TrainingStatistics:
             return named
         self.has_met_moments = True
         # The same moment may be taken twice: once for the output, and once for the buffer.
-        label = f"moment {self._prints.of_call(invoked).strict}"
+        label = f"moment {self._fingerprints.of_call(invoked).strict}"
         inside = f"{operation.caller.path}.".lstrip(".")
         if label in self._lessons.plain_moments or not any(name.startswith(inside) for name in self._running_buffers):
             return named

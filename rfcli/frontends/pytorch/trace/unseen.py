@@ -21,7 +21,8 @@ class Unseen:
     """
 
     def __init__(self, constants: ConstantPropagation, met_before: set[torch.UntypedStorage]) -> None:
-        self.strangers: set[torch.UntypedStorage] = set()
+        self.storages: set[torch.UntypedStorage] = set()
+        """The storages that this run has read, that no operator made, and that no earlier run has met."""
         self._constants, self._met_before = constants, met_before
         self._blanks: ByStorage[Any] = ByStorage()
         """What each tensor that no operator has touched yet was filled with."""
@@ -52,7 +53,7 @@ class Unseen:
             self._constants.admit(tensor)
             if tensor.untyped_storage() in self._met_before:
                 return False
-            self.strangers.add(tensor.untyped_storage())
+            self.storages.add(tensor.untyped_storage())
             return True
         fill = self._blanks.pop(hash(tensor.untyped_storage()), None) if reads_values and has_memory(tensor) else None
         return fill is not None and fill.dtype == tensor.dtype and bool(((tensor != fill) & (fill == fill)).any())

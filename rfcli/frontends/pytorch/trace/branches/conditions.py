@@ -62,10 +62,6 @@ class BranchConditions:
     def is_forced(self) -> bool:
         return self.last_forced is not None
 
-    def afresh(self) -> "BranchConditions":
-        """Returns an empty record with the same forcing, for repeating the run."""
-        return BranchConditions(self.forcing, self.distrusted)
-
     def answer(self, site: Site, about: About, natural: Callable[[], bool | None], operators: int) -> bool:
         """Returns the forced outcome, or else the natural one. `natural` returns None where there are no values."""
         condition = self.asked.setdefault(site, BranchCondition(about))

@@ -16,7 +16,7 @@ _CONVERSIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-class Reading:
+class ItemProxy:
     """A proxy for `tensor.item()`. Comparisons run on the tensor, as branch conditions; other uses read the number."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
@@ -44,8 +44,8 @@ class Reading:
         return format(self._tensor)
 
 
-def _comparing(compare: Callable[[Any, Any], Any]) -> Callable[[Reading, Any], Any]:
-    def method(self: Reading, other: Any) -> Any:
+def _comparing(compare: Callable[[Any, Any], Any]) -> Callable[[ItemProxy, Any], Any]:
+    def method(self: ItemProxy, other: Any) -> Any:
         if isinstance(other, int | float):
             return bool(compare(self._tensor, getattr(other, "_tensor", other)))
         return compare(self.number(), other)
@@ -58,9 +58,9 @@ def _computing(function: Callable[..., Any], *, reflected: bool = False) -> Call
 
 
 for _name in _COMPARISONS:
-    setattr(Reading, f"__{_name}__", _comparing(getattr(operator, _name)))
+    setattr(ItemProxy, f"__{_name}__", _comparing(getattr(operator, _name)))
 for _name in _ARITHMETIC:
-    setattr(Reading, f"__{_name}__", _computing(getattr(operator, f"__{_name}__")))
-    setattr(Reading, f"__r{_name}__", _computing(getattr(operator, f"__{_name}__"), reflected=True))
+    setattr(ItemProxy, f"__{_name}__", _computing(getattr(operator, f"__{_name}__")))
+    setattr(ItemProxy, f"__r{_name}__", _computing(getattr(operator, f"__{_name}__"), reflected=True))
 for _name, _function in _CONVERSIONS.items():
-    setattr(Reading, f"__{_name}__", _computing(_function))
+    setattr(ItemProxy, f"__{_name}__", _computing(_function))

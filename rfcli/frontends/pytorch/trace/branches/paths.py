@@ -40,7 +40,7 @@ class BranchPath(Generic[T]):
 Run = Callable[[Forcing], BranchPath[T]]
 
 
-def settled(first: BranchPath[T], forced: Answers, run: Run[T]) -> BranchPath[T] | set[Site]:
+def common_path(first: BranchPath[T], forced: Answers, run: Run[T]) -> BranchPath[T] | set[Site]:
     """Returns a path whose result all the other paths share; or else the sites of the conditions that change it."""
     paths, iteration_limits, guards = list[BranchPath[T]](), dict[Site, int](), set[Site]()
     pending: list[tuple[Answers, Site | None]] = [(forced, None)]

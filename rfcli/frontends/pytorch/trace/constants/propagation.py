@@ -154,7 +154,7 @@ class ConstantPropagation:
         self._counted |= unused
         return sum(parameter.numel() for parameter in unused)
 
-    def needs_pieces(self, invoked: Invocation) -> bool:
+    def needs_decomposition(self, invoked: Invocation) -> bool:
         """Whether constants could get lost unless the operator is decomposed, as in `mask.type_as(weight)`."""
         is_mixed = len({self.origin(tensor).variable for tensor in invoked.inputs}) > 1
         return (is_mixed or any(map(self.has_part, invoked.inputs))) and _derivation(invoked.func) is None

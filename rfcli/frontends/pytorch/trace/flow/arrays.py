@@ -40,7 +40,7 @@ def compact_view(array: Array) -> Array:
     return small  # type: ignore[no-any-return]
 
 
-def left_of(present: Mask, hidden: Mask) -> Mask:
+def unmasked_part(present: Mask, hidden: Mask) -> Mask:
     """Returns `present & ~hidden`. A new mask is compact and read-only, so that terms can share it."""
     remaining = np.asarray(present > hidden)  # Needs no temporary array for `~hidden`.
     if remaining.shape == present.shape and np.count_nonzero(remaining) == np.count_nonzero(present):

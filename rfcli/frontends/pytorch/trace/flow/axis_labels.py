@@ -16,7 +16,7 @@ from rfcli.frontends.pytorch.trace.flow.patterns import (
     listed,
     reading,
     with_blank_start,
-    without_pace,
+    without_output_length,
 )
 from rfcli.frontends.pytorch.trace.flow.pending_layers import PendingNetwork
 from rfcli.frontends.pytorch.trace.flow.positions import EMPTY, EVERYTHING, NOTHING, Codebook, Codes, Positions, solid
@@ -142,7 +142,7 @@ class Labeller:
             steady = all(term.present.shape[dim] == 1 for term in self.terms for dim in self.dims(axis))
             if steady or len(self.terms) == 1:
                 return Labelling(anchor.codes[axis], size, (SAME,) * len(self.terms))
-        others = (term for term in self.terms if term is not anchor and not term.is_slanted)
+        others = (term for term in self.terms if term is not anchor and not term.has_stencil)
         if any(self._disagrees_in_a_sample(anchor, term) for term in others):
             return None
         return self._by_labels(absent_as_nothing(anchor, axis), size, anchor)
@@ -223,7 +223,7 @@ class Labeller:
             fitted = with_blank_start(fitted, length)
         if fitted and self.axis in self.pending.fitting.exact and not is_exact(fitted.step, table, length):
             return None
-        return without_pace(fitted, len(table), length) if fitted and beside_labels else fitted
+        return without_output_length(fitted, len(table), length) if fitted and beside_labels else fitted
 
     def _table(self, term: Term, labels: Codes, size: int) -> list[Positions] | None:
         """Returns, for each label, the term's positions that it reads; None if elements with one label disagree."""
@@ -233,7 +233,7 @@ class Labeller:
         table = np.full(size, NOTHING, np.int32)
         table[labels] = codes
         if (table[labels] != codes).any():
-            return _widest(term.books[self.axis], labels, codes, size) if term.is_slanted else None
+            return _widest(term.books[self.axis], labels, codes, size) if term.has_stencil else None
         return list(map(term.books[self.axis].positions, table.tolist()))
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from rfcli.frontends.pytorch.trace.flow.arrays import compact
 from rfcli.frontends.pytorch.trace.flow.dependency_map import DependencyMap
 from rfcli.frontends.pytorch.trace.flow.layer_builder import LayerBuilder
-from rfcli.frontends.pytorch.trace.flow.layer_plan import Urge
+from rfcli.frontends.pytorch.trace.flow.layer_plan import Urgency
 from rfcli.frontends.pytorch.trace.flow.pending_layers import Operation, uncounted
 from rfcli.frontends.pytorch.trace.flow.positions import NOTHING, Codes
 from rfcli.frontends.pytorch.trace.flow.terms import absent_as_nothing
@@ -20,7 +20,7 @@ class RowFollower(LayerBuilder):
     fits_patterns = False
 
     def as_layer(
-        self, dep_map: DependencyMap, operation: Operation | None, urge: Urge = Urge.ANY_ARRANGEMENT
+        self, dep_map: DependencyMap, operation: Operation | None, urgency: Urgency = Urgency.ANY_ARRANGEMENT
     ) -> DependencyMap | None:
         """Clears the trail while each element reads one row at most, so that a trail starts where rows first mix."""
         if not dep_map.terms:

@@ -9,7 +9,7 @@ import numpy as np
 from rfcli.frontends.pytorch.trace.flow.arrays import along_dim, everywhere, varying
 from rfcli.frontends.pytorch.trace.flow.dependency_map import DependencyMap, Shape, combined
 from rfcli.frontends.pytorch.trace.flow.layer_builder import LayerBuilder
-from rfcli.frontends.pytorch.trace.flow.layer_plan import Urge
+from rfcli.frontends.pytorch.trace.flow.layer_plan import Urgency
 from rfcli.frontends.pytorch.trace.flow.pending_layers import Operation, PendingLayer, PendingNetwork, uncounted
 from rfcli.frontends.pytorch.trace.flow.positions import NOTHING, Positions
 from rfcli.frontends.pytorch.trace.flow.terms import Term, absent_as_nothing
@@ -61,7 +61,7 @@ class TableBuilder(LayerBuilder):
         return DependencyMap(shape, (Term(layer, self.pending.books(layer), (codes,), everywhere(len(shape))),))
 
     def as_layer(
-        self, dep_map: DependencyMap, operation: Operation | None, urge: Urge = Urge.ANY_ARRANGEMENT
+        self, dep_map: DependencyMap, operation: Operation | None, urgency: Urgency = Urgency.ANY_ARRANGEMENT
     ) -> DependencyMap | None:
         """Makes a layer if the elements' dependencies differ along one dimension at most, which may then be time."""
         dims = differing_dims(dep_map)
@@ -93,7 +93,7 @@ class TableBuilder(LayerBuilder):
 
         A map that is exactly one layer's output counts only if that layer is a state.
         """
-        if dep_map.is_placed and dep_map.terms[0].present.size == 1:
+        if dep_map.is_layer_output and dep_map.terms[0].present.size == 1:
             return dep_map.terms[0].layer in self.made.states.values()
         reads_one_each = all(term.present_codes(0).min() >= 0 for term in dep_map.terms)
         return reads_one_each and bool(np.max(sum(term.present.astype(np.int16) for term in dep_map.terms)) <= 1)

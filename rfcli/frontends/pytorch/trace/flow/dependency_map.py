@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from rfcli.frontends.pytorch.trace.flow import terms as on_terms
-from rfcli.frontends.pytorch.trace.flow.arrays import Mask, along_dim, compact, left_of
+from rfcli.frontends.pytorch.trace.flow.arrays import Mask, along_dim, compact, unmasked_part
 from rfcli.frontends.pytorch.trace.flow.pending_layers import Operation
 from rfcli.frontends.pytorch.trace.flow.terms import Term, any_present, merged, tidied
 
@@ -48,7 +48,7 @@ class DependencyMap:
         return len(self.shape)
 
     @property
-    def is_placed(self) -> bool:
+    def is_layer_output(self) -> bool:
         """Whether the map is exactly one layer's output, in any arrangement of its positions."""
         return len(self.terms) == 1 and all(self.terms[0].labels_axis)
 
@@ -156,7 +156,7 @@ class DependencyMap:
 
         def masked(term: Term) -> Term | None:
             if (key := id(term.present) if term.present.size > 1 else int(term.present.item())) not in remaining:
-                remaining[key] = left_of(term.present, hidden)
+                remaining[key] = unmasked_part(term.present, hidden)
             return on_terms.tidied(replace(term, present=remaining[key]))
 
         return self.mapped(self.shape, masked)

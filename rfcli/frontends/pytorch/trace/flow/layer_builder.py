@@ -9,7 +9,7 @@ import numpy as np
 from rfcli.frontends.pytorch.trace.flow.arrays import everywhere, varying
 from rfcli.frontends.pytorch.trace.flow.axis_labels import Labelling
 from rfcli.frontends.pytorch.trace.flow.dependency_map import DependencyMap, Shape
-from rfcli.frontends.pytorch.trace.flow.layer_plan import Urge, plan_layer, traced_back
+from rfcli.frontends.pytorch.trace.flow.layer_plan import Urgency, plan_layer, traced_back
 from rfcli.frontends.pytorch.trace.flow.patterns import BORDER
 from rfcli.frontends.pytorch.trace.flow.pending_layers import Operation, PendingNetwork, likeliest_cause, uncounted
 from rfcli.frontends.pytorch.trace.flow.stencils import boxes_of
@@ -31,18 +31,18 @@ class LayerBuilder:
         self.pending = pending
 
     def as_layer(
-        self, dep_map: DependencyMap, operation: Operation | None, urge: Urge = Urge.ANY_ARRANGEMENT
+        self, dep_map: DependencyMap, operation: Operation | None, urgency: Urgency = Urgency.ANY_ARRANGEMENT
     ) -> DependencyMap | None:
         """Makes a layer of the map and returns the map of that layer's output; None if no layer can be made yet."""
-        if not dep_map.terms or (dep_map.held and urge < Urge.EVEN_A_PIECE):
+        if not dep_map.terms or (dep_map.held and urgency < Urgency.EVEN_A_PIECE):
             return None
-        if urge >= Urge.ON_A_GRID and _interleaves_parts(dep_map):
+        if urgency >= Urgency.ON_A_GRID and _interleaves_parts(dep_map):
             assert dep_map.parts is not None
-            if made := self.as_layer(replace(dep_map, terms=dep_map.parts, parts=None), operation, urge):
+            if made := self.as_layer(replace(dep_map, terms=dep_map.parts, parts=None), operation, urgency):
                 return made
         learned = any(step.learned for step in (*dep_map.trail, *filter(None, [operation])))
-        plan = plan_layer(dep_map, self.pending, urge, learned)
-        if plan is None or (urge < Urge.EVEN_A_PIECE and plan.is_short_piece):
+        plan = plan_layer(dep_map, self.pending, urgency, learned)
+        if plan is None or (urgency < Urgency.EVEN_A_PIECE and plan.is_short_piece):
             return None
         terms, labellings = plan.terms, plan.labellings
         absorbed = uncounted(dep_map.trail) if operation else []
@@ -70,13 +70,13 @@ class LayerBuilder:
             self.pending.layers[layer].shape = dep_map.shape
         # Keep the operations that reordered the positions, to blame them if the order is never restored.
         trail = () if whole.on_grid else dep_map.trail
-        return DependencyMap(dep_map.shape, (whole,), telling_parts(dep_map.parts or terms, whole), trail)
+        return DependencyMap(dep_map.shape, (whole,), distinct_parts(dep_map.parts or terms, whole), trail)
 
     def tried(self, dep_map: DependencyMap, reader: Operation) -> DependencyMap:
         """Tries to make a layer of an `untried` map, such as a partial write leaves. Returns the map to use next."""
-        if dep_map.is_placed and dep_map.terms[0].on_grid:
+        if dep_map.is_layer_output and dep_map.terms[0].on_grid:
             return replace(dep_map, trail=(), untried=False)
-        made = self.as_layer(dep_map, dep_map.trail[-1] if dep_map.trail else reader, Urge.ON_A_GRID)
+        made = self.as_layer(dep_map, dep_map.trail[-1] if dep_map.trail else reader, Urgency.ON_A_GRID)
         return made or replace(dep_map, untried=False)
 
     def unknown(
@@ -194,7 +194,7 @@ def _only_pools(steps: tuple[Step, ...]) -> bool:
     return any(step != SAME for step in steps) and all(step == SAME or step.reach == Reach.GLOBAL for step in steps)
 
 
-def telling_parts(parts: Sequence[Term], whole: Term) -> tuple[Term, ...] | None:
+def distinct_parts(parts: Sequence[Term], whole: Term) -> tuple[Term, ...] | None:
     """Returns the parts if elements at one position, such as channels, differ in which they read; otherwise None."""
     placed = {dim for codes in whole.codes for dim in varying(codes)}
     return tuple(parts) if len(parts) > 1 and any(set(varying(part.present)) - placed for part in parts) else None

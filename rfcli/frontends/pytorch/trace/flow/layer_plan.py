@@ -51,7 +51,7 @@ class GaveUp(BaseException):
     """Ends a run for which `is_hopeless` holds. Not an `Exception`, so that the model does not catch it."""
 
 
-class Urge(IntEnum):
+class Urgency(IntEnum):
     """How urgently a layer is needed. A higher level makes a layer in cases where a lower one would wait."""
 
     ANY_ARRANGEMENT = 0
@@ -95,12 +95,12 @@ def _share_read(term: Term, axis: int) -> float:
     return (max(end.last for end in ends) - min(end.first for end in ends) + 1) / book.length
 
 
-def plan_layer(dep_map: DependencyMap, pending: PendingNetwork, urge: Urge, learned: bool) -> LayerPlan | None:
+def plan_layer(dep_map: DependencyMap, pending: PendingNetwork, urgency: Urgency, learned: bool) -> LayerPlan | None:
     """Plans a layer for the map, or returns None. Slices of several layers may show a pattern only in their sources."""
     terms = dep_map.terms
     bypassed: list[int] = []
 
-    if urge < Urge.EVEN_A_PICK and not all(_spans(terms, axis, pending) for axis in pending.fitting.waits):
+    if urgency < Urgency.EVEN_A_PICK and not all(_spans(terms, axis, pending) for axis in pending.fitting.waits):
         return None
     for axis in pending.fitting.waits:
         terms = coalesced(terms, axis)
@@ -110,12 +110,12 @@ def plan_layer(dep_map: DependencyMap, pending: PendingNetwork, urge: Urge, lear
             terms,
             dep_map.shape,
             pending,
-            (urge >= Urge.ON_A_GRID, urge == Urge.EVEN_A_PICK and not bypassed, learned, lists),
+            (urgency >= Urgency.ON_A_GRID, urgency == Urgency.EVEN_A_PICK and not bypassed, learned, lists),
         )
         return None if labellings is None else LayerPlan(terms, labellings, tuple(bypassed))
 
     # A map that has long shown no pattern will show one only at a concatenation or a window.
-    is_stale = urge == Urge.ANY_ARRANGEMENT and any(step.waited > _LONGEST_WAIT for step in dep_map.trail)
+    is_stale = urgency == Urgency.ANY_ARRANGEMENT and any(step.waited > _LONGEST_WAIT for step in dep_map.trail)
     with_border = None
     while terms:
         is_patchy = any(term.present.size > 1 for term in terms)

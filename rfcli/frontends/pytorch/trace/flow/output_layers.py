@@ -9,7 +9,7 @@ import numpy as np
 from rfcli.frontends.pytorch.trace.flow.arrays import compact, varying
 from rfcli.frontends.pytorch.trace.flow.dependency_map import DependencyMap
 from rfcli.frontends.pytorch.trace.flow.layer_builder import LayerBuilder
-from rfcli.frontends.pytorch.trace.flow.layer_plan import Urge
+from rfcli.frontends.pytorch.trace.flow.layer_plan import Urgency
 from rfcli.frontends.pytorch.trace.flow.pending_layers import Operation, PendingNetwork, likeliest_cause, uncounted
 from rfcli.frontends.pytorch.trace.flow.positions import Codes, runs_of
 from rfcli.frontends.pytorch.trace.flow.terms import Term, absent_as_nothing
@@ -21,7 +21,9 @@ _MOST_LEVELS = 16
 
 def in_order(dep_map: DependencyMap) -> bool:
     """Whether the map is one layer's output with every axis in order, even if flattened or folded into the batch."""
-    return dep_map.is_placed and all(_counts_up(dep_map.terms[0], axis) for axis in range(len(dep_map.terms[0].codes)))
+    return dep_map.is_layer_output and all(
+        _counts_up(dep_map.terms[0], axis) for axis in range(len(dep_map.terms[0].codes))
+    )
 
 
 def _counts_up(term: Term, axis: int) -> bool:
@@ -31,7 +33,7 @@ def _counts_up(term: Term, axis: int) -> bool:
 
 def spreads_steps(dep_map: DependencyMap) -> bool:
     """Whether a reshape has put several elements per step along one dimension, as sub-pixel upsampling does."""
-    if not dep_map.trail or not dep_map.is_placed:
+    if not dep_map.trail or not dep_map.is_layer_output:
         return False
     (term,) = dep_map.terms
     dims = [varying(codes) for codes in term.codes]
@@ -45,7 +47,7 @@ def spreads_steps(dep_map: DependencyMap) -> bool:
 
 def unspread(dep_map: DependencyMap, pending: PendingNetwork) -> DependencyMap | None:
     """Returns the map with one position per step, if a reshape has moved each step's copies to their own dimension."""
-    if not dep_map.is_placed:
+    if not dep_map.is_layer_output:
         return None
     (term,) = dep_map.terms
     features: set[int] = set()
@@ -62,7 +64,7 @@ def module_output_layer(
     if dep_map.untried and dep_map.trail and dep_map.trail[-1].name != "last_state":
         dep_map = builder.tried(dep_map, fallback)
     elif dep_map.rank >= 3 and spreads_steps(dep_map):
-        dep_map = builder.as_layer(dep_map, dep_map.trail[-1], Urge.ON_A_GRID) or dep_map
+        dep_map = builder.as_layer(dep_map, dep_map.trail[-1], Urgency.ON_A_GRID) or dep_map
     return dep_map, dep_map.terms[0].layer if in_order(dep_map) and not spreads_steps(dep_map) else None
 
 
@@ -79,7 +81,7 @@ def output_layer(
         axis, dim = time
         others = {other for term in dep_map.terms for other in varying(term.codes[axis])} - {dim}
         along_dim = replace(dep_map.reduced(others), shape=dep_map.shape)
-        layer_map = builder.as_layer(along_dim, operation, Urge.EVEN_A_PICK) if others else None
+        layer_map = builder.as_layer(along_dim, operation, Urgency.EVEN_A_PICK) if others else None
         if layer_map is None or layer_map.terms[0].grid_dim(axis) != dim:
             reason = f"dimension {dim} of the output stands for time, but the steps do not lie along it in order"
             layer_map = builder.unknown([dep_map], dep_map.shape, operation, Unknown(reason))
@@ -87,7 +89,7 @@ def output_layer(
     elif in_order(dep_map) and not spreads_steps(dep_map) and rearranged_only and not dep_map.untried:
         (term,) = dep_map.terms
     else:
-        layer_map = builder.as_layer(_one_dim_per_axis(dep_map), operation, Urge.EVEN_A_PICK)
+        layer_map = builder.as_layer(_one_dim_per_axis(dep_map), operation, Urgency.EVEN_A_PICK)
         if layer_map is None or not in_order(layer_map):
             cause = likeliest_cause(uncounted(dep_map.trail)) or operation
             layer_map = builder.unknown([dep_map], dep_map.shape, cause, _unknown_step(dep_map))

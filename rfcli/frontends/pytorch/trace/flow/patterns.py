@@ -102,7 +102,7 @@ def _fitted(table: Table, length: int, learned: bool) -> Fit | None:
     return Fit(step, active) if step else None
 
 
-def without_pace(found: Fit, outputs: int, length: int) -> Fit:
+def without_output_length(found: Fit, outputs: int, length: int) -> Fit:
     """Makes a scan set no output length if it covers only a part of its axis, as with fewer queries than keys."""
     if not isinstance(found.step, Scan) or outputs / found.step.newest.rate > INTERIOR * length:
         return found

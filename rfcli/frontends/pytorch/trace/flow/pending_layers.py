@@ -40,35 +40,36 @@ class Operation:
     held: int = 0
     """The numbers that it would have to keep when live, if it kept every step: see `Layer.held`."""
     boxes: tuple[dict[int, Step], ...] = ()
-    """By dimension: see `Edge.boxes`."""
+    """The rectangles of a masked kernel, with a step for each dimension: see `Edge.boxes`."""
     masks_by_channel: bool = False
     weighted: bool = False
     whole_module: bool = False
-    """A user's rule speaks for all that the module does."""
+    """Whether it stands for a whole module, which has a user's rule."""
     learned: bool = False
-    """It weighs positions by parameters or by content, so it can carry a detail from far away."""
+    """Whether it weighs positions by parameters or by content, so it can carry a detail from far away."""
     slides: bool = False
-    """It ran a window over positions that were no layer's own."""
+    """Whether it ran a window over a tensor that was not yet a layer's output."""
     is_body: bool = False
-    """It slides, scans or attends along something that is no axis, such as what a dense layer made of one."""
+    """Whether it slides, scans or attends along something that is no axis, such as what a dense layer made of one."""
     unreadable: bool = False
-    """It was given what may be a mask, on the meta device."""
+    """Whether it was given what may be a mask, on the meta device."""
     mixes_rows: bool = False
     soft_mask: tuple[float, float] | None = None
     """A fill that masks only while the scores are small, and the largest score."""
     adaptive: bool = False
     on_a_piece: bool = False
-    """It has weights, and got only a stretch of the time axis."""
+    """Whether it has weights, and got only a stretch of the time axis."""
     pads_with_zeros: bool = False
     sized: bool = False
-    """It was given its output's size, which may or may not follow the input's."""
+    """Whether it was given its output's size, which may or may not follow the input's."""
     earlier: tuple["Operation", ...] = ()
+    """The operations before it that have made no layer either."""
     waited: int = 0
     """How many operations in a row, this one included, have made no layer."""
     counted: bool = False
-    """Its cost is in some layer's."""
+    """Whether its cost has been added to a layer's."""
     pending_layer: int | None = None
-    """That layer."""
+    """The index of the pending layer that has counted its cost."""
 
 
 @dataclass
@@ -84,16 +85,16 @@ class PendingLayer:
     unknown: bool = False
     dims: tuple[int | None, ...] = ()
     has_body: bool = False
-    """An operation in it is one that only a network's body has."""
+    """Whether one of its operations has `is_body`, so that it is no part of a classifier's head."""
     is_fitted: bool = False
     has_copies: bool = False
-    """It, or a layer before it, fills its border with other steps."""
+    """Whether it, or a layer before it, fills its border with other steps."""
     repeats: tuple[int, ...] = ()
     """Per axis, how many neighbouring positions are copies of one step, as far as what they read goes."""
     piece_of: int | None = None
     """The crop that cut out the short piece of the signal that this layer works on."""
     successor: int | None = None
-    """The layer that has taken over its work, as the end of a loop does for every turn."""
+    """The layer that has taken over its work, as the end of a loop does for every iteration."""
 
 
 @dataclass(frozen=True)
@@ -103,13 +104,13 @@ class Fitting:
     lists: frozenset[int] = frozenset()
     """The axes on which a table without a pattern becomes a step as it is."""
     exact: frozenset[int] = frozenset()
-    """Those on which a pattern must hold for every output."""
+    """The axes on which a pattern must hold for every output."""
     waits: frozenset[int] = frozenset()
-    """Those of which a piece makes no layer, since a loop will join it with the others."""
+    """The axes on which a piece of the signal makes no layer, since a loop will join it with the other pieces."""
 
     @classmethod
     def exactly(cls, axes: Sequence[str]) -> "Fitting":
-        """Gives the fitting that rounds nothing along time, not even what a single turn of a loop reads."""
+        """Returns the fitting that rounds nothing along time, not even what a single iteration of a loop reads."""
         time = frozenset([axes.index(TIME)] if TIME in axes else [])
         return cls(lists=frozenset(range(len(axes))), exact=time, waits=time)
 
@@ -119,7 +120,7 @@ class PendingNetwork:
     layers: list[PendingLayer]
     fitting: Fitting = field(default_factory=Fitting)
     rows: int = 1
-    """Of the batch."""
+    """The number of rows in the batch."""
     gives_up_on: int | None = None
     """An axis on which blocks without a pattern end the run, since another fitting can be tried."""
     traced_back_without_pattern: int = 0
@@ -129,9 +130,9 @@ class PendingNetwork:
     graph_break: int | None = None
     """The last layer through which a value left for Python. Anything after it may depend on that value."""
     has_rough_loop: bool = False
-    """A loop was joined from layers of its single turns, and shows no clean pattern."""
+    """Whether a loop was joined from layers of its single iterations, and shows no clean pattern."""
     failures: Counter[object] = field(default_factory=Counter)
-    """By where in the model it was, how often no layer could be made."""
+    """How often no layer could be made, for each place in the model."""
     labellings: Memo = field(default_factory=Memo)
     _books: dict[int, Codebook] = field(default_factory=dict)
 
@@ -207,7 +208,7 @@ def likeliest_cause(operations: list[Operation]) -> Operation | None:
 
 
 def uncounted(trail: Iterable[Operation]) -> list[Operation]:
-    """Gives the operations on a trail, back to the last layers, in running order."""
+    """Returns the operations that have made no layer since the last layers, in running order."""
     found: set[Operation] = set()
     pending = list(trail)
     while pending:

@@ -10,8 +10,8 @@ from rfcli.frontends.pytorch.trace.flow import terms as on_terms
 from rfcli.frontends.pytorch.trace.flow.arrays import along_dim, varying
 from rfcli.frontends.pytorch.trace.flow.call_tables import TableBuilder
 from rfcli.frontends.pytorch.trace.flow.dependency_map import DependencyMap, Shape
-from rfcli.frontends.pytorch.trace.flow.layer_builder import LayerBuilder, telling_parts
-from rfcli.frontends.pytorch.trace.flow.layer_plan import Urge
+from rfcli.frontends.pytorch.trace.flow.layer_builder import LayerBuilder, distinct_parts
+from rfcli.frontends.pytorch.trace.flow.layer_plan import Urgency
 from rfcli.frontends.pytorch.trace.flow.pending_layers import Operation, uncounted
 from rfcli.frontends.pytorch.trace.flow.positions import runs_of
 from rfcli.frontends.pytorch.trace.flow.terms import Term
@@ -22,7 +22,7 @@ SHORTEST_PIECE = 16
 """A window over fewer positions than this, cut from a longer axis, is taken for one iteration of a loop."""
 
 
-def slid(
+def apply_steps(
     builder: LayerBuilder, dep_map: DependencyMap, steps: Mapping[int, Step], shape: Shape, operation: Operation
 ) -> DependencyMap:
     """Returns the map after applying `steps`, which are keyed by dimension.
@@ -43,7 +43,9 @@ def slid(
     if owners is None and moving and not _pads_a_batch(dep_map, steps):
         long_enough = min(dep_map.shape[dim] for dim in moving) >= SHORTEST_PIECE
         cause = dep_map.trail[-1] if dep_map.trail else operation
-        dep_map = builder.as_layer(dep_map, cause, Urge.EVEN_A_PIECE if long_enough else Urge.ON_A_GRID) or dep_map
+        dep_map = (
+            builder.as_layer(dep_map, cause, Urgency.EVEN_A_PIECE if long_enough else Urgency.ON_A_GRID) or dep_map
+        )
         owners = _dims_by_axis(builder, dep_map, steps)
     if not owners:
         operation.slides |= bool(moving) and any(getattr(steps[dim], "kernel", 2) > 1 for dim in moving)
@@ -53,7 +55,7 @@ def slid(
     others = {dim: step for dim, step in steps.items() if dim not in owners.values()}
     dep_map = _elementwise(dep_map, others, tuple(shape[d] if d in others else n for d, n in enumerate(dep_map.shape)))
     whole = _add_layer(builder, dep_map, owners, steps, shape, operation, operation.boxes)
-    parts = telling_parts(dep_map.parts or (), dep_map.terms[0]) or ()
+    parts = distinct_parts(dep_map.parts or (), dep_map.terms[0]) or ()
     slid_parts = [
         _slid_part(builder, DependencyMap(dep_map.shape, (part,)), owners, steps, shape, operation) for part in parts
     ]
@@ -62,7 +64,9 @@ def slid(
 
 def _pads_a_batch(dep_map: DependencyMap, steps: Mapping[int, Step]) -> bool:
     """Whether the steps only pad, while an axis is folded into the batch. That skews a matrix, and is no layer."""
-    if not dep_map.is_placed or any(step.slides or not step.local or step.local.rate != 1 for step in steps.values()):
+    if not dep_map.is_layer_output or any(
+        step.slides or not step.local or step.local.rate != 1 for step in steps.values()
+    ):
         return False
     (term,) = dep_map.terms
     runs = (runs_of(codes.ravel(), book.length) for codes, book in zip(term.codes, term.books) if book.length > 1)
@@ -71,7 +75,7 @@ def _pads_a_batch(dep_map: DependencyMap, steps: Mapping[int, Step]) -> bool:
 
 def _dims_by_axis(builder: LayerBuilder, dep_map: DependencyMap, steps: Mapping[int, Step]) -> dict[int, int] | None:
     """Returns the dimension of each axis that the steps run along; None if those are not plain axes of one layer."""
-    if not dep_map.is_placed:
+    if not dep_map.is_layer_output:
         return None
     (term,) = dep_map.terms
     owners: dict[int, int] = {}
@@ -127,10 +131,10 @@ def _slid_part(
     """Applies the steps to one branch of a concatenation, as a helper layer; None if that is not possible."""
     (term,) = part.terms
     pooled = {axis for axis in owners if builder.pending.layers[term.layer].size[axis] is None}
-    if not part.is_placed or any(
+    if not part.is_layer_output or any(
         term.grid_dim(a) != owners[a] for a in owners if a not in pooled and part.shape[owners[a]] > 1
     ):
-        part = builder.as_layer(part, None, Urge.EVEN_A_PIECE) or replace(part, terms=())
+        part = builder.as_layer(part, None, Urgency.EVEN_A_PIECE) or replace(part, terms=())
         if not part.terms:
             return None
         pooled = {axis for axis in owners if builder.pending.layers[part.terms[0].layer].size[axis] is None}

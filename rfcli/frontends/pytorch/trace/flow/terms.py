@@ -67,7 +67,7 @@ class Term:
         )
 
     @property
-    def is_slanted(self) -> bool:
+    def has_stencil(self) -> bool:
         """Whether the elements read one known shape that is not a rectangle, such as a ring or a diagonal."""
         return self.stencil is not None and self.stencil != IRREGULAR
 
@@ -128,7 +128,7 @@ def tidied(term: Term) -> Term | None:
     codes = [
         compact(axis_codes) if present.size == 1 else _compact_where(axis_codes, present) for axis_codes in term.codes
     ]
-    if term.is_slanted:
+    if term.has_stencil:
         codes = [_with_corners_restored(book, axis_codes, present) for book, axis_codes in zip(term.books, codes)]
     return Term(term.layer, term.books, tuple(codes), present, term.stencil)
 

@@ -147,7 +147,7 @@ class Routing:
         self._guards.setdefault(tally.root, []).append((site, tally.rows, []))
         return True
 
-    def lets_out(self, tensors: Sequence[torch.Tensor]) -> bool:
+    def are_forced_counts(self, tensors: Sequence[torch.Tensor]) -> bool:
         """Whether these are pretended counts. Python may read those, since two very different spreads are tried."""
         tallies = [tally for tally in map(self.tallies.of, tensors) if tally and tally.is_pretended]
         if len(tallies) < len(tensors) or COUNTS in self._conditions.distrusted:

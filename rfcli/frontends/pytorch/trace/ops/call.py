@@ -12,17 +12,17 @@ from rfcli.frontends.pytorch.trace.flow.arrays import Mask, compact_view
 from rfcli.frontends.pytorch.trace.flow.dependency_map import DependencyMap, Shape
 from rfcli.frontends.pytorch.trace.flow.dependency_store import DependencyStore
 from rfcli.frontends.pytorch.trace.flow.layer_builder import LayerBuilder
-from rfcli.frontends.pytorch.trace.flow.layer_plan import GaveUp, Urge, is_hopeless
+from rfcli.frontends.pytorch.trace.flow.layer_plan import GaveUp, Urgency, is_hopeless
 from rfcli.frontends.pytorch.trace.flow.pending_layers import Operation, uncounted
 from rfcli.frontends.pytorch.trace.flow.positions import EVERYTHING
-from rfcli.frontends.pytorch.trace.flow.sliding_windows import slid
+from rfcli.frontends.pytorch.trace.flow.sliding_windows import apply_steps
 from rfcli.model.operators import Invocation, shares, tensors_in
 from rfcli.model.places import current_site
 from rfcli.network import SAME, Edge, Global, Step
 
 _ALWAYS_HARMLESS = {"dtype", "out_dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
 _PATIENCE = 4
-"""So often a line may fail to make a layer before it is taken for a loop, whose turns are joined at its end."""
+"""How often a source line may fail to make a layer before it is taken for a loop, whose results are joined later."""
 
 
 class Unmodelled(Exception):
@@ -31,9 +31,11 @@ class Unmodelled(Exception):
 
 @dataclass(slots=True)
 class OperatorCall:
+    """One operator call. `call[name]` reads an argument, and notes that the rule has covered it."""
+
     func: Any
     _args: dict[str, Any]
-    """By the names in the operator's schema, defaults included."""
+    """The arguments, by their names in the operator's schema, defaults included."""
     results: Sequence[torch.Tensor]
     operation: Operation
     builder: LayerBuilder
@@ -63,10 +65,15 @@ class OperatorCall:
         return self[name] if name in self else default  # noqa: SIM401 - this is that method
 
     def leading(self, count: int | None = None) -> dict[str, Any]:
-        """Gives the first so many arguments, or all of them."""
+        """Returns the first so many arguments, or all of them."""
         given = dict(islice(self._args.items(), count))
         self.read.update(given)
         return given
+
+    @property
+    def arguments(self) -> Mapping[str, Any]:
+        """All the arguments. To read them here does not count as the rule's having covered them."""
+        return self._args
 
     @property
     def traced(self) -> list[torch.Tensor]:
@@ -114,28 +121,24 @@ class OperatorCall:
         return self[next(iter(self._args))]  # type: ignore[no-any-return]
 
     def forked(self, result: torch.Tensor) -> "OperatorCall":
-        """Gives the call as it concerns one of several results, each of which may become a layer."""
+        """Returns the call as it concerns one of several results, each of which may become a layer."""
         operation = replace(self.operation, shape=tuple(result.shape), params=0, macs=0, held=0, counted=False)
         return replace(self, results=[result], operation=operation)
-
-    def holds(self, *tensors: torch.Tensor) -> None:
-        """Notes the tensors of which a live version of the operator keeps a part."""
-        self.operation.held = sum(tensor.numel() * (1 + tensor.is_complex()) for tensor in tensors)
 
     def is_traced(self, value: Any) -> bool:
         return isinstance(value, torch.Tensor) and self.dep_maps.has(value)
 
     def viewed(self, tensor: torch.Tensor) -> DependencyMap:
-        """Gives the dependency map as it stands, for an operation that computes nothing."""
+        """Returns the dependency map as it stands, for an operation that computes nothing."""
         self.seen.add(id(tensor))
         return self.dep_maps.get(tensor)
 
     def dep_map(self, tensor: Any) -> DependencyMap:
-        """Gives a value's map, as a layer's output if it can be one by now. Numbers and None are constants."""
+        """Returns a value's map, as a layer's output if it can be one by now. Numbers and None are constants."""
         if not isinstance(tensor, torch.Tensor):
             return DependencyMap(())
         dep_map = self.viewed(tensor)
-        if dep_map.untried or any(term.is_slanted for term in dep_map.terms):  # A term can hold only one stencil.
+        if dep_map.untried or any(term.has_stencil for term in dep_map.terms):  # A term can hold only one stencil.
             dep_map = self.builder.tried(dep_map, self.operation)
             self.dep_maps.note(tensor, dep_map)
         return dep_map
@@ -145,9 +148,9 @@ class OperatorCall:
         part = self.constants.constant_part(tensor) if isinstance(tensor, torch.Tensor) else None
         return as_mask(part.constant_where(test)) if part else None
 
-    def layer(self, dep_map: DependencyMap, urge: Urge = Urge.ANY_ARRANGEMENT) -> DependencyMap:
-        """Makes a computation's result a new layer if it can be one, and otherwise a step on the trail."""
-        if made := self._unless_in_a_loop(dep_map, urge):
+    def layer(self, dep_map: DependencyMap, urgency: Urgency = Urgency.ANY_ARRANGEMENT) -> DependencyMap:
+        """Makes a new layer of a result if it shows a pattern. If not, a later layer will take this operation in."""
+        if made := self._unless_in_a_loop(dep_map, urgency):
             return self._flattened(made)
         # Weights that work on stretches of an axis belong to a body, even if no pattern shows in them.
         stretches = (codes.size > 1 and codes.min() < EVERYTHING for term in dep_map.terms for codes in term.codes)
@@ -157,26 +160,26 @@ class OperatorCall:
             raise GaveUp
         return self.pending(dep_map)
 
-    def _unless_in_a_loop(self, dep_map: DependencyMap, urge: Urge) -> DependencyMap | None:
-        """Tries to make a layer, unless this very line has failed to in turn after turn of a loop."""
+    def _unless_in_a_loop(self, dep_map: DependencyMap, urgency: Urgency) -> DependencyMap | None:
+        """Tries to make a layer, unless this very line has failed to in each iteration of a loop."""
         if (
             len(dep_map.terms) == 1
             and dep_map.terms[0].is_a_pick
-            and urge < Urge.EVEN_A_PICK
+            and urgency < Urgency.EVEN_A_PICK
             and self.builder.fits_patterns
         ):
             return None
         failures, kind = self.builder.pending.failures, (self.operation.caller, self.operation.name)
         site = (*kind, current_site()) if failures[kind] >= _PATIENCE and self.builder.fits_patterns else kind
-        if site is not kind and failures[site] >= _PATIENCE and urge == Urge.ANY_ARRANGEMENT:
+        if site is not kind and failures[site] >= _PATIENCE and urgency == Urgency.ANY_ARRANGEMENT:
             return None
-        made = self.builder.as_layer(dep_map, self.operation, urge)
+        made = self.builder.as_layer(dep_map, self.operation, urgency)
         failures[site] += made is None and len(dep_map.terms) > 1
         return made
 
     def view(self, dep_map: DependencyMap) -> DependencyMap:
         """Passes on the result of a rearrangement, which becomes a layer only if it has to."""
-        if dep_map.is_placed and dep_map.terms[0].on_grid:
+        if dep_map.is_layer_output and dep_map.terms[0].on_grid:
             return self._flattened(DependencyMap(dep_map.shape, dep_map.terms, dep_map.parts, held=dep_map.held))
         if dep_map.trail or not dep_map.terms:
             return dep_map
@@ -184,9 +187,10 @@ class OperatorCall:
         return self.pending(dep_map)
 
     def pending(self, dep_map: DependencyMap) -> DependencyMap:
+        """Returns the map with this operation noted as one that has made no layer yet."""
         self.operation.earlier = dep_map.trail
         self.operation.waited = 1 + max((step.waited for step in dep_map.trail), default=0)
-        self.operation.learned |= any(step.learned for step in dep_map.trail) and not dep_map.is_placed
+        self.operation.learned |= any(step.learned for step in dep_map.trail) and not dep_map.is_layer_output
         return DependencyMap(
             dep_map.shape, dep_map.terms, dep_map.parts, (self.operation,), dep_map.held, dep_map.untried
         )
@@ -194,8 +198,8 @@ class OperatorCall:
     def along(self, dep_map: DependencyMap, steps: Mapping[int, Step], shape: Shape | None = None) -> DependencyMap:
         """Runs steps along dimensions of a dependency map."""
         layers = self.builder.pending.layers
-        result = slid(self.builder, dep_map, steps, shape or self.shape, self.operation)
-        made = result.is_placed and layers[result.terms[0].layer].operation is self.operation
+        result = apply_steps(self.builder, dep_map, steps, shape or self.shape, self.operation)
+        made = result.is_layer_output and layers[result.terms[0].layer].operation is self.operation
         return result if made else self.layer(result)
 
     def _flattened(self, dep_map: DependencyMap) -> DependencyMap:
@@ -210,7 +214,7 @@ class OperatorCall:
 
 
 def as_mask(flags: torch.Tensor) -> Mask | None:
-    """Gives the flags as a mask, which shares their memory; None if none is set."""
+    """Returns the flags as a mask, which shares their memory; None if none is set."""
     mask = flags.numpy()
     return compact_view(mask) if mask.any() else None
 
@@ -221,28 +225,46 @@ H = TypeVar("H", bound=Handler)
 
 @dataclass(frozen=True)
 class OperatorRule:
+    """How an operator's results depend on its arguments. The handler returns the dependency map of each result."""
+
     handler: Handler
     type: str | None = None
     """The layer's type in reports; by default the operator's name."""
     harmless: frozenset[str] = frozenset()
     """The arguments that it need not read: they change only values, or show in the result's shape."""
     only_if: Callable[[Invocation], bool] | None = None
-    """Makes it a short cut for these calls. Others, and those on routed rows or on spectra, run in pieces."""
+    """Limits the rule to these calls. Others, and those on routed rows or on spectra, are decomposed."""
+    learned: bool = False
+    """Whether the operator weighs positions by parameters or by content: see `Operation.learned`."""
 
 
 OPERATOR_RULES: dict[str, OperatorRule] = {}
 """By ATen name, or by `name.overload` where overloads differ. In-place forms share the plain form's rule."""
 
 
+def expand_names(names: str) -> set[str]:
+    """Splits a list of operators, in which `{n}` stands for 1, 2 and 3.
+
+    >>> sorted(expand_names("conv{n}d linear"))
+    ['conv1d', 'conv2d', 'conv3d', 'linear']
+    """
+    return {name.format(n=n) for name in names.split() for n in (1, 2, 3)}
+
+
 def rule(
-    names: str, type: str | None = None, harmless: str = "", only_if: Callable[[Invocation], bool] | None = None
+    names: str,
+    type: str | None = None,
+    harmless: str = "",
+    only_if: Callable[[Invocation], bool] | None = None,
+    *,
+    learned: bool = False,
 ) -> Callable[[H], H]:
-    """Registers a handler for these operators. `{n}` in a name stands for 1, 2 and 3."""
+    """Registers a handler for these operators. The other arguments are those of `OperatorRule`."""
 
     def register(handler: H) -> H:
-        for name in {name.format(n=n) for name in names.split() for n in (1, 2, 3)}:
+        for name in expand_names(names):
             assert name not in OPERATOR_RULES, f"two rules for {name}"
-            OPERATOR_RULES[name] = OperatorRule(handler, type, frozenset(harmless.split()), only_if)
+            OPERATOR_RULES[name] = OperatorRule(handler, type, frozenset(harmless.split()), only_if, learned)
         return handler
 
     return register

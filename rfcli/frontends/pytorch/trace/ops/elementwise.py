@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from rfcli.frontends.pytorch.trace.flow.dependency_map import DependencyMap, combined
-from rfcli.frontends.pytorch.trace.flow.layer_plan import Urge
+from rfcli.frontends.pytorch.trace.flow.layer_plan import Urgency
 from rfcli.frontends.pytorch.trace.flow.output_layers import spreads_steps
 from rfcli.frontends.pytorch.trace.ops.call import OperatorCall, rule
 from rfcli.frontends.pytorch.trace.ops.masks import is_structure, layer_under_mask, masked_scores, without
@@ -16,7 +16,7 @@ from rfcli.model.operators import SHAPE_ONLY
 def _operand(call: OperatorCall, tensor: object) -> DependencyMap:
     dep_map = call.dep_map(tensor)
     if dep_map.rank >= 3 and spreads_steps(dep_map) and isinstance(tensor, torch.Tensor):
-        dep_map = call.builder.as_layer(dep_map, dep_map.trail[-1], Urge.ON_A_GRID) or dep_map
+        dep_map = call.builder.as_layer(dep_map, dep_map.trail[-1], Urgency.ON_A_GRID) or dep_map
         call.dep_maps.note(tensor, dep_map)
     return dep_map.broadcast(call.shape) if dep_map.terms else dep_map
 

@@ -25,9 +25,9 @@ SCATTERS = (
 class Addressing:
     table: Shape
     dense: Shape
-    """Of what is read, or of what is written."""
+    """The shape of what is read, or of what is written."""
     indices: list[tuple[torch.Tensor, Shape]]
-    """Each with the shape in which it broadcasts to the dense one."""
+    """The index tensors, each with the shape in which it broadcasts to `dense`."""
     addressed: list[int]
     """The dimension of the table that each index is for."""
     kept: dict[int, int]
@@ -68,7 +68,7 @@ class Addressing:
         return np.asarray(compact(index.cpu().numpy().reshape(shape)) % self.table[dim])
 
     def taken(self, dep_map: DependencyMap) -> DependencyMap:
-        """Gives the map of what is read. Along a dimension where that is all alike, the index does not matter."""
+        """Returns the map of what is read. Along a dimension where that is all alike, the index does not matter."""
         zero = np.zeros((1,) * len(self.dense), np.int64)
 
         def take(array: Any) -> Any:
@@ -78,7 +78,7 @@ class Addressing:
         return dep_map.broadcast(self.table).moved(self.dense, take)
 
     def fitted(self, values: DependencyMap) -> DependencyMap:
-        """Gives the map of what is written, in the dense shape. `scatter` uses only a corner of a larger source."""
+        """Returns the map of what is written, in the dense shape. `scatter` uses only a corner of a larger source."""
         if values.rank > len(self.dense):
             values = values.reshaped(values.shape[values.rank - len(self.dense) :])
         if values.rank == len(self.dense) and any(
@@ -120,7 +120,7 @@ class Addressing:
 
 
 def values_of(call: OperatorCall) -> Any:
-    """Gives what an operator writes at its indices: a tensor, or a number."""
+    """Returns what an operator writes at its indices: a tensor, or a number."""
     return call[next(name for name in ("src", "source", "value", "values") if name in call)]
 
 

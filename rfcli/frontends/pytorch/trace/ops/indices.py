@@ -106,11 +106,11 @@ def gather(call: OperatorCall) -> DependencyMap:
 def _within_bounds(
     call: OperatorCall, addressing: Addressing, table: DependencyMap, variable: Sequence[int]
 ) -> DependencyMap:
-    """Gives what is read along an axis at indices that have bounds."""
+    """Returns what is read along an axis at indices that have bounds."""
     index, shape = addressing.indices[addressing.addressed.index(variable[0])]
     bounds = bounds_of(call.constants, index)
     axes = [axis for axis in range(len(table.terms[0].codes)) if table.terms[0].grid_dim(axis) == variable[0]]
-    if bounds is None or variable[1:] or not table.is_placed or len(axes) != 1 or bounds.least.min() < 0:
+    if bounds is None or variable[1:] or not table.is_layer_output or len(axes) != 1 or bounds.least.min() < 0:
         raise Unmodelled(_ARBITRARY)
     (term,) = addressing.taken(replace(table, parts=None).reduced(variable)).terms
     book = term.books[axes[0]]
@@ -126,7 +126,7 @@ def _within_bounds(
 
 
 def _written_over(call: OperatorCall, values_name: str) -> DependencyMap:
-    """Gives the elements of `self` that stay, and the new ones where they land."""
+    """Returns the elements of `self` that stay, and the new ones where they land."""
 
     def blank(name: str) -> object:
         given = call[name]

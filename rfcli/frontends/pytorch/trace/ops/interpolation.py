@@ -48,7 +48,7 @@ def resize(call: OperatorCall) -> DependencyMap:
 
 
 def _antialiased(scale: Fraction, mode: ResampleMode) -> Step:
-    """Gives the step of a filter that widens as it shrinks the axis. A tap whose weight is exactly 0 is no source."""
+    """Returns the step of a filter that widens as it shrinks the axis. A tap whose weight is exactly 0 is no source."""
     if scale >= 1:
         return Resample(scale, mode)
     radius = (2 if mode == "cubic" else 1) / scale

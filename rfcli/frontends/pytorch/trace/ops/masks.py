@@ -22,7 +22,7 @@ def is_structure(call: OperatorCall, mask: Mask | None, dep_map: DependencyMap) 
     """Whether a constant shapes what is read. Along one dimension it is mostly a gain per channel, or per step."""
     if mask is None:
         return False
-    if not dep_map.is_placed or call.builder.pending.fitting.exact:
+    if not dep_map.is_layer_output or call.builder.pending.fitting.exact:
         return bool(varying(mask) or call.builder.pending.fitting.exact)
     dims = [dim + dep_map.rank - mask.ndim for dim in varying(mask)]
     axes = map(dep_map.terms[0].grid_dim, range(len(dep_map.terms[0].codes)))
@@ -30,14 +30,14 @@ def is_structure(call: OperatorCall, mask: Mask | None, dep_map: DependencyMap) 
 
 
 def layer_under_mask(call: OperatorCall, dep_map: DependencyMap) -> DependencyMap:
-    """Gives the result of a computation whose constant elements read nothing."""
+    """Returns the result of a computation whose constant elements read nothing."""
     constant = as_mask(~call.result_part.variable) if call.result_part else None
     if constant is None or not dep_map.terms:
         return call.layer(dep_map)
     if is_structure(call, constant, dep_map):
         return call.layer(without(dep_map, constant))
     constant = constant[(None,) * (dep_map.rank - constant.ndim)]
-    dims = [dim for dim in varying(constant) if dep_map.varies_along(dim) and dep_map.is_placed]
+    dims = [dim for dim in varying(constant) if dep_map.varies_along(dim) and dep_map.is_layer_output]
     has_copies = call.builder.pending.layers[dep_map.terms[0].layer].has_copies
     steps = {
         dim: step
@@ -66,7 +66,7 @@ def _comb(hidden: Mask) -> Gather | None:
 def masked_scores(
     call: OperatorCall, tensor: object, dims: Sequence[int], scores: Callable[[], torch.Tensor] | None = None
 ) -> Mask | None:
-    """Gives the elements that a softmax along `dims`, or else an exp, gives no weight.
+    """Returns the elements that a softmax along `dims`, or else an exp, gives no weight.
 
     `scores` computes what a mask is added to, if the tensor does not hold that already.
     """

@@ -10,7 +10,7 @@ import torch
 
 from rfcli.frontends.pytorch.trace.flow.arrays import compact, varying
 from rfcli.frontends.pytorch.trace.flow.dependency_map import DependencyMap, concatenated
-from rfcli.frontends.pytorch.trace.flow.layer_plan import Urge
+from rfcli.frontends.pytorch.trace.flow.layer_plan import Urgency
 from rfcli.frontends.pytorch.trace.flow.output_layers import unspread
 from rfcli.frontends.pytorch.trace.flow.terms import tidied
 from rfcli.frontends.pytorch.trace.ops.call import OperatorCall, Unmodelled, rule
@@ -27,7 +27,7 @@ def reshape(call: OperatorCall) -> DependencyMap:
         raise Unmodelled("it reads the bytes as another type")
     dep_map = call.viewed(call.first).reshaped(call.shape)
     folded = unspread(dep_map, call.builder.pending)
-    return call.layer(folded, Urge.ON_A_GRID) if folded else call.view(dep_map)
+    return call.layer(folded, Urgency.ON_A_GRID) if folded else call.view(dep_map)
 
 
 @rule("permute transpose t")
@@ -50,7 +50,9 @@ def _sliced(
     length = dep_map.shape[dim]
     if len(taken) == length or not taken:
         return dep_map if taken else DependencyMap(shape)
-    axes = set(range(len(dep_map.terms[0].codes))) - call.builder.pending.fitting.waits if dep_map.is_placed else ()
+    axes = (
+        set(range(len(dep_map.terms[0].codes))) - call.builder.pending.fitting.waits if dep_map.is_layer_output else ()
+    )
     is_axis = any(dep_map.terms[0].grid_dim(axis) == dim for axis in axes)
     if is_axis and 2 * (taken.stop - taken.start) >= length and len(taken) > 1:
         crop = Window(stride=taken.step, before=-taken.start, after=taken.stop - length)
@@ -117,9 +119,9 @@ def _on_cpu(value: Any) -> Any:
 
 def regridded(call: OperatorCall, dep_map: DependencyMap) -> DependencyMap:
     """Makes a layer of a move that changed an axis, so that it gets the blame for what it does."""
-    if dep_map.is_placed and dep_map.terms[0].on_grid:
+    if dep_map.is_layer_output and dep_map.terms[0].on_grid:
         return call.view(dep_map)
-    return call.layer(dep_map, Urge.ON_A_GRID) if dep_map.terms else dep_map
+    return call.layer(dep_map, Urgency.ON_A_GRID) if dep_map.terms else dep_map
 
 
 @rule("unfold diagonal diag_embed pixel_unshuffle")
@@ -149,7 +151,7 @@ def reorder(call: OperatorCall) -> DependencyMap:
 def tile(call: OperatorCall) -> DependencyMap:
     """Follows copies of a whole tensor. Along an axis they are mostly a batch, which a reshape will part again."""
     tiled = rerun(call, call.dep_map(call.first), "self")
-    return call.pending(tiled) if tiled.is_placed and not tiled.terms[0].on_grid else regridded(call, tiled)
+    return call.pending(tiled) if tiled.is_layer_output and not tiled.terms[0].on_grid else regridded(call, tiled)
 
 
 @rule("cat stack", type="concat")
@@ -161,7 +163,7 @@ def join(call: OperatorCall) -> DependencyMap:
     joined = concatenated(_as_one_loop(call, dep_maps), dim, call.shape)
     if call.func.overloadpacket.__name__ == "stack" and _interleaves(joined, dim):
         return call.pending(joined)
-    return call.layer(joined, Urge.ON_A_GRID if joined.varies_along(dim) else Urge.ANY_ARRANGEMENT)
+    return call.layer(joined, Urgency.ON_A_GRID if joined.varies_along(dim) else Urgency.ANY_ARRANGEMENT)
 
 
 def _interleaves(joined: DependencyMap, dim: int) -> bool:
@@ -170,7 +172,7 @@ def _interleaves(joined: DependencyMap, dim: int) -> bool:
 
 
 def _as_one_loop(call: OperatorCall, dep_maps: list[DependencyMap]) -> list[DependencyMap]:
-    """Joins results for different pieces of the signal as the turns of one loop, not as channels."""
+    """Joins results for different pieces of the signal as the iterations of one loop, not as channels."""
     layers = call.builder.pending.layers
     collapsed = {
         layers[term.layer].piece_of

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from math import prod
 
 import numpy as np
 import torch
@@ -24,7 +23,6 @@ def _contracted(call: OperatorCall, left: torch.Tensor, right: torch.Tensor) -> 
     rank = max(left.dim(), right.dim(), 2) + 1  # The dimensions are [..., row, inner, column].
     rows = range(rank - 1 - left.dim(), rank - 1)
     columns = [*range(rank - 1 - right.dim(), rank - 3), rank - 2, rank - 1][: right.dim()]
-    call.operation.macs = prod(call.shape) * left.shape[-1]
     return _summed_product(call, (left, right), (rows, columns), [rank - 2])
 
 
@@ -37,8 +35,6 @@ def _summed_product(
     """
     dep_maps, rank = list(map(call.dep_map, factors)), max(max(dims) for dims in (*places, summed)) + 1
     call.operation.learned = call.operation.weighted or all(dep_map.terms for dep_map in dep_maps)
-    if all(dep_map.terms for dep_map in dep_maps):
-        call.holds(factors[1])
 
     def arranged(shape: Sequence[int], dims: Sequence[int]) -> tuple[list[int], list[int]]:
         sizes = dict(zip(dims, shape))
@@ -75,13 +71,7 @@ def _is_one_product(invoked: Invocation) -> bool:
 @rule("einsum", type="matmul", harmless="path", only_if=_is_one_product)
 def product_by_letters(call: OperatorCall) -> DependencyMap:
     *given, result = re.split(",|->", call["equation"].replace(" ", ""))
-    sizes = {
-        letter: size
-        for subscripts, tensor in zip(given, call["tensors"])
-        for letter, size in zip(subscripts, tensor.shape)
-    }
-    letters = [*result, *(letter for letter in sizes if letter not in result)]
-    call.operation.macs = prod(sizes.values())
+    letters = list(dict.fromkeys("".join([result, *given])))
     places = [list(map(letters.index, subscripts)) for subscripts in given]
     return call.layer(_summed_product(call, call["tensors"], places, range(len(result), len(letters))))
 
@@ -104,26 +94,24 @@ def linear(call: OperatorCall) -> DependencyMap:
     call.seen.add(id(weight))
     rows = call.dep_map(call["input"])
     if weight.dim() == 2 and not (call.is_traced(weight) or rows.varies_along(-1)):  # The usual case, made short.
-        call.operation.macs, call.operation.learned = prod(call.shape) * weight.shape[1], call.operation.weighted
+        call.operation.learned = call.operation.weighted
         mixed = rows.reduced([-1])
     else:
         mixed = _contracted(call, call["input"], weight.t())
     return call.layer(combined([mixed, call.dep_map(call["bias"])], call.shape))
 
 
-@rule("bilinear", harmless="weight bias")
+@rule("bilinear", harmless="weight bias", learned=True)
 def bilinear(call: OperatorCall) -> DependencyMap:
-    call.operation.macs, call.operation.learned = prod(call.shape[:-1]) * call["weight"].numel(), True
     return call.layer(combined((call.dep_map(call[name]).reduced([-1]) for name in ("input1", "input2")), call.shape))
 
 
-@rule("_grouped_mm", type="grouped_matmul", harmless="bias")
+@rule("_grouped_mm", type="grouped_matmul", harmless="bias", learned=True)
 def grouped(call: OperatorCall) -> DependencyMap:
     """Follows rows that each meet the matrix of their group. Where the groups end decides which that is."""
     rows, ends = call.dep_map(call["self"]), call.dep_map(call["offs"])
     if (rows.rank, call["mat2"].dim()) != (2, 3):
         raise Unmodelled("its rule covers only a list of rows with one matrix for each group")
-    call.operation.macs, call.operation.learned = prod(call.shape) * rows.shape[-1], True
     return call.layer(combined([rows.reduced([-1]), ends.reduced([0]).reshaped(())], call.shape))
 
 
@@ -133,13 +121,10 @@ def distances(call: OperatorCall) -> DependencyMap:
     return call.layer(combined([rows, columns.transposed()], call.shape))
 
 
-@rule("scaled_dot_product_attention", type="attention", harmless="dropout_p scale enable_gqa")
+@rule("scaled_dot_product_attention", type="attention", harmless="dropout_p scale enable_gqa", learned=True)
 def attention(call: OperatorCall) -> DependencyMap:
     query, key, value = (call[name] for name in ("query", "key", "value"))
     queries, keys = query.shape[-2], key.shape[-2]
-    call.operation.macs = prod(call.shape[:-1]) * keys * (query.shape[-1] + value.shape[-1])
-    call.operation.learned = True
-    call.holds(key, value)
     # A few queries that read a whole axis are a way to pool it.
     pools = call.dep_map(key).varies_along(-2) and not call.dep_map(query).varies_along(-2)
     call.operation.is_body = min(queries, keys) > 1 and not pools

@@ -56,7 +56,7 @@ def running(call: OperatorCall) -> DependencyMap:
 
 
 def _normalised(call: OperatorCall, dep_map: DependencyMap, statistic: DependencyMap) -> DependencyMap:
-    """Finishes a norm. A scale or a shift that depends on the input is a further operand."""
+    """Makes a norm's layer. A scale or a shift that depends on the input is a further operand."""
     others = [call.dep_map(call.get(name)) for name in ("weight", "bias")]
     if any(other.terms for other in others) and "normalized_shape" not in call:
         raise Unmodelled("its scale or shift depends on the input")
@@ -121,14 +121,14 @@ def softmax(call: OperatorCall) -> DependencyMap:
     hidden = masked_scores(call, call.first, [dim])
     if not scores.varies_along(dim) and scores.present.shape[dim] == 1:
         return call.layer(scores.reduced([dim]).broadcast(call.shape))
-    if hidden is None and scores.is_placed and scores.present.size == 1:
+    if hidden is None and scores.is_layer_output and scores.present.size == 1:
         return _normalised_over(call, [dim])
     weights = without(without(scores, hidden).reduced([dim]).broadcast(call.shape), hidden)
     return call.pending(replace(weights, held=True))
 
 
 def _finished(call: OperatorCall, each: DependencyMap) -> DependencyMap:
-    """Gives the loss of each element, or else their mean or sum."""
+    """Returns the loss of each element, or else their mean or sum."""
     return call.layer(each.reduced(range(each.rank)).reshaped(()) if call["reduction"] else each)
 
 

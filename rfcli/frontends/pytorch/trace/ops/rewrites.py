@@ -32,7 +32,7 @@ def _scattered(target: torch.Tensor, mask: torch.Tensor, source: torch.Tensor) -
 def rewritten(
     invoked: Invocation, constants: ConstantPropagation, may_select: Callable[[torch.Tensor], bool]
 ) -> Callable[[], Any] | None:
-    """Gives a function that does the call's work with other operators; None if the call is to run as it is."""
+    """Returns a function that does the call's work with other operators; None if the call is to run as it is."""
     name, named = invoked.name, invoked.named
     if name in _MASKABLE:
         masks = [index for index in named["indices"] if index is not None and index.dtype == torch.bool]

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from math import prod
 
 import numpy as np
 import torch
@@ -23,16 +22,16 @@ _VARIABLE_LENGTHS = "the lengths of its sequences depend on the input's values"
 _SETTINGS = "has_biases num_layers dropout train"
 
 
-@rule("lstm.input", type="lstm", harmless=_SETTINGS)
-@rule("gru.input", type="gru", harmless=_SETTINGS)
-@rule("rnn_tanh.input rnn_relu.input", type="rnn", harmless=_SETTINGS)
+@rule("lstm.input", type="lstm", harmless=_SETTINGS, learned=True)
+@rule("gru.input", type="gru", harmless=_SETTINGS, learned=True)
+@rule("rnn_tanh.input rnn_relu.input", type="rnn", harmless=_SETTINGS, learned=True)
 def recurrent(call: OperatorCall) -> Sequence[DependencyMap]:
     return _recurrence(call, call.dep_map(call["input"]), int(call["batch_first"]))
 
 
-@rule("lstm.data", type="lstm", harmless=_SETTINGS)
-@rule("gru.data", type="gru", harmless=_SETTINGS)
-@rule("rnn_tanh.data rnn_relu.data", type="rnn", harmless=_SETTINGS)
+@rule("lstm.data", type="lstm", harmless=_SETTINGS, learned=True)
+@rule("gru.data", type="gru", harmless=_SETTINGS, learned=True)
+@rule("rnn_tanh.data rnn_relu.data", type="rnn", harmless=_SETTINGS, learned=True)
 def recurrent_on_packed(call: OperatorCall) -> Sequence[DependencyMap]:
     kept = _steps_kept(call, call["batch_sizes"])
     output, *states = _recurrence(call, _unpacked(call.dep_map(call["data"]), kept), 0)
@@ -42,9 +41,6 @@ def recurrent_on_packed(call: OperatorCall) -> Sequence[DependencyMap]:
 def _recurrence(call: OperatorCall, signal: DependencyMap, steps: int) -> Sequence[DependencyMap]:
     """Runs along the dimension `steps`, which is the first or the second of three."""
     shape = (*signal.shape[:2], call.shape[-1])
-    call.operation.learned = True
-    call.operation.macs = prod(shape[:2]) * sum(w.numel() for w in call["params"] if w.dim() == 2)
-    call.holds(*_states(call))
     call.operation.is_body = shape[steps] > 1 and not signal.varies_along(steps)
     both_ways = Global(keeps_positions=True, learned=True)
     output = call.along(
@@ -84,7 +80,7 @@ def _time_first(call: OperatorCall, dep_map: DependencyMap) -> DependencyMap:
     return dep_map.permuted([1, 0, *range(2, dep_map.rank)]) if call["batch_first"] else dep_map
 
 
-def _with_fixed_sizes(call: OperatorCall, dep_map: DependencyMap) -> Sequence[DependencyMap]:
+def _with_constant_sizes(call: OperatorCall, dep_map: DependencyMap) -> Sequence[DependencyMap]:
     sizes = call.results[1]
     call.afterwards.append(lambda: call.constants.mark(sizes, Origin()))
     return [dep_map, DependencyMap(tuple(sizes.shape))]
@@ -95,18 +91,16 @@ def pack(call: OperatorCall) -> Sequence[DependencyMap]:
     if not call.constants.is_constant(lengths := call["lengths"]):
         raise Unmodelled(_VARIABLE_LENGTHS)
     kept = np.arange(int(lengths.max()))[:, None] < lengths.numpy()
-    return _with_fixed_sizes(call, call.view(_packed(_time_first(call, call.dep_map(call["input"])), kept)))
+    return _with_constant_sizes(call, call.view(_packed(_time_first(call, call.dep_map(call["input"])), kept)))
 
 
 @rule("_pad_packed_sequence", harmless="padding_value total_length")
 def unpack(call: OperatorCall) -> Sequence[DependencyMap]:
     kept = _steps_kept(call, call["batch_sizes"])
     kept = np.pad(kept, ((0, call.shape[int(call["batch_first"])] - len(kept)), (0, 0)))
-    return _with_fixed_sizes(call, regridded(call, _time_first(call, _unpacked(call.dep_map(call["data"]), kept))))
+    return _with_constant_sizes(call, regridded(call, _time_first(call, _unpacked(call.dep_map(call["data"]), kept))))
 
 
-@rule("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell", harmless="b_ih b_hh")
+@rule("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell", harmless="b_ih b_hh", learned=True)
 def cell(call: OperatorCall) -> DependencyMap:
-    call.operation.learned = True
-    call.operation.macs = call.shape[0] * (call["w_ih"].numel() + call["w_hh"].numel())
     return call.layer(combined([call.dep_map(t).reduced([-1]) for t in (call["input"], *_states(call))], call.shape))

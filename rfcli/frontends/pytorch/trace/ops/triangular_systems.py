@@ -23,11 +23,10 @@ def _linked(call: OperatorCall, matrix: torch.Tensor, *, upper: bool) -> Depende
 
 def _solved(call: OperatorCall, matrix: DependencyMap, known: DependencyMap, *, upper: bool) -> DependencyMap:
     """Follows `matrix @ x = known`. Row i of x reads the rows up to i of both; with `upper`, those from i on."""
-    call.operation.learned, size = True, matrix.shape[-1]
+    size = matrix.shape[-1]
     used = np.tri(size, k=-int(call["unitriangular"]), dtype=bool)
     rows = matrix.only_where((used.T if upper else used)[(None,) * (matrix.rank - 2)]).reduced([-1])
     shape = (*call.shape[:-2], *known.shape[-2:])
-    call.operation.macs = int(np.prod(shape)) * size // 2
 
     def turned(dep_map: DependencyMap) -> DependencyMap:
         return dep_map.moved(shape, lambda array: array[..., ::-1, :]) if upper else dep_map
@@ -36,7 +35,7 @@ def _solved(call: OperatorCall, matrix: DependencyMap, known: DependencyMap, *, 
     return turned(each.mapped(shape, lambda term: on_terms.scanned(term, len(shape) - 2)))
 
 
-@rule("linalg_solve_triangular", type="solve")
+@rule("linalg_solve_triangular", type="solve", learned=True)
 def solve(call: OperatorCall) -> DependencyMap:
     matrix, known = _linked(call, call["self"], upper=call["upper"]), call.dep_map(call["B"])
     if call["left"]:
@@ -44,7 +43,7 @@ def solve(call: OperatorCall) -> DependencyMap:
     return call.layer(_solved(call, matrix.transposed(), known.transposed(), upper=not call["upper"]).transposed())
 
 
-@rule("triangular_solve", type="solve")
+@rule("triangular_solve", type="solve", learned=True)
 def solve_and_copy(call: OperatorCall) -> Sequence[DependencyMap]:
     given, known = _linked(call, call["A"], upper=call["upper"]), call.dep_map(call["self"])
     matrix, upper = (given.transposed(), not call["upper"]) if call["transpose"] else (given, call["upper"])

@@ -33,12 +33,9 @@ def rank_in_name(call: OperatorCall) -> int:
     return next(rank for rank in (1, 2, 3) if f"{rank}d" in name)
 
 
-def _convolved(call: OperatorCall, steps: Sequence[Step], slides_over: Sequence[int]) -> DependencyMap:
-    dep_map, weight = call.dep_map(call.first), call["weight"]
+def _convolved(call: OperatorCall, steps: Sequence[Step]) -> DependencyMap:
+    dep_map = call.dep_map(call.first)
     channel = dep_map.rank - len(steps) - 1
-    call.operation.macs = prod(slides_over) * prod(weight.shape[1:])
-    call.operation.learned = True
-    call.holds(call.first)
     return call.along(dep_map.reduced_in_groups(channel, call["groups"], call.shape[channel]), on_last_dims(steps))
 
 
@@ -46,6 +43,7 @@ def _convolved(call: OperatorCall, steps: Sequence[Step], slides_over: Sequence[
     "conv{n}d convolution _convolution",
     type="conv",
     harmless="bias output_padding benchmark deterministic cudnn_enabled allow_tf32",
+    learned=True,
 )
 def conv(call: OperatorCall) -> DependencyMap:
     if call.get("transposed"):
@@ -59,11 +57,11 @@ def conv(call: OperatorCall) -> DependencyMap:
     else:
         sides = [(p, p) for p in _each(0 if call["padding"] == "valid" else call["padding"], len(kernels))]
     windows = [Window(k, s, d, *pair) for k, s, d, pair in zip(kernels, strides, dilations, sides)]
-    return _convolved(call, _masked(call, windows), call.shape)
+    return _convolved(call, _masked(call, windows))
 
 
 def _masked(call: OperatorCall, steps: Sequence[Window | Transposed]) -> list[Step]:
-    """Gives the steps with only the taps that a constant mask on the weight leaves.
+    """Returns the steps with only the taps that a constant mask on the weight leaves.
 
     A constant kernel's own zeros mask too, unless it is a single line. Those of a window function are values.
     """
@@ -85,7 +83,7 @@ def _masked(call: OperatorCall, steps: Sequence[Window | Transposed]) -> list[St
 
 
 def _unmasked(step: Window | Transposed, kept: list[int]) -> Step:
-    """Gives the step with only these taps."""
+    """Returns the step with only these taps."""
     if kept[-1] - kept[0] + 1 == len(kept):
         before, after = step.before - kept[0] * step.dilation, step.after - (step.kernel - 1 - kept[-1]) * step.dilation
         return (
@@ -98,12 +96,12 @@ def _unmasked(step: Window | Transposed, kept: list[int]) -> Step:
     return Gather(phases, 1, (step.length(1), 1))
 
 
-@rule("conv_transpose{n}d", type="conv_transpose", harmless="bias")
+@rule("conv_transpose{n}d", type="conv_transpose", harmless="bias", learned=True)
 def conv_transpose(call: OperatorCall) -> DependencyMap:
     kernels = call["weight"].shape[2:]
     columns = (_each(call[name], len(kernels)) for name in ("stride", "dilation", "padding", "output_padding"))
     steps = [Transposed(k, s, d, p, p, extra) for k, s, d, p, extra in zip(kernels, *columns)]
-    return _convolved(call, _masked(call, steps), call.first.shape)
+    return _convolved(call, _masked(call, steps))
 
 
 @dataclass(frozen=True)
@@ -148,7 +146,7 @@ def unpool(call: OperatorCall) -> DependencyMap:
             back = Transposed(window.kernel, window.stride, window.dilation, window.before, window.after)
             steps[dim] = replace(back, extra=call.shape[dim] - back.length(values.shape[dim]))
     both = combined([call.dep_map(values), call.dep_map(indices)], values.shape)
-    return call.along(both if both.is_placed else call.forked(values).layer(both), steps)
+    return call.along(both if both.is_layer_output else call.forked(values).layer(both), steps)
 
 
 @rule(
@@ -192,7 +190,7 @@ def pad(call: OperatorCall) -> DependencyMap:
 
 
 def _frame(call: OperatorCall) -> tuple[int, int, int, int]:
-    """Gives the window's length, the hop, and the unused samples of a frame before and after the window."""
+    """Returns the window's length, the hop, and the unused samples of a frame before and after the window."""
     size, width = call["n_fft"], call["win_length"] or call["n_fft"]
     return width, call["hop_length"] or size // 4, (size - width) // 2, size - width - (size - width) // 2
 
@@ -211,7 +209,6 @@ def stft(call: OperatorCall) -> DependencyMap:
 def istft(call: OperatorCall) -> DependencyMap:
     width, hop, before, _ = _frame(call)
     spectra = call.dep_map(call.first)
-    call.holds(call.first)
     frames = spectra.reduced([-2]).reshaped((*spectra.shape[:-2], spectra.shape[-1]))
     start = (call["n_fft"] // 2 if call["center"] else 0) - before
     end = (spectra.shape[-1] - 1) * hop + width - start - call.shape[-1]

@@ -76,7 +76,9 @@ def record_stream(loaded_model: LoadedModel, settings: Settings) -> Recording:
     ends = {key: solved.outputs[name] for key, name in judged.items()}
     results = {key: (_dep_map(end, calls, recorder.builder), end.operation) for key, end in ends.items()}
     model = Stepwise(stream.step, stream.chunking, {name: end.time for name, end in solved.outputs.items()})
-    inputs = [replace(learned, shape=given.shape) for given, learned in zip(loaded_model.inputs, recorder.feed.inputs)]
+    inputs = [
+        replace(learned, shape=given.shape) for given, learned in zip(loaded_model.inputs, recorder.inputs.described)
+    ]
     return Recording(replace(loaded_model, model=model, inputs=tuple(inputs)), recorder, results, [])
 
 

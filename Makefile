@@ -2,10 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: run test docs bench sweep
+.PHONY: run quick test docs bench sweep
 
 run: $(INSTALLED)
 	$(BIN)/rfcli analyze resnet50
+
+quick: $(INSTALLED)
+	$(BIN)/pytest -q --quick
 
 test: $(INSTALLED)
 	$(BIN)/ruff check .

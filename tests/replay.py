@@ -1,9 +1,4 @@
-"""A pytest plugin that writes down the JSON report of every verdict, so that a refactoring can be held against it.
-
-RFCLI_RECORD=/tmp/before .venv/bin/pytest -p replay
-RFCLI_RECORD=/tmp/after .venv/bin/pytest -p replay
-diff -r /tmp/before /tmp/after
-"""
+"""A pytest plugin that writes down the JSON report of every verdict. docs/architecture.md says how to use it."""
 
 import json
 import os

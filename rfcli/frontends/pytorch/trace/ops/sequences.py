@@ -19,19 +19,19 @@ def _states(call: OperatorCall) -> list[torch.Tensor]:
 
 
 _VARIABLE_LENGTHS = "the lengths of its sequences depend on the input's values"
-_SETTINGS = "has_biases num_layers dropout train"
+_ONLY_CHANGE_VALUES = "params has_biases num_layers dropout train"
 
 
-@rule("lstm.input", type="lstm", harmless=_SETTINGS, learned=True)
-@rule("gru.input", type="gru", harmless=_SETTINGS, learned=True)
-@rule("rnn_tanh.input rnn_relu.input", type="rnn", harmless=_SETTINGS, learned=True)
+@rule("lstm.input", type="lstm", harmless=_ONLY_CHANGE_VALUES, learned=True)
+@rule("gru.input", type="gru", harmless=_ONLY_CHANGE_VALUES, learned=True)
+@rule("rnn_tanh.input rnn_relu.input", type="rnn", harmless=_ONLY_CHANGE_VALUES, learned=True)
 def recurrent(call: OperatorCall) -> Sequence[DependencyMap]:
     return _recurrence(call, call.dep_map(call["input"]), int(call["batch_first"]))
 
 
-@rule("lstm.data", type="lstm", harmless=_SETTINGS, learned=True)
-@rule("gru.data", type="gru", harmless=_SETTINGS, learned=True)
-@rule("rnn_tanh.data rnn_relu.data", type="rnn", harmless=_SETTINGS, learned=True)
+@rule("lstm.data", type="lstm", harmless=_ONLY_CHANGE_VALUES, learned=True)
+@rule("gru.data", type="gru", harmless=_ONLY_CHANGE_VALUES, learned=True)
+@rule("rnn_tanh.data rnn_relu.data", type="rnn", harmless=_ONLY_CHANGE_VALUES, learned=True)
 def recurrent_on_packed(call: OperatorCall) -> Sequence[DependencyMap]:
     kept = _steps_kept(call, call["batch_sizes"])
     output, *states = _recurrence(call, _unpacked(call.dep_map(call["data"]), kept), 0)
@@ -101,6 +101,6 @@ def unpack(call: OperatorCall) -> Sequence[DependencyMap]:
     return _with_constant_sizes(call, regridded(call, _time_first(call, _unpacked(call.dep_map(call["data"]), kept))))
 
 
-@rule("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell", harmless="b_ih b_hh", learned=True)
+@rule("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell", harmless="w_ih w_hh b_ih b_hh", learned=True)
 def cell(call: OperatorCall) -> DependencyMap:
     return call.layer(combined([call.dep_map(t).reduced([-1]) for t in (call["input"], *_states(call))], call.shape))

@@ -84,7 +84,7 @@ def noting_scripted_functions(called: set[object]) -> Iterator[None]:
     """Adds each scripted function that is called meanwhile to the set."""
     call = torch.jit.ScriptFunction.__call__
 
-    def noted(function: Any, *args: Any, **kwargs: Any) -> Any:
+    def noted(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         called.add(function)
         return call(function, *args, **kwargs)
 

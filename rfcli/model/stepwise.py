@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from rfcli.model.chunks import fed_in_chunks, spans_of
 from rfcli.model.foreign import Foreign
 
 FEWEST_CALLS = 3
@@ -141,18 +142,16 @@ class Stepwise(Foreign):
     def forward(self, **named: Tensor) -> dict[str, Tensor]:
         tensors, chunking, call = list(named.values()), self.chunking, OneCall(self.step, self.chunking)
         assert chunking.inputs[0] is not None
-        calls = chunking.calls(tensors[0].shape[chunking.inputs[0].dim])
-        if not calls:
+        spans = spans_of([chunking.chunk], tensors[0].shape[chunking.inputs[0].dim], chunking.chunk - chunking.hop)
+        if not spans:
             raise ValueError(f"it takes chunks of {chunking.chunk}")
-        states, pieces = call.first_states(tensors[0]), []
-        for start in range(0, calls * chunking.hop, chunking.hop):
-            chunks = (
-                tensor.narrow(time.dim, start, chunking.chunk) if time else tensor
-                for tensor, time in zip(tensors, chunking.inputs)
-            )
+
+        def step(chunks: list[Tensor], states: list[Tensor]) -> tuple[dict[str, Tensor], list[Tensor]]:
             results = call.forward(*chunks, *states)
-            pieces.append(dict(zip(self.step.outputs, results)))
-            states = list(results[len(self.step.outputs) :])
+            return dict(zip(self.step.outputs, results)), list(results[len(self.step.outputs) :])
+
+        time_dims = [time.dim if time else None for time in chunking.inputs]
+        pieces = list(fed_in_chunks(step, call.first_states(tensors[0]), tensors, time_dims, spans))
         return {
             name: (torch.stack if time.is_added else torch.cat)([piece[name] for piece in pieces], time.dim)
             for name, time in self.output_dims.items()

@@ -13,6 +13,7 @@ from rfcli.analysis import Analysis, StreamCheck, StreamRun
 from rfcli.errors import RfcliError
 from rfcli.gate.baseline import Baseline
 from rfcli.gate.lengths import hop_of
+from rfcli.model.chunks import spans_of
 from rfcli.model.isolation import tensors_of
 from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.operators import map_only, tensors_in
@@ -22,7 +23,7 @@ from rfcli.network import TIME, aligned
 from rfcli.probe.growth import Growth
 from rfcli.probe.perturbation import unlike
 from rfcli.stream.comparison import ComparedOutput, Comparison
-from rfcli.stream.feeder import Feeder, spans_of
+from rfcli.stream.feeder import Feeder
 from rfcli.stream.plan import StreamPlan, plan_of
 from rfcli.stream.precision import in_double_precision, widened
 from rfcli.stream.streamer import Streamer, streamer

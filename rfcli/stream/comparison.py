@@ -11,11 +11,12 @@ import torch
 
 from rfcli.analysis import Mismatch, StreamRun
 from rfcli.errors import RfcliError
+from rfcli.model.chunks import spans_of
 from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.outputs import named_tensors
 from rfcli.probe.perturbation import jittered
 from rfcli.probe.rounding import most_rounding, precision_of
-from rfcli.stream.feeder import Feeder, ModuleOutputs, Streamed, run_whole, spans_of
+from rfcli.stream.feeder import Feeder, ModuleOutputs, Streamed, run_whole
 
 _WINDOW = 96
 _FEATURES = 8

@@ -5,13 +5,13 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import accumulate, cycle, pairwise, takewhile
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook
 
+from rfcli.model.chunks import fed_in_chunks
 from rfcli.model.foreign import Foreign
 from rfcli.model.isolation import running
 from rfcli.model.loaded_model import LoadedModel, Slot
@@ -37,13 +37,6 @@ class Streamed:
     modules: ModuleOutputs = field(default_factory=dict)
     raised: str | None = None
     """The exception that the last chunk raised, with its source line."""
-
-
-def spans_of(sizes: Sequence[int], length: int, overlap: int) -> list[range]:
-    """Splits a signal into whole chunks, cycling through `sizes`. Consecutive chunks share `overlap` samples."""
-    starts = accumulate((size - overlap for size in cycle(sizes)), initial=0)
-    borders = takewhile(lambda end: end + overlap <= length, starts)
-    return [range(start, stop + overlap) for start, stop in pairwise(borders)]
 
 
 @contextmanager
@@ -78,31 +71,31 @@ class Feeder:
     def run(self, tensors: Sequence[torch.Tensor], spans: Sequence[range], *, watch: bool = False) -> Streamed:
         streamed, is_wide = Streamed(), torch.get_default_dtype() == torch.float64
         state = map_only(torch.Tensor, lambda tensor: (widened(tensor) if is_wide else tensor).clone(), self.state)
+        time_dims = [given.dim_of(TIME) for given in self.offline.inputs]
         with _running(self.streamer.model, streamed.modules if watch else None) as call_counts:
+            results = fed_in_chunks(self._step, state, tensors, time_dims, spans)
             for span in spans:
                 call_counts.clear()
                 streamed.spans.append(span)
                 try:
-                    result, state = self._step(self._chunks(tensors, span), state)
+                    result = next(results)
                 except (Exception, SystemExit) as error:
                     streamed.raised = first_line(error) + (f" ({place})" if (place := place_of(error)) else "")
                     break
                 streamed.results.append({name: tensor.clone() for name, tensor in named_tensors(result).items()})
         return streamed
 
-    def _chunks(self, tensors: Sequence[torch.Tensor], span: range) -> list[torch.Tensor]:
-        def chunk(tensor: torch.Tensor, dim: int | None, is_length: bool) -> torch.Tensor:
-            piece = tensor if dim is None else tensor.narrow(dim, span.start, len(span))
-            return (
-                torch.full_like(piece, len(span)) if is_length else piece.clone(memory_format=torch.contiguous_format)
-            )
-
+    def _as_arguments(self, chunks: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Copies the chunks, which the model may write to. An input that holds lengths gets the chunk's."""
+        inputs = self.offline.inputs
+        length = chunks[0].shape[inputs[0].dim_of(TIME) or 0]
         return [
-            chunk(tensor, given.dim_of(TIME), given.is_length) for given, tensor in zip(self.offline.inputs, tensors)
+            torch.full_like(chunk, length) if given.is_length else chunk.clone(memory_format=torch.contiguous_format)
+            for given, chunk in zip(inputs, chunks)
         ]
 
     def _step(self, chunks: list[torch.Tensor], state: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
-        model, given = self.streamer.model, self.offline.arguments
+        model, given, chunks = self.streamer.model, self.offline.arguments, self._as_arguments(chunks)
         named = {key: value for key, value in given.kwargs.items() if isinstance(value, Slot)}
         args, kwargs = map_only(Slot, lambda slot: chunks[slot.index], (given.args, named))
         if isinstance(model, Foreign):

@@ -391,7 +391,7 @@ def reversed_on_a_gpu(x: torch.Tensor) -> torch.Tensor:
     return x.flip(1) if x.is_cuda else x
 
 
-def doubled(x: torch.Tensor) -> torch.Tensor:
+def doubled(x: torch.Tensor, function: int = 0) -> torch.Tensor:
     return 2 * x
 
 
@@ -400,6 +400,11 @@ def test_a_scripted_function_that_asks_for_the_device_is_named(function, is_name
     scripted, call = torch.jit.script(function), vars(torch.jit.ScriptFunction)["__call__"]
     assert ("its scripted branch" in line(check(Net(lambda m, x: scripted(x))))) == is_named
     assert vars(torch.jit.ScriptFunction)["__call__"] is call
+
+
+def test_a_scripted_function_gets_any_keyword():
+    scripted = torch.jit.script(doubled)
+    assert check(Net(lambda m, x: scripted(x, function=1))).passed
 
 
 def test_a_refused_second_row_is_named():

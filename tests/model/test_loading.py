@@ -184,6 +184,12 @@ def test_a_registered_rule_makes_an_operation_known(monkeypatch):
         check_model(model)
 
 
+def test_a_rule_for_an_operator_that_takes_a_list_is_unknown(monkeypatch):
+    monkeypatch.setitem(CUSTOM_RULES, torch.ops.aten.einsum, lambda *args, **kwargs: rfcli.Window())
+    report = check_model(lambda x: torch.einsum("bct,dc->bdt", x, torch.ones(4, x.shape[1])))
+    assert errors(report) == [("unknown-op", "einsum")]
+
+
 def test_a_rule_for_a_custom_operator(monkeypatch):
     @torch.library.custom_op("rfcli_tests::advance", mutates_args=())
     def advance(x: torch.Tensor, steps: int) -> torch.Tensor:

@@ -293,6 +293,14 @@ def test_a_library_keeps_its_own_cache_and_no_other_file(project, tmp_path, cach
     assert users.read_text() == "trained"
 
 
+def test_a_log_that_has_yet_to_open_its_file_is_not_printed(capsys):
+    log, handler = logging.Logger("lazy"), logging.StreamHandler()
+    handler.stream = None
+    log.addHandler(handler)
+    assert rfcli.check(Apply(lambda x: log.error("for the file") or x.tanh()), (1, C, 64), layout="NCT").passed
+    assert "for the file" not in capsys.readouterr().err
+
+
 def test_the_users_log_goes_on_as_it_was(tmp_path):
     log, named = logging.Logger("mine"), logging.getLogger("rfcli-test")
     log.addHandler(handler := logging.FileHandler(tmp_path / "log", "w"))

@@ -28,7 +28,7 @@ def json_schema() -> Json:
     for word, model in BLOCKS.items():
         mapping = {"if": {"required": [word]}, "then": _keys(model), "else": mapping}
     shorthand = {"type": "array", "minItems": 1, "maxItems": 3, "description": "[kernel, stride, dilation]"}
-    header = _keys(schema.Header, input=_keys(schema.Input), check=_keys(schema.Checks))
+    header = _keys(schema.Header, input=_keys(schema.InputKeys), check=_keys(schema.Checks))
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": "rfcli layer spec",

@@ -30,8 +30,8 @@ def parse_spec(root: YamlNode, file: str) -> Spec:
         raise parser.error(f"expected a list of layers or a mapping with `layers`, got {root!r}", root)
     given = dict(root.value)
     if "input" in given and isinstance(nested := given["input"].value, dict):
-        parser.checked(schema.Input, nested, given["input"], "`input`")
-        given["input"] = YamlNode(parser.respelled(schema.Input, nested), given["input"].line)
+        parser.checked(schema.InputKeys, nested, given["input"], "`input`")
+        given["input"] = YamlNode(parser.respelled(schema.InputKeys, nested), given["input"].line)
     header, given = parser.checked(schema.Header, given, root, "a spec")
     expected = Expectations()
     if "check" in given and isinstance(nested := given["check"].value, dict):

@@ -19,7 +19,7 @@ class Keys(BaseModel):
     """PyTorch arguments that change neither the field nor the cost."""
 
 
-class Input(Keys):
+class InputKeys(Keys):
     spellings = {"in_channels": "channels", "length": "size"}
     channels: Count | None = None
     size: PerAxis[Count] | None = None
@@ -75,6 +75,6 @@ class Header(Keys):
     name: Name | None = None
     rate: Rate | None = None
     axes: Annotated[Names, Field(max_length=3)] | None = None
-    input: Input = Field(default_factory=Input)
+    input: InputKeys = Field(default_factory=InputKeys)
     check: dict[str, Any] | None = None
     layers: Annotated[Layers, Field(min_length=1)]

@@ -119,7 +119,9 @@ def _keep_open(sandbox: Sandbox, real: Any, /, *args: Any) -> None:
 @stands_in_for("logging", "Handler.handle")
 def _log(sandbox: Sandbox, real: Any, /, handler: logging.Handler, record: logging.LogRecord) -> None:
     """Shows a log record if it was meant for the console. No record goes to a file or a server."""
-    is_for_console = isinstance(handler, logging.StreamHandler) and not isinstance(handler, logging.FileHandler)
+    # A handler without a stream, such as that of PyTorch's compiler, opens a file at its first record.
+    has_a_stream = isinstance(handler, logging.StreamHandler) and handler.stream is not None
+    is_for_console = has_a_stream and not isinstance(handler, logging.FileHandler)
     if is_for_console and _TARGET.get() and handler.filter(record):
         try:
             print(handler.format(record), file=sys.stderr)

@@ -49,7 +49,10 @@ def apply_custom(call: OperatorCall, answer: Step | Sequence[Step]) -> Dependenc
     """Applies a user's steps. Each output reads all channels of the traced inputs, and what its steps say."""
     if isinstance(answer, Step) and answer.unknown_because:
         raise Unmodelled(answer.unknown_because)
-    first, *others = (call.dep_map(value) for value in call.leading().values() if call.is_traced(value))
+    signals = [value for value in call.leading().values() if call.is_traced(value)]
+    if not signals:
+        raise Unmodelled("its rule cannot tell which of the tensors in a list is its input")
+    first, *others = map(call.dep_map, signals)
     dep_map = combined([first, *others], first.shape) if all(o.shape == first.shape for o in others) else None
     if dep_map is None or not first.is_layer_output or first.rank != len(call.shape):
         raise Unmodelled("its rule needs inputs of one shape, with axes in order, and a result of the same rank")

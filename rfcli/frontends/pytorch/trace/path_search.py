@@ -55,12 +55,13 @@ class _Search:
     def after(self, retrace: Retrace, *, is_out_of_attempts: bool) -> "_Search":
         """Returns the next attempt."""
         is_literal = self.settings.literal or retrace.reason is Reason.CANNOT_FORCE or is_out_of_attempts
-        has_other_paths = retrace.reason is Reason.BRANCH_MATTERS or is_literal != self.settings.literal
+        # With other paths or other variable buffers, a run that was repeated may show something new.
+        is_changed = retrace.reason in (Reason.BRANCH_MATTERS, Reason.BUFFER_UPDATED)
         return replace(
             self,
             loaded_model=replace(self.loaded_model, inputs=retrace.inputs) if retrace.inputs else self.loaded_model,
             settings=replace(self.settings, literal=is_literal),
-            repeated=[] if has_other_paths else self.repeated,
+            repeated=[] if is_changed or is_literal != self.settings.literal else self.repeated,
         )
 
     def recording(self) -> Recording:

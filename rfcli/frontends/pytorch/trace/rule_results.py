@@ -10,7 +10,7 @@ from rfcli.frontends.pytorch.trace.flow.dependency_store import DependencyStore,
 from rfcli.frontends.pytorch.trace.flow.layer_builder import LayerBuilder
 from rfcli.frontends.pytorch.trace.flow.pending_layers import Operation, uncounted
 from rfcli.frontends.pytorch.trace.ops import OperatorCall, OperatorRule, Unmodelled
-from rfcli.frontends.pytorch.trace.ops.costs import cost_of
+from rfcli.frontends.pytorch.trace.ops.descriptions import description_of
 from rfcli.frontends.pytorch.trace.ops.unmodelled import why_no_rule
 from rfcli.model.operators import tags_of, tensors_in
 from rfcli.network import SAME, Edge, Unknown
@@ -59,13 +59,20 @@ def by_rule(call: OperatorCall, rule: OperatorRule | None) -> Sequence[Dependenc
         raise Unmodelled(why_no_rule(call.func))
     if not call.results[0].numel():
         return [DependencyMap(tuple(result.shape)) for result in call.results]
-    operation = call.operation
-    operation.type, operation.learned = rule.type or operation.type, rule.learned or operation.learned
-    operation.macs, operation.held = cost_of(call)
+    _describe(call, rule)
     answer = rule.handler(call)
     if problem := call.overlooked(rule):
         raise Unmodelled(problem)
     return [answer] * len(call.results) if isinstance(answer, DependencyMap) else answer
+
+
+def _describe(call: OperatorCall, rule: OperatorRule) -> None:
+    operation, description = call.operation, description_of(call)
+    operation.type = description.type or rule.type or operation.type
+    operation.macs, operation.held = description.macs, description.held
+    operation.learned, operation.is_body = description.learned, description.is_body
+    operation.adaptive, operation.sized = description.adaptive, description.sized
+    operation.pads_with_zeros = description.pads_with_zeros
 
 
 def dep_map_or_unknown(

@@ -120,10 +120,10 @@ class OperatorCall:
     def first(self) -> torch.Tensor:
         return self[next(iter(self._args))]  # type: ignore[no-any-return]
 
-    def forked(self, result: torch.Tensor) -> "OperatorCall":
-        """Returns the call as it concerns one of several results, each of which may become a layer."""
+    def forked(self, result: torch.Tensor, **changes: Any) -> "OperatorCall":
+        """Returns the call for a result that may become a layer of its own. `changes` apply to its operation."""
         operation = replace(self.operation, shape=tuple(result.shape), params=0, macs=0, held=0, counted=False)
-        return replace(self, results=[result], operation=operation)
+        return replace(self, results=[result], operation=replace(operation, **changes))
 
     def is_traced(self, value: Any) -> bool:
         return isinstance(value, torch.Tensor) and self.dep_maps.has(value)
@@ -234,8 +234,6 @@ class OperatorRule:
     """The arguments that it need not read: they change only values, or show in the result's shape."""
     only_if: Callable[[Invocation], bool] | None = None
     """Limits the rule to these calls. Others, and those on routed rows or on spectra, are decomposed."""
-    learned: bool = False
-    """Whether the operator weighs positions by parameters or by content: see `Operation.learned`."""
 
 
 OPERATOR_RULES: dict[str, OperatorRule] = {}
@@ -252,19 +250,14 @@ def expand_names(names: str) -> set[str]:
 
 
 def rule(
-    names: str,
-    type: str | None = None,
-    harmless: str = "",
-    only_if: Callable[[Invocation], bool] | None = None,
-    *,
-    learned: bool = False,
+    names: str, type: str | None = None, harmless: str = "", only_if: Callable[[Invocation], bool] | None = None
 ) -> Callable[[H], H]:
     """Registers a handler for these operators. The other arguments are those of `OperatorRule`."""
 
     def register(handler: H) -> H:
         for name in expand_names(names):
             assert name not in OPERATOR_RULES, f"two rules for {name}"
-            OPERATOR_RULES[name] = OperatorRule(handler, type, frozenset(harmless.split()), only_if, learned)
+            OPERATOR_RULES[name] = OperatorRule(handler, type, frozenset(harmless.split()), only_if)
         return handler
 
     return register

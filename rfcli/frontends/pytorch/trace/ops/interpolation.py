@@ -8,7 +8,11 @@ from rfcli.frontends.pytorch.trace.ops.call import OperatorCall, Unmodelled, rul
 from rfcli.frontends.pytorch.trace.ops.windows import on_last_dims, rank_in_name
 from rfcli.network import SAME, Gather, Resample, ResampleMode, Step, Window
 
-_SCALES = ("scales", "scales_d", "scales_h", "scales_w")
+RESIZES = (
+    "upsample_nearest{n}d _upsample_nearest_exact{n}d upsample_linear1d upsample_bilinear2d upsample_trilinear3d "
+    "upsample_bicubic2d _upsample_bilinear2d_aa _upsample_bicubic2d_aa"
+)
+SCALES = ("scales", "scales_d", "scales_h", "scales_w")
 _RESAMPLE_MODES: dict[str, ResampleMode] = {
     "nearest_exact": "nearest-exact",
     "nearest": "nearest",
@@ -17,18 +21,12 @@ _RESAMPLE_MODES: dict[str, ResampleMode] = {
 }
 
 
-@rule(
-    "upsample_nearest{n}d _upsample_nearest_exact{n}d upsample_linear1d upsample_bilinear2d upsample_trilinear3d "
-    "upsample_bicubic2d _upsample_bilinear2d_aa _upsample_bicubic2d_aa",
-    type="upsample",
-    harmless="output_size",
-)
+@rule(RESIZES, type="upsample", harmless="output_size")
 def resize(call: OperatorCall) -> DependencyMap:
     rank = rank_in_name(call)
     mode = next(mode for word, mode in _RESAMPLE_MODES.items() if word in call.func.overloadpacket.__name__)
-    factors = call.get("scale_factors") or [call[name] for name in _SCALES if name in call]
+    factors = call.get("scale_factors") or [call[name] for name in SCALES if name in call]
     aligned = call.get("align_corners")
-    call.operation.sized = not any(factors)
     steps: list[Step] = []
     for length, outputs, factor in zip(call.first.shape[-rank:], call.shape[-rank:], factors or [None] * rank):
         scale = Fraction(factor).limit_denominator(10_000) if factor else Fraction(outputs, length)

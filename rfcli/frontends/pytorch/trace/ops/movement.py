@@ -135,8 +135,7 @@ def patches(call: OperatorCall) -> DependencyMap:
     dep_map, (down, across) = call.dep_map(call.first), (list(call["padding"]) * 2)[:2]
     if down or across:
         shape = (*dep_map.shape[:-2], dep_map.shape[-2] + 2 * down, dep_map.shape[-1] + 2 * across)
-        call.operation.type, call.operation.shape = "pad", shape
-        dep_map = call.along(
+        dep_map = call.forked(call.results[0], type="pad", shape=shape).along(
             dep_map, {-2: Window(before=down, after=down), -1: Window(before=across, after=across)}, shape
         )
     return call.view(rerun(call, dep_map, "self", padding=[0, 0]))

@@ -34,7 +34,6 @@ def _summed_product(
     `places` puts each factor's dimensions among those of the product, of which `summed` then go.
     """
     dep_maps, rank = list(map(call.dep_map, factors)), max(max(dims) for dims in (*places, summed)) + 1
-    call.operation.learned = call.operation.weighted or all(dep_map.terms for dep_map in dep_maps)
 
     def arranged(shape: Sequence[int], dims: Sequence[int]) -> tuple[list[int], list[int]]:
         sizes = dict(zip(dims, shape))
@@ -94,19 +93,18 @@ def linear(call: OperatorCall) -> DependencyMap:
     call.seen.add(id(weight))
     rows = call.dep_map(call["input"])
     if weight.dim() == 2 and not (call.is_traced(weight) or rows.varies_along(-1)):  # The usual case, made short.
-        call.operation.learned = call.operation.weighted
         mixed = rows.reduced([-1])
     else:
         mixed = _contracted(call, call["input"], weight.t())
     return call.layer(combined([mixed, call.dep_map(call["bias"])], call.shape))
 
 
-@rule("bilinear", harmless="weight bias", learned=True)
+@rule("bilinear", harmless="weight bias")
 def bilinear(call: OperatorCall) -> DependencyMap:
     return call.layer(combined((call.dep_map(call[name]).reduced([-1]) for name in ("input1", "input2")), call.shape))
 
 
-@rule("_grouped_mm", type="grouped_matmul", harmless="bias", learned=True)
+@rule("_grouped_mm", type="grouped_matmul", harmless="bias")
 def grouped(call: OperatorCall) -> DependencyMap:
     """Follows rows that each meet the matrix of their group. Where the groups end decides which that is."""
     rows, ends = call.dep_map(call["self"]), call.dep_map(call["offs"])
@@ -121,13 +119,10 @@ def distances(call: OperatorCall) -> DependencyMap:
     return call.layer(combined([rows, columns.transposed()], call.shape))
 
 
-@rule("scaled_dot_product_attention", type="attention", harmless="dropout_p scale enable_gqa", learned=True)
+@rule("scaled_dot_product_attention", type="attention", harmless="dropout_p scale enable_gqa")
 def attention(call: OperatorCall) -> DependencyMap:
     query, key, value = (call[name] for name in ("query", "key", "value"))
     queries, keys = query.shape[-2], key.shape[-2]
-    # A few queries that read a whole axis are a way to pool it.
-    pools = call.dep_map(key).varies_along(-2) and not call.dep_map(query).varies_along(-2)
-    call.operation.is_body = min(queries, keys) > 1 and not pools
     pairs = (*call.shape[:-1], keys)
 
     def per_key(tensor: torch.Tensor) -> DependencyMap:

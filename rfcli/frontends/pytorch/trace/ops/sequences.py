@@ -22,16 +22,16 @@ _VARIABLE_LENGTHS = "the lengths of its sequences depend on the input's values"
 _ONLY_CHANGE_VALUES = "params has_biases num_layers dropout train"
 
 
-@rule("lstm.input", type="lstm", harmless=_ONLY_CHANGE_VALUES, learned=True)
-@rule("gru.input", type="gru", harmless=_ONLY_CHANGE_VALUES, learned=True)
-@rule("rnn_tanh.input rnn_relu.input", type="rnn", harmless=_ONLY_CHANGE_VALUES, learned=True)
+@rule("lstm.input", type="lstm", harmless=_ONLY_CHANGE_VALUES)
+@rule("gru.input", type="gru", harmless=_ONLY_CHANGE_VALUES)
+@rule("rnn_tanh.input rnn_relu.input", type="rnn", harmless=_ONLY_CHANGE_VALUES)
 def recurrent(call: OperatorCall) -> Sequence[DependencyMap]:
     return _recurrence(call, call.dep_map(call["input"]), int(call["batch_first"]))
 
 
-@rule("lstm.data", type="lstm", harmless=_ONLY_CHANGE_VALUES, learned=True)
-@rule("gru.data", type="gru", harmless=_ONLY_CHANGE_VALUES, learned=True)
-@rule("rnn_tanh.data rnn_relu.data", type="rnn", harmless=_ONLY_CHANGE_VALUES, learned=True)
+@rule("lstm.data", type="lstm", harmless=_ONLY_CHANGE_VALUES)
+@rule("gru.data", type="gru", harmless=_ONLY_CHANGE_VALUES)
+@rule("rnn_tanh.data rnn_relu.data", type="rnn", harmless=_ONLY_CHANGE_VALUES)
 def recurrent_on_packed(call: OperatorCall) -> Sequence[DependencyMap]:
     kept = _steps_kept(call, call["batch_sizes"])
     output, *states = _recurrence(call, _unpacked(call.dep_map(call["data"]), kept), 0)
@@ -41,7 +41,6 @@ def recurrent_on_packed(call: OperatorCall) -> Sequence[DependencyMap]:
 def _recurrence(call: OperatorCall, signal: DependencyMap, steps: int) -> Sequence[DependencyMap]:
     """Runs along the dimension `steps`, which is the first or the second of three."""
     shape = (*signal.shape[:2], call.shape[-1])
-    call.operation.is_body = shape[steps] > 1 and not signal.varies_along(steps)
     both_ways = Global(keeps_positions=True, learned=True)
     output = call.along(
         signal.reduced([2]).broadcast(shape), {steps: both_ways if call["bidirectional"] else Scan()}, shape
@@ -52,9 +51,8 @@ def _recurrence(call: OperatorCall, signal: DependencyMap, steps: int) -> Sequen
         output = call.layer(combined([output, *starts], shape))
     # The last state becomes a layer only if something reads it. Its stacked layers are all features.
     last = output.reduced([steps]).reduced([2]).permuted(swapped)
-    ending = call.forked(call.results[1])
-    ending.operation.name, ending.operation.weighted = "last_state", False
-    ending.operation.shape = (shape[1 - steps], call.results[1].numel() // shape[1 - steps])
+    rows, state = shape[1 - steps], call.results[1]
+    ending = call.forked(state, name="last_state", weighted=False, shape=(rows, state.numel() // rows))
     last = replace(ending.pending(last), untried=True)
     return [output, *(last.broadcast(state.shape) for state in call.results[1:])]
 
@@ -101,6 +99,6 @@ def unpack(call: OperatorCall) -> Sequence[DependencyMap]:
     return _with_constant_sizes(call, regridded(call, _time_first(call, _unpacked(call.dep_map(call["data"]), kept))))
 
 
-@rule("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell", harmless="w_ih w_hh b_ih b_hh", learned=True)
+@rule("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell", harmless="w_ih w_hh b_ih b_hh")
 def cell(call: OperatorCall) -> DependencyMap:
     return call.layer(combined([call.dep_map(t).reduced([-1]) for t in (call["input"], *_states(call))], call.shape))

@@ -35,7 +35,7 @@ def _solved(call: OperatorCall, matrix: DependencyMap, known: DependencyMap, *, 
     return turned(each.mapped(shape, lambda term: on_terms.scanned(term, len(shape) - 2)))
 
 
-@rule("linalg_solve_triangular", type="solve", learned=True)
+@rule("linalg_solve_triangular", type="solve")
 def solve(call: OperatorCall) -> DependencyMap:
     matrix, known = _linked(call, call["self"], upper=call["upper"]), call.dep_map(call["B"])
     if call["left"]:
@@ -43,7 +43,7 @@ def solve(call: OperatorCall) -> DependencyMap:
     return call.layer(_solved(call, matrix.transposed(), known.transposed(), upper=not call["upper"]).transposed())
 
 
-@rule("triangular_solve", type="solve", learned=True)
+@rule("triangular_solve", type="solve")
 def solve_and_copy(call: OperatorCall) -> Sequence[DependencyMap]:
     given, known = _linked(call, call["A"], upper=call["upper"]), call.dep_map(call["self"])
     matrix, upper = (given.transposed(), not call["upper"]) if call["transpose"] else (given, call["upper"])

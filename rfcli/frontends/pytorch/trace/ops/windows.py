@@ -43,11 +43,9 @@ def _convolved(call: OperatorCall, steps: Sequence[Step]) -> DependencyMap:
     "conv{n}d convolution _convolution",
     type="conv",
     harmless="bias output_padding benchmark deterministic cudnn_enabled allow_tf32",
-    learned=True,
 )
 def conv(call: OperatorCall) -> DependencyMap:
     if call.get("transposed"):
-        call.operation.type = "conv_transpose"
         return conv_transpose(call)
     kernels = call["weight"].shape[2:]
     strides, dilations = _each(call["stride"], len(kernels)), _each(call["dilation"], len(kernels))
@@ -96,7 +94,7 @@ def _unmasked(step: Window | Transposed, kept: list[int]) -> Step:
     return Gather(phases, 1, (step.length(1), 1))
 
 
-@rule("conv_transpose{n}d", type="conv_transpose", harmless="bias", learned=True)
+@rule("conv_transpose{n}d", type="conv_transpose", harmless="bias")
 def conv_transpose(call: OperatorCall) -> DependencyMap:
     kernels = call["weight"].shape[2:]
     columns = (_each(call[name], len(kernels)) for name in ("stride", "dilation", "padding", "output_padding"))
@@ -162,7 +160,6 @@ def adaptive_pool(call: OperatorCall) -> DependencyMap:
         return Resample(Fraction(outputs, length), "area") if rest else Window(share, share)
 
     rank = rank_in_name(call)
-    call.operation.adaptive = call.operation.sized = True
     return call.along(
         call.dep_map(call.first), on_last_dims(list(map(step, call.first.shape[-rank:], call.shape[-rank:])))
     )
@@ -185,7 +182,6 @@ def pad(call: OperatorCall) -> DependencyMap:
     pairs = list(zip(amounts[::2], amounts[1::2]))[::-1]
     steps = [Window(before=before, after=after, mode=mode) if before or after else SAME for before, after in pairs]
     dep_map = call.dep_map(call.first)
-    call.operation.pads_with_zeros = mode == "zeros" and not call.get("value")
     return call.along(dep_map, on_last_dims(steps)) if any(amounts) else dep_map
 
 

@@ -247,3 +247,24 @@ def _merged(arrivals: Sequence[Field], size: int | None, room: int) -> Field:
         input_size=widest.input_size,
         at_one_size=any(field.at_one_size for field in arrivals),
     )
+
+
+def narrowest_windows(network: Network, axis: int, fields: Sequence[Field]) -> list[int | None]:
+    """Returns each layer's min RF on this axis; None for a layer without a local window."""
+    paths: list[Cycle[Taps] | None] = [Cycle((Taps(0, 0),), 1)]
+    for layer, field in zip(network.layers[1:], fields[1:]):
+        arrivals: list[Cycle[Taps]] = []
+        for edge in layer.edges if field.rf else ():
+            path, step = paths[edge.source], edge.steps[axis].local
+            if path and step:
+                arrivals += [path] if step == SAME else field.in_step([path.through(step, _hull)], _hull)
+        paths.append(min(filter(_width, arrivals), key=_width, default=None))
+    return [_width(path) if path else None for path in paths]
+
+
+def _hull(sets: Sequence[Taps]) -> Taps:
+    return Taps(min(taps.first for taps in sets), max(taps.last for taps in sets))
+
+
+def _width(path: Cycle[Taps]) -> int:
+    return max((taps.width for taps in path.phases if taps), default=0)

@@ -6,11 +6,10 @@ from functools import cached_property, partial
 
 from rfcli.analysis.borders import BorderLeak, BorderReads, border_leaks, border_reads
 from rfcli.analysis.evidence import NO_EVIDENCE, Evidence, Variant
-from rfcli.analysis.field import Field, fields_along
+from rfcli.analysis.field import Field, fields_along, narrowest_windows
 from rfcli.analysis.heads import Reported, reported_layers
 from rfcli.analysis.latency import Latency, latency_of
 from rfcli.analysis.lookahead import Lookahead
-from rfcli.analysis.narrowest import narrowest_windows
 from rfcli.network import INPUT, Change, Network, Reach, edited
 
 _GROWTH_FACTOR = 1.5

@@ -7,8 +7,8 @@ import typer
 
 from rfcli.cli import options
 from rfcli.cli.reports import progress, remark, show
+from rfcli.project.files import check_drawable
 from rfcli.project.jobs import Job
-from rfcli.project.pictures import check_drawable
 
 
 @options.for_targets()

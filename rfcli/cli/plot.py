@@ -10,9 +10,8 @@ import typer
 from rfcli.cli import options
 from rfcli.cli.reports import remark
 from rfcli.errors import RfcliError
-from rfcli.project.files import read_image
+from rfcli.project.files import check_drawable, read_image
 from rfcli.project.jobs import Job
-from rfcli.project.pictures import check_drawable
 from rfcli.units import Length
 
 

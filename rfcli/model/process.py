@@ -1,9 +1,9 @@
-"""Restores the settings and the random state of the process, which a model may change as it runs."""
+"""Sets the settings of the process for a run, such as its threads, and puts them back afterwards."""
 
 import logging
 import random
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ from rfcli.model.operators import PRINT_OPTIONS
 
 Setting = tuple[Callable[[], Any], Callable[[Any], object]]
 """The getter and the setter of a process-wide setting."""
+_LARGE_NUMEL = 1 << 20
 
 
 def _attribute(owner: object, name: str) -> Setting:
@@ -112,3 +113,26 @@ def numpy_draws() -> tuple[int, int]:
     """Returns a value that changes with each draw from numpy's global generator."""
     state = np.random.get_state(legacy=False)["state"]
     return int(state["key"][0]), int(state["pos"])
+
+
+@contextmanager
+def sparing_threads() -> Iterator[Callable[[Sequence[torch.Tensor]], None]]:
+    """Limits PyTorch to one thread, and yields a function to call with each operator's tensors.
+
+    The first large tensor restores the thread count. Idle threads spin while the tracer works between two operators,
+    and each costs as much CPU time as the trace.
+    """
+    threads = torch.get_num_threads()
+    is_sparing = threads > 1
+
+    def before_operator(tensors: Sequence[torch.Tensor]) -> None:
+        nonlocal is_sparing
+        if is_sparing and any(tensor.numel() > _LARGE_NUMEL and not tensor.is_meta for tensor in tensors):
+            torch.set_num_threads(threads)
+            is_sparing = False
+
+    torch.set_num_threads(1)
+    try:
+        yield before_operator
+    finally:
+        torch.set_num_threads(threads)

@@ -10,8 +10,8 @@ from rfcli.network import INPUT, Network, Reach
 from rfcli.report.columns import shape_text
 from rfcli.report.effective import object_record, object_text, structural_estimates
 from rfcli.rules import Verdict
+from rfcli.rules.causality import SEGMENT_LEAK
 from rfcli.rules.phrases import Line, abbreviated, each_axis, latency_shares, length_on, lengths, unit_of
-from rfcli.rules.segments import SEGMENT_LEAK
 from rfcli.rules.stream_mismatch import chunks_text
 from rfcli.units import FrameRate, counted, decimal, step_name
 

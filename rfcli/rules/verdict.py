@@ -9,7 +9,7 @@ from rfcli.analysis import Analysis
 from rfcli.errors import Place, RfcliError, listing, suggest
 from rfcli.expectations import Ignore
 from rfcli.network import Layer, Network
-from rfcli.rules import budgets, causality, conditions, gaps, segments, width
+from rfcli.rules import budgets, causality, conditions, gaps, width
 from rfcli.rules.rule import Example, Fault, Finding, Gate, Rule
 from rfcli.rules.stream_mismatch import STREAM_MISMATCH
 from rfcli.units import counted
@@ -32,7 +32,7 @@ RULES = (
     *conditions.RULES,
     budgets.LONG_LOOKAHEAD,
     budgets.LONG_LATENCY,
-    segments.SEGMENT_LEAK,
+    causality.SEGMENT_LEAK,
     STREAM_MISMATCH,
     *width.RULES,
     *gaps.RULES,

@@ -25,9 +25,8 @@ from rfcli.probe.perturbation import unlike
 from rfcli.stream.comparison import ComparedOutput, Comparison
 from rfcli.stream.feeder import Feeder
 from rfcli.stream.plan import StreamPlan, plan_of
-from rfcli.stream.precision import in_double_precision, widened
 from rfcli.stream.streamer import Streamer, streamer
-from rfcli.stream.weights import Pairing
+from rfcli.stream.weights import Pairing, in_double_precision, widened
 from rfcli.units import counted
 
 _PEAK = 6

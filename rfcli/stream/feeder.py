@@ -20,8 +20,8 @@ from rfcli.model.outputs import first_tensor, named_tensors
 from rfcli.model.places import call_user, first_line, place_of
 from rfcli.model.sandbox import quietly
 from rfcli.network import TIME
-from rfcli.stream.precision import widened
 from rfcli.stream.streamer import Streamer
+from rfcli.stream.weights import widened
 
 ModuleOutputs = dict[tuple[str, int], list[torch.Tensor]]
 """Modules' outputs, by module name and call number within a forward pass, in the order of their first call."""

@@ -1,4 +1,4 @@
-"""Copies the offline model's weights into the streaming model while the two are compared."""
+"""Gives the streaming model the offline one's weights, and both double precision, while the two are compared."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -9,7 +9,7 @@ from torch import nn
 
 from rfcli.errors import listing
 from rfcli.model.foreign import Foreign
-from rfcli.model.isolation import borrowed
+from rfcli.model.isolation import borrowed, tensors_of
 from rfcli.model.weights import randomise_zero_weights
 
 Weights = Mapping[str, torch.Tensor]
@@ -149,3 +149,25 @@ def _mismatch_message(ours: Weights, theirs: Weights, strays: list[str], used: s
         + (f"; only the offline one has {some(unused, ours)}" if unused else "")
         + ". Give them the same names, or build the streaming model in a function that loads the weights"
     )
+
+
+@contextmanager
+def in_double_precision(*models: nn.Module) -> Iterator[None]:
+    """Temporarily casts the models' tensors to double. A fault deep in an untrained network may barely show."""
+    tensors = {id(tensor): tensor for model in models for tensor in tensors_of(model)}
+    before, default = [(tensor, tensor.data) for tensor in tensors.values()], torch.get_default_dtype()
+    try:
+        torch.set_default_dtype(torch.float64)
+        for tensor, data in before:
+            tensor.data = widened(data)
+        yield
+    finally:
+        torch.set_default_dtype(default)
+        for tensor, data in before:
+            tensor.data = data
+
+
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns the tensor in double precision. Integers and booleans stay as they are."""
+    is_integer = not (tensor.is_floating_point() or tensor.is_complex())
+    return tensor if is_integer else tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)

@@ -1,21 +1,27 @@
 """Builds the lowered model of a graph: folds the constants, and gives every other node its converter."""
 
+import ast
+import re
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from itertools import accumulate
 from typing import Any
 
 import torch
 from onnx import GraphProto, NodeProto
 from torch import Tensor, nn
 
+from rfcli.errors import Place
 from rfcli.frontends.onnx.constants import has_folded_mask, is_mask
 from rfcli.frontends.onnx.control import CONTROLS
 from rfcli.frontends.onnx.converters import CONVERTERS, Converter, Unsupported
 from rfcli.frontends.onnx.converters.indices import looked_up
 from rfcli.frontends.onnx.file import READ_ONLY_A_SHAPE, STANDARD, reads_of, subgraphs
-from rfcli.frontends.onnx.labels import label_of
 from rfcli.frontends.onnx.lowered_model import Graph, Node
 from rfcli.frontends.onnx.runtime import Runtime
+from rfcli.model.foreign import Label
+from rfcli.model.places import is_installed, shown
 
 _MULTIPLY = ("Mul", "Div", "MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose")
 _EMBEDDING = Converter(looked_up, (0,))
@@ -226,3 +232,32 @@ def _masks_a_weight(proto: NodeProto, constants: Mapping[str, Tensor]) -> bool:
     factors = [(constants[name], name) for name in proto.input]
     is_large = all(value.is_floating_point() and value.dim() > 1 and value.numel() > 1 for value, _ in factors)
     return is_large and sum(is_mask(*factor) for factor in factors) == 1
+
+
+def label_of(node: NodeProto, file: str) -> Label:
+    name, metadata = (
+        node.name or next(filter(None, node.output), node.op_type),
+        {entry.key: entry.value for entry in node.metadata_props},
+    )
+    return Label(
+        name, _groups(name, metadata.get("pkg.torch.onnx.name_scopes")), _source(node, metadata) or Place(file)
+    )
+
+
+def _groups(name: str, scopes: str | None) -> tuple[str, ...]:
+    """Returns the paths of a node's enclosing modules, from the exporter's scopes or else from the node's name."""
+    with suppress(ValueError, SyntaxError, TypeError):
+        if scopes:
+            return tuple(dict.fromkeys(str(scope) for scope in ast.literal_eval(scopes)[:-1] if scope))
+    paths = tuple(accumulate(name.split("/")[:-1], "{}/{}".format))
+    return tuple(filter(None, paths))
+
+
+def _source(node: NodeProto, facts: dict[str, str]) -> Place | None:
+    """Picks the innermost line of the user's code from the stack that PyTorch's exporters record."""
+    newer = re.findall(r'File "([^"]+)", line (\d+)', facts.get("pkg.torch.onnx.stack_trace", ""))[::-1]
+    older = re.findall(r"^(.+\.py)\((\d+)\): ", node.doc_string, re.MULTILINE)
+    users_lines = (
+        (file, line) for file, line in (*newer, *older) if not is_installed(file) and not file.startswith("<")
+    )
+    return next((Place(shown(file), int(line)) for file, line in users_lines), None)

@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 from rfcli.errors import RfcliError, listing
 from rfcli.frontends.spec.axes import axes_of
 from rfcli.frontends.spec.entries import BLOCKS
-from rfcli.frontends.spec.entries.blocks import Branches, Merge, Repeat
-from rfcli.frontends.spec.entries.entry import Incoming, Lowered
+from rfcli.frontends.spec.entries.entry import Branches, Incoming, Lowered, Merge, Repeat
 from rfcli.frontends.spec.items import Item, LayerOrigin, Spec
 from rfcli.frontends.spec.limits import MAX_MAGNITUDE, MAX_WORK
 from rfcli.frontends.spec.names import Names, Scope

@@ -6,8 +6,7 @@ from dataclasses import replace
 
 from rfcli.frontends.spec.build import build_network
 from rfcli.frontends.spec.entries import TYPES
-from rfcli.frontends.spec.entries.blocks import Merge
-from rfcli.frontends.spec.entries.entry import Weighted
+from rfcli.frontends.spec.entries.entry import Merge, Weighted
 from rfcli.frontends.spec.items import LayerOrigin
 from rfcli.frontends.spec.reader import SpecFile
 from rfcli.frontends.spec.torch_source import Code, SourceSite

@@ -13,8 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from rfcli.network import Network
-from rfcli.project.files import write_file
-from rfcli.project.pictures import stamped
+from rfcli.project.files import stamped, write_file
 from rfcli.report.screen import printable
 from rfcli.rules.phrases import unit_of
 

@@ -11,9 +11,8 @@ from traced import Apply, C, Left, assert_agrees, check_model, module, seeded, t
 from rfcli.analysis import analyse
 from rfcli.frontends.pytorch.trace.constants.parts import DERIVATIONS
 from rfcli.frontends.pytorch.trace.ops import rule_of
-from rfcli.frontends.pytorch.trace.ops.call import OPERATOR_RULES, OperatorCall
-from rfcli.frontends.pytorch.trace.ops.rewrites import RESTATED
-from rfcli.frontends.pytorch.trace.ops.unmodelled import REASONS
+from rfcli.frontends.pytorch.trace.ops.call import OPERATOR_RULES, REASONS, OperatorCall
+from rfcli.frontends.pytorch.trace.ops.decompositions import RESTATED
 from rfcli.model.operators import Invocation, plain_name
 
 ROWS = OPERATIONS | SINGLE_OPERATORS

@@ -17,7 +17,7 @@ from rfcli.frontends.pytorch.trace.constants.propagation import VARIABLE, Origin
 from rfcli.frontends.pytorch.trace.custom import apply_custom, custom_rule
 from rfcli.frontends.pytorch.trace.moe_routing import PRETENDED
 from rfcli.frontends.pytorch.trace.ops import OperatorRule, rule_of
-from rfcli.frontends.pytorch.trace.ops.rewrites import REWRITTEN, rewritten
+from rfcli.frontends.pytorch.trace.ops.decompositions import REWRITTEN, rewritten
 from rfcli.frontends.pytorch.trace.recorder import Recorder
 from rfcli.frontends.pytorch.trace.rule_results import apply, as_a_bug
 from rfcli.frontends.pytorch.trace.spectra import TRANSFORMS

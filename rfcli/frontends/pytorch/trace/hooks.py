@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from rfcli.frontends.pytorch.trace import graph_breaks, modules
 from rfcli.frontends.pytorch.trace.branches.item_values import ItemProxy
 from rfcli.frontends.pytorch.trace.dispatch import follow_operator
-from rfcli.frontends.pytorch.trace.higher_order import WRITTEN_OUT
+from rfcli.frontends.pytorch.trace.ops.decompositions import WRITTEN_OUT
 from rfcli.frontends.pytorch.trace.recorder import Recorder
 from rfcli.model.operators import (
     Invocation,
@@ -25,8 +25,8 @@ from rfcli.model.operators import (
     with_whole_operators,
     without_method_hooks,
 )
+from rfcli.model.process import sparing_threads
 from rfcli.model.sandbox import NativeCalls, Sandbox
-from rfcli.model.threads import sparing_threads
 
 _HAND_OVER_VALUES = {"numpy", "tolist", "__array__", "__float__", "__int__", "__index__", "__complex__"}
 _HAND_OVER_MEMORY = {

@@ -10,8 +10,8 @@ from rfcli.frontends.pytorch.trace.flow.dependency_store import DependencyStore,
 from rfcli.frontends.pytorch.trace.flow.layer_builder import LayerBuilder
 from rfcli.frontends.pytorch.trace.flow.pending_layers import Operation, uncounted
 from rfcli.frontends.pytorch.trace.ops import OperatorCall, OperatorRule, Unmodelled
+from rfcli.frontends.pytorch.trace.ops.call import why_no_rule
 from rfcli.frontends.pytorch.trace.ops.descriptions import description_of
-from rfcli.frontends.pytorch.trace.ops.unmodelled import why_no_rule
 from rfcli.model.operators import tags_of, tensors_in
 from rfcli.network import SAME, Edge, Unknown
 

@@ -5,17 +5,17 @@ Each type takes an entry's keys, and returns its steps or its PyTorch source.
 
 import re
 
-from rfcli.frontends.spec.entries import blocks, features, sequences, windows
+from rfcli.frontends.spec.entries import entry, features, sequences, windows
 from rfcli.frontends.spec.entries.entry import Entry
 
 _RECORDS = [
     record
-    for family in (windows, blocks, features, sequences)
+    for family in (windows, entry, features, sequences)
     for record in vars(family).values()
     if isinstance(record, type) and issubclass(record, Entry)
 ]
 TYPES: dict[str, type[Entry]] = {name: record for record in _RECORDS for name in vars(record).get("names", "").split()}
-BLOCKS: dict[str, type[Entry]] = {"repeat": blocks.Repeat, "residual": blocks.Residual, "branches": blocks.Branches}
+BLOCKS: dict[str, type[Entry]] = {"repeat": entry.Repeat, "residual": entry.Residual, "branches": entry.Branches}
 _SYNONYMS = {name.replace("_", ""): name for name in TYPES}
 _SYNONYMS |= {spelling: name for record in _RECORDS for spelling, name in record.synonyms.items()}
 

@@ -1,15 +1,15 @@
-"""The base class of a spec's entries, and the input and the result of lowering one to steps."""
+"""The base class of a spec's entries, and the entries that join others."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
 from rfcli.frontends.spec.axes import Axes
 from rfcli.frontends.spec.items import Item
-from rfcli.frontends.spec.schema import Keys
+from rfcli.frontends.spec.schema import Keys, Layers
 from rfcli.frontends.spec.torch_source import Code, SourceSite
-from rfcli.frontends.spec.values import Count, Name, Names
+from rfcli.frontends.spec.values import Count, Name, Names, Word
 from rfcli.network import TIME, Step, product
 
 
@@ -78,3 +78,24 @@ class Weighted(Entry):
     channels: Count | None = None
     in_channels: Count | None = None
     bias: bool = True
+
+
+class Merge(Entry):
+    names = "add concat mul"
+    synonyms = {"cat": "concat"}
+    source: Names = Field(alias="from")
+
+
+class Repeat(Entry):
+    repeat: Count
+    layers: Annotated[Layers, Field(min_length=1)]
+
+
+class Residual(Entry):
+    residual: Annotated[Layers, Field(min_length=1)]
+    shortcut: Layers = Field(default_factory=list)
+
+
+class Branches(Entry):
+    branches: Annotated[list[Layers], Field(min_length=1)]
+    merge: Word[Literal["concat", "add", "mul"]] = "concat"

@@ -1,4 +1,4 @@
-"""One operator call as its rule sees it, and the table that holds the rules."""
+"""One operator call as its rule sees it, the table of rules, and the operators that have none on purpose."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,13 +16,24 @@ from rfcli.frontends.pytorch.trace.flow.layer_plan import GaveUp, Urgency, is_ho
 from rfcli.frontends.pytorch.trace.flow.pending_layers import Operation, uncounted
 from rfcli.frontends.pytorch.trace.flow.positions import EVERYTHING
 from rfcli.frontends.pytorch.trace.flow.sliding_windows import apply_steps
-from rfcli.model.operators import Invocation, shares, tensors_in
+from rfcli.model.operators import Invocation, plain_name, shares, tensors_in
 from rfcli.model.places import current_site
 from rfcli.network import SAME, Edge, Global, Step
 
 _ALWAYS_HARMLESS = {"dtype", "out_dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
 _PATIENCE = 4
 """How often a source line may fail to make a layer before it is taken for a loop, whose results are joined later."""
+_BY_REASON = {
+    "a grid of coordinates decides what it reads": "grid_sampler_2d grid_sampler_3d",
+    "the size of its result depends on the input's values": "nonzero _unique2 unique_dim unique_consecutive",
+    "a model that takes gradients as it runs is not followed": (
+        "_adaptive_avg_pool2d_backward avg_pool2d_backward convolution_backward embedding_dense_backward "
+        "max_pool2d_with_indices_backward native_group_norm_backward native_layer_norm_backward"
+    ),
+    "its offsets cut the input into bags of any size": "_embedding_bag _embedding_bag_forward_only",
+    "it pairs every row with every other in one flat list": "_pdist_forward",
+}
+REASONS = {name: reason for reason, names in _BY_REASON.items() for name in names.split()}
 
 
 class Unmodelled(Exception):
@@ -261,3 +272,7 @@ def rule(
         return handler
 
     return register
+
+
+def why_no_rule(func: Any) -> str:
+    return REASONS.get(plain_name(func), f"it has no rule for {func}")

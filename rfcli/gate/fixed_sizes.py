@@ -7,7 +7,7 @@ from rfcli.errors import listing
 from rfcli.gate.baseline import Baseline
 from rfcli.gate.hook_points import has_layer
 from rfcli.gate.runs import Failure
-from rfcli.network import INPUT, Layer, Reach, Role, aligned, ceil_div
+from rfcli.network import INPUT, Layer, Network, Reach, Role, aligned, ceil_div
 
 _WIDEST_ORDINARY_POOL = 3
 """A wider pooling kernel may have been computed from the input's size."""
@@ -36,7 +36,12 @@ def with_fixed_axes(baseline: Baseline, *, for_any_size: bool) -> Baseline:
         if isinstance(other, Failure) or not has_layer(other.network, baseline.layer):
             return _marked(baseline, suspects or {(analysis.reported[0].layer, axis) for axis in axes}, "may grow")
         larger = baseline.runs.analysis(other.network, baseline.layer)
-        fixed = {pair for pair in suspects if _keeps_its_size(analysis, larger, *pair)}
+        fixed = {
+            (index, axis)
+            for index, axis in suspects
+            if (at := _index_in_larger(analysis, larger, index)) is not None
+            and keeps_its_size(analysis.network, index, larger.network, at, axis)
+        }
         return _marked(baseline, fixed or _first_to_grow(analysis, larger, axes), "grows")
     return baseline  # The model accepts no larger input.
 
@@ -62,17 +67,14 @@ def _index_in_larger(analysis: Analysis, larger: Analysis, index: int) -> int | 
     return next((twin for twin, layer in enumerate(larger.network.layers) if layer.name == name), None)
 
 
-def _keeps_its_size(analysis: Analysis, larger: Analysis, index: int, axis: int) -> bool:
-    """Whether the layer's input size differs on the larger input, while its output size stays the same."""
+def keeps_its_size(network: Network, index: int, other: Network, other_index: int, axis: int) -> bool:
+    """Whether a layer's input size differs between two traces, while its output size stays the same."""
 
-    def sizes(of: Analysis, at: int) -> tuple[int | None, int | None]:
-        layers = of.network.layers
-        return layers[layers[at].edges[0].source].size[axis], layers[at].size[axis]
+    def sizes(of: Network, at: int) -> tuple[int | None, int | None]:
+        return of.layers[of.layers[at].edges[0].source].size[axis], of.layers[at].size[axis]
 
-    if (twin := _index_in_larger(analysis, larger, index)) is None:
-        return False
-    (read, made), (twin_read, twin_made) = sizes(analysis, index), sizes(larger, twin)
-    return made == twin_made and read != twin_read
+    (read, made), (other_read, other_made) = sizes(network, index), sizes(other, other_index)
+    return bool(made) and made == other_made and read != other_read
 
 
 def _first_to_grow(analysis: Analysis, larger: Analysis, axes: list[int]) -> set[tuple[int, int]]:

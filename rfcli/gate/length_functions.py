@@ -5,6 +5,7 @@ from dataclasses import replace
 from rfcli.analysis import analyse
 from rfcli.analysis.length_corrections import eaten_without_crops, length_fn_without_crops
 from rfcli.frontends.pytorch.trace import Trace
+from rfcli.gate.fixed_sizes import keeps_its_size
 from rfcli.gate.hook_points import arrangement
 from rfcli.gate.runs import Runs
 from rfcli.model.runner import Returned
@@ -98,13 +99,9 @@ def with_fixed_sizes(trace: Trace, growth: Growth, runs: Runs) -> Network:
     if other is None or len(resizes(other.network)) != len(resizes(network)):
         return network
 
-    def sizes(of: Network, index: int) -> tuple[int | None, int | None]:
-        return of.layers[of.layers[index].edges[0].source].size[time], of.layers[index].size[time]
-
     layers = list(network.layers)
     for index, twin in zip(resizes(network), resizes(other.network)):
-        (read, made), (twin_read, twin_made) = sizes(network, index), sizes(other.network, twin)
-        if made and made == twin_made and read != twin_read:
+        if keeps_its_size(network, index, other.network, twin, time):
             whole = layers[index].edges[0].with_step(time, Global(keeps_positions=False))
             layers[index] = replace(layers[index], edges=(*layers[index].edges, whole))
     return replace(network, layers=tuple(layers))

@@ -170,6 +170,7 @@ def _run_whole(recorder: Recorder, invoked: Invocation, arguments: Arguments, ru
         if tracked.constant_part and tracked.constant_part.shape == tracked.call.shape:
             tracked.call.result_part = tracked.constant_part
     with as_a_bug():
+        tracked.changed = invoked.changed(results)
         for tracker in TRACKERS:
             tracker(recorder, tracked)
     return result

@@ -7,7 +7,6 @@ one loop that then starts over.
 
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from itertools import count
 
 from rfcli.errors import RfcliError
 from rfcli.frontends.pytorch.trace.branches.conditions import Answers, BranchConditions, EndlessLoop, Forcing
@@ -21,13 +20,14 @@ from rfcli.model.places import Site
 from rfcli.model.sandbox import Stopped, quietly
 
 _MOST_ATTEMPTS = 50
-"""Real models take up to about five. After so many, nothing is forced any more, so every branch is a graph break."""
+"""After so many attempts nothing is forced any more, so every branch is a graph break."""
 
 
 def record(loaded_model: LoadedModel, settings: Settings, *, follows_rows: bool = False) -> Recording:
     """Returns a recording that holds for every path, or one in which the branches that matter are graph breaks."""
-    search, is_quiet = _Search(loaded_model, settings, follows_rows), False
-    for attempt in count(1):
+    search, is_quiet, attempt = _Search(loaded_model, settings, follows_rows), False, 0
+    while True:
+        attempt += 1
         try:
             with quietly() if is_quiet else nullcontext():
                 return search.recording()
@@ -37,7 +37,6 @@ def record(loaded_model: LoadedModel, settings: Settings, *, follows_rows: bool 
             is_quiet = is_quiet or retrace.reason is not Reason.WRONG_INPUTS
         except RuleCrashed as crash:
             raise RuntimeError(f"while tracing {loaded_model.name}") from crash.__cause__
-    raise AssertionError("count() has no end")
 
 
 @dataclass

@@ -66,6 +66,8 @@ class TrackedCall:
     bounds: Bounds | None
     origin_of_arguments: Origin
     results: Sequence[torch.Tensor] = ()
+    changed: Sequence[torch.Tensor] = ()
+    """The tensors that the call has written to or made."""
     call: OperatorCall | None = None
     """The call as the rules for dependency maps see it; None if those have nothing to do."""
 
@@ -138,11 +140,11 @@ def _track_constants(recorder: Recorder, tracked: TrackedCall) -> None:
     if tracked.sources:
         origin = Origin(True, is_incidental=True) if origin.is_incidental else VARIABLE
     first = results[0] if results else None
-    recorder.constants.record(origin, tracked.invoked.changed(results), first, tracked.constant_part)
+    recorder.constants.record(origin, tracked.changed, first, tracked.constant_part)
 
 
 def _track_fingerprints(recorder: Recorder, tracked: TrackedCall) -> None:
-    recorder.fingerprints.note(tracked.fingerprint, tracked.invoked.changed(tracked.results))
+    recorder.fingerprints.note(tracked.fingerprint, tracked.changed)
 
 
 def _track_blank_tensors(recorder: Recorder, tracked: TrackedCall) -> None:

@@ -17,6 +17,7 @@ from rfcli.analysis.run import Analysis
 from rfcli.errors import RfcliError
 from rfcli.network import INPUT, Edge, LocalStep, Reach, Role
 from rfcli.network.tables import NO_SOURCE, Table, endless_table
+from rfcli.stream.schedule import Link, first_clear_of, outputs_at_start, steps_kept
 
 MOST_STEPS_PER_HOP = 1 << 22
 
@@ -101,12 +102,10 @@ class _Planner:
         self.edges = [(index, edge) for index in per_hop for edge in self.layers[index].edges]
 
     def plan(self) -> StreamPlan:
-        made, warm_up = {INPUT: 0}, dict.fromkeys(self.per_hop, 0)
-        for index, edge in self.edges:
-            ready = self._first_reading(edge, made[edge.source], newest=True)
-            made[index] = min(ready, made.get(index, ready))
-            warm_up[index] = max(warm_up[index], self._first_reading(edge, warm_up[edge.source], newest=False))
-        made = self._no_earlier_than_needed(made)
+        links = [Link(index, edge.source, self._local(edge)) for index, edge in self.edges]
+        made, warm_up = outputs_at_start(links, self.ends, {INPUT: 0}), dict.fromkeys(self.per_hop, 0)
+        for link in links:
+            warm_up[link.reader] = max(warm_up[link.reader], first_clear_of(link.pattern, warm_up[link.source]))
         delay = {index: -count for index, count in made.items()}
         return StreamPlan(self.per_hop[INPUT], self.per_hop, delay, warm_up, tuple(self._caches(made))[::-1])
 
@@ -115,40 +114,18 @@ class _Planner:
         assert step is not None
         return step
 
-    def _first_reading(self, edge: Edge, position: int, *, newest: bool) -> int:
-        """With `newest`, finds the first output that reads `position` or a later one.
-
-        Otherwise, finds the first output from which on no output reads anything before `position`.
-        """
-        step = self._local(edge)
-        period, advance = step.cycle
-        each = ((n, sources) for n in range(period) if (sources := step.sources(n)))
-        ends = ((n, max(read[0], read[-1]) if newest else min(read[0], read[-1])) for n, read in each)
-        firsts = [n - (end - position) // advance * period for n, end in ends]
-        return min(firsts, default=0) if newest else max(firsts, default=0) - period + 1
-
-    def _no_earlier_than_needed(self, made: dict[int, int]) -> dict[int, int]:
-        """Places a shifted signal's delay at the layer that shifts it. A window's padding stays with the window."""
-        made, wanted = dict(made), dict.fromkeys(self.ends, 0)
-        for index in reversed(self.per_hop):
-            made[index] = min(made[index], max(0, wanted.get(index, 0)))
-            for edge in self.layers[index].edges:
-                read = self._local(edge).sources(made[index])
-                is_pointwise = self._local(edge).cycle == (1, 1) and len(read) == 1
-                wanted[edge.source] = max(read[0] if is_pointwise else made[edge.source], wanted.get(edge.source, 0))
-        return made
-
     def _caches(self, made: dict[int, int]) -> Iterator[Cache]:
         """Yields the caches from the last to the first. An output that no later layer reads needs none."""
         needed: dict[int, Flags] = {index: np.full(count, index in self.ends) for index, count in self.per_hop.items()}
         kept: dict[tuple[int, int], int] = {}
         for index, edge in reversed(self.edges):
             outputs = np.arange(made[index], made[index] + self.per_hop[index])
-            table = endless_table(self._local(edge), outputs[needed[index][outputs % self.per_hop[index]]])
+            outputs = outputs[needed[index][outputs % self.per_hop[index]]]
+            table = endless_table(self._local(edge), outputs)
             read: Table = table[table != NO_SOURCE]
             needed[edge.source][read % self.per_hop[edge.source]] = True
             needed[edge.source] |= edge.steps[self.time].reach == Reach.PAST
-            steps = made[edge.source] - int(read.min(initial=made[edge.source]))
+            steps = steps_kept(self._local(edge), outputs.tolist(), made[edge.source])
             kept[index, edge.source] = max(steps, kept.get((index, edge.source), 0))
         for index in reversed(self.per_hop):
             scanned = [edge for edge in self.layers[index].edges if edge.steps[self.time].reach == Reach.PAST]

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rfcli.api import Report, analyze, assert_causal, assert_streams, check
+    from rfcli.api import Report, analyze, assert_causal, assert_streams, check, streaming
     from rfcli.errors import RfcliError
     from rfcli.frontends.pytorch.registry import rule_for
     from rfcli.model.weights import without_weights
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.8.0"
 __all__ = ["Finding", "Report", "RfcliError", "analyze", "assert_causal", "assert_streams", "check", "rule_for"]
-__all__ += ["Global", "Resample", "Scan", "Transposed", "Window", "without_weights"]
+__all__ += ["Global", "Resample", "Scan", "Transposed", "Window", "streaming", "without_weights"]
 _EXPORTING_MODULES = ("errors", "network", "frontends.pytorch.registry", "rules", "api", "model.weights")
 
 

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from torch import dtype as Dtype
     from torch.export import ExportedProgram
 
+    from rfcli.stream.live.stream import Stream
+
 Model: TypeAlias = "nn.Module | ExportedProgram | str | PathLike[str] | dict[str, Any] | list[Any]"
 """A model is a module, a target as the command line takes it, or a spec as Python data."""
 Inputs: TypeAlias = "str | Tensor | Sequence[Any] | Mapping[str, Any]"
@@ -129,12 +131,9 @@ def check(
     ignore: Mapping[str, str | Sequence[str]] | None = None,
 ) -> Report:
     """Runs the gate. The report is true if it passed. `ignore` maps a rule to layer names."""
-    ignored_layers = {rule: [layers] if isinstance(layers, str) else layers for rule, layers in (ignore or {}).items()}
     if not all(isinstance(length, int) and length > 0 for length in segments or ()):
         raise RfcliError(f"segments: expected whole numbers from 1 up, such as [20, 12, 32], got {segments!r}")
-    for name, length in (("min_length", min_length), ("max_length", max_length)):
-        if length is not None and not (isinstance(length, int) and length > 0):
-            raise RfcliError(f"{name}: expected a whole number from 1 up, such as 4096, got {length!r}")
+    _require_lengths(min_length=min_length, max_length=max_length)
     expected = Expectations(
         layer=layer,
         causal=causal,
@@ -143,7 +142,7 @@ def check(
         target=_parsed("target", target, parse_length),
         max_rf=_parsed("max_rf", max_rf, parse_length),
         no_holes=no_holes,
-        ignore=tuple(Ignore(rule, name) for rule, names in ignored_layers.items() for name in names),
+        ignore=_ignores(ignore),
         segments=None if segments is None else tuple(segments),
         max_latency=_parsed("max_latency", max_latency, parse_length),
         min_length=min_length,
@@ -192,6 +191,46 @@ def assert_streams(
     verdict = Job(offline, tracing, _parsed("rate", rate, parse_rate), expected, against=against).stream_verdict()
     if not verdict.passed:
         raise AssertionError(f"\n{as_text(verdict, print_stream_check)}")
+
+
+def streaming(
+    model: Model,
+    shape: "Inputs | None" = None,
+    *,
+    layout: str | Sequence[str] | Mapping[str, str] | None = None,
+    dtype: "Dtypes | None" = None,
+    args: Mapping[str, object] | None = None,
+    call_args: Mapping[str, object] | None = None,
+    pick: str | int | None = None,
+    rate: float | str | None = None,
+    chunk: Span | None = None,
+    min_length: int | None = None,
+    max_length: int | None = None,
+    ignore: Mapping[str, str | Sequence[str]] | None = None,
+) -> "Stream":
+    """Returns the streaming version of a model. Raises RfcliError, with the layer and the reason, if it has none."""
+    from rfcli.project.streams import stream_of
+
+    _require_lengths(min_length=min_length, max_length=max_length)
+    expected = Expectations(
+        chunk=_parsed("chunk", chunk, parse_length),
+        ignore=_ignores(ignore),
+        min_length=min_length,
+        max_length=max_length,
+    )
+    tracing = TraceOptions.of(shape, layout=layout, dtype=dtype, args=args, call_args=call_args, pick=pick)
+    return stream_of(Job(model, tracing, _parsed("rate", rate, parse_rate), expected))
+
+
+def _require_lengths(**lengths: object) -> None:
+    for name, length in lengths.items():
+        if length is not None and not (isinstance(length, int) and length > 0):
+            raise RfcliError(f"{name}: expected a whole number from 1 up, such as 4096, got {length!r}")
+
+
+def _ignores(ignore: Mapping[str, str | Sequence[str]] | None) -> tuple[Ignore, ...]:
+    by_rule = {rule: [layers] if isinstance(layers, str) else layers for rule, layers in (ignore or {}).items()}
+    return tuple(Ignore(rule, name) for rule, names in by_rule.items() for name in names)
 
 
 def _parsed(name: str, value: object, parse: Callable[[str], T]) -> T | None:

@@ -27,6 +27,10 @@ class ModelRaised(RfcliError):
     """The model's own code raised an exception."""
 
 
+class CannotStream(RfcliError):
+    """A model has no streaming version, or none that equals it."""
+
+
 def suggest(typed: str, known: Iterable[str], most: int = 3) -> str:
     """Returns " Did you mean ...?" with the closest known names, or an empty string if none is close."""
     spellings = {name.lower(): name for name in known}

@@ -221,6 +221,32 @@ def call_by_name(func: Any, named: dict[str, Any]) -> Any:
     return func(*positional, **{arg.name: named[arg.name] for arg in arguments if arg.kwarg_only})
 
 
+def arguments_of(func: Any, named: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """Splits an operator's arguments into those by position and those by keyword, without the defaults."""
+
+    def is_default(arg: Any) -> bool:
+        value = named[arg.name]
+        return arg.has_default_value() and not tensors_in([value]) and repr(value) == repr(arg.default_value)
+
+    positional = [arg for arg in func._schema.arguments if not arg.kwarg_only]
+    while positional and is_default(positional[-1]):
+        positional.pop()
+    keywords = (arg for arg in func._schema.arguments if arg.kwarg_only and not is_default(arg))
+    return [named[arg.name] for arg in positional], {arg.name: named[arg.name] for arg in keywords}
+
+
+def returns_several(func: Any) -> bool:
+    """Whether an operator returns a tuple or a list."""
+    return len(func._schema.returns) > 1 or str(func._schema.returns[0].type).startswith("List")
+
+
+def python_bindings(func: Any) -> list[Any]:
+    """Returns the compiled functions that have an operator's name. Calling one costs less than calling the operator."""
+    spaces = (torch._C._VariableFunctions, torch._C._nn, torch._C._fft, torch._C.TensorBase)  # type: ignore[attr-defined]
+    named = (getattr(space, func._opname, None) for space in spaces if func.namespace == "aten")
+    return [*filter(callable, named), func._op]
+
+
 def shares(first: torch.Tensor, second: torch.Tensor) -> bool:
     """Whether two tensors have the same storage."""
     strided = first.layout == second.layout == torch.strided
@@ -241,14 +267,17 @@ def after_each_module(hook: Callable[..., None]) -> Iterator[None]:
             torch.nn.modules.module._global_forward_hooks_with_kwargs.pop(handle.id, None)
 
 
-@contextmanager
-def with_whole_operators() -> Iterator[None]:
+def without_autograd() -> AbstractContextManager[None]:
+    """Skips autograd and its bookkeeping of views, as inference mode does, but makes ordinary tensors."""
+    return torch._C._ExcludeDispatchKeyGuard(_AUTOGRAD)
+
+
+def with_whole_operators() -> AbstractContextManager[None]:
     """Makes composite operators such as lstm and stft reach an operator hook without being decomposed.
 
     Inference mode would do so too, but a tensor that it makes breaks training if it stays in a cache.
     """
-    with torch._C._ExcludeDispatchKeyGuard(_AUTOGRAD):
-        yield
+    return without_autograd()
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:
@@ -270,10 +299,26 @@ def hooks_of(tensor: torch.Tensor) -> list[dict[int, Any]]:
     return [table for table in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if table is not None]
 
 
+def saved_buffers(module: torch.nn.Module) -> list[torch.Tensor]:
+    """Returns a module's own buffers that go into its state dict. The others are usually caches."""
+    unsaved = getattr(module, "_non_persistent_buffers_set", ())
+    return [buffer for name, buffer in module.named_buffers(recurse=False) if name not in unsaved]
+
+
 def script_attributes(module: torch.nn.Module) -> list[str]:
     """Names the plain attributes that TorchScript keeps for a module outside Python."""
     concrete = vars(module).get("_concrete_type") if isinstance(module, torch.jit.ScriptModule) else None
     return list(concrete.get_attributes()) if concrete else []
+
+
+@contextmanager
+def without_onnx_log() -> Iterator[None]:
+    """Keeps the ONNX exporter from printing its whole graph when it fails. It turns its log on by itself."""
+    log, torch._C._jit_onnx_log = torch._C._jit_onnx_log, lambda *parts: None
+    try:
+        yield
+    finally:
+        torch._C._jit_onnx_log = log
 
 
 def has_compiler() -> bool:

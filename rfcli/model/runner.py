@@ -126,6 +126,14 @@ def run_whole(
     return run() if at_operator else _with_one_retry(run)
 
 
+def run_on(
+    loaded_model: LoadedModel, tensors: Sequence[torch.Tensor], around: Around = nullcontext
+) -> dict[str, torch.Tensor]:
+    """Runs a full forward pass on these inputs, which it may write to, and returns the outputs by name."""
+    with in_its_scenario(loaded_model), _untraced(loaded_model, None), constructing_bias_objects(), around():
+        return named_tensors(loaded_model.run(tensors))
+
+
 def run_untraced(
     loaded_model: LoadedModel,
     tensors: Sequence[torch.Tensor],

@@ -48,7 +48,7 @@ class Job:
         )
 
     @contextmanager
-    def opened(self) -> Iterator[LoadedTarget]:
+    def opened(self, *, weightless: bool = True) -> Iterator[LoadedTarget]:
         """Validates the options and loads the target. A model can be run inside this context."""
         if self.tracing.state and not self.against:
             raise RfcliError("--state SIZES is for the model of --against; an ONNX step graph takes INPUT=OUTPUT")
@@ -64,7 +64,7 @@ class Job:
         tracing = replace(self.tracing, hop=None, pairs=()) if self.against else self.tracing
         if (chunk := self.expected.chunk) and is_onnx(self.model) and (self.rate or not chunk.in_seconds):
             tracing = replace(tracing, chunk=ceil(chunk.positions(self.rate)))
-        with opened(self.model, tracing, self.expected, weightless=not self.against) as loaded:
+        with opened(self.model, tracing, self.expected, weightless=weightless and not self.against) as loaded:
             if is_stock:
                 STOCK.put(self._key, loaded.network)
             yield replace(loaded, network=self.adopted(loaded.network), expected=self.expected.over(loaded.expected))

@@ -1,0 +1,74 @@
+"""Takes a target through the gate to its generated stream, and writes that as an ONNX file."""
+
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+
+from rfcli.analysis import Analysis
+from rfcli.errors import CannotStream
+from rfcli.expectations import Expectations
+from rfcli.frontends.models import require_onnx
+from rfcli.project.files import check_writable, write_file
+from rfcli.project.jobs import Job, chunk_of, require_time_axis, verdict_on
+from rfcli.project.targets import LoadedTarget
+from rfcli.rules import Verdict
+from rfcli.rules.verdict import rule_named
+from rfcli.stream.live.build import FEWEST_PERIODS, generated_from
+from rfcli.stream.live.stream import Stream
+from rfcli.stream.plan import Obstacle, least_hop, plan_of
+from rfcli.units import parse_budget
+
+
+def stream_of(job: Job) -> Stream:
+    """Raises `CannotStream` unless the model reads a bounded way ahead and its stream equals it."""
+    with job.opened(weightless=False) as loaded:
+        require_time_axis(loaded.network, "a stream")
+        assert loaded.baseline is not None
+        chunk, expected = chunk_of(loaded), loaded.expected
+        period, hop = _hops(loaded.analysis(), chunk)
+        _require_gate(loaded, min(FEWEST_PERIODS * period, loaded.baseline.given_length))
+        generated = generated_from(loaded.baseline, period, hop, expected.min_length or 1, expected.max_length)
+    # Only now are the model's tensors back in their own memory, which the compiled step is to share.
+    return Stream(generated, _export)
+
+
+def _hops(analysis: Analysis, chunk: int | None) -> tuple[int, int]:
+    """Returns the least hop of the plan, and that for the chunk."""
+    if isinstance(plan := plan_of(analysis, chunk), Obstacle):
+        layer = analysis.network.layers[plan.layer]
+        raise CannotStream(f"{layer.name} {plan.reason}", layer.place)
+    return least_hop(analysis, list(plan.per_hop), analysis.network.time_axis or 0), plan.hop
+
+
+def _require_gate(loaded: LoadedTarget, shortest: int) -> None:
+    """Runs the gate, with the model's own lookahead as the budget.
+
+    No shorter input is recorded. On those, the comparison shows that the model does what its stream does.
+    """
+    given, budget = loaded.expected, max(0, loaded.analysis().lookahead_in_eval or 0)
+    shortest = given.min_length or min(shortest, given.max_length or shortest)
+    asked = Expectations(ignore=given.ignore, min_length=shortest, max_length=given.max_length)
+    while True:
+        asked = replace(asked, max_lookahead=parse_budget(str(budget)))
+        verdict = verdict_on(replace(loaded, expected=asked), enforced=True)
+        if verdict.passed:
+            return
+        if (found := verdict.analysis.lookahead_in_eval or 0) <= budget:
+            raise _failure(verdict)
+        budget = found  # At another length, it reads a little further.
+
+
+def _failure(verdict: Verdict) -> CannotStream:
+    errors = (finding for finding in verdict.findings if finding.severity == "error")
+    finding = min(errors, key=lambda error: rule_named(error.rule).is_budget, default=None)
+    if finding is None:
+        return CannotStream("how far it reads ahead is not known")
+    return CannotStream(f"{finding.message} [{finding.rule}]", finding.place)
+
+
+def _export(stream: Stream, path: "str | PathLike[str]") -> None:
+    check_writable(Path(path), overwrite=True)
+    require_onnx(str(path))
+    from rfcli.stream.live.onnx_file import step_graph
+
+    write_file(Path(path), step_graph(stream))

@@ -1,0 +1,140 @@
+"""Generates a stream from a model that has passed the gate, and holds it against that model."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from math import lcm
+
+from rfcli.errors import CannotStream, ModelRaised
+from rfcli.gate import Baseline
+from rfcli.gate.ladder import ladder_of
+from rfcli.gate.lengths import hop_of, with_room
+from rfcli.gate.runs import LOG
+from rfcli.gate.scope import with_input_roles
+from rfcli.model.operators import without_autograd
+from rfcli.network import aligned
+from rfcli.probe.paths import Path
+from rfcli.stream.live.engine import Engine, Generated
+from rfcli.stream.live.limits import longest_input
+from rfcli.stream.live.offline import Offline
+from rfcli.stream.live.operation import UnevenLengths, refusal
+from rfcli.stream.live.validation import Mismatch, Validation
+
+FEWEST_PERIODS = 8
+"""No record is shorter. A stream that ends sooner gets its last outputs from the model itself."""
+_RECORDS = (0, 1, 3)
+"""The lengths of the records, in cycles more than the shortest. Two fix a line, and the third tests it."""
+_CYCLES = (1, 2, 4, 3, 8)
+"""The multiples of the gate's hop that are tried for the cycle. A model may pad to one, and crop that off unseen."""
+_MOST_ATTEMPTS = 4
+
+
+def generated_from(baseline: Baseline, period: int, hop: int, min_length: int, max_length: int | None) -> Generated:
+    """Raises `CannotStream` if there is no stream that equals the model. Call it only inside `isolation`.
+
+    `period` is the least hop of the plan, and `hop` the multiple of it that a step takes.
+    """
+    builder = _Builder(baseline, period, hop, min_length, max_length)
+    length = max(FEWEST_PERIODS * period, with_room(baseline.analysis), min_length)
+    # A model may work in another way once its input is longer than a window. Then a longer record shows that way.
+    for attempts_left in reversed(range(_MOST_ATTEMPTS)):
+        generated = builder.generated(length)
+        outcome = builder.validated(generated, may_record_again=attempts_left > 0)
+        if outcome is None:
+            return generated
+        length = outcome.length if isinstance(outcome, Mismatch) else outcome
+        if isinstance(outcome, Mismatch) and not (attempts_left and length > _longest_record(generated)):
+            break
+        LOG.info("%s is recorded again, at a length of %d", baseline.trace.loaded_model.name, length)
+    assert isinstance(outcome, Mismatch)
+    raise _explained(generated, outcome)
+
+
+class _Builder:
+    def __init__(self, baseline: Baseline, period: int, hop: int, min_length: int, max_length: int | None) -> None:
+        self._baseline, self._hop, self._max_length = baseline, hop, max_length
+        loaded_model = with_input_roles(baseline)
+        self._offline = Offline.of(loaded_model, period)
+        self._ladder = ladder_of(baseline, loaded_model, 1, min_length, max_length).lengths
+
+    def _path(self, length: int) -> set[object] | None:
+        """Returns the operators that the model runs at a length, as the gate notes them; None if it refuses that."""
+        path = self._baseline.runs.path(self._offline.loaded_model.at(length))
+        return path.steps if isinstance(path, Path) else None
+
+    def generated(self, shortest: int) -> Generated:
+        """Returns the graph from records of this length or a little more, with the limit on its input."""
+        least_cycle, errors = lcm(self._offline.period, hop_of(self._baseline.analysis)), []
+        # The records may also lie on both sides of a length at which the model changes its ways.
+        for length in (shortest, 2 * shortest):
+            for multiple in _CYCLES:
+                try:
+                    return self._limited(self._recorded(length, multiple * least_cycle))
+                except CannotStream as error:
+                    errors.append(error)
+                    if not isinstance(error, UnevenLengths):
+                        break
+        raise errors[0]
+
+    def _limited(self, generated: Generated) -> Generated:
+        limit = longest_input(generated, self._max_length, self._ladder[-1], lambda n: self._path(n) is not None)
+        return replace(generated, max_length=limit)
+
+    def _recorded(self, shortest: int, cycle: int) -> Generated:
+        length = aligned(shortest, 0, cycle)
+        if self._path(length) is None:
+            length = aligned(shortest, self._offline.loaded_model.length, cycle)
+        try:
+            graph = self._offline.graph([length + more * cycle for more in _RECORDS])
+        except ModelRaised as error:
+            problem = f"a stream needs a model that takes any length, but on one of about {length:,}"
+            raise CannotStream(f"{problem}, {error.message}", error.place) from None
+        return Generated(self._offline, graph, length, cycle, self._hop)
+
+    def validated(self, generated: Generated, *, may_record_again: bool) -> Mismatch | int | None:
+        """Returns the first mismatch, or a length at which the model runs other operators than those recorded."""
+        with without_autograd():
+            engine = Engine(generated)
+            step = engine.step.function
+        validation, recorded = Validation(engine), self._path(generated.recorded)
+        for length in self._lengths(generated, validation.length):
+            is_beyond = length > _longest_record(generated) and length == generated.like_a_record(length)
+            if may_record_again and is_beyond and self._path(length) not in (recorded, None):
+                return length
+            if mismatch := validation.at_length(length):
+                return mismatch
+        return validation.in_uneven_chunks() or validation.step_by_step(step, "step by step")
+
+    def _lengths(self, generated: Generated, settled: int) -> list[int]:
+        """Returns the gate's lengths, and longer ones up to where the stream ends or its caches are full.
+
+        Each remainder needs records of its own, so only a few are tried, and the other lengths are rounded up.
+        """
+        cycle, top = generated.cycle, generated.max_length
+        lengths = {
+            length if length < generated.recorded else generated.like_a_record(length) for length in self._ladder
+        }
+        lengths |= {generated.recorded + cycle + rest for rest in (1, cycle // 2, cycle - 1)}
+        lengths |= set(map(generated.like_a_record, _doubling(max(lengths), top or settled)))
+        return sorted({min(length, top or length) for length in lengths} | ({top} if top else set()))
+
+
+def _longest_record(generated: Generated) -> int:
+    return generated.recorded + _RECORDS[-1] * generated.cycle
+
+
+def _explained(generated: Generated, mismatch: Mismatch) -> CannotStream:
+    """Names the operator that differs between the failing length and the records, or else the output."""
+    lengths = [generated.recorded, generated.recorded + generated.cycle, generated.like_a_record(mismatch.length)]
+    if lengths[-1] not in lengths[:-1]:
+        try:
+            generated.offline.graph(lengths)
+        except CannotStream as error:
+            return error
+        except ModelRaised:
+            pass
+    return refusal(generated.graph.outputs[mismatch.output].origin, f"does not stream: its stream {mismatch.text}")
+
+
+def _doubling(start: int, stop: int) -> Iterator[int]:
+    while (start := 2 * start) < stop:
+        yield start

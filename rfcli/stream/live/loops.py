@@ -1,0 +1,224 @@
+"""Finds a Python loop over time in a record, and rolls it up into one call with a body."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from itertools import zip_longest
+from typing import Any, NamedTuple
+
+from rfcli.stream.live.model_record import Record
+from rfcli.stream.live.operation import refusal
+from rfcli.stream.live.program import Program
+from rfcli.stream.live.record import Call, Value, instances
+
+_FEWEST_TURNS = 6
+_WRITES = ("select_scatter", "slice_scatter")
+
+
+class Item(NamedTuple):
+    """What a turn takes of a sequence: `width` steps from `start + turn * stride`. A width of 0 drops the dimension."""
+
+    dim: int
+    start: int
+    stride: int
+    width: int
+
+
+@dataclass(eq=False, kw_only=True)
+class Loop(Call):
+    """A loop as one call. Its arguments are `sequences`, `invariants` and the `initial` state."""
+
+    body: Program
+    """Takes the items, the invariants and the state. Returns the turn's result and the next state."""
+    opening: Program | None
+    """For a first turn that is unlike the others, the same without the state."""
+    items: list[Item]
+    state: list[Value]
+    """Examples of the state."""
+    dim: int
+    width: int
+    """The steps that each turn adds to the result; 0 if they are stacked."""
+
+    @property
+    def name(self) -> str:
+        return "loop"
+
+
+def rolled_up(calls: tuple[Call, ...], records: Sequence[Record]) -> tuple[Call, ...]:
+    """Returns one call of each record, as a `Loop` if it collects the results of a loop over time."""
+    turns = [_collected(call) for call in calls]
+    if len(turns[0]) == len(turns[-1]):
+        return calls
+    if len(turns[0]) < _FEWEST_TURNS:
+        raise refusal(calls[0].origin, "collects a loop that has too few turns on this input. Give a longer --shape")
+    return tuple(_loop(call, results, record.calls) for call, results, record in zip(calls, turns, records))
+
+
+def _collected(call: Call) -> list[Value]:
+    """Returns the tensors that a call joins, or that were written one after the other into its result."""
+    if call.name in ("stack", "cat"):
+        parts = list(call.args["tensors"])
+        while call.name == "cat" and (earlier := parts[0].call) and earlier.origin == call.origin and call.origin.site:
+            parts[:1] = earlier.args["tensors"]  # Each turn has joined its result to those before.
+        return [part for part in parts if 0 not in part.shape]
+    written: dict[int, Value] = {}
+    write: Call | None = call
+    while write and write.name in _WRITES and write.args["dim"] == call.args["dim"]:
+        written.setdefault(_position(write), write.args["src"])
+        write = write.args["self"].call
+    return [written[position] for position in sorted(written)]
+
+
+def _position(call: Call) -> int:
+    position: int = call.args["index"] if "index" in call.args else call.args["start"] or 0
+    return position
+
+
+def _loop(call: Call, results: list[Value], calls: list[Call]) -> Loop:
+    dim = call.args["dim"] % len(call.results[0].shape)
+    width = results[0].shape[dim] if call.name in ("cat", "slice_scatter") else 0
+    # The last turn may be cut short, and only shows what the one before it hands on.
+    if len(results) * max(width, 1) != call.results[0].shape[dim] or not all(result.call for result in results[-2:]):
+        raise refusal(call.origin, "collects a loop whose turns do not each give the same number of steps")
+    body = _Body(call, results, calls, first=0)
+    if body.starts_from_an_item():
+        body = _Body(call, results, calls, first=1)
+    opening = body.opening(results[0]) if body.first else None
+    args = {
+        "sequences": [sequence for sequence, _ in body.items.values()],
+        "invariants": list(body.invariants.values()),
+        "initial": [0] * len(body.state) if opening else list(body.state.values()),
+    }
+    return Loop(
+        *(call.func, args, call.order, call.origin, call.results),
+        body=Program.between([*body.items, *body.invariants, *body.state], [results[-2], *body.handed_on]),
+        opening=opening,
+        items=[item for _, item in body.items.values()],
+        state=list(body.state),
+        dim=dim,
+        width=width,
+    )
+
+
+@dataclass
+class _Body:
+    """Sorts the tensors that a late turn reads, by holding it against the turn `first`."""
+
+    collector: Call
+    results: list[Value]
+    calls: list[Call]
+    first: int
+    items: dict[Value, tuple[Value, Item]] = field(default_factory=dict)
+    """The tensors that are taken from a sequence, each with that sequence."""
+    invariants: dict[Value, Value] = field(default_factory=dict)
+    state: dict[Value, Any] = field(default_factory=dict)
+    """The tensors that an earlier turn made, each with what the turn `first` has in its place."""
+    handed_on: list[Value] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        late, last = self.results[-2:]
+        assert late.call and last.call
+        self._calls_per_turn, self._turns = last.call.order - late.call.order, len(self.results) - 2 - self.first
+        self._is_invariant = cache(self._is_made_alike)
+        pending, seen = [(late, self.results[self.first])], set()
+        while pending:
+            value, early = pending.pop()
+            if value not in seen:
+                seen.add(value)
+                pending[:0] = self._sorted(value, early)
+
+    def _sorted(self, value: Value, early: Any) -> list[tuple[Value, Any]]:
+        """Notes what kind of tensor this is, and returns those that it leads to."""
+        if self._is_invariant(value, early):
+            self.invariants[value] = early
+            return []
+        call, early_call = value.call, early.call if isinstance(early, Value) else None
+        if call is None:
+            raise refusal(self.collector.origin, "collects a loop whose turns each read another tensor")
+        if not early_call or (call.func, call.origin.site) != (early_call.func, early_call.origin.site):
+            self.state[value] = early
+            self.handed_on.append(self._turns_later(value, 1))
+            return [(self.handed_on[-1], self._turns_later(value, 1 - self._turns))]
+        if call.name in ("select", "slice") and _position(call) != _position(early_call):
+            self.items[value] = early_call.args["self"], self._item(call, early_call)
+            return []
+        pairs = _argument_pairs(call, early_call)
+        if any(late != other for late, other in pairs if not isinstance(late, Value)):
+            raise refusal(call.origin, "is in a loop, and has an argument that changes from turn to turn")
+        return [(late, other) for late, other in pairs if isinstance(late, Value)]
+
+    def _is_made_alike(self, value: Any, early: Any) -> bool:
+        if not isinstance(value, Value) or not isinstance(early, Value) or value is early:
+            return bool(value == early)
+        if not value.call or not early.call:
+            return _are_equal_constants(value, early)
+        pairs = _argument_pairs(value.call, early.call) if value.call.func == early.call.func else None
+        return pairs is not None and all(self._is_invariant(*pair) for pair in pairs)
+
+    def _turns_later(self, value: Value, turns: int) -> Value:
+        assert value.call
+        order = value.call.order + turns * self._calls_per_turn
+        if not 0 <= order < len(self.calls) or value.index >= len(self.calls[order].results):
+            raise refusal(value.call.origin, "is in a loop whose turns do not all do the same")
+        return self.calls[order].results[value.index]
+
+    def _item(self, call: Call, early: Call) -> Item:
+        dim = call.args["dim"] % len(call.args["self"].shape)
+        stride, rest = divmod(_position(call) - _position(early), self._turns)
+        is_regular = stride > 0 and not rest and call.results[0].shape == early.results[0].shape
+        if (
+            not is_regular
+            or call.args.get("step", 1) > 1
+            or not self._is_invariant(call.args["self"], early.args["self"])
+        ):
+            raise refusal(call.origin, "is in a loop, and does not take the next steps of one tensor in each turn")
+        width = call.results[0].shape[dim] if call.name == "slice" else 0
+        return Item(dim, _position(early) - self.first * stride, stride, width)
+
+    def starts_from_an_item(self) -> bool:
+        """Whether the first turn is unlike the others, or the state starts from the first steps of a sequence."""
+        return self.results[-2] in self.state or bool(self._first_items(instances(list(self.state.values()), Value))[0])
+
+    def _first_items(self, ends: list[Value]) -> tuple[dict[Value, Item], list[Value]]:
+        """Walks back from `ends`. Returns where the first steps of a tensor are taken, and the variables beyond."""
+        items, seen, pending = {}, set(), list(ends)
+        while pending:
+            value = pending.pop()
+            if value in seen or not value.is_variable:
+                continue
+            seen.add(value)
+            if item := _first_item(value, len(self.results)):
+                items[value] = item
+            elif value.call and value not in self.invariants.values():
+                pending += instances(value.call.args, Value)
+        return items, [value for value in seen if not value.call and value not in items]
+
+    def opening(self, result: Value) -> Program:
+        """Returns the first turn as a program of its own, and adds what it reads to the items and the invariants."""
+        ends = [result, *self.state.values()]
+        if not all(isinstance(end, Value) for end in ends):
+            raise refusal(self.collector.origin, "collects a loop whose turns do not all do the same")
+        items, inputs = self._first_items(ends)
+        self.items |= {value: (value.call.args["self"], item) for value, item in items.items() if value.call}
+        self.invariants |= {value: value for value in inputs}
+        return Program.between([*self.items, *self.invariants.values()], ends)
+
+
+def _first_item(value: Value, turns: int) -> Item | None:
+    """Tells how a tensor was taken from the start of one that has a step or a block for each turn."""
+    call = value.call
+    if not call or call.name not in ("select", "slice") or _position(call):
+        return None
+    dim = call.args["dim"] % len(call.args["self"].shape)
+    width = value.shape[dim] if call.name == "slice" else 0
+    return Item(dim, 0, max(width, 1), width) if call.args["self"].shape[dim] == turns * max(width, 1) else None
+
+
+def _argument_pairs(call: Call, other: Call) -> list[tuple[Any, Any]]:
+    """Pairs the tensors and the numbers that two calls of an operator take."""
+    return list(zip_longest(instances(call.args, (Value, int, float)), instances(other.args, (Value, int, float))))
+
+
+def _are_equal_constants(value: Value, other: Value) -> bool:
+    is_constant = not (value.is_variable or other.is_variable)
+    return is_constant and value.shape == other.shape and value.tensor.equal(other.tensor)

@@ -1,0 +1,343 @@
+"""The nodes of a stream's graph. Each computes any span of its steps from spans of its sources.
+
+A *stored* node makes its new steps once in each hop, and keeps as many old ones as its readers need. Any other node is
+computed when it is read: padding, positions, and the time-by-time tensors inside attention.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rfcli.network import ceil_div
+from rfcli.stream.live.record import Origin
+
+if TYPE_CHECKING:
+    from rfcli.stream.live.evaluation import Evaluation
+
+
+class Span(NamedTuple):
+    """The positions from `start` up to `stop`, which is left out."""
+
+    start: int
+    stop: int
+    grows_with: "Node | None" = None
+    """In a compiled step, set for a span whose start stays while its stop moves on: a node that keeps all of it."""
+
+    @property
+    def size(self) -> int:
+        """The number of positions; -1 if it grows."""
+        return -1 if self.grows_with else self.stop - self.start
+
+
+Spans = tuple[Span, ...]
+
+
+@dataclass(frozen=True)
+class Time:
+    """A dimension that runs along time. On an input of `n` periods, it has `rate * n + offset` steps offline."""
+
+    dim: int
+    rate: int
+    offset: int
+    outer: int = 1
+    """The number of sequences that lie one after the other in the dimension, as when time is folded into the batch."""
+
+    def length(self, periods: int) -> int:
+        return max(0, self.rate * periods + self.offset)
+
+
+@dataclass(frozen=True)
+class TensorType:
+    """The shape and the element type of a node. The sizes of its time dimensions mean nothing."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    times: tuple[Time, ...] = ()
+
+    @property
+    def time(self) -> Time:
+        (time,) = self.times
+        return time
+
+    def with_time(self, **changes: int) -> "TensorType":
+        return replace(self, times=(replace(self.time, **changes),))
+
+    def sized(self, *steps: int) -> list[int]:
+        """Returns the shape for these numbers of steps. A span that grows gets the size 1, which broadcasts."""
+        sizes = {time.dim: 1 if count < 0 else count * time.outer for time, count in zip(self.times, steps)}
+        return [sizes.get(dim, size) for dim, size in enumerate(self.shape)]
+
+    def full(self, steps: int, value: complex = 0) -> Tensor:
+        return torch.full(self.sized(steps), value, dtype=self.dtype, device=self.device)
+
+    def steps_in(self, tensor: Tensor) -> int:
+        return tensor.shape[self.time.dim] // self.time.outer
+
+    def cut(self, tensor: Tensor, start: int, stop: int, time: Time | None = None) -> Tensor:
+        """Returns the steps from `start` up to `stop`."""
+        time = time or self.time
+        if (stop - start) * time.outer == tensor.shape[time.dim] and not start:
+            return tensor
+        if time.outer == 1:
+            return tensor.narrow(time.dim, start, stop - start)
+        steps = tensor.unflatten(time.dim, (time.outer, -1)).narrow(time.dim + 1, start, stop - start)
+        return steps.flatten(time.dim, time.dim + 1)
+
+    def joined(self, pieces: Sequence[Tensor]) -> Tensor:
+        """Concatenates pieces along time."""
+        dim, outer = self.time.dim, self.time.outer
+        if len(pieces) == 1:
+            return pieces[0]
+        if outer == 1:
+            return torch.cat(list(pieces), dim)
+        unfolded = [piece.unflatten(dim, (outer, piece.shape[dim] // outer)) for piece in pieces]
+        return torch.cat(unfolded, dim + 1).flatten(dim, dim + 1)
+
+    def along_time(self, per_step: Tensor) -> Tensor:
+        """Shapes a vector with one entry for each step so that it broadcasts against the node."""
+        repeated = per_step if self.time.outer == 1 else per_step.repeat(self.time.outer)
+        return repeated.reshape(-1, *[1] * (len(self.shape) - self.time.dim - 1))
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """A pattern of reading: each block of `outputs` steps reads `width` steps, `inputs` later than the block before.
+
+    >>> list(Blocks(inputs=2, width=3).sources(5)), list(Blocks(outputs=4, before=1).sources(5))
+    ([10, 11, 12], [0])
+    """
+
+    outputs: int = 1
+    inputs: int = 1
+    width: int = 1
+    before: int = 0
+
+    @property
+    def cycle(self) -> tuple[int, int]:
+        return self.outputs, self.inputs
+
+    def sources(self, n: int) -> range:
+        first = n // self.outputs * self.inputs - self.before
+        return range(first, first + self.width)
+
+    def read_by(self, span: Span) -> Span:
+        return Span(self.sources(span.start).start, self.sources(span.stop - 1).stop, span.grows_with)
+
+    def whole(self, span: Span) -> Span:
+        """Widens a span of outputs to whole blocks."""
+        size = self.outputs
+        return Span(span.start // size * size, ceil_div(span.stop, size) * size, span.grows_with)
+
+
+@dataclass(frozen=True)
+class Read:
+    """How a node reads one of its sources."""
+
+    source: "Node"
+    blocks: Blocks = Blocks()
+    along: tuple[int, ...] = (0, 1)
+    """For each time of the source, the index of the reader's span that it follows."""
+
+    def spans(self, spans: Spans) -> Spans:
+        return tuple(self.blocks.read_by(spans[index]) for index in self.along[: len(self.source.type.times)])
+
+
+@dataclass(eq=False)
+class Node:
+    type: TensorType
+    origin: Origin
+    reads: tuple[Read, ...] = ()
+    is_variable: bool = field(init=False)
+    """Whether it depends on an input."""
+    flows: bool = field(init=False)
+    """Whether it is stored, or depends on a node that is. If not, it can be computed at any position."""
+
+    def __post_init__(self) -> None:
+        self.is_variable = any(read.source.is_variable for read in self.reads)
+        self.flows = any(read.source.flows for read in self.reads)
+
+    @cached_property
+    def is_stored(self) -> bool:
+        return self.flows and len(self.type.times) == 1
+
+    def links(self) -> Iterator[tuple["Node", Blocks]]:
+        """Yields the sources with one time dimension on which the node has to wait, each with how it reads them."""
+        return ((read.source, read.blocks) for read in self.reads if len(read.source.type.times) == 1)
+
+    def compute(self, evaluation: "Evaluation", spans: Spans) -> Tensor:
+        raise NotImplementedError
+
+    def _operands(self, evaluation: "Evaluation", spans: Spans) -> list[Tensor]:
+        return [evaluation.read(read.source, read.spans(spans)) for read in self.reads]
+
+
+@dataclass(eq=False)
+class Input(Node):
+    """A signal, or without a time dimension, a further input."""
+
+    def __post_init__(self) -> None:
+        self.is_variable, self.flows = True, bool(self.type.times)
+
+    def compute(self, evaluation: "Evaluation", spans: Spans) -> Tensor:
+        return evaluation.inputs[self]
+
+
+@dataclass(eq=False, kw_only=True)
+class Constant(Node):
+    """A tensor that is the same at every step."""
+
+    value: Tensor
+
+    def compute(self, evaluation: "Evaluation", spans: Spans) -> Tensor:
+        return self.value.expand(self.type.sized(*(span.size for span in spans)))
+
+
+@dataclass(eq=False)
+class Positions(Node):
+    """The numbers 0, 1, 2 and so on."""
+
+    @classmethod
+    def of(cls, time: Time, device: torch.device, origin: Origin) -> "Positions":
+        return cls(TensorType((1,), torch.int64, device, (Time(0, time.rate, time.offset),)), origin)
+
+    def compute(self, evaluation: "Evaluation", spans: Spans) -> Tensor:
+        positions = evaluation.positions(self.type, spans[0])
+        # Steps before the start are thrown away, but must not fall outside a table.
+        return positions.clamp(min=0) if spans[0].start < 0 else positions
+
+
+@dataclass(eq=False)
+class Started(Positions):
+    """Flags that are false before the start of the stream. Empty if the whole span lies after it."""
+
+    def compute(self, evaluation: "Evaluation", spans: Spans) -> Tensor:
+        if spans[0].start >= 0:
+            return torch.empty(0, dtype=torch.bool)
+        return evaluation.has_reached(self.type, spans[0], 0)
+
+
+@dataclass(eq=False, kw_only=True)
+class Blockwise(Node):
+    """An operator whose outputs each read a fixed window, or one step. Its sources are never read beyond their ends."""
+
+    function: Callable[..., Tensor]
+    """Takes the number of steps to make in each time dimension, then a tensor for each read."""
+    block: int = 1
+
+    def compute(self, evaluation: "Evaluation", spans: Spans) -> Tensor:
+        if self.block == 1:
+            return self.function([span.size for span in spans], *self._operands(evaluation, spans))
+        whole = Blocks(self.block).whole(spans[0])
+        result = self.function([whole.size], *self._operands(evaluation, (whole,)))
+        return self.type.cut(result, spans[0].start - whole.start, spans[0].stop - whole.start)
+
+
+class Copies(NamedTuple):
+    """Padding that copies the steps at these positions. At the end they are negative, and count from there."""
+
+    positions: tuple[int, ...]
+
+
+Fill = float | Copies | Node
+"""Padding: a number, copies of the source's steps, or a node without time that holds all of its steps."""
+
+
+@dataclass(eq=False, kw_only=True)
+class Pad(Node):
+    """Its first source, with `left` steps put in front and the end padded to its own length. Either may be a crop."""
+
+    left: int
+    fills: tuple[Fill, Fill] = (0, 0)
+
+    @property
+    def source(self) -> Node:
+        return self.reads[0].source
+
+    @cached_property
+    def is_stored(self) -> bool:
+        return False
+
+    def compute(self, evaluation: "Evaluation", spans: Spans) -> Tensor:
+        return evaluation.padded(self, spans[0])
+
+
+@dataclass(eq=False, kw_only=True)
+class Recurrence(Node):
+    """An operator that carries a state from step to step. Its last `states` reads give the state at the start."""
+
+    function: Callable[..., tuple[Tensor, list[Tensor]]]
+    """Takes the number of steps, the state, then a tensor for each other read. Returns the steps and the new state."""
+    states: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.flows = True
+
+    def initial(self, evaluation: "Evaluation") -> list[Tensor]:
+        return [evaluation.read(read.source, ()) for read in self.reads[len(self.reads) - self.states :]]
+
+    def advance(self, evaluation: "Evaluation", span: Span, state: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        reads = self.reads[: len(self.reads) - self.states]
+        return self.function(span.size, state, *(evaluation.read(read.source, read.spans((span,))) for read in reads))
+
+    def compute(self, evaluation: "Evaluation", spans: Spans) -> Tensor:
+        return evaluation.advanced(self, spans[0])
+
+
+@dataclass(eq=False, kw_only=True)
+class Attention(Node):
+    """An operator that sums over keys. Its reads follow two spans: that of its queries, then that of their keys."""
+
+    function: Callable[..., Tensor]
+    """Takes the numbers of queries and of keys, then a tensor for each read."""
+    keys: Time
+    band: Blocks
+    """The keys that the queries read."""
+    reads_all_past: bool
+    """If set, only the end of `band` counts."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.flows = True
+
+    @cached_property
+    def sources(self) -> tuple[list[Node], list[Node]]:
+        """The nodes with one time dimension that it reads at its queries, and those that it reads at their keys."""
+        found: tuple[dict[Node, None], dict[Node, None]] = ({}, {})
+        pending, seen = [(read, (0, 1)) for read in self.reads], set()
+        while pending:
+            read, roles = pending.pop()
+            source = read.source
+            roles = tuple(roles[index] for index in read.along[: len(source.type.times)])  # type: ignore[assignment]
+            if len(source.type.times) == 1:
+                found[roles[0]][source] = None
+            elif source.type.times and (source, roles) not in seen:
+                seen.add((source, roles))
+                pending += [(inner, roles) for inner in source.reads]
+        return list(found[0]), list(found[1])
+
+    def links(self) -> Iterator[tuple[Node, Blocks]]:
+        yield from ((source, Blocks()) for source in self.sources[0])
+        yield from ((source, self.band) for source in self.sources[1])
+
+    def compute(self, evaluation: "Evaluation", spans: Spans) -> Tensor:
+        both = (spans[0], evaluation.keys_of(self, spans[0]))
+        return self.function([span.size for span in both], *self._operands(evaluation, both))
+
+
+@dataclass(frozen=True)
+class Graph:
+    """The nodes that lead from the inputs to the outputs, each after its sources."""
+
+    nodes: tuple[Node, ...]
+    inputs: tuple[Input, ...]
+    outputs: dict[str, Node]
+
+    @cached_property
+    def stored(self) -> list[Node]:
+        return [node for node in self.nodes if node.is_stored]

@@ -1,0 +1,124 @@
+"""Writes the step of a stream as an ONNX file, and holds that file against the offline model in onnxruntime."""
+
+import io
+import warnings
+from collections.abc import Sequence
+
+import onnx
+import onnxruntime
+import torch
+from torch import Tensor, nn
+
+import rfcli
+from rfcli.errors import CannotStream
+from rfcli.frontends.onnx.metadata import StreamMetadata
+from rfcli.model.isolation import isolation
+from rfcli.model.operators import without_autograd, without_onnx_log
+from rfcli.model.places import first_line
+from rfcli.model.sandbox import quietly
+from rfcli.stream.live.complex_numbers import as_real, real_program
+from rfcli.stream.live.onnx_rewrites import FOR_ONNX
+from rfcli.stream.live.program import Program
+from rfcli.stream.live.record import replaced
+from rfcli.stream.live.rewrites import optimised
+from rfcli.stream.live.stream import Stream
+from rfcli.stream.live.validation import Validation
+
+_OPSET = 18
+_MOST_BYTES = (1 << 31) - (1 << 24)
+"""An ONNX file holds up to 2 GB."""
+
+
+def step_graph(stream: Stream) -> bytes:
+    """Returns the content of the file. Raises `CannotStream` unless it gives the offline result."""
+    names = _Names(stream)
+    model = _exported(stream, names)
+    model.producer_name, model.producer_version = "rfcli", rfcli.__version__
+    onnx.helper.set_model_props(model, names.metadata().as_properties())
+    content: bytes = model.SerializeToString()
+    _require_same_results(stream, content, names)
+    return content
+
+
+class _Names:
+    """The names of the file's inputs and outputs."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream, step, given = stream, stream.engine.step, stream.generated.offline.inputs
+        self.inputs = ["chunk"] if len(given) == 1 else [each.name or f"input_{n}" for n, each in enumerate(given)]
+        count = len(stream.delays)
+        self.outputs = ["output"] if count == 1 else [f"output_{n}" for n in range(count)]
+        self.states = [f"state_{n}" for n in range(len(step.slots))] + ["counter"] * step.has_counter
+        self.next_states = [f"next_{name}" for name in self.states]
+
+    def metadata(self) -> StreamMetadata:
+        stream, generated = self._stream, self._stream.generated
+        return StreamMetadata(
+            hop=stream.hop,
+            layouts={name: given.layout for name, given in zip(self.inputs, generated.offline.inputs)},
+            states=dict(zip(self.states, self.next_states)),
+            time_dims=dict(zip(self.outputs, (node.type.time.dim for node in generated.graph.outputs.values()))),
+            delay=dict(zip(self.outputs, stream.delays)),
+            warm_up=dict(zip(self.outputs, stream.warm_ups)),
+            max_length=stream.max_length,
+        )
+
+
+class _Module(nn.Module):
+    def __init__(self, program: Program) -> None:
+        super().__init__()
+        self.program = program
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return tuple(self.program(*tensors))
+
+
+def _exported(stream: Stream, names: _Names) -> onnx.ModelProto:
+    step, file = stream.engine.step, io.BytesIO()
+    with without_autograd():
+        examples = [list(map(as_real, example)) for example in step.examples]
+        program = optimised(real_program(step.program, step.examples[0]), examples, FOR_ONNX)
+    instructions = [each._replace(args=replaced(each.args, Tensor, Tensor.detach)) for each in program.instructions]
+    growing: dict[str, dict[int, str]] = {}
+    for number in step.growing_slots:
+        dim = step.slots[number].node.type.time.dim
+        growing |= {names.states[number]: {dim: f"past_{number}"}, names.next_states[number]: {dim: f"all_{number}"}}
+    try:
+        with quietly(), warnings.catch_warnings(action="ignore"), torch.no_grad(), without_onnx_log():
+            torch.onnx.export(
+                _Module(Program(program.inputs, instructions, program.outputs)),
+                tuple(examples[-1]),
+                file,  # type: ignore[arg-type]
+                input_names=[*names.inputs, *names.states],
+                output_names=[*names.outputs, *names.next_states],
+                dynamic_axes=growing,
+                opset_version=_OPSET,
+                dynamo=False,  # The newer exporter takes seconds to start.
+            )
+    except RuntimeError as error:
+        raise CannotStream(f"PyTorch cannot write its step as ONNX: {first_line(error)}") from None
+    return onnx.load_model_from_string(file.getvalue())
+
+
+def _require_same_results(stream: Stream, content: bytes, names: _Names) -> None:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
+    types = [node.type for node in stream.generated.graph.outputs.values()]
+
+    def step(*tensors: Tensor) -> Sequence[Tensor]:
+        feeds = {name: as_real(tensor).numpy(force=True) for name, tensor in zip(names.inputs + names.states, tensors)}
+        results = list(map(torch.from_numpy, session.run(None, feeds)))
+        for number, type in enumerate(types):
+            results[number] = (torch.view_as_complex(results[number]) if type.dtype.is_complex else results[number]).to(
+                type.device
+            )
+        return results
+
+    with isolation(stream.generated.offline.loaded_model.name):
+        try:
+            session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+            mismatch = Validation(stream.engine).step_by_step(step, "in onnxruntime")
+        except Exception as error:  # onnxruntime's errors share no other base.
+            raise CannotStream(f"onnxruntime cannot run its step: {first_line(error)}") from None
+    if mismatch:
+        raise CannotStream(f"its step graph {mismatch.text}")

@@ -85,8 +85,8 @@ class TensorType:
             return tensor
         if time.outer == 1:
             return tensor.narrow(time.dim, start, stop - start)
-        steps = tensor.unflatten(time.dim, (time.outer, -1)).narrow(time.dim + 1, start, stop - start)
-        return steps.flatten(time.dim, time.dim + 1)
+        unfolded = torch.unflatten(tensor, time.dim, (time.outer, tensor.shape[time.dim] // time.outer))
+        return unfolded.narrow(time.dim + 1, start, stop - start).flatten(time.dim, time.dim + 1)
 
     def joined(self, pieces: Sequence[Tensor]) -> Tensor:
         """Concatenates pieces along time."""

@@ -25,8 +25,6 @@ from rfcli.stream.live.stream import Stream
 from rfcli.stream.live.validation import Validation
 
 _OPSET = 18
-_MOST_BYTES = (1 << 31) - (1 << 24)
-"""An ONNX file holds up to 2 GB."""
 
 
 def step_graph(stream: Stream) -> bytes:
@@ -64,13 +62,34 @@ class _Names:
         )
 
 
-class _Module(nn.Module):
-    def __init__(self, program: Program) -> None:
+class _Limit(nn.Module):
+    """Makes a step fail once a growing cache is full. onnxruntime's error has this module's name in it."""
+
+    def __init__(self, dim: int, most_steps: int) -> None:
         super().__init__()
-        self.program = program
+        self._dim, self._has_room = dim, torch.ones(most_steps + 1, dtype=torch.bool)
+
+    def forward(self, cache: Tensor, output: Tensor) -> Tensor:
+        return torch.where(self._has_room.to(output.device)[cache.shape[self._dim]], output, output.new_zeros(()))
+
+
+class _Module(nn.Module):
+    def __init__(self, program: Program, stream: Stream) -> None:
+        super().__init__()
+        instructions = [each._replace(args=replaced(each.args, Tensor, Tensor.detach)) for each in program.instructions]
+        self._program, step = Program(program.inputs, instructions, program.outputs), stream.engine.step
+        self._limited = None
+        if step.growing_slots and stream.max_length:
+            time = step.slots[step.growing_slots[0]].node.type.time
+            most_steps = (stream.max_length - stream.hop) // stream.generated.offline.period * time.rate
+            self.the_stream_ends_at_max_length = _Limit(time.dim, most_steps)
+            self._limited = len(stream.generated.graph.inputs) + step.growing_slots[0]
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return tuple(self.program(*tensors))
+        first, *others = self._program(*tensors)
+        if self._limited is not None:
+            first = self.the_stream_ends_at_max_length(tensors[self._limited], first)
+        return first, *others
 
 
 def _exported(stream: Stream, names: _Names) -> onnx.ModelProto:
@@ -78,7 +97,6 @@ def _exported(stream: Stream, names: _Names) -> onnx.ModelProto:
     with without_autograd():
         examples = [list(map(as_real, example)) for example in step.examples]
         program = optimised(real_program(step.program, step.examples[0]), examples, FOR_ONNX)
-    instructions = [each._replace(args=replaced(each.args, Tensor, Tensor.detach)) for each in program.instructions]
     growing: dict[str, dict[int, str]] = {}
     for number in step.growing_slots:
         dim = step.slots[number].node.type.time.dim
@@ -86,7 +104,7 @@ def _exported(stream: Stream, names: _Names) -> onnx.ModelProto:
     try:
         with quietly(), warnings.catch_warnings(action="ignore"), torch.no_grad(), without_onnx_log():
             torch.onnx.export(
-                _Module(Program(program.inputs, instructions, program.outputs)),
+                _Module(program, stream),
                 tuple(examples[-1]),
                 file,  # type: ignore[arg-type]
                 input_names=[*names.inputs, *names.states],

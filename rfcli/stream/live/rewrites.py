@@ -69,10 +69,12 @@ def _polyphase(input: Tensor, weight: Tensor, bias: Tensor | None, stride: int, 
     phases = F.pad(weight, (0, taps * stride - weight.shape[2])).unflatten(2, (taps, stride)).flip(2)
     filters = phases.permute(1, 3, 0, 2).flatten(0, 1).contiguous()
     blocks: Tensor = convolve(input, filters, None if bias is None else bias.repeat_interleave(stride), 1, 1)
-    return blocks.unflatten(1, (-1, stride)).transpose(2, 3).flatten(2)
+    return blocks.reshape(len(input), -1, stride, blocks.shape[2]).transpose(2, 3).flatten(2)
 
 
-def _as_a_product(input: Tensor, weight: Tensor, bias: Tensor | None, stride: int, dilation: int) -> Tensor:
+def as_a_product(
+    input: Tensor, weight: Tensor, bias: Tensor | None, stride: int, dilation: int, most_taken: int = _MOST_TAKEN
+) -> Tensor:
     """Runs a convolution along one axis, without padding, as one matrix product with all its windows."""
     span = (weight.shape[2] - 1) * dilation + 1
     rows, count = len(input), (input.shape[2] - span) // stride + 1
@@ -80,18 +82,23 @@ def _as_a_product(input: Tensor, weight: Tensor, bias: Tensor | None, stride: in
         return torch.conv1d(input, weight, bias, stride, 0, dilation)
 
     def windows(steps: Tensor) -> Tensor:
-        taps = steps.unsqueeze(2) if count == 1 and steps.shape[2] == span else steps.unfold(2, span, stride)
-        return taps[..., ::dilation].transpose(1, 2).reshape(rows * count, -1)
+        if count == 1:
+            return steps[..., :span:dilation].reshape(rows, -1)
+        if weight.shape[2] == 1:
+            return steps[..., ::stride].transpose(1, 2).reshape(rows * count, -1)
+        return steps.unfold(2, span, stride)[..., ::dilation].transpose(1, 2).reshape(rows * count, -1)
 
     is_whole = count == 1 and input.shape[2] == weight.shape[2]
-    if is_whole or rows * count * weight[0].numel() > _MOST_TAKEN:
+    if is_whole or rows * count * weight[0].numel() > most_taken:
         columns = windows(input)
     else:
         columns = input.take(windows(torch.arange(input.numel()).reshape(input.shape)))
-    return F.linear(columns, weight.flatten(1), bias).unflatten(0, (rows, count)).transpose(1, 2)
+    return F.linear(columns, weight.flatten(1), bias).reshape(rows, count, -1).transpose(1, 2)
 
 
-def _convolution(convolve: Rewrite) -> Rewrite:
+def along_one_axis(convolve: Rewrite) -> Rewrite:
+    """Returns the rewrite that runs a convolution along one axis, transposed or not, by `convolve`."""
+
     def rewrite(input: Tensor, weight: Tensor, bias: Tensor | None, groups: int, transposed: bool, **args: Any) -> Any:
         (stride, *_), (padding, *_), (dilation, *_) = args["stride"], args["padding"], args["dilation"]
         if not _is_plain(input, weight, groups):
@@ -128,7 +135,7 @@ def _stacked(tensors: Sequence[Tensor], dim: int) -> Tensor:
 
 
 FOR_PYTORCH: dict[str, Rewrite] = {
-    "convolution": _convolution(_as_a_product),
+    "convolution": along_one_axis(as_a_product),
     "gru": _cell_by_cell(torch.gru_cell),
     "lstm": _cell_by_cell(torch.lstm_cell),
 }

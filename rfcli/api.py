@@ -1,5 +1,6 @@
 """The Python API. Each argument means what the command line's option of that name does."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from os import PathLike, fspath
@@ -12,6 +13,7 @@ from rfcli.model.options import Against, TraceOptions
 from rfcli.project.jobs import Job
 from rfcli.report.data import to_dict
 from rfcli.report.markdown import to_markdown
+from rfcli.report.prose import stream_caveat
 from rfcli.report.rows import View
 from rfcli.report.terminal import as_text, print_stream_check
 from rfcli.rules import Verdict
@@ -170,6 +172,7 @@ def assert_streams(
     shape: "Inputs | None" = None,
     *,
     chunk: Span | None = None,
+    prompt: int | None = None,
     state: "Sequence[Any] | Tensor | Mapping[str, str] | None" = None,
     hop: int | None = None,
     layout: str | Sequence[str] | Mapping[str, str] | None = None,
@@ -184,7 +187,7 @@ def assert_streams(
     """Raises AssertionError, describing the first difference, unless both models compute the same outputs."""
     __tracebackhide__ = True
     streaming = fspath(streaming) if isinstance(streaming, PathLike) else streaming
-    against = Against.of(streaming, against_args, against_call_args)
+    against = Against.of(streaming, against_args, against_call_args, prompt)
     tracing = TraceOptions.of(
         shape, layout=layout, dtype=dtype, args=args, call_args=call_args, pick=pick, state=state, hop=hop
     )
@@ -192,6 +195,8 @@ def assert_streams(
     verdict = Job(offline, tracing, _parsed("rate", rate, parse_rate), expected, against=against).stream_verdict()
     if not verdict.passed:
         raise AssertionError(f"\n{as_text(verdict, print_stream_check)}")
+    if caveat := stream_caveat(verdict):
+        warnings.warn(caveat, stacklevel=2)
 
 
 def _parsed(name: str, value: object, parse: Callable[[str], T]) -> T | None:

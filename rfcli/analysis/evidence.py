@@ -161,6 +161,7 @@ class Mismatch:
     """The modules whose outputs agree."""
     problem: str | None = None
     """What went wrong, if it is something other than a difference in values."""
+    raises: bool = False
 
 
 @dataclass(frozen=True)
@@ -183,6 +184,18 @@ class StreamRun:
     """The batch size, if it differs from the given one."""
     behind: int = 0
     """The most samples that the streaming model has received, after any chunk, without producing their outputs."""
+    prompt: int = 0
+    """The length of a first chunk that comes before those of `sizes`; 0 if there is none."""
+    longest: int = 0
+    """The longest of the chunks that were merged to save calls; 0 if none were."""
+    warm_ups: tuple[int, ...] = ()
+    """The warm-up of each output."""
+    is_tolerated: bool = False
+    """Whether the mismatch lies in chunks that the model need not take, and so is reported but does not fail."""
+
+    @property
+    def agrees(self) -> bool:
+        return not (self.mismatch or self.refusal)
 
 
 @dataclass(frozen=True)
@@ -196,6 +209,8 @@ class StreamCheck:
     notes: tuple[str, ...] = ()
     wait: int = 0
     """The number of samples that an output may wait because the stream lags, or takes only long chunks."""
+    tolerated: tuple[StreamRun, ...] = ()
+    """Further runs, which went wrong in chunks that the model need not take."""
 
     @property
     def failed(self) -> StreamRun | None:

@@ -60,6 +60,7 @@ def command(
     against: options.Streaming = None,
     against_arg: options.AgainstArg = None,
     against_call_arg: options.AgainstCallArg = None,
+    prompt: options.Prompt = None,
     ignore: Annotated[list[str] | None, typer.Option(metavar="RULE:LAYER", help="Ignore a rule at a layer.")] = None,
     fix: Annotated[bool, typer.Option("--fix", help="Write the padding fixes into each spec.")] = False,
     diff: Annotated[bool, typer.Option("--diff", help="Show what --fix would change, and write nothing.")] = False,
@@ -92,7 +93,7 @@ def command(
         min_length=min_length,
         max_length=max_length,
     )
-    streaming = options.against(against, against_arg, against_call_arg)
+    streaming = options.against(against, against_arg, against_call_arg, prompt)
     flags, project_config = replace(flags, expected=expected, against=streaming), find_config(config)
     jobs = project_config.completed(targets, flags) if targets else [flags.over(job) for job in project_config.jobs]
     if not jobs:

@@ -70,10 +70,10 @@ def _parse_arg(text: str, option: str) -> tuple[str, object]:
         return key, value
 
 
-def against(model: str | None, arg: list[str] | None, call_arg: list[str] | None) -> Against | None:
+def against(model: str | None, arg: list[str] | None, call_arg: list[str] | None, prompt: str | None) -> Against | None:
     """Builds the streaming target from --against and the arguments for it."""
     args = dict(_parse_arg(text, "--against-arg") for text in arg or ())
-    return Against.of(model, args, dict(_parse_arg(text, "--against-call-arg") for text in call_arg or ()))
+    return Against.of(model, args, dict(_parse_arg(text, "--against-call-arg") for text in call_arg or ()), prompt)
 
 
 def jobs_for(targets: list[str], flags: Job) -> list[Job]:
@@ -123,6 +123,7 @@ Streaming = Annotated[str | None, typer.Option(metavar="TARGET", help="A streami
 
 AgainstArg = Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="An argument for its constructor.")]
 AgainstCallArg = Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="A plain value for its forward.")]
+Prompt = Annotated[str | None, typer.Option(metavar="STEPS", help="The length of its first chunk; 1 for no prompt.")]
 Output = Annotated[Path | None, typer.Option("-o", "--output", metavar="FILE", help="Write to this file.")]
 Force = Annotated[bool, typer.Option("--force", help="Overwrite the file if it exists.")]
 

@@ -20,6 +20,7 @@ def command(
     against: options.Streaming = None,
     against_arg: options.AgainstArg = None,
     against_call_arg: options.AgainstCallArg = None,
+    prompt: options.Prompt = None,
     form: options.Format = options.TextOrJson.text,
 ) -> int:
     """Plan how to run a network live, or check a streaming version.
@@ -30,7 +31,7 @@ def command(
     rfcli stream detector.yaml
     rfcli stream model.py:Net --against model.py:Live --shape 1,4,1024 --chunk 16
     """
-    streaming = options.against(against, against_arg, against_call_arg)
+    streaming = options.against(against, against_arg, against_call_arg, prompt)
     job = options.job_for(target, replace(flags, expected=replace(flags.expected, chunk=chunk), against=streaming))
     if streaming:
         verdict = job.stream_verdict()

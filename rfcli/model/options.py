@@ -69,7 +69,7 @@ class TraceOptions:
             examples=examples,
             pairs=pairs,
             state=first_state,
-            hop=_hop(hop),
+            hop=_steps(hop, "the hop"),
         )
 
     def first_given(self) -> str | None:
@@ -94,9 +94,9 @@ def _states(given: object) -> tuple[tuple[str, ...], tuple[Any, ...]]:
     )
 
 
-def _hop(given: object) -> int | None:
+def _steps(given: object, name: str) -> int | None:
     if given is not None and not re.fullmatch(r"0*[1-9][0-9]{0,11}", str(given)):
-        raise RfcliError(f"the hop is a whole number of steps from 1 up, such as 64; got {given!r}")
+        raise RfcliError(f"{name} is a whole number of steps from 1 up, such as 64; got {given!r}")
     return None if given is None else int(str(given))
 
 
@@ -143,14 +143,16 @@ class Against:
     model: Any
     arg: Mapping[str, object] = field(default_factory=dict)
     call_arg: Mapping[str, object] = field(default_factory=dict)
+    prompt: int | None = None
+    """The length of its first chunk, if that is longer than the others."""
 
     @classmethod
     def of(
-        cls, model: Any, arg: Mapping[str, object] | None, call_arg: Mapping[str, object] | None
+        cls, model: Any, arg: Mapping[str, object] | None, call_arg: Mapping[str, object] | None, prompt: object = None
     ) -> "Against | None":
-        if model is None and (arg or call_arg):
-            raise RfcliError("--against-arg and --against-call-arg describe the model of --against")
-        return None if model is None else cls(model, arg or {}, call_arg or {})
+        if model is None and (arg or call_arg or prompt is not None):
+            raise RfcliError("--against-arg, --against-call-arg and --prompt describe the model of --against")
+        return None if model is None else cls(model, arg or {}, call_arg or {}, _steps(prompt, "the prompt"))
 
 
 @dataclass(frozen=True)

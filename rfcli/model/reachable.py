@@ -86,6 +86,20 @@ class Reachable:
             level, self._shared = self._shared, []
             self._walk(level)
 
+    def values(self) -> Iterator[object]:
+        """Yields what each container, tuple, attribute, variable and class holds, plain numbers and texts too."""
+        for container, kind in self.containers:
+            yield from contents(container, kind)
+        for value in self._seen.values():
+            yield from tuple.__iter__(value) if issubclass(type(value), tuple) else ()  # type: ignore[arg-type]
+        for owner, name in self.attributes:
+            with suppress(AttributeError, ValueError):  # An empty slot or cell.
+                yield getattr(owner, name)
+        for namespace, names in self.variables.values():
+            yield from map(namespace.get, sorted(names))
+        for kind in self.classes:
+            yield from vars(kind).values()
+
     def _walk(self, level: list[Any], depth: float = inf) -> list[Any]:
         """Visits objects breadth first down to `depth`, and returns the next level, unvisited."""
         seen = self._seen

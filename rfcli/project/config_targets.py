@@ -33,7 +33,9 @@ def config_targets(table: Any, text: str, file: str) -> Iterator[Job]:
         try:  # A model's arguments need TOML's own types.
             tracing = TraceOptions.of(**{key: typed.get(key) for key in _TRACING_KEYS})
             streaming = keys.against and _models(keys.against, folder)[0]
-            against = Against.of(streaming, typed.get("against_args"), typed.get("against_call_args"))
+            against = Against.of(
+                streaming, typed.get("against_args"), typed.get("against_call_args"), typed.get("prompt")
+            )
         except RfcliError as error:
             raise RfcliError(error.message, place) from None
         for model in _models(keys.model, folder):

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from math import isfinite
 from typing import Any
 
-from rfcli.analysis import Counterexample, Latency, Mismatch, Reported, ScenarioResult, StreamCheck
+from rfcli.analysis import Counterexample, Latency, Mismatch, Reported, ScenarioResult, StreamCheck, StreamRun
 from rfcli.analysis.coverage import beyond_the_input
 from rfcli.errors import Place
 from rfcli.network import INPUT, Network
@@ -81,19 +81,19 @@ def _stream(check: StreamCheck | None) -> Json | None:
         figures = {key: getattr(found, key) for key in ("chunk", "output", "module", "problem")}
         return figures | {"sample": found.samples.start, "size": found.size if isfinite(found.size) else None}
 
+    def record(run: StreamRun) -> Json:
+        plain = ("chunks", "delay", "warm_up", "difference", "refusal", "rows", "prompt", "longest")
+        figures = {key: getattr(run, key) for key in plain}
+        return figures | {"sizes": list(run.sizes), "mismatch": run.mismatch and mismatch(run.mismatch)}
+
     if check is None:
         return None
-    plain = ("chunks", "delay", "warm_up", "difference", "refusal", "rows")
-    runs = [
-        {key: getattr(run, key) for key in plain}
-        | {"sizes": list(run.sizes), "mismatch": run.mismatch and mismatch(run.mismatch)}
-        for run in check.runs
-    ]
     return {
         "name": check.name,
         "length": check.length,
         "equal": not check.failed,
-        "runs": runs,
+        "runs": list(map(record, check.runs)),
+        "tolerated": list(map(record, check.tolerated)),
         "notes": list(check.notes),
     }
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from rfcli.analysis import NO_EVIDENCE, Analysis, End, Evidence, Field, Latency, Reported, StreamCheck
+from rfcli.analysis import NO_EVIDENCE, Analysis, End, Evidence, Field, Latency, Reported, StreamCheck, StreamRun
 from rfcli.analysis.coverage import beyond_the_input, fixed_size_layer
 from rfcli.errors import listing
 from rfcli.network import INPUT, Network, Reach
@@ -238,14 +238,34 @@ def _quoted(network: Network, layers: Sequence[int], *, are_ends: bool = False) 
 def stream_fact(network: Network, check: StreamCheck) -> str:
     if check.failed:
         return f"{check.name} differs from it"
-    ran = [run for run in check.runs if not run.refusal]
-    sizes = listing("uneven ones" if run.sizes[1:] else run.sizes[0] for run in ran)
-    words = f"{check.name} equals it in {chunks_text(network, ran[0]) if len(ran) == 1 else f'chunks of {sizes}'}"
+    ran = [run for run in check.runs if run.agrees]
+    plain, prompts = [run for run in ran if not run.prompt], sorted(run.prompt for run in ran if run.prompt)
+    if plain[1:]:
+        ways = f"chunks of {listing('uneven ones' if run.sizes[1:] else run.sizes[0] for run in plain)}"
+    else:
+        ways = chunks_text(network, replace((plain or ran)[0], prompt=0))
+    if prompts:
+        ways += f"{', also' * bool(plain)} after a prompt of {listing(prompts, 'or')}"
+    words = f"{check.name} equals it in {ways}"
     delay, warm_up = max((run.delay for run in ran), key=abs), max(run.warm_up for run in ran)
     words += f", {counted(abs(delay), 'output')} {'late' if delay > 0 else 'early'}" * bool(delay)
     words += f", after a warm-up of {counted(warm_up, 'output')}" * bool(warm_up)
-    refused = [run.sizes[0] for run in check.runs if run.refusal]
-    return words + (f", but raises on a chunk of {listing(refused, 'or')}" if refused else "")
+    limits = [_later_chunk(run) for run in check.tolerated]
+    if refused := sorted({run.prompt or run.sizes[0] for run in check.runs if run.refusal}):
+        limits.insert(0, f"raises on a chunk of {listing(refused, 'or')}")
+    return words + (f", but {listing(limits)}" if limits else "")
+
+
+def _later_chunk(run: StreamRun) -> str:
+    return f"{'raises on' if run.mismatch and run.mismatch.raises else 'differs in'} a later chunk of {run.sizes[0]}"
+
+
+def stream_caveat(verdict: Verdict) -> str | None:
+    """Returns a warning if a stream that passed gives wrong outputs, without raising, in chunks it need not take."""
+    check = verdict.analysis.evidence.stream
+    if check is None or all(run.mismatch and run.mismatch.raises for run in check.tolerated):
+        return None
+    return f"{verdict.network.name}: {stream_fact(verdict.network, check)}. Give `chunk` to test only the size in use"
 
 
 def _segments_fact(verdict: Verdict) -> str:

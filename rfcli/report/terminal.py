@@ -71,7 +71,11 @@ def print_stream_check(screen: Screen, verdict: Verdict) -> None:
     for run in (run for run in check.runs if not run.mismatch):
         outcome = f"{counted(run.chunks, 'chunk')} agree within {run.difference:.1g}"
         outcome += f"; delay {run.delay}, warm-up {run.warm_up}" * bool(run.delay or run.warm_up)
+        outcome += f"; some are merged, up to a length of {run.longest}" * bool(run.longest)
         screen.wrapped("", f"In {chunks_text(network, run)}: {f'it raises {run.refusal}' if run.refusal else outcome}")
+    for run in check.tolerated:
+        outcome = (run.mismatch and run.mismatch.problem) or "it differs"
+        screen.wrapped("", f"In a later chunk of {run.sizes[0]}: {outcome}. With --chunk {run.sizes[0]}, that fails")
     for finding in verdict.findings:
         _print_finding(screen, finding)
     _print_verdict(

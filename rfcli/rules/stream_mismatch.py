@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from rfcli.analysis import Analysis, Mismatch, StreamRun
+from rfcli.analysis import Analysis, Mismatch, StreamCheck, StreamRun
 from rfcli.errors import listing
 from rfcli.network import Network
 from rfcli.rules.phrases import length_on, unit_of
@@ -20,7 +20,8 @@ def chunks_text(network: Network, run: StreamRun) -> str:
     """Describes the chunk sizes of a run, as in "chunks of 160 samples"."""
     time = network.time_axis or 0
     if len(run.sizes) == 1:
-        return f"chunks of {length_on(network, time, run.sizes[0])}"
+        prompt = f" after a prompt of {run.prompt}" * bool(run.prompt)
+        return f"chunks of {length_on(network, time, run.sizes[0])}{prompt}"
     return f"uneven chunks of {min(run.sizes)} to {counted(max(run.sizes), unit_of(network, time))}"
 
 
@@ -44,7 +45,21 @@ def _mismatches(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
         message += f". The first module that differs is {mismatch.module}"
     end = network.group_outputs.get(mismatch.module or "", analysis.reported[0].layer)
     caches, help = _advice(analysis, mismatch, end)
+    if not run.rows:
+        help = _advice_on_prompts(check, run, help)
     yield Fault(caches[-1].layer if caches else end, message, Fix(help))
+
+
+def _advice_on_prompts(check: StreamCheck, failed: StreamRun, help: str) -> str:
+    """Adapts the advice if the same steps are right without a prompt, or if only longer later chunks are wrong."""
+    if failed.prompt and check.runs[0].agrees:
+        return (
+            "mask the prompt as the offline model does, and leave the caches and positions as its single steps would. "
+            "If the model never gets a prompt, give --prompt 1"
+        )
+    if not failed.prompt and any(run.prompt and run.agrees for run in check.runs):
+        return f"{help}. If it only gets a prompt and then single steps, give --chunk {check.runs[0].sizes[0]}"
+    return help
 
 
 def _advice(analysis: Analysis, found: Mismatch, end: int) -> tuple[list["Cache"], str]:

@@ -11,7 +11,6 @@ import torch
 
 from rfcli.analysis import Mismatch, StreamRun
 from rfcli.errors import RfcliError
-from rfcli.model.chunks import spans_of
 from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.outputs import named_tensors
 from rfcli.probe.perturbation import jittered
@@ -23,6 +22,8 @@ _FEATURES = 8
 """The delay is searched on `_WINDOW` steps, projected to `_FEATURES` numbers each. All steps are then compared."""
 _CLEARLY_BETTER = 0.5
 """A delay other than the planned one must halve the misfit, or a wrong stream could match by chance."""
+_EXACT = 1e-9
+"""A misfit below this share of the result's own variation ends the search for a delay."""
 _SINGLE = torch.finfo(torch.float32).eps
 _ULPS = 8
 """The constant shift, in float32 ulps, that folding a norm into weights can cause."""
@@ -90,12 +91,15 @@ def delay_between(offline: torch.Tensor, streamed: torch.Tensor, furthest: int, 
     least = -min(furthest, start)
     window = offline[start:stop].nan_to_num(0, 0, 0) @ mix
     others = streamed[start + least : stop + furthest].nan_to_num(0, 0, 0) @ mix
-    misfit = torch.stack([(others[at : at + len(window)] - window).abs().mean() for at in range(furthest - least + 1)])
-    best = int(misfit.argmin()) + least
-    usual = min(
-        (delay for delay in (0, *likely) if least <= delay <= furthest), key=lambda delay: float(misfit[delay - least])
-    )
-    return best if misfit[best - least] < _CLEARLY_BETTER * misfit[usual - least] else usual
+
+    def misfit(delay: int) -> float:
+        return float((others[delay - least :][: len(window)] - window).abs().mean())
+
+    usual = min((delay for delay in (0, *likely) if least <= delay <= furthest), key=misfit)
+    if misfit(usual) < _EXACT * float((window - window.mean(0)).abs().mean()):
+        return usual
+    best = min(range(least, furthest + 1), key=misfit)
+    return best if misfit(best) < _CLEARLY_BETTER * misfit(usual) else usual
 
 
 def distance(first: torch.Tensor, second: torch.Tensor) -> float:
@@ -129,43 +133,69 @@ class Comparison:
     slack: int
     """The most samples by which the stream may be late."""
     prefixes: tuple[str, str]
+    peak: int
+    """The position of the signal's largest sample."""
+    is_wide: bool
+    """Whether the models run in double precision."""
+    like: "Comparison | None" = None
+    """The same comparison at another batch size. Its responses save a run of the offline model."""
 
     @cached_property
     def _jittered(self) -> list[torch.Tensor]:
         return jittered(self.signal)
 
+    def _offline(self, signal: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        results = named_tensors(run_whole(self.loaded_model, signal))
+        return [results[output.name] for output in self.outputs]
+
     @cached_property
-    def _wholes(self) -> list[list[torch.Tensor]]:
-        signals = (self.signal, self.other_signal, self._jittered)
-        results = [named_tensors(run_whole(self.loaded_model, signal)) for signal in signals]
-        return [[result[output.name] for result in results] for output in self.outputs]
+    def _wholes(self) -> list[torch.Tensor]:
+        return self._offline(self.signal)
+
+    def _changes_on(self, signal: Sequence[torch.Tensor]) -> list[float]:
+        """Measures how far each offline result moves on another signal."""
+        each = zip(self._wholes, self._offline(signal), self.outputs)
+        return [distance(by_step(whole, output.dim), by_step(other, output.dim)) for whole, other, output in each]
+
+    @cached_property
+    def _noises(self) -> list[float]:
+        return self._changes_on(self._jittered)
 
     @cached_property
     def references(self) -> list[Reference]:
-        return [_reference(wholes, output.dim) for wholes, output in zip(self._wholes, self.outputs)]
+        """The offline results. Their noise takes another run, so it is measured only if a stream is off without it."""
+        responses = [own.response for own in self.like.references] if self.like else self._changes_on(self.other_signal)
+        return [
+            Reference(by_step(whole, output.dim), response, 0, precision_of(whole))
+            for whole, output, response in zip(self._wholes, self.outputs, responses)
+        ]
 
-    def run(self, feeder: Feeder, sizes: Sequence[int]) -> StreamRun:
-        """Streams the signal in chunks of these sizes, and compares every output with the offline one."""
-        streamed = feeder.run(self.signal, spans_of(sizes, self.fed, feeder.streamer.overlap))
-        run = StreamRun(tuple(sizes), len(streamed.spans))
+    def run(
+        self, feeder: Feeder, way: StreamRun, spans: Sequence[range], warm_ups: Sequence[int] | None = None
+    ) -> StreamRun:
+        """Streams these spans of the signal, and compares every output with the offline one.
+
+        `warm_ups` takes the place of the plan's: for each output, the number of steps at the start that may differ.
+        """
+        streamed = feeder.run(self.signal, spans)
+        run = replace(way, chunks=len(streamed.spans))
         if streamed.raised and not streamed.results:
             return replace(run, refusal=streamed.raised)
         if streamed.raised:
-            problem = f"it raises {streamed.raised}"
-            return replace(run, mismatch=Mismatch(len(streamed.results), streamed.spans[-1], 0, 0, 0, problem=problem))
-        per_output = [self._compared_output(feeder, streamed, index, run) for index in range(len(self.outputs))]
-        if (failed := next((result for result in per_output if result.mismatch), None)) and failed.mismatch:
-            module, agreeing = self._first_module(feeder, streamed.spans)
-            return replace(failed, mismatch=replace(failed.mismatch, module=module, agreeing=agreeing))
-        return replace(
+            problem, chunk = f"it raises {streamed.raised}", len(streamed.results)
+            return replace(run, mismatch=Mismatch(chunk, spans[chunk], 0, 0, 0, problem=problem, raises=True))
+        warm_ups = warm_ups or [output.warm_up for output in self.outputs]
+        per_output = [self._compared_output(feeder, streamed, index, run, most) for index, most in enumerate(warm_ups)]
+        return next((result for result in per_output if result.mismatch), None) or replace(
             per_output[0],
             difference=max(result.difference for result in per_output),
             behind=max(result.behind for result in per_output),
+            warm_ups=tuple(result.warm_up for result in per_output),
         )
 
-    def _pieces(self, streamed: Streamed, index: int) -> list[torch.Tensor]:
+    def _pieces(self, streamed: Streamed, index: int, run: StreamRun) -> list[torch.Tensor]:
         """Picks one output from each chunk's result: by its name, or else by its position."""
-        output, whole = self.outputs[index], self._wholes[index][0]
+        output, whole = self.outputs[index], self._wholes[index]
         parts = [result.get(output.name, next(iter([*result.values()][index:]), None)) for result in streamed.results]
         if (pieces := pieces_like(whole, output.dim, parts)) is None:
             shape = next(
@@ -175,25 +205,34 @@ class Comparison:
             )
             problem = f"the streaming model returns the shape {shape}, which is no piece of {list(whole.shape)}"
             raise RfcliError(f"{self.loaded_model.name}: {problem} along dimension {output.dim}")
+        if run.prompt and pieces[1:] and len(pieces[0]) == len(pieces[1]) > 0:
+            # A decoder may return only the last output of a prompt. The others then count as equal.
+            left_out = max(0, floor(run.prompt / output.jump) - len(pieces[0]))
+            pieces[0] = torch.cat([self.references[index].steps[:left_out], pieces[0]])
         return pieces
 
-    def _compared_output(self, feeder: Feeder, streamed: Streamed, index: int, run: StreamRun) -> StreamRun:
-        output, reference, pieces = self.outputs[index], self.references[index], self._pieces(streamed, index)
+    def _compared_output(
+        self, feeder: Feeder, streamed: Streamed, index: int, run: StreamRun, most_warm_up: int
+    ) -> StreamRun:
+        output, reference, pieces = self.outputs[index], self.references[index], self._pieces(streamed, index, run)
         joined, rate = torch.cat(pieces), Fraction(len(reference.steps), self.loaded_model.length)
         furthest = ceil((self.slack + max(run.sizes)) * rate)
         delay = delay_between(reference.steps, joined, furthest, [output.delay])
         errors = errors_at(reference.steps, joined, delay)
         wrong = reference.differing(errors) if len(errors) else torch.zeros(0, dtype=torch.bool)
-        if wrong[output.warm_up :].any():
+        if wrong.any():
+            reference = replace(reference, noise=self._noises[index])
+            wrong = reference.differing(errors)
+        if wrong[most_warm_up:].any():
             again = feeder.run(self._jittered, streamed.spans)
-            noise = 0 if again.raised else distance(joined, torch.cat(self._pieces(again, index)))
+            noise = 0 if again.raised else distance(joined, torch.cat(self._pieces(again, index, run)))
             wrong = reference.differing(errors, noise)
         wrong_steps, due = wrong.nonzero().flatten().tolist(), int(streamed.spans[-1].stop * rate)
         warm_up = wrong_steps[-1] + 1 if wrong_steps else 0
         problem = None
-        if abs(len(joined) - due) > furthest or len(errors) <= output.warm_up:
+        if abs(len(joined) - due) > furthest or len(errors) <= most_warm_up:
             problem = f"it gives {len(joined)} outputs where the offline model gives about {due}"
-        elif warm_up <= output.warm_up:
+        elif warm_up <= most_warm_up:
             rest = errors[warm_up:].abs().max()
             given = (max(0, count - delay) for count in accumulate(map(len, pieces)))
             behind = max(span.stop - floor(count * output.jump) for span, count in zip(streamed.spans, given))
@@ -205,6 +244,12 @@ class Comparison:
         dies_out = warm_up if 0 < 2 * warm_up < len(errors) else None
         mismatch = Mismatch(chunk, streamed.spans[chunk], first, size, reference.scale, dies_out, problem=problem)
         return replace(run, delay=delay, mismatch=mismatch)
+
+    def with_first_module(self, feeder: Feeder, run: StreamRun, spans: Sequence[range]) -> StreamRun:
+        """Returns a failed run with the modules that agree, and the first that does not."""
+        assert run.mismatch is not None
+        module, agreeing = self._first_module(feeder, spans)
+        return replace(run, mismatch=replace(run.mismatch, module=module, agreeing=agreeing))
 
     def _first_module(self, feeder: Feeder, spans: Sequence[range]) -> tuple[str | None, tuple[str, ...]]:
         """Finds the first module whose output differs after the warm-up, and those before it that agree."""

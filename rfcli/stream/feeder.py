@@ -2,7 +2,7 @@
 
 import inspect
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -68,12 +68,26 @@ class Feeder:
     outputs: int
     """If no state was given, the number of leading items of a returned tuple that are outputs and not state."""
 
-    def run(self, tensors: Sequence[torch.Tensor], spans: Sequence[range], *, watch: bool = False) -> Streamed:
+    def run(
+        self,
+        tensors: Sequence[torch.Tensor],
+        spans: Sequence[range],
+        *,
+        watch: bool = False,
+        on_state: Callable[[tuple[Any, ...]], None] = lambda state: None,
+    ) -> Streamed:
+        """Feeds these spans of the signal. `watch` keeps each module's outputs, and `on_state` sees each new state."""
+
+        def step(chunks: list[torch.Tensor], state: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
+            result, state = self._step(chunks, state)
+            on_state(state)
+            return result, state
+
         streamed, is_wide = Streamed(), torch.get_default_dtype() == torch.float64
         state = map_only(torch.Tensor, lambda tensor: (widened(tensor) if is_wide else tensor).clone(), self.state)
         time_dims = [given.dim_of(TIME) for given in self.offline.inputs]
         with _running(self.streamer.model, streamed.modules if watch else None) as call_counts:
-            results = fed_in_chunks(self._step, state, tensors, time_dims, spans)
+            results = fed_in_chunks(step, state, tensors, time_dims, spans)
             for span in spans:
                 call_counts.clear()
                 streamed.spans.append(span)

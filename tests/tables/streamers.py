@@ -162,3 +162,58 @@ class Decoding(Attending):
             return F.scaled_dot_product_attention(query, keys, values)
         allowed = torch.ones(query.shape[1], keys.shape[1], dtype=torch.bool).tril(keys.shape[1] - query.shape[1])
         return F.scaled_dot_product_attention(query, keys, values, allowed)
+
+
+class Decoder(nn.Module):
+    """Two layers of attention, to all the past or to a window of it. A convolution may come before them."""
+
+    def __init__(self, window=None, has_conv=False):
+        super().__init__()
+        self.window, self.qkvs = window, nn.ModuleList(nn.Linear(4, 12) for _ in range(2))
+        self.conv = nn.Conv1d(4, 4, 3) if has_conv else None
+
+    def allowed(self, queries, keys):
+        lags = torch.arange(keys - queries, keys)[:, None] - torch.arange(keys)
+        return (lags >= 0) & (lags < (self.window or keys))
+
+    def forward(self, x):
+        x = self.conv(F.pad(x.mT, (2, 0))).mT if self.conv else x
+        for qkv in self.qkvs:
+            x = x + F.scaled_dot_product_attention(*qkv(x).chunk(3, -1), self.allowed(x.shape[1], x.shape[1]))
+        return x
+
+
+class Generating(Decoder):
+    """Takes a prompt and then single steps. A later chunk of several steps is not masked."""
+
+    def __init__(self, window=None, has_conv=False, quirk=None):
+        super().__init__(window, has_conv)
+        self.quirk, self.pasts, self.tail = quirk, {}, None
+
+    def is_masked(self, steps, seen):
+        return {
+            "unmasked prompt": False,
+            "masks only short prompts": steps < 32 and not seen,
+            "masks only long prompts": steps >= 32 and not seen,
+            "masks every chunk": True,
+            "masks the first chunks": seen < 40,
+        }.get(self.quirk, not seen)
+
+    def forward(self, x):
+        is_long = x.shape[1] > 1
+        if is_long and (self.quirk == "raises on any prompt" or (self.quirk == "raises later" and self.pasts)):
+            raise ValueError("one step at a time")
+        if is_long and self.quirk == "unmasked prompt in single precision":
+            self.quirk, x = "unmasked prompt", x @ torch.eye(4, dtype=torch.float32)
+        x = x[:, -1:] if self.quirk == "reads one step" else x
+        if self.conv:
+            x, self.tail = cached(x.new_zeros(len(x), 4, 2) if self.tail is None else self.tail, x.mT, 2)
+            x = self.conv(x).mT
+        for qkv in self.qkvs:
+            query, pairs = qkv(x).tensor_split([4], -1)
+            past = self.pasts.get(qkv, pairs[:, :0])
+            pairs = self.pasts[qkv] = torch.cat([past, pairs], 1)
+            has_mask = not is_long or self.is_masked(x.shape[1], past.shape[1])
+            mask = self.allowed(x.shape[1], pairs.shape[1]) if has_mask else None
+            x = x + F.scaled_dot_product_attention(query, *pairs.chunk(2, -1), mask)
+        return x[:, -1:] if self.quirk == "returns the last step" else x

@@ -62,6 +62,7 @@ class TargetKeys(Checks):
     against: Name | None = None
     state: Any = None
     hop: Any = None
+    prompt: Any = None
     against_args: dict[str, Any] | None = None
     against_call_args: dict[str, Any] | None = None
 

@@ -143,7 +143,7 @@ def _pending_layer(
         return replace(pending_layer, edges=(Edge(INPUT, (Unknown(reason),)),))
     edges = _edges(stream_layer, solver, chunking, builder.made.transposed.get(layer))
     if layer != INPUT and not edges:  # The layer reads only states that never receive the signal.
-        edges = [Edge(INPUT, (Gather(((),) * stream_layer.period, chunking.hop, (stream_layer.period, chunking.hop)),))]
+        edges = [Edge(INPUT, (_no_taps(stream_layer.period, chunking.hop),))]
     return replace(
         pending_layer,
         edges=tuple(replace(edge, source=numbers[edge.source]) for edge in edges),
@@ -166,15 +166,36 @@ def _edges(layer: StreamLayer, solver: Solver, chunking: Chunking, transposed: T
         waits = max(0, overlap_read(layer) - overlap_read(before)) * before.period // chunking.hop
         step = _step_of(table, before.period, waits, transposed)
         reads_the_end = table[0].bits and solver.newest_of(source, table[0].last) == chunking.hop - 1
-        if chunking.stands_for_any and spans_the_chunk(layer) and reads_the_end and not spans_the_chunk(before):
-            keeps = before.period == layer.period
-            edges.append(Edge(source, (Global(keeps, learned=extent is Extent.LEARNED_PAST),)))
+        is_learned, is_global = extent is Extent.LEARNED_PAST, chunking.stands_for_any and spans_the_chunk(layer)
+        # Where a layer reads all of a chunk of any length, a pattern that is tied to the chunk's borders is no window.
+        is_tied, is_ahead = is_global and step.cycle[0] == layer.period, _reads_ahead(table, before.period)
+        if is_global and reads_the_end and (not spans_the_chunk(before) or (is_tied and is_ahead)):
+            edges.append(Edge(source, (Global(before.period == layer.period, learned=is_learned),)))
+        elif is_tied and not is_ahead and before.period >= layer.period:
+            edges.append(Edge(source, (Scan(_in_step(layer.period, before.period), is_learned),)))
+        elif is_tied and not is_ahead:  # A coarser source has no step that ends at each of the layer's.
+            edges.append(Edge(source, (_no_taps(layer.period, before.period),)))
+            edges.append(Edge(INPUT, (Scan(_in_step(layer.period, chunking.hop), is_learned),)))
         else:
-            edges.append(Edge(source, (Scan(step, extent is Extent.LEARNED_PAST) if extent else step,)))
+            edges.append(Edge(source, (Scan(step, is_learned) if extent else step,)))
     if edges and not any(edge.steps[0].local for edge in edges):
-        rate = Fraction(layer.period, chunking.hop)
-        edges.append(Edge(INPUT, (SAME if rate == 1 else Resample(rate),)))
-    return edges
+        edges.append(Edge(INPUT, (_in_step(layer.period, chunking.hop),)))
+    return list(dict.fromkeys(edges))
+
+
+def _in_step(outputs: int, inputs: int) -> LocalStep:
+    """Returns the step by which each of one call's outputs reads the input at its own time."""
+    return SAME if outputs == inputs else Resample(Fraction(outputs, inputs))
+
+
+def _no_taps(outputs: int, inputs: int) -> Gather:
+    """Returns the step by which one call's outputs keep pace with its inputs, and read none of them."""
+    return Gather(((),) * outputs, inputs, (outputs, inputs))
+
+
+def _reads_ahead(table: list[Positions], advance: int) -> bool:
+    """Whether a position of one call reads its source beyond its own share of that call."""
+    return any(row.bits and row.last * len(table) >= (n + 1) * advance for n, row in enumerate(table))
 
 
 def _step_of(table: list[Positions], advance: int, waits: int, transposed: Transposed | None) -> LocalStep:

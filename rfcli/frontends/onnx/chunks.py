@@ -35,7 +35,7 @@ class Stream:
 
 def usual_chunks(step: StepGraph, ports: Sequence[Port], tensors: list[Tensor], chunk: int | None) -> list[Tensor]:
     """Resizes a dynamic time dimension to `chunk`, or else to the first usual length that the graph accepts."""
-    dynamic_dims = [dim for dim in ports[0].open_dims if dim or tensors[0].dim() == 1]
+    dynamic_dims = ports[0].signal_lengths
     if len(dynamic_dims) != 1:
         return tensors
     if chunk:
@@ -52,7 +52,7 @@ def _resized(ports: Sequence[Port], tensors: Sequence[Tensor], time: int, size: 
     length = tensors[0].shape[time]
 
     def is_time(port: Port, dim: int) -> bool:
-        return dim in port.open_dims and (dim > 0 or time == 0) and (port is not ports[0] or dim == time)
+        return dim == time if port is ports[0] else dim in (port.open_lengths if time else port.open_dims)
 
     shapes = (
         [size if is_time(port, dim) and old == length else old for dim, old in enumerate(tensor.shape)]

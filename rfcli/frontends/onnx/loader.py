@@ -16,7 +16,7 @@ from rfcli.frontends.onnx.graph_builder import dependents_of
 from rfcli.frontends.onnx.layouts import evidence_for, step_layout, whole_layout
 from rfcli.frontends.onnx.lowered_model import Opaque
 from rfcli.frontends.onnx.model import GraphCall, StepGraph, WholeCall
-from rfcli.frontends.onnx.ports import Port, given_values, ports_of, trial_inputs
+from rfcli.frontends.onnx.ports import Port, given_values, ports_of, trial_inputs, with_batch_dims
 from rfcli.frontends.onnx.runtime import Runtime
 from rfcli.frontends.onnx.states import caches_among, first_signal, hide_counters, paired
 from rfcli.model.built import Built
@@ -48,9 +48,9 @@ def onnx_model(name: str, options: TraceOptions) -> tuple[Built, TraceOptions]:
     has_shape = bool(options.examples) or ports[0].name in shapes_given
     is_stream = bool(options.hop or step.states)
     chunks = usual_chunks(step, ports, tensors, options.chunk) if is_stream and not has_shape else tensors
-    if any(0 in state.shape for state in step.states) and ports[0].open_dims not in ([], [0]) and not options.hop:
+    if any(0 in state.shape for state in step.states) and ports[0].open_lengths and not options.hop:
         # A mask or positions that span the past would have to grow from call to call, and only its caller knows how.
-        has_open_inputs = any(port.open_dims not in ([], [0]) for port in ports[1:])
+        has_open_inputs = any(port.open_lengths for port in ports[1:])
         is_stream = not has_open_inputs and outputs_per_call(step, chunks, 1) > 0
     tensors = chunks if is_stream else tensors
     given_layouts = _by_port(options.layout, opened.call.ports, opened.signal, "--layout")
@@ -59,7 +59,7 @@ def onnx_model(name: str, options: TraceOptions) -> tuple[Built, TraceOptions]:
     notes, shapes = list(opened.notes), [tuple(tensor.shape) for tensor in tensors]
     if ports[0].name not in given_layouts and layout not in ("NT", "NCT", "NCHW"):
         notes.append(f"The input {ports[0]} is taken as {layout}; --layout sets that.")
-    if ports[0].open_dims not in ([], [0]) and not has_shape:
+    if ports[0].open_lengths and not has_shape:
         notes.append(f"The input {ports[0]} is given the shape {','.join(map(str, shapes[0]))}; --shape sets it.")
     layouts = {ports[0].name: layout} | {
         port.name: given_layouts[port.name] for port in ports[1:] if port.name in given_layouts
@@ -112,8 +112,9 @@ def _opened(name: str, options: TraceOptions) -> _Opened:
     declared = ports_of(file)
     given, notes = given_values(file, declared, options.call_arg)
     ports = [port for port in declared if port.name not in given]
+    signal = first_signal(ports, [value.name for value in file.model.graph.output], options.pairs)
+    ports = with_batch_dims(ports, signal, _by_port(options.layout, ports, signal, "--layout"))
     call = GraphCall(Runtime(file), ports, given)
-    signal = first_signal(ports, call.graph.outputs, options.pairs)
     shapes = _by_port(options.shape, ports, signal, "--shape")
     if options.examples:
         by_order = tuple((None, tuple(example.shape)) for example in options.examples[0])

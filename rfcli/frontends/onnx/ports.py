@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
 import torch
@@ -26,6 +26,7 @@ class Port:
     dtype: torch.dtype
     dims: tuple[int | str, ...] | None
     """The declared shape, with a string for each dynamic dimension; None if not even the rank is declared."""
+    batch_dim: int | None = 0
 
     def takes(self, shape: Sequence[int]) -> bool:
         """Whether a tensor of this shape fits the declared shape."""
@@ -39,6 +40,16 @@ class Port:
     def open_dims(self) -> list[int]:
         """The indices of the dynamic dimensions."""
         return [dim for dim, size in enumerate(self.dims or ()) if isinstance(size, str)]
+
+    @property
+    def open_lengths(self) -> list[int]:
+        """The indices of the dynamic dimensions other than the batch."""
+        return [dim for dim in self.open_dims if dim != self.batch_dim]
+
+    @property
+    def signal_lengths(self) -> list[int]:
+        """The dynamic lengths of this input as the signal, which has no batch if it is a vector."""
+        return self.open_dims if len(self.dims or ()) == 1 else self.open_lengths
 
     @property
     def tells_a_length(self) -> bool:
@@ -68,6 +79,18 @@ def _port(value: ValueInfoProto, file: OnnxFile) -> Port:
         raise RfcliError(f"its input {value.name} is no tensor of numbers that rfcli can make", Place(file.name))
     dims = tuple(declared.dim_value if declared.dim_value > 0 else declared.dim_param for declared in tensor.shape.dim)
     return Port(value.name, DTYPES[tensor.elem_type], dims if tensor.HasField("shape") else None)
+
+
+def with_batch_dims(ports: Sequence[Port], signal: int, layouts: Mapping[str, str]) -> list[Port]:
+    """Places each input's batch by its layout. An input that is declared like the signal has the signal's layout."""
+    main = ports[signal]
+
+    def placed(port: Port) -> Port:
+        is_alike = len(port.dims or ()) == len(main.dims or ()) and port.open_dims == main.open_dims
+        layout = layouts.get(port.name, layouts.get(main.name) if is_alike else None)
+        return replace(port, batch_dim=layout.index("N") if "N" in layout else None) if layout else port
+
+    return list(map(placed, ports))
 
 
 def given_values(
@@ -133,7 +156,7 @@ def trial_inputs(
         if shape and not port.takes(shape):
             raise RfcliError(f"--shape {','.join(map(str, shape))} does not fit its input {port}", Place(name))
     main = ports[signal]
-    dims, dynamic_dims = main.dims or (), [dim for dim in main.open_dims if dim or len(main.dims or ()) == 1]
+    dims, dynamic_dims = main.dims or (), main.signal_lengths
     features = prod(size for size in dims if isinstance(size, int))
     is_waveform = main.dtype.is_floating_point and features <= 2 and len(dims) <= 3
     sizes = {1: _WAVEFORM if is_waveform else _FRAMES, 2: _SIDE}.get(len(dynamic_dims), _VOXELS)
@@ -159,7 +182,7 @@ def _trial_shape(port: Port, symbols: dict[str, int], longest: int, rest: int) -
         return (
             declared
             if isinstance(declared, int)
-            else symbols.get(declared) or (1 if dim == 0 else longest if is_a_length else rest)
+            else symbols.get(declared) or (1 if dim == port.batch_dim else longest if is_a_length else rest)
         )
 
     return tuple(size(*dim_and_size) for dim_and_size in enumerate(port.dims or ()))

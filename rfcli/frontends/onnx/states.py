@@ -77,7 +77,7 @@ class _Pairing:
         tensor, result = self._tensors[name], self._results[output]
         if not isinstance(result, Tensor) or result.dtype != tensor.dtype or result.dim() != tensor.dim():
             return False
-        is_open = self._ports[self._signal].open_dims not in ([], [0])
+        is_open = bool(self._ports[self._signal].open_lengths)
         may_fit = self._ports[name].takes(result.shape) or (is_open and self._is_named_as_one(name, output))
         return may_fit and sum(old != new for old, new in zip(tensor.shape, result.shape)) <= 1
 
@@ -165,7 +165,7 @@ class _Pairing:
 
     def _grows_with_the_signal(self, name: str) -> bool:
         signal = self._ports[self._signal]
-        lengths = {(signal.dims or ())[dim] for dim in signal.open_dims if dim} - {""}
+        lengths = {(signal.dims or ())[dim] for dim in signal.open_lengths} - {""}
         return not lengths.isdisjoint(self._ports[name].dims or ())
 
     def states(self) -> list[State]:
@@ -193,8 +193,8 @@ class _Pairing:
         result = self._results[output]
         assert isinstance(result, Tensor)
         grown = [dim for dim in port.open_dims if result.shape[dim] != tensor.shape[dim]]
-        signal = self._tensors[self._signal].shape
-        rows = {1, *(signal[dim] for dim in self._ports[self._signal].open_dims[:1] if dim == 0)}
+        signal, sizes = self._ports[self._signal], self._tensors[self._signal].shape
+        rows = {1, *(sizes[dim] for dim in signal.open_dims if dim == signal.batch_dim)}
         batch_dims = tuple(dim for dim in port.open_dims if dim not in grown and tensor.shape[dim] in rows)
         shape = tuple(0 if dim in grown else 1 if dim in batch_dims else size for dim, size in enumerate(tensor.shape))
         dim = self.flow.joined_along(name) if self.flow.is_cache(name, output) else None

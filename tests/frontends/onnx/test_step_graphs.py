@@ -1,5 +1,7 @@
 import os
 import random
+import re
+import warnings
 
 import onnx
 import pytest
@@ -352,3 +354,76 @@ def test_a_speaker_is_not_taken_for_the_signal(names):
     file = graph(step, inputs, "y new_cache", conv=nn.Conv1d(3, 3, 3), centered=nn.Conv1d(3, 3, 3, padding=1))
     report = rfcli.check(file)
     assert (report.passed, report.lookahead) == (False, 1)
+
+
+def time_first(run, inputs, outputs, open_dims, **parts):
+    """Exports a graph with these dimensions open. `inputs` maps names to shapes."""
+    tensors, names = tuple(map(torch.randn, inputs.values())), {"input_names": list(inputs), "output_names": outputs}
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(Net(run, **parts).eval(), tensors, "step.onnx", dynamo=False, dynamic_axes=open_dims, **names)
+    return "step.onnx"
+
+
+def recurrent(parts, x, state):
+    return parts["gru"](x, state)
+
+
+def plus_the_last_step(parts, x, state):
+    y, state = recurrent(parts, x, state)
+    return y + y[-1:], state
+
+
+def with_the_mean_and_a_sum(parts, x, state):
+    return x + x.mean(0) + state, state + x.sum(0, keepdim=True)
+
+
+def with_the_mean_and_a_cache(parts, x, state):
+    return x + x.mean(0) + state, x[-1:]
+
+
+@pytest.mark.parametrize(
+    ("forward", "layers"),
+    [
+        (recurrent, 1),
+        (recurrent, 2),
+        (plus_the_last_step, 1),
+        (with_the_mean_and_a_sum, 0),
+        (with_the_mean_and_a_cache, 0),
+    ],
+)
+def test_a_graph_that_reads_all_of_any_chunk_has_no_holes(forward, layers):
+    inputs = {"x": (7, 1, 4), "state": (2 * layers or 1, 1, 4)}
+    gru = nn.GRU(4, 4, layers or 1, bidirectional=True)
+    file = time_first(forward, inputs, ["y", "new_state"], {"x": {0: "T"}}, gru=gru)
+    report = rfcli.check(file, layout="TNC")
+    rules = [finding.rule for finding in report.findings]
+    assert not report.passed and set(rules) == {"global-mixing"}
+    assert forward is not recurrent or rules == ["global-mixing"] * layers
+
+
+@pytest.mark.parametrize("layout", ["TNC", "TC"])
+@pytest.mark.parametrize("has_state", [True, False])
+@pytest.mark.parametrize("is_causal", [True, False])
+def test_a_guessed_length_goes_to_the_time_of_the_layout(layout, has_state, is_causal):
+    def forward(parts, x, far, *state):
+        y, new_state = parts["gru"](x + far, *state)
+        return (y, new_state) if state else y
+
+    rows, directions = (1,) * ("N" in layout), 2 - is_causal
+    inputs = {"x": (7, *rows, 4), "far": (7, *rows, 4)} | ({"h0": (directions, *rows, 6)} if has_state else {})
+    open_dims = {name: dict(enumerate(layout[:-1])) for name in ("x", "far")} | ({"h0": {1: "N"}} if rows else {})
+    file = time_first(
+        forward, inputs, ["y", "hn"][: 1 + has_state], open_dims, gru=nn.GRU(4, 6, bidirectional=not is_causal)
+    )
+    ran = run("check", file, "--layout", layout, "--layout", f"far={layout}")
+    length, *others = re.search(r"is given the shape ([\d,]+);", ran.words)[1].split(",")
+    assert int(length) > 1 and others == [*map(str, rows), "4"]
+    assert ran.status == (0 if is_causal else 1)
+
+
+def test_a_time_first_chunk_takes_the_stated_length_and_batch():
+    open_dims = {"x": {0: "T", 1: "N"}, "h0": {1: "N"}}
+    file = time_first(recurrent, {"x": (7, 1, 4), "h0": (1, 1, 6)}, ["y", "hn"], open_dims, gru=nn.GRU(4, 6))
+    ran = run("check", file, "--layout", "TNC", "--chunk", 12)
+    assert ran.status == 0 and "the shape 12,1,4;" in ran.words
+    assert run("check", file, "--layout", "TNC", "--shape", "5,3,4").status == 0

@@ -72,7 +72,7 @@ def stream_check(
             loaded_model.name.rpartition(":")[2] == type(loaded_model.model).__name__ and ":" in loaded_model.name
         )
         length, pairing = _length(growth, live, needs, chunks, analysis), Pairing(loaded_model.model, live.model)
-        make = partial(_comparison, growth, outputs, needs, pairing)
+        make = partial(_comparison, growth, outputs, needs, chunks, pairing)
         for note, same_weights in pairing.ways(is_untrained=is_untrained):
             with same_weights:
                 runs = _most_precise_runs(partial(make, length, None), loaded_model.model, live, chunks)
@@ -192,6 +192,7 @@ def _comparison(
     growth: Growth,
     outputs: Sequence[ComparedOutput],
     needs: _Timing,
+    chunks: Chunks,
     pairing: Pairing,
     length: int,
     rows: int | None,
@@ -204,7 +205,7 @@ def _comparison(
     first, second = (
         [widened(tensor) if is_wide else tensor for tensor in loaded_model.samples(seed)] for seed in (0, 1)
     )
-    peak = length // 3
+    peak = chunks.end_before(length // 3)
     second = list(map(unlike, loaded_model.inputs, first, second))
     for given, tensor in zip(loaded_model.inputs, first):  # A max-pool reads its oldest step only as a peak leaves it.
         if tensor.is_floating_point() and given.example is None and (dim := given.dim_of(TIME)) is not None:

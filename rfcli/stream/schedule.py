@@ -83,6 +83,11 @@ class Chunks:
         """The length of a signal that fills the caches, goes through each size, and then reads the caches out."""
         return self.stated_prompt + 2 * self.reach + _ROUNDS * max(map(sum, self.cuts))
 
+    def end_before(self, sample: int) -> int:
+        """Returns the last position up to this one that ends a chunk of each constant size, and so enters a cache."""
+        size = max(sizes[0] for sizes in self.cuts if len(sizes) == 1)
+        return sample // size * size - 1 if sample >= size else sample
+
     def prompts(self, longest: int) -> list[int]:
         """Returns the prompts' lengths: the stated one, or for attention in single hops, a long and a short one."""
         if self.prompt:

@@ -63,8 +63,12 @@ def test_a_step_of_the_cache_that_one_size_of_chunk_spoils(size, step):
     assert_differs(Dilated(), Live(spoil))
 
 
-def test_a_cache_that_clips_the_peak():
-    assert_differs(Dilated(), Live(lambda past, chunk: past.clamp(-4.2, 4.2)))
+@pytest.mark.parametrize("size", [1, 5])
+def test_a_cache_that_clips_the_newest_sample_if_it_is_a_peak(size):
+    def spoil(past, chunk):
+        return torch.cat([past[..., :-1], past[..., -1:].clamp(-4.2, 4.2)], 2) if chunk.shape[-1] == size else past
+
+    assert_differs(Dilated(), Live(spoil))
 
 
 COUNTS = {

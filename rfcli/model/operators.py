@@ -61,7 +61,8 @@ def _operator_info(func: Any) -> _OperatorInfo:
         [arg.name for arg in schema if arg.alias_info and arg.alias_info.is_write],
         [arg.name for arg in schema if arg.is_out],
         bool(func.is_view) and func.namespace == "aten",
-        bool(func.has_kernel_for_dispatch_key(_COMPOSITE)),
+        # The operator's own method also counts kernels in Python, on which `_op_dk` crashes.
+        torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _COMPOSITE),
         tags_of(func),
     )
 

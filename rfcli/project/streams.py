@@ -25,19 +25,18 @@ def stream_of(job: Job) -> Stream:
         require_time_axis(loaded.network, "a stream")
         assert loaded.baseline is not None
         chunk, expected = chunk_of(loaded), loaded.expected
-        period, hop = _hops(loaded.analysis(), chunk)
+        period = _least_hop(loaded.analysis(), chunk)
         _require_gate(loaded, min(FEWEST_PERIODS * period, loaded.baseline.given_length))
-        generated = generated_from(loaded.baseline, period, hop, expected.min_length or 1, expected.max_length)
+        generated = generated_from(loaded.baseline, period, chunk, expected.min_length or 1, expected.max_length)
     # Only now are the model's tensors back in their own memory, which the compiled step is to share.
     return Stream(generated, _export)
 
 
-def _hops(analysis: Analysis, chunk: int | None) -> tuple[int, int]:
-    """Returns the least hop of the plan, and that for the chunk."""
+def _least_hop(analysis: Analysis, chunk: int | None) -> int:
     if isinstance(plan := plan_of(analysis, chunk), Obstacle):
         layer = analysis.network.layers[plan.layer]
         raise CannotStream(f"{layer.name} {plan.reason}", layer.place)
-    return least_hop(analysis, list(plan.per_hop), analysis.network.time_axis or 0), plan.hop
+    return least_hop(analysis, list(plan.per_hop), analysis.network.time_axis or 0)
 
 
 def _require_gate(loaded: LoadedTarget, shortest: int) -> None:

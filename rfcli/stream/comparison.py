@@ -25,7 +25,7 @@ _CLEARLY_BETTER = 0.5
 _EXACT = 1e-9
 """A misfit below this share of the result's own variation ends the search for a delay."""
 _MOST_NOISE = 1e-4
-"""A stream whose second run moves by more than this share of the response does not repeat itself. That is no rounding."""
+"""If a second run moves by more than this share of the response, that is no rounding: the stream does not repeat."""
 _SINGLE = torch.finfo(torch.float32).eps
 _ULPS = 8
 """The constant shift, in float32 ulps, that folding a norm into weights can cause."""

@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from math import lcm
 
-from rfcli.errors import CannotStream, ModelRaised
+from rfcli.errors import CannotStream, ModelRaised, RfcliError
 from rfcli.gate import Baseline
 from rfcli.gate.ladder import ladder_of
 from rfcli.gate.lengths import hop_of, with_room
 from rfcli.gate.runs import LOG
 from rfcli.gate.scope import with_input_roles
 from rfcli.model.operators import without_autograd
+from rfcli.model.places import first_line
 from rfcli.network import aligned
 from rfcli.probe.paths import Path
 from rfcli.stream.live.engine import Engine, Generated
@@ -25,20 +26,30 @@ _RECORDS = (0, 1, 3)
 """The lengths of the records, in cycles more than the shortest. Two fix a line, and the third tests it."""
 _CYCLES = (1, 2, 4, 3, 8)
 """The multiples of the gate's hop that are tried for the cycle. A model may pad to one, and crop that off unseen."""
+_LONGER = 8
+"""If the shortest records fail, the next are as long as the given input, up to this many times their length."""
 _MOST_ATTEMPTS = 4
 
 
-def generated_from(baseline: Baseline, period: int, hop: int, min_length: int, max_length: int | None) -> Generated:
+def generated_from(
+    baseline: Baseline, period: int, chunk: int | None, min_length: int, max_length: int | None
+) -> Generated:
     """Raises `CannotStream` if there is no stream that equals the model. Call it only inside `isolation`.
 
-    `period` is the least hop of the plan, and `hop` the multiple of it that a step takes.
+    `period` is the least hop of the plan, and `chunk` the multiple of it that a step takes.
     """
-    builder = _Builder(baseline, period, hop, min_length, max_length)
+    builder = _Builder(baseline, period, chunk, min_length, max_length)
     length = max(FEWEST_PERIODS * period, with_room(baseline.analysis), min_length)
     # A model may work in another way once its input is longer than a window. Then a longer record shows that way.
     for attempts_left in reversed(range(_MOST_ATTEMPTS)):
         generated = builder.generated(length)
-        outcome = builder.validated(generated, may_record_again=attempts_left > 0)
+        try:
+            outcome = builder.validated(generated, may_record_again=attempts_left > 0)
+        except RfcliError:
+            raise
+        except Exception as error:
+            LOG.debug("an error in rfcli", exc_info=True)
+            raise CannotStream(f"its stream fails with {first_line(error)}") from error
         if outcome is None:
             return generated
         length = outcome.length if isinstance(outcome, Mismatch) else outcome
@@ -50,8 +61,10 @@ def generated_from(baseline: Baseline, period: int, hop: int, min_length: int, m
 
 
 class _Builder:
-    def __init__(self, baseline: Baseline, period: int, hop: int, min_length: int, max_length: int | None) -> None:
-        self._baseline, self._hop, self._max_length = baseline, hop, max_length
+    def __init__(
+        self, baseline: Baseline, period: int, chunk: int | None, min_length: int, max_length: int | None
+    ) -> None:
+        self._baseline, self._chunk, self._max_length = baseline, chunk, max_length
         loaded_model = with_input_roles(baseline)
         self._offline = Offline.of(loaded_model, period)
         self._ladder = ladder_of(baseline, loaded_model, 1, min_length, max_length).lengths
@@ -63,12 +76,14 @@ class _Builder:
 
     def generated(self, shortest: int) -> Generated:
         """Returns the graph from records of this length or a little more, with the limit on its input."""
-        least_cycle, errors = lcm(self._offline.period, hop_of(self._baseline.analysis)), []
-        # The records may also lie on both sides of a length at which the model changes its ways.
-        for length in (shortest, 2 * shortest):
-            for multiple in _CYCLES:
+        least, errors = self._offline.period, []
+        cycles = [multiple * lcm(least, hop_of(self._baseline.analysis)) for multiple in _CYCLES]
+        units = dict.fromkeys((period, cycle) for cycle in cycles for period in (least, cycle))
+        # The records may lie on both sides of a length at which the model changes its ways.
+        for length in (shortest, max(2 * shortest, min(self._baseline.given_length, _LONGER * shortest))):
+            for period, cycle in units:
                 try:
-                    return self._limited(self._recorded(length, multiple * least_cycle))
+                    return self._limited(self._recorded(max(length, FEWEST_PERIODS * period), period, cycle))
                 except CannotStream as error:
                     errors.append(error)
                     if not isinstance(error, UnevenLengths):
@@ -79,16 +94,18 @@ class _Builder:
         limit = longest_input(generated, self._max_length, self._ladder[-1], lambda n: self._path(n) is not None)
         return replace(generated, max_length=limit)
 
-    def _recorded(self, shortest: int, cycle: int) -> Generated:
-        length = aligned(shortest, 0, cycle)
+    def _recorded(self, shortest: int, period: int, cycle: int) -> Generated:
+        offline, length = replace(self._offline, period=period), aligned(shortest, 0, cycle)
+        if self._chunk and self._chunk % period:
+            raise RfcliError(f"a chunk of {self._chunk} is no multiple of the hop, which is {period}")
         if self._path(length) is None:
             length = aligned(shortest, self._offline.loaded_model.length, cycle)
         try:
-            graph = self._offline.graph([length + more * cycle for more in _RECORDS])
+            graph = offline.graph([length + more * cycle for more in _RECORDS])
         except ModelRaised as error:
             problem = f"a stream needs a model that takes any length, but on one of about {length:,}"
             raise CannotStream(f"{problem}, {error.message}", error.place) from None
-        return Generated(self._offline, graph, length, cycle, self._hop)
+        return Generated(offline, graph, length, cycle, self._chunk or period)
 
     def validated(self, generated: Generated, *, may_record_again: bool) -> Mismatch | int | None:
         """Returns the first mismatch, or a length at which the model runs other operators than those recorded."""

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 
 from rfcli.errors import CannotStream
+from rfcli.gate.runs import LOG
+from rfcli.model.places import first_line
 from rfcli.stream.live.loops import rolled_up
 from rfcli.stream.live.model_record import FILLS, Record
 from rfcli.stream.live.nodes import Graph, Input, Node
@@ -75,6 +77,9 @@ class _Conversion:
             node = node_for(Operation(calls, tuple(values), args, self._periods, self._nodes))
         except CannotStream as error:
             self._fail(values, error)
+        except Exception as error:
+            LOG.debug("an error in rfcli", exc_info=True)
+            self._fail(values, refusal(calls[0].origin, f"has a form that rfcli fails on, with {first_line(error)}"))
         else:
             self._converted[values] = self._nodes[values[0]] = node
 
@@ -92,7 +97,9 @@ class _Conversion:
         if isinstance(node, CannotStream):
             raise node
         assert isinstance(node, Node)
-        return stored(node)
+        output = stored(node)
+        output.origin = origin
+        return output
 
 
 def _origin_of(value: Value) -> Origin:

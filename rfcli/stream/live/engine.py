@@ -84,7 +84,9 @@ class Engine:
         periods, outputs = self.length // self.offline.period, len(self._outputs)
         is_a_hop = count == self.generated.hop and self._waiting is None and not periods % self._per_hop
         if is_a_hop and periods >= self._fast_from and self._state:
-            stepped = self._fast.function(*chunks, *(self._packed or self._fast.packed(self._state)))
+            stepped = self._fast.function(
+                *chunks, *(self._fast.packed(self._state) if self._packed is None else self._packed)
+            )
             results, self._packed = list(stepped[:outputs]), stepped[outputs:]
         else:
             results = self._interpreted(chunks, count)
@@ -155,7 +157,7 @@ class Engine:
         """Runs the end in the graph of this remainder, since the model may pad and crop by it."""
         graph, state = self._ending(self.length % self.generated.cycle), self._current()
         assert state is not None
-        pairs = list(zip(self.generated.graph.stored, graph.stored))
+        pairs = list(zip(self.generated.graph.stateful, graph.stateful))
 
         def moved(by_node: dict[Node, T]) -> dict[Node, T]:
             return {new: by_node[old] for old, new in pairs if old in by_node}
@@ -172,7 +174,7 @@ class Engine:
             length = aligned(generated.recorded, remainder, generated.cycle)
             with isolation(self.offline.loaded_model.name):
                 graph = self.offline.graph([length, length + generated.cycle])
-            if list(map(_outline, graph.stored)) != list(map(_outline, generated.graph.stored)):
+            if list(map(_outline, graph.stateful)) != list(map(_outline, generated.graph.stateful)):
                 raise CannotStream("at this length, the model runs other operators, or pads its start differently")
             self._endings = dict([*self._endings.items()][:_MOST_ENDINGS]) | {remainder: graph}
         return self._endings[remainder]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from rfcli.stream.live.nodes import Attention, Copies, Fill, Node, Pad, Recurrence, Span, Spans, TensorType
+from rfcli.stream.live.nodes import Attention, Copies, Fill, FirstSteps, Node, Pad, Recurrence, Span, Spans, TensorType
 from rfcli.stream.live.timing import Timing
 
 
@@ -23,7 +23,7 @@ class State:
     caches: dict[Node, Tensor] = field(default_factory=dict)
     """The newest steps of each node that keeps any. Those before the start are zeros."""
     carried: dict[Node, list[Tensor]] = field(default_factory=dict)
-    """The state of each recurrence."""
+    """The state of each recurrence, and the first steps that are held."""
 
 
 class Evaluation:
@@ -88,6 +88,9 @@ class Evaluation:
     def advanced(self, recurrence: Recurrence, span: Span) -> Tensor:
         raise NotImplementedError
 
+    def held(self, first: FirstSteps) -> Tensor:
+        raise NotImplementedError
+
     def keys_of(self, attention: Attention, queries: Span) -> Span:
         raise NotImplementedError
 
@@ -148,6 +151,13 @@ class Push(Evaluation):
         steps, state = recurrence.advance(self, span, state)
         self.after.carried[recurrence] = [tensor.clone() for tensor in state]
         return steps
+
+    def held(self, first: FirstSteps) -> Tensor:
+        if not self.after.periods:
+            return first.source.type.full(first.span.size)
+        if not self._before:
+            self.after.carried[first] = [self.read(first.source, (first.span,)).clone()]
+        return self.after.carried[first][0]
 
     def keys_of(self, attention: Attention, queries: Span) -> Span:
         band = attention.band.read_by(queries)

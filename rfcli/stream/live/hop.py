@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rfcli.network import ceil_div
 from rfcli.stream.live.evaluation import Evaluation, Push, State
-from rfcli.stream.live.nodes import Attention, Copies, Node, Pad, Recurrence, Span, Spans, TensorType
+from rfcli.stream.live.nodes import Attention, Copies, FirstSteps, Node, Pad, Recurrence, Span, Spans, TensorType
 from rfcli.stream.live.timing import Timing, first_key, zero_padded
 
 _LATER_HOPS = (1, 2, 61)
@@ -148,19 +148,26 @@ class Hop(Evaluation):
         return self.read(pad.source, (at_hand,)).index_select(pad.type.time.dim, index)
 
     def advanced(self, recurrence: Recurrence, span: Span) -> Tensor:
-        state, pieces = self._before.carried[recurrence], []
+        state, pieces = self._before.carried.get(recurrence, []), []
         # The first real step must start from the initial state, also if it lies in the middle of a hop.
         split = span.start + max(0, -span.start) % span.size
         if split > span.start:
             steps, state = recurrence.advance(self, Span(span.start, split), state)
             pieces.append(steps)
         initial = self._start.carried[recurrence] if span.start > 0 else recurrence.initial(self)
-        is_variable = any(read.source.is_variable for read in recurrence.reads[-recurrence.states :])
-        if span.start or is_variable or any(tensor.any() for tensor in initial):
+        is_variable = any(source.is_variable for source in recurrence.starts_from)
+        if state and (span.start or is_variable or any(tensor.any() for tensor in initial)):
             has_begun = self.has_reached(recurrence.type, Span(split, split + 1), max(0, span.start) + 1)
             state = [torch.where(has_begun.reshape(()), now, first) for now, first in zip(state, initial)]
         steps, self.after.carried[recurrence] = recurrence.advance(self, Span(split, span.stop), state)
         return recurrence.type.joined([*pieces, steps])
+
+    def held(self, first: FirstSteps) -> Tensor:
+        before = (self._timing.known_after(first) - 1) // self._periods * self._periods
+        moved = before * first.source.type.time.rate
+        steps = self.read(first.source, (Span(first.span.start - moved, first.span.stop - moved),))
+        self.after.carried[first] = [torch.where(self.counter > before, self._before.carried[first][0], steps)]
+        return self.after.carried[first][0]
 
     def keys_of(self, attention: Attention, queries: Span) -> Span:
         band = attention.band.read_by(queries)

@@ -1,17 +1,20 @@
 """Finds a Python loop over time in a record, and rolls it up into one call with a body."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
+from rfcli.errors import CannotStream
 from rfcli.stream.live.model_record import Record
 from rfcli.stream.live.operation import refusal
 from rfcli.stream.live.program import Program
 from rfcli.stream.live.record import Call, Value, instances
 
-_FEWEST_TURNS = 6
+_FEWEST_TURNS = 7
+_MOST_OPENING_TURNS = 2
 _WRITES = ("select_scatter", "slice_scatter")
 
 
@@ -26,12 +29,14 @@ class Item(NamedTuple):
 
 @dataclass(eq=False, kw_only=True)
 class Loop(Call):
-    """A loop as one call. Its arguments are `sequences`, `invariants` and the `initial` state."""
+    """A loop as one call.
+
+    Its arguments are `sequences`, `invariants`, the `initial` state, and the results of the `opening` turns, which are
+    unlike the others and so are no part of it.
+    """
 
     body: Program
     """Takes the items, the invariants and the state. Returns the turn's result and the next state."""
-    opening: Program | None
-    """For a first turn that is unlike the others, the same without the state."""
     items: list[Item]
     state: list[Value]
     """Examples of the state."""
@@ -80,24 +85,32 @@ def _loop(call: Call, results: list[Value], calls: list[Call]) -> Loop:
     # The last turn may be cut short, and only shows what the one before it hands on.
     if len(results) * max(width, 1) != call.results[0].shape[dim] or not all(result.call for result in results[-2:]):
         raise refusal(call.origin, "collects a loop whose turns do not each give the same number of steps")
-    body = _Body(call, results, calls, first=0)
-    if body.starts_from_an_item():
-        body = _Body(call, results, calls, first=1)
-    opening = body.opening(results[0]) if body.first else None
+    body = _regular_body(call, results, calls)
     args = {
         "sequences": [sequence for sequence, _ in body.items.values()],
         "invariants": list(body.invariants.values()),
-        "initial": [0] * len(body.state) if opening else list(body.state.values()),
+        "initial": list(body.state.values()),
+        "opening": results[: body.first],
     }
     return Loop(
         *(call.func, args, call.order, call.origin, call.results),
         body=Program.between([*body.items, *body.invariants, *body.state], [results[-2], *body.handed_on]),
-        opening=opening,
         items=[item for _, item in body.items.values()],
         state=list(body.state),
         dim=dim,
         width=width,
     )
+
+
+def _regular_body(call: Call, results: list[Value], calls: list[Call]) -> "_Body":
+    """Returns the body from the first turn on that is like all later ones."""
+    regular = _Body(call, results, calls, first=_MOST_OPENING_TURNS)
+    for first in range(_MOST_OPENING_TURNS):
+        with suppress(CannotStream):
+            body = _Body(call, results, calls, first)
+            if (body.items.keys(), body.state.keys()) == (regular.items.keys(), regular.state.keys()):
+                return body
+    return regular
 
 
 @dataclass
@@ -173,45 +186,7 @@ class _Body:
         ):
             raise refusal(call.origin, "is in a loop, and does not take the next steps of one tensor in each turn")
         width = call.results[0].shape[dim] if call.name == "slice" else 0
-        return Item(dim, _position(early) - self.first * stride, stride, width)
-
-    def starts_from_an_item(self) -> bool:
-        """Whether the first turn is unlike the others, or the state starts from the first steps of a sequence."""
-        return self.results[-2] in self.state or bool(self._first_items(instances(list(self.state.values()), Value))[0])
-
-    def _first_items(self, ends: list[Value]) -> tuple[dict[Value, Item], list[Value]]:
-        """Walks back from `ends`. Returns where the first steps of a tensor are taken, and the variables beyond."""
-        items, seen, pending = {}, set(), list(ends)
-        while pending:
-            value = pending.pop()
-            if value in seen or not value.is_variable:
-                continue
-            seen.add(value)
-            if item := _first_item(value, len(self.results)):
-                items[value] = item
-            elif value.call and value not in self.invariants.values():
-                pending += instances(value.call.args, Value)
-        return items, [value for value in seen if not value.call and value not in items]
-
-    def opening(self, result: Value) -> Program:
-        """Returns the first turn as a program of its own, and adds what it reads to the items and the invariants."""
-        ends = [result, *self.state.values()]
-        if not all(isinstance(end, Value) for end in ends):
-            raise refusal(self.collector.origin, "collects a loop whose turns do not all do the same")
-        items, inputs = self._first_items(ends)
-        self.items |= {value: (value.call.args["self"], item) for value, item in items.items() if value.call}
-        self.invariants |= {value: value for value in inputs}
-        return Program.between([*self.items, *self.invariants.values()], ends)
-
-
-def _first_item(value: Value, turns: int) -> Item | None:
-    """Tells how a tensor was taken from the start of one that has a step or a block for each turn."""
-    call = value.call
-    if not call or call.name not in ("select", "slice") or _position(call):
-        return None
-    dim = call.args["dim"] % len(call.args["self"].shape)
-    width = value.shape[dim] if call.name == "slice" else 0
-    return Item(dim, 0, max(width, 1), width) if call.args["self"].shape[dim] == turns * max(width, 1) else None
+        return Item(dim, _position(early), stride, width)
 
 
 def _argument_pairs(call: Call, other: Call) -> list[tuple[Any, Any]]:

@@ -33,9 +33,20 @@ DRAWS = {
 FILLS = {*SHAPE_ONLY, "fill", "zero", "zeros", "ones", "full", "empty", "empty_strided"} - DRAWS
 """The operators whose result holds one number throughout."""
 _KEPT_WHOLE = (
-    *("linear", "matmul", "scaled_dot_product_attention", "softmax", "log_softmax", "prelu", "stft", "istft", "fft_"),
+    *(
+        "linear",
+        "matmul",
+        "scaled_dot_product_attention",
+        "softmax",
+        "log_softmax",
+        "log_sigmoid",
+        "prelu",
+        "stft",
+        "istft",
+        "fft_",
+    ),
     *("lstm", "gru", "rnn_", "layer_norm", "rms_norm", "group_norm", "batch_norm", "instance_norm", "max_pool"),
-    *("avg_pool", "upsample_", "pad", "repeat_interleave"),
+    *("avg_pool", "adaptive_", "upsample_", "_upsample_", "pad", "repeat_interleave"),
 )
 """The starts of the names of composite operators that have a rule, or that run faster whole. Others are decomposed."""
 _COPIES = {"clone", "alias", "detach", "lift_fresh", "expand", "view", "_unsafe_view", "slice", "_to_copy"}

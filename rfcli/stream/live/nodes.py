@@ -147,7 +147,7 @@ class Read:
         return tuple(self.blocks.read_by(spans[index]) for index in self.along[: len(self.source.type.times)])
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Node:
     type: TensorType
     origin: Origin
@@ -176,7 +176,7 @@ class Node:
         return [evaluation.read(read.source, read.spans(spans)) for read in self.reads]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Input(Node):
     """A signal, or without a time dimension, a further input."""
 
@@ -187,7 +187,7 @@ class Input(Node):
         return evaluation.inputs[self]
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class Constant(Node):
     """A tensor that is the same at every step."""
 
@@ -197,7 +197,7 @@ class Constant(Node):
         return self.value.expand(self.type.sized(*(span.size for span in spans)))
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Positions(Node):
     """The numbers 0, 1, 2 and so on."""
 
@@ -211,7 +211,7 @@ class Positions(Node):
         return positions.clamp(min=0) if spans[0].start < 0 else positions
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Started(Positions):
     """Flags that are false before the start of the stream. Empty if the whole span lies after it."""
 
@@ -221,7 +221,7 @@ class Started(Positions):
         return evaluation.has_reached(self.type, spans[0], 0)
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class Blockwise(Node):
     """An operator whose outputs each read a fixed window, or one step. Its sources are never read beyond their ends."""
 
@@ -247,7 +247,7 @@ Fill = float | Copies | Node
 """Padding: a number, copies of the source's steps, or a node without time that holds all of its steps."""
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class Pad(Node):
     """Its first source, with `left` steps put in front and the end padded to its own length. Either may be a crop."""
 
@@ -266,7 +266,7 @@ class Pad(Node):
         return evaluation.padded(self, spans[0])
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class Recurrence(Node):
     """An operator that carries a state from step to step. Its last `states` reads give the state at the start."""
 
@@ -278,8 +278,12 @@ class Recurrence(Node):
         super().__post_init__()
         self.flows = True
 
+    @property
+    def starts_from(self) -> list[Node]:
+        return [read.source for read in self.reads[len(self.reads) - self.states :]]
+
     def initial(self, evaluation: "Evaluation") -> list[Tensor]:
-        return [evaluation.read(read.source, ()) for read in self.reads[len(self.reads) - self.states :]]
+        return [evaluation.read(source, ()) for source in self.starts_from]
 
     def advance(self, evaluation: "Evaluation", span: Span, state: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
         reads = self.reads[: len(self.reads) - self.states]
@@ -289,7 +293,24 @@ class Recurrence(Node):
         return evaluation.advanced(self, spans[0])
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
+class FirstSteps(Node):
+    """A few steps from the start of its source, held for the rest of the stream. It has no time dimension itself."""
+
+    span: Span
+
+    def __post_init__(self) -> None:
+        self.is_variable, self.flows = True, False
+
+    @property
+    def source(self) -> Node:
+        return self.reads[0].source
+
+    def compute(self, evaluation: "Evaluation", spans: Spans) -> Tensor:
+        return evaluation.held(self)
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
 class Attention(Node):
     """An operator that sums over keys. Its reads follow two spans: that of its queries, then that of their keys."""
 
@@ -341,3 +362,8 @@ class Graph:
     @cached_property
     def stored(self) -> list[Node]:
         return [node for node in self.nodes if node.is_stored]
+
+    @cached_property
+    def stateful(self) -> list[Node]:
+        """The nodes that may hold something between two hops."""
+        return [node for node in self.nodes if node.is_stored or isinstance(node, FirstSteps)]

@@ -28,6 +28,37 @@ def _angle(self: Tensor, other: Tensor) -> Tensor:
     return torch.where(other < 0, torch.where(self < 0, steep - pi, steep + pi), steep)
 
 
+def _chosen(condition: Tensor, self: Any, other: Any) -> Tensor | None:
+    """onnxruntime has no `Where` for flags."""
+    are_flags = all(isinstance(part, Tensor) and part.dtype == torch.bool for part in (self, other))
+    return (condition & self) | (~condition & other) if are_flags else None
+
+
+def _written(self: Tensor, src: Tensor, dim: int, start: int | None, end: int | None, step: int) -> Tensor:
+    size, positions = self.shape[dim], range(self.shape[dim])[start:end:step]
+    if step > 1:
+        order = [size + positions.index(n) if n in positions else n for n in range(size)]
+        return torch.cat([self, src], dim).index_select(dim, torch.tensor(order, device=self.device))
+    parts = self.narrow(dim, 0, positions.start), src, self.narrow(dim, positions.stop, size - positions.stop)
+    return torch.cat([part for part in parts if part.shape[dim]], dim)
+
+
+def _written_at(self: Tensor, src: Tensor, dim: int, index: int) -> Tensor:
+    dim, index = dim % self.dim(), index % self.shape[dim]
+    return _written(self, src.unsqueeze(dim), dim, index, index + 1, 1)
+
+
+def _rms_norm(input: Tensor, normalized_shape: list[int], weight: Tensor | None, eps: float | None) -> Tensor:
+    squares = (input * input).mean(list(range(-len(normalized_shape), 0)), keepdim=True)
+    normalised = input / (squares + (torch.finfo(input.dtype).eps if eps is None else eps)).sqrt()
+    return normalised if weight is None else normalised * weight
+
+
+def _distances(x1: Tensor, x2: Tensor) -> Tensor:
+    squares = (x1 * x1).sum(-1, keepdim=True) + (x2 * x2).sum(-1).unsqueeze(-2) - 2 * x1 @ x2.transpose(-1, -2)
+    return squares.clamp(min=0).sqrt()
+
+
 def _grouped_attention(query: Tensor, key: Tensor, value: Tensor, **args: Any) -> Tensor | None:
     """Written out, the heads of a group can share their keys, and a cache that grows needs no known size."""
     if args["is_causal"] or args["dropout_p"]:
@@ -101,6 +132,12 @@ FOR_ONNX: dict[str, Rewrite] = {
     "lstm": _time_first(torch.lstm),
     "im2col": _patches,
     "movedim": _moved,
+    "unfold": lambda self, dimension, size, step: self.unfold(dimension % self.dim(), size, step),
+    "where": _chosen,
+    "slice_scatter": _written,
+    "select_scatter": _written_at,
+    "rms_norm": _rms_norm,
+    "_euclidean_dist": _distances,
     "atan2": _angle,
     "scaled_dot_product_attention": _grouped_attention,
     "_to_copy": lambda self, dtype, **args: self.to(dtype or self.dtype),

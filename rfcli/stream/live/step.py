@@ -12,7 +12,7 @@ from rfcli.stream.live.complex_numbers import as_real
 from rfcli.stream.live.eager import Compiled, compiled
 from rfcli.stream.live.evaluation import State
 from rfcli.stream.live.hop import Hop
-from rfcli.stream.live.nodes import Node, Recurrence
+from rfcli.stream.live.nodes import FirstSteps, Node, Recurrence
 from rfcli.stream.live.program import Program
 from rfcli.stream.live.record import Recorder
 from rfcli.stream.live.rewrites import FOR_PYTORCH, optimised
@@ -76,7 +76,8 @@ class Step:
 
     def packed(self, state: State) -> list[Tensor]:
         """Returns the state of a push, in which every recurrence has started, as the step's."""
-        return self._tensors(state) + [self._zeros[-1] + state.periods] * self.has_counter
+        counter = [self._zeros[-1] + state.periods] if self.has_counter else []
+        return [*self._tensors(state), *counter]
 
     def periods_in(self, tensors: Sequence[Tensor]) -> int:
         """Returns how much input a state has had. Only a state with a counter or a growing cache tells that."""
@@ -117,10 +118,12 @@ def _apart_from(tensor: Tensor, others: Sequence[Tensor]) -> Tensor:
 
 def _slots(timing: Timing) -> list[Slot]:
     slots = []
-    for node in timing.graph.stored:
-        if isinstance(node, Recurrence):
-            types = [read.source.type for read in node.reads[len(node.reads) - node.states :]]
-            slots += [Slot(node, index, type.shape, type.dtype) for index, type in enumerate(types)]
+    for node in timing.graph.stateful:
+        if isinstance(node, FirstSteps):
+            slots.append(Slot(node, 0, node.type.shape, node.type.dtype))
+            continue
+        for part, source in enumerate(node.starts_from if isinstance(node, Recurrence) else ()):
+            slots.append(Slot(node, part, source.type.shape, source.type.dtype))
         if node in timing.growing or timing.kept[node]:
             steps = 0 if node in timing.growing else timing.kept[node]
             slots.append(Slot(node, None, tuple(node.type.sized(steps)), node.type.dtype))

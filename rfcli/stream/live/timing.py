@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from rfcli.network import ceil_div
-from rfcli.stream.live.nodes import Attention, Blocks, Copies, Graph, Node, Pad, Recurrence
+from rfcli.stream.live.nodes import Attention, Blocks, Copies, FirstSteps, Graph, Node, Pad, Recurrence
 from rfcli.stream.schedule import Link, first_clear_of, outputs_at_start, steps_kept
 
 
@@ -35,9 +35,9 @@ class Timing:
         """
         limits: dict[Node, int] = {}
         timing, remembered = cls(graph, _made(graph, limits), {}), _remembered(graph)
-        for pad in (pad for pad in timing.copying if pad in remembered):
-            if not timing.is_exact(pad):
-                limits |= {reader: min(latest, limits.get(reader, 0)) for reader, latest in timing._limits(pad)}
+        for start in (start for start in timing._starts if start in remembered):
+            if not timing.is_exact(start):
+                limits |= {reader: min(latest, limits.get(reader, 0)) for reader, latest in timing._limits(start)}
                 timing = cls(graph, _made(graph, limits), {})
         return cls(graph, timing.made, _kept(graph, timing.made, {}))
 
@@ -49,36 +49,44 @@ class Timing:
         """The nodes that pad their start with copies of their source."""
         return [pad for pad in _pads(self.graph) if pad.left > 0 and isinstance(pad.fills[0], Copies)]
 
-    def _known_after(self, pad: Pad) -> int:
-        """Returns the number of periods after which the source has made all that the padding copies."""
-        assert isinstance(pad.fills[0], Copies)
-        return ceil_div(max(pad.fills[0].positions) + 1 - self.made[pad.source], pad.type.time.rate)
+    @cached_property
+    def _starts(self) -> list[Pad | FirstSteps]:
+        """The nodes that need the first steps of their source."""
+        kinds = (node for node in self.graph.nodes if isinstance(node, Pad | FirstSteps))
+        return [node for node in kinds if isinstance(node, FirstSteps) or node in self.copying]
 
-    def _limits(self, pad: Pad) -> Iterator[tuple[Node, int]]:
-        """Yields each stored reader of the padding, with the most that it may make if it is to start after that."""
-        pending: list[Node] = [pad]
+    def known_after(self, start: Pad | FirstSteps) -> int:
+        """Returns the number of periods after which the source has made all the first steps that are needed."""
+        return _known_after(start, self.made)
+
+    def _limits(self, start: Pad | FirstSteps) -> Iterator[tuple[Node, int]]:
+        """Yields each stored reader, with the most that it may have made if it is to begin only after that."""
+        pending: list[Node] = [start]
+        seen = set(pending)
         while pending:
-            for reader in self._readers[pending.pop()]:
+            for reader in (reader for reader in self._readers[pending.pop()] if reader not in seen):
+                seen.add(reader)
                 if reader.is_stored:
-                    yield reader, (1 - self._known_after(pad)) * reader.type.time.rate
+                    yield reader, (1 - self.known_after(start)) * reader.type.time.rate
                 else:
                     pending.append(reader)
 
-    def is_exact(self, pad: Pad) -> bool:
-        """Whether the padding's copies are known by the time that they are first read."""
-        return all(self.made[reader] <= latest for reader, latest in self._limits(pad))
+    def is_exact(self, start: Pad | FirstSteps) -> bool:
+        """Whether the first steps are known by the time that they are read."""
+        return all(self.made[reader] <= latest for reader, latest in self._limits(start))
 
     @cached_property
     def _readers(self) -> dict[Node, list[Node]]:
         readers = defaultdict(list)
-        for reader, source, _ in _links(self.graph):
-            readers[source].append(reader)
+        for reader in self.graph.nodes:
+            for read in reader.reads:
+                readers[read.source].append(reader)
         return readers
 
     @cached_property
     def lead(self) -> int:
         """The number of periods that must be there before anything can be computed."""
-        return max([1, *map(self._known_after, self.copying)])
+        return max([1, *map(self.known_after, self._starts)])
 
     @cached_property
     def settled(self) -> int:
@@ -119,6 +127,15 @@ def zero_padded(pad: Pad) -> Node | None:
     return source if source.is_stored and is_zeros else None
 
 
+def _known_after(start: Pad | FirstSteps, made: dict[Node, int]) -> int:
+    if isinstance(start, FirstSteps):
+        needed = start.span.stop
+    else:
+        assert isinstance(start.fills[0], Copies)
+        needed = max(start.fills[0].positions) + 1
+    return max(1, ceil_div(needed - made[start.source], start.source.type.time.rate))
+
+
 def _pads(graph: Graph) -> list[Pad]:
     return [node for node in graph.nodes if isinstance(node, Pad)]
 
@@ -149,6 +166,9 @@ def _made(graph: Graph, limits: dict[Node, int]) -> dict[Node, int]:
 
 def _kept(graph: Graph, made: dict[Node, int], copied: dict[Pad, Copies]) -> dict[Node, int]:
     kept = dict.fromkeys(made, 0)
+    for held in (node for node in graph.nodes if isinstance(node, FirstSteps)):
+        before = made[held.source] + (_known_after(held, made) - 1) * held.source.type.time.rate
+        kept[held.source] = max(0, before - held.span.start)
     for reader, source, blocks in reversed(list(_links(graph))):
         first = made[reader] - (0 if reader.is_stored else kept[reader])
         steps = steps_kept(blocks, [first], made[source])
@@ -167,8 +187,8 @@ def first_key(attention: Attention, first_query: int) -> int:
 
 
 def _remembered(graph: Graph) -> set[Node]:
-    """Returns the nodes that reach a recurrence, or attention to all the past."""
-    remembered = {node for node in graph.nodes if isinstance(node, Recurrence) or _reads_all_past(node)}
+    """Returns the nodes that reach a recurrence, steps that are held, or attention to all the past."""
+    remembered = {node for node in graph.nodes if isinstance(node, Recurrence | FirstSteps) or _reads_all_past(node)}
     for node in reversed(graph.nodes):
         if node in remembered:
             remembered.update(read.source for read in node.reads)

@@ -8,10 +8,20 @@ import torch
 from torch import Tensor
 
 from rfcli.errors import CannotStream
-from rfcli.stream.live.nodes import Blocks, Blockwise, Constant, Copies, Fill, Node, Positions, Read
+from rfcli.stream.live.nodes import Blocks, Blockwise, Constant, Copies, Fill, FirstSteps, Node, Positions, Read, Span
 from rfcli.stream.live.operation import Operation
 from rfcli.stream.live.record import Value, instances
-from rfcli.stream.live.rules.building import NO_RULE, copied, mapped, ones_like, padded, plain_time, windowed, with_item
+from rfcli.stream.live.rules.building import (
+    NO_RULE,
+    copied,
+    mapped,
+    ones_like,
+    padded,
+    plain_time,
+    stored,
+    windowed,
+    with_item,
+)
 from rfcli.stream.live.rules.table import rule
 
 _MODES = {"reflection": "reflect", "replication": "replicate", "constant": "constant"}
@@ -49,7 +59,7 @@ def sliced(operation: Operation) -> Node | None:
     source, step = operation.args["self"], operation.fixed(operation.args["step"])
     dim = operation.args["dim"] % len(operation.type.shape)
     if all(time.dim != dim for time in operation.type.times):
-        return None
+        return first_steps(operation)
     start, *others = set(_starts(operation))
     if others:
         raise operation.refusal("starts at a place that depends on the length of the input, which a stream cannot know")
@@ -60,6 +70,25 @@ def sliced(operation: Operation) -> Node | None:
     if plain_time(operation, source).rate != operation.type.time.rate:
         raise operation.refusal("takes a share of the input's length, which a stream cannot know")
     return padded(source, -start, operation.type.time.offset)
+
+
+@rule("select")
+def first_steps(operation: Operation) -> Node | None:
+    """Takes a fixed number of steps, which must be counted from the start."""
+    args, is_slice = operation.args, operation.name == "slice"
+    if not operation.runs_along("self", args["dim"]):
+        return None
+    source, time = stored(args["self"]), plain_time(operation, args["self"])
+    start, *others = set(_starts(operation, "start" if is_slice else "index"))
+    if others:
+        raise operation.refusal("takes the last steps of the input, and a stream cannot know which those are")
+    count = (operation.type.shape[time.dim] - 1) * args["step"] + 1 if is_slice else 1
+    if count < 1:
+        raise operation.refusal(NO_RULE)
+    type = replace(source.type, shape=tuple(source.type.sized(count)), times=())
+    held = FirstSteps(type, operation.origin, (Read(source),), span=Span(start, start + count))
+    function = operation.function(start=0, end=None, index=0)
+    return Blockwise(operation.type, operation.origin, (Read(held),), function=function)
 
 
 def _looked_up(operation: Operation, dim: int, start: int, step: int) -> Node:
@@ -117,9 +146,8 @@ def _with_start(operation: Operation, source: Node, part: Any, value: Value, rec
     time, dim = source.type.time, source.type.time.dim
     steps = value.tensor if len(value.shape) == recorded.dim() else value.tensor.unsqueeze(dim)
     count = steps.shape[dim]
-    if not isinstance(part, CannotStream):
-        return padded(source, count, time.offset + count, (_fill(operation, source, part), 0))
-    if positions := _positions_of(steps, recorded, dim):
+    # Copies need not be held for ever, so the stream forgets them as the model does.
+    if value.is_variable and (positions := _positions_of(steps, recorded, dim)):
         return padded(source, count, time.offset + count, (Copies(positions), 0))
     for earlier in _timed_ancestors(operation, value):
         other = operation.nodes[earlier]
@@ -127,14 +155,14 @@ def _with_start(operation: Operation, source: Node, part: Any, value: Value, rec
             is_in_order = positions == tuple(range(count))
             first = padded(other, 0 if is_in_order else count, time.offset + count, (Copies(positions), 0))
             return _overlaid(first, source, count)
-    raise part
+    return padded(source, count, time.offset + count, (fill_of(operation, source, part), 0))
 
 
 def _with_end(operation: Operation, source: Node, part: Any, steps: Tensor, recorded: Tensor) -> Node:
     time = source.type.time
     steps = steps if steps.dim() == recorded.dim() else steps.unsqueeze(time.dim)
     if not isinstance(part, CannotStream):
-        fill = _fill(operation, source, part)
+        fill = fill_of(operation, source, part)
     elif positions := _positions_of(steps, recorded.flip(time.dim), time.dim):
         fill = Copies(tuple(-1 - position for position in positions))
     else:
@@ -142,7 +170,8 @@ def _with_end(operation: Operation, source: Node, part: Any, steps: Tensor, reco
     return padded(source, 0, time.offset + steps.shape[time.dim], (0, fill))
 
 
-def _fill(operation: Operation, source: Node, part: Node | Tensor) -> Fill:
+def fill_of(operation: Operation, source: Node, part: Node | Tensor | CannotStream) -> Fill:
+    """Returns a few steps, or one without its time dimension, as padding for the source."""
     if isinstance(part, Tensor) and (part == part.flatten()[0]).all():
         number: float = part.flatten()[0].item()
         return number
@@ -161,11 +190,12 @@ def _positions_of(steps: Tensor, source: Tensor, dim: int) -> tuple[int, ...] | 
 
 
 def _timed_ancestors(operation: Operation, value: Value) -> list[Value]:
-    """Returns the nearest tensors along time from which one without a node was made."""
-    if value in operation.nodes:
+    """Returns the nearest tensors along time from which one without time was made."""
+    if value in operation.nodes and operation.nodes[value].type.times:
         return [value] * (len(operation.nodes[value].type.times) == 1)
     operands = instances(value.call.args, Value) if value.call and value.is_variable else []
-    return [ancestor for operand in dict.fromkeys(operands) for ancestor in _timed_ancestors(operation, operand)]
+    variable = [operand for operand in operands if operand.is_variable]
+    return _timed_ancestors(operation, variable[0]) if len(set(variable)) == 1 else []
 
 
 def _overlaid(base: Node, source: Node, start: int, step: int = 1) -> Node:

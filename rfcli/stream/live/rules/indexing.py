@@ -1,14 +1,17 @@
 """The rules for indices along time that repeat in a pattern: framing by index, and overlap-add by `index_add`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import gcd
 
 import torch
 from torch import Tensor
 
+from rfcli.errors import CannotStream
 from rfcli.network import ceil_div
-from rfcli.stream.live.nodes import Blocks, Blockwise, Node, Time
-from rfcli.stream.live.operation import Operation
+from rfcli.stream.live.nodes import Blocks, Blockwise, Constant, Node, Time
+from rfcli.stream.live.operation import Operation, type_of
+from rfcli.stream.live.record import Value, instances, replaced
 from rfcli.stream.live.rules.building import NO_RULE, mapped, padded, plain_time, window_of
 from rfcli.stream.live.rules.overlaps import overlap_added
 from rfcli.stream.live.rules.table import rule
@@ -35,6 +38,16 @@ def _pattern(operation: Operation, index: Node, indices: Tensor, indexed: Time) 
     raise operation.refusal("takes steps by indices that do not repeat in a pattern")
 
 
+def _with_stand_in(operation: Operation, failed: CannotStream) -> Operation:
+    """Puts zeros in place of indices without a node, such as those clamped to the length. Only their record counts."""
+    tensors = instances(operation.args, (Node, Tensor, CannotStream))
+    position = next(position for position, tensor in enumerate(tensors) if tensor is failed)
+    values = [instances(call.args, Value)[position] for call in operation.calls]
+    type = type_of(values, operation.periods, operation.origin)
+    zeros = Constant(type, operation.origin, value=torch.zeros((), dtype=type.dtype, device=type.device))
+    return replace(operation, args=replaced(operation.args, CannotStream, lambda _: zeros))
+
+
 @rule("index_select", "gather", "index")
 def taken(operation: Operation) -> Node | None:
     args, recorded, time = operation.args, operation.calls[-1].args, operation.time_of("self")
@@ -44,6 +57,8 @@ def taken(operation: Operation) -> Node | None:
         index, value = ([*given["indices"], *[None] * (time.dim + 1)][time.dim] for given in (args, recorded))
     else:
         index, value = (args["index"], recorded["index"]) if operation.runs_along("self", args["dim"]) else (None, None)
+    if isinstance(index, CannotStream) and value is not None and not value.is_variable:
+        return taken(_with_stand_in(operation, index))
     if not isinstance(index, Node) or value is None or len(operation.type.times) != 1:
         return None
     source, dim = args["self"], index.type.times[0].dim if index.type.times else 0

@@ -10,7 +10,8 @@ from torch import Tensor
 from rfcli.stream.live.loops import Item, Loop
 from rfcli.stream.live.nodes import Blocks, Node, Read, Recurrence, TensorType
 from rfcli.stream.live.operation import Operation
-from rfcli.stream.live.rules.building import NO_RULE, mapped, plain_time, window_of
+from rfcli.stream.live.rules.borders import fill_of
+from rfcli.stream.live.rules.building import NO_RULE, mapped, padded, plain_time, window_of
 from rfcli.stream.live.rules.positions import from_values
 from rfcli.stream.live.rules.table import rule
 
@@ -72,40 +73,32 @@ def running(operation: Operation) -> Node | None:
 def loop(operation: Operation) -> Node:
     call, args = operation.calls[0], operation.args
     assert isinstance(call, Loop)
-    body, opening, items, dim, width = call.body, call.opening, call.items, call.dim, call.width
-    reads = [_sequence(operation, sequence, item, max(width, 1)) for sequence, item in zip(args["sequences"], items)]
+    body, items, dim, width = call.body, call.items, call.dim, call.width
     invariants = list(map(operation.node, args["invariants"]))
     initial = [_initial(operation, given, example.tensor) for given, example in zip(args["initial"], call.state)]
     if len(operation.type.times) > 1 or any(node.type.times for node in (*invariants, *initial)):
         raise operation.refusal("collects a loop in which each turn reads all the steps")
-    if opening:  # A further state tells that the first turn is over.
-        initial.append(operation.node(torch.zeros(1, device=operation.type.device)))
-
-    def turn(given: list[Tensor], state: list[Tensor]) -> list[Tensor]:
-        if not opening:
-            return body(*given, *state)
-        *state, has_begun = state
-        pairs = zip(body(*given, *state), opening(*given))
-        return [*(torch.where(has_begun[0] > 0, *pair) for pair in pairs), torch.ones_like(has_begun)]
+    per_turn = max(width, 1)
+    type = operation.type.with_time(offset=operation.type.time.offset - per_turn * len(args["opening"]))
 
     def function(steps: int, state: list[Tensor], *operands: Tensor) -> tuple[Tensor, list[Tensor]]:
         results = []
-        for number in range(steps // max(width, 1)):
-            taken = [_taken(sequence, item, number) for sequence, item in zip(operands, items)]
-            result, *state = turn([*taken, *operands[len(items) :]], state)
+        for turn in range(steps // per_turn):
+            taken = [_taken(sequence, item, turn) for sequence, item in zip(operands, items)]
+            result, *state = body(*taken, *operands[len(items) :], *state)
             results.append(result if width else result.unsqueeze(dim))
         return torch.cat(results, dim) if results[1:] else results[0], state
 
+    reads = []
+    for sequence, item in zip(map(operation.node, args["sequences"]), items):
+        if not sequence.type.times or plain_time(operation, sequence).dim != item.dim:
+            raise operation.refusal("collects a loop that walks along a tensor of a fixed length")
+        reads.append(window_of(sequence, type.time, Blocks(per_turn, item.stride, max(item.width, 1), -item.start)))
     reads += map(Read, [*invariants, *initial])
-    return Recurrence(operation.type, operation.origin, tuple(reads), function=function, states=len(initial))
-
-
-def _sequence(operation: Operation, given: Any, item: Item, outputs: int) -> Read:
-    """Returns how a loop reads one of the tensors that it walks along."""
-    node, blocks = operation.node(given), Blocks(outputs, item.stride, max(item.width, 1), -item.start)
-    if not node.type.times or plain_time(operation, node).dim != item.dim:
-        raise operation.refusal("collects a loop that walks along a tensor of a fixed length")
-    return window_of(node, operation.type.time, blocks)
+    node: Node = Recurrence(type, operation.origin, tuple(reads), function=function, states=len(initial))
+    for result in reversed(args["opening"]):
+        node = padded(node, per_turn, node.type.time.offset + per_turn, (fill_of(operation, node, result), 0))
+    return node
 
 
 def _taken(sequence: Tensor, item: Item, turn: int) -> Tensor:

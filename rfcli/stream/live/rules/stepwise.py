@@ -25,7 +25,7 @@ _TOLERANCE = 1e-2
 def stepwise(operation: Operation) -> Node:
     timed, times = [operand for operand in operation.operands if operand.type.times], operation.type.times
     if timed and not times:
-        raise operation.refusal("makes one result of all the steps, or of the first or the last few")
+        raise operation.refusal("makes one result of all the steps")
     if not times:
         reads = tuple(map(Read, operation.operands))
         return Blockwise(operation.type, operation.origin, reads, function=operation.function())

@@ -8,8 +8,8 @@ from rfcli.stream.live.operation import Operation
 Rule = Callable[[Operation], Node | None]
 """Returns None where the operator does not act along time."""
 RULES: dict[str, Rule] = {}
-TAKE_BORDERS = ("cat", "slice_scatter", "select_scatter")
-"""The rules that can take an operand without a node, if it holds copies of the first or the last steps of another."""
+TAKE_FAILURES = ("cat", "slice_scatter", "select_scatter", "index", "index_select", "gather")
+"""The rules that can do without the node of an operand, if its recorded values show what it holds."""
 
 
 def rule(*names: str) -> Callable[[Rule], Rule]:

@@ -148,11 +148,17 @@ class Job:
 
 
 def verdict_on(
-    loaded: LoadedTarget, *, enforced: bool, object_size: Length | None = None, has_stream: bool = False
+    loaded: LoadedTarget,
+    *,
+    enforced: bool,
+    object_size: Length | None = None,
+    has_stream: bool = False,
+    notes_lookahead: bool = True,
 ) -> Verdict:
     """Analyses and judges a target. A model that may pass is tested further. Without `enforced`, nothing fails."""
     network, expected = loaded.network, loaded.expected
     gate = replace(_gate(network, expected, enforced), object_size=at_least(network, object_size, "--object"))
+    gate = replace(gate, notes_lookahead=notes_lookahead)
     analysis = replace(loaded.analysis(), chunk=chunk_of(loaded) or 1)
     verdict = Verdict.on(analysis, gate)
     if enforced and gate.asks_nothing and expected.causal is None and not has_stream:

@@ -1,16 +1,24 @@
 """Takes a target through the gate to its generated stream, and writes that as an ONNX file."""
 
 from dataclasses import replace
-from os import PathLike
+from os import PathLike, fspath
 from pathlib import Path
+from typing import Any
 
 from rfcli.analysis import Analysis
-from rfcli.errors import CannotStream
+from rfcli.errors import CannotStream, RfcliError, listing
 from rfcli.expectations import Expectations
 from rfcli.frontends.models import require_onnx
+from rfcli.frontends.spec.to_module import channels_of, layout_of, module_source
+from rfcli.gate.lengths import with_room
+from rfcli.gate.runs import LOG
+from rfcli.model.loader import building
+from rfcli.model.options import TraceOptions
+from rfcli.model.places import first_line
+from rfcli.network import INPUT, TIME, aligned
 from rfcli.project.files import check_writable, write_file
 from rfcli.project.jobs import Job, chunk_of, require_time_axis, verdict_on
-from rfcli.project.targets import LoadedTarget
+from rfcli.project.targets import LoadedTarget, is_spec
 from rfcli.rules import Verdict
 from rfcli.rules.verdict import rule_named
 from rfcli.stream.live.build import FEWEST_PERIODS, generated_from
@@ -18,24 +26,57 @@ from rfcli.stream.live.stream import Stream
 from rfcli.stream.plan import Obstacle, least_hop, plan_of
 from rfcli.units import parse_budget
 
+_SHORTEST_SPEC_INPUT = 64
+
 
 def stream_of(job: Job) -> Stream:
     """Raises `CannotStream` unless the model reads a bounded way ahead and its stream equals it."""
+    job = replace(job, model=fspath(job.model) if isinstance(job.model, PathLike) else job.model, against=None)
+    if job.expected.layer:
+        raise RfcliError("a stream gives the model's outputs, so it takes no --layer. --pick chooses among them")
+    job = _as_a_module(job) if is_spec(job.model) else job
     with job.opened(weightless=False) as loaded:
         require_time_axis(loaded.network, "a stream")
         assert loaded.baseline is not None
         chunk, expected = chunk_of(loaded), loaded.expected
         period = _least_hop(loaded.analysis(), chunk)
         _require_gate(loaded, min(FEWEST_PERIODS * period, loaded.baseline.given_length))
-        generated = generated_from(loaded.baseline, period, chunk, expected.min_length or 1, expected.max_length)
+        try:
+            generated = generated_from(loaded.baseline, period, chunk, expected.min_length or 1, expected.max_length)
+        except RfcliError:
+            raise
+        except Exception as error:
+            LOG.debug("an error in rfcli", exc_info=True)
+            raise CannotStream(f"rfcli itself failed with {first_line(error)}") from error
     # Only now are the model's tensors back in their own memory, which the compiled step is to share.
     return Stream(generated, _export)
+
+
+def _as_a_module(job: Job) -> Job:
+    """Returns the job for a spec's module, with seeded random weights."""
+    loaded = job.load()
+    spec, network = loaded.spec, loaded.network
+    assert spec is not None
+    require_time_axis(network, "a stream")
+    analysis = loaded.analysis()
+    period, sizes = _least_hop(analysis, chunk_of(loaded)), network.layers[INPUT].size
+    if missing := [axis for axis, size in zip(network.axes, sizes) if size is None and axis != TIME]:
+        raise RfcliError(f"{network.name}: a stream needs the size of {listing(missing)}; give it under `input`")
+    shortest = aligned(with_room(analysis, _SHORTEST_SPEC_INPUT), 0, period)
+    shape = (1, channels_of(spec), *(shortest if axis == TIME else size for axis, size in zip(network.axes, sizes)))
+    names: dict[str, Any] = {}
+    with building(network.name):
+        exec(module_source(spec), names)
+        module = names["Net"]().eval()
+    tracing, expected = TraceOptions.of(shape, layout=layout_of(network)), replace(loaded.expected, layer=None)
+    return Job(module, tracing, network.rate, expected, network.name)
 
 
 def _least_hop(analysis: Analysis, chunk: int | None) -> int:
     if isinstance(plan := plan_of(analysis, chunk), Obstacle):
         layer = analysis.network.layers[plan.layer]
-        raise CannotStream(f"{layer.name} {plan.reason}", layer.place)
+        why = next((step.unknown_because for edge in layer.edges for step in edge.steps if step.unknown_because), None)
+        raise CannotStream(f"{layer.name} {plan.reason}" + (f": {why}" if why else ""), layer.place)
     return least_hop(analysis, list(plan.per_hop), analysis.network.time_axis or 0)
 
 
@@ -49,7 +90,7 @@ def _require_gate(loaded: LoadedTarget, shortest: int) -> None:
     asked = Expectations(ignore=given.ignore, min_length=shortest, max_length=given.max_length)
     while True:
         asked = replace(asked, max_lookahead=parse_budget(str(budget)))
-        verdict = verdict_on(replace(loaded, expected=asked), enforced=True)
+        verdict = verdict_on(replace(loaded, expected=asked), enforced=True, notes_lookahead=False)
         if verdict.passed:
             return
         if (found := verdict.analysis.lookahead_in_eval or 0) <= budget:

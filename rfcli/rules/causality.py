@@ -29,6 +29,9 @@ _ANY_OTHER = "run it on each segment, or mask what it reads at each border"
 
 
 def _overruns(analysis: Analysis, gate: Gate, *, upsampling: bool) -> Iterator[Fault]:
+    is_within = all((analysis.local_lookahead(end.layer) or 0) <= gate.max_lookahead for end in analysis.reported)
+    if is_within and not (gate.notes_lookahead and gate.has_lookahead_budget):
+        return
     leaks = leaks_of(analysis)
     for overrun, total in leaks.overruns.values():
         if overrun.upsamples(leaks.timing) != upsampling:
@@ -122,6 +125,8 @@ def _border_leaks(analysis: Analysis, gate: Gate, *, masks: bool) -> Iterator[Fa
         sample = "the end of the input" if leak.sample is None else f"{step_name(analysis.network.rate)} {leak.sample}"
         counterexample = "" if leak.output is None else f": output {leak.output} reads {sample}"
         severity: Severity | None = "note" if leak.ahead is not None and leak.ahead <= gate.max_lookahead else None
+        if severity and not gate.notes_lookahead:
+            continue
         what = (
             "lets the first steps read later ones, as a prefix mask does"
             if masks

@@ -41,7 +41,8 @@ def at_every_length(rule: Rule) -> Rule:
 
 def _in_variant(analysis: Analysis, variant: Variant, find: Find, gate: Gate) -> Iterator[Fault]:
     """Yields a rule's faults in one variant, except the notes, which are within the budget."""
-    for fault in (fault for fault in find(variant.analysis, gate) if fault.severity != "note"):
+    faults = find(variant.analysis, replace(gate, notes_lookahead=False))
+    for fault in (fault for fault in faults if fault.severity != "note"):
         layer = variant.analysis.network.layers[fault.layer]
         help = _advice(analysis, variant, layer) or fault.fix.help
         yield _fault_at(analysis, layer, f"{variant.when}, {fault.message}", help)
@@ -127,7 +128,8 @@ def _training_leaks(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
     if analysis.network.is_exported:
         return
     leaks, evidence, layers = leaks_of(analysis), analysis.evidence, analysis.network.layers
-    each_rule = ((rule, at_every_length(rule).find(analysis, gate)) for rule in causality.RULES)
+    without_notes = replace(gate, notes_lookahead=False)
+    each_rule = ((rule, at_every_length(rule).find(analysis, without_notes)) for rule in causality.RULES)
     errors = ((rule, fault) for rule, faults in each_rule for fault in faults if fault.severity != "note")
     in_eval = {(rule.name, (fault.elsewhere or layers[fault.layer]).name) for rule, fault in errors}
     for variant in (variant for variant in evidence.variants if variant.training):

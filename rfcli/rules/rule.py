@@ -35,6 +35,8 @@ class Gate:
     """Whether the user gave `max_lookahead` explicitly, so that no ignore overrides it."""
     streams: bool = False
     """Whether a streaming version must match the network."""
+    notes_lookahead: bool = True
+    """If False, lookahead within the budget gets no notes. Finding its causes and their fixes takes long."""
 
     @property
     def asks_nothing(self) -> bool:

@@ -10,8 +10,8 @@ from traced import C, traced
 
 import rfcli
 from rfcli.analysis import analyse
+from rfcli.frontends.spec.to_module import module_source
 from rfcli.project.jobs import Job
-from rfcli.tools.export.to_module import module_source
 from rfcli.tools.export.to_spec import exported_spec
 
 MEASURES = ("rf", "jump", "offset", "holes", "reach", "lookahead", "causal")

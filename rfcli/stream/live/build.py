@@ -1,6 +1,6 @@
 """Generates a stream from a model that has passed the gate, and holds it against that model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import lcm
 
@@ -11,7 +11,6 @@ from rfcli.gate.lengths import hop_of, with_room
 from rfcli.gate.runs import LOG
 from rfcli.gate.scope import with_input_roles
 from rfcli.model.operators import without_autograd
-from rfcli.model.places import first_line
 from rfcli.network import aligned
 from rfcli.probe.paths import Path
 from rfcli.stream.live.engine import Engine, Generated
@@ -25,7 +24,7 @@ FEWEST_PERIODS = 8
 _RECORDS = (0, 1, 3)
 """The lengths of the records, in cycles more than the shortest. Two fix a line, and the third tests it."""
 _CYCLES = (1, 2, 4, 3, 8)
-"""The multiples of the gate's hop that are tried for the cycle. A model may pad to one, and crop that off unseen."""
+"""The multiples of the period that are tried for the cycle. A model may pad to one, and crop that off unseen."""
 _LONGER = 8
 """If the shortest records fail, the next are as long as the given input, up to this many times their length."""
 _MOST_ATTEMPTS = 4
@@ -40,22 +39,22 @@ def generated_from(
     """
     builder = _Builder(baseline, period, chunk, min_length, max_length)
     length = max(FEWEST_PERIODS * period, with_room(baseline.analysis), min_length)
+    generated = builder.generated(length)
     # A model may work in another way once its input is longer than a window. Then a longer record shows that way.
     for attempts_left in reversed(range(_MOST_ATTEMPTS)):
-        generated = builder.generated(length)
-        try:
-            outcome = builder.validated(generated, may_record_again=attempts_left > 0)
-        except RfcliError:
-            raise
-        except Exception as error:
-            LOG.debug("an error in rfcli", exc_info=True)
-            raise CannotStream(f"its stream fails with {first_line(error)}") from error
+        outcome = builder.validated(generated, heeds_paths=attempts_left > 0)
         if outcome is None:
             return generated
         length = outcome.length if isinstance(outcome, Mismatch) else outcome
-        if isinstance(outcome, Mismatch) and not (attempts_left and length > _longest_record(generated)):
+        if not attempts_left or length <= _longest_record(generated):
             break
         LOG.info("%s is recorded again, at a length of %d", baseline.trace.loaded_model.name, length)
+        try:
+            generated = builder.generated(length)
+        except CannotStream:  # The other operators may give the same results, as at the very end of a table.
+            if (outcome := builder.validated(generated, heeds_paths=False)) is None:
+                return generated
+            break
     assert isinstance(outcome, Mismatch)
     raise _explained(generated, outcome)
 
@@ -76,19 +75,29 @@ class _Builder:
 
     def generated(self, shortest: int) -> Generated:
         """Returns the graph from records of this length or a little more, with the limit on its input."""
-        least, errors = self._offline.period, []
-        cycles = [multiple * lcm(least, hop_of(self._baseline.analysis)) for multiple in _CYCLES]
-        units = dict.fromkeys((period, cycle) for cycle in cycles for period in (least, cycle))
+        errors: list[CannotStream] = []
         # The records may lie on both sides of a length at which the model changes its ways.
         for length in (shortest, max(2 * shortest, min(self._baseline.given_length, _LONGER * shortest))):
-            for period, cycle in units:
+            units = self._units(_CYCLES)
+            while units:
+                period, cycle = units.pop(0)
                 try:
                     return self._limited(self._recorded(max(length, FEWEST_PERIODS * period), period, cycle))
+                except UnevenLengths as error:
+                    if error.periods and not errors:
+                        units[:0] = self._units([error.periods])
+                    errors.append(error)
                 except CannotStream as error:
                     errors.append(error)
-                    if not isinstance(error, UnevenLengths):
+                    if period == cycle or not isinstance(errors[0], UnevenLengths):
                         break
         raise errors[0]
+
+    def _units(self, multiples: Sequence[int]) -> list[tuple[int, int]]:
+        """Returns the periods and cycles to try. The period stays the plan's if the lengths allow it."""
+        least, hop = self._offline.period, hop_of(self._baseline.analysis)
+        cycles = (lcm(multiple * least, hop) for multiple in multiples)
+        return list(dict.fromkeys((period, cycle) for cycle in cycles for period in (least, cycle)))
 
     def _limited(self, generated: Generated) -> Generated:
         limit = longest_input(generated, self._max_length, self._ladder[-1], lambda n: self._path(n) is not None)
@@ -107,7 +116,7 @@ class _Builder:
             raise CannotStream(f"{problem}, {error.message}", error.place) from None
         return Generated(offline, graph, length, cycle, self._chunk or period)
 
-    def validated(self, generated: Generated, *, may_record_again: bool) -> Mismatch | int | None:
+    def validated(self, generated: Generated, *, heeds_paths: bool) -> Mismatch | int | None:
         """Returns the first mismatch, or a length at which the model runs other operators than those recorded."""
         with without_autograd():
             engine = Engine(generated)
@@ -115,7 +124,7 @@ class _Builder:
         validation, recorded = Validation(engine), self._path(generated.recorded)
         for length in self._lengths(generated, validation.length):
             is_beyond = length > _longest_record(generated) and length == generated.like_a_record(length)
-            if may_record_again and is_beyond and self._path(length) not in (recorded, None):
+            if heeds_paths and is_beyond and self._path(length) not in (recorded, None):
                 return length
             if mismatch := validation.at_length(length):
                 return mismatch

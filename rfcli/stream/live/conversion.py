@@ -10,11 +10,10 @@ from rfcli.gate.runs import LOG
 from rfcli.model.places import first_line
 from rfcli.stream.live.loops import rolled_up
 from rfcli.stream.live.model_record import FILLS, Record
-from rfcli.stream.live.nodes import Graph, Input, Node
+from rfcli.stream.live.nodes import Graph, Input, Node, Read, Stored
 from rfcli.stream.live.operation import Growing, Operation, refusal, type_of
 from rfcli.stream.live.record import Call, Origin, Value, instances, replaced
 from rfcli.stream.live.rules import node_for
-from rfcli.stream.live.rules.building import stored
 from rfcli.stream.live.rules.positions import from_values
 
 _OTHER_WORK = "runs at one length of the input and not at another, and a stream cannot know how long it will be"
@@ -97,9 +96,7 @@ class _Conversion:
         if isinstance(node, CannotStream):
             raise node
         assert isinstance(node, Node)
-        output = stored(node)
-        output.origin = origin
-        return output
+        return Stored(node.type, origin, (Read(node),))
 
 
 def _origin_of(value: Value) -> Origin:

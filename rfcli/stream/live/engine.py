@@ -12,7 +12,7 @@ from rfcli.errors import CannotStream, ModelRaised, RfcliError
 from rfcli.model.isolation import isolation
 from rfcli.network import aligned, ceil_div
 from rfcli.stream.live.evaluation import NotKept, Push, State
-from rfcli.stream.live.nodes import Graph, Node, Pad, Recurrence
+from rfcli.stream.live.nodes import Graph, Node, Pad, Recurrence, Stored
 from rfcli.stream.live.offline import Offline
 from rfcli.stream.live.step import Step
 from rfcli.stream.live.timing import Timing
@@ -188,4 +188,4 @@ def _outline(node: Node) -> object:
         while isinstance(source, Pad):
             start, source = start + source.left, source.source
         starts += [start] * source.flows
-    return node.origin.layer, starts
+    return None if isinstance(node, Stored) else (node.origin.layer, node.origin.operator), starts

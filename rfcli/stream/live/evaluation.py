@@ -6,7 +6,21 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from rfcli.stream.live.nodes import Attention, Copies, Fill, FirstSteps, Node, Pad, Recurrence, Span, Spans, TensorType
+from rfcli.model.places import first_line
+from rfcli.stream.live.nodes import (
+    Attention,
+    Copies,
+    Fill,
+    FirstSteps,
+    Graph,
+    Node,
+    Pad,
+    Recurrence,
+    Span,
+    Spans,
+    TensorType,
+)
+from rfcli.stream.live.operation import refusal
 from rfcli.stream.live.timing import Timing
 
 
@@ -39,6 +53,19 @@ class Evaluation:
         if (node, spans) not in self._results:
             self._results[node, spans] = self._cut(node, spans[0]) if node.is_stored else self._computed(node, spans)
         return self._results[node, spans]
+
+    def _go_through(self, graph: Graph) -> None:
+        for node in graph.nodes:
+            try:
+                if node.is_stored:
+                    self._store(node)
+                elif not node.type.times:  # In order, so that a deep network for a further input needs no recursion.
+                    self.read(node, ())
+            except (RuntimeError, IndexError) as error:
+                raise refusal(node.origin, f"fails in the stream, with {first_line(error)}") from error
+
+    def _store(self, node: Node) -> None:
+        raise NotImplementedError
 
     def _computed(self, node: Node, spans: Spans) -> Tensor:
         return node.compute(self, spans)
@@ -112,11 +139,7 @@ class Push(Evaluation):
         self._timing, self._before, self._is_last = timing, before, is_last
         self.after = State(periods, carried=dict(before.carried) if before else {})
         self.new: dict[Node, Tensor] = {}
-        for node in timing.graph.nodes:
-            if node.is_stored:
-                self._store(node)
-            elif not node.type.times:  # In order, so that a deep network for a further input needs no deep recursion.
-                self.read(node, ())
+        self._go_through(timing.graph)
 
     def _store(self, node: Node) -> None:
         timing, before, kept = self._timing, self._before, self._timing.kept[node]

@@ -31,11 +31,7 @@ class Hop(Evaluation):
         self._counter, self.reads_counter = counter, False
         self.after = State()
         self.new: dict[Node, Tensor] = {}
-        for node in timing.graph.nodes:
-            if node.is_stored:
-                self._store(node)
-            elif not node.type.times:
-                self.read(node, ())
+        self._go_through(timing.graph)
 
     @cached_property
     def counter(self) -> Tensor:
@@ -61,7 +57,10 @@ class Hop(Evaluation):
         self.new[node], steps = new, new
         if node in timing.growing:
             steps = self.after.caches[node] = node.type.joined([self._before.caches[node], new])
-            steps = node.type.joined([self._start.caches[node], steps]) if kept else steps
+            if kept:  # The steps before the first hop's are the same in every stream.
+                first = self._start.caches[node]
+                count = node.type.steps_in(first)
+                steps = node.type.joined([node.type.cut(first, count - kept, count), steps])
         elif kept:
             cache = self._before.caches[node]
             if span.start > 0:

@@ -21,11 +21,10 @@ def longest_input(generated: Generated, asked: int | None, tested: int, is_taken
     `asked` is the user's limit, and `tested` the longest input that the gate has seen.
     """
     graph, period = generated.graph, generated.offline.period
-    limit = None
+    limit = graph.longest
     if not _has_positions_for(graph, _ENDLESS):
-        limit = (
-            bisect_left(range(1, _ENDLESS), True, key=lambda periods: not _has_positions_for(graph, periods))
-        ) * period
+        periods = bisect_left(range(1, _ENDLESS), True, key=lambda periods: not _has_positions_for(graph, periods))
+        limit = min(periods * period, limit or periods * period)
     rates = [node.keys.rate for node in graph.nodes if isinstance(node, Attention) and node.reads_all_past]
     if limit and asked and asked > limit:
         raise RfcliError(f"{generated.offline.loaded_model.name} has positions for only {limit:,} steps, not {asked:,}")

@@ -104,13 +104,14 @@ def _loop(call: Call, results: list[Value], calls: list[Call]) -> Loop:
 
 def _regular_body(call: Call, results: list[Value], calls: list[Call]) -> "_Body":
     """Returns the body from the first turn on that is like all later ones."""
-    regular = _Body(call, results, calls, first=_MOST_OPENING_TURNS)
-    for first in range(_MOST_OPENING_TURNS):
+    later = _Body(call, results, calls, first=_MOST_OPENING_TURNS)
+    for first in reversed(range(_MOST_OPENING_TURNS)):
         with suppress(CannotStream):
             body = _Body(call, results, calls, first)
-            if (body.items.keys(), body.state.keys()) == (regular.items.keys(), regular.state.keys()):
-                return body
-    return regular
+            is_alike = (body.items.keys(), body.state.keys()) == (later.items.keys(), later.state.keys())
+            starts_blank = not any(value.is_variable for value in instances(list(body.state.values()), Value))
+            later = body if is_alike or (starts_blank and results[-2] not in body.state) else later
+    return later
 
 
 @dataclass
@@ -132,6 +133,8 @@ class _Body:
         late, last = self.results[-2:]
         assert late.call and last.call
         self._calls_per_turn, self._turns = last.call.order - late.call.order, len(self.results) - 2 - self.first
+        opening = (result.call for result in self.results[: self.first])
+        self._end_of_the_opening = max((call.order for call in opening if call), default=-1)
         self._is_invariant = cache(self._is_made_alike)
         pending, seen = [(late, self.results[self.first])], set()
         while pending:
@@ -148,13 +151,16 @@ class _Body:
         call, early_call = value.call, early.call if isinstance(early, Value) else None
         if call is None:
             raise refusal(self.collector.origin, "collects a loop whose turns each read another tensor")
-        if not early_call or (call.func, call.origin.site) != (early_call.func, early_call.origin.site):
-            self.state[value] = early
-            self.handed_on.append(self._turns_later(value, 1))
-            return [(self.handed_on[-1], self._turns_later(value, 1 - self._turns))]
-        if call.name in ("select", "slice") and _position(call) != _position(early_call):
+        is_alike = early_call and (call.func, call.origin.site) == (early_call.func, early_call.origin.site)
+        if early_call and is_alike and call.name in ("select", "slice") and _position(call) != _position(early_call):
             self.items[value] = early_call.args["self"], self._item(call, early_call)
             return []
+        if not early_call or not is_alike or early_call.order <= self._end_of_the_opening:
+            self.state[value] = early
+            self.handed_on.append(self._turns_later(value, 1))
+            if self.handed_on[-1].shape != value.shape:
+                raise refusal(call.origin, "is in a loop, and makes a larger tensor in each turn")
+            return [(self.handed_on[-1], self._turns_later(value, 1 - self._turns))]
         pairs = _argument_pairs(call, early_call)
         if any(late != other for late, other in pairs if not isinstance(late, Value)):
             raise refusal(call.origin, "is in a loop, and has an argument that changes from turn to turn")

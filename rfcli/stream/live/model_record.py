@@ -1,7 +1,7 @@
 """Records a run of a model, with each write in place turned into an operator that writes to nothing."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.overrides import TorchFunctionMode
 
 from rfcli.model.foreign import Labelled, as_lowered
 from rfcli.model.loaded_model import LoadedModel
@@ -51,6 +52,8 @@ _KEPT_WHOLE = (
 """The starts of the names of composite operators that have a rule, or that run faster whole. Others are decomposed."""
 _COPIES = {"clone", "alias", "detach", "lift_fresh", "expand", "view", "_unsafe_view", "slice", "_to_copy"}
 """The operators that change nothing if their result has the shape and the type of their argument."""
+_WITHOUT_AN_OPERATOR = ("tolist", "numpy", "__array__")
+"""The methods that read a tensor's values and call no operator to do so."""
 _RESHAPES = {"reshape", "unsqueeze", "squeeze"}
 
 
@@ -69,6 +72,8 @@ class Record:
     inputs: list[Value]
     outputs: dict[str, Value]
     calls: list[Call]
+    readouts: list[tuple[Value, Origin]]
+    """The tensors whose values the model took into Python, as an `if` does. What it did with them is not recorded."""
 
 
 def record_of(loaded_model: LoadedModel, tensors: Sequence[Tensor], variable: Sequence[int]) -> Record:
@@ -76,9 +81,21 @@ def record_of(loaded_model: LoadedModel, tensors: Sequence[Tensor], variable: Se
     tensors = [tensor.clone() for tensor in tensors]
     recorder = _ModelRecorder(loaded_model.model, [tensors[index] for index in variable])
     outputs = run_on(loaded_model, tensors, recorder.recording)
-    return Record(
-        recorder.inputs, {name: recorder.value_of(tensor) for name, tensor in outputs.items()}, recorder.calls
-    )
+    values = {name: recorder.value_of(tensor) for name, tensor in outputs.items()}
+    return Record(recorder.inputs, values, recorder.calls, recorder.readouts)
+
+
+class _Readouts(TorchFunctionMode):
+    """Being active, it also keeps `nn.MultiheadAttention` off its fused path."""
+
+    def __init__(self, note: Callable[[Tensor], None]) -> None:
+        super().__init__()
+        self._note = note
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in _WITHOUT_AN_OPERATOR and isinstance(args[0], Tensor):
+            self._note(args[0])
+        return func(*args, **(kwargs or {}))
 
 
 class _ModelRecorder(Recorder):
@@ -86,6 +103,7 @@ class _ModelRecorder(Recorder):
         super().__init__(inputs)
         self._names = {id(module): name for name, module in model.named_modules()}
         self._running: list[nn.Module] = []
+        self.readouts: list[tuple[Value, Origin]] = []
         self._tensors = list(inputs)
         """Every tensor that was seen, so that no other takes its id."""
         self._views: dict[int, _View] = {}
@@ -98,20 +116,19 @@ class _ModelRecorder(Recorder):
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        has_fast_path = torch.backends.mha.get_fastpath_enabled()
-        torch.backends.mha.set_fastpath_enabled(False)
-        try:
-            with (
-                as_lowered(),
-                register_module_forward_pre_hook(lambda module, args: self._running.append(module)),
-                after_each_module(self._leave),
-                super().recording(),
-            ):
-                yield
-        finally:
-            torch.backends.mha.set_fastpath_enabled(has_fast_path)
+        with (
+            as_lowered(),
+            register_module_forward_pre_hook(lambda module, args: self._running.append(module)),
+            after_each_module(self._leave),
+            _Readouts(self._at_readout),
+            super().recording(),
+        ):
+            yield
         for storage in self._writes:  # The isolation undoes a write to the model's own tensors.
             self._set_constants_aside(storage)
+
+    def _at_readout(self, tensor: Tensor) -> None:
+        self.readouts.append((self.value_of(tensor), self._origin(aten.item.default)))
 
     def _leave(self, *_: object) -> None:
         self._running.pop()
@@ -169,6 +186,8 @@ class _ModelRecorder(Recorder):
             return self._written(invoked)
         args, results = replaced(invoked.named, Tensor, self.value_of), tensors_in([invoked.result])
         source = invoked.inputs[0] if invoked.inputs else None
+        for tensor in invoked.inputs if isinstance(invoked.result, int | float | complex) else ():
+            self._at_readout(tensor)
         if results and results[0] is source:
             return invoked.result
         if "empty" in invoked.name:

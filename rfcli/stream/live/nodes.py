@@ -237,6 +237,18 @@ class Blockwise(Node):
         return self.type.cut(result, spans[0].start - whole.start, spans[0].stop - whole.start)
 
 
+@dataclass(eq=False, repr=False)
+class Stored(Node):
+    """The steps of its source, in a cache that no other reader shares."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.flows = True
+
+    def compute(self, evaluation: "Evaluation", spans: Spans) -> Tensor:
+        return evaluation.read(self.reads[0].source, spans)
+
+
 class Copies(NamedTuple):
     """Padding that copies the steps at these positions. At the end they are negative, and count from there."""
 
@@ -358,6 +370,8 @@ class Graph:
     nodes: tuple[Node, ...]
     inputs: tuple[Input, ...]
     outputs: dict[str, Node]
+    longest: int | None = None
+    """The input length beyond which the model is known to do other work."""
 
     @cached_property
     def stored(self) -> list[Node]:

@@ -1,7 +1,7 @@
 """The offline model as a stream sees it: its inputs, its results, and its graph at any remainder of a period."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -16,6 +16,7 @@ from rfcli.network import TIME
 from rfcli.stream.live.conversion import graph_of
 from rfcli.stream.live.model_record import record_of
 from rfcli.stream.live.nodes import Graph
+from rfcli.stream.live.readouts import longest_with_the_same_conditions, require_no_further_input_is_read
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -74,8 +75,11 @@ class Offline:
     def graph(self, lengths: Sequence[int]) -> Graph:
         """Records the model at these lengths, which must differ by whole periods, and returns its graph."""
         records = [record_of(*self._arguments(self.noise(length)), self.taken) for length in lengths]
+        further = [value for value, dim in zip(records[0].inputs, self.time_dims) if dim is None]
+        require_no_further_input_is_read(records[0], further)
         with without_autograd():
-            return graph_of(records, [length // self.period for length in lengths])
+            graph = graph_of(records, [length // self.period for length in lengths])
+            return replace(graph, longest=longest_with_the_same_conditions(records, lengths))
 
     @property
     def _weights(self) -> Iterator[Tensor]:

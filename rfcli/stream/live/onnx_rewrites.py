@@ -54,6 +54,26 @@ def _rms_norm(input: Tensor, normalized_shape: list[int], weight: Tensor | None,
     return normalised if weight is None else normalised * weight
 
 
+def _running(join: Callable[[Tensor, Tensor], Tensor], *, has_indices: bool = False) -> Rewrite:
+    """Returns a running operator as a few joins of shifted copies, each twice as far apart as the one before."""
+
+    def rewrite(self: Tensor, dim: int, **args: Any) -> Any:
+        size, results = self.shape[dim], self
+        for shift in (1 << power for power in range((size - 1).bit_length())):
+            later = join(results.narrow(dim, 0, size - shift), results.narrow(dim, shift, size - shift))
+            results = torch.cat([results.narrow(dim, 0, shift), later], dim)
+        if not has_indices:
+            return results
+        positions = torch.arange(size, device=self.device).reshape(-1, *[1] * (self.dim() - 1 - dim % self.dim()))
+        return results, _running(torch.maximum)(positions * (self == results), dim)
+
+    return rewrite
+
+
+def _log_of_the_sum(self: Tensor, other: Tensor) -> Tensor:
+    return torch.maximum(self, other) + (-(self - other).abs()).exp().log1p()
+
+
 def _distances(x1: Tensor, x2: Tensor) -> Tensor:
     squares = (x1 * x1).sum(-1, keepdim=True) + (x2 * x2).sum(-1).unsqueeze(-2) - 2 * x1 @ x2.transpose(-1, -2)
     return squares.clamp(min=0).sqrt()
@@ -138,6 +158,11 @@ FOR_ONNX: dict[str, Rewrite] = {
     "select_scatter": _written_at,
     "rms_norm": _rms_norm,
     "_euclidean_dist": _distances,
+    "cumprod": _running(torch.mul),
+    "logcumsumexp": _running(_log_of_the_sum),
+    "logaddexp": _log_of_the_sum,
+    "cummax": _running(torch.maximum, has_indices=True),
+    "cummin": _running(torch.minimum, has_indices=True),
     "atan2": _angle,
     "scaled_dot_product_attention": _grouped_attention,
     "_to_copy": lambda self, dtype, **args: self.to(dtype or self.dtype),

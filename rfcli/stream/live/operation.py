@@ -34,6 +34,9 @@ class _Operand(NamedTuple):
 class UnevenLengths(CannotStream):
     """The lengths of a tensor in the records do not lie on a line."""
 
+    periods: int | None = None
+    """The number of periods to a multiple of which the model seems to pad."""
+
 
 def refusal(origin: Origin, reason: str) -> CannotStream:
     return CannotStream(f"{origin.layer} {reason}", origin.place)

@@ -32,6 +32,7 @@ class Stream:
         """The number of samples that `step` takes."""
         self.max_length = generated.max_length
         """The most samples that a stream can take; None if there is no limit."""
+        self.outputs_per_hop = [node.type.time.rate * self.hop // offline.period for node in outputs.values()]
         self.delays = [-timing.made[node] for node in outputs.values()]
         self.warm_ups = [timing.warm_up.get(node, 0) for node in outputs.values()]
         self._keys = _keys(list(outputs))

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from rfcli.analysis import analyse
 from rfcli.errors import RfcliError
+from rfcli.frontends.spec.to_module import module_source
 from rfcli.project.jobs import Job
-from rfcli.tools.export.to_module import module_source
 from rfcli.tools.export.to_spec import exported_spec
 
 

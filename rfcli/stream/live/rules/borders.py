@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from math import gcd, lcm
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from rfcli.errors import CannotStream
 from rfcli.stream.live.nodes import Blocks, Blockwise, Constant, Copies, Fill, FirstSteps, Node, Positions, Read, Span
-from rfcli.stream.live.operation import Operation
+from rfcli.stream.live.operation import Growing, Operation, UnevenLengths
 from rfcli.stream.live.record import Value, instances
 from rfcli.stream.live.rules.building import (
     NO_RULE,
@@ -32,7 +33,12 @@ def pad(operation: Operation) -> Node | None:
     if not (time := operation.time_of("self")):
         return None
     args, source, name = operation.args, operation.args["self"], "pad" if "pad" in operation.args else "padding"
-    amounts, at = operation.fixed(args[name]), 2 * (len(source.type.shape) - 1 - time.dim)
+    if instances(args[name], Growing):
+        problem = "pads by an amount that depends on the length of the input, which a stream cannot know"
+        error = UnevenLengths(f"{operation.origin.layer} {problem}", operation.origin.place)
+        error.periods = lcm(gcd(*(result.shape[time.dim] for result in operation.results)), time.rate) // time.rate
+        raise error
+    amounts, at = args[name], 2 * (len(source.type.shape) - 1 - time.dim)
     mode = args.get("mode") or _MODES[operation.name.partition("_")[0]]
     if not any(amounts[at : at + 2]):
         return source if not any(amounts) else None

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rfcli.network import ceil_div
-from rfcli.stream.live.nodes import Blocks, Blockwise, Constant, Copies, Fill, Node, Pad, Read, TensorType, Time
+from rfcli.stream.live.nodes import Blocks, Blockwise, Constant, Copies, Fill, Node, Pad, Read, Stored, TensorType, Time
 from rfcli.stream.live.operation import Operation
 
 NO_RULE = "acts along time, in a way for which there is no streaming rule"
@@ -40,10 +40,7 @@ def copied(source: Node, left: int, offset: int, mode: str) -> Node:
 
 
 def stored(source: Node) -> Node:
-    """Returns a stored node with the same steps, whose cache no other reader shares."""
-    node = Blockwise(source.type, source.origin, (Read(source),), function=lambda steps, tensor: tensor)
-    node.flows = True
-    return node
+    return Stored(source.type, source.origin, (Read(source),))
 
 
 def mapped(type: TensorType, function: Callable[..., Tensor], *sources: Node) -> Node:

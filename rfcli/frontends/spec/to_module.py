@@ -54,11 +54,7 @@ def module_source(spec: SpecFile) -> str:
 
 
 def _with_channels(spec: SpecFile) -> tuple[Network, list[LayerOrigin]]:
-    """Builds the network with a number of input channels: the spec's own, or else the first that a layer states."""
-    header = spec.parsed.header
-    weighted = (item.keys for item in spec.parsed.distinct_items() if isinstance(item.keys, Weighted))
-    stated = (keys.in_channels or keys.channels or getattr(keys, "groups", 1) for keys in weighted)
-    channels = header.input.channels or next((count for count in stated if count > 1), 1)
+    header, channels = spec.parsed.header, channels_of(spec)
     header = header.model_copy(update={"input": header.input.model_copy(update={"channels": channels})})
     return build_network(replace(spec.parsed, header=header), spec.network.name)
 
@@ -84,9 +80,20 @@ def _merge(kind: str, values: list[str], uneven: bool) -> str:
     return (" + " if kind == "add" else " * ").join(values)
 
 
-def _file(network: Network, channels: int | None, built: list[str], run: list[str]) -> str:
+def layout_of(network: Network) -> str:
+    """Returns the letters for the input of a spec's module."""
     letters = iter("DHW"[3 - len(network.axes) + (TIME in network.axes) :])
-    layout = "NC" + "".join("T" if axis == TIME else next(letters) for axis in network.axes)
+    return "NC" + "".join("T" if axis == TIME else next(letters) for axis in network.axes)
+
+
+def channels_of(spec: SpecFile) -> int:
+    """Returns the number of input channels: the spec's own, or else the first that a layer states."""
+    weighted = (item.keys for item in spec.parsed.distinct_items() if isinstance(item.keys, Weighted))
+    stated = (keys.in_channels or keys.channels or getattr(keys, "groups", 1) for keys in weighted)
+    return spec.parsed.header.input.channels or next((count for count in stated if count > 1), 1)
+
+
+def _file(network: Network, channels: int | None, built: list[str], run: list[str]) -> str:
     shape = ",".join(str(size or "LENGTH") for size in (1, channels, *network.layers[INPUT].size))
     body = "\n".join([*built, *run])
     imports = ["import torch"] * ("torch." in body) + ["import torch.nn.functional as F"] * ("F." in body)
@@ -94,7 +101,7 @@ def _file(network: Network, channels: int | None, built: list[str], run: list[st
     lines = [
         f'"""{title}: written by `rfcli export`.',
         "",
-        f"rfcli analyze FILE.py:Net --shape {shape} --layout {layout}",
+        f"rfcli analyze FILE.py:Net --shape {shape} --layout {layout_of(network)}",
         '"""',
         "",
         *imports,

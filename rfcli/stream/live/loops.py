@@ -141,7 +141,9 @@ class _Body:
             value, early = pending.pop()
             if value not in seen:
                 seen.add(value)
-                pending[:0] = self._sorted(value, early)
+                further = self._sorted(value, early)
+                # What is handed on may be a state itself, which must first be met as that.
+                pending = [*further, *pending] if value in self.state else [*pending, *further]
 
     def _sorted(self, value: Value, early: Any) -> list[tuple[Value, Any]]:
         """Notes what kind of tensor this is, and returns those that it leads to."""

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from math import floor
+from math import ceil, floor
 
 from rfcli.analysis.borders import BorderReads
 from rfcli.analysis.lookahead import Lookahead
-from rfcli.network import INPUT, Layer, Reach
+from rfcli.network import INPUT, Layer, Reach, Role
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,15 @@ def latency_of(timing: Lookahead, end: int, border: BorderReads) -> Latency | No
         if longer:
             shares[cause] = shares.get(cause, 0) + max(longer)[0] - so_far
     latency = Latency(tuple(Share(layers[index], shares[index]) for index in sorted(shares)))
-    return latency.with_wait("the filling of a chunk", timing.network.least_latency - latency.samples)
+    least = timing.network.least_latency + _undone_delay(timing, end)
+    return latency.with_wait("the filling of a chunk", least - latency.samples)
+
+
+def _undone_delay(timing: Lookahead, end: int) -> int:
+    """Returns the samples by which a step graph gives an output late. A listener has to wait for them."""
+    layer = timing.network.layers[end]
+    step = layer.edges[0].steps[timing.axis].local if layer.role == Role.ALIGNMENT else None
+    return ceil(step.crops[0] * (timing.fields[end].jump or 0)) if step else 0
 
 
 def _input_position(timing: Lookahead, layer: int, n: int) -> int:

@@ -11,7 +11,7 @@ from rfcli.gate.hook_points import hook_point_of, signal_for
 from rfcli.gate.runs import Runs
 from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.runner import Returned
-from rfcli.model.stepwise import FEWEST_CALLS, Stepwise
+from rfcli.model.stepwise import Stepwise
 from rfcli.network import Reach, ceil_div
 from rfcli.probe.growth import Growth
 
@@ -31,9 +31,9 @@ def step_graph_baseline(trace: Trace, layer: str | None, *, tries_a_long_chunk: 
     loaded_model, chunking = baseline.trace.loaded_model, _stream_of(baseline.trace.loaded_model).chunking
     length = max(loaded_model.length, _length_for(loaded_model, 2 * _widest(baseline.analysis)))
     overlap = f", {chunking.hop} apart" * (chunking.hop != chunking.chunk)
-    trace = trace_layers(loaded_model.at(length), trace.settings).noting(
-        f"It is run in chunks of {chunking.chunk}{overlap}."
-    )
+    trace = trace_layers(loaded_model.at(length), trace.settings)
+    if not chunking.stated:  # Otherwise the note on the metadata has the hop.
+        trace = trace.noting(f"It is run in chunks of {chunking.chunk}{overlap}.")
     return _baseline_with_signals(trace, layer, baseline.runs)
 
 
@@ -41,7 +41,7 @@ def _at_the_long_chunk(baseline: Baseline) -> Baseline:
     """Switches to a longer chunk, which has more future to read, if it shows more lookahead or the same field."""
     loaded_model, stream = baseline.trace.loaded_model, _stream_of(baseline.trace.loaded_model)
     chunking = stream.chunking.with_long_chunk()
-    longer = replace(loaded_model, model=Stepwise(stream.step, chunking, {})).at(chunking.length(FEWEST_CALLS))
+    longer = replace(loaded_model, model=Stepwise(stream.step, chunking, {})).at(chunking.length(chunking.fewest_calls))
     trace = trace_layers(longer, baseline.trace.settings)
     other = Baseline.unmeasured(trace, baseline.layer, Runs(trace.loaded_model))
     if _lookahead(other.analysis) > _lookahead(baseline.analysis):
@@ -87,7 +87,7 @@ def in_few_calls(baseline: Baseline) -> Baseline:
     timing, chunking = baseline.analysis.timing, _stream_of(baseline.trace.loaded_model).chunking
     assert timing is not None
     delay = max(0, *(-(timing.lead[end.layer] or 0) for end in baseline.analysis.reported))
-    return _run_at(baseline, chunking.length(FEWEST_CALLS + ceil_div(delay, chunking.hop)))
+    return _run_at(baseline, chunking.length(chunking.fewest_calls + ceil_div(delay, chunking.hop)))
 
 
 def with_room_for_windows(baseline: Baseline) -> Baseline:
@@ -109,12 +109,12 @@ def _run_at(baseline: Baseline, length: int) -> Baseline:
 
 def _growth(trace: Trace) -> Growth:
     chunking, hook_points = _stream_of(trace.loaded_model).chunking, [hook_point for hook_point, _ in trace.returned]
-    return Growth(trace.loaded_model, hook_points, chunking.length(FEWEST_CALLS), chunking.hop)
+    return Growth(trace.loaded_model, hook_points, chunking.length(chunking.fewest_calls), chunking.hop)
 
 
 def _length_for(loaded_model: LoadedModel, samples: int) -> int:
     chunking = _stream_of(loaded_model).chunking
-    return chunking.length(max(FEWEST_CALLS, ceil_div(max(samples, _SHORTEST_STREAM), chunking.hop)))
+    return chunking.length(max(chunking.fewest_calls, ceil_div(max(samples, _SHORTEST_STREAM), chunking.hop)))
 
 
 def _stream_of(loaded_model: LoadedModel) -> Stepwise:

@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
 
 import torch
 from torch import Tensor
 
 from rfcli.model.chunks import fed_in_chunks, spans_of
 from rfcli.model.foreign import Foreign
+from rfcli.network import LengthFunction, ceil_div
 
 FEWEST_CALLS = 3
 """The calls that exercise a state: one starts from zeros, one gets its state, and one gets a state built on that."""
@@ -52,6 +54,39 @@ class TimeDim:
 
 
 @dataclass(frozen=True)
+class StatedOutput:
+    """How an output of a step function lines up with that of the offline model, as a file's metadata states it."""
+
+    name: str
+    dim: int
+    steps: int
+    """The number of steps that one call returns."""
+    delay: int
+    """The number of steps that the calls return before the offline model's first."""
+    length_fn: LengthFunction
+    """The output's length in the offline model."""
+
+    @property
+    def owed(self) -> int:
+        """The number of steps at the end of the offline result that only further calls return."""
+        samples = self.length_fn.advance * self.steps
+        return self.length_fn.length(samples) - len(self.length_fn.shortest) * self.steps + self.delay
+
+    @property
+    def needs_aligning(self) -> bool:
+        """Whether it is delayed, or its steps are due at other samples than their places in the chunk say."""
+        by_place, phases = LengthFunction.steady(self.length_fn.jump, Fraction(0)), range(len(self.length_fn.shortest))
+        return self.delay > 0 or any(self.length_fn.due(n) != by_place.due(n) for n in phases)
+
+    def length(self, samples: int) -> int:
+        return max(0, self.length_fn.length(samples))
+
+    def calls_for(self, samples: int) -> int:
+        """Returns the number of calls that return all of the offline result for a signal of this length."""
+        return ceil_div(self.delay + self.length(samples), self.steps)
+
+
+@dataclass(frozen=True)
 class Chunking:
     """How a signal is cut into chunks. Call n gets `chunk` samples, starting at sample `n * hop`."""
 
@@ -68,6 +103,17 @@ class Chunking:
     """A longer chunk length that the step also accepts, and for which it returns more outputs."""
     stands_for_any: bool = False
     """Whether `chunk` is the long chunk. A layer that reads all of that would read all of a chunk of any length."""
+    stated: tuple[StatedOutput, ...] = ()
+
+    @property
+    def aligned(self) -> dict[str, StatedOutput]:
+        """The outputs that are cropped to those of the offline model, by name."""
+        return {output.name: output for output in self.stated if output.needs_aligning}
+
+    @property
+    def fewest_calls(self) -> int:
+        """The number of calls that exercise the states, once each output's stated delay has passed."""
+        return FEWEST_CALLS + max((ceil_div(output.delay, output.steps) for output in self.stated), default=0)
 
     @property
     def is_one_frame(self) -> bool:
@@ -131,7 +177,8 @@ class OneCall(Foreign):
 class Stepwise(Foreign):
     """Feeds a whole signal to a step function chunk by chunk, from zero states, and concatenates the outputs.
 
-    Samples at the end that do not fill a chunk are dropped.
+    Samples at the end that do not fill a chunk are dropped. An output that is aligned with the offline model's loses
+    its delay and gets that model's length, for which zeros are fed after the signal.
     """
 
     def __init__(self, step: StepFunction, chunking: Chunking, output_dims: Mapping[str, TimeDim]) -> None:
@@ -142,23 +189,36 @@ class Stepwise(Foreign):
     def forward(self, **named: Tensor) -> dict[str, Tensor]:
         tensors, chunking, call = list(named.values()), self.chunking, OneCall(self.step, self.chunking)
         assert chunking.inputs[0] is not None
-        spans = spans_of([chunking.chunk], tensors[0].shape[chunking.inputs[0].dim], chunking.chunk - chunking.hop)
-        if not spans:
+        length, aligned = tensors[0].shape[chunking.inputs[0].dim], chunking.aligned
+        if not (calls := chunking.calls(length)):
             raise ValueError(f"it takes chunks of {chunking.chunk}")
+        fed = chunking.length(max([calls, *(output.calls_for(length) for output in aligned.values())]))
+        spans = spans_of([chunking.chunk], fed, chunking.chunk - chunking.hop)
 
         def step(chunks: list[Tensor], states: list[Tensor]) -> tuple[dict[str, Tensor], list[Tensor]]:
             results = call.forward(*chunks, *states)
             return dict(zip(self.step.outputs, results)), list(results[len(self.step.outputs) :])
 
         time_dims = [time.dim if time else None for time in chunking.inputs]
+        tensors = [tensor if dim is None else _padded(tensor, dim, fed) for tensor, dim in zip(tensors, time_dims)]
         pieces = list(fed_in_chunks(step, call.first_states(tensors[0]), tensors, time_dims, spans))
-        return {
-            name: (torch.stack if time.is_added else torch.cat)([piece[name] for piece in pieces], time.dim)
-            for name, time in self.output_dims.items()
-        }
+
+        def joined(name: str, time: TimeDim) -> Tensor:
+            parts = [piece[name] for piece in pieces]
+            if output := aligned.get(name):
+                return torch.cat(parts, time.dim).narrow(time.dim, output.delay, output.length(length))
+            return (torch.stack if time.is_added else torch.cat)(parts[:calls], time.dim)
+
+        return {name: joined(name, time) for name, time in self.output_dims.items()}
 
     def tapped(self, tensors: list[Tensor], paths: list[str]) -> list[Tensor]:
         raise ValueError("a value inside a step cannot be tapped")
 
     def named_weights(self) -> Mapping[str, Tensor]:
         return self.step.named_weights()
+
+
+def _padded(tensor: Tensor, dim: int, length: int) -> Tensor:
+    """Appends zeros to a tensor that is shorter than `length`."""
+    missing = [*tensor.shape[:dim], length - tensor.shape[dim], *tensor.shape[dim + 1 :]]
+    return torch.cat([tensor, tensor.new_zeros(missing)], dim) if missing[dim] > 0 else tensor

@@ -38,6 +38,8 @@ class Role(Enum):
     )
     SPECTRAL = ("fft_fft", "fft_ifft", "fft_rfft", "fft_irfft", "fft_fftn", "fft_ifftn", "fft_rfftn", "fft_irfftn")
     ROUTING = ("topk", "sort", "argsort", "nonzero", "index", "gather", "index_add", "index_put", "scatter")
+    ALIGNMENT = ("align",)
+    """Undoes the delay that a step graph states for an output."""
     OTHER = ()
 
     @classmethod

@@ -56,6 +56,8 @@ def _stretches(timing: Lookahead, index: int) -> bool:
 
 def _overrun_reason(timing: Lookahead, overrun: Overrun) -> str:
     step, jump = overrun.edge.steps[timing.axis], timing.fields[overrun.edge.source].jump
+    if timing.network.layers[overrun.layer].role == Role.ALIGNMENT:
+        return ": the offline model does, and the step graph waits for those samples"
     if timing.network.call_length and step.local and isinstance(step.local, Gather):
         return ": it reads later steps of its chunk"
     if _stretches(timing, overrun.layer):

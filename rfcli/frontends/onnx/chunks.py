@@ -11,7 +11,7 @@ from rfcli.frontends.onnx.model import StepGraph
 from rfcli.frontends.onnx.ports import Port, noise_for
 from rfcli.model.inputs import AXES
 from rfcli.model.options import TraceOptions
-from rfcli.model.stepwise import FEWEST_CALLS, Chunking, Stepwise, TimeDim
+from rfcli.model.stepwise import FEWEST_CALLS, Chunking, StatedOutput, Stepwise, TimeDim
 from rfcli.network import ceil_div
 
 _WAVEFORM_CHUNKS, _FRAME_CHUNKS = (512, 1920, 480, 160, 16, 1), (32, 16, 8, 1, 128, 1920)
@@ -87,6 +87,7 @@ def stream_of(
     options: TraceOptions,
     *,
     has_shape: bool,
+    stated: tuple[StatedOutput, ...],
 ) -> Stream:
     """Builds the model that feeds a whole signal to the step graph. `layouts` describe the inputs of one call."""
     place, main, layout = Place(step.call.runtime().file.name), chunks[0], layouts[ports[0].name]
@@ -120,18 +121,20 @@ def stream_of(
         for port, time in zip(ports, times)
         if stream_layouts[port.name] and not time and port.name not in layouts
     )
+    lengths = [] if stated else [index for index, port in enumerate(ports) if port.tells_a_length and not times[index]]
     chunking = Chunking(
         size,
         hop or size,
         tuple(times),
         batch_dim=layout.index("N") if "N" in layout else None,
-        lengths=tuple(index for index, port in enumerate(ports) if port.tells_a_length and not times[index]),
+        lengths=tuple(lengths),
         wait=0 if long_chunk and not has_shape else size,
         long_chunk=long_chunk,
+        stated=stated,
     )
     # An input that is no signal would pass for one if the stream were as long as one of its dimensions.
     other_sizes = {length for chunk, time in zip(chunks, times) if not time for length in chunk.shape}
-    length = next(length for length in map(chunking.length, count(FEWEST_CALLS)) if length not in other_sizes)
+    length = next(length for length in map(chunking.length, count(chunking.fewest_calls)) if length not in other_sizes)
     shapes = [
         (*chunk.shape[: time.dim], length, *chunk.shape[time.dim + 1 :]) if time else tuple(chunk.shape)
         for chunk, time in zip(chunks, times)

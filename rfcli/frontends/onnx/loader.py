@@ -15,16 +15,20 @@ from rfcli.frontends.onnx.file import read_onnx
 from rfcli.frontends.onnx.graph_builder import dependents_of
 from rfcli.frontends.onnx.layouts import evidence_for, step_layout, whole_layout
 from rfcli.frontends.onnx.lowered_model import Opaque
+from rfcli.frontends.onnx.metadata import StreamMetadata
 from rfcli.frontends.onnx.model import GraphCall, StepGraph, WholeCall
 from rfcli.frontends.onnx.ports import Port, given_values, ports_of, trial_inputs, with_batch_dims
 from rfcli.frontends.onnx.runtime import Runtime
+from rfcli.frontends.onnx.stated import metadata_of, stated_outputs, summary_of
 from rfcli.frontends.onnx.states import caches_among, first_signal, hide_counters, paired
 from rfcli.model.built import Built
 from rfcli.model.isolation import borrowed
 from rfcli.model.options import PerInput, TraceOptions
+from rfcli.model.stepwise import StatedOutput
 from rfcli.model.weights import randomise_zero_weights
 
 T = TypeVar("T")
+_OTHER_CHUNKS = "The options describe other chunks than its metadata does, so no delay of its outputs is undone."
 
 
 @dataclass
@@ -36,6 +40,7 @@ class _Opened:
     signal: int
     results: dict[str, object]
     notes: list[str]
+    metadata: StreamMetadata | None
 
 
 def onnx_model(name: str, options: TraceOptions) -> tuple[Built, TraceOptions]:
@@ -46,14 +51,18 @@ def onnx_model(name: str, options: TraceOptions) -> tuple[Built, TraceOptions]:
     ports, tensors = [opened.call.ports[index] for index in inputs], [opened.tensors[index] for index in inputs]
     shapes_given = _by_port(options.shape, opened.call.ports, opened.signal, "--shape")
     has_shape = bool(options.examples) or ports[0].name in shapes_given
-    is_stream = bool(options.hop or step.states)
+    is_stream = bool(options.hop or step.states or opened.metadata)
     chunks = usual_chunks(step, ports, tensors, options.chunk) if is_stream and not has_shape else tensors
-    if any(0 in state.shape for state in step.states) and ports[0].open_lengths and not options.hop:
+    if (
+        any(0 in state.shape for state in step.states)
+        and ports[0].open_lengths
+        and not (options.hop or opened.metadata)
+    ):
         # A mask or positions that span the past would have to grow from call to call, and only its caller knows how.
         has_open_inputs = any(port.open_lengths for port in ports[1:])
         is_stream = not has_open_inputs and outputs_per_call(step, chunks, 1) > 0
     tensors = chunks if is_stream else tensors
-    given_layouts = _by_port(options.layout, opened.call.ports, opened.signal, "--layout")
+    given_layouts = _given_layouts(options, opened.call.ports, opened.signal, opened.metadata)
     layout = given_layouts.get(ports[0].name) or _layout(name, step, tensors, opened.signal, is_stream=is_stream)
 
     notes, shapes = list(opened.notes), [tuple(tensor.shape) for tensor in tensors]
@@ -68,12 +77,15 @@ def onnx_model(name: str, options: TraceOptions) -> tuple[Built, TraceOptions]:
         WholeCall(step, layout.index("N") if "N" in layout else None),
         layout_is_guessed=ports[0].name not in given_layouts and "T" not in layout and not is_stream,
     )
-    if step.states:
+    stated = _stated(opened, step, layout, options.hop)
+    if opened.metadata:
+        notes.append(summary_of(opened.metadata) if stated else _OTHER_CHUNKS)
+    elif step.states:
         pairs = listing(f"{state.output} to {state.input}" for state in step.states[:3])
         pairs += ", and so on" * bool(step.states[3:])
         notes.append(f"This is a step graph, which hands {pairs}; --state INPUT=OUTPUT corrects that.")
     if is_stream:
-        stream = stream_of(step, ports, tensors, layouts, options, has_shape=has_shape)
+        stream = stream_of(step, ports, tensors, layouts, options, has_shape=has_shape, stated=stated)
         frame = None if ports[0].name in given_layouts else frame_of(tensors[0], layout, step)
         built = replace(built, model=stream.model, guessed_frame=frame, left_out=tuple(stream.left_out))
         shapes, layouts, notes = stream.shapes, stream.layouts, notes + stream.notes
@@ -95,8 +107,25 @@ def onnx_step(name: str, options: TraceOptions) -> StepGraph:
     return _step(_opened(name, options), options)
 
 
+def _stated(opened: _Opened, step: StepGraph, layout: str, hop: int | None) -> tuple[StatedOutput, ...]:
+    """Returns the timing that the metadata gives the outputs, unless the user's options cut the signal another way."""
+    metadata, signal = opened.metadata, opened.call.ports[opened.signal].name
+    if not metadata or signal not in metadata.signals:
+        return ()
+    if layout.find("T") != metadata.layouts[signal].index("T") or hop not in (None, metadata.hop):
+        return ()
+    return stated_outputs(metadata, opened.results, step.outputs, Place(opened.call.runtime().file.name))
+
+
+def _given_layouts(
+    options: TraceOptions, ports: Sequence[Port], signal: int, metadata: StreamMetadata | None
+) -> dict[str, str]:
+    """Returns the layouts that the user or else the metadata gives, by input name."""
+    return (metadata.layouts if metadata else {}) | _by_port(options.layout, ports, signal, "--layout")
+
+
 def _step(opened: _Opened, options: TraceOptions) -> StepGraph:
-    states = paired(opened.call, opened.tensors, opened.results, options.pairs, opened.signal)
+    states = paired(opened.call, opened.tensors, opened.results, options.pairs, opened.signal, opened.metadata)
     step = StepGraph(opened.call, states, opened.signal)
     hide_counters(step)
     return step
@@ -110,10 +139,12 @@ def _opened(name: str, options: TraceOptions) -> _Opened:
         )
     file = read_onnx(name)
     declared = ports_of(file)
+    metadata = metadata_of(file, declared)
     given, notes = given_values(file, declared, options.call_arg)
     ports = [port for port in declared if port.name not in given]
-    signal = first_signal(ports, [value.name for value in file.model.graph.output], options.pairs)
-    ports = with_batch_dims(ports, signal, _by_port(options.layout, ports, signal, "--layout"))
+    outputs = [value.name for value in file.model.graph.output]
+    signal = first_signal(ports, outputs, options.pairs, metadata.signals if metadata else ())
+    ports = with_batch_dims(ports, signal, _given_layouts(options, ports, signal, metadata))
     call = GraphCall(Runtime(file), ports, given)
     shapes = _by_port(options.shape, ports, signal, "--shape")
     if options.examples:
@@ -134,10 +165,11 @@ def _opened(name: str, options: TraceOptions) -> _Opened:
             continue
         for node, reason in audit(call.graph, call.runtime(), call.feeds(tensors)).items():
             node.give_up(reason)
-        return _Opened(call, tensors, signal, dict(zip(call.graph.outputs, results)), notes)
+        return _Opened(call, tensors, signal, dict(zip(call.graph.outputs, results)), notes, metadata)
     if any(isinstance(module, Opaque) for module in call.modules()):  # Then that operator is the finding.
         with suppress(Exception), torch.no_grad():
-            return _Opened(call, attempts[0], signal, dict(zip(call.graph.outputs, call.lowered(attempts[0]))), notes)
+            lowered = dict(zip(call.graph.outputs, call.lowered(attempts[0])))
+            return _Opened(call, attempts[0], signal, lowered, notes, metadata)
     raise RfcliError(
         problem + ". --shape NAME=SIZES sets an input's open dimensions" * any(port.open_dims for port in ports),
         Place(name),

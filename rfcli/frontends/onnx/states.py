@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rfcli.errors import Place, RfcliError, listing, suggest
 from rfcli.frontends.onnx.data_flow import DataFlow
+from rfcli.frontends.onnx.metadata import StreamMetadata, misfit
 from rfcli.frontends.onnx.model import GraphCall, StepGraph
 from rfcli.frontends.onnx.ports import Port
 from rfcli.model.stepwise import State
@@ -26,11 +27,19 @@ _INDEXED_BY_NUMBERS = ("Slice", "Range")
 
 
 def paired(
-    call: GraphCall, tensors: Sequence[Tensor], results: Mapping[str, object], asked: Sequence[str], signal: int
+    call: GraphCall,
+    tensors: Sequence[Tensor],
+    results: Mapping[str, object],
+    asked: Sequence[str],
+    signal: int,
+    metadata: StreamMetadata | None,
 ) -> list[State]:
     """Returns the graph's states. `asked` holds the --state options, each INPUT=OUTPUT or INPUT=none."""
     pairing = _Pairing(call, tensors, results, signal)
     pairing.take(asked)
+    if metadata:
+        pairing.take_stated(metadata.states, asked)
+        return pairing.states()
     flow = pairing.flow
     for is_pair in (pairing.share_a_name, flow.is_recurrent_state, flow.is_cache, flow.is_overlap):
         pairing.settle(is_pair)
@@ -71,6 +80,16 @@ class _Pairing:
             if not self._fits(name, output):
                 raise RfcliError(f"--state {name}={output}: that output does not fit the input {self._ports[name]}")
             self._pairs[name], self._free = output, [other for other in self._free if other != output]
+
+    def take_stated(self, pairs: Mapping[str, str], asked: Sequence[str]) -> None:
+        """Applies the pairs of the file's metadata, but for those whose input or output the user has given a role."""
+        decided = {text.rpartition("=")[0] for text in asked}
+        for name, output in pairs.items():
+            if name not in self._ports or name in decided or output not in self._free:
+                continue
+            if not self._fits(name, output):
+                raise misfit(f"the output {output!r} cannot be the next value of {self._ports[name]}", self._place)
+            self._pairs[name] = output
 
     def _fits(self, name: str, output: str) -> bool:
         """Whether the output could be the input's next value. A dynamic chunk length excuses an undeclared shape."""
@@ -212,12 +231,14 @@ def _stem(name: str) -> tuple[str, ...]:
     return tuple(word for word in words if word not in _DIRECTION_WORDS)
 
 
-def first_signal(ports: Sequence[Port], outputs: Sequence[str], asked: Sequence[str]) -> int:
-    """Returns the index of the signal: the first input that looks least like a state, by its name and the outputs'."""
+def first_signal(ports: Sequence[Port], outputs: Sequence[str], asked: Sequence[str], stated: Sequence[str]) -> int:
+    """Returns the index of the signal: the first input that is `stated` to be one, or that looks least like a state."""
     states = {text.rpartition("=")[0] for text in asked if not text.endswith("=none")}
     candidates = [index for index, port in enumerate(ports) if port.name not in states]
     if not candidates:
         raise RfcliError("--state leaves no input for the signal")
+    if known := [index for index in candidates if ports[index].name in stated]:
+        return known[0]
     candidates.sort(key=lambda index: bool(_NAMED_AS_A_CONDITION.search(ports[index].name)))
     returned = {stem for stem in map(_stem, outputs) if any(map(str.isalpha, stem))}
 

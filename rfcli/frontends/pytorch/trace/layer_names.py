@@ -51,6 +51,7 @@ def named_layers(
             sized=pending_layer.operation is not None and operation.sized,
             is_body=pending_layer.has_body,
             is_fitted=pending_layer.is_fitted,
+            measured_length_fns=pending_layer.length_fns,
             part_of=None if pending_layer.operation else names.get(operation),
             masks_by_channel=operation.masks_by_channel,
             dims=pending_layer.dims,

@@ -11,7 +11,7 @@ from rfcli.errors import Place
 from rfcli.frontends.pytorch.trace.flow.memo import Memo
 from rfcli.frontends.pytorch.trace.flow.patterns import BORDER
 from rfcli.frontends.pytorch.trace.flow.positions import Codebook
-from rfcli.network import SAME, TIME, Edge, Reach, Resample, Role, Step, Unknown, Window
+from rfcli.network import SAME, TIME, Edge, LengthFunction, Reach, Resample, Role, Step, Unknown, Window
 
 UNREADABLE = "it may be masked by a tensor on the meta device, which holds no values"
 _ANY_LENGTH = 1 << 30
@@ -95,6 +95,8 @@ class PendingLayer:
     """The crop that cut out the short piece of the signal that this layer works on."""
     successor: int | None = None
     """The layer that has taken over its work, as the end of a loop does for every iteration."""
+    length_fns: dict[int, LengthFunction] = field(default_factory=dict)
+    """By axis, a length function that does not follow from the steps."""
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,11 @@
 """Finds the time dimension of a step function's output."""
 
+from rfcli.errors import RfcliError
 from rfcli.frontends.pytorch.trace.flow.call_tables import differing_dims, grid_of, table_of
 from rfcli.frontends.pytorch.trace.flow.dependency_map import DependencyMap
 from rfcli.frontends.pytorch.trace.stateful.one_call import TracedCall
 from rfcli.frontends.pytorch.trace.stateful.solver import Reads, Solver
-from rfcli.model.stepwise import Chunking
+from rfcli.model.stepwise import Chunking, StatedOutput
 from rfcli.network import Role
 
 
@@ -15,10 +16,13 @@ def rows_along(dep_map: DependencyMap, dims: tuple[int, ...], solver: Solver) ->
     return solver.rows_of(table_of(joined, grid), max(grid, default=1))
 
 
-def time_dim_of(dep_map: DependencyMap, call: TracedCall, solver: Solver, chunking: Chunking) -> int | None:
+def time_dim_of(
+    dep_map: DependencyMap, call: TracedCall, solver: Solver, chunking: Chunking, stated: StatedOutput | None
+) -> int | None:
     """Returns the output's time dimension; None if a call makes one step.
 
-    The dependencies decide where they can. Otherwise the dimension is guessed from the shape.
+    The dependencies decide where they can. Otherwise the dimension is guessed from the shape. A stated one is taken,
+    unless that would hide a leak along a dimension that holds steps.
     """
     by_dim = {dim: rows_along(dep_map, (dim,), solver) for dim in differing_dims(dep_map)}
 
@@ -41,7 +45,18 @@ def time_dim_of(dep_map: DependencyMap, call: TracedCall, solver: Solver, chunki
         size = dep_map.shape[dim]
         return 0 < time_span(dim) < chunking.hop or (size > 2 and _is_a_rate(size, chunking.hop))
 
-    if timed := list(filter(has_steps, by_dim)):
+    def reads_ahead(dim: int) -> bool:
+        rows = by_dim[dim]
+        return any(solver.newest(row) * len(rows) >= (n + 1) * chunking.hop for n, row in enumerate(rows))
+
+    timed = list(filter(has_steps, by_dim))
+    if stated:
+        if stated.dim not in timed and (hidden := list(filter(reads_ahead, timed))):
+            problem = f"its metadata says that time is dimension {stated.dim} of {stated.name!r}"
+            shown = f"the graph has steps that read ahead along dimension {hidden[0]}"
+            raise RfcliError(f"{call.recording.loaded_model.name}: {problem}, but {shown}. Export it again")
+        return stated.dim
+    if timed:
         return max(timed, key=time_span)
     if chunking.hop == 1:
         return _upsampled_dim(dep_map, call, chunking)

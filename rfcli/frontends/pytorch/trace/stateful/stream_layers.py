@@ -13,7 +13,13 @@ from rfcli.frontends.pytorch.trace.flow.call_tables import TableBuilder
 from rfcli.frontends.pytorch.trace.flow.dependency_map import DependencyMap, Shape
 from rfcli.frontends.pytorch.trace.flow.layer_builder import LayerBuilder
 from rfcli.frontends.pytorch.trace.flow.patterns import plainest
-from rfcli.frontends.pytorch.trace.flow.pending_layers import Operation, PendingLayer, PendingNetwork, uncounted
+from rfcli.frontends.pytorch.trace.flow.pending_layers import (
+    ModuleCall,
+    Operation,
+    PendingLayer,
+    PendingNetwork,
+    uncounted,
+)
 from rfcli.frontends.pytorch.trace.flow.positions import EMPTY, Positions, solid
 from rfcli.frontends.pytorch.trace.flow.terms import Term
 from rfcli.frontends.pytorch.trace.hook_points import HookPoints
@@ -24,15 +30,15 @@ from rfcli.frontends.pytorch.trace.stateful.output_time import rows_along, time_
 from rfcli.frontends.pytorch.trace.stateful.solver import Extent, Solver, StreamLayer
 from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.outputs import picked
-from rfcli.model.stepwise import Chunking, Stepwise, TimeDim
-from rfcli.network import INPUT, SAME, Edge, Gather, Global, LocalStep, Resample, Scan, Transposed, Unknown
+from rfcli.model.stepwise import Chunking, StatedOutput, Stepwise, TimeDim
+from rfcli.network import INPUT, SAME, Edge, Gather, Global, LocalStep, Resample, Scan, Transposed, Unknown, Window
 
 
 @dataclass(frozen=True)
 class _Output:
     layer: int
     shape: Shape
-    """The output's shape in one call."""
+    """The output's shape in one call, until it is scaled to the whole stream."""
     time: TimeDim
     operation: Operation
 
@@ -73,8 +79,11 @@ def record_stream(loaded_model: LoadedModel, settings: Settings) -> Recording:
     judged = {f"output[{name!r}]": name for name in solved.outputs}
     if loaded_model.pick is not None:
         judged = {"output": picked({name: name for name in solved.outputs}, loaded_model.pick)}
-    ends = {key: solved.outputs[name] for key, name in judged.items()}
-    results = {key: (_dep_map(end, calls, recorder.builder), end.operation) for key, end in ends.items()}
+    ends = {key: _after_calls(solved.outputs[name], calls) for key, name in judged.items()}
+    for key, name in judged.items():
+        if stated := stream.chunking.aligned.get(name):
+            ends[key] = _aligned(ends[key], stated, loaded_model, recorder.pending)
+    results = {key: (_dep_map(end, recorder.builder), end.operation) for key, end in ends.items()}
     model = Stepwise(stream.step, stream.chunking, {name: end.time for name, end in solved.outputs.items()})
     inputs = [
         replace(learned, shape=given.shape) for given, learned in zip(loaded_model.inputs, recorder.inputs.described)
@@ -85,8 +94,9 @@ def record_stream(loaded_model: LoadedModel, settings: Settings) -> Recording:
 def _solved(call: TracedCall, chunking: Chunking) -> _Solved:
     solver, recorder = Solver(call, chunking), call.recording.recorder
     solver.solve(term.layer for dep_map, _ in call.outputs.values() for term in dep_map.terms)
+    stated = {output.name: output for output in chunking.stated}
     outputs = {
-        name: _output(dep_map, operation, call, solver, chunking)
+        name: _output(dep_map, operation, call, solver, chunking, stated.get(name))
         for name, (dep_map, operation) in call.outputs.items()
         if dep_map.terms or recorder.pending.graph_break is not None
     }
@@ -103,10 +113,15 @@ def _solved(call: TracedCall, chunking: Chunking) -> _Solved:
 
 
 def _output(
-    dep_map: DependencyMap, fallback: Operation, call: TracedCall, solver: Solver, chunking: Chunking
+    dep_map: DependencyMap,
+    fallback: Operation,
+    call: TracedCall,
+    solver: Solver,
+    chunking: Chunking,
+    stated: StatedOutput | None,
 ) -> _Output:
     """Finds the layer that has one position for each step of an output, or makes it."""
-    dim, pending = time_dim_of(dep_map, call, solver, chunking), call.builder.pending
+    dim, pending = time_dim_of(dep_map, call, solver, chunking, stated), call.builder.pending
     time = TimeDim(dep_map.rank, is_added=True) if dim is None else TimeDim(dim)
     rows = rows_along(dep_map, () if dim is None else (dim,), solver)
     if chunking.hop < chunking.chunk and len(rows) > 1 and _covers_the_overlap(len(rows), chunking):
@@ -234,13 +249,31 @@ def _scaled_to_calls(calls: int, pending_layer: PendingLayer, overhang: int) -> 
     )
 
 
-def _dep_map(output: _Output, calls: int, builder: LayerBuilder) -> DependencyMap:
-    dim, shape = output.time.dim, list(output.shape)
-    shape[dim : dim + 1] = [calls if output.time.is_added else calls * shape[dim]]
+def _with_steps(output: _Output, steps: int) -> _Output:
+    dim = output.time.dim
+    return replace(output, shape=(*output.shape[:dim], steps, *output.shape[dim + 1 :]))
+
+
+def _after_calls(output: _Output, calls: int) -> _Output:
+    return _with_steps(output, calls if output.time.is_added else calls * output.shape[output.time.dim])
+
+
+def _aligned(output: _Output, stated: StatedOutput, loaded_model: LoadedModel, pending: PendingNetwork) -> _Output:
+    """Adds a layer that crops the delay off an output, and gives it the length that it has offline."""
+    output = _with_steps(output, size := stated.length(loaded_model.length))
+    operation = Operation(stated.name, "align", ModuleCall(loaded_model.model, "", 1), None, 0, output.shape)
+    layer = pending.add([Edge(output.layer, (Window(before=-stated.delay, after=stated.owed),))], (size,), operation)
+    pending.layers[layer].dims = (stated.dim - len(output.shape),)
+    pending.layers[layer].length_fns = {0: stated.length_fn}
+    return replace(output, layer=layer, operation=operation)
+
+
+def _dep_map(output: _Output, builder: LayerBuilder) -> DependencyMap:
+    dim, shape = output.time.dim, output.shape
     if builder.pending.layers[output.layer].size[0] is None:
-        builder.pending.layers[output.layer].shape = tuple(shape)
-        return builder.spread(output.layer, tuple(shape))
+        builder.pending.layers[output.layer].shape = shape
+        return builder.spread(output.layer, shape)
     codes = along_dim(np.arange(shape[dim], dtype=np.int32), dim, len(shape))
     return DependencyMap(
-        tuple(shape), (Term(output.layer, builder.pending.books(output.layer), (codes,), everywhere(len(shape))),)
+        shape, (Term(output.layer, builder.pending.books(output.layer), (codes,), everywhere(len(shape))),)
     )

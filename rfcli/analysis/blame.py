@@ -5,7 +5,7 @@ from fractions import Fraction
 from math import ceil
 
 from rfcli.analysis.lookahead import Lookahead
-from rfcli.network import Edge, LocalStep
+from rfcli.network import Edge, LocalStep, Role
 
 _ZERO = Fraction(0)
 
@@ -81,6 +81,8 @@ def _moved_to_start_crops(timing: Lookahead, found: list[Overrun], reported: int
             index, edge, shift = pending.pop()
             step = edge.steps[timing.axis].local
             is_first = index == overrun.layer
+            if layers[index].role == Role.ALIGNMENT:  # Its crop only undoes a delay, and has a share of its own.
+                return []
             if step and not is_first and step.kernel_size == step.rate == 1 and step.crops[0]:
                 crops.append(Overrun(index, edge, step.crops[0] * (timing.fields[edge.source].jump or 1)))
                 continue

@@ -1,6 +1,7 @@
 """Runs a step function, which takes one chunk and its states per call, over a whole signal."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from fractions import Fraction
 
@@ -42,6 +43,10 @@ class StepFunction(Foreign):
 
     states: list[State]
     outputs: list[str]
+
+    def after_start_up(self) -> AbstractContextManager[None]:
+        """Makes the lowered model do what every call does once the start-up is over."""
+        return nullcontext()
 
 
 @dataclass(frozen=True)
@@ -104,16 +109,20 @@ class Chunking:
     stands_for_any: bool = False
     """Whether `chunk` is the long chunk. A layer that reads all of that would read all of a chunk of any length."""
     stated: tuple[StatedOutput, ...] = ()
+    start_up: int = 0
+    """The number of calls at the start that read other steps than the later ones. Only with every output stated."""
 
     @property
     def aligned(self) -> dict[str, StatedOutput]:
         """The outputs that are cropped to those of the offline model, by name."""
-        return {output.name: output for output in self.stated if output.needs_aligning}
+        return {output.name: output for output in self.stated if output.needs_aligning or self.start_up}
 
     @property
     def fewest_calls(self) -> int:
-        """The number of calls that exercise the states, once each output's stated delay has passed."""
-        return FEWEST_CALLS + max((ceil_div(output.delay, output.steps) for output in self.stated), default=0)
+        """The number of calls that exercise the states, past any stated delay and well past the start-up."""
+        delay = max((ceil_div(output.delay, output.steps) for output in self.stated), default=0)
+        # A border that fills half of the axis is taken to grow with it.
+        return FEWEST_CALLS + delay + 2 * self.start_up
 
     @property
     def is_one_frame(self) -> bool:
@@ -187,7 +196,10 @@ class Stepwise(Foreign):
         self.step, self.chunking, self.output_dims = step, chunking, dict(output_dims)
 
     def forward(self, **named: Tensor) -> dict[str, Tensor]:
-        tensors, chunking, call = list(named.values()), self.chunking, OneCall(self.step, self.chunking)
+        return self.over(list(named.values()))
+
+    def over(self, tensors: list[Tensor]) -> dict[str, Tensor]:
+        chunking, call = self.chunking, OneCall(self.step, self.chunking)
         assert chunking.inputs[0] is not None
         length, aligned = tensors[0].shape[chunking.inputs[0].dim], chunking.aligned
         if not (calls := chunking.calls(length)):

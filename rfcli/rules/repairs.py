@@ -97,7 +97,8 @@ def for_overrun(timing: Lookahead, overrun: Overrun, *, may_shorten: bool, zeros
     Replicate padding is kept unless `zeros` is set, since it is usually safe on the left.
     """
     step = overrun.edge.steps[timing.axis]
-    if has_no_padding(timing.network.layers[overrun.layer], step):
+    layer = timing.network.layers[overrun.layer]
+    if has_no_padding(layer, step) or layer.role == Role.ALIGNMENT:
         return delayed(timing, overrun)
     input_delay, output_delay = (overrun.delay_to_cancel(timing, of_output=side) for side in (False, True))
     if isinstance(step, Window) and step.kernel == step.stride == 1 and input_delay <= -step.before and step.after <= 0:
@@ -129,6 +130,8 @@ def delayed(timing: Lookahead, overrun: Overrun) -> Fix:
     if timing.network.syntax == "yaml":
         help = f"delay its output by {delay} with {_pad_code(timing, overrun, steps, -steps)}"
         help += f". {BUDGETS}" * overrun.upsamples(timing)
+    elif layer.role == Role.ALIGNMENT:
+        help = f"check the offline model, whose report names the layers that read ahead. {BUDGETS}"
     elif timing.network.call_length and not overrun.upsamples(timing):
         help = f"let each step of a chunk read only itself, earlier steps and the state. {BUDGETS}"
     elif layer.type == "istft":

@@ -9,6 +9,7 @@ from torch import Tensor
 from rfcli.errors import Place, RfcliError
 from rfcli.frontends.onnx.model import StepGraph
 from rfcli.frontends.onnx.ports import Port, noise_for
+from rfcli.frontends.onnx.start_up import settle_lookups
 from rfcli.model.inputs import AXES
 from rfcli.model.options import TraceOptions
 from rfcli.model.stepwise import FEWEST_CALLS, Chunking, StatedOutput, Stepwise, TimeDim
@@ -131,6 +132,7 @@ def stream_of(
         wait=0 if long_chunk and not has_shape else size,
         long_chunk=long_chunk,
         stated=stated,
+        start_up=settle_lookups(step) if len(stated) == len(step.outputs) else 0,
     )
     # An input that is no signal would pass for one if the stream were as long as one of its dimensions.
     other_sizes = {length for chunk, time in zip(chunks, times) if not time for length in chunk.shape}

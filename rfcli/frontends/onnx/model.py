@@ -1,6 +1,7 @@
 """The modules that call an ONNX graph: with its inputs as declared, as a step with states, or on a whole signal."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
@@ -89,6 +90,19 @@ class StepGraph(StepFunction):
         self.order = [signal, *(index for index in range(len(names)) if index not in (signal, *stateful)), *stateful]
         self.outputs = [name for name in call.graph.outputs if all(name != state.output for state in states)]
         self.outputs = self.outputs or list(call.graph.outputs)  # A bare cell returns only its state.
+        self.settled_work: dict[Node, Callable[..., Any]] = {}
+        """What the nodes that count the calls of the start-up do after it."""
+
+    @contextmanager
+    def after_start_up(self) -> Iterator[None]:
+        usual = {node: node.work for node in self.settled_work}
+        try:
+            for node, work in self.settled_work.items():
+                node.work = work
+            yield
+        finally:
+            for node, converter in usual.items():
+                node.work = converter
 
     def in_order(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Reorders the step's arguments into the order of the graph's ports."""

@@ -47,11 +47,13 @@ def trace_one_call(loaded_model: LoadedModel, settings: Settings) -> TracedCall:
         for index, state in states.items()
         if not state.is_counter
     }
+    # A generated step masks the first entries of a growing cache, if they came in before the signal had reached it.
+    share_of_past = 0.5 if stream.chunking.stated else 0
     while True:
         recording = record(call, replace(settings, state_dims=dims, may_give_up=False))
         call, results = recording.loaded_model, list(recording.results.values())
         returned = {index: dep_map for index, (dep_map, _) in zip(states, results[len(stream.step.outputs) :])}
-        handed_on = {index: _cut_to(returned[index], call.inputs[index].shape) for index in dims}
+        handed_on = {index: _cut_to(returned[index], call.inputs[index].shape, share_of_past) for index in dims}
         needed = {index: tuple(sorted({*dims[index], *differing_dims(handed_on[index])})) for index in dims}
         if needed == dims:
             break
@@ -79,12 +81,17 @@ def _model_of_one_call(loaded_model: LoadedModel, stream: Stepwise) -> LoadedMod
     )
 
 
-def _cut_to(dep_map: DependencyMap, shape: Shape) -> DependencyMap:
-    """Cuts the map of a state that has grown back to `shape`. Index 0 then also reads what the dropped ones read."""
+def _cut_to(dep_map: DependencyMap, shape: Shape, share_of_past: float) -> DependencyMap:
+    """Cuts the map of a state that has grown back to `shape`.
+
+    Index 0 then also reads what the dropped ones read. It stands for all the past, as does this share of the oldest.
+    """
     for dim, (size, old) in enumerate(zip(dep_map.shape, shape)):
         if size > old:
             table = np.full((old, size - old + 1), -1)
             table[:, 0], table[0] = np.arange(size - old, size), np.arange(size - old + 1)
+            oldest = np.arange(1, int(old * share_of_past))
+            table[oldest, 1] = oldest
             shorter = (*dep_map.shape[:dim], old, *dep_map.shape[dim + 1 :])
             dep_map = dep_map.mapped(shorter, partial(gathered, dim=dim, table=table))
     return dep_map

@@ -7,7 +7,7 @@ from functools import cache, partial
 
 import numpy as np
 
-from rfcli.errors import RfcliError
+from rfcli.errors import Place, RfcliError
 from rfcli.frontends.pytorch.trace.flow.arrays import along_dim, everywhere
 from rfcli.frontends.pytorch.trace.flow.call_tables import TableBuilder
 from rfcli.frontends.pytorch.trace.flow.dependency_map import DependencyMap, Shape
@@ -28,6 +28,7 @@ from rfcli.frontends.pytorch.trace.settings import Settings
 from rfcli.frontends.pytorch.trace.stateful.one_call import TracedCall, trace_one_call
 from rfcli.frontends.pytorch.trace.stateful.output_time import rows_along, time_dim_of
 from rfcli.frontends.pytorch.trace.stateful.solver import Extent, Solver, StreamLayer
+from rfcli.frontends.pytorch.trace.stateful.start_up import StartUp, start_up_of
 from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.outputs import picked
 from rfcli.model.stepwise import Chunking, StatedOutput, Stepwise, TimeDim
@@ -53,6 +54,7 @@ class _Solved:
     module_outputs: dict[str, int]
     overhangs: list[int]
     """For each layer, the extra steps that the last call computes from the overlap between chunks."""
+    start_up: StartUp
 
 
 def record_stream(loaded_model: LoadedModel, settings: Settings) -> Recording:
@@ -61,7 +63,9 @@ def record_stream(loaded_model: LoadedModel, settings: Settings) -> Recording:
     assert isinstance(stream, Stepwise)
     key = stream.chunking, loaded_model.rows, loaded_model.scenario.padding, settings.scale
     if key not in settings.lessons.streams:
-        settings.lessons.streams[key] = _solved(trace_one_call(loaded_model, settings), stream.chunking)
+        with stream.step.after_start_up():
+            call = trace_one_call(loaded_model, settings)
+        settings.lessons.streams[key] = _solved(call, stream.chunking, start_up_of(loaded_model, settings))
     solved: _Solved = settings.lessons.streams[key]
 
     calls, recorder = stream.chunking.calls(loaded_model.length), copy(solved.call.recording.recorder)
@@ -82,7 +86,7 @@ def record_stream(loaded_model: LoadedModel, settings: Settings) -> Recording:
     ends = {key: _after_calls(solved.outputs[name], calls) for key, name in judged.items()}
     for key, name in judged.items():
         if stated := stream.chunking.aligned.get(name):
-            ends[key] = _aligned(ends[key], stated, loaded_model, recorder.pending)
+            ends[key] = _aligned(ends[key], stated, solved.start_up, loaded_model, recorder.pending)
     results = {key: (_dep_map(end, recorder.builder), end.operation) for key, end in ends.items()}
     model = Stepwise(stream.step, stream.chunking, {name: end.time for name, end in solved.outputs.items()})
     inputs = [
@@ -91,7 +95,7 @@ def record_stream(loaded_model: LoadedModel, settings: Settings) -> Recording:
     return Recording(replace(loaded_model, model=model, inputs=tuple(inputs)), recorder, results, [])
 
 
-def _solved(call: TracedCall, chunking: Chunking) -> _Solved:
+def _solved(call: TracedCall, chunking: Chunking, start_up: StartUp) -> _Solved:
     solver, recorder = Solver(call, chunking), call.recording.recorder
     solver.solve(term.layer for dep_map, _ in call.outputs.values() for term in dep_map.terms)
     stated = {output.name: output for output in chunking.stated}
@@ -109,7 +113,7 @@ def _solved(call: TracedCall, chunking: Chunking) -> _Solved:
     layers = [_pending_layer(layer, solver, call.builder, chunking, numbers) for layer in solver.layers]
     outputs = {name: replace(end, layer=numbers[end.layer]) for name, end in outputs.items()}
     modules = {path: numbers[layer] for path, layer in recorder.module_outputs.items() if layer in numbers}
-    return _Solved(call, layers, outputs, modules, [layer.overhang for layer in solver.layers.values()])
+    return _Solved(call, layers, outputs, modules, [layer.overhang for layer in solver.layers.values()], start_up)
 
 
 def _output(
@@ -258,11 +262,24 @@ def _after_calls(output: _Output, calls: int) -> _Output:
     return _with_steps(output, calls if output.time.is_added else calls * output.shape[output.time.dim])
 
 
-def _aligned(output: _Output, stated: StatedOutput, loaded_model: LoadedModel, pending: PendingNetwork) -> _Output:
-    """Adds a layer that crops the delay off an output, and gives it the length that it has offline."""
+def _aligned(
+    output: _Output, stated: StatedOutput, start_up: StartUp, loaded_model: LoadedModel, pending: PendingNetwork
+) -> _Output:
+    """Adds a layer that crops the delay off an output, and gives it the length that it has offline.
+
+    What the start-up reads becomes the layer's border.
+    """
     output = _with_steps(output, size := stated.length(loaded_model.length))
-    operation = Operation(stated.name, "align", ModuleCall(loaded_model.model, "", 1), None, 0, output.shape)
-    layer = pending.add([Edge(output.layer, (Window(before=-stated.delay, after=stated.owed),))], (size,), operation)
+    edges = [Edge(output.layer, (Window(before=-stated.delay, after=stated.owed),))]
+    if start_up.unknown_because:
+        edges.append(Edge(INPUT, (Unknown(start_up.unknown_because),)))
+    elif newest := start_up.newest.get(stated.name):
+        border = tuple((n, (sample,)) for n, sample in enumerate(newest) if sample >= 0)
+        jump = stated.length_fn.jump
+        edges.append(Edge(INPUT, (Gather(((),) * jump.denominator, jump.numerator, None, border),)))
+    caller, place = ModuleCall(loaded_model.model, "", 1), Place(loaded_model.name)
+    operation = Operation(f"{stated.name}.aligned", "align", caller, place, 0, output.shape)
+    layer = pending.add(edges, (size,), operation)
     pending.layers[layer].dims = (stated.dim - len(output.shape),)
     pending.layers[layer].length_fns = {0: stated.length_fn}
     return replace(output, layer=layer, operation=operation)

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rfcli.analysis.run import Analysis
-from rfcli.network import INPUT, Reach, Step
+from rfcli.network import INPUT, Reach, Role, Step
 from rfcli.network.tables import reads_all, source_table
 
 Flags = NDArray[np.bool_]
@@ -28,6 +28,17 @@ class Locator:
             field = analysis.fields[index][axis]
             size = field.size if length == self.layers[INPUT].size[axis] else None
             self.lengths[index] = size or (max(field.length_fn.length(length), 0) if field.length_fn else 1)
+        if self.layers[layer].role == Role.ALIGNMENT:
+            self.lengths |= self._flushed_lengths(analysis)
+
+    def _flushed_lengths(self, analysis: Analysis) -> dict[int, int]:
+        """Returns the lengths inside a step graph, which runs on past the input until its delayed output is whole."""
+        edge, fields = self.layers[self.layer].edges[0], [field[self.axis] for field in analysis.fields]
+        crop, source = edge.steps[self.axis].local, fields[edge.source].length_fn
+        if crop is None or source is None:
+            return {}
+        fed = source.needs(crop.sources(self.lengths[self.layer])[0]) + (analysis.network.call_length or 0)
+        return {index: length_fn.length(fed) for index in self.order[1:-1] if (length_fn := fields[index].length_fn)}
 
     def moved_by(self, positions: Sequence[int]) -> Flags:
         """Returns a matrix that says at [n, i] whether output n reads input positions[i]."""

@@ -38,8 +38,10 @@ def _require_same_names(kind: str, stated: Sequence[str], declared: Sequence[str
     for name in (*stated, *declared):
         if name not in declared:
             raise misfit(f"the graph has no {kind} {name!r}", place)
-        if stated.count(name) != 1:
-            raise misfit(f"it names the {kind} {name!r} {counted(stated.count(name), 'time')}", place)
+        if name not in stated:
+            raise misfit(f"it leaves out the {kind} {name!r}", place)
+        if stated.count(name) > 1:
+            raise misfit(f"it gives the {kind} {name!r} two roles", place)
 
 
 def stated_outputs(
@@ -68,5 +70,5 @@ def _stated(metadata: StreamMetadata, name: str, result: object, place: Place) -
 def summary_of(metadata: StreamMetadata) -> str:
     """Returns a note with the hop, the delay and the warm-up."""
     delay, warm_up = (listing(map(str, counts.values())) for counts in (metadata.delay, metadata.warm_up))
-    undone = " The figures are those without the delay, but for the latency." * any(metadata.delay.values())
+    undone = " Only the latency counts the delay." * any(metadata.delay.values())
     return f"Its metadata gives a hop of {metadata.hop}, a delay of {delay} and a warm-up of {warm_up}.{undone}"

@@ -26,7 +26,7 @@ _REDUCTIONS: dict[str, Callable[..., Tensor]] = {
 def _reduced(
     function: Callable[..., Tensor], x: Tensor, axes: Ints = None, keepdims: int = 1, noop_with_empty_axes: int = 0
 ) -> Tensor:
-    require(x.numel(), "an empty tensor")
+    require(x.numel() or function is torch.sum, "an empty tensor")
     dims = [dim % x.dim() for dim in ints(axes)] or ([] if noop_with_empty_axes else list(range(x.dim())))
     return (function(x, dims, bool(keepdims)) if dims else function(x.unsqueeze(0), [0], False)).to(x.dtype)
 

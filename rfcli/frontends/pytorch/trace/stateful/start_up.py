@@ -1,5 +1,6 @@
 """Traces the first calls of a step function, where those read other steps than the later calls do."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import ceil
 
@@ -8,19 +9,20 @@ from torch import Tensor
 from rfcli.frontends.pytorch.trace.settings import Settings
 from rfcli.frontends.pytorch.trace.stateful.one_call import trace_one_call
 from rfcli.frontends.pytorch.trace.stateful.output_time import rows_along
-from rfcli.frontends.pytorch.trace.stateful.solver import Solver
+from rfcli.frontends.pytorch.trace.stateful.solver import Solver, StreamLayer
 from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.stepwise import Chunking, StatedOutput, StepFunction, Stepwise, TimeDim
 from rfcli.network import ceil_div
 
+Border = tuple[tuple[int, tuple[int, ...]], ...]
 _MOST_NODE_RUNS = 20_000
 """The limit on node executions in the trace of the first calls."""
 
 
 @dataclass(frozen=True)
 class StartUp:
-    newest: dict[str, list[int]]
-    """By output, the newest input sample that each of its first steps reads. The delay is cropped off."""
+    borders: dict[str, Border]
+    """By output, the steps that read newer samples than the later calls' pattern says. The delay is cropped off."""
     unknown_because: str | None = None
 
 
@@ -37,8 +39,11 @@ class _FirstCalls(StepFunction):
         return tuple(self.stream.over(list(tensors)).values())
 
 
-def start_up_of(loaded_model: LoadedModel, settings: Settings) -> StartUp:
-    """Traces the calls that return the steps which are due before the start-up ends. No later one can leak by it."""
+def start_up_of(loaded_model: LoadedModel, settings: Settings, later: Mapping[str, StreamLayer]) -> StartUp:
+    """Traces the calls that return the steps which are due before the start-up ends. No later one can leak by it.
+
+    `later` holds the layer of each output after the start-up.
+    """
     stream = loaded_model.model
     assert isinstance(stream, Stepwise)
     chunking = stream.chunking
@@ -54,13 +59,24 @@ def start_up_of(loaded_model: LoadedModel, settings: Settings) -> StartUp:
     call = trace_one_call(replace(loaded_model, model=model), settings)
     solver = Solver(call, as_one)
     solver.solve(term.layer for dep_map, _ in call.outputs.values() for term in dep_map.terms)
-    newest = {}
-    for output in chunking.stated:
+    borders = {}
+    for output in (output for output in chunking.stated if output.name in later):
         rows = rows_along(call.outputs[output.name][0], (output.dim,), solver)
-        newest[output.name] = list(map(solver.newest, rows[output.delay :]))
+        borders[output.name] = _border(list(map(solver.newest, rows)), later[output.name], output.delay, chunking.hop)
     reasons = map(solver.unknown_because, range(len(call.builder.pending.layers)))
     reason = next(filter(None, reasons), None)
-    return StartUp(newest, reason and f"in its first calls, {reason}")
+    return StartUp(borders, reason and f"in its first calls, {reason}")
+
+
+def _border(newest: Sequence[int], later: StreamLayer, delay: int, hop: int) -> Border:
+    """Returns each step whose newest sample is newer than usual, with the samples from the usual one up to that."""
+    border = []
+    for step, sample in enumerate(newest[delay:]):
+        call, phase = divmod(step + delay, later.period)
+        usual = later.newest[phase] + call * hop if later.rows[phase] else -1
+        if newer := range(max(usual + 1, 0), sample + 1):
+            border.append((step, tuple(newer)))
+    return tuple(border)
 
 
 def _calls_for_steps_due(output: StatedOutput, samples: int) -> int:

@@ -63,9 +63,7 @@ def record_stream(loaded_model: LoadedModel, settings: Settings) -> Recording:
     assert isinstance(stream, Stepwise)
     key = stream.chunking, loaded_model.rows, loaded_model.scenario.padding, settings.scale
     if key not in settings.lessons.streams:
-        with stream.step.after_start_up():
-            call = trace_one_call(loaded_model, settings)
-        settings.lessons.streams[key] = _solved(call, stream.chunking, start_up_of(loaded_model, settings))
+        settings.lessons.streams[key] = _solved(loaded_model, stream, settings)
     solved: _Solved = settings.lessons.streams[key]
 
     calls, recorder = stream.chunking.calls(loaded_model.length), copy(solved.call.recording.recorder)
@@ -83,10 +81,12 @@ def record_stream(loaded_model: LoadedModel, settings: Settings) -> Recording:
     judged = {f"output[{name!r}]": name for name in solved.outputs}
     if loaded_model.pick is not None:
         judged = {"output": picked({name: name for name in solved.outputs}, loaded_model.pick)}
-    ends = {key: _after_calls(solved.outputs[name], calls) for key, name in judged.items()}
-    for key, name in judged.items():
-        if stated := stream.chunking.aligned.get(name):
-            ends[key] = _aligned(ends[key], stated, solved.start_up, loaded_model, recorder.pending)
+
+    def whole(name: str) -> _Output:
+        output, stated = _after_calls(solved.outputs[name], calls), stream.chunking.aligned.get(name)
+        return _aligned(output, stated, solved.start_up, loaded_model, recorder.pending) if stated else output
+
+    ends = {key: whole(name) for key, name in judged.items()}
     results = {key: (_dep_map(end, recorder.builder), end.operation) for key, end in ends.items()}
     model = Stepwise(stream.step, stream.chunking, {name: end.time for name, end in solved.outputs.items()})
     inputs = [
@@ -95,7 +95,9 @@ def record_stream(loaded_model: LoadedModel, settings: Settings) -> Recording:
     return Recording(replace(loaded_model, model=model, inputs=tuple(inputs)), recorder, results, [])
 
 
-def _solved(call: TracedCall, chunking: Chunking, start_up: StartUp) -> _Solved:
+def _solved(loaded_model: LoadedModel, stream: Stepwise, settings: Settings) -> _Solved:
+    with stream.step.after_start_up():
+        call, chunking = trace_one_call(loaded_model, settings), stream.chunking
     solver, recorder = Solver(call, chunking), call.recording.recorder
     solver.solve(term.layer for dep_map, _ in call.outputs.values() for term in dep_map.terms)
     stated = {output.name: output for output in chunking.stated}
@@ -104,6 +106,8 @@ def _solved(call: TracedCall, chunking: Chunking, start_up: StartUp) -> _Solved:
         for name, (dep_map, operation) in call.outputs.items()
         if dep_map.terms or recorder.pending.graph_break is not None
     }
+    later = {name: solver.layers[end.layer] for name, end in outputs.items()}
+    start_up = start_up_of(loaded_model, settings, later)
     numbers = {layer: number for number, layer in enumerate(solver.layers)}
     new_indices = {
         old: numbers[layer] for layer, stream_layer in solver.layers.items() for old in (*stream_layer.absorbed, layer)
@@ -273,8 +277,7 @@ def _aligned(
     edges = [Edge(output.layer, (Window(before=-stated.delay, after=stated.owed),))]
     if start_up.unknown_because:
         edges.append(Edge(INPUT, (Unknown(start_up.unknown_because),)))
-    elif newest := start_up.newest.get(stated.name):
-        border = tuple((n, (sample,)) for n, sample in enumerate(newest) if sample >= 0)
+    elif border := start_up.borders.get(stated.name):
         jump = stated.length_fn.jump
         edges.append(Edge(INPUT, (Gather(((),) * jump.denominator, jump.numerator, None, border),)))
     caller, place = ModuleCall(loaded_model.model, "", 1), Place(loaded_model.name)

@@ -65,10 +65,7 @@ class _Names:
         }
         lengths = (OfflineLength.of(length_fns[Returned(key)]) for key in generated.graph.outputs)
         # A complex tensor is given as pairs of real numbers.
-        layouts = (
-            given.layout + "C" * chunk.is_complex()
-            for given, chunk in zip(generated.offline.inputs, generated.offline.noise(stream.hop))
-        )
+        layouts = (each.layout + "C" * bool(each.dtype and each.dtype.is_complex) for each in generated.offline.inputs)
         return StreamMetadata(
             hop=stream.hop,
             layouts=dict(zip(self.inputs, layouts)),

@@ -7,13 +7,19 @@ from functools import cache, partial
 
 import numpy as np
 
-from rfcli.errors import RfcliError
+from rfcli.errors import Place, RfcliError
 from rfcli.frontends.pytorch.trace.flow.arrays import along_dim, everywhere
 from rfcli.frontends.pytorch.trace.flow.call_tables import TableBuilder
 from rfcli.frontends.pytorch.trace.flow.dependency_map import DependencyMap, Shape
 from rfcli.frontends.pytorch.trace.flow.layer_builder import LayerBuilder
 from rfcli.frontends.pytorch.trace.flow.patterns import plainest
-from rfcli.frontends.pytorch.trace.flow.pending_layers import Operation, PendingLayer, PendingNetwork, uncounted
+from rfcli.frontends.pytorch.trace.flow.pending_layers import (
+    ModuleCall,
+    Operation,
+    PendingLayer,
+    PendingNetwork,
+    uncounted,
+)
 from rfcli.frontends.pytorch.trace.flow.positions import EMPTY, Positions, solid
 from rfcli.frontends.pytorch.trace.flow.terms import Term
 from rfcli.frontends.pytorch.trace.hook_points import HookPoints
@@ -22,17 +28,18 @@ from rfcli.frontends.pytorch.trace.settings import Settings
 from rfcli.frontends.pytorch.trace.stateful.one_call import TracedCall, trace_one_call
 from rfcli.frontends.pytorch.trace.stateful.output_time import rows_along, time_dim_of
 from rfcli.frontends.pytorch.trace.stateful.solver import Extent, Solver, StreamLayer
+from rfcli.frontends.pytorch.trace.stateful.start_up import StartUp, start_up_of
 from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.outputs import picked
-from rfcli.model.stepwise import Chunking, Stepwise, TimeDim
-from rfcli.network import INPUT, SAME, Edge, Gather, Global, LocalStep, Resample, Scan, Transposed, Unknown
+from rfcli.model.stepwise import Chunking, StatedOutput, Stepwise, TimeDim
+from rfcli.network import INPUT, SAME, Edge, Gather, Global, LocalStep, Resample, Scan, Transposed, Unknown, Window
 
 
 @dataclass(frozen=True)
 class _Output:
     layer: int
     shape: Shape
-    """The output's shape in one call."""
+    """The output's shape in one call, until it is scaled to the whole stream."""
     time: TimeDim
     operation: Operation
 
@@ -47,6 +54,7 @@ class _Solved:
     module_outputs: dict[str, int]
     overhangs: list[int]
     """For each layer, the extra steps that the last call computes from the overlap between chunks."""
+    start_up: StartUp
 
 
 def record_stream(loaded_model: LoadedModel, settings: Settings) -> Recording:
@@ -55,7 +63,7 @@ def record_stream(loaded_model: LoadedModel, settings: Settings) -> Recording:
     assert isinstance(stream, Stepwise)
     key = stream.chunking, loaded_model.rows, loaded_model.scenario.padding, settings.scale
     if key not in settings.lessons.streams:
-        settings.lessons.streams[key] = _solved(trace_one_call(loaded_model, settings), stream.chunking)
+        settings.lessons.streams[key] = _solved(loaded_model, stream, settings)
     solved: _Solved = settings.lessons.streams[key]
 
     calls, recorder = stream.chunking.calls(loaded_model.length), copy(solved.call.recording.recorder)
@@ -73,8 +81,13 @@ def record_stream(loaded_model: LoadedModel, settings: Settings) -> Recording:
     judged = {f"output[{name!r}]": name for name in solved.outputs}
     if loaded_model.pick is not None:
         judged = {"output": picked({name: name for name in solved.outputs}, loaded_model.pick)}
-    ends = {key: solved.outputs[name] for key, name in judged.items()}
-    results = {key: (_dep_map(end, calls, recorder.builder), end.operation) for key, end in ends.items()}
+
+    def whole(name: str) -> _Output:
+        output, stated = _after_calls(solved.outputs[name], calls), stream.chunking.aligned.get(name)
+        return _aligned(output, stated, solved.start_up, loaded_model, recorder.pending) if stated else output
+
+    ends = {key: whole(name) for key, name in judged.items()}
+    results = {key: (_dep_map(end, recorder.builder), end.operation) for key, end in ends.items()}
     model = Stepwise(stream.step, stream.chunking, {name: end.time for name, end in solved.outputs.items()})
     inputs = [
         replace(learned, shape=given.shape) for given, learned in zip(loaded_model.inputs, recorder.inputs.described)
@@ -82,14 +95,19 @@ def record_stream(loaded_model: LoadedModel, settings: Settings) -> Recording:
     return Recording(replace(loaded_model, model=model, inputs=tuple(inputs)), recorder, results, [])
 
 
-def _solved(call: TracedCall, chunking: Chunking) -> _Solved:
+def _solved(loaded_model: LoadedModel, stream: Stepwise, settings: Settings) -> _Solved:
+    with stream.step.after_start_up():
+        call, chunking = trace_one_call(loaded_model, settings), stream.chunking
     solver, recorder = Solver(call, chunking), call.recording.recorder
     solver.solve(term.layer for dep_map, _ in call.outputs.values() for term in dep_map.terms)
+    stated = {output.name: output for output in chunking.stated}
     outputs = {
-        name: _output(dep_map, operation, call, solver, chunking)
+        name: _output(dep_map, operation, call, solver, chunking, stated.get(name))
         for name, (dep_map, operation) in call.outputs.items()
         if dep_map.terms or recorder.pending.graph_break is not None
     }
+    later = {name: solver.layers[end.layer] for name, end in outputs.items()}
+    start_up = start_up_of(loaded_model, settings, later)
     numbers = {layer: number for number, layer in enumerate(solver.layers)}
     new_indices = {
         old: numbers[layer] for layer, stream_layer in solver.layers.items() for old in (*stream_layer.absorbed, layer)
@@ -99,14 +117,19 @@ def _solved(call: TracedCall, chunking: Chunking) -> _Solved:
     layers = [_pending_layer(layer, solver, call.builder, chunking, numbers) for layer in solver.layers]
     outputs = {name: replace(end, layer=numbers[end.layer]) for name, end in outputs.items()}
     modules = {path: numbers[layer] for path, layer in recorder.module_outputs.items() if layer in numbers}
-    return _Solved(call, layers, outputs, modules, [layer.overhang for layer in solver.layers.values()])
+    return _Solved(call, layers, outputs, modules, [layer.overhang for layer in solver.layers.values()], start_up)
 
 
 def _output(
-    dep_map: DependencyMap, fallback: Operation, call: TracedCall, solver: Solver, chunking: Chunking
+    dep_map: DependencyMap,
+    fallback: Operation,
+    call: TracedCall,
+    solver: Solver,
+    chunking: Chunking,
+    stated: StatedOutput | None,
 ) -> _Output:
     """Finds the layer that has one position for each step of an output, or makes it."""
-    dim, pending = time_dim_of(dep_map, call, solver, chunking), call.builder.pending
+    dim, pending = time_dim_of(dep_map, call, solver, chunking, stated), call.builder.pending
     time = TimeDim(dep_map.rank, is_added=True) if dim is None else TimeDim(dim)
     rows = rows_along(dep_map, () if dim is None else (dim,), solver)
     if chunking.hop < chunking.chunk and len(rows) > 1 and _covers_the_overlap(len(rows), chunking):
@@ -234,13 +257,43 @@ def _scaled_to_calls(calls: int, pending_layer: PendingLayer, overhang: int) -> 
     )
 
 
-def _dep_map(output: _Output, calls: int, builder: LayerBuilder) -> DependencyMap:
-    dim, shape = output.time.dim, list(output.shape)
-    shape[dim : dim + 1] = [calls if output.time.is_added else calls * shape[dim]]
+def _with_steps(output: _Output, steps: int) -> _Output:
+    dim = output.time.dim
+    return replace(output, shape=(*output.shape[:dim], steps, *output.shape[dim + 1 :]))
+
+
+def _after_calls(output: _Output, calls: int) -> _Output:
+    return _with_steps(output, calls if output.time.is_added else calls * output.shape[output.time.dim])
+
+
+def _aligned(
+    output: _Output, stated: StatedOutput, start_up: StartUp, loaded_model: LoadedModel, pending: PendingNetwork
+) -> _Output:
+    """Adds a layer that crops the delay off an output, and gives it the length that it has offline.
+
+    What the start-up reads becomes the layer's border.
+    """
+    output = _with_steps(output, size := stated.length(loaded_model.length))
+    edges = [Edge(output.layer, (Window(before=-stated.delay, after=stated.owed),))]
+    if start_up.unknown_because:
+        edges.append(Edge(INPUT, (Unknown(start_up.unknown_because),)))
+    elif border := start_up.borders.get(stated.name):
+        jump = stated.length_fn.jump
+        edges.append(Edge(INPUT, (Gather(((),) * jump.denominator, jump.numerator, None, border),)))
+    caller, place = ModuleCall(loaded_model.model, "", 1), Place(loaded_model.name)
+    operation = Operation(f"{stated.name}.aligned", "align", caller, place, 0, output.shape)
+    layer = pending.add(edges, (size,), operation)
+    pending.layers[layer].dims = (stated.dim - len(output.shape),)
+    pending.layers[layer].length_fns = {0: stated.length_fn}
+    return replace(output, layer=layer, operation=operation)
+
+
+def _dep_map(output: _Output, builder: LayerBuilder) -> DependencyMap:
+    dim, shape = output.time.dim, output.shape
     if builder.pending.layers[output.layer].size[0] is None:
-        builder.pending.layers[output.layer].shape = tuple(shape)
-        return builder.spread(output.layer, tuple(shape))
+        builder.pending.layers[output.layer].shape = shape
+        return builder.spread(output.layer, shape)
     codes = along_dim(np.arange(shape[dim], dtype=np.int32), dim, len(shape))
     return DependencyMap(
-        tuple(shape), (Term(output.layer, builder.pending.books(output.layer), (codes,), everywhere(len(shape))),)
+        shape, (Term(output.layer, builder.pending.books(output.layer), (codes,), everywhere(len(shape))),)
     )

@@ -201,7 +201,7 @@ def test_a_model_streams(name, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["sliding window", "all the past", "chunks, after a delay", "a learned start", "video"]
+    "name", ["sliding window", "all the past", "chunks, after a delay", "a learned start", "video", "masker"]
 )
 def test_a_model_streams_in_chunks_of_several_hops(name, tmp_path):
     model, shape, layout = MODELS[name]

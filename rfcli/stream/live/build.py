@@ -11,10 +11,12 @@ from rfcli.gate.lengths import hop_of, with_room
 from rfcli.gate.runs import LOG
 from rfcli.gate.scope import with_input_roles
 from rfcli.model.operators import without_autograd
-from rfcli.network import aligned
+from rfcli.model.runner import Returned
+from rfcli.network import LengthFunction, aligned
 from rfcli.probe.paths import Path
 from rfcli.stream.live.engine import Engine, Generated
 from rfcli.stream.live.limits import longest_input
+from rfcli.stream.live.nodes import Graph
 from rfcli.stream.live.offline import Offline
 from rfcli.stream.live.operation import UnevenLengths, refusal
 from rfcli.stream.live.validation import Mismatch, Validation
@@ -114,7 +116,16 @@ class _Builder:
         except ModelRaised as error:
             problem = f"a stream needs a model that takes any length, but on one of about {length:,}"
             raise CannotStream(f"{problem}, {error.message}", error.place) from None
-        return Generated(offline, graph, length, cycle, self._chunk or period)
+        return Generated(offline, graph, length, cycle, self._chunk or period, self._length_fns(graph))
+
+    def _length_fns(self, graph: Graph) -> tuple[LengthFunction, ...]:
+        trace, timing = self._baseline.trace, self._baseline.analysis.timing
+        assert timing is not None
+        layers = {hook_point: output.layer for (hook_point, _), output in zip(trace.returned, trace.network.outputs)}
+        length_fns = {name: timing.fields[layers[Returned(name)]].length_fn for name in graph.outputs}
+        for name in (name for name, length_fn in length_fns.items() if length_fn is None):
+            raise refusal(graph.outputs[name].origin, f"makes {name}, which does not follow from the signal")
+        return tuple(filter(None, length_fns.values()))
 
     def validated(self, generated: Generated, *, heeds_paths: bool) -> Mismatch | int | None:
         """Returns the first mismatch, or a length at which the model runs other operators than those recorded."""

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rfcli.errors import CannotStream, ModelRaised, RfcliError
 from rfcli.model.isolation import isolation
-from rfcli.network import aligned, ceil_div
+from rfcli.network import LengthFunction, aligned, ceil_div
 from rfcli.stream.live.evaluation import NotKept, Push, State
 from rfcli.stream.live.nodes import Graph, Node, Pad, Recurrence, Stored
 from rfcli.stream.live.offline import Offline
@@ -35,6 +35,8 @@ class Generated:
     cycle: int
     """The graph's lengths hold for inputs that differ from a record by a multiple of this."""
     hop: int
+    length_fns: tuple[LengthFunction, ...]
+    """How each output's length grows with the input's, as the gate has measured it at every remainder."""
     max_length: int | None = None
 
     def like_a_record(self, length: int) -> int:

@@ -12,13 +12,10 @@ from torch import Tensor, nn
 import rfcli
 from rfcli.errors import CannotStream
 from rfcli.frontends.onnx.metadata import OfflineLength, StreamMetadata
-from rfcli.gate import baseline_of
 from rfcli.model.isolation import isolation
 from rfcli.model.operators import without_autograd, without_onnx_log
 from rfcli.model.places import first_line
-from rfcli.model.runner import Returned
 from rfcli.model.sandbox import quietly
-from rfcli.network import LengthFunction
 from rfcli.stream.live.complex_numbers import as_real, real_program
 from rfcli.stream.live.onnx_rewrites import FOR_ONNX
 from rfcli.stream.live.program import Program
@@ -54,16 +51,6 @@ class _Names:
 
     def metadata(self) -> StreamMetadata:
         stream, generated = self._stream, self._stream.generated
-        loaded_model = generated.offline.loaded_model
-        # The graph has the lengths at whole periods only, and those do not say when an output is due.
-        with isolation(loaded_model.name), quietly():
-            baseline = baseline_of(loaded_model, None, max_length=stream.max_length)
-        fields, trace = baseline.analysis.fields, baseline.trace
-        length_fns = {
-            hook_point: fields[output.layer][trace.network.time_axis or 0].length_fn or LengthFunction()
-            for (hook_point, _), output in zip(trace.returned, trace.network.outputs)
-        }
-        lengths = (OfflineLength.of(length_fns[Returned(key)]) for key in generated.graph.outputs)
         # A complex tensor is given as pairs of real numbers.
         layouts = (each.layout + "C" * bool(each.dtype and each.dtype.is_complex) for each in generated.offline.inputs)
         return StreamMetadata(
@@ -73,7 +60,7 @@ class _Names:
             time_dims=dict(zip(self.outputs, (node.type.time.dim for node in generated.graph.outputs.values()))),
             delay=dict(zip(self.outputs, stream.delays)),
             warm_up=dict(zip(self.outputs, stream.warm_ups)),
-            lengths=dict(zip(self.outputs, lengths)),
+            lengths=dict(zip(self.outputs, map(OfflineLength.of, generated.length_fns))),
             max_length=stream.max_length,
         )
 

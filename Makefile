@@ -24,9 +24,9 @@ docs: $(INSTALLED)
 
 # The peers are installed only here. Compiling first gives what a plain install has.
 bench: $(INSTALLED)
-	$(BIN)/pip install --quiet "torchlens[tabular]==2.36.1" torchscan==0.2.0 diffusers
+	$(BIN)/pip install --quiet "torchlens[tabular]==2.36.1" torchscan==0.2.0 diffusers tract==0.23.9 cached_conv==2.5.0
 	$(BIN)/python -m compileall -q rfcli
-	$(BIN)/python bench/run.py
+	$(BIN)/python bench/run.py; missed=$$?; $(BIN)/python bench/streams.py && exit $$missed
 
 sweep: $(INSTALLED)
 	$(BIN)/python bench/sweep.py transformers

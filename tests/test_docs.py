@@ -7,6 +7,9 @@ fence gives one status for each, as in "console exit=0,1". Markdown does not sho
 import re
 import shlex
 import shutil
+import sys
+from pathlib import Path
+from unittest import mock
 
 import pytest
 from helpers import CONFIGS, ROOT, run
@@ -14,6 +17,14 @@ from helpers import CONFIGS, ROOT, run
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(\w+)(.*?)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 EXAMPLE = re.compile(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", re.MULTILINE)
+
+
+def run_python(code):
+    """Runs a block as a script in the page's folder would, and forgets the page's files that it imports."""
+    with mock.patch.object(sys, "path", [str(Path.cwd()), *sys.path]):
+        exec(code, {})
+    for file in Path.cwd().glob("*.py"):
+        sys.modules.pop(file.stem, None)
 
 
 def check_console(code, fence_options):
@@ -36,7 +47,7 @@ def test_the_examples_print_what_the_page_shows(page, project):
         if file := re.match(r"# (\S+\.\w+)\n", code):
             project(file[1], code)
         elif language == "python":
-            exec(code, {})
+            run_python(code)
         elif language == "console":
             check_console(code, fence_options)
 

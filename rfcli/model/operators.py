@@ -300,12 +300,6 @@ def hooks_of(tensor: torch.Tensor) -> list[dict[int, Any]]:
     return [table for table in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if table is not None]
 
 
-def saved_buffers(module: torch.nn.Module) -> list[torch.Tensor]:
-    """Returns a module's own buffers that go into its state dict. The others are usually caches."""
-    unsaved = getattr(module, "_non_persistent_buffers_set", ())
-    return [buffer for name, buffer in module.named_buffers(recurse=False) if name not in unsaved]
-
-
 def script_attributes(module: torch.nn.Module) -> list[str]:
     """Names the plain attributes that TorchScript keeps for a module outside Python."""
     concrete = vars(module).get("_concrete_type") if isinstance(module, torch.jit.ScriptModule) else None

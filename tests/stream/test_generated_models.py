@@ -77,6 +77,27 @@ def overlap_add_by_index(x, mix):
     return frames.new_zeros(*x.shape[:2], len(index) // 2 + 1, 4).index_add(2, index, frames).flatten(2)
 
 
+def overlap_add_in_a_loop(x):
+    frames, hann = x.unfold(-1, 8, 4).tanh(), torch.hann_window(8) + 0.1
+    y, weights = torch.zeros_like(x), torch.zeros(x.shape[-1])
+    for n in range(frames.shape[2]):
+        y[..., 4 * n : 4 * n + 8] += frames[:, :, n] * hann
+        weights[4 * n : 4 * n + 8] += hann
+    return y / weights.clamp(min=0.01)
+
+
+def filtered_in_place(x):
+    y = x.clone()
+    for t in range(1, x.shape[-1]):
+        y[..., t] += 0.9 * y[..., t - 1]
+    return y
+
+
+def alibi_from_numpy(length):
+    lag = np.arange(length)[:, None] - np.arange(length)
+    return torch.from_numpy(np.where(lag >= 0, -0.25 * lag, -np.inf).astype(np.float32))
+
+
 def running_norm(x):
     counts = torch.from_numpy(np.arange(1, x.shape[-1] + 1) * x.shape[1]).float()
     mean, squares = x.sum(1, keepdim=True).cumsum(-1) / counts, (x * x).sum(1, keepdim=True).cumsum(-1) / counts
@@ -162,6 +183,13 @@ def _models():
         ),
         "masker": Apply(masker, nn.LSTM(17, 8, batch_first=True), nn.Linear(8, 17)),
         "overlap-add by index": Apply(overlap_add_by_index, nn.Linear(8, 8)),
+        "overlap-add in a loop": Apply(overlap_add_in_a_loop),
+        "a filter in place": Apply(filtered_in_place),
+        "ALiBi from NumPy": attention(alibi_from_numpy),
+        "an LSTM with a projection": over_steps(
+            lambda x, rnn: rnn(x)[0], nn.LSTM(8, 8, 2, batch_first=True, proj_size=4)
+        ),
+        "the last step again": Apply(lambda x: torch.cat([x[..., 1:] - x[..., :-1], x[..., -1:]], -1)),
         "running norm": Apply(running_norm),
         "a loop from the first step": Apply(smoothed_from_the_first),
         "a loop with two steps of state": Apply(biquad),

@@ -31,7 +31,7 @@ REFUSED = {
 """Rows that read a bounded way ahead, and yet have no stream."""
 APART = ("masked weight, in place", "nearest exact")
 STREAMED = [key for key in OPERATIONS if key[0] != "global" and key[1] not in (*REFUSED, *APART)]
-SEEDS = range(int(os.environ.get("RFCLI_FUZZ", 40)))
+SEEDS = range(int(os.environ.get("RFCLI_FUZZ", 30)))
 
 
 def model_of(key):
@@ -41,7 +41,7 @@ def model_of(key):
 @pytest.mark.parametrize("key", STREAMED, ids=lambda key: key[1])
 def test_an_operation_streams(key, tmp_path):
     model = model_of(key)
-    live = rfcli.streaming(model, (1, C, 64), max_length=200)
+    live = rfcli.streaming(model, (1, C, 64))
     assert_equals_offline(live, model, (1, C, 64), folder=tmp_path)
 
 

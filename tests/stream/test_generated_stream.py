@@ -241,7 +241,10 @@ class Table(nn.Module):
         return x + self.table[:, : x.shape[2]]
 
 
-@pytest.mark.parametrize(("make", "options", "end"), [(Table, {}, 100), (all_the_past, {"max_length": 90}, 90)])
+@pytest.mark.parametrize(
+    ("make", "options", "end"),
+    [(Table, {}, 100), (all_the_past, {"max_length": 90}, 90), (Left, {"max_length": 70}, 70)],
+)
 def test_a_stream_ends_at_max_length(make, options, end, tmp_path):
     live, chunk = rfcli.streaming(make(), SHAPE, **options), torch.zeros(1, C, 1)
     assert live.max_length == end

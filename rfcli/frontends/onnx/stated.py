@@ -71,4 +71,9 @@ def summary_of(metadata: StreamMetadata) -> str:
     """Returns a note with the hop, the delay and the warm-up."""
     delay, warm_up = (listing(map(str, counts.values())) for counts in (metadata.delay, metadata.warm_up))
     undone = " Only the latency counts the delay." * any(metadata.delay.values())
-    return f"Its metadata gives a hop of {metadata.hop}, a delay of {delay} and a warm-up of {warm_up}.{undone}"
+    differs = " During the warm-up, it reads zeros where its offline model reads ahead." * any(
+        metadata.warm_up.values()
+    )
+    return (
+        f"Its metadata gives a hop of {metadata.hop}, a delay of {delay} and a warm-up of {warm_up}.{undone}{differs}"
+    )

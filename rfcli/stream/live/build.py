@@ -15,7 +15,7 @@ from rfcli.model.runner import Returned
 from rfcli.network import LengthFunction, aligned
 from rfcli.probe.paths import Path
 from rfcli.stream.live.engine import Engine, Generated
-from rfcli.stream.live.limits import longest_input
+from rfcli.stream.live.limits import is_growing, longest_input
 from rfcli.stream.live.nodes import Graph
 from rfcli.stream.live.offline import Offline
 from rfcli.stream.live.operation import UnevenLengths, refusal
@@ -27,9 +27,9 @@ _RECORDS = (0, 1, 3)
 """The lengths of the records, in cycles more than the shortest. Two fix a line, and the third tests it."""
 _CYCLES = (1, 2, 4, 3, 8)
 """The multiples of the period that are tried for the cycle. A model may pad to one, and crop that off unseen."""
-_LONGER = 8
-"""If the shortest records fail, the next are as long as the given input, up to this many times their length."""
+_MOST_UNITS = 10
 _MOST_ATTEMPTS = 4
+_MOST_OPERATORS = 50_000
 
 
 def generated_from(
@@ -79,21 +79,27 @@ class _Builder:
         """Returns the graph from records of this length or a little more, with the limit on its input."""
         errors: list[CannotStream] = []
         # The records may lie on both sides of a length at which the model changes its ways.
-        for length in (shortest, max(2 * shortest, min(self._baseline.given_length, _LONGER * shortest))):
-            units = self._units(_CYCLES)
-            while units:
-                period, cycle = units.pop(0)
-                try:
-                    return self._limited(self._recorded(max(length, FEWEST_PERIODS * period), period, cycle))
-                except UnevenLengths as error:
-                    if error.periods and not errors:
-                        units[:0] = self._units([error.periods])
-                    errors.append(error)
-                except CannotStream as error:
-                    errors.append(error)
-                    if period == cycle or not isinstance(errors[0], UnevenLengths):
-                        break
-        raise errors[0]
+        for length in sorted({shortest, 2 * shortest, max(2 * shortest, self._baseline.given_length)}):
+            if generated := self._in_any_units(length, errors):
+                return self._limited(generated)
+        raise next((error for error in errors if not isinstance(error.__cause__, ModelRaised)), errors[0])
+
+    def _in_any_units(self, shortest: int, errors: list[CannotStream]) -> Generated | None:
+        """Tries longer periods and cycles for as long as the lengths are at fault. Adds each failure to `errors`."""
+        units, tried = self._units(_CYCLES), set[tuple[int, int]]()
+        while (units := [pair for pair in units if pair not in tried]) and len(tried) < _MOST_UNITS:
+            tried.add(units[0])
+            period, cycle = units[0]
+            try:
+                return self._recorded(max(shortest, 2 * FEWEST_PERIODS * period * (len(tried) > 1)), period, cycle)
+            except UnevenLengths as error:
+                errors.append(error)
+                units[:0] = self._units([error.periods * period // self._offline.period] if error.periods else [])
+            except CannotStream as error:
+                errors.append(error)
+                if period == cycle or len(tried) == 1:
+                    break
+        return None
 
     def _units(self, multiples: Sequence[int]) -> list[tuple[int, int]]:
         """Returns the periods and cycles to try. The period stays the plan's if the lengths allow it."""
@@ -115,16 +121,21 @@ class _Builder:
             graph = offline.graph([length + more * cycle for more in _RECORDS])
         except ModelRaised as error:
             problem = f"a stream needs a model that takes any length, but on one of about {length:,}"
-            raise CannotStream(f"{problem}, {error.message}", error.place) from None
+            raise CannotStream(f"{problem}, {error.message}", error.place) from error
         return Generated(offline, graph, length, cycle, self._chunk or period, self._length_fns(graph))
 
     def _length_fns(self, graph: Graph) -> tuple[LengthFunction, ...]:
         trace, timing = self._baseline.trace, self._baseline.analysis.timing
         assert timing is not None
         layers = {hook_point: output.layer for (hook_point, _), output in zip(trace.returned, trace.network.outputs)}
-        length_fns = {name: timing.fields[layers[Returned(name)]].length_fn for name in graph.outputs}
+        length_fns = {
+            name: timing.fields[layers[Returned(name)]].length_fn if Returned(name) in layers else None
+            for name in graph.outputs
+        }
         for name in (name for name, length_fn in length_fns.items() if length_fn is None):
-            raise refusal(graph.outputs[name].origin, f"makes {name}, which does not follow from the signal")
+            raise refusal(
+                graph.outputs[name].origin, f"makes {name}, which does not follow from the signal. --pick leaves it out"
+            )
         return tuple(filter(None, length_fns.values()))
 
     def validated(self, generated: Generated, *, heeds_paths: bool) -> Mismatch | int | None:
@@ -135,6 +146,7 @@ class _Builder:
         validation, recorded = Validation(engine), self._path(generated.recorded)
         for length in self._lengths(generated, validation.length):
             is_beyond = length > _longest_record(generated) and length == generated.like_a_record(length)
+            is_beyond &= length <= max(self._ladder[-1], validation.length, generated.max_length or 0)
             if heeds_paths and is_beyond and self._path(length) not in (recorded, None):
                 return length
             if mismatch := validation.at_length(length):
@@ -147,12 +159,26 @@ class _Builder:
         Each remainder needs records of its own, so only a few are tried, and the other lengths are rounded up.
         """
         cycle, top = generated.cycle, generated.max_length
+        if top and top > max(settled, self._ladder[-1]) and not is_growing(generated.graph):
+            top = None  # It ends far off, and nothing changes on the way there.
         lengths = {
             length if length < generated.recorded else generated.like_a_record(length) for length in self._ladder
         }
         lengths |= {generated.recorded + cycle + rest for rest in (1, cycle // 2, cycle - 1)}
         lengths |= set(map(generated.like_a_record, _doubling(max(lengths), top or settled)))
-        return sorted({min(length, top or length) for length in lengths} | ({top} if top else set()))
+        lengths |= set(self._past_a_number(generated, max(lengths)))
+        top, end = generated.max_length, top
+        return sorted({min(length, top or length) for length in lengths} | ({end} if end else set()))
+
+    def _past_a_number(self, generated: Generated, tested: int) -> list[int]:
+        """Returns a length past the model's largest constant that is cheap to reach. A loop may count its turns."""
+        recorded = self._baseline.runs.path(self._offline.loaded_model.at(generated.recorded))
+        longer = self._baseline.runs.path(self._offline.loaded_model.at(_longest_record(generated)))
+        if not (isinstance(recorded, Path) and isinstance(longer, Path) and longer.operators > recorded.operators):
+            return []
+        most = _MOST_OPERATORS * _longest_record(generated) // longer.operators
+        lengths = (2 * number * generated.offline.period for number in self._baseline.runs.numbers.others)
+        return sorted(generated.like_a_record(length) for length in lengths if tested < length <= most)[-1:]
 
 
 def _longest_record(generated: Generated) -> int:
@@ -161,7 +187,8 @@ def _longest_record(generated: Generated) -> int:
 
 def _explained(generated: Generated, mismatch: Mismatch) -> CannotStream:
     """Names the operator that differs between the failing length and the records, or else the output."""
-    lengths = [generated.recorded, generated.recorded + generated.cycle, generated.like_a_record(mismatch.length)]
+    failing = generated.like_a_record(max(mismatch.length, FEWEST_PERIODS * generated.offline.period))
+    lengths = [generated.recorded, generated.recorded + generated.cycle, failing]
     if lengths[-1] not in lengths[:-1]:
         try:
             generated.offline.graph(lengths)

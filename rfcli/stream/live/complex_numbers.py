@@ -98,6 +98,10 @@ def _chosen(flags: Tensor, first: Any, second: Any) -> Pair:
     return Pair(*(torch.where(flags, *parts) for parts in zip(Pair.of(first), Pair.of(second), strict=True)))
 
 
+def _size(number: Pair) -> Tensor:
+    return (number.real * number.real + number.imag * number.imag).sqrt()
+
+
 def _conjugate(number: Pair) -> Pair:
     return Pair(number.real, -number.imag)
 
@@ -152,7 +156,9 @@ _ON_COMPLEX: dict[str, Callable[..., Any]] = {
     "view_as_real": Pair.joined,
     "real": lambda number: number.real,
     "imag": lambda number: number.imag,
-    "abs": lambda number: (number.real * number.real + number.imag * number.imag).sqrt(),
+    "abs": _size,
+    "sgn": lambda number: _quotient(number, _size(number).clamp(min=torch.finfo(number.real.dtype).tiny)),
+    "pow": lambda number, power: _polar(_size(number) ** power, torch.atan2(number.imag, number.real) * power),
     "angle": lambda number: torch.atan2(number.imag, number.real),
     "exp": lambda number: _polar(number.real.exp(), number.imag),
     "add": _sum,

@@ -35,6 +35,7 @@ class _Conversion:
         self._inputs = tuple(Input(type_of(values, periods, Origin("input")), Origin("input")) for values in given)
         self._converted: dict[_Values, Node | torch.Tensor | CannotStream] = dict(zip(given, self._inputs))
         """A failure counts only if an output needs that tensor, and no rule gets around it."""
+        self._readers: dict[_Values, Origin] = {}
         self._nodes: dict[Value, Node] = {values[0]: node for values, node in zip(given, self._inputs)}
 
     def graph(self) -> Graph:
@@ -67,6 +68,7 @@ class _Conversion:
                 self._fail(values, error)
                 continue
             found[values] = calls, args
+            self._readers |= dict.fromkeys(instances(args, _Values), calls[0].origin)
             ends += instances(args, _Values)
         return found
 
@@ -84,6 +86,8 @@ class _Conversion:
 
     def _fail(self, values: _Values, error: CannotStream) -> None:
         """Notes a failure, unless the tensor depends on no input and its values show how it goes on."""
+        if not values[0].call and (reader := self._readers.get(values)):
+            error = CannotStream(f"at {reader.layer}, {error.message}", reader.place)
         node = None if values[0].is_variable else from_values(values, self._periods, _origin_of(values[0]))
         self._converted[values] = node or error
 

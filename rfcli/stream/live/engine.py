@@ -51,7 +51,9 @@ class Engine:
         self.generated, self.offline, graph = generated, generated.offline, generated.graph
         self._timing, self._outputs = Timing.for_pushes(graph), list(graph.outputs.values())
         self._per_hop, examples = generated.hop // self.offline.period, self.offline.noise(generated.hop)
-        self.step = self._fast = Step(Timing.for_steps(graph), self._per_hop, examples)
+        self.step = self._fast = Step(
+            Timing.for_steps(graph), self._per_hop, examples, must_count=bool(generated.max_length)
+        )
         if (self.step.timing.made, self.step.timing.kept) != (self._timing.made, self._timing.kept):
             self._fast = Step(self._timing, self._per_hop, examples)
         self._endings: dict[int, Graph] = {generated.recorded % generated.cycle: graph}
@@ -95,7 +97,11 @@ class Engine:
         if count and self.length < self._short:
             self._first.append([chunk.clone() for chunk in chunks])
             self._given = [given + node.type.steps_in(y) for given, node, y in zip(self._given, self._outputs, results)]
-        self.length, self._latest = self.length + count, chunks
+        self.length += count
+        # The caller may reuse its tensors. Of a signal, only the shape is needed later.
+        self._latest = [
+            chunk if dim is not None else chunk.clone() for chunk, dim in zip(chunks, self.offline.time_dims)
+        ]
         return results
 
     @cached_property
@@ -148,6 +154,12 @@ class Engine:
             raise RfcliError(f"{problem}. Push more, such as zeros up to a whole hop, or call reset()") from None
         self.reset()
         return results
+
+    @property
+    def runs_the_model_to_end(self) -> bool:
+        """Whether a flush now would run the offline model."""
+        is_known = self.length >= self._short and self.length % self.generated.cycle in self._endings
+        return bool(self.length) and not is_known
 
     def _rest_offline(self) -> list[Tensor]:
         with isolation(self.offline.loaded_model.name):

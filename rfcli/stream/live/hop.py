@@ -5,6 +5,7 @@ take the place of the special cases at the start.
 """
 
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property
 
 import torch
@@ -17,6 +18,8 @@ from rfcli.stream.live.timing import Timing, first_key, zero_padded
 
 _LATER_HOPS = (1, 2, 61)
 """A mask that is the same this many hops later is taken to slide with the stream."""
+_ROUND_NUMBER = 2**17 * 3**3 * 5**5 * 7**2
+"""It must also be the same at this position, where blocks of any usual size have a border."""
 
 
 class Hop(Evaluation):
@@ -96,9 +99,14 @@ class Hop(Evaluation):
 
         try:
             tile = in_hop(first)
-            return tile if all(torch.equal(tile, in_hop(first + later)) for later in _LATER_HOPS) else None
         except (IndexError, RuntimeError):  # A table ends before that.
             return None
+        around_a_border = [(_ROUND_NUMBER - spans[0].start) // advances[0] + hop for hop in (-1, 0, 1)]
+        for hop in (*(first + later for later in _LATER_HOPS), *around_a_border):
+            with suppress(IndexError, RuntimeError):  # The stream ends before that too.
+                if not tile.equal(in_hop(hop)):
+                    return None
+        return tile
 
     def positions(self, type: TensorType, span: Span) -> Tensor:
         if span.grows_with:

@@ -28,14 +28,22 @@ def longest_input(generated: Generated, asked: int | None, tested: int, is_taken
     rates = [node.keys.rate for node in graph.nodes if isinstance(node, Attention) and node.reads_all_past]
     if limit and asked and asked > limit:
         raise RfcliError(f"{generated.offline.loaded_model.name} has positions for only {limit:,} steps, not {asked:,}")
-    if not (limit or rates):
+    if rates and not asked:
+        asked = tested = max(tested // period * period, _USUAL_KEYS // max(rates) * period, 8 * generated.hop)
+    # The comparison goes past the shorter thresholds, and so shows whether they matter.
+    untested = [length for length in graph.thresholds if length >= tested]
+    if not (longest := min(filter(None, [limit, asked, *untested]), default=None)):
         return None
-    usual = max(tested // period * period, _USUAL_KEYS // max(rates) * period, 8 * generated.hop) if rates else limit
-    longest = min(length for length in (limit, asked or usual) if length)
+    if longest > max(tested, _USUAL_KEYS * period):
+        return longest
     lengths = range(generated.recorded, longest + 1, generated.cycle)
     if lengths and not is_taken(lengths[-1]):  # The model may have a limit that no table shows.
         return lengths[bisect_left(lengths, True, key=lambda length: not is_taken(length)) - 1]
     return longest
+
+
+def is_growing(graph: Graph) -> bool:
+    return any(isinstance(node, Attention) and node.reads_all_past for node in graph.nodes)
 
 
 def _has_positions_for(graph: Graph, periods: int) -> bool:

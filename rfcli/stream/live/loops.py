@@ -8,10 +8,11 @@ from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from rfcli.errors import CannotStream
-from rfcli.stream.live.model_record import Record
+from rfcli.model.operators import call_by_name
+from rfcli.stream.live.model_record import Record, aten
 from rfcli.stream.live.operation import refusal
 from rfcli.stream.live.program import Program
-from rfcli.stream.live.record import Call, Value, instances
+from rfcli.stream.live.record import Call, Origin, Value, instances, replaced
 
 _FEWEST_TURNS = 7
 _MOST_OPENING_TURNS = 2
@@ -49,12 +50,20 @@ class Loop(Call):
         return "loop"
 
 
+class OverlapAdd(Call):
+    """A loop that adds `frames`, which are stacked in a first dimension, to `self`, from `start` on and `hop` apart."""
+
+    @property
+    def name(self) -> str:
+        return "overlap_add"
+
+
 def rolled_up(calls: tuple[Call, ...], records: Sequence[Record]) -> tuple[Call, ...]:
     """Returns one call of each record, as a `Loop` if it collects the results of a loop over time."""
     turns = [_collected(call) for call in calls]
     if len(turns[0]) == len(turns[-1]):
         return calls
-    if len(turns[0]) < _FEWEST_TURNS:
+    if min(map(len, turns)) < _FEWEST_TURNS:
         raise refusal(calls[0].origin, "collects a loop that has too few turns on this input. Give a longer --shape")
     return tuple(_loop(call, results, record.calls) for call, results, record in zip(calls, turns, records))
 
@@ -66,12 +75,18 @@ def _collected(call: Call) -> list[Value]:
         while call.name == "cat" and (earlier := parts[0].call) and earlier.origin == call.origin and call.origin.site:
             parts[:1] = earlier.args["tensors"]  # Each turn has joined its result to those before.
         return [part for part in parts if 0 not in part.shape]
-    written: dict[int, Value] = {}
+    written = {_position(write): write.args["src"] for write in reversed(_writes(call))}
+    return [written[position] for position in sorted(written)]
+
+
+def _writes(call: Call) -> list[Call]:
+    """Returns the writes along one dimension that end in this call, the last first."""
+    writes: list[Call] = []
     write: Call | None = call
     while write and write.name in _WRITES and write.args["dim"] == call.args["dim"]:
-        written.setdefault(_position(write), write.args["src"])
+        writes.append(write)
         write = write.args["self"].call
-    return [written[position] for position in sorted(written)]
+    return writes
 
 
 def _position(call: Call) -> int:
@@ -79,9 +94,48 @@ def _position(call: Call) -> int:
     return position
 
 
-def _loop(call: Call, results: list[Value], calls: list[Call]) -> Loop:
+def _made(func: Any, args: dict[str, Any], after: Value) -> Value:
+    """Returns the result of a call that the model has not made, as if it had right after making a tensor."""
+    order, origin = (after.call.order + 0.5, after.call.origin) if after.call else (-1, Origin("input"))
+    call, tensor = (
+        Call(func, args, order, origin),
+        call_by_name(func, replaced(args, Value, lambda value: value.tensor)),
+    )
+    is_variable = any(value.is_variable for value in instances(args, Value))
+    call.results = [Value(tensor, tuple(tensor.shape), is_variable, call)]
+    return call.results[0]
+
+
+def _overlap_add(call: Call, sums: list[Value]) -> OverlapAdd:
+    """Reads a loop in which each turn adds a frame to a slice of the result."""
+    writes, frames = _writes(call), []
+    starts, base = sorted(set(map(_position, writes))), writes[-1].args["self"]
+    versions = {base, *(write.results[0] for write in writes)}
+    for total in sums:
+        terms = instances(total.call.args, Value) if total.call and total.call.name == "add" else []
+        new = [term for term in terms if not (term.call and term.call.args.get("self") in versions)]
+        if (len(terms), len(new)) != (2, 1) or total.shape != sums[0].shape:
+            raise refusal(call.origin, "collects a loop whose turns overlap, and do not just add to the result")
+        frames += new
+    dim = call.args["dim"] - len(base.shape) if call.args["dim"] >= 0 else call.args["dim"]
+    if len(set(frames)) == 1:
+        size = [len(frames), *frames[0].shape]
+        stacked = _made(aten.expand.default, {"self": frames[0], "size": size, "implicit": False}, sums[-1])
+    else:
+        stacked = _made(aten.stack.default, {"tensors": frames, "dim": 0}, sums[-1])
+    args = {"self": base, "frames": stacked, "dim": dim, "start": starts[0], "hop": starts[1] - starts[0]}
+    return OverlapAdd(call.func, args, call.order, call.origin, call.results)
+
+
+def _loop(call: Call, results: list[Value], calls: list[Call]) -> Call:
     dim = call.args["dim"] % len(call.results[0].shape)
     width = results[0].shape[dim] if call.name in ("cat", "slice_scatter") else 0
+    if call.name == "slice_scatter" and _position(call) < (len(results) - 1) * width:
+        return _overlap_add(call, results)
+    if call.name == "select_scatter":  # A loop in place may leave the first steps as they are.
+        base, kept = _writes(call)[-1].args["self"], min(_MOST_OPENING_TURNS, call.results[0].shape[dim] - len(results))
+        steps = (_made(aten.select.int, {"self": base, "dim": dim, "index": n}, base) for n in range(kept))
+        results = [*steps, *results]
     # The last turn may be cut short, and only shows what the one before it hands on.
     if len(results) * max(width, 1) != call.results[0].shape[dim] or not all(result.call for result in results[-2:]):
         raise refusal(call.origin, "collects a loop whose turns do not each give the same number of steps")
@@ -178,7 +232,7 @@ class _Body:
 
     def _turns_later(self, value: Value, turns: int) -> Value:
         assert value.call
-        order = value.call.order + turns * self._calls_per_turn
+        order = int(value.call.order + turns * self._calls_per_turn)
         if not 0 <= order < len(self.calls) or value.index >= len(self.calls[order].results):
             raise refusal(value.call.origin, "is in a loop whose turns do not all do the same")
         return self.calls[order].results[value.index]

@@ -372,6 +372,8 @@ class Graph:
     outputs: dict[str, Node]
     longest: int | None = None
     """The input length beyond which the model is known to do other work."""
+    thresholds: tuple[int, ...] = ()
+    """Lengths beyond which it may. Its Python code compares a size with them."""
 
     @cached_property
     def stored(self) -> list[Node]:

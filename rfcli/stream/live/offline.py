@@ -1,24 +1,21 @@
 """The offline model as a stream sees it: its inputs, its results, and its graph at any remainder of a period."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-import torch
 from torch import Tensor
 
 from rfcli.model.inputs import Input
 from rfcli.model.loaded_model import LoadedModel
-from rfcli.model.memory import has_own_values
-from rfcli.model.operators import saved_buffers, without_autograd
+from rfcli.model.operators import without_autograd
 from rfcli.model.runner import run_on
 from rfcli.network import TIME
 from rfcli.stream.live.conversion import graph_of
 from rfcli.stream.live.model_record import record_of
 from rfcli.stream.live.nodes import Graph
 from rfcli.stream.live.readouts import longest_with_the_same_conditions, require_no_further_input_is_read
-
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+from rfcli.stream.live.thresholds import thresholds_of
 
 
 @dataclass(frozen=True)
@@ -79,16 +76,6 @@ class Offline:
         require_no_further_input_is_read(records[0], further)
         with without_autograd():
             graph = graph_of(records, [length // self.period for length in lengths])
-            return replace(graph, longest=longest_with_the_same_conditions(records, lengths))
-
-    @property
-    def _weights(self) -> Iterator[Tensor]:
-        for module in self.loaded_model.model.modules():
-            yield from module.parameters(recurse=False)
-            yield from saved_buffers(module)
-
-    def checksums(self) -> list[tuple[torch.dtype, torch.device, int]]:
-        """Returns a sum of the bits of each parameter and each saved buffer, which any change to them changes."""
-        tensors = filter(has_own_values, map(Tensor.detach, self._weights))
-        real = (torch.view_as_real(tensor) if tensor.is_complex() else tensor for tensor in tensors)
-        return [(each.dtype, each.device, int(each.view(_INTEGERS[each.element_size()]).sum())) for each in real]
+            longest = longest_with_the_same_conditions(records, lengths)
+        thresholds = tuple(thresholds_of([record.margins for record in records], lengths))
+        return replace(graph, longest=longest, thresholds=thresholds)

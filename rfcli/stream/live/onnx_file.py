@@ -1,8 +1,10 @@
 """Writes the step of a stream as an ONNX file, and holds that file against the offline model in onnxruntime."""
 
 import io
+import re
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import onnx
 import onnxruntime
@@ -18,6 +20,7 @@ from rfcli.model.places import first_line
 from rfcli.model.sandbox import quietly
 from rfcli.stream.live.complex_numbers import as_real, real_program
 from rfcli.stream.live.onnx_rewrites import FOR_ONNX
+from rfcli.stream.live.operation import refusal
 from rfcli.stream.live.program import Program
 from rfcli.stream.live.record import replaced
 from rfcli.stream.live.rewrites import optimised
@@ -66,33 +69,35 @@ class _Names:
 
 
 class _Limit(nn.Module):
-    """Makes a step fail once a growing cache is full. onnxruntime's error has this module's name in it."""
+    """Makes a step fail once its stream is too long. onnxruntime's error has this module's name in it."""
 
-    def __init__(self, dim: int, most_steps: int) -> None:
+    def __init__(self, most: int) -> None:
         super().__init__()
-        self._dim, self._has_room = dim, torch.ones(most_steps + 1, dtype=torch.bool)
+        self._most, self._has_room = most, torch.ones(1, dtype=torch.bool)
 
-    def forward(self, cache: Tensor, output: Tensor) -> Tensor:
-        return torch.where(self._has_room.to(output.device)[cache.shape[self._dim]], output, output.new_zeros(()))
+    def forward(self, so_far: Any, output: Tensor) -> Tensor:
+        has_room = self._has_room.to(output.device)[so_far // (self._most + 1)]
+        return output & has_room if output.dtype == torch.bool else torch.where(has_room, output, output.new_zeros(()))
 
 
 class _Module(nn.Module):
     def __init__(self, program: Program, stream: Stream) -> None:
         super().__init__()
         instructions = [each._replace(args=replaced(each.args, Tensor, Tensor.detach)) for each in program.instructions]
-        self._program, step = Program(program.inputs, instructions, program.outputs), stream.engine.step
-        self._limited = None
-        if step.growing_slots and stream.max_length:
-            time = step.slots[step.growing_slots[0]].node.type.time
-            most_steps = (stream.max_length - stream.hop) // stream.generated.offline.period * time.rate
-            self.the_stream_ends_at_max_length = _Limit(time.dim, most_steps)
-            self._limited = len(stream.generated.graph.inputs) + step.growing_slots[0]
+        self._program, self._step = Program(program.inputs, instructions, program.outputs), stream.engine.step
+        self._first_state, self._has_limit = len(stream.generated.graph.inputs), bool(stream.max_length)
+        periods = ((stream.max_length or stream.hop) - stream.hop) // stream.generated.offline.period
+        rate = self._step.timing.growing[0].type.time.rate if self._step.timing.growing else 1
+        self.the_stream_ends_at_max_length = _Limit(periods * rate)
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        first, *others = self._program(*tensors)
-        if self._limited is not None:
-            first = self.the_stream_ends_at_max_length(tensors[self._limited], first)
-        return first, *others
+        (first, *others), step = self._program(*tensors), self._step
+        if not self._has_limit:
+            return first, *others
+        so_far: Tensor | int = tensors[-1]
+        if step.timing.growing:
+            so_far = tensors[self._first_state + step.growing_slots[0]].shape[step.timing.growing[0].type.time.dim]
+        return self.the_stream_ends_at_max_length(so_far, first), *others
 
 
 def _exported(stream: Stream, names: _Names) -> onnx.ModelProto:
@@ -117,7 +122,10 @@ def _exported(stream: Stream, names: _Names) -> onnx.ModelProto:
                 dynamo=False,  # The newer exporter takes seconds to start.
             )
     except RuntimeError as error:
-        raise CannotStream(f"PyTorch cannot write its step as ONNX: {first_line(error)}") from None
+        problem = f"PyTorch cannot write it as ONNX: {first_line(error)}"
+        origins = (node.origin for node in stream.generated.graph.nodes if node.origin.operator)
+        origin = next((origin for origin in origins if re.search(rf"::_?{origin.operator}\b", problem)), None)
+        raise (refusal(origin, f"streams, but {problem}") if origin else CannotStream(problem)) from None
     return onnx.load_model_from_string(file.getvalue())
 
 

@@ -71,7 +71,7 @@ def _running(join: Callable[[Tensor, Tensor], Tensor], *, has_indices: bool = Fa
 
 
 def _log_of_the_sum(self: Tensor, other: Tensor) -> Tensor:
-    return torch.maximum(self, other) + (-(self - other).abs()).exp().log1p()
+    return torch.maximum(self, other) + (-(self - other).masked_fill(self == other, 0).abs()).exp().log1p()
 
 
 def _distances(x1: Tensor, x2: Tensor) -> Tensor:
@@ -95,7 +95,10 @@ def _grouped_attention(query: Tensor, key: Tensor, value: Tensor, **args: Any) -
     scores = product(query, key.transpose(-1, -2))
     if mask is not None:
         scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
-    return product(scores.softmax(-1), value)
+    weights = scores.softmax(-1)
+    if mask is not None:  # PyTorch gives zeros for a query with no key.
+        weights = weights.masked_fill(scores.amax(-1, keepdim=True) == -torch.inf, 0)
+    return product(weights, value)
 
 
 def _convolution(input: Tensor, weight: Tensor, bias: Tensor | None, **args: Any) -> Any:
@@ -120,10 +123,28 @@ def _convolved(input: Tensor, weight: Tensor, bias: Tensor | None, stride: int, 
 _along_one_axis = along_one_axis(_convolved)
 
 
+def _projected_lstm(input: Tensor, hx: list[Tensor], params: list[Tensor], batch_first: bool, **args: Any) -> Any:
+    """ONNX has no LSTM with `proj_size`."""
+    if args["bidirectional"]:
+        return None
+    steps, each, last = list(input.unbind(int(batch_first))), len(params) // args["num_layers"], []
+    for layer, (hidden, cell) in enumerate(zip(*hx)):
+        of_input, of_hidden, *biases, projection = params[layer * each : (layer + 1) * each]
+        for n, step in enumerate(steps):
+            gates = F.linear(step, of_input, *biases[:1]) + F.linear(hidden, of_hidden, *biases[1:])
+            enters, stays, new, leaves = gates.chunk(4, -1)
+            cell = stays.sigmoid() * cell + enters.sigmoid() * new.tanh()
+            steps[n] = hidden = F.linear(leaves.sigmoid() * cell.tanh(), projection)
+        last.append((hidden, cell))
+    return torch.stack(steps, int(batch_first)), *(torch.stack(parts) for parts in zip(*last))
+
+
 def _time_first(rnn: Callable[..., Any]) -> Rewrite:
     """Takes the transposes out of an RNN, so that they can be joined with the reshapes around them."""
 
     def rewrite(input: Tensor, batch_first: bool, **args: Any) -> Any:
+        if isinstance(args["hx"], list) and args["hx"][0].shape != args["hx"][1].shape:
+            return _projected_lstm(input, batch_first=batch_first, **args)
         if not batch_first:
             return None
         steps, *state = rnn(input.transpose(0, 1), *args.values(), False)
@@ -163,6 +184,8 @@ FOR_ONNX: dict[str, Rewrite] = {
     "logaddexp": _log_of_the_sum,
     "cummax": _running(torch.maximum, has_indices=True),
     "cummin": _running(torch.minimum, has_indices=True),
+    "_cdist_forward": lambda x1, x2, p, **args: (x1.unsqueeze(-2) - x2.unsqueeze(-3)).norm(p, -1),
+    "expm1": lambda self: (self / 2).tanh() * (self.exp() + 1),
     "atan2": _angle,
     "scaled_dot_product_attention": _grouped_attention,
     "_to_copy": lambda self, dtype, **args: self.to(dtype or self.dtype),

@@ -34,8 +34,10 @@ class _Operand(NamedTuple):
 class UnevenLengths(CannotStream):
     """The lengths of a tensor in the records do not lie on a line."""
 
-    periods: int | None = None
-    """The number of periods to a multiple of which the model seems to pad."""
+    def __init__(self, origin: Origin, reason: str, periods: int | None = None) -> None:
+        """`periods` is the number after which the lengths seem to repeat, if that shows."""
+        super().__init__(f"{origin.layer} {reason}", origin.place)
+        self.periods = periods
 
 
 def refusal(origin: Origin, reason: str) -> CannotStream:
@@ -52,7 +54,7 @@ def type_of(values: Sequence[Value], periods: Sequence[int], origin: Origin) -> 
         time = Time(dim, rate, sizes[0] - rate * periods[0])
         if rate < 0 or tuple(map(time.length, periods)) != sizes:
             problem = f"has the lengths {listing(sizes)}, which do not grow evenly with the input's"
-            raise UnevenLengths(f"{origin.layer} {problem}", origin.place)
+            raise UnevenLengths(origin, problem)
         times += [time] * bool(rate)
     return TensorType(first.shape, first.tensor.dtype, first.tensor.device, tuple(times))
 

@@ -42,7 +42,7 @@ class Call:
 
     func: Any
     args: dict[str, Any]
-    order: int
+    order: float
     origin: Origin
     results: list[Value] = field(default_factory=list)
 

@@ -35,8 +35,8 @@ class Slot(NamedTuple):
 class Step:
     """`function(*inputs, *state)` returns `(*outputs, *state)`. The last state is a counter, if any node needs one."""
 
-    def __init__(self, timing: Timing, periods: int, inputs: Sequence[Tensor]) -> None:
-        """`inputs` are examples, with `periods` of each signal."""
+    def __init__(self, timing: Timing, periods: int, inputs: Sequence[Tensor], *, must_count: bool = False) -> None:
+        """`inputs` are examples, with `periods` of each signal. With `must_count`, the state tells its length."""
         self.timing, self.periods, self._inputs = timing, periods, list(inputs)
         self.slots = list(_slots(timing))
         self._zeros = [slot.zeros() for slot in self.slots]
@@ -45,7 +45,7 @@ class Step:
         with recorder.recording():
             hop = Hop(timing, periods, self._state(self._zeros), counter, dict(zip(timing.graph.inputs, inputs)))
             results = [*(hop.new[node] for node in timing.graph.outputs.values()), *self._tensors(hop.after)]
-            self.has_counter = hop.reads_counter
+            self.has_counter = hop.reads_counter or (must_count and not timing.growing)
             results += [counter + periods] * self.has_counter
         self._zeros += [counter] * self.has_counter
         given = recorder.inputs[: len(inputs) + len(self._zeros)]

@@ -10,7 +10,9 @@ from torch import Tensor
 
 from rfcli.errors import RfcliError
 from rfcli.model.operators import without_autograd
+from rfcli.model.places import first_line
 from rfcli.stream.live.engine import Engine, Generated
+from rfcli.stream.live.model_watch import ModelWatch
 from rfcli.units import counted
 
 Export = Callable[["Stream", "str | PathLike[str]"], None]
@@ -36,7 +38,7 @@ class Stream:
         self.delays = [-timing.made[node] for node in outputs.values()]
         self.warm_ups = [timing.warm_up.get(node, 0) for node in outputs.values()]
         self._keys = _keys(list(outputs))
-        self._checksums = offline.checksums()
+        self._watch = ModelWatch(offline, generated.recorded)
         self._chunks = offline.noise(self.hop)
         self._examples = [given.example for given in offline.inputs]
         self._states = self.engine.step.initial_state()
@@ -62,13 +64,18 @@ class Stream:
         count = self._steps_in(given)
         self._require_room(self.engine.length + count)
         if not self.engine.length:
-            self._require_same_weights()
-        with without_autograd():
-            return self._shaped(self.engine.push(given, count))
+            self._watch.require_same_weights()
+        try:
+            with without_autograd():
+                return self._shaped(self.engine.push(given, count))
+        except (IndexError, RuntimeError) as error:
+            raise _failure(error) from error
 
     def flush(self) -> Any:
         """Ends the stream, and returns the rest of the offline result. The next push starts a new stream."""
-        self._require_same_weights()
+        self._watch.require_same_weights()
+        if self.engine.runs_the_model_to_end:
+            self._watch.require_same_results()
         with torch.no_grad():
             return self._shaped(self.engine.flush())
 
@@ -78,7 +85,7 @@ class Stream:
 
     def initial_state(self) -> list[Tensor]:
         """Returns the state for the first `step`. It is all zeros."""
-        self._require_same_weights()
+        self._watch.require_same_weights()
         return self.engine.step.initial_state()
 
     def step(self, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -91,12 +98,15 @@ class Stream:
             tensors = self._checked(tensors)
         if self.max_length:
             self._require_room(self.engine.step.periods_in(tensors[len(self._chunks) :]) * self._period + self.hop)
-        with without_autograd():
-            return self._function(*tensors)
+        try:
+            with without_autograd():
+                return self._function(*tensors)
+        except (IndexError, RuntimeError) as error:
+            raise _failure(error) from error
 
     def export(self, path: "str | PathLike[str]") -> None:
         """Writes `step` as an ONNX file, once onnxruntime has given the offline result with it."""
-        self._require_same_weights()
+        self._watch.require_same_weights()
         self._export(self, path)
 
     @property
@@ -111,11 +121,6 @@ class Stream:
     def _require_room(self, length: int) -> None:
         if self.max_length and length > self.max_length:
             raise RfcliError(f"this stream ends at max_length, {self.max_length:,} steps. Start a new one")
-
-    def _require_same_weights(self) -> None:
-        """Some weights are used as they are and others in a rearranged copy, so a change would reach only a part."""
-        if self.generated.offline.checksums() != self._checksums:
-            raise RfcliError("the model's weights have changed since its stream was made. Call rfcli.streaming again")
 
     def _completed(self, given: Sequence[Tensor]) -> list[Tensor]:
         """Returns all the inputs. Those that are no signal may be left out if they were given as example tensors."""
@@ -154,6 +159,11 @@ class Stream:
             dim = step.slots[number].node.type.time.dim if number in step.growing_slots else None
             _require_alike(state, like, dim, f"state {number}")
         return *chunks, *tensors[first:]
+
+
+def _failure(error: Exception) -> RfcliError:
+    """Returns the error for values that an operator refuses, such as a token beyond the vocabulary."""
+    return RfcliError(f"the stream fails on these values, with {first_line(error)}")
 
 
 def _require_alike(given: object, like: Tensor, open_dim: int | None, name: str) -> None:

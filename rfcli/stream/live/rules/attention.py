@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from math import gcd, inf
 
 import torch
@@ -21,6 +22,8 @@ _FARTHEST = 1 << 14
 _QUERIES = 32
 _NEGLIGIBLE = 1e-30
 """Weights that end below this have faded out, and are not masked."""
+_SOFTENING = 0.0105
+"""Scores are scaled by this, so that a fill of −10⁴ still gives a weight of 0, and a smaller penalty does not."""
 Weights = Callable[[Evaluation, Spans], Tensor]
 """Returns a matrix of queries by keys that is zero where a query does not read a key."""
 
@@ -86,7 +89,7 @@ def sum_over_keys(operation: Operation) -> Node | None:
 
     def weights(evaluation: Evaluation, spans: Spans) -> Tensor:
         matrix = _as_matrix(reads[which], evaluation, spans)
-        return (matrix.softmax(-1) if neutral else matrix.abs()).amax(0)
+        return ((matrix * _SOFTENING).softmax(-1) if neutral else matrix.abs()).amax(0)
 
     return _attention(operation, (*reads, _started(keys, operation)), function, keys, weights)
 
@@ -121,7 +124,9 @@ def fused_attention(operation: Operation) -> Node | None:
 
     def weights(evaluation: Evaluation, spans: Spans) -> Tensor:
         matrix = _as_matrix(Read(mask), evaluation, spans)
-        return matrix.any(0).float() if matrix.dtype == torch.bool else matrix.softmax(-1).amax(0)
+        return (
+            matrix.any(0).float() if matrix.dtype == torch.bool else (matrix.float() * _SOFTENING).softmax(-1).amax(0)
+        )
 
     reads = Read(args["query"]), Read(key, along=(1,)), Read(value, along=(1,)), Read(mask), _started(keys, operation)
     return _attention(operation, reads, function, keys, weights)
@@ -156,23 +161,51 @@ def _attention(
 
 
 class _Probe(Evaluation):
-    """Computes the inside of attention at any positions, with one small number in place of all that is variable."""
+    """Computes the inside of attention at any positions, with stand-ins for all that is variable."""
+
+    def __init__(self, flags: Callable[[list[int]], Tensor]) -> None:
+        super().__init__()
+        self._flags, self.has_flags, self.has_further_input = flags, False, False
 
     def read(self, node: Node, spans: Spans) -> Tensor:
-        if len(node.type.times) == 2 or not (node.flows or node.is_variable):
+        type, sources = node.type, [read.source for read in node.reads]
+        shape, is_inside = type.sized(*(span.size for span in spans)), len(type.times) == 2
+        if not (node.flows or node.is_variable):
             return super().read(node, spans)
-        type = node.type
+        compares = any(source.type.dtype != torch.bool for source in sources)
+        if type.dtype == torch.bool and (compares or not is_inside):
+            self.has_flags = True
+            return self._flags(shape).to(type.device)
+        if is_inside:
+            return super().read(node, spans)
+        self.has_further_input |= not type.times
         value = torch.full((), 0.1 if type.dtype.is_floating_point else 1, dtype=type.dtype, device=type.device)
-        return value.expand(type.sized(*(span.size for span in spans)))
+        return value.expand(shape)
+
+    def _computed(self, node: Node, spans: Spans) -> Tensor:
+        if isinstance(node, Blockwise) and node.origin.operator in ("softmax", "safe_softmax", "exp"):
+            scores, *others = (self.read(read.source, read.spans(spans)) for read in node.reads)
+            return node.function([span.size for span in spans], scores * _SOFTENING, *others)
+        return super()._computed(node, spans)
 
 
-def _far_weights(operation: Operation, keys: Time, weights: Weights) -> tuple[int, Tensor]:
-    """Returns the weights of some late queries, as late as the model's tables allow, with the first one's position."""
+def _most_weights(weights: Weights, spans: Spans) -> tuple[Tensor, bool]:
+    """Returns weights that are zero only where no input opens the mask, and whether a further input shapes them."""
+    probe = _Probe(lambda shape: torch.ones(shape, dtype=torch.bool))
+    matrix, generator = weights(probe, spans).float(), torch.Generator().manual_seed(0)
+    for share in (0, 0.5) if probe.has_flags else ():
+        flags = partial(lambda share, shape: torch.rand(shape, generator=generator) < share, share)
+        matrix = torch.fmax(matrix, weights(_Probe(flags), spans).float())
+    return matrix, probe.has_further_input
+
+
+def _far_weights(operation: Operation, keys: Time, weights: Weights) -> tuple[int, Tensor, bool]:
+    """Returns the position of some late queries, as late as the model's tables allow, and their `_most_weights`."""
     rate, periods = operation.type.time.rate, max(8, _FARTHEST // keys.rate)
     while True:
         queries = Span(periods * rate, (periods + max(2, min(_QUERIES // rate, periods // 4))) * rate)
         try:
-            return queries.start, weights(_Probe(), (queries, Span(0, (periods + periods // 2 + 2) * keys.rate)))
+            return queries.start, *_most_weights(weights, (queries, Span(0, (periods + periods // 2 + 2) * keys.rate)))
         except (IndexError, RuntimeError):
             if (periods := periods // 2) < 2:
                 raise operation.refusal("has too short a table of positions to show which keys it reads") from None
@@ -180,14 +213,14 @@ def _far_weights(operation: Operation, keys: Time, weights: Weights) -> tuple[in
 
 def _band(operation: Operation, keys: Time, weights: Weights) -> tuple[Blocks, bool]:
     """Returns the keys that the queries read, and whether they go back to the start."""
-    first, matrix = _far_weights(operation, keys, weights)
+    first, matrix, is_conditioned = _far_weights(operation, keys, weights)
     rate, is_read = operation.type.time.rate, matrix > 0
     rows = is_read.any(1).nonzero()[:, 0]
     if not len(rows) or is_read[:, -1].any():
         raise operation.refusal("reads keys that lie any distance ahead")
     oldest, newest = is_read[rows].byte().argmax(1), matrix.shape[1] - 1 - is_read[rows].flip(1).byte().argmax(1)
     has_faded = bool((matrix[rows, oldest].float() < _NEGLIGIBLE).any())
-    reads_all_past = has_faded or 2 * int(oldest.min()) < int(newest.min())
+    reads_all_past = has_faded or is_conditioned or 2 * int(oldest.min()) < int(newest.min())
     # Queries that all wait equally long can be answered one by one. Otherwise a whole period's are answered at once.
     for blocks in (gcd(rate, keys.rate), 1):
         outputs, inputs = rate // blocks, keys.rate // blocks

@@ -9,8 +9,21 @@ import torch
 from torch import Tensor
 
 from rfcli.errors import CannotStream
-from rfcli.stream.live.nodes import Blocks, Blockwise, Constant, Copies, Fill, FirstSteps, Node, Positions, Read, Span
+from rfcli.stream.live.nodes import (
+    Blocks,
+    Blockwise,
+    Constant,
+    Copies,
+    Fill,
+    FirstSteps,
+    Node,
+    Pad,
+    Positions,
+    Read,
+    Span,
+)
 from rfcli.stream.live.operation import Growing, Operation, UnevenLengths
+from rfcli.stream.live.program import Program
 from rfcli.stream.live.record import Value, instances
 from rfcli.stream.live.rules.building import (
     NO_RULE,
@@ -25,6 +38,7 @@ from rfcli.stream.live.rules.building import (
 )
 from rfcli.stream.live.rules.table import rule
 
+_MOVES = ("slice", "select", "unsqueeze", "squeeze", "reshape", "expand", "repeat", "flip", "cat", "stack")
 _MODES = {"reflection": "reflect", "replication": "replicate", "constant": "constant"}
 
 
@@ -35,9 +49,8 @@ def pad(operation: Operation) -> Node | None:
     args, source, name = operation.args, operation.args["self"], "pad" if "pad" in operation.args else "padding"
     if instances(args[name], Growing):
         problem = "pads by an amount that depends on the length of the input, which a stream cannot know"
-        error = UnevenLengths(f"{operation.origin.layer} {problem}", operation.origin.place)
-        error.periods = lcm(gcd(*(result.shape[time.dim] for result in operation.results)), time.rate) // time.rate
-        raise error
+        multiple = gcd(*(result.shape[time.dim] for result in operation.results))
+        raise UnevenLengths(operation.origin, problem, lcm(multiple, time.rate) // time.rate)
     amounts, at = args[name], 2 * (len(source.type.shape) - 1 - time.dim)
     mode = args.get("mode") or _MODES[operation.name.partition("_")[0]]
     if not any(amounts[at : at + 2]):
@@ -126,8 +139,8 @@ def concatenation(operation: Operation) -> Node | None:
     dim = operation.args["dim"] % len(operation.type.shape)
     if all(time.dim != dim for time in operation.type.times):
         return None
-    given = zip(operation.args["tensors"], operation.calls[0].args["tensors"], operation.calls[-1].args["tensors"])
-    parts = [(part, value, longer.shape != value.shape) for part, value, longer in given if 0 not in value.shape]
+    given = zip(operation.args["tensors"], zip(*(call.args["tensors"] for call in operation.calls)))
+    parts = [(part, each, each[0].shape != each[-1].shape) for part, each in given if 0 not in each[0].shape]
     growing = [index for index, (_, _, grows) in enumerate(parts) if grows]
     if len(growing) > 1:
         raise operation.refusal("puts one whole signal after another")
@@ -137,43 +150,43 @@ def concatenation(operation: Operation) -> Node | None:
     if node.type.dtype != operation.type.dtype:
         dtype = operation.type.dtype
         node = mapped(replace(node.type, dtype=dtype), lambda steps: steps.to(dtype), node)
-    recorded = parts[middle][1].tensor
-    for part, value, _ in reversed(parts[:middle]):
-        node = _with_start(operation, node, part, value, recorded)
-        recorded = torch.cat([value.tensor, recorded], dim)
-    for part, value, _ in parts[middle + 1 :]:
-        node = _with_end(operation, node, part, value.tensor, recorded)
-        recorded = torch.cat([recorded, value.tensor], dim)
+    for part, values, _ in reversed(parts[:middle]):
+        node = _with_start(operation, node, part, values)
+    for part, values, _ in parts[middle + 1 :]:
+        node = _with_end(operation, node, part, values)
     return node
 
 
-def _with_start(operation: Operation, source: Node, part: Any, value: Value, recorded: Tensor) -> Node:
-    """Puts a few steps in front of a source. `value` is the part in the first record, and `recorded` the source."""
-    time, dim = source.type.time, source.type.time.dim
-    steps = value.tensor if len(value.shape) == recorded.dim() else value.tensor.unsqueeze(dim)
-    count = steps.shape[dim]
+def _count(value: Value, source: Node) -> int:
+    """Returns the steps in a part. A single one may have lost its time dimension."""
+    return value.shape[source.type.time.dim] if len(value.shape) == len(source.type.shape) else 1
+
+
+def _with_start(operation: Operation, source: Node, part: Any, values: Sequence[Value]) -> Node:
+    """Puts a few steps in front of a source. `values` are the part in each record."""
+    count = _count(values[0], source)
+    offset = source.type.time.offset + count
     # Copies need not be held for ever, so the stream forgets them as the model does.
-    if value.is_variable and (positions := _positions_of(steps, recorded, dim)):
-        return padded(source, count, time.offset + count, (Copies(positions), 0))
-    for earlier in _timed_ancestors(operation, value):
-        other = operation.nodes[earlier]
-        if other.type.times[0].rate == time.rate and (positions := _positions_of(steps, earlier.tensor, dim)):
-            is_in_order = positions == tuple(range(count))
-            first = padded(other, 0 if is_in_order else count, time.offset + count, (Copies(positions), 0))
-            return _overlaid(first, source, count)
-    return padded(source, count, time.offset + count, (fill_of(operation, source, part), 0))
+    other, positions = _copies_in(operation, values, source, from_the_end=False)
+    if other is None:
+        return padded(source, count, offset, (fill_of(operation, source, part), 0))
+    uncropped = source
+    while isinstance(uncropped, Pad) and not uncropped.left:
+        uncropped = uncropped.source
+    if other is uncropped:
+        return padded(source, count, offset, (Copies(positions), 0))
+    is_in_order = positions == tuple(range(count))
+    return _overlaid(padded(other, 0 if is_in_order else count, offset, (Copies(positions), 0)), source, count)
 
 
-def _with_end(operation: Operation, source: Node, part: Any, steps: Tensor, recorded: Tensor) -> Node:
+def _with_end(operation: Operation, source: Node, part: Any, values: Sequence[Value]) -> Node:
     time = source.type.time
-    steps = steps if steps.dim() == recorded.dim() else steps.unsqueeze(time.dim)
-    if not isinstance(part, CannotStream):
-        fill = fill_of(operation, source, part)
-    elif positions := _positions_of(steps, recorded.flip(time.dim), time.dim):
-        fill = Copies(tuple(-1 - position for position in positions))
-    else:
-        raise part
-    return padded(source, 0, time.offset + steps.shape[time.dim], (0, fill))
+    offset = time.offset + _count(values[0], source)
+    other, positions = _copies_in(operation, values, source, from_the_end=True)
+    if other is None:
+        return padded(source, 0, offset, (0, fill_of(operation, source, part)))
+    extended = padded(other, time.offset - other.type.time.offset, offset, (0, Copies(positions)))
+    return extended if other is source else _overlaid(extended, source, 0)
 
 
 def fill_of(operation: Operation, source: Node, part: Node | Tensor | CannotStream) -> Fill:
@@ -186,22 +199,45 @@ def fill_of(operation: Operation, source: Node, part: Node | Tensor | CannotStre
     return mapped(replace(node.type, dtype=type.dtype), lambda steps: steps.reshape(shape).to(type.dtype), node)
 
 
-def _positions_of(steps: Tensor, source: Tensor, dim: int) -> tuple[int, ...] | None:
-    """Finds the first position at which the source holds each of these steps. It was recorded on noise."""
-    if steps.dim() != source.dim() or steps.select(dim, 0).shape != source.select(dim, 0).shape:
-        return None
-    near = source.narrow(dim, 0, min(source.shape[dim], 2 * steps.shape[dim] + 1)).movedim(dim, 0)
-    matches = [(near == step).reshape(len(near), -1).all(1).nonzero() for step in steps.movedim(dim, 0)]
-    return tuple(int(match[0]) for match in matches) if all(map(len, matches)) else None
+def _copies_in(
+    operation: Operation, values: Sequence[Value], like: Node, *, from_the_end: bool
+) -> tuple[Node | None, tuple[int, ...]]:
+    """Finds the node of which a part holds whole steps, and their positions; None if it is anything else."""
+    chains = [_moves_to(value) for value in values]
+    depth = next((n for n, value in enumerate(chains[0]) if _is_timed(operation.nodes.get(value))), None)
+    if depth is None or any(len(chain) <= depth for chain in chains):
+        return None, ()
+    other, dim = operation.nodes[chains[0][depth]], like.type.time.dim
+    if (other.type.sized(1), other.type.dtype) != (like.type.sized(1), like.type.dtype):
+        return None, ()
+    if replace(other.type.time, offset=0) != replace(like.type.time, offset=0):
+        return None, ()
+    found = {_positions(chain[depth], chain[0], dim, from_the_end) for chain in chains}
+    positions = found.pop()
+    return (other, positions) if positions and not found else (None, ())
 
 
-def _timed_ancestors(operation: Operation, value: Value) -> list[Value]:
-    """Returns the nearest tensors along time from which one without time was made."""
-    if value in operation.nodes and operation.nodes[value].type.times:
-        return [value] * (len(operation.nodes[value].type.times) == 1)
-    operands = instances(value.call.args, Value) if value.call and value.is_variable else []
-    variable = [operand for operand in operands if operand.is_variable]
-    return _timed_ancestors(operation, variable[0]) if len(set(variable)) == 1 else []
+def _is_timed(node: Node | None) -> bool:
+    return node is not None and len(node.type.times) == 1
+
+
+def _moves_to(value: Value) -> list[Value]:
+    """Returns a tensor, and those that it was made from by operators that only move elements."""
+    chain = [value]
+    while (call := chain[-1].call) and call.name in _MOVES and len(set(operands := instances(call.args, Value))) == 1:
+        chain.append(operands[0])
+    return chain
+
+
+def _positions(source: Value, part: Value, dim: int, from_the_end: bool) -> tuple[int, ...]:
+    """Makes the part again from numbered elements, and returns which steps it has. Empty unless those are whole."""
+    numbered = torch.arange(source.tensor.numel()).reshape(source.shape)
+    (moved,) = Program.between([source], [part])(numbered)
+    steps = (moved if moved.dim() == numbered.dim() else moved.unsqueeze(dim)).movedim(dim, 0)
+    positions = steps.reshape(len(steps), -1)[:, 0] // numbered.stride(dim) % source.shape[dim]
+    if not numbered.movedim(dim, 0)[positions].equal(steps):
+        return ()
+    return tuple((positions - source.shape[dim] * from_the_end).tolist())
 
 
 def _overlaid(base: Node, source: Node, start: int, step: int = 1) -> Node:
@@ -230,22 +266,22 @@ def _spread(source: Node, step: int) -> Node:
 
 @rule("slice_scatter", "select_scatter")
 def write(operation: Operation) -> Node | None:
-    args, recorded = operation.args, operation.calls[0].args
+    args = operation.args
     if isinstance(args["self"], CannotStream) or not operation.runs_along("self", args["dim"]):
         return None
     base, time, step = args["self"], plain_time(operation, args["self"]), operation.fixed(args.get("step", 1))
-    starts, written = _starts(operation, "start" if "start" in args else "index"), recorded["src"]
-    if written.shape != operation.calls[-1].args["src"].shape:
+    starts, written = (
+        _starts(operation, "start" if "start" in args else "index"),
+        [call.args["src"] for call in operation.calls],
+    )
+    if written[0].shape != written[-1].shape:
         source = operation.node(args["src"])
         if len(set(starts)) > 1 or plain_time(operation, source).rate * step != time.rate:
             raise operation.refusal(NO_RULE)
         return _overlaid(base, source, starts[0], step)
-    count = written.shape[time.dim] if "start" in args else 1
-    whole = operation.results[0].tensor
+    count = _count(written[0], base)
     if step == 1 and not any(starts):
-        rest = whole.narrow(time.dim, count, whole.shape[time.dim] - count)
-        return _with_start(operation, padded(base, -count, time.offset - count), args["src"], written, rest)
+        return _with_start(operation, padded(base, -count, time.offset - count), args["src"], written)
     if step == 1 and starts == [time.length(periods) - count for periods in operation.periods]:
-        rest = whole.narrow(time.dim, 0, starts[0])
-        return _with_end(operation, padded(base, 0, time.offset - count), args["src"], written.tensor, rest)
+        return _with_end(operation, padded(base, 0, time.offset - count), args["src"], written)
     raise operation.refusal("writes to a few steps that lie at neither end of the signal")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from math import lcm
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from rfcli.network import ceil_div
 from rfcli.stream.live.nodes import Blocks, Blockwise, Constant, Copies, Fill, Node, Pad, Read, Stored, TensorType, Time
-from rfcli.stream.live.operation import Operation
+from rfcli.stream.live.operation import Operation, UnevenLengths
 
 NO_RULE = "acts along time, in a way for which there is no streaming rule"
 
@@ -75,7 +76,12 @@ def window_of(source: Node, out: Time, blocks: Blocks, fill: float | str = 0) ->
 def windowed(operation: Operation, name: str, blocks: Blocks, fill: float = 0, **changes: Any) -> Node:
     """Runs the operator, with `changes` that take its padding away, on windows of the argument `name`."""
     source = operation.args[name]
-    if plain_time(operation, source).rate * blocks.outputs != operation.type.time.rate * blocks.inputs:
+    rate = plain_time(operation, source).rate
+    if rate % blocks.inputs:
+        raise UnevenLengths(
+            operation.origin, "has a stride that the hop does not fit", lcm(rate, blocks.inputs) // rate
+        )
+    if rate * blocks.outputs != operation.type.time.rate * blocks.inputs:
         raise operation.refusal(NO_RULE)
     reads = reads_of(operation, {source: window_of(source, operation.type.time, blocks, fill)})
     return Blockwise(operation.type, operation.origin, reads, function=operation.function(**changes))

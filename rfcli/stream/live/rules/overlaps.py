@@ -89,6 +89,27 @@ def overlap_added(frames: Tensor, hop: int) -> Tensor:
     return sum(parts, next(parts)).flatten(-2)
 
 
+@rule("overlap_add")
+def added_in_a_loop(operation: Operation) -> Node:
+    args, out = operation.args, operation.type
+    frames, (dim, start, hop) = (
+        operation.node(args["frames"]),
+        operation.fixed([args["dim"], args["start"], args["hop"]]),
+    )
+    if plain_time(operation, frames).dim or frames.type.time.rate * hop != out.time.rate:
+        raise operation.refusal(NO_RULE)
+    shape = with_item(frames.type.shape[1:], len(frames.type.shape) - 1 + dim, 1)
+    type = replace(out, shape=(*[1] * (len(out.shape) - len(shape)), *shape))
+    type, blocks = _uncropped(type, -start, hop), _reaching(hop, frames.type.shape[dim])
+
+    def function(steps: Sequence[int], window: Tensor) -> Tensor:
+        sums = overlap_added(window.movedim(dim, -1).movedim(0, -2), hop).movedim(-1, dim)
+        return sums.reshape(type.sized(steps[0])).to(type.dtype)
+
+    sums = Blockwise(type, operation.origin, (window_of(frames, type.time, blocks),), function=function, block=hop)
+    return mapped(out, torch.add, padded(sums, start, out.time.offset), operation.node(args["self"]))
+
+
 def frames_type(type: TensorType, rate: int, offset: int, size: int) -> TensorType:
     """Returns the type of frames of this size, which add up to a signal with time last."""
     return replace(type, shape=(*type.shape, size), times=(Time(len(type.shape) - 1, rate, offset),))

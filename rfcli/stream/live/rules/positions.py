@@ -64,7 +64,7 @@ def from_values(values: Sequence[Value], periods: Sequence[int], origin: Origin)
     """Continues a tensor from the values that it has in the records; None if they show no pattern.
 
     This serves what NumPy or a loop has made. Along one time, each period must add the same. Along two, each row must
-    be that of a period earlier, moved on, and must not change far from the diagonal.
+    be that of a period earlier, moved on, and far from the diagonal it must stay level, or fall evenly as ALiBi does.
     """
     try:
         type = type_of(values, periods, origin)
@@ -102,9 +102,13 @@ def _sliding(type: TensorType, origin: Origin, recorded: Tensor) -> Node:
     # The last period's rows show the past, and those of the first one the future.
     table = torch.cat([matrix[last * rows.rate : (last + 1) * rows.rate, :past], matrix[: rows.rate]], 1)
 
+    slope = (table[0, 1] - table[0, 0]).nan_to_num(0, 0, 0) if type.dtype.is_floating_point else None
+
     def function(row: Tensor, column: Tensor) -> Tensor:
-        lag = (column - (row // rows.rate * columns.rate)[:, None] + past).clamp(0, table.shape[1] - 1)
-        entries = table.flatten(0, 1)[(row % rows.rate * table.shape[1])[:, None] + lag]
+        lag = column - (row // rows.rate * columns.rate)[:, None] + past
+        entries = table.flatten(0, 1)[(row % rows.rate * table.shape[1])[:, None] + lag.clamp(0, table.shape[1] - 1)]
+        if slope is not None and slope.any():
+            entries = entries + lag.clamp(max=0)[(..., *[None] * slope.dim())] * slope
         return entries.movedim((0, 1), (rows.dim, columns.dim))
 
     return of_positions(type, origin, function)

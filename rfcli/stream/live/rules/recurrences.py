@@ -23,6 +23,7 @@ _RUNNING: dict[str, tuple[Callable[[Tensor, Tensor], Tensor], float]] = {
     "logcumsumexp": (torch.logaddexp, -inf),
 }
 """For each running operator, how it joins two results, and the value that changes nothing."""
+_WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.float32: torch.float64}
 
 
 @rule("gru", "lstm", "rnn_tanh", "rnn_relu")
@@ -57,15 +58,20 @@ def running(operation: Operation) -> Node | None:
     if not source.is_variable and (counts := from_values(operation.results, operation.periods, operation.origin)):
         return counts
     plain_time(operation, source)
-    (join, neutral), type, within = _RUNNING[operation.name], operation.type, operation.function()
+    (join, neutral), type, within = _RUNNING[operation.name], operation.type, operation.function(dtype=None)
     if abs(neutral) == inf and not type.dtype.is_floating_point:
         neutral = torch.iinfo(type.dtype).max if neutral > 0 else torch.iinfo(type.dtype).min
 
-    def function(steps: int, state: list[Tensor], inputs: Tensor) -> tuple[Tensor, list[Tensor]]:
-        results = join(state[0], within([steps], inputs) if steps > 1 else inputs.to(type.dtype))
-        return results, [type.cut(results, steps - 1, steps)]
+    # PyTorch adds up in a wider type. A total in the narrow one would soon stop taking small steps in.
+    is_widened = operation.name in ("cumsum", "cumprod") and type.device.type != "mps"
+    carried = _WIDER.get(type.dtype, type.dtype) if is_widened else type.dtype
 
-    reads = Read(source), Read(operation.node(type.full(1, neutral)))
+    def function(steps: int, state: list[Tensor], inputs: Tensor) -> tuple[Tensor, list[Tensor]]:
+        inputs = inputs.to(type.dtype).to(carried)
+        results = join(state[0], within([steps], inputs) if steps > 1 else inputs)
+        return results.to(type.dtype), [type.cut(results, steps - 1, steps)]
+
+    reads = Read(source), Read(operation.node(type.full(1, neutral).to(carried)))
     return Recurrence(type, operation.origin, reads, function=function, states=1)
 
 

@@ -63,6 +63,35 @@ def relative_bias(x, table):
     return scores.masked_fill((lag < 0) | (lag > 20), -1e9).softmax(-1) @ x
 
 
+def sinusoids(lag):
+    angle = lag[:, None] * 100 ** -torch.linspace(0, 1, 4)
+    return torch.cat([angle.sin(), angle.cos()], -1)
+
+
+def shifted_relative(allowed, table=None):
+    """The Conformer's scores: a product with one column for each lag, whose rows are then shifted by reshapes."""
+
+    def attend(x, qkv, project):
+        length, (q, k, v) = x.shape[1], qkv(x).unflatten(-1, (3, 2, 4)).permute(2, 0, 3, 1, 4)
+        lags = (
+            sinusoids(torch.arange(length - 1, -length, -1)) if table is None else table[3000 - length : 2999 + length]
+        )
+        by_lag = (q + 0.3) @ project(lags).view(1, -1, 2, 4).permute(0, 2, 3, 1)
+        padded = torch.cat([by_lag.new_zeros(*by_lag.shape[:3], 1), by_lag], -1).view(len(x), 2, -1, length)
+        scores = q @ k.transpose(2, 3) + padded[:, :, 1:].view_as(by_lag)[..., :length]
+        return (scores.masked_fill(~allowed(length), -torch.inf).softmax(-1) @ v).transpose(1, 2).flatten(2)
+
+    return over_steps(attend, nn.Linear(8, 24), nn.Linear(8, 8))
+
+
+def running_mean_in_a_loop(x):
+    mean, results = torch.zeros(x.shape[:2]), []
+    for t in range(x.shape[-1]):
+        mean = mean + (x[..., t] - mean) / (t + 1)
+        results.append(mean)
+    return torch.stack(results, -1)
+
+
 def masker(x, rnn, head):
     hann = torch.hann_window(32)
     spectrum = torch.stft(x[:, 0], 32, 8, window=hann, return_complex=True)
@@ -190,6 +219,10 @@ def _models():
             lambda x, rnn: rnn(x)[0], nn.LSTM(8, 8, 2, batch_first=True, proj_size=4)
         ),
         "the last step again": Apply(lambda x: torch.cat([x[..., 1:] - x[..., :-1], x[..., -1:]], -1)),
+        "shifted relative positions": shifted_relative(window(12, 1)),
+        "shifted relative positions, chunks": shifted_relative(chunks(4, 2), sinusoids(torch.arange(2999, -3000, -1))),
+        "shifted relative positions, all the past": shifted_relative(window(10**9)),
+        "a running mean in a loop": Apply(running_mean_in_a_loop),
         "running norm": Apply(running_norm),
         "a loop from the first step": Apply(smoothed_from_the_first),
         "a loop with two steps of state": Apply(biquad),

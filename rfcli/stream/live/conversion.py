@@ -15,6 +15,7 @@ from rfcli.stream.live.operation import Growing, Operation, refusal, type_of
 from rfcli.stream.live.record import Call, Origin, Value, instances, replaced
 from rfcli.stream.live.rules import node_for
 from rfcli.stream.live.rules.positions import from_values
+from rfcli.stream.live.rules.relative import relative_scores
 
 _OTHER_WORK = "runs at one length of the input and not at another, and a stream cannot know how long it will be"
 
@@ -85,10 +86,13 @@ class _Conversion:
             self._converted[values] = self._nodes[values[0]] = node
 
     def _fail(self, values: _Values, error: CannotStream) -> None:
-        """Notes a failure, unless the tensor depends on no input and its values show how it goes on."""
+        """Notes a failure, unless the records show in another way how the tensor goes on."""
         if not values[0].call and (reader := self._readers.get(values)):
             error = CannotStream(f"at {reader.layer}, {error.message}", reader.place)
-        node = None if values[0].is_variable else from_values(values, self._periods, _origin_of(values[0]))
+        if values[0].is_variable:
+            node = relative_scores(values, self._periods, self._nodes)
+        else:
+            node = from_values(values, self._periods, _origin_of(values[0]))
         self._converted[values] = node or error
 
     def _output(self, name: str, values: _Values) -> Node:

@@ -5,7 +5,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import zip_longest
+from math import inf
 from typing import Any, NamedTuple
+
+import torch
 
 from rfcli.errors import CannotStream
 from rfcli.model.operators import call_by_name
@@ -16,6 +19,7 @@ from rfcli.stream.live.record import Call, Origin, Value, instances, replaced
 
 _FEWEST_TURNS = 7
 _MOST_OPENING_TURNS = 2
+_ARITHMETIC = ("add", "sub", "mul", "div")
 _WRITES = ("select_scatter", "slice_scatter")
 
 
@@ -140,6 +144,12 @@ def _loop(call: Call, results: list[Value], calls: list[Call]) -> Call:
     if len(results) * max(width, 1) != call.results[0].shape[dim] or not all(result.call for result in results[-2:]):
         raise refusal(call.origin, "collects a loop whose turns do not each give the same number of steps")
     body = _regular_body(call, results, calls)
+    for counting, (first, rise) in body.counts.items():  # The number becomes one more state.
+        count = Value(torch.zeros(1, dtype=torch.float64, device=call.results[0].tensor.device), (1,))
+        body.state[count] = first
+        body.handed_on.append(_made(aten.add.Tensor, {"self": count, "other": rise, "alpha": 1}, count))
+        counting.func = getattr(aten, counting.name).Tensor
+        counting.args["other"] = _made(aten.select.int, {"self": count, "dim": 0, "index": 0}, count)
     args = {
         "sequences": [sequence for sequence, _ in body.items.values()],
         "invariants": list(body.invariants.values()),
@@ -182,6 +192,8 @@ class _Body:
     state: dict[Value, Any] = field(default_factory=dict)
     """The tensors that an earlier turn made, each with what the turn `first` has in its place."""
     handed_on: list[Value] = field(default_factory=list)
+    counts: dict[Call, tuple[float, float]] = field(default_factory=dict)
+    """The calls that take a number which counts the turns, each with its first value and its rise."""
 
     def __post_init__(self) -> None:
         late, last = self.results[-2:]
@@ -218,9 +230,22 @@ class _Body:
                 raise refusal(call.origin, "is in a loop, and makes a larger tensor in each turn")
             return [(self.handed_on[-1], self._turns_later(value, 1 - self._turns))]
         pairs = _argument_pairs(call, early_call)
+        if call.name in _ARITHMETIC and _is_a_number(call.args["other"]) and _is_a_number(early_call.args["other"]):
+            self._note_count(value, early_call.args["other"])
+            pairs = pairs[:1]
         if any(late != other for late, other in pairs if not isinstance(late, Value)):
             raise refusal(call.origin, "is in a loop, and has an argument that changes from turn to turn")
         return [(late, other) for late, other in pairs if isinstance(late, Value)]
+
+    def _note_count(self, result: Value, early: float) -> None:
+        """Notes a number that rises evenly from turn to turn, as the `t + 1` of a running mean does."""
+        call, following = result.call, self._turns_later(result, 1).call
+        assert call and following
+        rise = following.args.get("other", inf) - call.args["other"]
+        if call.args["other"] != early + rise * self._turns:
+            raise refusal(call.origin, "is in a loop, and has a number that changes unevenly from turn to turn")
+        if rise:
+            self.counts[call] = early, rise
 
     def _is_made_alike(self, value: Any, early: Any) -> bool:
         if not isinstance(value, Value) or not isinstance(early, Value) or value is early:
@@ -249,6 +274,10 @@ class _Body:
             raise refusal(call.origin, "is in a loop, and does not take the next steps of one tensor in each turn")
         width = call.results[0].shape[dim] if call.name == "slice" else 0
         return Item(dim, _position(early), stride, width)
+
+
+def _is_a_number(argument: object) -> bool:
+    return isinstance(argument, int | float)
 
 
 def _argument_pairs(call: Call, other: Call) -> list[tuple[Any, Any]]:

@@ -7,7 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rfcli.model.operators import tags_of
 from rfcli.stream.live.program import Instruction, Program, Register, run_as_it_is
+from rfcli.stream.live.record import instances, replaced
 
 Rewrite = Callable[..., Any]
 """Takes an operator's arguments by name, and returns its result, or None to leave the operator as it is."""
@@ -40,9 +42,21 @@ def _with_fewer_reshapes(program: Program, examples: Sequence[Sequence[Tensor]])
     def run(instruction: Instruction, args: dict[str, Any]) -> Any:
         result, source = run_as_it_is(instruction, args), next(iter(args.values()))
         is_fixed = growing.isdisjoint([*instruction.reads, *instruction.results])
-        if not is_fixed or not _keeps_order(instruction, source, result):
+        if not is_fixed:
             return result
-        _, original = originals.get(id(source), (source, source))
+        operands = instances(args, Tensor)
+        unshaped = [
+            originals[id(each)][1]
+            for each in operands
+            if id(each) in originals and each.shape == getattr(result, "shape", None)
+        ]
+        is_alike = len(unshaped) == len(operands) and len({each.shape for each in unshaped}) == 1
+        if is_alike and "pointwise" in tags_of(instruction.func):  # Ahead of a reshape, it can be fused with a product.
+            original = run_as_it_is(instruction, replaced(args, Tensor, lambda each: originals[id(each)][1]))
+        elif _keeps_order(instruction, source, result):
+            _, original = originals.get(id(source), (source, source))
+        else:
+            return result
         result = original if original.shape == result.shape else original.reshape(result.shape)
         originals[id(result)] = result, original
         return result

@@ -223,6 +223,9 @@ def _models():
         "shifted relative positions, chunks": shifted_relative(chunks(4, 2), sinusoids(torch.arange(2999, -3000, -1))),
         "shifted relative positions, all the past": shifted_relative(window(10**9)),
         "a running mean in a loop": Apply(running_mean_in_a_loop),
+        "grouped and depthwise": nn.Sequential(
+            *(nn.Conv1d(8, 8, 3, dilation=3, groups=groups, bias=groups < 8) for groups in (2, 8, 1))
+        ),
         "running norm": Apply(running_norm),
         "a loop from the first step": Apply(smoothed_from_the_first),
         "a loop with two steps of state": Apply(biquad),
@@ -318,7 +321,7 @@ def module_of(spec):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_a_random_spec_streams_and_keeps_no_more_than_its_plan(seed, project, tmp_path):
+def test_a_random_spec_streams_with_the_hop_of_its_plan(seed, project, tmp_path):
     layers = json.loads(json.dumps(random_spec(random.Random(seed))).replace("circular", "zeros"))
     spec = {"input": {"channels": 2, "size": 96}, "axes": ["time"], "layers": layers}
     plan = run("stream", project("net.json", json.dumps(spec)), "--format", "json").json

@@ -39,8 +39,9 @@ def live(model):
 def test_the_caches_are_those_of_the_plan():
     live = rfcli.streaming(CONFIGS / "detector.yaml")
     plan = run("stream", CONFIGS / "detector.yaml", "--format", "json").json
-    planned = [cache["steps"] for layer in plan["layers"] for cache in layer["keeps"]]
-    assert [state.shape[2] for state in live.initial_state()] == planned == [6, 4, 8, 16, 32, 64, 64]
+    planned = [cache["bytes"] for layer in plan["layers"] for cache in layer["keeps"]]
+    by_hand = [4 * 3 * 6, *(4 * 32 * steps for steps in (4, 8, 16, 32, 64, 64))]
+    assert [state.nbytes for state in live.initial_state()] == planned == by_hand
 
 
 @pytest.mark.parametrize(

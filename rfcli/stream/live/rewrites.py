@@ -1,6 +1,7 @@
 """Replaces operators with others that are faster on the few steps of one hop."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -39,27 +40,26 @@ def _with_fewer_reshapes(program: Program, examples: Sequence[Sequence[Tensor]])
     growing = {Register(number) for number, (first, second) in in_two_hops if first.shape != second.shape}
     originals: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def run(instruction: Instruction, args: dict[str, Any]) -> Any:
-        result, source = run_as_it_is(instruction, args), next(iter(args.values()))
-        is_fixed = growing.isdisjoint([*instruction.reads, *instruction.results])
-        if not is_fixed:
-            return result
-        operands = instances(args, Tensor)
-        unshaped = [
-            originals[id(each)][1]
-            for each in operands
-            if id(each) in originals and each.shape == getattr(result, "shape", None)
-        ]
-        is_alike = len(unshaped) == len(operands) and len({each.shape for each in unshaped}) == 1
-        if is_alike and "pointwise" in tags_of(instruction.func):  # Ahead of a reshape, it can be fused with a product.
-            original = run_as_it_is(instruction, replaced(args, Tensor, lambda each: originals[id(each)][1]))
-        elif _keeps_order(instruction, source, result):
-            _, original = originals.get(id(source), (source, source))
-        else:
-            return result
-        result = original if original.shape == result.shape else original.reshape(result.shape)
+    def reshaped(tensor: Tensor, shape: torch.Size) -> Tensor:
+        _, original = originals.get(id(tensor), (tensor, tensor))
+        if original.shape == shape:
+            return original
+        result = original.reshape(shape)
         originals[id(result)] = result, original
         return result
+
+    def run(instruction: Instruction, args: dict[str, Any]) -> Any:
+        result, source = run_as_it_is(instruction, args), next(iter(args.values()))
+        if not growing.isdisjoint([*instruction.reads, *instruction.results]):
+            return result
+        operands = instances(args, Tensor)
+        shapes = {originals[id(each)][1].shape for each in operands if id(each) in originals}
+        is_pointwise = "pointwise" in tags_of(instruction.func) and isinstance(result, Tensor)
+        if is_pointwise and len(shapes) == 1 and all(each.shape == result.shape for each in operands):
+            # Ahead of the reshape, onnxruntime can fuse it with a product.
+            original = run_as_it_is(instruction, replaced(args, Tensor, partial(reshaped, shape=shapes.pop())))
+            return reshaped(original, result.shape)
+        return reshaped(source, result.shape) if _keeps_order(instruction, source, result) else result
 
     return Program.of(lambda *tensors: program(*tensors, run=run), examples[0])
 

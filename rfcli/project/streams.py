@@ -21,7 +21,8 @@ from rfcli.project.jobs import Job, chunk_of, require_time_axis, verdict_on
 from rfcli.project.targets import LoadedTarget, is_spec
 from rfcli.rules import Verdict
 from rfcli.rules.verdict import rule_named
-from rfcli.stream.live.build import FEWEST_PERIODS, generated_from
+from rfcli.stream.live.build import generated_from
+from rfcli.stream.live.generation import FEWEST_PERIODS
 from rfcli.stream.live.stream import Stream
 from rfcli.stream.plan import Obstacle, least_hop, plan_of
 from rfcli.units import parse_budget

@@ -4,7 +4,7 @@ A model that keeps only the signal's past, in tensors of a fixed shape, treats e
 keeps a position, a ring buffer's pointer or a growing list may go wrong at any one step.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from numbers import Number
 from typing import Any
@@ -16,6 +16,8 @@ from rfcli.model.memory import has_own_values, worth_saving
 from rfcli.model.operators import version_of
 from rfcli.model.reachable import Reachable
 from rfcli.stream.feeder import Feeder
+
+_MOST_COUNTS = 16
 
 
 @dataclass(frozen=True)
@@ -66,9 +68,14 @@ def _state_of(model: nn.Module, others: Sequence[object]) -> _State:
     # An array is the same object after a write, so its values alone show a change.
     arrays = [array.tobytes() for array in worth_saving(reachable.arrays, reachable.near)]
     structure = [*map(_plain, reachable.values()), *(tensor.shape for tensor in held), *arrays]
+    # A small parameter may be a count, and no weight.
+    weights = (tensor for tensor in reachable.tensors if isinstance(tensor, nn.Parameter) and has_own_values(tensor))
+    structure += [weight.tolist() for weight in weights if weight.numel() <= _MOST_COUNTS]
     return _State(structure, [_Tensor(tensor, version_of(tensor), tensor.clone()) for tensor in held if tensor.numel()])
 
 
 def _plain(value: object) -> object:
     """Returns a number or a text as it is, and the type of any other object."""
+    if isinstance(value, Iterator):
+        return object()  # It may count out of sight, so it is never the same.
     return value if isinstance(value, Number | str | bytes) else type(value)

@@ -18,6 +18,11 @@ import rfcli
 SHAPE = (1, C, 64)
 
 
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
 def stack():
     return nn.Sequential(Left(3), nn.Tanh(), Left(4, stride=2), nn.Tanh(), Left(3, dilation=5)).eval()
 

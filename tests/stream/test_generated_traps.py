@@ -1,5 +1,8 @@
 """Models whose stream could equal them on a short input of noise, and be wrong on another."""
 
+from math import ceil
+
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,6 +13,11 @@ from traced import Apply, C, Left, over_steps
 import rfcli
 
 SHAPE = (1, C, 64)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
 
 
 def lags(x):
@@ -31,13 +39,17 @@ def assert_equal_on(x, model, folder, **options):
         (lambda x: x / x.abs().amax() if x.shape[-1] > 480_000 else x, 480_000),
         (lambda x: x / 2 if x.size(2) / 16_000 >= 30 else x, 479_999),
         (lambda x: x if x.shape[2] + 5 < 300_000 else -x, 299_994),
+        (lambda x: -x if x.shape[-1] // 160 + 1 > 3000 else x, 479_999),
+        (lambda x: -x if x.shape[-1] // 480_000 > 0 else x, 479_999),
+        (lambda x: -x if x.shape[-1] * x.shape[-1] > np.int64(480_000) ** 2 else x, 480_000),
+        (lambda x: torch.cat([part.cumsum(-1) for part in x.chunk(ceil(x.shape[-1] / 9e4), -1)], -1), 90_000),
         (lambda x: x[..., :480_000], 480_000),
         (lambda x: x[:, :, -200_000:], 200_000),
         (lambda x: torch.cat([part.cumsum(-1) for part in x.split(160_000, -1)], -1), 160_000),
     ],
 )
 def test_a_stream_ends_before_a_threshold_that_is_too_far_to_test(function, end):
-    assert end - 1 <= rfcli.streaming(Apply(function), SHAPE).max_length <= end + 1
+    assert rfcli.streaming(Apply(function), SHAPE).max_length == end
 
 
 def test_a_threshold_that_was_tested_and_changes_nothing_is_no_limit():
@@ -90,7 +102,8 @@ def test_a_penalty_that_loud_input_overcomes_is_no_window(tmp_path):
     def attend(x):
         return ((x @ x.transpose(1, 2) - 1e3 * (lags(x) > 8)).masked_fill(lags(x) < 0, -torch.inf)).softmax(-1) @ x
 
-    live, x = rfcli.streaming(model := over_steps(attend), SHAPE), 40 * torch.randn(SHAPE)
+    model, x = over_steps(attend), 40 * torch.randn(SHAPE, dtype=torch.float64)
+    live = rfcli.streaming(model, SHAPE, dtype="float64")
     assert_close(torch.cat([live.push(chunk) for chunk in x.split(1, 2)], 2), model(x))
 
 
@@ -113,6 +126,57 @@ def ignoring_silence(x):
 @pytest.mark.parametrize("model", [over_steps(ignoring_silence), Apply(lambda x: x.abs().log().logcumsumexp(-1).exp())])
 def test_silence_gives_no_nan_in_the_file(model, tmp_path):
     assert_equal_on(F.pad(torch.randn(1, C, 40), (12, 12)), model, tmp_path)
+
+
+def test_a_gate_that_closes_far_stays_finite_in_the_file(tmp_path):
+    assert_equal_on(30 * torch.randn(SHAPE), nn.LogSigmoid(), tmp_path)
+
+
+def test_a_file_that_overflows_on_a_loud_signal_is_not_written(tmp_path):
+    live = rfcli.streaming(Apply(lambda x: x.sigmoid().log()), SHAPE)
+    try:
+        step = onnx_step(live, tmp_path)
+    except rfcli.RfcliError as error:
+        assert "NaN or infinity" in str(error)
+    else:  # Where onnxruntime's sigmoid is exact that far out.
+        assert next(step(torch.full((1, C, 1), -25.0))).isfinite().all()
+
+
+@pytest.mark.slow
+def test_a_loop_that_counts_ends_where_it_was_tested():
+    def capped_mean(x):
+        mean, results = torch.zeros(x.shape[:2]), []
+        for t in range(x.shape[-1]):
+            mean = mean + (x[..., t] - mean) / min(t + 1, 1 / 0.0005)
+            results.append(mean)
+        return torch.stack(results, -1)
+
+    assert rfcli.streaming(Apply(capped_mean), SHAPE).max_length < 2000
+
+
+def test_a_buffer_that_was_replaced_counts_only_if_it_changes_the_result():
+    model = nn.Sequential(Left(), nn.BatchNorm1d(C)).eval()
+    live = rfcli.streaming(model, SHAPE)
+    model[1].num_batches_tracked += 1
+    assert len(live.initial_state()) == 1
+    model[1].running_mean = torch.ones(C)
+    with pytest.raises(rfcli.RfcliError, match="results have changed"):
+        live.initial_state()
+
+
+def test_two_outputs_do_not_share_memory():
+    live = rfcli.streaming(Apply(lambda x: (y := x.tanh(), y.clone())), SHAPE)
+    first, second = live.step(torch.ones(1, C, 1))
+    first.zero_()
+    assert second.all()
+
+
+@pytest.mark.parametrize("chunk", [1, 4])
+def test_a_file_that_holds_the_first_steps_reads_as_far_ahead_as_its_model(chunk, tmp_path):
+    live = rfcli.streaming(Apply(lambda x: x - x[..., :3].mean(-1, keepdim=True)), SHAPE, chunk=chunk)
+    live.export(tmp_path / "step.onnx")
+    assert rfcli.check(tmp_path / "step.onnx", max_lookahead=2)
+    assert not rfcli.check(tmp_path / "step.onnx", max_lookahead=1)
 
 
 class Gain(nn.Conv1d):

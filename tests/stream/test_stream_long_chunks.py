@@ -159,3 +159,29 @@ def test_a_stream_that_never_repeats_itself_is_not_taken_for_rounding():
 
     with pytest.raises(AssertionError, match="differs"):
         rfcli.assert_streams(nn.Conv1d(2, 2, 1), Drifting(2, 2, 1), (1, 2, 64))
+
+
+class Counted(Dilated):
+    def __init__(self):
+        super().__init__()
+        self.count = nn.Parameter(torch.zeros(()), requires_grad=False)
+
+
+class Forgetful(Counted):
+    """Drops its cache in every 256th call."""
+
+    def __init__(self, calls=None):
+        super().__init__()
+        self.calls, self.past = calls, torch.zeros(1, 1, PAST)
+
+    def forward(self, x):
+        count = next(self.calls) if self.calls else int(self.count.add_(1))
+        both = torch.cat([self.past * (count % 256 != 255), x], 2)
+        self.past = both[..., -PAST:]
+        return self.conv(both)
+
+
+@pytest.mark.parametrize("make", [Forgetful, lambda: Forgetful(itertools.count())])
+def test_a_count_in_a_parameter_or_an_iterator_keeps_the_chunks_short(make):
+    with pytest.raises(AssertionError, match="differs"):
+        rfcli.assert_streams(Counted(), make(), SHAPE, chunk=1)

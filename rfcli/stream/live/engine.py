@@ -20,6 +20,8 @@ from rfcli.stream.live.timing import Timing
 T = TypeVar("T")
 _MOST_PERIODS = 1024
 """A longer push is worked through in pieces, since attention takes memory by the square of their length."""
+_MOST_HOPS = 3
+"""Up to this many hops, calling the compiled step for each is faster than evaluating the graph once."""
 _MOST_ENDINGS = 4
 """The number of graphs for other remainders that a stream keeps."""
 
@@ -85,13 +87,10 @@ class Engine:
 
     def push(self, chunks: list[Tensor], count: int) -> Sequence[Tensor]:
         """Takes `count` samples. If it raises, the state is as it was."""
-        periods, outputs = self.length // self.offline.period, len(self._outputs)
-        is_a_hop = count == self.generated.hop and self._waiting is None and not periods % self._per_hop
-        if is_a_hop and periods >= self._fast_from and self._state:
-            stepped = self._fast.function(
-                *chunks, *(self._fast.packed(self._state) if self._packed is None else self._packed)
-            )
-            results, self._packed = list(stepped[:outputs]), stepped[outputs:]
+        periods, hop = self.length // self.offline.period, self.generated.hop
+        is_aligned = not count % hop and self._waiting is None and not periods % self._per_hop
+        if is_aligned and 0 < count <= _MOST_HOPS * hop and periods >= self._fast_from:
+            results = self._stepped(chunks, count)
         else:
             results = self._interpreted(chunks, count)
         if count and self.length < self._short:
@@ -113,6 +112,17 @@ class Engine:
         if self._packed is None:
             return self._state
         return self._fast.unpacked(self._packed, self.length // self.offline.period)
+
+    def _stepped(self, chunks: list[Tensor], count: int) -> list[Tensor]:
+        assert self._state is not None
+        state = self._fast.packed(self._state) if self._packed is None else self._packed
+        hop, outputs, pieces = self.generated.hop, len(self._outputs), []
+        for start in range(0, count, hop):
+            results = self._fast.function(*(chunks if count == hop else self.cut(chunks, start, start + hop)), *state)
+            pieces.append(results[:outputs])
+            state = results[outputs:]
+        self._packed = state
+        return [node.type.joined(parts) for node, parts in zip(self._outputs, zip(*pieces))]
 
     def _interpreted(self, chunks: list[Tensor], count: int) -> list[Tensor]:
         period, state = self.offline.period, self._current()

@@ -7,20 +7,9 @@ import torch
 from torch import Tensor
 
 from rfcli.model.places import first_line
-from rfcli.stream.live.nodes import (
-    Attention,
-    Copies,
-    Fill,
-    FirstSteps,
-    Graph,
-    Node,
-    Pad,
-    Recurrence,
-    Span,
-    Spans,
-    TensorType,
-)
+from rfcli.stream.live.nodes import Attention, Copies, Fill, FirstSteps, Graph, Node, Pad, Recurrence
 from rfcli.stream.live.operation import refusal
+from rfcli.stream.live.spans import Span, Spans, TensorType
 from rfcli.stream.live.timing import Timing
 
 
@@ -151,8 +140,9 @@ class Push(Evaluation):
                 raise NotKept
         first_real = min(max(start, 0), stop)
         self.new[node] = node.compute(self, (Span(first_real, stop),)) if first_real < stop else node.type.full(0)
-        pieces = [before.caches[node]] if before and node in before.caches else [node.type.full(kept)] * bool(kept)
-        pieces += [node.type.full(first_real - start)] * (start < first_real)
+        pieces = [before.caches[node]] if before and node in before.caches else []
+        if blank := first_real - start + (0 if pieces else kept):
+            pieces.append(node.type.full(blank))
         steps = node.type.joined([*pieces, self.new[node]])
         count = node.type.steps_in(steps)
         self._steps[node] = stop - count, steps

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from rfcli.network import ceil_div
 from rfcli.stream.live.evaluation import Evaluation, Push, State
-from rfcli.stream.live.nodes import Attention, Copies, FirstSteps, Node, Pad, Recurrence, Span, Spans, TensorType
+from rfcli.stream.live.nodes import Attention, Copies, FirstSteps, Node, Pad, Recurrence
+from rfcli.stream.live.spans import Span, Spans, TensorType
 from rfcli.stream.live.timing import Timing, first_key, zero_padded
 
 _LATER_HOPS = (1, 2, 61)
@@ -151,8 +152,11 @@ class Hop(Evaluation):
         copied = torch.tensor(fill.positions)[positions.clamp(0, pad.left - 1)]
         sources = torch.where(positions < pad.left, copied, positions - pad.left)
         table = (sources - moved - at_hand.start).clamp(0, at_hand.size - 1).to(pad.type.device)
-        index = table.index_select(0, self.counter.clamp(max=last)).reshape(-1)
-        return self.read(pad.source, (at_hand,)).index_select(pad.type.time.dim, index)
+        return self.read(pad.source, (at_hand,)).index_select(pad.type.time.dim, self._row_of(table))
+
+    def _row_of(self, table: Tensor) -> Tensor:
+        """Returns the table's row for the count so far. The last row serves from there on."""
+        return table.index_select(0, self.counter.clamp(max=len(table) - 1)).reshape(-1)
 
     def advanced(self, recurrence: Recurrence, span: Span) -> Tensor:
         state, pieces = self._before.carried.get(recurrence, []), []
@@ -173,7 +177,13 @@ class Hop(Evaluation):
         before = (self._timing.known_after(first) - 1) // self._periods * self._periods
         moved = before * first.source.type.time.rate
         steps = self.read(first.source, (Span(first.span.start - moved, first.span.stop - moved),))
-        self.after.carried[first] = [torch.where(self.counter > before, self._before.carried[first][0], steps)]
+        # A table with a row for each count, as for padding, tells `rfcli check` that this happens only at the start.
+        count, type = first.span.size, first.source.type
+        table = torch.arange(count, device=type.device) + count * (torch.arange(before + 2) > before)[:, None].to(
+            type.device
+        )
+        both = type.joined([steps, self._before.carried[first][0]])
+        self.after.carried[first] = [both.index_select(type.time.dim, self._row_of(table))]
         return self.after.carried[first][0]
 
     def keys_of(self, attention: Attention, queries: Span) -> Span:

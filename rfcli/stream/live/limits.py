@@ -7,7 +7,8 @@ from rfcli.errors import RfcliError
 from rfcli.model.operators import without_autograd
 from rfcli.stream.live.engine import Generated
 from rfcli.stream.live.evaluation import Evaluation
-from rfcli.stream.live.nodes import Attention, Graph, Pad, Span
+from rfcli.stream.live.nodes import Attention, Graph, Pad, Recurrence
+from rfcli.stream.live.spans import Span
 
 _ENDLESS = 1 << 24
 """A table has fewer rows than this."""
@@ -30,6 +31,8 @@ def longest_input(generated: Generated, asked: int | None, tested: int, is_taken
         raise RfcliError(f"{generated.offline.loaded_model.name} has positions for only {limit:,} steps, not {asked:,}")
     if rates and not asked:
         asked = tested = max(tested // period * period, _USUAL_KEYS // max(rates) * period, 8 * generated.hop)
+    if any(isinstance(node, Recurrence) and node.counts_turns for node in graph.nodes):
+        asked = asked or tested
     # The comparison goes past the shorter thresholds, and so shows whether they matter.
     untested = [length for length in graph.thresholds if length >= tested]
     if not (longest := min(filter(None, [limit, asked, *untested]), default=None)):

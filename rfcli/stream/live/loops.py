@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import zip_longest
-from math import inf
+from math import inf, isclose
 from typing import Any, NamedTuple
 
 import torch
@@ -48,6 +48,7 @@ class Loop(Call):
     dim: int
     width: int
     """The steps that each turn adds to the result; 0 if they are stacked."""
+    counts_turns: bool
 
     @property
     def name(self) -> str:
@@ -163,6 +164,7 @@ def _loop(call: Call, results: list[Value], calls: list[Call]) -> Call:
         state=list(body.state),
         dim=dim,
         width=width,
+        counts_turns=bool(body.counts),
     )
 
 
@@ -242,7 +244,7 @@ class _Body:
         call, following = result.call, self._turns_later(result, 1).call
         assert call and following
         rise = following.args.get("other", inf) - call.args["other"]
-        if call.args["other"] != early + rise * self._turns:
+        if not isclose(call.args["other"], early + rise * self._turns):
             raise refusal(call.origin, "is in a loop, and has a number that changes unevenly from turn to turn")
         if rise:
             self.counts[call] = early, rise

@@ -25,7 +25,7 @@ from rfcli.model.operators import (
 from rfcli.model.places import current_place, current_site
 from rfcli.model.runner import run_on
 from rfcli.stream.live.record import Call, Origin, Recorder, Value, replaced
-from rfcli.stream.live.thresholds import Margins, noting_comparisons
+from rfcli.stream.live.thresholds import Comparisons, noting_comparisons
 
 aten = torch.ops.aten
 DRAWS = {
@@ -75,7 +75,7 @@ class Record:
     calls: list[Call]
     readouts: list[tuple[Value, Origin]]
     """The tensors whose values the model took into Python, as an `if` does. What it did with them is not recorded."""
-    margins: Margins
+    comparisons: Comparisons
 
 
 def record_of(loaded_model: LoadedModel, tensors: Sequence[Tensor], variable: Sequence[int]) -> Record:
@@ -84,7 +84,7 @@ def record_of(loaded_model: LoadedModel, tensors: Sequence[Tensor], variable: Se
     recorder = _ModelRecorder(loaded_model.model, [tensors[index] for index in variable])
     outputs = run_on(loaded_model, tensors, recorder.recording)
     values = {name: recorder.value_of(tensor) for name, tensor in outputs.items()}
-    return Record(recorder.inputs, values, recorder.calls, recorder.readouts, recorder.margins)
+    return Record(recorder.inputs, values, recorder.calls, recorder.readouts, recorder.comparisons)
 
 
 class _Readouts(TorchFunctionMode):
@@ -105,7 +105,7 @@ class _ModelRecorder(Recorder):
         super().__init__(inputs)
         self._names = {id(module): name for name, module in model.named_modules()}
         self._running: list[nn.Module] = []
-        self.margins: Margins = {}
+        self.comparisons: Comparisons = {}
         self.readouts: list[tuple[Value, Origin]] = []
         self._tensors = list(inputs)
         """Every tensor that was seen, so that no other takes its id."""
@@ -124,7 +124,7 @@ class _ModelRecorder(Recorder):
             register_module_forward_pre_hook(lambda module, args: self._running.append(module)),
             after_each_module(self._leave),
             _Readouts(self._at_readout),
-            noting_comparisons(self.margins),
+            noting_comparisons(self.comparisons),
             super().recording(),
         ):
             yield

@@ -77,5 +77,5 @@ class Offline:
         with without_autograd():
             graph = graph_of(records, [length // self.period for length in lengths])
             longest = longest_with_the_same_conditions(records, lengths)
-        thresholds = tuple(thresholds_of([record.margins for record in records], lengths))
+        thresholds = tuple(thresholds_of([record.comparisons for record in records], lengths))
         return replace(graph, longest=longest, thresholds=thresholds)

@@ -146,8 +146,10 @@ def _require_same_results(stream: Stream, content: bytes, names: _Names) -> None
     with isolation(stream.generated.offline.loaded_model.name):
         try:
             session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
-            mismatch = Validation(stream.engine).step_by_step(step, "in onnxruntime")
+            validation = Validation(stream.engine)
+            mismatch = validation.step_by_step(step, "in onnxruntime") or validation.overflows(step)
         except Exception as error:  # onnxruntime's errors share no other base.
             raise CannotStream(f"onnxruntime cannot run its step: {first_line(error)}") from None
     if mismatch:
-        raise CannotStream(f"its step graph {mismatch.text}")
+        origin = stream.generated.graph.outputs[mismatch.output].origin
+        raise refusal(origin, f"streams, but its step graph {mismatch.text}")

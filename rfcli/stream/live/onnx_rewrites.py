@@ -23,9 +23,9 @@ def _moved(self: Tensor, source: Any, destination: Any) -> Tensor:
 
 def _angle(self: Tensor, other: Tensor) -> Tensor:
     """The exporter's `atan2` is NaN at the origin, and wrong on the axes."""
-    is_origin = (self == 0) & (other == 0)
-    steep = torch.atan(self / torch.where(other == 0, is_origin.to(other.dtype), other))
-    return torch.where(other < 0, torch.where(self < 0, steep - pi, steep + pi), steep)
+    steep = torch.atan(self / other).masked_fill((self == 0) & (other == 0), 0)
+    is_left, is_below = ((part < 0) | (1 / part < 0) for part in (other, self))  # A zero has a sign too.
+    return torch.where(is_left, torch.where(is_below, steep - pi, steep + pi), steep)
 
 
 def _chosen(condition: Tensor, self: Any, other: Any) -> Tensor | None:
@@ -185,6 +185,8 @@ FOR_ONNX: dict[str, Rewrite] = {
     "cummax": _running(torch.maximum, has_indices=True),
     "cummin": _running(torch.minimum, has_indices=True),
     "_cdist_forward": lambda x1, x2, p, **args: (x1.unsqueeze(-2) - x2.unsqueeze(-3)).norm(p, -1),
+    "log_sigmoid": lambda self: -F.softplus(-self),
+    "pow": lambda self, exponent: self * self if isinstance(exponent, int | float) and exponent == 2 else None,
     "expm1": lambda self: (self / 2).tanh() * (self.exp() + 1),
     "atan2": _angle,
     "scaled_dot_product_attention": _grouped_attention,

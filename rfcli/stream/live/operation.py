@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from rfcli.errors import CannotStream, listing
-from rfcli.model.operators import call_by_name
-from rfcli.stream.live.nodes import Constant, Node, TensorType, Time
+from rfcli.model.operators import arguments_of
+from rfcli.stream.live.nodes import Constant, Node
 from rfcli.stream.live.record import Call, Origin, Value, instances, replaced
+from rfcli.stream.live.spans import TensorType, Time
 
 
 class Growing(NamedTuple):
@@ -158,8 +159,9 @@ class _Operator:
     """Calls an operator on pieces of its operands. Unlike an `Operation`, it keeps no record alive."""
 
     def __init__(self, func: Any, args: dict[str, Any], index: int) -> None:
-        self._func, self._args, self._index = func, args, index
-        self._open = {name: value for name, value in args.items() if instances(value, (_Operand, Size))}
+        self._func, self._index = func, index
+        self._args, self._kwargs = arguments_of(func, args)
+        self._open = [position for position, value in enumerate(self._args) if instances(value, (_Operand, Size))]
 
     def __call__(self, steps: Sequence[int], *operands: Tensor) -> Tensor:
         def filled(blank: Any) -> Tensor | int:
@@ -167,6 +169,9 @@ class _Operator:
                 return operands[blank.number]
             return -1 if steps[blank.time] < 0 else int(steps[blank.time] * blank.per_step)
 
-        result = call_by_name(self._func, self._args | replaced(self._open, (_Operand, Size), filled))
+        args = list(self._args)
+        for position in self._open:
+            args[position] = replaced(args[position], (_Operand, Size), filled)
+        result = self._func(*args, **(self._kwargs and replaced(self._kwargs, (_Operand, Size), filled)))
         tensor: Tensor = result if isinstance(result, Tensor) else result[self._index]
         return tensor

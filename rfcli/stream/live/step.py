@@ -123,7 +123,8 @@ class Step:
         """Copies the results that a caller could change by writing to a chunk or to an output, or the reverse."""
         count = len(self.timing.graph.outputs)
         state = [_apart_from(tensor, given[: len(self._inputs)]) for tensor in results[count:]]
-        return [*(_apart_from(output, [*given, *state]) for output in results[:count]), *state]
+        outputs = (_apart_from(output, [*given, *state, *results[:n]]) for n, output in enumerate(results[:count]))
+        return [*outputs, *state]
 
 
 def _apart_from(tensor: Tensor, others: Sequence[Tensor]) -> Tensor:

@@ -64,7 +64,7 @@ class Stream:
         count = self._steps_in(given)
         self._require_room(self.engine.length + count)
         if not self.engine.length:
-            self._watch.require_same_weights()
+            self._watch.require_no_change()
         try:
             with without_autograd():
                 return self._shaped(self.engine.push(given, count))
@@ -73,7 +73,7 @@ class Stream:
 
     def flush(self) -> Any:
         """Ends the stream, and returns the rest of the offline result. The next push starts a new stream."""
-        self._watch.require_same_weights()
+        self._watch.require_no_change()
         if self.engine.runs_the_model_to_end:
             self._watch.require_same_results()
         with torch.no_grad():
@@ -85,7 +85,7 @@ class Stream:
 
     def initial_state(self) -> list[Tensor]:
         """Returns the state for the first `step`. It is all zeros."""
-        self._watch.require_same_weights()
+        self._watch.require_no_change()
         return self.engine.step.initial_state()
 
     def step(self, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -106,7 +106,7 @@ class Stream:
 
     def export(self, path: "str | PathLike[str]") -> None:
         """Writes `step` as an ONNX file, once onnxruntime has given the offline result with it."""
-        self._watch.require_same_weights()
+        self._watch.require_no_change()
         self._export(self, path)
 
     @property

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from rfcli.network import ceil_div
-from rfcli.stream.live.nodes import Attention, Blocks, Copies, FirstSteps, Graph, Node, Pad, Recurrence
+from rfcli.stream.live.nodes import Attention, Copies, FirstSteps, Graph, Node, Pad, Recurrence
+from rfcli.stream.live.spans import Blocks
 from rfcli.stream.schedule import Link, first_clear_of, outputs_at_start, steps_kept
 
 

@@ -18,6 +18,7 @@ from rfcli.stream.comparison import by_step, distance, errors_at
 from rfcli.stream.live.engine import Engine
 
 _FEWEST_HOPS = 24
+_LOUD = 30
 _SLACK = 10
 """Two ways to add up the same terms differ more than the rounding of the input shows, by up to this factor."""
 _MOST_JITTER = 1e-3
@@ -113,12 +114,35 @@ class Validation:
 
     def in_uneven_chunks(self) -> Mismatch | None:
         hop, longer = self._generated.hop, max(3, self.length // self._generated.hop // 16)
-        sizes = cycle([hop, hop, 1, hop - 1, hop, hop, longer * hop + 1, 0, 2 * hop - 1])
+        sizes = cycle([hop, hop, 1, hop - 1, hop, 2 * hop, longer * hop + 1, 0, 2 * hop - 1])
         borders = takewhile(lambda border: border < self.length, accumulate(sizes, initial=0))
         return self._pushed(self._signal, [*borders, self.length], self._expected, "in uneven chunks")
 
     def step_by_step(self, step: StepFunction, how: str) -> Mismatch | None:
-        count, timing = len(self._outputs), self._engine.step.timing
+        timing, got, expected = self._engine.step.timing, [], []
+        for (name, node), steps in zip(self._outputs.items(), self._stepped(step, self._signal)):
+            delay, warm_up = -timing.made[node], timing.warm_up.get(node, 0)
+            stop = max(0, min(node.type.steps_in(steps) - delay, node.type.steps_in(self._expected[name])))
+            got.append(node.type.cut(steps, delay + min(warm_up, stop), delay + stop))
+            expected.append(node.type.cut(self._expected[name], min(warm_up, stop), stop))
+        return self._mismatch(got, expected, self.length, how)
+
+    def overflows(self, step: StepFunction) -> Mismatch | None:
+        """Looks for NaN or infinity that the eager step lacks, on a loud signal with silence before and within it.
+
+        Another runtime may approximate a function well on noise, and not at its extremes.
+        """
+        signal = [tensor.clone() for tensor in self._signal]
+        for tensor, dim in zip(signal, self._offline.time_dims):
+            if dim is not None and precision_of(tensor):
+                for quiet in tensor.mul_(_LOUD).tensor_split(4, dim)[::2]:
+                    quiet.zero_()
+        pairs = zip(self._outputs, self._stepped(step, signal), self._stepped(self._engine.step.function, signal))
+        name = next((name for name, got, eager in pairs if (eager.isfinite() & ~got.isfinite()).any()), None)
+        return Mismatch(self.length, name, "gives NaN or infinity on silence or a loud signal") if name else None
+
+    def _stepped(self, step: StepFunction, signal: Sequence[Tensor]) -> list[Tensor]:
+        count = len(self._outputs)
 
         def called(chunks: list[Tensor], state: list[Tensor]) -> tuple[Sequence[Tensor], list[Tensor]]:
             results = step(*chunks, *state)
@@ -126,11 +150,5 @@ class Validation:
 
         spans, state = spans_of([self._generated.hop], self.length, 0), self._engine.step.initial_state()
         with without_autograd():
-            pieces = list(fed_in_chunks(called, state, self._signal, self._offline.time_dims, spans))
-        got, expected = [], []
-        for (name, node), parts in zip(self._outputs.items(), zip(*pieces)):
-            steps, delay, warm_up = node.type.joined(parts), -timing.made[node], timing.warm_up.get(node, 0)
-            stop = max(0, min(node.type.steps_in(steps) - delay, node.type.steps_in(self._expected[name])))
-            got.append(node.type.cut(steps, delay + min(warm_up, stop), delay + stop))
-            expected.append(node.type.cut(self._expected[name], min(warm_up, stop), stop))
-        return self._mismatch(got, expected, self.length, how)
+            pieces = list(fed_in_chunks(called, state, signal, self._offline.time_dims, spans))
+        return [node.type.joined(parts) for node, parts in zip(self._outputs.values(), zip(*pieces))]

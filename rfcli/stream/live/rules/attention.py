@@ -10,12 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rfcli.stream.live.evaluation import Evaluation
-from rfcli.stream.live.nodes import Attention, Blocks, Blockwise, Node, Read, Span, Spans, Started, TensorType, Time
+from rfcli.stream.live.nodes import Attention, Blockwise, Node, Read, Started
 from rfcli.stream.live.operation import Operation
 from rfcli.stream.live.rules.building import NO_RULE
 from rfcli.stream.live.rules.positions import of_positions
 from rfcli.stream.live.rules.stepwise import with_own_caches
 from rfcli.stream.live.rules.table import rule
+from rfcli.stream.live.spans import Blocks, Span, Spans, TensorType, Time
 
 _FARTHEST = 1 << 14
 """The position at which a window is looked for. One that is wider than half of that counts as all the past."""

@@ -9,21 +9,8 @@ import torch
 from torch import Tensor
 
 from rfcli.errors import CannotStream
-from rfcli.stream.live.nodes import (
-    Blocks,
-    Blockwise,
-    Constant,
-    Copies,
-    Fill,
-    FirstSteps,
-    Node,
-    Pad,
-    Positions,
-    Read,
-    Span,
-)
+from rfcli.stream.live.nodes import Blockwise, Constant, Copies, Fill, FirstSteps, Node, Pad, Positions, Read
 from rfcli.stream.live.operation import Growing, Operation, UnevenLengths
-from rfcli.stream.live.program import Program
 from rfcli.stream.live.record import Value, instances
 from rfcli.stream.live.rules.building import (
     NO_RULE,
@@ -36,9 +23,10 @@ from rfcli.stream.live.rules.building import (
     windowed,
     with_item,
 )
+from rfcli.stream.live.rules.copies import copies_in
 from rfcli.stream.live.rules.table import rule
+from rfcli.stream.live.spans import Blocks, Span
 
-_MOVES = ("slice", "select", "unsqueeze", "squeeze", "reshape", "expand", "repeat", "flip", "cat", "stack")
 _MODES = {"reflection": "reflect", "replication": "replicate", "constant": "constant"}
 
 
@@ -167,7 +155,7 @@ def _with_start(operation: Operation, source: Node, part: Any, values: Sequence[
     count = _count(values[0], source)
     offset = source.type.time.offset + count
     # Copies need not be held for ever, so the stream forgets them as the model does.
-    other, positions = _copies_in(operation, values, source, from_the_end=False)
+    other, positions = copies_in(operation, values, source, from_the_end=False)
     if other is None:
         return padded(source, count, offset, (fill_of(operation, source, part), 0))
     uncropped = source
@@ -182,7 +170,7 @@ def _with_start(operation: Operation, source: Node, part: Any, values: Sequence[
 def _with_end(operation: Operation, source: Node, part: Any, values: Sequence[Value]) -> Node:
     time = source.type.time
     offset = time.offset + _count(values[0], source)
-    other, positions = _copies_in(operation, values, source, from_the_end=True)
+    other, positions = copies_in(operation, values, source, from_the_end=True)
     if other is None:
         return padded(source, 0, offset, (0, fill_of(operation, source, part)))
     extended = padded(other, time.offset - other.type.time.offset, offset, (0, Copies(positions)))
@@ -197,47 +185,6 @@ def fill_of(operation: Operation, source: Node, part: Node | Tensor | CannotStre
     node, type = operation.node(part), source.type
     shape = with_item(type.shape, type.time.dim, -1)
     return mapped(replace(node.type, dtype=type.dtype), lambda steps: steps.reshape(shape).to(type.dtype), node)
-
-
-def _copies_in(
-    operation: Operation, values: Sequence[Value], like: Node, *, from_the_end: bool
-) -> tuple[Node | None, tuple[int, ...]]:
-    """Finds the node of which a part holds whole steps, and their positions; None if it is anything else."""
-    chains = [_moves_to(value) for value in values]
-    depth = next((n for n, value in enumerate(chains[0]) if _is_timed(operation.nodes.get(value))), None)
-    if depth is None or any(len(chain) <= depth for chain in chains):
-        return None, ()
-    other, dim = operation.nodes[chains[0][depth]], like.type.time.dim
-    if (other.type.sized(1), other.type.dtype) != (like.type.sized(1), like.type.dtype):
-        return None, ()
-    if replace(other.type.time, offset=0) != replace(like.type.time, offset=0):
-        return None, ()
-    found = {_positions(chain[depth], chain[0], dim, from_the_end) for chain in chains}
-    positions = found.pop()
-    return (other, positions) if positions and not found else (None, ())
-
-
-def _is_timed(node: Node | None) -> bool:
-    return node is not None and len(node.type.times) == 1
-
-
-def _moves_to(value: Value) -> list[Value]:
-    """Returns a tensor, and those that it was made from by operators that only move elements."""
-    chain = [value]
-    while (call := chain[-1].call) and call.name in _MOVES and len(set(operands := instances(call.args, Value))) == 1:
-        chain.append(operands[0])
-    return chain
-
-
-def _positions(source: Value, part: Value, dim: int, from_the_end: bool) -> tuple[int, ...]:
-    """Makes the part again from numbered elements, and returns which steps it has. Empty unless those are whole."""
-    numbered = torch.arange(source.tensor.numel()).reshape(source.shape)
-    (moved,) = Program.between([source], [part])(numbered)
-    steps = (moved if moved.dim() == numbered.dim() else moved.unsqueeze(dim)).movedim(dim, 0)
-    positions = steps.reshape(len(steps), -1)[:, 0] // numbered.stride(dim) % source.shape[dim]
-    if not numbered.movedim(dim, 0)[positions].equal(steps):
-        return ()
-    return tuple((positions - source.shape[dim] * from_the_end).tolist())
 
 
 def _overlaid(base: Node, source: Node, start: int, step: int = 1) -> Node:

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from rfcli.network import ceil_div
-from rfcli.stream.live.nodes import Blocks, Blockwise, Constant, Copies, Fill, Node, Pad, Read, Stored, TensorType, Time
+from rfcli.stream.live.nodes import Blockwise, Constant, Copies, Fill, Node, Pad, Read, Stored
 from rfcli.stream.live.operation import Operation, UnevenLengths
+from rfcli.stream.live.spans import Blocks, TensorType, Time
 
 NO_RULE = "acts along time, in a way for which there is no streaming rule"
 

@@ -9,12 +9,13 @@ from torch import Tensor
 
 from rfcli.errors import CannotStream
 from rfcli.network import ceil_div
-from rfcli.stream.live.nodes import Blocks, Blockwise, Constant, Node, Time
+from rfcli.stream.live.nodes import Blockwise, Constant, Node
 from rfcli.stream.live.operation import Operation, type_of
 from rfcli.stream.live.record import Value, instances, replaced
 from rfcli.stream.live.rules.building import NO_RULE, mapped, padded, plain_time, window_of
 from rfcli.stream.live.rules.overlaps import overlap_added
 from rfcli.stream.live.rules.table import rule
+from rfcli.stream.live.spans import Blocks, Time
 
 
 def _repeated(first: Tensor, advance: int, count: int) -> Tensor:

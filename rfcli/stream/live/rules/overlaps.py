@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rfcli.network import ceil_div
-from rfcli.stream.live.nodes import Blocks, Blockwise, Constant, Node, Read, TensorType, Time
+from rfcli.stream.live.nodes import Blockwise, Constant, Node, Read
 from rfcli.stream.live.operation import Operation
 from rfcli.stream.live.rules.building import (
     NO_RULE,
@@ -24,6 +24,7 @@ from rfcli.stream.live.rules.building import (
     with_item,
 )
 from rfcli.stream.live.rules.table import rule
+from rfcli.stream.live.spans import Blocks, TensorType, Time
 
 
 def _reaching(stride: int, span: int, inputs: int = 1) -> Blocks:

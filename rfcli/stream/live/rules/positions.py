@@ -8,11 +8,12 @@ from torch import Tensor
 from rfcli.errors import CannotStream
 from rfcli.stream.live.evaluation import Evaluation
 from rfcli.stream.live.model_record import DRAWS, FILLS
-from rfcli.stream.live.nodes import Blockwise, Constant, Node, Positions, Read, Span, TensorType
+from rfcli.stream.live.nodes import Blockwise, Constant, Node, Positions, Read
 from rfcli.stream.live.operation import Operation, type_of
 from rfcli.stream.live.record import Origin, Value
 from rfcli.stream.live.rules.stepwise import with_own_caches
 from rfcli.stream.live.rules.table import rule
+from rfcli.stream.live.spans import Span, TensorType
 
 
 def of_positions(type: TensorType, origin: Origin, function: Callable[..., Tensor], *others: Read) -> Node:

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from rfcli.stream.live.loops import Item, Loop
-from rfcli.stream.live.nodes import Blocks, Node, Read, Recurrence, TensorType
+from rfcli.stream.live.nodes import Node, Read, Recurrence
 from rfcli.stream.live.operation import Operation
 from rfcli.stream.live.rules.borders import fill_of
 from rfcli.stream.live.rules.building import NO_RULE, mapped, padded, plain_time, window_of
 from rfcli.stream.live.rules.positions import from_values
 from rfcli.stream.live.rules.table import rule
+from rfcli.stream.live.spans import Blocks, TensorType
 
 _RUNNING: dict[str, tuple[Callable[[Tensor, Tensor], Tensor], float]] = {
     "cumsum": (torch.add, 0),
@@ -101,7 +102,9 @@ def loop(operation: Operation) -> Node:
             raise operation.refusal("collects a loop that walks along a tensor of a fixed length")
         reads.append(window_of(sequence, type.time, Blocks(per_turn, item.stride, max(item.width, 1), -item.start)))
     reads += map(Read, [*invariants, *initial])
-    node: Node = Recurrence(type, operation.origin, tuple(reads), function=function, states=len(initial))
+    node: Node = Recurrence(
+        type, operation.origin, tuple(reads), function=function, states=len(initial), counts_turns=call.counts_turns
+    )
     for result in reversed(args["opening"]):
         node = padded(node, per_turn, node.type.time.offset + per_turn, (fill_of(operation, node, result), 0))
     return node

@@ -11,17 +11,19 @@ import torch
 from torch import Tensor
 
 from rfcli.errors import CannotStream
+from rfcli.network import ceil_div
 from rfcli.stream.live.evaluation import Evaluation
 from rfcli.stream.live.extrapolation import Unknown, extrapolated
-from rfcli.stream.live.nodes import Node, Positions, Read, Spans
+from rfcli.stream.live.nodes import Node, Positions, Read
 from rfcli.stream.live.operation import type_of
 from rfcli.stream.live.program import Program
 from rfcli.stream.live.record import Value, instances
 from rfcli.stream.live.rules.stepwise import with_own_caches
+from rfcli.stream.live.spans import Spans
 
 _SHIFTS = ("reshape", "slice", "cat", "pad", "constant_pad_nd", "transpose", "permute")
 _MOST_LAGS = 2048
-"""Further keys get the last column. The comparison with the model shows whether a query reads any."""
+"""Or three times the record's length. Further keys get the last column. The comparison shows if any is read."""
 _MOST_ELEMENTS = 1 << 25
 
 
@@ -60,7 +62,7 @@ def relative_scores(values: Sequence[Value], periods: Sequence[int], nodes: Mapp
     if not all(map(_is_shifted, products, values)):
         return None
     growth = values[1].shape[-1] - values[0].shape[-1]
-    times = max(0, (_MOST_LAGS - values[0].shape[-1]) // growth)
+    times = max(0, ceil_div(_MOST_LAGS - values[0].shape[-1], growth), (2 * values[0].shape[-1]) // growth)
     while (lags := _table_for(table, longer_table, times)) is None:
         if not (times := times // 2):
             return None

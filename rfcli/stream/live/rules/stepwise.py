@@ -10,10 +10,11 @@ from torch import Tensor
 
 from rfcli.model.operators import tags_of
 from rfcli.stream.live.evaluation import Evaluation
-from rfcli.stream.live.nodes import Blocks, Blockwise, Constant, Copies, Node, Pad, Read, Span, Spans, TensorType
+from rfcli.stream.live.nodes import Blockwise, Constant, Copies, Node, Pad, Read
 from rfcli.stream.live.operation import Operation
 from rfcli.stream.live.record import Value, instances
 from rfcli.stream.live.rules.building import NO_RULE, padded, stored
+from rfcli.stream.live.spans import Blocks, Span, Spans, TensorType
 
 _TRIED_BLOCKS = ((1, 3), (2, 5))
 """The blocks that a trial computes, in the first and in the second time dimension."""

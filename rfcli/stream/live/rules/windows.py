@@ -7,12 +7,13 @@ from math import inf
 import torch
 from torch import Tensor
 
-from rfcli.stream.live.nodes import Blocks, Blockwise, Copies, Node, Pad, Read
+from rfcli.stream.live.nodes import Blockwise, Copies, Node, Pad, Read
 from rfcli.stream.live.operation import Growing, Operation
 from rfcli.stream.live.record import instances
 from rfcli.stream.live.rules.building import ones_like, padded, per_axis, plain_time, window_of, windowed, with_item
 from rfcli.stream.live.rules.overlaps import transposed_convolution
 from rfcli.stream.live.rules.table import rule
+from rfcli.stream.live.spans import Blocks
 
 
 def _time_axis(operation: Operation, name: str, axes: int) -> int | None:

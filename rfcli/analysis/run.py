@@ -94,6 +94,8 @@ class Analysis:
     @cached_property
     def lookahead_grows(self) -> bool:
         """Whether the lookahead is far larger on the longest input than on any much shorter one."""
+        if self.network.reads_further_in_longer_chunks:
+            return True
         in_eval = [self, *(variant.analysis for variant in self.evidence.variants if not variant.training)]
         if self.timing is None or len(in_eval) == 1:
             return False

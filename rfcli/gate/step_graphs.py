@@ -8,10 +8,10 @@ from rfcli.errors import RfcliError
 from rfcli.frontends.pytorch.trace import Trace, trace_layers
 from rfcli.gate.baseline import Baseline
 from rfcli.gate.hook_points import hook_point_of, signal_for
-from rfcli.gate.runs import Runs
+from rfcli.gate.runs import Failure, Runs, attempted
 from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.runner import Returned
-from rfcli.model.stepwise import Stepwise
+from rfcli.model.stepwise import Chunking, Stepwise
 from rfcli.network import Reach, ceil_div
 from rfcli.probe.growth import Growth
 
@@ -39,15 +39,30 @@ def step_graph_baseline(trace: Trace, layer: str | None, *, tries_a_long_chunk: 
 
 def _at_the_long_chunk(baseline: Baseline) -> Baseline:
     """Switches to a longer chunk, which has more future to read, if it shows more lookahead or the same field."""
-    loaded_model, stream = baseline.trace.loaded_model, _stream_of(baseline.trace.loaded_model)
-    chunking = stream.chunking.with_long_chunk()
-    longer = replace(loaded_model, model=Stepwise(stream.step, chunking, {})).at(chunking.length(chunking.fewest_calls))
+    given = _stream_of(baseline.trace.loaded_model).chunking
+    chunking = given.with_long_chunk()
+    other = _in_chunks(baseline, chunking)
+    if _lookahead(other.analysis) <= _lookahead(baseline.analysis):
+        return other if _figures(other.analysis) == _figures(baseline.analysis) else baseline
+    if _lookahead(other.analysis) < inf and _reads_further_again(other, chunking):
+        other = _in_chunks(baseline, replace(chunking, lookahead_grows=True))
+    advice = f"If it always gets chunks of {given.chunk}, say so with --chunk."
+    return other.noting(f"Its length is open, and in a longer chunk it reads further ahead. {advice}")
+
+
+def _in_chunks(baseline: Baseline, chunking: Chunking) -> Baseline:
+    loaded_model = baseline.trace.loaded_model
+    model = Stepwise(_stream_of(loaded_model).step, chunking, {})
+    longer = replace(loaded_model, model=model).at(chunking.length(chunking.fewest_calls))
     trace = trace_layers(longer, baseline.trace.settings)
-    other = Baseline.unmeasured(trace, baseline.layer, Runs(trace.loaded_model))
-    if _lookahead(other.analysis) > _lookahead(baseline.analysis):
-        advice = f"If it always gets chunks of {stream.chunking.chunk}, say so with --chunk."
-        return other.noting(f"Its length is open, and in a longer chunk it reads further ahead. {advice}")
-    return other if _figures(other.analysis) == _figures(baseline.analysis) else baseline
+    return Baseline.unmeasured(trace, baseline.layer, Runs(trace.loaded_model))
+
+
+def _reads_further_again(baseline: Baseline, chunking: Chunking) -> bool:
+    """Whether the lookahead grows once more in a chunk of twice the length. If that cannot be traced, it may."""
+    doubled = replace(chunking, chunk=2 * chunking.chunk, hop=2 * chunking.hop)
+    longest = attempted(lambda: _in_chunks(baseline, doubled))
+    return isinstance(longest, Failure) or _lookahead(longest.analysis) > _lookahead(baseline.analysis)
 
 
 def _lookahead(analysis: Analysis) -> float:

@@ -106,6 +106,8 @@ class Chunking:
     """The number of samples that a caller must gather before the first call; 0 if the caller may choose."""
     long_chunk: int | None = None
     """A longer chunk length that the step also accepts, and for which it returns more outputs."""
+    lookahead_grows: bool = False
+    """Whether a still longer chunk than the long one reads further ahead again."""
     stands_for_any: bool = False
     """Whether `chunk` is the long chunk. A layer that reads all of that would read all of a chunk of any length."""
     stated: tuple[StatedOutput, ...] = ()

@@ -156,6 +156,8 @@ class Network:
     """The input shape that the user gave and the multiply-adds at that shape, if the analysis needed another shape."""
     call_length: int | None = None
     """For a step graph, the number of samples in the chunk that each call takes."""
+    reads_further_in_longer_chunks: bool = False
+    """Whether it is a step graph with an open length, whose lookahead has grown with each chunk that was tried."""
     least_latency: int = 0
     """For a step graph, the number of samples that it must receive before its first output."""
 

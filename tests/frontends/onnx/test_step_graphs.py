@@ -311,6 +311,19 @@ def test_a_long_chunk_is_long_behind_a_stride_too():
     assert not rfcli.check(file).passed
 
 
+def test_attention_behind_a_stride_that_leaves_a_remainder_meets_no_budget():
+    file = behind_a_cache(
+        lambda parts, y: attention(parts["down"](y).transpose(1, 2)).transpose(1, 2), 8, 2, down=nn.Conv1d(3, 3, 6, 6)
+    )
+    for budget in ({"max_lookahead": 100_000}, {"max_latency": 100_000}):
+        assert not rfcli.check(file, (1, 3, 8), **budget).passed
+
+
+def test_a_window_that_only_a_long_chunk_shows_in_full_meets_its_budget():
+    file = behind_a_cache(lambda parts, y: parts["wide"](y), 2, 2, wide=nn.Conv1d(3, 3, 21, padding=10))
+    assert rfcli.check(file, (1, 3, 2), max_lookahead=10).passed
+
+
 def test_outputs_for_the_overlap_are_refused():
     ran = run("check", behind_a_cache(lambda parts, y: y), "--hop", 4)
     assert ran.status == 2 and "overlap" in ran.err

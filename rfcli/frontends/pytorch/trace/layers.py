@@ -156,6 +156,7 @@ def _traced(loaded_model: LoadedModel, settings: Settings) -> Trace:
         },
         is_exported=recorder.is_foreign,
         call_length=stream.chunking.chunk if stream else None,
+        reads_further_in_longer_chunks=bool(stream and stream.chunking.lookahead_grows),
         least_latency=stream.chunking.wait if stream else 0,
         notes=loaded_model.notes,
         time_dim=main.layout.index("T")

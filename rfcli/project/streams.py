@@ -1,6 +1,7 @@
 """Takes a target through the gate to its generated stream, and writes that as an ONNX file."""
 
 from dataclasses import replace
+from math import inf
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
@@ -41,6 +42,8 @@ def stream_of(job: Job) -> Stream:
         assert loaded.baseline is not None
         chunk, expected = chunk_of(loaded), loaded.expected
         period = _least_hop(loaded.analysis(), chunk)
+        if (expected.max_length or inf) < (chunk or period):
+            raise RfcliError(f"--max-length {expected.max_length} is less than one hop, which is {chunk or period}")
         _require_gate(loaded, min(FEWEST_PERIODS * period, loaded.baseline.given_length))
         try:
             generated = generated_from(loaded.baseline, period, chunk, expected.min_length or 1, expected.max_length)

@@ -17,7 +17,7 @@ def written_record(job: Job, stream: Stream, file: Path) -> Json:
     states = stream.initial_state()
     return {
         "schema": SCHEMA,
-        "name": job.name or job.model,
+        "name": job.name or ("<stdin>" if job.model == "-" else job.model),
         "file": str(file),
         "hop": stream.hop,
         "per_hop": stream.outputs_per_hop,

@@ -345,6 +345,7 @@ def test_the_command_writes_nothing_for_what_cannot_stream(project, tmp_path):
         (["-o", "step.onnx", "--against", "live.py:Live"], "Give one of them"),
         (["-o", "step.onnx", "--layer", "stem"], "takes no --layer"),
         (["-o", "step.onnx", "--chunk", "3"], "no multiple of the hop"),
+        (["-o", "step.onnx", "--max-length", "1"], "less than one hop"),
         (["--max-length", "9"], "is for the streaming version"),
     ],
 )

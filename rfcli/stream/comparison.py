@@ -31,10 +31,14 @@ _ULPS = 8
 """The constant shift, in float32 ulps, that folding a norm into weights can cause."""
 
 
+def as_real(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns a complex tensor as pairs of real numbers, and any other as it is."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
 def by_step(tensor: torch.Tensor, dim: int) -> torch.Tensor:
     """Returns the tensor as a float64 matrix with one row for each step along `dim`."""
-    real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-    return real.movedim(dim, 0).unsqueeze(-1).flatten(1).double().cpu()
+    return as_real(tensor).movedim(dim, 0).unsqueeze(-1).flatten(1).double().cpu()
 
 
 def pieces_like(whole: torch.Tensor, dim: int, parts: Sequence[torch.Tensor | None]) -> list[torch.Tensor] | None:

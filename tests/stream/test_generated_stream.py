@@ -266,6 +266,23 @@ def test_a_stream_ends_at_max_length(make, options, end, tmp_path):
             step(chunk, *state)
 
 
+def test_a_model_may_hold_a_conjugated_buffer():
+    model = stack()
+    model.register_buffer("phases", torch.randn(3, dtype=torch.cfloat).conj())
+    x = torch.randn(SHAPE)
+    live = rfcli.streaming(model, SHAPE)
+    assert_close(torch.cat([live.push(x), live.flush()], -1), model(x).detach())
+
+
+@pytest.mark.parametrize(
+    ("draw", "args"), [("cauchy", ()), ("log_normal", ()), ("random", (9,)), ("geometric", (0.5,))]
+)
+def test_a_draw_is_not_taken_for_a_constant(draw, args):
+    model = Apply(lambda x: x + 1e-9 * getattr(torch.empty(1), f"{draw}_")(*args))
+    with pytest.raises(rfcli.RfcliError, match=f"{draw} draws random numbers"):
+        rfcli.streaming(model, SHAPE)
+
+
 def test_max_length_cannot_go_past_a_table():
     with pytest.raises(rfcli.RfcliError, match="positions for only 100 steps"):
         rfcli.streaming(Table(), SHAPE, max_length=101)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rfcli.errors import CannotStream
+from rfcli.stream.comparison import as_real
 from rfcli.stream.live.program import Instruction, Program, run_as_it_is
 from rfcli.stream.live.record import instances, replaced
 
@@ -43,10 +44,6 @@ def real_program(program: Program, examples: Sequence[Tensor]) -> Program:
         return [result.joined() if isinstance(result, Pair) else result for result in program(*given, run=_run)]
 
     return Program.of(function, list(map(as_real, examples)))
-
-
-def as_real(tensor: Tensor) -> Tensor:
-    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 def _run(instruction: Instruction, args: dict[str, Any]) -> Any:

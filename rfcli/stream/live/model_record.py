@@ -30,7 +30,8 @@ from rfcli.stream.live.thresholds import Comparisons, noting_comparisons
 aten = torch.ops.aten
 DRAWS = {
     *("rand", "randn", "randint", "rand_like", "randn_like", "randint_like", "randperm", "normal", "uniform"),
-    *("bernoulli", "multinomial", "poisson", "exponential", "native_dropout"),
+    *("bernoulli", "multinomial", "poisson", "exponential", "geometric", "cauchy", "log_normal", "random"),
+    "native_dropout",
 }
 FILLS = {*SHAPE_ONLY, "fill", "zero", "zeros", "ones", "full", "empty", "empty_strided"} - DRAWS
 """The operators whose result holds one number throughout."""

@@ -9,6 +9,7 @@ from torch import Tensor
 from rfcli.errors import RfcliError
 from rfcli.model.isolation import isolation
 from rfcli.model.memory import has_own_values
+from rfcli.stream.comparison import as_real
 from rfcli.stream.live.offline import Offline
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -58,6 +59,6 @@ def _checksum(tensor: Tensor) -> object:
     """Returns the sum of a tensor's bits, which is exact, and some of its elements, which show another order."""
     if not has_own_values(tensor) or tensor.is_quantized:
         return None
-    real = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
+    real = as_real(tensor.detach())
     bits = real.view(_INTEGERS[real.element_size()]).flatten()
     return tensor.dtype, tensor.device, int(bits.sum()), bits[:: len(bits) // _SAMPLES + 1].tolist()

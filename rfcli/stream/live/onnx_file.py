@@ -18,7 +18,8 @@ from rfcli.model.isolation import isolation
 from rfcli.model.operators import without_autograd, without_onnx_log
 from rfcli.model.places import first_line
 from rfcli.model.sandbox import quietly
-from rfcli.stream.live.complex_numbers import as_real, real_program
+from rfcli.stream.comparison import as_real
+from rfcli.stream.live.complex_numbers import real_program
 from rfcli.stream.live.onnx_rewrites import FOR_ONNX
 from rfcli.stream.live.operation import refusal
 from rfcli.stream.live.program import Program

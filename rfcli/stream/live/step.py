@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rfcli.model.operators import shares
-from rfcli.stream.live.complex_numbers import as_real
+from rfcli.stream.comparison import as_real
 from rfcli.stream.live.eager import Compiled, compiled
 from rfcli.stream.live.evaluation import State
 from rfcli.stream.live.hop import Hop

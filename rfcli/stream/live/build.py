@@ -11,10 +11,9 @@ from rfcli.gate.scope import with_input_roles
 from rfcli.model.operators import without_autograd
 from rfcli.stream.live.engine import Engine, Generated
 from rfcli.stream.live.generation import FEWEST_PERIODS, Generation, longest_record
-from rfcli.stream.live.limits import is_growing
 from rfcli.stream.live.offline import Offline
 from rfcli.stream.live.operation import refusal
-from rfcli.stream.live.validation import Mismatch, Validation
+from rfcli.stream.live.validation import Difference, Validation
 
 _MOST_ATTEMPTS = 4
 _MOST_OPERATORS = 50_000
@@ -38,7 +37,7 @@ def generated_from(
         outcome = _validated(generation, generated, heeds_paths=attempts_left > 0)
         if outcome is None:
             return generated
-        length = outcome.length if isinstance(outcome, Mismatch) else outcome
+        length = outcome.length if isinstance(outcome, Difference) else outcome
         if not attempts_left or length <= longest_record(generated):
             break
         LOG.info("%s is recorded again, at a length of %d", baseline.trace.loaded_model.name, length)
@@ -48,11 +47,11 @@ def generated_from(
             if (outcome := _validated(generation, generated, heeds_paths=False)) is None:
                 return generated
             break
-    assert isinstance(outcome, Mismatch)
+    assert isinstance(outcome, Difference)
     raise _explained(generated, outcome)
 
 
-def _validated(generation: Generation, generated: Generated, *, heeds_paths: bool) -> Mismatch | int | None:
+def _validated(generation: Generation, generated: Generated, *, heeds_paths: bool) -> Difference | int | None:
     """Returns the first mismatch, or a length at which the model runs other operators than those recorded."""
     with without_autograd():
         engine = Engine(generated)
@@ -77,7 +76,7 @@ def _lengths(generation: Generation, generated: Generated, settled: int) -> list
     Each remainder needs records of its own, so only a few are tried, and the other lengths are rounded up.
     """
     cycle, recorded, end = generated.cycle, generated.recorded, generated.max_length
-    top = end if end and is_growing(generated.graph) else settled
+    top = end if end and generated.graph.attending_to_all else settled
     lengths = {length if length < recorded else generated.like_a_record(length) for length in generation.ladder}
     lengths |= {recorded + cycle + remainder for remainder in (1, cycle // 2, cycle - 1)}
     lengths |= {*map(generated.like_a_record, _doubling(max(lengths), top)), top}
@@ -97,7 +96,7 @@ def _past_a_constant(generation: Generation, generated: Generated, tested: int) 
     )
 
 
-def _explained(generated: Generated, mismatch: Mismatch) -> CannotStream:
+def _explained(generated: Generated, mismatch: Difference) -> CannotStream:
     """Names the operator that differs between the failing length and the records, or else the output."""
     failing = generated.like_a_record(max(mismatch.length, FEWEST_PERIODS * generated.offline.period))
     lengths = [generated.recorded, generated.recorded + generated.cycle, failing]

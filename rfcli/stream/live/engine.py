@@ -11,6 +11,7 @@ from torch import Tensor
 from rfcli.errors import CannotStream, ModelRaised, RfcliError
 from rfcli.model.isolation import isolation
 from rfcli.network import LengthFunction, aligned, ceil_div
+from rfcli.stream.live.eager import Compiled
 from rfcli.stream.live.evaluation import NotKept, Push, State
 from rfcli.stream.live.nodes import Graph, Node, Pad, Recurrence, Stored
 from rfcli.stream.live.offline import Offline
@@ -60,6 +61,12 @@ class Engine:
             self._fast = Step(self._timing, self._per_hop, examples)
         self._endings: dict[int, Graph] = {generated.recorded % generated.cycle: graph}
         self.reset()
+
+    def compiled(self) -> Compiled:
+        """Returns the step's function. Also compiles the one for pushes, since a live push has no time for that."""
+        if self._fast_from < float("inf"):
+            _ = self._fast.function
+        return self.step.function
 
     def reset(self) -> None:
         self.length = 0

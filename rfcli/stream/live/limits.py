@@ -7,7 +7,7 @@ from rfcli.errors import RfcliError
 from rfcli.model.operators import without_autograd
 from rfcli.stream.live.engine import Generated
 from rfcli.stream.live.evaluation import Evaluation
-from rfcli.stream.live.nodes import Attention, Graph, Pad, Recurrence
+from rfcli.stream.live.nodes import Graph, Pad, Recurrence
 from rfcli.stream.live.spans import Span
 
 _ENDLESS = 1 << 24
@@ -26,7 +26,7 @@ def longest_input(generated: Generated, asked: int | None, tested: int, is_taken
     if not _has_positions_for(graph, _ENDLESS):
         periods = bisect_left(range(1, _ENDLESS), True, key=lambda periods: not _has_positions_for(graph, periods))
         limit = min(periods * period, limit or periods * period)
-    rates = [node.keys.rate for node in graph.nodes if isinstance(node, Attention) and node.reads_all_past]
+    rates = [node.keys.rate for node in graph.attending_to_all]
     if limit and asked and asked > limit:
         raise RfcliError(f"{generated.offline.loaded_model.name} has positions for only {limit:,} steps, not {asked:,}")
     if rates and not asked:
@@ -43,10 +43,6 @@ def longest_input(generated: Generated, asked: int | None, tested: int, is_taken
     if lengths and not is_taken(lengths[-1]):  # The model may have a limit that no table shows.
         return lengths[bisect_left(lengths, True, key=lambda length: not is_taken(length)) - 1]
     return longest
-
-
-def is_growing(graph: Graph) -> bool:
-    return any(isinstance(node, Attention) and node.reads_all_past for node in graph.nodes)
 
 
 def _has_positions_for(graph: Graph, periods: int) -> bool:

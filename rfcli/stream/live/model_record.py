@@ -80,8 +80,7 @@ class Record:
 
 
 def record_of(loaded_model: LoadedModel, tensors: Sequence[Tensor], variable: Sequence[int]) -> Record:
-    """Runs the model. The inputs with the indices `variable` count as variable, and the others as constants."""
-    tensors = [tensor.clone() for tensor in tensors]
+    """Runs the model, which may write to `tensors`. Those with the indices `variable` count as variable."""
     recorder = _ModelRecorder(loaded_model.model, [tensors[index] for index in variable])
     outputs = run_on(loaded_model, tensors, recorder.recording)
     values = {name: recorder.value_of(tensor) for name, tensor in outputs.items()}

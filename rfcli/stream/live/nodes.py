@@ -270,6 +270,11 @@ class Graph:
         return [node for node in self.nodes if node.is_stored]
 
     @cached_property
+    def attending_to_all(self) -> list[Attention]:
+        """The attention that reads all the past, so that the cache of its keys grows."""
+        return [node for node in self.nodes if isinstance(node, Attention) and node.reads_all_past]
+
+    @cached_property
     def stateful(self) -> list[Node]:
         """The nodes that may hold something between two hops."""
         return [node for node in self.nodes if node.is_stored or isinstance(node, FirstSteps)]

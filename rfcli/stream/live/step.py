@@ -16,7 +16,7 @@ from rfcli.stream.live.nodes import FirstSteps, Node, Recurrence
 from rfcli.stream.live.program import Program
 from rfcli.stream.live.record import Recorder
 from rfcli.stream.live.rewrites import FOR_PYTORCH, optimised
-from rfcli.stream.live.time_major import caches_to_turn, from_rows, time_major, to_rows
+from rfcli.stream.live.time_major import from_rows, time_major, time_major_caches, to_rows
 from rfcli.stream.live.timing import Timing
 
 
@@ -51,19 +51,19 @@ class Step:
         self._zeros += [counter] * self.has_counter
         given = recorder.inputs[: len(inputs) + len(self._zeros)]
         self.program = Program.between(given, [recorder.value_of(result) for result in results])
-        self._turned: list[int] = []
-        self._turn_caches()
+        self._time_major: list[int] = []
+        self._make_time_major()
 
-    def _turn_caches(self) -> None:
+    def _make_time_major(self) -> None:
         first = len(self._inputs)
         caches = [n for n, slot in enumerate(self.slots) if slot.part is None and n not in self.growing_slots]
-        turned = caches_to_turn(self.program, [*self._inputs, *self._zeros], [first + n for n in caches])
-        self._turned = [number - first for number in turned]
-        self._zeros = self._each_turned(self._zeros, to_rows)
-        self.program = time_major(self.program, [*self._inputs, *self._zeros], turned)
+        chosen = time_major_caches(self.program, [*self._inputs, *self._zeros], [first + n for n in caches])
+        self._time_major = [number - first for number in chosen]
+        self._zeros = self._converted(self._zeros, to_rows)
+        self.program = time_major(self.program, [*self._inputs, *self._zeros], chosen)
 
-    def _each_turned(self, tensors: Sequence[Tensor], turn: Callable[[Tensor], Tensor]) -> list[Tensor]:
-        return [turn(tensor) if number in self._turned else tensor for number, tensor in enumerate(tensors)]
+    def _converted(self, tensors: Sequence[Tensor], convert: Callable[[Tensor], Tensor]) -> list[Tensor]:
+        return [convert(tensor) if number in self._time_major else tensor for number, tensor in enumerate(tensors)]
 
     def initial_state(self) -> list[Tensor]:
         return [torch.zeros_like(tensor) for tensor in self._zeros]
@@ -86,12 +86,12 @@ class Step:
 
     def unpacked(self, tensors: Sequence[Tensor], periods: int) -> State:
         """Returns the step's state as that of a push."""
-        return self._state(self._each_turned(tensors, from_rows), periods)
+        return self._state(self._converted(tensors, from_rows), periods)
 
     def packed(self, state: State) -> list[Tensor]:
         """Returns the state of a push, in which every recurrence has started, as the step's."""
         counter = [self._zeros[-1] + state.periods] if self.has_counter else []
-        return [*self._each_turned(self._tensors(state), to_rows), *counter]
+        return [*self._converted(self._tensors(state), to_rows), *counter]
 
     def periods_in(self, tensors: Sequence[Tensor]) -> int:
         """Returns how much input a state has had. Only a state with a counter or a growing cache tells that."""

@@ -28,7 +28,7 @@ class Stream:
         self.generated, self._export, offline = generated, export, generated.offline
         with without_autograd():
             self.engine = Engine(generated)
-            self._function = self.engine.step.function
+            self._function = self.engine.compiled()
         timing, outputs = self.engine.step.timing, generated.graph.outputs
         self.hop = generated.hop
         """The number of samples that `step` takes."""

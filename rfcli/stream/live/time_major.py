@@ -29,7 +29,7 @@ def from_rows(matrix: Tensor) -> Tensor:
     return matrix.t()[None]
 
 
-def caches_to_turn(program: Program, examples: Sequence[Tensor], caches: Sequence[int]) -> list[int]:
+def time_major_caches(program: Program, examples: Sequence[Tensor], caches: Sequence[int]) -> list[int]:
     """Returns those of the inputs `caches` that only convolutions read, once they are joined with one new step."""
     values, readers = program.values(examples), defaultdict(list)
     for instruction in program.instructions:
@@ -57,11 +57,11 @@ def _makes_one_step(instruction: Instruction, window: Register, values: Sequence
     return values[instruction.results[0].number].shape[2] == 1 and values[window.number].is_floating_point()
 
 
-def time_major(program: Program, examples: Sequence[Tensor], turned: Sequence[int]) -> Program:
+def time_major(program: Program, examples: Sequence[Tensor], chosen: Sequence[int]) -> Program:
     """Returns the program with these inputs, and their next values, as matrices. `examples` have them so already."""
 
     def function(*tensors: Tensor) -> list[Tensor]:
-        given = (_Rows(tensor) if number in turned else tensor for number, tensor in enumerate(tensors))
+        given = (_Rows(tensor) if number in chosen else tensor for number, tensor in enumerate(tensors))
         return [result.matrix if isinstance(result, _Rows) else result for result in program(*given, run=_run)]
 
     return Program.of(function, examples)

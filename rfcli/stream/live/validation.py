@@ -27,7 +27,7 @@ StepFunction = Callable[..., Sequence[Tensor]]
 
 
 @dataclass(frozen=True)
-class Mismatch:
+class Difference:
     length: int
     output: str
     text: str
@@ -72,19 +72,21 @@ class Validation:
             bounds[name] = most_rounding(min(distance(steps, jitter), _MOST_JITTER * response), _SLACK * response, ulp)
         return bounds
 
-    def _mismatch(self, got: Sequence[Tensor], expected: Sequence[Tensor], length: int, how: str) -> Mismatch | None:
+    def _mismatch(self, got: Sequence[Tensor], expected: Sequence[Tensor], length: int, how: str) -> Difference | None:
         for (name, node), streamed, offline in zip(self._outputs.items(), got, expected):
             if streamed.shape != offline.shape:
-                return Mismatch(length, name, f"gives the shape {list(streamed.shape)} for {list(offline.shape)} {how}")
+                return Difference(
+                    length, name, f"gives the shape {list(streamed.shape)} for {list(offline.shape)} {how}"
+                )
             errors = errors_at(by_step(offline, node.type.time.dim), by_step(streamed, node.type.time.dim), 0).abs()
             if len(wrong := (~(errors <= self._bounds[name]).all(1)).nonzero()):
                 size = float(errors.nan_to_num(torch.inf).max())
-                return Mismatch(length, name, f"is off by {size:.2g} {how}, from output {int(wrong[0])} on")
+                return Difference(length, name, f"is off by {size:.2g} {how}, from output {int(wrong[0])} on")
         return None
 
     def _pushed(
         self, signal: Sequence[Tensor], borders: Sequence[int], expected: dict[str, Tensor], how: str
-    ) -> Mismatch | None:
+    ) -> Difference | None:
         engine, nodes, length = self._engine, self._outputs.values(), borders[-1]
         engine.reset()
         with without_autograd():
@@ -95,7 +97,7 @@ class Validation:
                 pieces.append(engine.flush())
         except RfcliError as error:
             if length == self._generated.like_a_record(length):
-                return Mismatch(length, next(iter(self._outputs)), f"fails {how}: {error}")
+                return Difference(length, next(iter(self._outputs)), f"fails {how}: {error}")
             has_ended = False  # Its user would get this error too, and no wrong number.
         got, wanted = [node.type.joined(parts) for node, parts in zip(nodes, zip(*pieces))], [*expected.values()]
         if not has_ended:
@@ -103,7 +105,7 @@ class Validation:
             wanted = [node.type.cut(whole, 0, count) for node, whole, count in zip(nodes, wanted, counts)]
         return self._mismatch(got, wanted, length, how)
 
-    def at_length(self, length: int) -> Mismatch | None:
+    def at_length(self, length: int) -> Difference | None:
         """Pushes a signal at once. A length that the model refuses shows nothing."""
         signal = self._offline.noise(length)
         try:
@@ -112,13 +114,13 @@ class Validation:
             return None
         return self._pushed(signal, [0, length], expected, f"on an input of {length:,}")
 
-    def in_uneven_chunks(self) -> Mismatch | None:
+    def in_uneven_chunks(self) -> Difference | None:
         hop, longer = self._generated.hop, max(3, self.length // self._generated.hop // 16)
         sizes = cycle([hop, hop, 1, hop - 1, hop, 2 * hop, longer * hop + 1, 0, 2 * hop - 1])
         borders = takewhile(lambda border: border < self.length, accumulate(sizes, initial=0))
         return self._pushed(self._signal, [*borders, self.length], self._expected, "in uneven chunks")
 
-    def step_by_step(self, step: StepFunction, how: str) -> Mismatch | None:
+    def step_by_step(self, step: StepFunction, how: str) -> Difference | None:
         timing, got, expected = self._engine.step.timing, [], []
         for (name, node), steps in zip(self._outputs.items(), self._stepped(step, self._signal)):
             delay, warm_up = -timing.made[node], timing.warm_up.get(node, 0)
@@ -127,7 +129,7 @@ class Validation:
             expected.append(node.type.cut(self._expected[name], min(warm_up, stop), stop))
         return self._mismatch(got, expected, self.length, how)
 
-    def overflows(self, step: StepFunction) -> Mismatch | None:
+    def overflows(self, step: StepFunction) -> Difference | None:
         """Looks for NaN or infinity that the eager step lacks, on a loud signal with silence before and within it.
 
         Another runtime may approximate a function well on noise, and not at its extremes.
@@ -139,7 +141,7 @@ class Validation:
                     quiet.zero_()
         pairs = zip(self._outputs, self._stepped(step, signal), self._stepped(self._engine.step.function, signal))
         name = next((name for name, got, eager in pairs if (eager.isfinite() & ~got.isfinite()).any()), None)
-        return Mismatch(self.length, name, "gives NaN or infinity on silence or a loud signal") if name else None
+        return Difference(self.length, name, "gives NaN or infinity on silence or a loud signal") if name else None
 
     def _stepped(self, step: StepFunction, signal: Sequence[Tensor]) -> list[Tensor]:
         count = len(self._outputs)

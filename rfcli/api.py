@@ -2,13 +2,14 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from fractions import Fraction
 from os import PathLike, fspath
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from rfcli.analysis import Field
 from rfcli.errors import RfcliError
-from rfcli.expectations import Expectations, Ignore
+from rfcli.expectations import Expectations, Ignore, OptionError, parsed_questions
 from rfcli.model.options import Against, TraceOptions
 from rfcli.project.jobs import Job
 from rfcli.report.data import to_dict
@@ -17,7 +18,7 @@ from rfcli.report.prose import stream_caveat
 from rfcli.report.rows import View
 from rfcli.report.terminal import as_text, print_stream_check
 from rfcli.rules import Verdict
-from rfcli.units import parse_budget, parse_length, parse_rate
+from rfcli.units import parse_length, parse_rate
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -33,6 +34,8 @@ Inputs: TypeAlias = "str | Tensor | Sequence[Any] | Mapping[str, Any]"
 Dtypes: TypeAlias = "Dtype | str | Sequence[Dtype | str] | Mapping[str, Dtype | str]"
 Span: TypeAlias = int | str
 """A length is a number of positions, or a duration such as "300ms"."""
+ByInput: TypeAlias = Span | Sequence[Span] | Mapping[str, Span]
+"""A length for all inputs, or lengths by input, such as {"answers": -1} or [0, "calendar=any"]."""
 T = TypeVar("T")
 
 
@@ -97,9 +100,24 @@ def analyze(
     rate: float | str | None = None,
     target: Span | None = None,
     object_size: Span | None = None,
+    max_lookahead: ByInput | None = None,
+    lookahead: ByInput | None = None,
+    horizon: ByInput | None = None,
+    order: str | None = None,
+    blind_spot: bool | None = None,
+    padded: str | None = None,
 ) -> Report:
     """Reports each layer's receptive field, jump, holes and lookahead. Findings are at most warnings."""
     expected = Expectations(layer=layer, target=_parsed("target", target, parse_length))
+    expected = _with_questions(
+        expected,
+        max_lookahead=max_lookahead,
+        lookahead=lookahead,
+        horizon=horizon,
+        order=order,
+        blind_spot=blind_spot,
+        padded=padded,
+    )
     tracing = TraceOptions.of(
         shape, layout=layout, dtype=dtype, args=args, call_args=call_args, pick=pick, state=state, hop=hop
     )
@@ -121,7 +139,12 @@ def check(
     layer: str | None = None,
     rate: float | str | None = None,
     causal: bool | None = None,
-    max_lookahead: Span | None = None,
+    max_lookahead: ByInput | None = None,
+    lookahead: ByInput | None = None,
+    horizon: ByInput | None = None,
+    order: str | None = None,
+    blind_spot: bool | None = None,
+    padded: str | None = None,
     max_latency: Span | None = None,
     min_length: int | None = None,
     max_length: int | None = None,
@@ -139,7 +162,6 @@ def check(
     expected = Expectations(
         layer=layer,
         causal=causal,
-        max_lookahead=_parsed("max_lookahead", max_lookahead, parse_budget),
         chunk=_parsed("chunk", chunk, parse_length),
         target=_parsed("target", target, parse_length),
         max_rf=_parsed("max_rf", max_rf, parse_length),
@@ -149,6 +171,15 @@ def check(
         max_latency=_parsed("max_latency", max_latency, parse_length),
         min_length=min_length,
         max_length=max_length,
+    )
+    expected = _with_questions(
+        expected,
+        max_lookahead=max_lookahead,
+        lookahead=lookahead,
+        horizon=horizon,
+        order=order,
+        blind_spot=blind_spot,
+        padded=padded,
     )
     tracing = TraceOptions.of(
         shape, layout=layout, dtype=dtype, args=args, call_args=call_args, pick=pick, state=state, hop=hop
@@ -160,7 +191,8 @@ def check(
 def assert_causal(model: Model, shape: "Inputs | None" = None, **options: Any) -> None:
     """Raises AssertionError, with the findings as its message, unless `check` with these options passes."""
     __tracebackhide__ = True  # pytest then shows the caller's line.
-    report = check(model, shape, causal=True, **options)
+    has_its_own_order = any(options.get(key) for key in ("horizon", "order", "blind_spot"))
+    report = check(model, shape, causal=None if has_its_own_order else True, **options)
     if not report.passed:
         raise AssertionError(f"\n{report}")
 
@@ -231,6 +263,13 @@ def _require_lengths(**lengths: object) -> None:
     for name, length in lengths.items():
         if length is not None and not (isinstance(length, int) and length > 0):
             raise RfcliError(f"{name}: expected a whole number from 1 up, such as 4096, got {length!r}")
+
+
+def _with_questions(expected: Expectations, **options: object) -> Expectations:
+    try:
+        return replace(expected, **parsed_questions(options))
+    except OptionError as error:
+        raise RfcliError(str(error)) from None
 
 
 def _ignores(ignore: Mapping[str, str | Sequence[str]] | None) -> tuple[Ignore, ...]:

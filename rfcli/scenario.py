@@ -48,6 +48,12 @@ class Scenario:
     """If set, the model has been called once before, at this length."""
     device: str | None = None
     """If set, the model's tensors report this device type."""
+    size: tuple[int, ...] | None = None
+    """The size along each axis, for a question that is about all of them."""
+
+    @property
+    def is_padded(self) -> bool:
+        return self.padding not in (Padding.NONE, Padding.FLAGS_OFF)
 
     @property
     def when(self) -> str:
@@ -57,6 +63,7 @@ class Scenario:
             self.device and ("on a GPU" if self.device == "cuda" else "on a CPU"),
             self.earlier_length and "in a second call",
             self.length and f"at a length of {self.length}",
+            self.size and f"at a size of {'×'.join(map(str, self.size))}",
             self.rows and f"with {self.rows} row{'s' * (self.rows > 1)} in the batch",
             _PADDING_WORDS.get(self.padding),
             self.seed and "on another random draw",

@@ -1,7 +1,8 @@
 """Parses rates and lengths, and formats numbers for display."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any
 
@@ -40,6 +41,10 @@ class Length:
         return self.amount * (rate or 0) if self.in_seconds else self.amount
 
 
+ByInput = tuple[tuple[str | None, Length | None], ...]
+"""Lengths with the input that each is for, or None for all inputs. In place of a length, None is `any`."""
+
+
 def parse_rate(text: str) -> Fraction:
     """Parses samples per second. With a hop, as in 16kHz/256, returns frames per second."""
     samples, slash, hop = text.partition("/")
@@ -73,6 +78,45 @@ def parse_budget(text: str) -> Length:
     """Parses a length that may be 0."""
     amount, unit = _split(text)
     return Length(Fraction(0)) if amount == 0 and unit in {*_SECONDS, *_POSITIONS} else parse_length(text)
+
+
+def parse_lookaheads(given: object) -> ByInput:
+    """Parses [INPUT=]N, where N may be below 0, or `any` for one input. Takes one such text, a list or a mapping.
+
+    >>> [(name, length and int(length.amount)) for name, length in parse_lookaheads(["2", "answers=-1", "date=any"])]
+    [(None, 2), ('answers', -1), ('date', None)]
+    """
+
+    def signed(text: str) -> Length:
+        is_negative = text.lstrip().startswith(("-", "−"))
+        try:
+            length = parse_budget(text.lstrip()[1:] if is_negative else text)
+        except ValueError:
+            raise ValueError(f"expected a whole number or a duration, such as 0, -1 or 20ms, got {text!r}") from None
+        return replace(length, amount=-length.amount) if is_negative else length
+
+    return _by_input(given, signed)
+
+
+def parse_horizons(given: object) -> ByInput:
+    return _by_input(given, parse_length)
+
+
+def _by_input(given: object, parse: Callable[[str], Length]) -> ByInput:
+    if isinstance(given, Mapping):
+        given = [f"{name}={value}" for name, value in given.items()]
+    lengths: dict[str | None, Length | None] = {}
+    for text in map(str, given if isinstance(given, list | tuple) else [given]):
+        name, equals, value = (part.strip() for part in text.rpartition("="))
+        is_any = value.lower() == "any"
+        if (equals or is_any) and not name:
+            raise ValueError(f"expected INPUT={value}, with the name of the input, got {text!r}")
+        if (name or None) in lengths:
+            raise ValueError(f"it is given twice for {name or 'all inputs'}")
+        lengths[name or None] = None if is_any else parse(value)
+    if not lengths:
+        raise ValueError("expected at least one length")
+    return tuple(lengths.items())
 
 
 def milliseconds(samples: int | Fraction, rate: Fraction) -> float:

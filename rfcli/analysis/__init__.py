@@ -3,6 +3,7 @@
 Takes a `Network` and returns an `Analysis`, with a `Field` for each layer and axis. Start at `field.py`.
 """
 
+from rfcli.analysis.answers import Answer, Breach, SignalFigures
 from rfcli.analysis.evidence import (
     NO_EVIDENCE,
     Counterexample,

@@ -1,6 +1,7 @@
 """Which inputs an output reads, and which outputs an input affects, on an input of finite length."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -53,7 +54,7 @@ class Locator:
         """Returns, for each position of a layer, the union of the flags of the positions that it reads."""
         result = np.zeros((self.lengths[index], flags[self.layers[index].edges[0].source].shape[1]), bool)
         for edge in self.layers[index].edges:
-            result |= _forward(flags[edge.source], edge.steps[self.axis], self.lengths[index])
+            result |= joined_sources(flags[edge.source], edge.steps[self.axis], self.lengths[index])
         return result
 
     def read_by(self, output: int | Flags) -> dict[int, Flags]:
@@ -66,16 +67,17 @@ class Locator:
         return flags
 
 
-def _forward(flags: Flags, step: Step, outputs: int) -> Flags:
-    if step.local is None or reads_all(step, len(flags)):
-        return np.asarray(flags.any(0, keepdims=True))
+def joined_sources(values: NDArray[Any], step: Step, outputs: int, join: np.ufunc = np.maximum) -> NDArray[Any]:
+    """Returns, for each output of a step along the first dimension, the join of the values that it reads, or 0."""
+    if step.local is None or reads_all(step, len(values)):
+        return np.asarray(join.reduce(values, keepdims=True))
     if step.reach == Reach.PAST:
-        flags = np.logical_or.accumulate(flags)
-    padded = np.vstack([flags, np.zeros(flags.shape[1], bool)])
-    result = np.zeros((outputs, flags.shape[1]), bool)
-    table = source_table(step.local, len(flags), outputs)
+        values = join.accumulate(values)
+    padded = np.concatenate([values, np.zeros_like(values[:1])])
+    result = np.zeros((outputs, *values.shape[1:]), values.dtype)
+    table = source_table(step.local, len(values), outputs)
     for sources in np.array_split(table, min(table.shape[1], _MOST_PIECES), 1):
-        result |= padded[sources].any(1)
+        result = join(result, join.reduce(padded[sources], 1))
     return result
 
 

@@ -3,8 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from functools import reduce
 from typing import TYPE_CHECKING, Any
 
+from rfcli.analysis.answers import Answer, SignalFigures
+from rfcli.analysis.questions import MaxLookahead
 from rfcli.errors import Place
 from rfcli.network import Layer
 from rfcli.scenario import GIVEN, Scenario
@@ -134,6 +137,14 @@ class ScenarioResult:
     def is_cross_checked(self) -> bool:
         return self.cross_check is not None and self.cross_check.runs > 0 and not self.cross_check.obstacle
 
+    def joined(self, later: "ScenarioResult") -> "ScenarioResult":
+        """Combines the results of two questions in one scenario. The worse end counts."""
+        order = (End.REFUSED, End.HELD, End.UNKNOWN, End.LEAK)
+        worse = max(self, later, key=lambda result: order.index(result.end))
+        checks = [check for check in (self.cross_check, later.cross_check) if check]
+        unknown = worse.unknown or (self.unknown if self.end is not End.HELD or worse.end is End.HELD else None)
+        return replace(worse, cross_check=reduce(CrossCheck.joined, checks) if checks else None, unknown=unknown)
+
     def __str__(self) -> str:
         witnesses = ["traced"] * self.is_traced + ["cross-checked"] * self.is_cross_checked
         return ", ".join([self.end, *witnesses]) + (f": {self.reason}" if self.reason else "")
@@ -231,6 +242,9 @@ class Evidence:
     left_out: tuple[str, ...] = ()
     """A phrase for each input, output, branch or mode that the verdict does not cover."""
     stream: StreamCheck | None = None
+    answers: tuple[Answer, ...] = ()
+    signals: tuple[SignalFigures, ...] = ()
+    """The figures of each signal, if there are several."""
 
     @classmethod
     def of(cls, scenarios: Sequence[ScenarioResult], **parts: Any) -> "Evidence":
@@ -253,6 +267,35 @@ class Evidence:
         if self.cross_check is None:
             return replace(self, cross_check=later)
         return replace(self, cross_check=self.cross_check.joined(replace(later, obstacle=None)))
+
+    def with_answers(self, later: "Evidence") -> "Evidence":
+        """Adds the answers to the questions, and the scenarios in which they were put."""
+        results = {result.scenario: result for result in self.scenarios}
+        for result in later.scenarios:
+            results[result.scenario] = results[result.scenario].joined(result) if result.scenario in results else result
+        checks = [check for check in (self.cross_check, later.cross_check) if check]
+        return replace(
+            self,
+            scenarios=tuple(results.values()),
+            answers=later.answers,
+            row_mixing=self.row_mixing or later.row_mixing,
+            training_statistics=self.training_statistics or later.training_statistics,
+            soft_masks=self.soft_masks or later.soft_masks,
+            cross_check=reduce(CrossCheck.joined, checks) if checks else None,
+            left_out=tuple(dict.fromkeys((*self.left_out, *later.left_out))),
+        )
+
+    @property
+    def separate_lookaheads(self) -> list[Answer]:
+        """The answers on how far the outputs read ahead in time, in each signal that the layer list does not follow."""
+        separate = {figures.index for figures in self.signals if figures.input.is_separate}
+        return [
+            answer
+            for answer in self.answers
+            if answer.question.input in separate
+            and isinstance(answer.question, MaxLookahead)
+            and not answer.question.is_raster
+        ]
 
     @property
     def counterexample(self) -> Counterexample | None:

@@ -1,9 +1,10 @@
 """Runs the recurrence over every axis of a network."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
+from rfcli.analysis.answers import SignalFigures
 from rfcli.analysis.borders import BorderLeak, BorderReads, border_leaks, border_reads
 from rfcli.analysis.evidence import NO_EVIDENCE, Evidence, Variant
 from rfcli.analysis.field import Field, fields_along, narrowest_windows
@@ -56,6 +57,11 @@ class Analysis:
         return sorted({end.head for end in self.reported if end.head is not None})
 
     @property
+    def is_unknown(self) -> bool:
+        """Whether some reported layer cannot be modelled."""
+        return any(field.reach == Reach.UNKNOWN for end in self.reported for field in self.fields[end.layer])
+
+    @property
     def judged_axes(self) -> list[int]:
         """The axes that a target applies to: the time axis alone, where there is one."""
         time = self.network.time_axis
@@ -104,9 +110,7 @@ class Analysis:
             for trace in in_eval
             for end in trace.reported
         ]
-        longest, at_longest = max(lookaheads)
-        at_shorter = max((ahead for length, ahead in lookaheads if _GROWTH_FACTOR * length <= longest), default=0)
-        return 0 < _GROWTH_FACTOR * at_shorter < at_longest
+        return grows_with_length(lookaheads)
 
     def _own_worst(self, reported: int) -> int | None:
         if self.timing is None or self.timing.fields[reported].reach > Reach.PAST:
@@ -130,6 +134,19 @@ class Analysis:
         verdicts += [None for _ in self.evidence.unknown]
         return False if False in verdicts else None if None in verdicts else True
 
+    def is_causal_in_every_signal(self, reported: int) -> bool | None:
+        """Like `is_causal`, but also takes in the signals that the layer list does not follow, unless they are free."""
+        verdicts = [self.is_causal(reported), *(answer.is_causal for answer in self.evidence.separate_lookaheads)]
+        return False if False in verdicts else None if None in verdicts else True
+
+    def signal_lookahead(self, figures: SignalFigures) -> int | None:
+        """Returns one signal's lookahead in its own steps; None if that has no bound or is not known."""
+        for answer in (each for each in self.evidence.separate_lookaheads if each.question.input == figures.index):
+            is_known = not (answer.doubt or answer.has_no_bound or (answer.breach and not answer.breach.layer))
+            return max(0, answer.ahead or 0) if is_known else None
+        # At another rate, the signal's own trace does not know when its steps arrive.
+        return figures.analysis.lookahead_in_eval if figures.analysis and figures.input.rate == 1 else None
+
     def latency(self, reported: int) -> Latency | None:
         """Returns the longest wait over all outputs, borders and eval-mode variants; None where no bound is known."""
         evidence = self.evidence
@@ -142,6 +159,12 @@ class Analysis:
             if worst and not variant.training:
                 other = variant.analysis.latency(end)
                 worst = other and (replace(other, when=variant.when) if other.samples > worst.samples else worst)
+        for answer in evidence.separate_lookaheads:
+            if answer.doubt or answer.has_no_bound or (answer.breach and not answer.breach.layer):
+                return None
+            worst = worst and worst.with_wait(
+                f"the wait for {answer.question.name}", (answer.wait or 0) - worst.samples
+            )
         if worst and (stream := evidence.stream):
             return worst.with_wait(f"the delay of {stream.name}", stream.wait - worst.samples)
         return worst
@@ -187,6 +210,13 @@ def analyse(network: Network, layer: str | None = None, chunk: int = 1, like: An
     named = [] if layer is None else [Reported(*layer_and_name) for layer_and_name in network.find_each(layer).items()]
     reported = named or reported_layers(network, fields)
     return Analysis(network, fields, reported, chunk)
+
+
+def grows_with_length(lookaheads: Sequence[tuple[int, int]]) -> bool:
+    """Whether, of these lengths with their lookaheads, the longest has a far larger one than any much shorter."""
+    longest, at_longest = max(lookaheads, default=(0, 0))
+    at_shorter = max((ahead for length, ahead in lookaheads if _GROWTH_FACTOR * length <= longest), default=0)
+    return 0 < _GROWTH_FACTOR * at_shorter < at_longest
 
 
 def _max_if_all_known(aheads: list[int | None]) -> int | None:

@@ -6,9 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from rfcli.analysis.connections import Flags, Locator
+from rfcli.analysis.positions import due_samples
+from rfcli.analysis.questions import Segments
 from rfcli.analysis.run import Analysis
 from rfcli.errors import RfcliError
 from rfcli.network import INPUT, Reach
+from rfcli.network.taint import Numbers
 
 
 @dataclass(frozen=True)
@@ -34,11 +37,9 @@ def crossings(analysis: Analysis, reported: int, segments: Sequence[int]) -> lis
     reads: dict[int, Flags] = {INPUT: np.repeat(np.eye(len(segments), dtype=bool), segments, 0)}
     for index in locator.order[1:]:
         reads[index] = locator.passed_on(index, reads)
-    involved = reads[reported].copy()
-    if field.length_fn:
-        due_samples = np.clip([field.length_fn.due(n) for n in range(len(involved))], 0, starts[-1] - 1).astype(int)
-        involved |= reads[INPUT][due_samples]
-    if not (is_wrong := involved.sum(1) > 1).any():
+    own = due_samples(field.length_fn, len(reads[reported])) if field.length_fn else None
+    is_wrong = _reads_other_segments(reads[reported], own, segments)
+    if not is_wrong.any():
         return []
 
     def crossing(index: int, flags: Flags) -> Crossing:
@@ -51,4 +52,18 @@ def crossings(analysis: Analysis, reported: int, segments: Sequence[int]) -> lis
         joined = locator.passed_on(index, own_segment)
         if (joins := (joined.sum(1) > 1) & read_by_wrong_outputs[index]).any():
             causes.append(crossing(index, joined[joins]))
-    return causes or [crossing(reported, involved[is_wrong])]
+    if causes or own is None:
+        return causes or [crossing(reported, reads[reported][is_wrong])]
+    return [crossing(reported, (reads[reported] | reads[INPUT][np.minimum(own, starts[-1] - 1)])[is_wrong])]
+
+
+def _reads_other_segments(flags: Flags, own: Numbers | None, segments: Sequence[int]) -> Flags:
+    """Marks the outputs that break the rule of `Segments`. One without a position may read any one segment."""
+    if own is None:
+        return np.asarray(flags.sum(1) > 1)
+    length, starts = sum(segments), np.cumsum([0, *segments[:-1]])
+    is_wrong = np.zeros(len(flags), bool)
+    for question in (Segments(lengths=tuple(segments), is_backwards=is_backwards) for is_backwards in (False, True)):
+        forbidden = question.numbered(starts, length) > question.limit(own, length, length)[:, None]
+        is_wrong |= (flags & forbidden).any(1)
+    return is_wrong

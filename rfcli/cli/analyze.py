@@ -33,6 +33,12 @@ def command(
     depth: Annotated[int | None, typer.Option(min=1, metavar="N", help="Roll rows up to modules N deep.")] = None,
     object_size: options.ObjectSize = None,
     target: options.Target = None,
+    max_lookahead: options.MaxLookahead = None,
+    lookahead: options.Lookahead = None,
+    horizon: options.Horizon = None,
+    order: options.RasterOrder = None,
+    blind_spot: options.BlindSpot = None,
+    padded: options.Padded = None,
     form: Annotated[AnalyzeFormat, options.format_option()] = AnalyzeFormat.text,
 ) -> int:
     """Show each layer's field, jump, holes and lookahead.
@@ -41,7 +47,16 @@ def command(
     rfcli analyze vgg16 --object 150
     rfcli analyze model.py:Net --shape 1,4,1024 --rate 16kHz --depth 2
     """
-    flags = replace(flags, expected=replace(flags.expected, target=target))
+    expected = options.with_questions(
+        replace(flags.expected, target=target),
+        max_lookahead=max_lookahead,
+        lookahead=lookahead,
+        horizon=horizon,
+        order=order,
+        blind_spot=blind_spot,
+        padded=padded,
+    )
+    flags = replace(flags, expected=expected)
     jobs, view = options.jobs_for(targets, flags), View(every_layer, depth, is_brief=form is AnalyzeFormat.text)
     run = Run()
     done = run.each(jobs, lambda job: job.verdict(enforced=False, object_size=object_size))

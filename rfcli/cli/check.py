@@ -43,6 +43,11 @@ def command(
         typer.Option("--causal/--no-causal", help="Fail on reading the future. On where there is a time axis."),
     ] = None,
     max_lookahead: options.MaxLookahead = None,
+    lookahead: options.Lookahead = None,
+    horizon: options.Horizon = None,
+    order: options.RasterOrder = None,
+    blind_spot: options.BlindSpot = None,
+    padded: options.Padded = None,
     max_latency: Annotated[Length | None, options.length_option("The longest that an output may wait.")] = None,
     min_length: Annotated[
         int | None, typer.Option(min=1, metavar="STEPS", help="A model never gets a shorter input than this.")
@@ -82,7 +87,6 @@ def command(
     expected = Expectations(
         layer=flags.expected.layer,
         causal=causal,
-        max_lookahead=max_lookahead,
         chunk=chunk,
         target=target,
         max_rf=max_rf,
@@ -92,6 +96,15 @@ def command(
         max_latency=max_latency,
         min_length=min_length,
         max_length=max_length,
+    )
+    expected = options.with_questions(
+        expected,
+        max_lookahead=max_lookahead,
+        lookahead=lookahead,
+        horizon=horizon,
+        order=order,
+        blind_spot=blind_spot,
+        padded=padded,
     )
     streaming = options.against(against, against_arg, against_call_arg, prompt)
     flags, project_config = replace(flags, expected=expected, against=streaming), find_config(config)

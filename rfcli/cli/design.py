@@ -8,7 +8,7 @@ from rfcli.cli import CHECK_FAILED, options
 from rfcli.cli.reports import remark, show
 from rfcli.errors import RfcliError
 from rfcli.project.files import check_writable, write_file
-from rfcli.units import Length
+from rfcli.units import Length, parse_budget
 
 _MOST_CHOICES = 8
 
@@ -27,7 +27,9 @@ def command(
     max_layers: Annotated[int, typer.Option(min=1, max=256, metavar="N", help="The most convolutions.")] = 64,
     max_jump: Annotated[int, typer.Option(min=1, max=4096, metavar="N", help="Allow strides, up to this jump.")] = 1,
     strides: Annotated[str, typer.Option(metavar="SIZES", help="The strides to choose from.")] = "2",
-    max_lookahead: options.MaxLookahead = None,
+    max_lookahead: Annotated[
+        Length | None, options.length_option("Allow reading this far ahead, such as 20ms.", parse=parse_budget)
+    ] = None,
     channels: Annotated[
         int, typer.Option(min=1, max=1 << 20, metavar="N", help="Of every layer, and of the input.")
     ] = 32,

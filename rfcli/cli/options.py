@@ -3,6 +3,7 @@
 import ast
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from enum import StrEnum
 from fractions import Fraction
 from functools import wraps
@@ -13,11 +14,12 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from rfcli.errors import RfcliError, listing
-from rfcli.expectations import Expectations
+from rfcli.expectations import Expectations, OptionError, parsed_questions
 from rfcli.model.options import Against, TraceOptions
 from rfcli.network import Network
 from rfcli.project.config import find_config
-from rfcli.project.jobs import Job, positions
+from rfcli.project.jobs import Job
+from rfcli.project.lengths import positions
 from rfcli.project.targets import is_spec
 from rfcli.units import Length, parse_budget, parse_length, parse_rate
 
@@ -98,6 +100,23 @@ class TextOrJson(StrEnum):
     json = "json"
 
 
+class Order(StrEnum):
+    raster = "raster"
+
+
+class Side(StrEnum):
+    left = "left"
+    right = "right"
+
+
+def with_questions(expected: Expectations, **options: Any) -> Expectations:
+    """Returns the expectations with the options that say what an output may read."""
+    try:
+        return replace(expected, **parsed_questions(options))
+    except OptionError as error:
+        raise typer.BadParameter(error.problem, param_hint=f"--{error.key.replace('_', '-')}") from None
+
+
 def format_option() -> Any:
     return typer.Option("--format", case_sensitive=False)
 
@@ -116,7 +135,23 @@ Rate = Annotated[
 Target = Annotated[Length | None, length_option("The least receptive field, such as 300 or 300ms.")]
 ObjectSize = Annotated[Length | None, length_option("The width of an object that should be seen.", "--object")]
 MaxLookahead = Annotated[
-    Length | None, length_option("Allow reading this far ahead, such as 20ms.", parse=parse_budget)
+    list[str] | None,
+    typer.Option(
+        metavar="[INPUT=]N", help="Allow reading this far ahead, such as 20ms; -1 is strict, `any` frees an input."
+    ),
+]
+Lookahead = Annotated[
+    list[str] | None, typer.Option(metavar="[INPUT=]N", help="The newest tap is exactly this far ahead.")
+]
+Horizon = Annotated[
+    list[str] | None, typer.Option(metavar="[INPUT=]N", help="A forecaster: no output reads the last N steps.")
+]
+RasterOrder = Annotated[Order | None, typer.Option(case_sensitive=False, help="Take the axes as one time, row by row.")]
+BlindSpot = Annotated[
+    bool | None, typer.Option("--blind-spot/--no-blind-spot", help="No output reads its own position.")
+]
+Padded = Annotated[
+    Side | None, typer.Option(case_sensitive=False, help="Padding on this side must change no real step.")
 ]
 Chunk = Annotated[Length | None, length_option("The signal arrives this much at a time.")]
 Streaming = Annotated[str | None, typer.Option(metavar="TARGET", help="A streaming version that must equal the model.")]

@@ -4,7 +4,8 @@ from functools import partial
 
 from rfcli.cli import options
 from rfcli.cli.reports import show
-from rfcli.project.jobs import Job, at_least
+from rfcli.project.jobs import Job
+from rfcli.project.lengths import at_least
 
 
 @options.for_targets()

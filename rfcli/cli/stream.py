@@ -12,7 +12,8 @@ from rfcli.cli import CHECK_FAILED, options
 from rfcli.cli.reports import complain, show
 from rfcli.errors import CannotStream, RfcliError
 from rfcli.project.files import check_writable
-from rfcli.project.jobs import Job, chunk_of, require_time_axis, verdict_on
+from rfcli.project.jobs import Job, chunk_of, verdict_on
+from rfcli.project.lengths import require_time_axis
 from rfcli.project.targets import file_of
 from rfcli.report.data import to_json
 from rfcli.report.screen import Screen
@@ -61,8 +62,9 @@ def command(
         return 0 if verdict.passed else CHECK_FAILED
     from rfcli.tools.stream import plan_record, print_plan
 
-    with job.opened() as loaded:
+    with job.without_questions().opened() as loaded:
         require_time_axis(loaded.network, "rfcli stream")
+        loaded.network.require_same_axes("rfcli stream")
         verdict = verdict_on(loaded, enforced=False)
     record = plan_record(verdict, chunk_of(loaded))
     show(form, record, partial(print_plan, verdict.analysis))

@@ -29,5 +29,6 @@ def command(
     from rfcli.tools.tile import print_tiles, tiles_record
 
     analysis = options.job_for(target, replace(flags, expected=replace(flags.expected, is_tiled=True))).analysis()
+    analysis.network.require_same_axes("rfcli tile")
     record = tiles_record(analysis, options.per_axis(size, "--tile", analysis.network))
     show(form, record, partial(print_tiles, analysis))

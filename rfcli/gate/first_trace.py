@@ -14,6 +14,7 @@ from rfcli.gate.hook_points import hook_point_of, signal_for
 from rfcli.gate.length_functions import along_growing_dims, true_length_fn, with_fixed_sizes
 from rfcli.gate.lengths import brief_length, hop_of, with_room
 from rfcli.gate.runs import LOG, Runs
+from rfcli.gate.signals import with_settled_signals
 from rfcli.gate.step_graphs import step_graph_baseline
 from rfcli.gate.windows import (
     beyond_its_windows,
@@ -25,6 +26,7 @@ from rfcli.gate.windows import (
 from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.outputs import list_name
 from rfcli.model.runner import Returned
+from rfcli.model.sandbox import quietly
 from rfcli.model.stepwise import Stepwise
 from rfcli.network import INPUT, Network, Reach
 from rfcli.probe.growth import Growth
@@ -40,15 +42,20 @@ def baseline_of(
     always: bool = False,
     max_length: int | None = None,
     for_any_size: bool = False,
+    has_roles: bool = False,
 ) -> Baseline:
     """Traces the user's call, and measures the lengths of its outputs.
 
     `always` is for a tool that works at this exact size: it measures even if every output is unknown.
 
     `for_any_size` is for a bound or a tiling, which must hold on a larger input too.
+    `has_roles` says that an earlier baseline has settled which inputs are signals.
     """
     LOG.info("tracing %s on %s: as given", loaded_model.name, loaded_model.inputs[0])
     trace = _first_trace(loaded_model, settings or Settings())
+    if not has_roles and (settled := with_settled_signals(trace.loaded_model)) is not trace.loaded_model:
+        with quietly():
+            loaded_model, trace = settled, trace_layers(settled, trace.settings)
     if isinstance(loaded_model.model, Stepwise):
         return step_graph_baseline(trace, layer, tries_a_long_chunk=not always)
     baseline = beyond_its_windows(Baseline.unmeasured(trace, layer, Runs(trace.loaded_model)))
@@ -65,7 +72,7 @@ def baseline_of(
     if always or any(
         baseline.analysis.fields[end.layer][0].reach != Reach.UNKNOWN for end in baseline.analysis.reported
     ):
-        baseline = without_impossible_lookahead(without_growing_lookahead(_in_whole_hops(_measured(baseline))))
+        baseline = without_impossible_lookahead(without_growing_lookahead(_in_whole_hops(measured(baseline))))
     baseline = _with_given_cost(with_fixed_axes(noting_one_size(baseline), for_any_size=for_any_size), trace.network)
     return replace(baseline, given_length=loaded_model.length)
 
@@ -167,11 +174,11 @@ def _in_whole_hops(baseline: Baseline) -> Baseline:
     other = _at_length(baseline, baseline.whole_hops or 0, note)
     if other is None or lookahead(other.analysis) >= given_lookahead:
         return baseline
-    whole = _measured(other)
+    whole = measured(other)
     return whole if lookahead(whole.analysis) < given_lookahead else baseline
 
 
-def _measured(baseline: Baseline) -> Baseline:
+def measured(baseline: Baseline) -> Baseline:
     """Measures the length function of each reported layer on the running model, and corrects the trace by it."""
     trace, layer, analysis, runs = baseline.trace, baseline.layer, baseline.analysis, baseline.runs
     time, returned = trace.network.time_axis, [hook_point for hook_point, _ in trace.returned]
@@ -195,15 +202,17 @@ def _measured(baseline: Baseline) -> Baseline:
         traced, size = analysis.fields[end][time].length_fn, network.layers[end].size[time]
         watched = inner_growth if watchable and watchable[0] in inner else growth
         signal = watchable and signal_for(end, watchable, size if traced else None, time, watched)
-        measured = None
+        length_fn = None
         if signal and signal.dim is not None:
-            measured = watched.length_fn(signal.hook_point, signal.dim, signal.inner * signal.outer, traced)
+            length_fn = watched.length_fn(signal.hook_point, signal.dim, signal.inner * signal.outer, traced)
         if traced and size:
-            whole_hops = whole_hops or (measured if measured and measured.eats is None else traced).needs(size + 1) - 1
-            measured = true_length_fn(trace, end, traced, measured, watched.base, runs)
-            network = retimed(network, end, measured)
+            whole_hops = (
+                whole_hops or (length_fn if length_fn and length_fn.eats is None else traced).needs(size + 1) - 1
+            )
+            length_fn = true_length_fn(trace, end, traced, length_fn, watched.base, runs)
+            network = retimed(network, end, length_fn)
         if signal:
-            signals[end] = replace(signal, length_fn=measured)
+            signals[end] = replace(signal, length_fn=length_fn)
     analysis = analysis if network is analysis.network else analyse(network, layer)
     return Baseline(
         replace(trace, network=network), layer, analysis, runs, trace.loaded_model.length, growth, signals, whole_hops

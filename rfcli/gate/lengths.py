@@ -26,6 +26,7 @@ def hop_of(analysis: Analysis) -> int:
     periods = [cycle.advance for field in whole for cycle in (field.length_fn, *field.components) if cycle]
     return lcm(
         *periods,
+        *(given.rate.denominator for given in analysis.network.inputs),
         *(length_fn.advance for layer in analysis.network.layers for length_fn in layer.measured_length_fns.values()),
     )
 

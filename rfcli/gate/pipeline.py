@@ -27,7 +27,7 @@ from rfcli.probe.perturbation import without_zero_weights
 from rfcli.probe.searches import Signal
 from rfcli.scenario import GIVEN, Scenario
 
-_FEWEST_POSITIONS = 3
+FEWEST_POSITIONS = 3
 """With fewer positions in a layer, a trace cannot tell one step, or a slice of the axis, from global pooling."""
 
 
@@ -41,6 +41,7 @@ class Asked:
     """Whether the verdict relies on the width of the receptive field."""
     min_length: int = 1
     max_length: int | None = None
+    chunk: int = 1
 
 
 def with_evidence(baseline: Baseline, analysis: Analysis, asked: Asked) -> Analysis:
@@ -119,7 +120,7 @@ class _Judge:
         self.soft_masks = self.traces.soft_masks()
         self._loaded_model, self._runs, self._analysis, self._asked = loaded_model, baseline.runs, analysis, asked
         self._baseline, self._layer = baseline, baseline.layer
-        self._least_traceable = min(shortest_with(analysis, _FEWEST_POSITIONS), loaded_model.length)
+        self._least_traceable = min(shortest_with(analysis, FEWEST_POSITIONS), loaded_model.length)
         # Without weights, no witness is left for an input that is too short to trace.
         self.shortest = max(asked.min_length, self._least_traceable if loaded_model.runnable.is_weightless else 1)
         brief = brief_length_of(baseline, analysis.chunk, self.shortest)
@@ -218,7 +219,11 @@ def _with_updated_buffers_variable(baseline: Baseline, analysis: Analysis, asked
     """Restarts the check, since a scenario has changed a buffer that the first trace treated as constant."""
     with quietly():
         again = baseline_of(
-            baseline.trace.loaded_model, baseline.layer, baseline.trace.settings, max_length=asked.max_length
+            baseline.trace.loaded_model,
+            baseline.layer,
+            baseline.trace.settings,
+            max_length=asked.max_length,
+            has_roles=True,
         )
     network = replace(again.trace.network, name=analysis.network.name, rate=analysis.network.rate)
     again = replace(again, trace=replace(again.trace, relied_on=frozenset()))

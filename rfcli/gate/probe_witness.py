@@ -90,8 +90,8 @@ class ProbeWitness:
     def row_dims(self, loaded_model: LoadedModel, path: Path, signals: Sequence[Signal]) -> dict[HookPoint, int]:
         """Returns the batch dimension of each tensor whose rows must not mix. Heads count, unless a layer is judged."""
         dims = {signal.hook_point: signal.row_dim for signal in signals}
-        if self._baseline.layer is None:
-            hook_points = [Returned(name) for name in path.shapes]
+        if self._baseline.layer is None or not any(dim is not None for dim in dims.values()):
+            hook_points = list(dims) if self._baseline.layer else [Returned(name) for name in path.shapes]
             growth = self._baseline.runs.growth(loaded_model, hook_points, loaded_model.length, 1)
             dims = {hook_point: growth.row_dim(hook_point, loaded_model.rows or 1) for hook_point in hook_points}
         return {hook_point: dim for hook_point, dim in dims.items() if dim is not None}

@@ -16,7 +16,7 @@ from rfcli.model.numbers import Numbers, numbers_of
 from rfcli.model.places import first_line
 from rfcli.model.runner import HookPoint, Returned
 from rfcli.model.sandbox import Stopped, quietly
-from rfcli.network import Network
+from rfcli.network import TIME, Network
 from rfcli.probe.growth import Growth, Shape, shapes_at
 from rfcli.probe.paths import Path, path_of
 
@@ -98,7 +98,9 @@ class Runs:
                 return [path.shapes[name] for name in names]
             return shapes_at(call.runnable, wanted)
 
-        return Growth(loaded_model, hook_points, base, hop, measure=measure)
+        axes = loaded_model.inputs[0].axes
+        axis = TIME if TIME in axes else next(iter(axes))
+        return Growth(loaded_model, hook_points, base or axes[axis], hop, axis, measure)
 
     def trace(
         self, loaded_model: LoadedModel, settings: Settings, why: str, *, may_narrow: bool = False

@@ -51,9 +51,8 @@ def scenarios_of(
     loaded_model: LoadedModel, baseline: Baseline, ladder: Ladder | None, chunk: int, min_length: int
 ) -> list[Planned]:
     """Lists the scenarios: the given call, one variation at a time, and the pairs of variations that are cheap."""
-    assert baseline.growth is not None
-    cheap, period = is_cheap(baseline), lcm(hop_of(baseline.analysis), chunk)
-    brief = Scenario(brief_length_of(baseline, chunk, min_length))
+    cheap, period = is_cheap(baseline), lcm(hop_of(baseline.analysis), chunk) if baseline.growth else 1
+    brief = Scenario(brief_length_of(baseline, chunk, min_length)) if baseline.growth else GIVEN
     rows, paddings = list(_rows(loaded_model, brief)), list(_paddings(loaded_model, baseline, brief))
     lengths = _two_lengths(loaded_model, ladder)
     planned = [Planned(GIVEN), *map(Planned, (brief, *rows, *paddings))]
@@ -80,6 +79,26 @@ def scenarios_of(
     planned += map(Planned, (*trained, *_draws(loaded_model, baseline, trained)))
     planned += map(Planned, _other_device(loaded_model, baseline, replace(brief, training=True)) if cheap else ())
     return _deduplicated(loaded_model, planned)
+
+
+def other_sizes(baseline: Baseline) -> list[Planned]:
+    """Lists the sizes at which a question about all the axes is put: odd ones, ones that are not square, and so on."""
+    analysis, given = baseline.analysis, tuple(baseline.trace.loaded_model.inputs[0].axes.values())
+    if analysis.judged_axes == [analysis.network.time_axis] and len(given) == 1:
+        return []  # The ladder has those.
+    jumps = ([field.jump for field in along if field.jump] for along in zip(*analysis.fields))
+    hops = [min(size, lcm(*(jump.numerator for jump in along))) for size, along in zip(given, jumps)]
+    sizes = [
+        tuple(size + hops[axis] * (axis == longer) for axis, size in enumerate(given)) for longer in (0, len(given) - 1)
+    ]
+    sizes += [tuple(size + change for size in given) for change in (1, -1)]
+    sizes += [tuple(int(size * factor) for size in given) for factor in (1 / 2, 2)[: 1 + is_cheap(baseline)]]
+    traced = sizes if is_cheap(baseline) else sizes[1:3]
+    return [
+        Planned(Scenario(size=size), "another size" if size in traced else None)
+        for size in dict.fromkeys(sizes)
+        if min(size) > 0
+    ]
 
 
 def _deduplicated(loaded_model: LoadedModel, planned: list[Planned]) -> list[Planned]:
@@ -138,7 +157,7 @@ def _paddings(loaded_model: LoadedModel, baseline: Baseline, brief: Scenario) ->
     )
     if any(given.holds_flags and given.real_flag is None for given in others):
         yield replace(brief, padding=Padding.FLAGS_OFF)
-    if loaded_model.segments:  # A packed row has no padding.
+    if loaded_model.segments or not loaded_model.length:  # A packed row has no padding, nor has an image.
         return
     vocabulary = loaded_model.runnable.inputs[0].vocabulary or 1
     likely = (*tokens_at_the_ends(main), *sorted(baseline.runs.numbers.padding_tokens, reverse=True))
@@ -185,7 +204,7 @@ def _later_calls(loaded_model: LoadedModel, brief: Scenario, lengths: list[Scena
     why: str | None = "a second call"
     for first in (loaded_model.under(scenario).runnable for scenario in (brief, *lengths)):
         if attempted(partial(changes_its_state, first)) is not False:
-            yield Planned(replace(brief, earlier_length=first.length), why)
+            yield Planned(replace(brief, earlier_length=first.length or 1), why)
             why = None
 
 

@@ -24,10 +24,11 @@ def with_input_roles(baseline: Baseline) -> LoadedModel:
     ):
         assert timed is not None
         if (dim := dim_along_time(loaded_model.runnable, index, timed)) is not None:
+            along_time = f"{given.layout[:dim]}T{given.layout[dim + 1 :]}"
             raise RfcliError(
-                f"{loaded_model.name}: {_name(index, given)} was taken for no part of the signal, but its "
-                f"dimension {dim} runs along time, at another rate. rfcli cannot judge such an input. To leave it out "
-                f"of the check, give each input its --layout, and this one {given.layout}"
+                f"{loaded_model.name}: {given.title(index + 1)} was taken for no part of the signal, but its "
+                f"dimension {dim} runs along time. To judge it as a signal of its own, add --layout "
+                + (f"{given.name}={along_time}" if given.name else f"for each input, and {along_time} for this one")
             )
     return with_padding_masks(loaded_model, [signal.hook_point for signal in signals]) if signals else loaded_model
 
@@ -39,10 +40,6 @@ def _guessed_to_be_no_signal(loaded_model: LoadedModel) -> list[tuple[int, Input
     ]
 
 
-def _name(index: int, given: Input) -> str:
-    return f"`{given.name}`" if given.name else f"input {index + 1}"
-
-
 def left_out(baseline: Baseline, ladder: Ladder | None, results: Sequence[ScenarioResult]) -> Iterator[str]:
     """Yields a phrase for each input, output, branch and mode that the verdict does not cover."""
     yield from baseline.trace.loaded_model.left_out
@@ -50,7 +47,7 @@ def left_out(baseline: Baseline, ladder: Ladder | None, results: Sequence[Scenar
         yield f"the {values} values of a call taken for one step (--layout)"
     if baseline.trace.loaded_model.narrowed is not None:
         yield "run as a narrowed copy"
-    if inputs := [_name(*pair) for pair in _guessed_to_be_no_signal(baseline.trace.loaded_model)]:
+    if inputs := [given.title(index + 1) for index, given in _guessed_to_be_no_signal(baseline.trace.loaded_model)]:
         yield f"{listing(inputs)} taken for no signal"
     if baseline.trace.caches:
         yield f"the cache {listing(f'`{name}`' for name in baseline.trace.caches)} not judged"

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
+from typing import TypeVar
 
 from rfcli.analysis import Analysis, Remark, SoftMask, Variant
 from rfcli.analysis.length_corrections import retimed
 from rfcli.analysis.segments import crossings
 from rfcli.errors import Place
-from rfcli.frontends.pytorch.trace import Settings, Trace, trace_rows
+from rfcli.frontends.pytorch.trace import Settings, TaintTrace, Trace, trace_rows
 from rfcli.frontends.pytorch.trace.flow.pending_layers import Fitting
 from rfcli.gate.baseline import Baseline
 from rfcli.gate.hook_points import has_layer
@@ -18,13 +20,16 @@ from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.runner import HookPoint
 from rfcli.network import INPUT, Layer, LengthFunction, Reach
 from rfcli.probe.paths import Path
-from rfcli.scenario import GIVEN, Padding
+from rfcli.scenario import GIVEN, Padding, Scenario
 
 LOUD = 100
 _LONGEST_EXACT = 4200
 """The longest input for an exact trace, which lists what each output reads and so grows quadratically."""
-_MOST_PATHS = 32
+MOST_PATHS = 32
 """The limit on paths through the branches that a padding mask or a random draw decides."""
+TOO_MANY_PATHS = Failure("it branches too often on its padding mask or on random draws to try every way")
+
+AnyTrace = TypeVar("AnyTrace", Trace, TaintTrace)
 
 
 @dataclass(frozen=True)
@@ -74,15 +79,8 @@ class TraceWitness:
     def on_the_path_of(self, loaded_model: LoadedModel, path: Path) -> Traced | None:
         """Returns the traces of an earlier scenario that ran the same operators, if there is one."""
         scenario = loaded_model.scenario
-        is_same_size = not (scenario.length or scenario.rows) and scenario.padding is Padding.NONE
         earlier = ((taken, traced) for training, taken, traced in self._paths if training == scenario.training)
-        # Fewer iterations of a loop add no step to a path, whereas skipping an operator does.
-        matching = (
-            traced
-            for taken, traced in earlier
-            if (path.digest == taken.digest if is_same_size else path.steps <= taken.steps)
-        )
-        return next(matching, None)
+        return next((traced for taken, traced in earlier if is_on_the_path(scenario, path, taken)), None)
 
     def has_traced(self, loaded_model: LoadedModel) -> bool:
         return loaded_model.scenario in self._by_call
@@ -100,8 +98,8 @@ class TraceWitness:
     def _traced(self, loaded_model: LoadedModel, why: str, confirmed: Callable[[Analysis], Analysis]) -> Traced:
         baseline, scenario = self._baseline, loaded_model.scenario
         analyses, failure, norms = [], None, set[tuple[str, Place | None]]()
-        traces = self._each_branch_path(loaded_model, self._settings_for(loaded_model, why), why)
-        for trace in islice(traces, _MOST_PATHS):
+        traces = each_branch_path(partial(self._trace_with, loaded_model, why), self._settings_for(loaded_model, why))
+        for trace in islice(traces, MOST_PATHS):
             if isinstance(trace, Failure):
                 failure = failure or (None if trace.is_refusal else trace)
             elif trace is baseline.trace:
@@ -121,7 +119,7 @@ class TraceWitness:
                 analyses.append(analysis)
                 norms |= trace.written_out_norms
         if next(traces, None) is not None:
-            failure = Failure("it branches too often on its padding mask or on random draws to try every way")
+            failure = TOO_MANY_PATHS
         return Traced(tuple(analyses), failure, frozenset(norms))
 
     def _settings_for(self, loaded_model: LoadedModel, why: str) -> Settings:
@@ -142,21 +140,11 @@ class TraceWitness:
                 )
         return usual
 
-    def _each_branch_path(self, loaded_model: LoadedModel, settings: Settings, why: str) -> Iterator[Trace | Failure]:
-        """Traces the call, and then every other combination of the branches that do not depend on the signal."""
-        is_first = loaded_model.scenario == GIVEN and not settings.answers
-        trace = (
-            self._baseline.trace
-            if is_first
-            else self._baseline.runs.trace(loaded_model, settings, why, may_narrow=True)
-        )
-        yield trace
-        answers = dict(settings.answers)
-        for site, answer in () if isinstance(trace, Failure) else trace.incidental_answers.items():
-            if site not in settings.answers:
-                flipped = replace(settings, answers=answers | {site: not answer})
-                yield from self._each_branch_path(loaded_model, flipped, "the other way of a branch")
-                answers[site] = answer
+    def _trace_with(self, loaded_model: LoadedModel, why: str, settings: Settings) -> Trace | Failure:
+        if loaded_model.scenario == GIVEN and not settings.answers:
+            return self._baseline.trace
+        why = "the other way of a branch" if settings.answers else why
+        return self._baseline.runs.trace(loaded_model, settings, why, may_narrow=True)
 
     def _aligned(self, trace: Trace) -> Analysis:
         """Analyses another trace with the baseline's length functions, so that outputs are due at the same samples."""
@@ -208,6 +196,26 @@ class TraceWitness:
         return tuple(
             SoftMask(layer, fill, max(score, louder.get(layer, (0, 0))[1])) for layer, (fill, score) in masks.items()
         )
+
+
+def is_on_the_path(scenario: Scenario, path: Path, taken: Path) -> bool:
+    """Whether a trace of the path that was `taken` covers this scenario's path too."""
+    is_same_size = not (scenario.length or scenario.rows or scenario.size) and scenario.padding is Padding.NONE
+    # Fewer iterations of a loop add no step to a path, whereas skipping an operator does.
+    return path.digest == taken.digest if is_same_size else path.steps <= taken.steps
+
+
+def each_branch_path(
+    traced: Callable[[Settings], AnyTrace | Failure], settings: Settings
+) -> Iterator[AnyTrace | Failure]:
+    """Traces the call, and then every other combination of the branches that do not depend on the signal."""
+    trace = traced(settings)
+    yield trace
+    answers = dict(settings.answers)
+    for site, answer in () if isinstance(trace, Failure) else trace.incidental_answers.items():
+        if site not in settings.answers:
+            yield from each_branch_path(traced, replace(settings, answers=answers | {site: not answer}))
+            answers[site] = answer
 
 
 def _reads_all(analysis: Analysis) -> bool:

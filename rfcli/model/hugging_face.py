@@ -17,6 +17,7 @@ from rfcli.model.inputs import Input
 from rfcli.model.loaded_model import FEW_TOKENS
 from rfcli.model.sandbox import patched, quietly
 from rfcli.model.weights import without_weights
+from rfcli.network import TIME
 
 _MOST_REAL_PARAMETERS = 200_000_000
 """A larger model gets no weights, since the cross-check would take minutes and gigabytes."""
@@ -47,7 +48,7 @@ _HEAD_SIZES = {r"(.*_)?head_?dim|mamba_d_head|d_kv|kv_channels": 32, r"mamba_d_s
 
 
 def transformers_model(
-    name: str, args: dict[str, Any], project: Path | None, *, is_packed: bool, weightless: bool
+    name: str, args: dict[str, Any], project: Path | None, *, is_packed: bool, padded: str | None, weightless: bool
 ) -> Built:
     """Builds the model that `hf:NAME` names, with its default inputs. `args` override keys of the config."""
     try:
@@ -71,6 +72,9 @@ def transformers_model(
         notes.append(f"The decoder is judged, along `decoder_input_ids`. It may read all of `{signal.name}`.")
     elif is_packed and "position_ids" in parameters:
         inputs.append(Input((1, _TOKENS), "NT", name="position_ids"))
+    elif signal and padded and "attention_mask" in parameters:
+        names = ["attention_mask", *["position_ids"] * (padded == "left" and "position_ids" in parameters)]
+        inputs += [Input((1, signal.axes.get(TIME, 1)), "NT", name=further) for further in names]
     call_args = {"use_cache": False} if "use_cache" in parameters else {}
     narrowed = _narrowed_copies(model, config)
     return Built(model, tuple(inputs), tuple(notes), call_args=call_args, narrowed=narrowed, in_full=in_full)

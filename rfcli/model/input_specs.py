@@ -14,6 +14,7 @@ from rfcli.model.inputs import AXES, Input
 from rfcli.model.loaded_model import Arguments, Slot
 from rfcli.model.operators import map_only
 from rfcli.model.options import Examples, PerInput, TraceOptions
+from rfcli.model.signals import related
 from rfcli.network import TIME
 
 T = TypeVar("T")
@@ -55,7 +56,22 @@ def described(
     layouts, dtypes = _by_input(options.layout, given, "--layout"), _by_input(options.dtype, given, "--dtype")
     for known_input, layout, dtype in zip(given, layouts, dtypes):
         inputs.append(_input(known_input, layout, dtype, inputs[0] if inputs else None))
-    return tuple(inputs), arguments
+    return related(_with_option_names(inputs, options)), arguments
+
+
+def _with_option_names(inputs: list[Input], options: TraceOptions) -> list[Input]:
+    """Marks the inputs that have a rule of their own. An option names one by its argument, or by its number."""
+    for name in options.named:
+        indices = [index for index, given in enumerate(inputs) if name in (given.name, str(index + 1))]
+        if not indices:
+            names = [given.name or str(number) for number, given in enumerate(inputs, 1)]
+            hint = suggest(name, names, 1) or f" They are {listing(names)}."
+            raise RfcliError(f"an option names {name}, which is none of the inputs.{hint}")
+        for index in indices:
+            if inputs[index].option_name:
+                raise RfcliError(f"{name} and {inputs[index].option_name} are the same input; use one name for it")
+            inputs[index] = replace(inputs[index], option_name=name, is_free=name in options.free)
+    return inputs
 
 
 def _forward_parameters(model: nn.Module) -> list[inspect.Parameter]:
@@ -165,11 +181,6 @@ def _input(given: _Given, layout: str | None, dtype: str | None, main: Input | N
                 f"--layout {described_input.layout} names no axis; the first input needs a T, F, D, H or W"
             )
         return described_input
-    if described_input.axes and described_input.axes != main.axes:
-        raise RfcliError(
-            f"the inputs {main} and {described_input} differ in their axes. If the later one is no part of the signal, "
-            f"such as a speaker embedding, give it a --layout of only N and C"
-        )
     is_integer = described_input.dtype in (torch.int16, torch.int32, torch.int64)
     if described_input.name == "position_ids" and described_input.is_whole and "T" in described_input.layout:
         return replace(described_input, counts_steps=True)
@@ -213,9 +224,12 @@ def _layout_from_signal(main: Input, given: _Given) -> str | None:
         ]
         if len(same_size) == 1:
             letters[same_size[0]] = main.layout[dim]
-    # An input of higher rank without the signal's length may be a signal at another rate, so the user has to say.
     is_plain = not (axis_letters := set(letters) & set(AXES)) and len(shape) <= (1 if given.example is None else 2)
-    return "".join(letters) if is_plain or len(axis_letters) == len(main.axes) else _LAYOUT_BY_RANK.get(len(shape))
+    if is_plain or len(axis_letters) == len(main.axes):
+        return "".join(letters)
+    if len(shape) == len(main.shape) and ("T" not in axis_letters or letters.index("T") == main.layout.index("T")):
+        return main.layout
+    return "".join(letters) if "T" in axis_letters else _LAYOUT_BY_RANK.get(len(shape))
 
 
 def _checked_layout(layout: str | None, shape: tuple[int, ...]) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from itertools import chain
 
 import torch
@@ -38,6 +39,29 @@ class Input:
     """For a padding mask, its value at the steps that are not padding."""
     role_is_guessed: bool = False
     """Whether neither --layout nor a default says if the input is part of the signal."""
+    is_separate: bool = False
+    """Whether the input is judged by itself. If not, one with axes counts as further channels of the first input."""
+    rates: tuple[tuple[str, Fraction], ...] | None = None
+    """By axis, its positions for each one of the first input. None if it has the same axes."""
+    option_name: str | None = None
+    """The name by which an option gives the input a rule of its own, as in --max-lookahead NAME=-1."""
+    is_free: bool = False
+    """Whether that rule is `any`."""
+
+    @property
+    def rate(self) -> Fraction:
+        """The number of its steps in time for each step of the first input."""
+        return dict(self.rates or ()).get(TIME, Fraction(1))
+
+    @property
+    def is_signal(self) -> bool:
+        """Whether the input has positions whose values a rule can forbid to read. A padding mask has none."""
+        return bool(self.axes) and not (self.is_constant or self.is_padding_mask)
+
+    @property
+    def real_flag_by_name(self) -> int:
+        """The value that a padding mask of this name usually has at the real steps."""
+        return int("pad" not in (self.name or "").lower())
 
     @property
     def is_constant(self) -> bool:
@@ -82,12 +106,24 @@ class Input:
     def batch(self) -> int | None:
         return self.shape[self.layout.index("N")] if "N" in self.layout else None
 
+    def holding(self, value: float) -> "Input":
+        """Returns the input as a constant that has this value everywhere."""
+        example = torch.full(self.shape, value, dtype=self.dtype)
+        return replace(self, example=example, is_given_mask=True, is_length=False, is_float_mask=False, real_flag=None)
+
+    def title(self, number: int) -> str:
+        """Returns the name for messages. `number` counts the inputs from 1."""
+        return f"`{self.name}`" if self.name else f"input {number}"
+
     def dim_of(self, name: str) -> int | None:
         """Returns the dimension of the named axis, or of "batch"; None if the input lacks it."""
         return next((dim for dim, letter in enumerate(self.layout) if _NAMES.get(letter) == name), None)
 
     def resized(self, lengths: Mapping[str, int]) -> "Input":
-        """Returns a copy with other lengths. The keys of `lengths` are axis names, or "batch"."""
+        """Returns the copy that goes with a first input of these lengths. The keys are axis names, or "batch"."""
+        if self.rates is not None:
+            rates = dict(self.rates) | {"batch": Fraction(1)}
+            lengths = {name: max(1, int(length * rates[name])) for name, length in lengths.items() if name in rates}
         return replace(
             self, shape=tuple(lengths.get(_NAMES.get(letter, ""), n) for n, letter in zip(self.shape, self.layout))
         )

@@ -115,7 +115,8 @@ class LoadedModel:
 
     def under(self, scenario: Scenario) -> "LoadedModel":
         """Returns the same model, called as the scenario says."""
-        return replace(self.at(scenario.length or self.length, scenario.rows), scenario=scenario)
+        sized = self.resized(dict(zip(self.inputs[0].axes, scenario.size))) if scenario.size else self
+        return replace(sized.at(scenario.length or sized.length, scenario.rows), scenario=scenario)
 
     def samples(self, seed: int = 0, scale: float = 1) -> list[torch.Tensor]:
         """Returns a seeded tensor for each input, with the scenario's padding applied."""

@@ -72,7 +72,13 @@ def built_model(target: object, options: TraceOptions, weightless: bool, segment
                 built = import_model(source, name, args)
             elif source == "hf":
                 built = call_user(
-                    transformers_model, name, args, options.project, is_packed=bool(segments), weightless=weightless
+                    transformers_model,
+                    name,
+                    args,
+                    options.project,
+                    is_packed=bool(segments),
+                    padded=options.padded,
+                    weightless=weightless,
                 )
             elif target.endswith(".pt2"):
                 built = exported_file(target, args)

@@ -40,6 +40,12 @@ class TraceOptions:
     """The samples between the starts of two chunks, where chunks overlap."""
     chunk: int | None = None
     """The length of a chunk, if the signal always arrives in such."""
+    named: tuple[str, ...] = ()
+    """The inputs that an option gives a rule of their own."""
+    free: tuple[str, ...] = ()
+    """Those of them that may be read in full."""
+    padded: str | None = None
+    """The side of --padded, for which a stock model needs its padding mask."""
 
     @classmethod
     def of(

@@ -1,6 +1,7 @@
 """Writes a scenario's padding into a model's masks, lengths and tokens, and reads back which steps are real."""
 
 from collections.abc import Sequence
+from math import lcm
 
 import torch
 
@@ -16,33 +17,37 @@ def padded(inputs: Sequence[Input], tensors: Sequence[torch.Tensor], scenario: S
     """Returns the tensors with the scenario's padding written into their lengths, masks and tokens."""
     if TIME not in inputs[0].axes:
         return list(tensors)
-    real = _planned_steps(inputs[0], scenario)
+    planned = _planned_steps(inputs, scenario)
+    has_mask = any(given.real_flag is not None for given in inputs)
     has_padding_input = any(given.is_length or given.real_flag is not None for given in inputs)
     result = []
     for index, (given, tensor) in enumerate(zip(inputs, tensors)):
+        real = at_the_rate_of(given, planned)
         tells_padding = given.is_length or given.real_flag is not None
         if scenario.padding is Padding.EXAMPLE and tells_padding and given.example is not None:
             tensor = given.example.to(tensor, copy=True)
         elif given.is_length:
-            counts = real.sum(1) if scenario.padding is not Padding.LEFT else torch.tensor(real.shape[1])
+            counts = torch.tensor(real.shape[1]) if scenario.padding is Padding.LEFT and has_mask else real.sum(1)
             tensor = counts[: len(tensor)].to(tensor) if counts.dim() else tensor.new_full(tensor.shape, int(counts))
         elif given.real_flag is not None:
             at_padding = 1 - given.real_flag if given.fill is None else given.fill
-            flags = torch.where(_in_layout_of(real, given), given.real_flag, at_padding)
+            flags = torch.where(in_layout_of(real, given), given.real_flag, at_padding)
             tensor = flags.expand(given.shape).to(tensor, copy=True)
         elif index and given.holds_flags and scenario.padding is Padding.FLAGS_OFF:
             tensor = torch.zeros_like(tensor)
         elif not index and (given.vocabulary or not has_padding_input) and not real.all():
             # A model without a mask may know padding by its token, or by its silence.
-            tensor = tensor.masked_fill(~_in_layout_of(real, given).to(tensor.device), scenario.padding_token)
+            tensor = tensor.masked_fill(~in_layout_of(real, given).to(tensor.device), scenario.padding_token)
         result.append(tensor)
     return result
 
 
 def real_steps(inputs: Sequence[Input], tensors: Sequence[torch.Tensor], scenario: Scenario) -> torch.Tensor:
     """Returns a boolean tensor of shape (batch, time) that is True at the steps that are not padding."""
-    real = _planned_steps(inputs[0], scenario)
+    real = _planned_steps(inputs, scenario)
     for given, tensor in zip(inputs, tensors) if scenario.padding is Padding.EXAMPLE else ():
+        if given.rate != 1:
+            continue
         if given.is_length:
             real = real & (torch.arange(real.shape[1]) < tensor.cpu()[:, None])
         elif given.real_flag is not None:
@@ -59,18 +64,28 @@ def tokens_at_the_ends(given: Input) -> list[int]:
     return sorted({int(token) for first, second in ends for token in first[first == second]})
 
 
-def _planned_steps(main: Input, scenario: Scenario) -> torch.Tensor:
+def at_the_rate_of(given: Input, real: torch.Tensor) -> torch.Tensor:
+    """Resamples a (batch, time) mask of the first input's steps to the steps of this input."""
+    if given.rate == 1:
+        return real
+    steps = torch.arange(max(1, int(real.shape[1] * given.rate)))
+    return real[:, steps * given.rate.denominator // given.rate.numerator]
+
+
+def _planned_steps(inputs: Sequence[Input], scenario: Scenario) -> torch.Tensor:
     """Returns a (batch, time) mask of the steps that the scenario leaves unpadded."""
-    rows, length = main.batch or 1, main.axes[TIME]
+    rows, length = inputs[0].batch or 1, inputs[0].axes[TIME]
     if scenario.padding not in _EIGHTHS:
         return torch.ones(rows, length, dtype=torch.bool)
     eighths = _EIGHTHS[scenario.padding] if rows > 1 else (5,)
     counts = torch.tensor([max(1, length * eighths[min(row, 2)] // 8) for row in range(rows)])
+    whole_step = lcm(*(given.rate.denominator for given in inputs))  # The slowest signal is padded by whole steps.
+    counts = length - (length - counts) // whole_step * whole_step
     real = torch.arange(length) < counts[:, None]
     return real.flip(1) if scenario.padding is Padding.LEFT else real
 
 
-def _in_layout_of(real: torch.Tensor, given: Input) -> torch.Tensor:
+def in_layout_of(real: torch.Tensor, given: Input) -> torch.Tensor:
     """Reshapes a (batch, time) mask so that it broadcasts to the input's shape."""
     batch, time = given.dim_of("batch"), given.layout.index("T")
     real = real[: given.batch or 1]

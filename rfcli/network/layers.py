@@ -127,6 +127,22 @@ class Output:
 
 
 @dataclass(frozen=True)
+class NetworkInput:
+    """One of a model's inputs. The layer list follows the first, and those that are not separate from it."""
+
+    title: str
+    """How messages name it."""
+    axes: tuple[tuple[str, int], ...]
+    """The name and the size of each axis."""
+    is_signal: bool = True
+    is_separate: bool = False
+    rate: Fraction = Fraction(1)
+    """Its steps in time for each step of the first input."""
+    option_name: str | None = None
+    """The name by which an option gives it a rule of its own."""
+
+
+@dataclass(frozen=True)
 class Network:
     """The layers in execution order. Edges point to earlier layers, and layer 0 is the input."""
 
@@ -160,6 +176,19 @@ class Network:
     """Whether it is a step graph with an open length, whose lookahead has grown with each chunk that was tried."""
     least_latency: int = 0
     """For a step graph, the number of samples that it must receive before its first output."""
+    inputs: tuple[NetworkInput, ...] = ()
+    """A model's inputs, in order."""
+
+    @property
+    def signals(self) -> dict[int, NetworkInput]:
+        """The inputs that a rule can be about, by index."""
+        return {index: given for index, given in enumerate(self.inputs) if given.is_signal}
+
+    def require_same_axes(self, what: str) -> None:
+        """Raises if the layer list leaves a signal out, so that `what` would be wrong."""
+        if separate := [given.title for given in self.signals.values() if given.axes != self.inputs[0].axes]:
+            problem = f"{what} takes only signals with the same axes, and {separate[0]} has axes of its own"
+            raise RfcliError(f"{self.name}: {problem}. `rfcli check` and `rfcli analyze` judge each signal")
 
     @property
     def time_axis(self) -> int | None:

@@ -34,7 +34,7 @@ def with_padding_masks(loaded_model: LoadedModel, hook_points: Sequence[HookPoin
                     if loaded_model.runnable.is_weightless
                     else _real_flags(loaded_model.runnable, index, hook_points)
                 )
-            by_name = int("pad" not in (given.name or "").lower()) if given.is_padding_mask else None
+            by_name = given.real_flag_by_name if given.is_padding_mask else None
             inputs[index] = replace(given, real_flag=flags[0] if len(flags) == 1 else by_name)
     return replace(loaded_model, inputs=tuple(inputs))
 
@@ -45,16 +45,19 @@ def _is_binary(given: Input) -> bool:
 
 def _real_flags(loaded_model: LoadedModel, index: int, hook_points: Sequence[HookPoint]) -> list[int]:
     """Returns each mask value that means a real step: steps that are given the other value affect fewer outputs."""
-    span = slice(loaded_model.length // 4, loaded_model.length // 2)
-    main, mask = loaded_model.inputs[0].layout.index("T"), loaded_model.inputs[index].layout.index("T")
+    inputs = loaded_model.inputs
+    length = inputs[index].axes[TIME]
+    masked = next((n for n, given in enumerate(inputs) if n != index and given.axes.get(TIME) == length), None)
+    if masked is None:
+        return []
+    span, dim, mask = slice(length // 4, length // 2), inputs[masked].layout.index("T"), inputs[index].layout.index("T")
     tensors, others = Noise().drawn(loaded_model)
 
     def moved(around: int, inside: int) -> int:
         background, gap = (torch.full_like(tensors[index], flag) for flag in (around, inside))
         tensors[index] = spliced(background, gap, mask, span)
-        difference = Probe(loaded_model, hook_points, list(tensors)).on(
-            [spliced(tensors[0], others[0], main, span), *tensors[1:]]
-        )
+        changed = [*tensors[:masked], spliced(tensors[masked], others[masked], dim, span), *tensors[masked + 1 :]]
+        difference = Probe(loaded_model, hook_points, list(tensors)).on(changed)
         return sum(int(difference.change(number).count_nonzero()) for number in range(len(hook_points)))
 
     return [flag for flag in (0, 1) if moved(flag, 1 - flag) < _MAX_MOVED_SHARE * moved(flag, flag)]

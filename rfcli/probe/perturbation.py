@@ -81,7 +81,9 @@ def replaced(
     inputs: Sequence[Input], tensors: Sequence[torch.Tensor], others: Sequence[torch.Tensor], axis: str, span: Span
 ) -> list[torch.Tensor]:
     """Returns `tensors` with this span of an axis, or of the "batch", taken from `others`."""
-    dims = [None if given.is_constant else given.dim_of(axis) for given in inputs]
+    dims = [
+        None if given.is_constant or (given.is_separate and axis != "batch") else given.dim_of(axis) for given in inputs
+    ]
     return [
         tensor if dim is None else spliced(tensor, other, dim, span)
         for tensor, other, dim in zip(tensors, others, dims)

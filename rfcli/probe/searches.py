@@ -1,25 +1,34 @@
 """Searches for a counterexample: an output that changes with a part of the input that it should not read."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from itertools import accumulate
+from math import prod
 
+import numpy as np
 import torch
 
 from rfcli.analysis import Counterexample, CrossCheck
+from rfcli.analysis.positions import along, due_samples, steps_along
+from rfcli.analysis.questions import MaxLookahead, Question, Segments
 from rfcli.errors import ModelRaised
+from rfcli.model.inputs import Input
 from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.padding import real_steps
 from rfcli.model.runner import Around, HookPoint
 from rfcli.network import TIME, LengthFunction
+from rfcli.network.taint import Numbers
 from rfcli.probe.perturbation import Noise, Probe, replaced
 from rfcli.probe.rounding import Difference
 
 _WINDOWS_OF_ROOM = 4
 """An axis this many windows long has two spans a window apart that are clear of both its ends."""
 _NO_RESPONSE = "its output overflows on noise, or does not move"
+_NO_LIMIT = 1 << 62
+
+_Breach = tuple[int, int, torch.Tensor]
+"""The index of a signal, the input position that it reads against a rule, and how far its elements move."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +50,8 @@ class Signal:
     """The claimed width of the receptive field along each axis; None where it is not local."""
     name: str | None = None
     """The name of the output, if the layer list does not have it."""
+    positions: Numbers | None = field(default=None, compare=False)
+    """Each element's own position, for a question that is not about the steps in time."""
 
     @property
     def has_steps(self) -> bool:
@@ -49,14 +60,26 @@ class Signal:
     def steps(self, tensor: torch.Tensor) -> torch.Tensor:
         """Returns each element's position in time, in a shape that broadcasts to the tensor."""
         assert self.dim is not None
-        size = tensor.shape[self.dim]
-        steps = torch.arange(size) // self.inner % max(1, size // (self.inner * self.outer))
-        return _along(steps, self.dim, tensor)
+        return _beside(steps_along(tensor.shape, self.dim, self.inner, self.outer), tensor)
+
+    def starts(self, shape: Sequence[int]) -> Numbers | None:
+        """Returns the first sample that each element stands for, from which its latency counts."""
+        if self.length_fn is None or self.dim is None:
+            return None
+        jump = self.length_fn.jump
+        return steps_along(shape, self.dim, self.inner, self.outer) * jump.numerator // jump.denominator
+
+    def own_positions(self, shape: Sequence[int]) -> Numbers | None:
+        """Returns each element's own position: the given one, or the sample at which it is due. None if unknown."""
+        if self.positions is not None or not (self.length_fn and self.dim is not None and self.dim < len(shape)):
+            return self.positions
+        steps = steps_along(shape, self.dim, self.inner, self.outer)
+        return due_samples(self.length_fn, int(steps.max()) + 1)[steps] if prod(shape) else None
 
 
 @dataclass(frozen=True)
 class Trial:
-    """One random input, and the cuts to try on it. A cut replaces the input from some sample to the end."""
+    """One random input, and the cuts to try on it. A cut replaces what lies past a limit of the rule."""
 
     noise: Noise = field(default_factory=Noise)
     cuts: int = 2
@@ -85,55 +108,132 @@ class Search:
         signal, scenario = self._signals[index], self._loaded_model.scenario
         return Counterexample(signal.layer, output, sample, float(change.max()), shape, scale, scenario, signal.name)
 
-    def _timed(self, chunk: int) -> dict[int, tuple[torch.Tensor, torch.Tensor]]:
-        """Returns, by signal index, each element's time step and the sample at which each step is due."""
-        timed = {}
-        for index, (signal, result) in enumerate(zip(self._signals, self._results)):
-            if signal.length_fn and signal.dim is not None and signal.dim < result.dim() and result.numel():
-                steps = signal.steps(result)
-                timed[index] = steps, _due_samples(signal.length_fn, int(steps.max()) + 1, chunk).to(steps.device)
-        return timed
-
     def along_time(self) -> Counterexample | None:
         """Looks for an output that reads further past its due sample than is claimed."""
-        length, newest, judged = self._loaded_model.length, {}, {}
-        for index, (steps, dues) in self._timed(self._trial.chunk).items():
-            if (ahead := self._signals[index].ahead) is not None:
-                newest[index], judged[index] = (dues + ahead)[steps], self._at_real_steps(index, steps)
-        tight = {cut for index in newest for cut in _cuts_after(newest[index], judged[index]) if cut < length}
-        for cut in (*self._trial.aimed, *_chosen_cuts(sorted(tight), self._trial.cuts, self._trial.noise.seed)):
-            difference = self._with_replaced(TIME, slice(cut, None))
-            for index in newest:
-                if (change := difference.change(index, (newest[index] < cut) & judged[index])).any():
-                    steps = self._signals[index].steps(change)
-                    output = int(steps.expand(change.shape)[change > 0].min())
-                    return self._furthest_input(index, output, (steps == output) & judged[index], cut, change)
+        questions = {
+            index: MaxLookahead(budget=signal.ahead, chunk=self._trial.chunk)
+            for index, signal in enumerate(self._signals)
+            if signal.ahead is not None
+        }
+        return self._in_steps(self._breach(questions, self._with_the_first_input, self._trial.cuts))
+
+    def across_segments(self) -> Counterexample | None:
+        """Looks for an output that reads another segment of a packed input."""
+        lengths = self._loaded_model.segments
+        for question in (Segments(lengths=lengths), Segments(lengths=lengths, is_backwards=True)):
+            questions = dict.fromkeys(range(len(self._signals)), question)
+            if found := self._in_steps(self._breach(questions, self._with_the_first_input, None)):
+                return replace(found, crosses_segments=True)
         return None
 
-    def _at_real_steps(self, index: int, steps: torch.Tensor) -> torch.Tensor:
+    def against(self, question: Question) -> Counterexample | None:
+        """Looks for an output that breaks the question's rule. The counterexample has its own position."""
+        cuts = None if isinstance(question, Segments) else self._trial.cuts
+        found = self._breach(dict.fromkeys(range(len(self._signals)), question), [question.input], cuts)
+        if found is None and not self.probe.has_moved:  # Only a model that responds at all shows anything.
+            self.probe.on(self._others)
+        if found is None:
+            return None
+        index, read, change = found
+        own = _beside(self._own(index), change).expand(change.shape)
+        return self._counterexample(index, int(own[change > 0].min()), read, change)
+
+    def moved_by_their_limit(self, question: Question) -> set[int]:
+        """Returns the signals in which, at one of the aimed positions, an output reads the newest that it may."""
+        moved = set()
+        for position in self._trial.aimed:
+            difference = self._with_changed(question, [question.input], position, only=True)
+            for index, limit in self._limits(
+                dict.fromkeys(range(len(self._signals)), question), question.input
+            ).items():
+                moved |= {index} if difference.change(index, limit == position).any() else set()
+        return moved
+
+    @property
+    def _with_the_first_input(self) -> list[int]:
+        inputs = enumerate(self._loaded_model.inputs)
+        return [index for index, given in inputs if TIME in given.axes and not (given.is_constant or given.is_separate)]
+
+    def _own(self, index: int) -> Numbers:
+        own = self._signals[index].own_positions(self._results[index].shape)
+        assert own is not None
+        return own
+
+    def _limits(self, questions: Mapping[int, Question], perturbed: int) -> dict[int, torch.Tensor]:
+        """Returns, for each signal whose positions are known, each element's limit. Padding has none."""
+        limits, inputs = {}, self._loaded_model.inputs
+        for index, question in questions.items():
+            result = self._results[index]
+            if (own := self._signals[index].own_positions(result.shape)) is None:
+                continue
+            length, count = (positions_of(inputs[given], question).size for given in (0, perturbed))
+            limits[index] = _beside(question.limit(own, length, count), result)
+            if self._signals[index].positions is None:
+                limits[index] = limits[index].where(self._at_real_steps(index, own), _NO_LIMIT)
+        return limits
+
+    def _with_changed(self, question: Question, inputs: Sequence[int], cut: int, *, only: bool = False) -> Difference:
+        """Replaces these inputs from the position `cut` on, as the question counts them, or only there."""
+        tensors = list(self.probe.base.inputs)
+        for index in inputs:
+            positions = positions_of(self._loaded_model.inputs[index], question)
+            numbers = _beside(question.numbered(positions, positions.size), tensors[index])
+            tensors[index] = self._others[index].where(numbers == cut if only else numbers >= cut, tensors[index])
+        return self.probe.on(tensors)
+
+    def _breach(self, questions: Mapping[int, Question], inputs: Sequence[int], cuts: int | None) -> _Breach | None:
+        """Tries so many cuts, or all, of those that lie just past some output's limit. `questions` is by signal."""
+        limits = self._limits(questions, inputs[0])
+        if not limits:
+            return None
+        question = next(iter(questions.values()))
+        count, only = positions_of(self._loaded_model.inputs[inputs[0]], question).size, question.excludes
+        tight = {max(0, int(limit) + (not only)) for each in limits.values() for limit in each.unique().tolist()}
+        chosen = sorted(cut for cut in tight if cut < count)
+        chosen = chosen if cuts is None else _chosen_cuts(chosen, cuts, self._trial.noise.seed)
+        for cut in dict.fromkeys((*self._trial.aimed, *chosen)):
+            difference = self._with_changed(question, inputs, cut, only=only)
+            for index, limit in limits.items():
+                if (change := difference.change(index, limit == cut if only else limit < cut)).any():
+                    first = self._first_position(index, change) & (change > 0)
+                    read, change = (
+                        (cut, change) if only else self._furthest(question, inputs, index, cut, change * first)
+                    )
+                    return index, question.numbered(read, count), change
+        return None
+
+    def _first_position(self, index: int, change: torch.Tensor) -> torch.Tensor:
+        """Marks the elements at the first position that has moved."""
+        signal = self._signals[index]
+        steps = signal.steps(change) if signal.positions is None else _beside(signal.positions, change)
+        return steps == steps.expand(change.shape)[change > 0].min()
+
+    def _furthest(
+        self, question: Question, inputs: Sequence[int], index: int, cut: int, change: torch.Tensor
+    ) -> tuple[int, torch.Tensor]:
+        """Bisects for the furthest position that the moved elements read, and returns it with their change."""
+        low, high, where = cut, positions_of(self._loaded_model.inputs[inputs[0]], question).size, change > 0
+        while high - low > 1:
+            middle = (low + high) // 2
+            moved = self._with_changed(question, inputs, middle).change(index, where)
+            low, high, change = (middle, high, moved) if moved.any() else (low, middle, change)
+        return low, change
+
+    def _in_steps(self, found: _Breach | None) -> Counterexample | None:
+        if found is None:
+            return None
+        index, read, change = found
+        steps = self._signals[index].steps(change).expand(change.shape)
+        return self._counterexample(index, int(steps[change > 0].min()), read, change)
+
+    def _at_real_steps(self, index: int, dues: Numbers) -> torch.Tensor:
         """Marks the elements that do not correspond to padding. Only these are judged."""
         signal, result, loaded_model = self._signals[index], self._results[index], self._loaded_model
-        assert signal.length_fn is not None
         real = real_steps(loaded_model.inputs, self.probe.base.inputs, loaded_model.scenario).to(result.device)
-        samples = (
-            _due_samples(signal.length_fn, int(steps.max()) + 1, 1)
-            .clamp(max=loaded_model.length - 1)
-            .to(result.device)[steps]
-        )
+        samples = _beside(dues, result).clamp(max=loaded_model.length - 1)
         if signal.row_dim is None or result.shape[signal.row_dim] != len(real):
             return real.all(0)[samples]
         return real[_along(torch.arange(len(real)), signal.row_dim, result), samples]
-
-    def _furthest_input(
-        self, index: int, output: int, where: torch.Tensor, cut: int, change: torch.Tensor
-    ) -> Counterexample:
-        """Bisects for the latest input sample that the output reads, and returns the counterexample."""
-        low, high, change = cut, self._loaded_model.length, change * where
-        while high - low > 1:
-            middle = (low + high) // 2
-            moved = self._with_replaced(TIME, slice(middle, None)).change(index, where)
-            low, high, change = (middle, high, moved) if moved.any() else (low, middle, change)
-        return self._counterexample(index, output, low, change)
 
     def across_rows(self) -> Counterexample | None:
         """Looks for a row of the batch that reads another."""
@@ -149,20 +249,6 @@ class Search:
                 change = _changed_by_both(first, rest, index)
             if change.any():
                 return self._counterexample(index, None, None, change)
-        return None
-
-    def across_segments(self) -> Counterexample | None:
-        """Looks for an output that reads another segment of a packed input."""
-        ends, timed = list(accumulate(self._loaded_model.segments)), self._timed(1)
-        for start, stop in zip([0, *ends], ends):
-            difference = self._with_replaced(TIME, slice(start, stop))
-            for index, (steps, dues) in timed.items():
-                dues = dues.clamp(max=ends[-1] - 1)
-                if (change := difference.change(index, ((dues < start) | (dues >= stop))[steps])).any():
-                    counterexample = self._counterexample(
-                        index, int(steps.expand(change.shape)[change > 0].min()), start, change
-                    )
-                    return replace(counterexample, crosses_segments=True)
         return None
 
     def beyond_windows(self) -> Counterexample | None:
@@ -219,6 +305,18 @@ def cross_check(
     return CrossCheck(runs, obstacle=obstacle or _NO_RESPONSE)
 
 
+def positions_of(given: Input, question: Question) -> Numbers:
+    """Returns the position of each element of an input: in time, or in its grid."""
+    if not question.is_on_grid:
+        return along(np.arange(given.axes[TIME]), given.layout.index("T"), len(given.shape))
+    shape = [size if dim in given.axis_dims else 1 for dim, size in enumerate(given.shape)]
+    return np.arange(prod(shape)).reshape(shape)
+
+
+def _beside(values: Numbers, tensor: torch.Tensor) -> torch.Tensor:
+    return torch.as_tensor(values, device=tensor.device)
+
+
 def _along(values: torch.Tensor, dim: int, tensor: torch.Tensor) -> torch.Tensor:
     return values.reshape([-1 if other == dim else 1 for other in range(tensor.dim())]).to(tensor.device)
 
@@ -227,20 +325,6 @@ def _changed_by_both(first: Difference, second: Difference, index: int) -> torch
     """Returns the change of the elements that both perturbations affect; 0 for the others."""
     change = first.change(index)
     return change.minimum(second.change(index, change > 0))
-
-
-def _due_samples(length_fn: LengthFunction, count: int, chunk: int) -> torch.Tensor:
-    """Returns the sample at which each output is due. No output is due before the first sample."""
-    outputs, period = torch.arange(count), len(length_fn.shortest)
-    dues = (
-        torch.tensor(list(map(length_fn.due, range(period))))[outputs % period] + outputs // period * length_fn.advance
-    )
-    return (dues // chunk * chunk + chunk - 1).clamp(min=0)
-
-
-def _cuts_after(newest: torch.Tensor, judged: torch.Tensor) -> list[int]:
-    """Returns the first sample that each judged output must not read."""
-    return list((newest.expand(judged.shape)[judged].unique() + 1).tolist())
 
 
 def _chosen_cuts(cuts: list[int], count: int, seed: int) -> list[int]:

@@ -5,18 +5,23 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from math import ceil, floor
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from rfcli.analysis import Analysis
+from rfcli.analysis import Analysis, Evidence
 from rfcli.errors import Place, RfcliError, listing
 from rfcli.expectations import Expectations
 from rfcli.model.options import Against, TraceOptions, is_onnx
 from rfcli.network import Network
 from rfcli.project.cache import STOCK
+from rfcli.project.lengths import at_least, how_to_name_time, positions, require_time_axis
+from rfcli.project.questions import Options, questions_of
 from rfcli.project.targets import LoadedTarget, is_spec, opened
 from rfcli.rules import Gate, Verdict
 from rfcli.rules.stream_mismatch import STREAM_MISMATCH
 from rfcli.units import Length, step_name, written_rate
+
+if TYPE_CHECKING:
+    from rfcli.gate import Baseline
 
 _MOST_SEGMENTS = 64
 _LONGEST_PACKING = 1 << 20
@@ -64,6 +69,7 @@ class Job:
         tracing = replace(self.tracing, hop=None, pairs=()) if self.against else self.tracing
         if (chunk := self.expected.chunk) and is_onnx(self.model) and (self.rate or not chunk.in_seconds):
             tracing = replace(tracing, chunk=ceil(chunk.positions(self.rate)))
+        tracing = replace(tracing, named=self.expected.named, free=self.expected.free, padded=self.expected.padded)
         with opened(self.model, tracing, self.expected, weightless=weightless and not self.against) as loaded:
             if is_stock:
                 STOCK.put(self._key, loaded.network)
@@ -86,6 +92,7 @@ class Job:
             not is_spec(self.model)
             and not isinstance(self.model, Network)
             and STOCK.keeps(None if self.against else self.model)
+            and not self.expected.has_questions
         )
 
     @property
@@ -127,6 +134,7 @@ class Job:
 
     def _with_stream(self, loaded: LoadedTarget, analysis: Analysis, gate: Gate) -> Verdict:
         require_time_axis(loaded.network, "--against")
+        loaded.network.require_same_axes("--against")
         if loaded.baseline is None or self.against is None:
             how = f"`rfcli export {self.model} -o model.py` makes one of a spec"
             raise RfcliError(f"--against runs the offline model too; {how}")
@@ -144,7 +152,11 @@ class Job:
         return replace(network, name=self.name or network.name, rate=self.rate or network.rate)
 
     def analysis(self) -> Analysis:
-        return self.load().analysis()
+        return self.without_questions().load().analysis()
+
+    def without_questions(self) -> "Job":
+        """Returns the job for a tool, whose layer list must follow all the signals that it can."""
+        return replace(self, expected=self.expected.without_questions())
 
 
 def verdict_on(
@@ -157,34 +169,51 @@ def verdict_on(
 ) -> Verdict:
     """Analyses and judges a target. A model that may pass is tested further. Without `enforced`, nothing fails."""
     network, expected = loaded.network, loaded.expected
-    gate = replace(_gate(network, expected, enforced), object_size=at_least(network, object_size, "--object"))
+    chunk = chunk_of(loaded) or 1
+    gate = replace(_gate(network, expected, chunk, enforced), object_size=at_least(network, object_size, "--object"))
     gate = replace(gate, notes_lookahead=notes_lookahead)
-    analysis = replace(loaded.analysis(), chunk=chunk_of(loaded) or 1)
-    verdict = Verdict.on(analysis, gate)
+    analysis = replace(loaded.analysis(), chunk=chunk)
     if enforced and gate.asks_nothing and expected.causal is None and not has_stream:
         raise RfcliError(_nothing_checked(network))
-    if loaded.baseline is None:
-        return verdict
-    from rfcli.gate import Asked, require_known_frame, require_time_axis_is_sure, with_evidence
+    if loaded.baseline is not None:
+        return _verdict_on_a_model(loaded.baseline, analysis, gate, expected)
+    if gate.questions:
+        from rfcli.analysis.layer_taints import answer_from_layers
 
-    if network.rate or gate.max_latency:
-        require_known_frame(loaded.baseline)
-    if enforced:
-        require_time_axis_is_sure(loaded.baseline, analysis, causal=gate.causal)
+        answers = tuple(answer_from_layers(analysis, question) for question in gate.questions)
+        analysis = replace(analysis, evidence=Evidence(answers=answers))
+    return Verdict.on(analysis, gate)
+
+
+def _verdict_on_a_model(baseline: "Baseline", analysis: Analysis, gate: Gate, expected: Expectations) -> Verdict:
+    from rfcli.gate import Asked, require_known_frame, require_time_axis_is_sure, with_answers, with_evidence
+
+    verdict = Verdict.on(analysis, replace(gate, questions=()))
+    if analysis.network.rate or gate.max_latency:
+        require_known_frame(baseline)
+    if gate.enforced:
+        require_time_axis_is_sure(baseline, analysis, causal=gate.causal)
     may_pass = bool(verdict.within_budget) or verdict.judged.excuse_a_leak or verdict.is_fast_enough
-    rests_on_width = enforced and verdict.passed and bool(gate.max_rf or not (gate.causal or gate.asks_nothing))
+    may_pass = may_pass and (gate.rests_on_layers or not gate.questions)
+    is_about_width = bool(gate.max_rf or not (gate.causal or verdict.gate.asks_nothing))
     asked = Asked(
-        verdict.gate.max_lookahead if may_pass else None, rests_on_width, expected.min_length or 1, expected.max_length
+        verdict.gate.max_lookahead if may_pass else None,
+        gate.enforced and verdict.passed and is_about_width,
+        expected.min_length or 1,
+        expected.max_length,
+        analysis.chunk,
     )
-    examined = with_evidence(loaded.baseline, analysis, asked)
+    examined = with_answers(baseline, with_evidence(baseline, analysis, asked), gate.questions, asked)
+    if gate.is_stricter_than_causal and examined.timing and not may_pass and examined.is_unknown:
+        gate = replace(gate, causal=False)  # The taints need no pattern, so they decide where the layer list has none.
     return verdict if examined is analysis else Verdict.on(examined, gate)
 
 
 def _nothing_checked(network: Network) -> str:
     return (
         f"{network.name}: nothing was checked, since it has only {listing(network.axes)}, and no time axis. "
-        f"Name one {_how_to_name_time(network)}; or ask for --target, --max-rf or --no-holes. "
-        "--no-causal passes it if every layer is known"
+        f"Name one {how_to_name_time(network)}; or ask for --order raster, --blind-spot, --target, --max-rf or "
+        "--no-holes. --no-causal passes it if every layer is known"
     )
 
 
@@ -198,13 +227,20 @@ def chunk_of(loaded: LoadedTarget) -> int | None:
     return int(chunk) if chunk else None
 
 
-def _gate(network: Network, expected: Expectations, enforced: bool) -> Gate:
+def _gate(network: Network, expected: Expectations, chunk: int, enforced: bool) -> Gate:
+    options = Options(network, expected)
     asked: dict[str, object] = {
         "--causal": expected.causal,
-        "--max-lookahead": expected.max_lookahead,
+        "--max-lookahead": any(length for _, length in expected.max_lookahead or ()),
+        "--lookahead": expected.lookahead,
         "--chunk": expected.chunk,
     }
-    asked |= {"--segments": expected.segments, "--max-latency": expected.max_latency}
+    if options.is_raster and expected.max_latency:
+        raise RfcliError(f"{network.name}: --max-latency is about time, and --order raster takes the place of that")
+    asked = ({} if options.is_raster else asked) | {
+        "--segments": expected.segments,
+        "--max-latency": expected.max_latency,
+    }
     for option in (option for option, value in asked.items() if value):
         require_time_axis(network, option)
     if expected.segments is not None and not 1 < len(expected.segments) <= _MOST_SEGMENTS:
@@ -212,17 +248,19 @@ def _gate(network: Network, expected: Expectations, enforced: bool) -> Gate:
     if sum(expected.segments or ()) > _LONGEST_PACKING:
         raise RfcliError(f"{network.name}: --segments may add up to at most {_LONGEST_PACKING:,}")
     max_rf = positions(network, expected.max_rf, "--max-rf")
-    lookahead = floor(positions(network, expected.max_lookahead, "--max-lookahead") or 0)
+    stated = [] if options.is_raster or 0 not in options.judged else options.lookaheads(0)
+    lookahead = max(0, min((question.budget + question.shared_budget for question in stated), default=0))
     latency = positions(network, expected.max_latency, "--max-latency")
     if latency is not None and latency < 1:
         raise RfcliError(f"{network.name}: --max-latency is below the least latency, one {step_name(network.rate)}")
     # A latency budget implies a lookahead budget, unless --causal or --max-lookahead says otherwise.
-    is_implied = latency is not None and expected.max_lookahead is None and not expected.causal
+    is_implied = latency is not None and not stated and not expected.causal
+    implied = floor(latency or 1) - 1 if latency is not None and not expected.causal else 0
     return Gate(
-        causal=network.time_axis is not None and expected.causal is not False,
-        max_lookahead=floor(latency or 1) - 1 if is_implied else lookahead,
+        causal=options.checks_time and 0 in options.judged,
+        max_lookahead=implied if is_implied else lookahead,
         has_lookahead_budget=not is_implied,
-        states_lookahead=expected.max_lookahead is not None and network.time_axis is not None,
+        states_lookahead=any(not question.is_strict for question in stated),
         max_latency=None if latency is None else floor(latency),
         target=at_least(network, expected.target, "--target"),
         max_rf=None if max_rf is None else max(1, floor(max_rf)),
@@ -230,32 +268,6 @@ def _gate(network: Network, expected: Expectations, enforced: bool) -> Gate:
         ignore=expected.ignore,
         enforced=enforced,
         segments=expected.segments or (),
+        questions=questions_of(options, chunk, implied),
+        free=tuple(given.title for index, given in options.signals.items() if index not in options.judged),
     )
-
-
-def at_least(network: Network, length: Length | None, option: str) -> int | None:
-    """Converts a length to input positions, rounding up."""
-    exact = positions(network, length, option)
-    return None if exact is None else ceil(exact)
-
-
-def positions(network: Network, length: Length | None, option: str) -> Fraction | None:
-    """Converts a length or a duration to input positions. `option` is named in the error message."""
-    if length and length.in_seconds:
-        require_time_axis(network, f"a duration for {option}")
-        if network.rate is None:
-            where = "--rate, or `rate:` in the spec" if network.syntax == "yaml" else "--rate"
-            raise RfcliError(f"{network.name}: a duration for {option} needs a sample rate; give {where}")
-    return length.positions(network.rate) if length else None
-
-
-def require_time_axis(network: Network, what: str) -> None:
-    if network.time_axis is None:
-        has = f"{network.name} has only {listing(network.axes)}"
-        raise RfcliError(f"{what} needs a time axis, but {has}; name one {_how_to_name_time(network)}")
-
-
-def _how_to_name_time(network: Network) -> str:
-    if network.syntax == "yaml":
-        return f"in the spec, such as `axes: [{', '.join([*network.axes[:-1], 'time'])}]`"
-    return "with a T in --layout, such as --layout NCHT"

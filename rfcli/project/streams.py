@@ -18,7 +18,8 @@ from rfcli.model.options import TraceOptions
 from rfcli.model.places import first_line
 from rfcli.network import INPUT, TIME, aligned
 from rfcli.project.files import check_writable, write_file
-from rfcli.project.jobs import Job, chunk_of, require_time_axis, verdict_on
+from rfcli.project.jobs import Job, chunk_of, verdict_on
+from rfcli.project.lengths import require_time_axis
 from rfcli.project.targets import LoadedTarget, is_spec
 from rfcli.rules import Verdict
 from rfcli.rules.verdict import rule_named
@@ -26,7 +27,7 @@ from rfcli.stream.live.build import generated_from
 from rfcli.stream.live.generation import FEWEST_PERIODS
 from rfcli.stream.live.stream import Stream
 from rfcli.stream.plan import Obstacle, least_hop, plan_of
-from rfcli.units import parse_budget
+from rfcli.units import parse_lookaheads
 
 _SHORTEST_SPEC_INPUT = 64
 
@@ -36,9 +37,11 @@ def stream_of(job: Job) -> Stream:
     job = replace(job, model=fspath(job.model) if isinstance(job.model, PathLike) else job.model, against=None)
     if job.expected.layer:
         raise RfcliError("a stream gives the model's outputs, so it takes no --layer. --pick chooses among them")
+    job = job.without_questions()
     job = _as_a_module(job) if is_spec(job.model) else job
     with job.opened(weightless=False) as loaded:
         require_time_axis(loaded.network, "a stream")
+        loaded.network.require_same_axes("a stream")
         assert loaded.baseline is not None
         chunk, expected = chunk_of(loaded), loaded.expected
         period = _least_hop(loaded.analysis(), chunk)
@@ -72,7 +75,10 @@ def _as_a_module(job: Job) -> Job:
     with building(network.name):
         exec(module_source(spec), names)
         module = names["Net"]().eval()
-    tracing, expected = TraceOptions.of(shape, layout=layout_of(network)), replace(loaded.expected, layer=None)
+    tracing, expected = (
+        TraceOptions.of(shape, layout=layout_of(network)),
+        replace(loaded.expected.without_questions(), layer=None),
+    )
     return Job(module, tracing, network.rate, expected, network.name)
 
 
@@ -93,7 +99,7 @@ def _require_gate(loaded: LoadedTarget, shortest: int) -> None:
     shortest = given.min_length or min(shortest, given.max_length or shortest)
     asked = Expectations(ignore=given.ignore, min_length=shortest, max_length=given.max_length)
     while True:
-        asked = replace(asked, max_lookahead=parse_budget(str(budget)))
+        asked = replace(asked, max_lookahead=parse_lookaheads(budget))
         verdict = verdict_on(replace(loaded, expected=asked), enforced=True, notes_lookahead=False)
         if verdict.passed:
             return

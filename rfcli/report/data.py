@@ -5,8 +5,19 @@ from collections.abc import Iterable
 from math import isfinite
 from typing import Any
 
-from rfcli.analysis import Counterexample, Latency, Mismatch, Reported, ScenarioResult, StreamCheck, StreamRun
+from rfcli.analysis import (
+    Answer,
+    Counterexample,
+    Latency,
+    Mismatch,
+    Reported,
+    ScenarioResult,
+    SignalFigures,
+    StreamCheck,
+    StreamRun,
+)
 from rfcli.analysis.coverage import beyond_the_input
+from rfcli.analysis.questions import BlindSpot, Horizon, MaxLookahead, Padded, Question
 from rfcli.errors import Place
 from rfcli.network import INPUT, Network
 from rfcli.report.effective import object_record, structural_estimates
@@ -27,6 +38,7 @@ def to_dict(verdict: Verdict, depth: int | None = None) -> Json:
         key: getattr(gate, key) for key in ("causal", "max_lookahead", "max_latency", "target", "max_rf", "no_holes")
     }
     checks |= {"chunk": verdict.analysis.chunk, "segments": list(gate.segments) or None}
+    checks |= {"free": [name.strip("`") for name in gate.free]}
     return {
         "schema": SCHEMA,
         "name": network.name,
@@ -38,6 +50,8 @@ def to_dict(verdict: Verdict, depth: int | None = None) -> Json:
         "layers": [layer_record(verdict, row) for row in rows_of(verdict, View(every_layer=True, depth=depth))],
         "summary": outputs[0],
         "outputs": outputs,
+        "signals": [_signal(verdict, figures) for figures in verdict.analysis.evidence.signals],
+        "questions": list(map(_answer, verdict.analysis.evidence.answers)),
         "params": network.params,
         "macs": verdict.network.macs,
         "given": network.given_cost and {"input": list(network.given_cost[0]), "macs": network.given_cost[1]},
@@ -54,10 +68,52 @@ def to_dict(verdict: Verdict, depth: int | None = None) -> Json:
     }
 
 
+def _signal(verdict: Verdict, figures: SignalFigures) -> Json:
+    alone = figures.analysis
+    fields = alone.fields[alone.reported[0].layer] if alone else ()
+    return {
+        "input": figures.input.title.strip("`"),
+        "axes": [axis for axis, _ in figures.input.axes],
+        "rate": number(figures.input.rate),
+        "rf": [field.rf for field in fields] or None,
+        "holes": [field.holes for field in fields] or None,
+        "reach": [str(field.reach) for field in fields] or None,
+        "lookahead": verdict.analysis.signal_lookahead(figures),
+    }
+
+
+def _question(question: Question) -> Json:
+    """Returns the option that asks a question, and its value."""
+    if isinstance(question, MaxLookahead):
+        option, order = (
+            "lookahead" if question.is_exact else "max_lookahead",
+            "raster" if question.is_raster else "time",
+        )
+        return {"question": option, "value": question.budget + question.shared_budget, "order": order}
+    if isinstance(question, Horizon):
+        return {"question": "horizon", "value": question.steps}
+    if isinstance(question, Padded):
+        return {"question": "padded" if question.is_about_values else "reads_padding", "value": question.side}
+    return {"question": "blind_spot" if isinstance(question, BlindSpot) else "segments", "value": None}
+
+
+def _answer(answer: Answer) -> Json:
+    question, breach = answer.question, answer.breach
+    return {
+        **_question(question),
+        "input": question.name and question.name.strip("`"),
+        "holds": answer.holds,
+        "ahead": None if answer.has_no_bound or answer.doubt else answer.ahead,
+        "breach": breach
+        and {"layer": breach.layer and breach.layer.known_as, "when": answer.scenario.when, "change": breach.change},
+    }
+
+
 def _scenario(result: ScenarioResult) -> Json:
     scenario = result.scenario
     return {
         "length": result.length,
+        "size": _listed(scenario.size),
         "rows": result.rows,
         "padding": str(scenario.padding),
         **{key: getattr(scenario, key) for key in ("padding_token", "training", "seed", "earlier_length", "device")},
@@ -170,7 +226,7 @@ def _summary(verdict: Verdict, end: Reported) -> Json:
         "head": None if end.head is None else verdict.network.layers[end.head].name,
         **field,
         **latency_record(latency),
-        "causal": verdict.analysis.is_causal(end.layer),
+        "causal": verdict.analysis.is_causal_in_every_signal(end.layer),
         "first_due": length_fn.due(0) if length_fn else None,
         "object": size and object_record(analysis, end.layer, size, structural_estimates(analysis, end.layer)),
     }

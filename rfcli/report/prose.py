@@ -2,13 +2,29 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from fractions import Fraction
+from math import prod
 
-from rfcli.analysis import NO_EVIDENCE, Analysis, End, Evidence, Field, Latency, Reported, StreamCheck, StreamRun
+from rfcli.analysis import (
+    NO_EVIDENCE,
+    Analysis,
+    End,
+    Evidence,
+    Field,
+    Latency,
+    Reported,
+    SignalFigures,
+    StreamCheck,
+    StreamRun,
+)
 from rfcli.analysis.coverage import beyond_the_input, fixed_size_layer
+from rfcli.analysis.questions import Horizon, MaxLookahead
 from rfcli.errors import listing
-from rfcli.network import INPUT, Network, Reach
+from rfcli.network import INPUT, Network, NetworkInput, Reach
+from rfcli.report.answers import answer_lines
 from rfcli.report.columns import shape_text
 from rfcli.report.effective import object_record, object_text, structural_estimates
+from rfcli.report.own_position import own_position_lines
 from rfcli.rules import Verdict
 from rfcli.rules.causality import SEGMENT_LEAK
 from rfcli.rules.phrases import Line, abbreviated, each_axis, latency_shares, length_on, lengths, unit_of
@@ -22,7 +38,8 @@ _MOST_QUOTED = 3
 def title(network: Network) -> str:
     shape, per_second = network.layers[INPUT].shape, "frames/s" if isinstance(network.rate, FrameRate) else "Hz"
     parts = [f"{'axis' if len(network.axes) == 1 else 'axes'} {', '.join(network.axes)}"]
-    parts += [f"input {shape_text(shape)}"] if shape else []
+    is_one_of_several = any(given.is_separate for given in network.signals.values())
+    parts += [f"{network.inputs[0].title if is_one_of_several else 'input'} {shape_text(shape)}"] if shape else []
     parts += [f"{decimal(float(network.rate))} {per_second}"] if network.rate else []
     return f"{network.name} ({'; '.join(parts)})"
 
@@ -30,13 +47,41 @@ def title(network: Network) -> str:
 def summary(verdict: Verdict) -> list[list[Line]]:
     """Returns a paragraph of labelled lines for each reported layer."""
     paragraphs = [list(_describe(verdict, end)) for end in verdict.analysis.reported]
+    paragraphs[-1] += answer_lines(verdict.analysis)
+    paragraphs += [list(_describe_signal(verdict, figures)) for figures in verdict.analysis.evidence.signals]
+    paragraphs += [[]] if verdict.analysis.evidence.signals else []
     costs = [f"{verdict.network.params:,} parameters"] if verdict.network.params is not None else []
     costs += [f"{abbreviated(verdict.network.macs)} multiply-adds"] if verdict.network.macs is not None else []
     if costs:
         paragraphs[-1].append(("Cost", ", ".join(costs)))
     if idle := beyond_the_input(verdict.analysis):
         paragraphs[-1].append(("Fit to input", _fit_to_input_text(verdict, idle)))
-    return paragraphs
+    return list(filter(None, paragraphs))
+
+
+def _describe_signal(verdict: Verdict, figures: SignalFigures) -> Iterator[Line]:
+    given, alone = figures.input, figures.analysis
+    rate = f", at {given.rate} of the first one's rate" * (given.rate != 1)
+    yield "Signal", f"{given.title}{rate}"
+    if alone is None:
+        yield "Receptive field", f"unknown, since {figures.problem}" if figures.problem else "no output reads it"
+        return
+    network, fields = (
+        replace(alone.network, rate=rate_of(verdict.network, given)),
+        alone.fields[alone.reported[0].layer],
+    )
+    yield "Receptive field", window_text(network, fields)
+    yield "Reach", each_axis(network, [reach_text(network, field) for field in fields])
+    if network.time_axis is not None:
+        ahead = verdict.analysis.signal_lookahead(figures)
+        is_free = given.title in verdict.gate.free
+        figure = "not known, or without a bound" if ahead is None else length_on(network, network.time_axis, ahead)
+        yield "Lookahead", "any: it may be read in full" if is_free else figure
+
+
+def rate_of(network: Network, given: NetworkInput) -> Fraction | None:
+    """Returns a signal's steps per second, if the network has a rate."""
+    return network.rate if given.rate == 1 or not network.rate else network.rate * given.rate
 
 
 def _fit_to_input_text(verdict: Verdict, idle: list[int]) -> str:
@@ -57,6 +102,7 @@ def _describe(verdict: Verdict, end: Reported) -> Iterator[Line]:
         yield "Lookahead", lookahead_text(analysis, end.layer)
         if latency := analysis.latency(end.layer):
             yield "Latency", latency_text(network, latency)
+    yield from own_position_lines(analysis, end.layer)
     if verdict.gate.object_size:
         estimates = structural_estimates(analysis, end.layer)
         yield (
@@ -139,8 +185,13 @@ def verdict_line(verdict: Verdict) -> str:
     gate, analysis = verdict.gate, verdict.analysis
     layers = [end.layer for end in analysis.reported]
     facts = [_causal_fact(verdict, layers)] if gate.causal or gate.states_lookahead else []
+    if any(each.input == 0 and isinstance(each, MaxLookahead) for each in gate.questions) and verdict.within_budget:
+        facts = []  # That question says more.
+    facts += (text for _, text in answer_lines(analysis))
     if gate.causal or gate.states_lookahead or gate.max_latency:
-        facts += [*_latency_facts(verdict), *_scope_facts(verdict)]
+        facts += _latency_facts(verdict)
+    if gate.causal or gate.states_lookahead or gate.max_latency or gate.questions:
+        facts += _scope_facts(verdict)
     if gate.target:
         facts.append(_target_fact(verdict, layers, gate.target))
     if gate.max_rf:
@@ -152,8 +203,12 @@ def verdict_line(verdict: Verdict) -> str:
         facts.append(_segments_fact(verdict))
     if stream := analysis.evidence.stream:
         facts.append(stream_fact(verdict.network, stream))
-    if not (gate.causal or gate.states_lookahead):
-        facts.append("causality not checked" + (" (--no-causal)" if analysis.timing else " (no time axis)"))
+    facts += [f"{listing(gate.free)} may be read in full"] if gate.free else []
+    if not (
+        gate.causal or gate.states_lookahead or any(isinstance(each, MaxLookahead | Horizon) for each in gate.questions)
+    ):
+        facts += ["causality not checked (--no-causal)"] if analysis.timing else []
+        facts += ["causality not checked (no time axis)"] if not (analysis.timing or gate.questions) else []
     facts += _evidence_facts(analysis.evidence, verdict.network) if verdict.passed else ()
     severities = [finding.severity for finding in verdict.findings]
     counts = [counted(severities.count(kind), kind) for kind in ("error", "warning") if kind in severities]
@@ -166,6 +221,11 @@ def _evidence_facts(evidence: Evidence, network: Network) -> Iterator[str]:
     """Yields phrases on the scope of a PASS: the lengths checked, the cross-check, and what was left out."""
     if network.call_length:
         yield f"fed {counted(network.call_length, step_name(network.rate))} at a time"
+    elif network.time_axis is None and evidence.scenarios:
+        given = tuple(size for _, size in network.inputs[0].axes)
+        held = (result.scenario.size or given for result in evidence.scenarios if result.end is not End.REFUSED)
+        sizes = ["×".join(map(str, size)) for size in sorted(set(held), key=prod)]
+        yield f"sizes {sizes[0]} to {sizes[-1]}" if sizes[1:] else f"size {sizes[0]}"
     elif lengths := sorted({result.length for result in evidence.scenarios if result.end is not End.REFUSED}):
         yield f"lengths {lengths[0]:,} to {lengths[-1]:,}" if lengths[1:] else f"length {lengths[0]:,}"
     if checked := evidence.cross_check:
@@ -176,8 +236,10 @@ def _evidence_facts(evidence: Evidence, network: Network) -> Iterator[str]:
 def _causal_fact(verdict: Verdict, layers: list[int]) -> str:
     analysis, budget = verdict.analysis, verdict.gate.max_lookahead
     chunks = f" in chunks of {_span(verdict, analysis.chunk)}" if analysis.chunk > 1 else ""
-    if verdict.causal is not False:
-        return f"causal{chunks}{_extent(verdict)}" if verdict.causal else "causality unknown"
+    if any(given.is_separate for given in verdict.network.signals.values()):
+        chunks = f" in {verdict.network.inputs[0].title}{chunks}"
+    if (causal := verdict.causal_in_the_layer_list) is not False:
+        return f"causal{chunks}{_extent(verdict)}" if causal else "causality unknown"
     aheads, in_eval = [analysis.worst_lookahead(layer) for layer in layers], analysis.lookahead_in_eval
     if verdict.gate.states_lookahead and not verdict.within_budget and in_eval is not None and in_eval <= budget:
         return f"not causal{chunks}; in eval mode, within the budget of {_span(verdict, budget)}"
@@ -223,7 +285,10 @@ def _extent(verdict: Verdict) -> str:
 
 def _scope_facts(verdict: Verdict) -> Iterator[str]:
     network, heads = verdict.network, verdict.analysis.heads
-    if heads and (verdict.within_budget or verdict.is_fast_enough):
+    leaves_heads_out = any(question.needs_own_position for question in verdict.gate.questions) and verdict.passed
+    if heads and (
+        (verdict.gate.rests_on_layers and (verdict.within_budget or verdict.is_fast_enough)) or leaves_heads_out
+    ):
         noun, verb = ("heads", "read") if heads[1:] else ("head", "reads")
         yield f"the {noun} {_quoted(network, heads)} {verb} the whole input"
     if network.time_dim is not None:
@@ -272,8 +337,7 @@ def _segments_fact(verdict: Verdict) -> str:
     analysis, count = verdict.analysis, len(verdict.gate.segments)
     if any(finding.rule == SEGMENT_LEAK.name for finding in (*verdict.findings, *verdict.judged.ignored)):
         return f"reads across the borders of {count} segments"
-    is_unknown = any(field.reach == Reach.UNKNOWN for end in analysis.reported for field in analysis.fields[end.layer])
-    return "segments unknown" if is_unknown else f"keeps {count} segments apart"
+    return "segments unknown" if analysis.is_unknown else f"keeps {count} segments apart"
 
 
 def _bound_fact(verdict: Verdict, layers: list[int], bound: int) -> str:

@@ -125,9 +125,14 @@ def _contradictions(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
 
 
 def _training_leaks(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
-    if analysis.network.is_exported:
-        return
-    leaks, evidence, layers = leaks_of(analysis), analysis.evidence, analysis.network.layers
+    if not analysis.network.is_exported:
+        yield from _reads_ahead_in_training(analysis, gate) if gate.causal else ()
+        yield from _unchecked_training(analysis)
+        yield from _training_statistics(analysis, gate)
+
+
+def _reads_ahead_in_training(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
+    evidence, layers = analysis.evidence, analysis.network.layers
     without_notes = replace(gate, notes_lookahead=False)
     each_rule = ((rule, at_every_length(rule).find(analysis, without_notes)) for rule in causality.RULES)
     errors = ((rule, fault) for rule, faults in each_rule for fault in faults if fault.severity != "note")
@@ -142,7 +147,10 @@ def _training_leaks(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
             yield _counterexample_fault(
                 analysis, example, "look at what the model does under `if self.training`", "error"
             )
-    trained = [result for result in evidence.scenarios if result.scenario.training]
+
+
+def _unchecked_training(analysis: Analysis) -> Iterator[Fault]:
+    trained = [result for result in analysis.evidence.scenarios if result.scenario.training]
     if trained and all(result.end is End.REFUSED for result in trained):
         message = f"training mode is not checked, since {trained[0].reason}"
         yield _fault_at(analysis, None, message, "the verdict holds for eval mode alone", "warning")
@@ -151,14 +159,20 @@ def _training_leaks(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
         yield _fault_at(
             analysis, remark.layer, message, "in training, the verdict holds for the present weights", "warning"
         )
+
+
+def _training_statistics(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
+    evidence, layers = analysis.evidence, analysis.network.layers
+    mixing = leaks_of(analysis).mixing if gate.causal else []
     batch_norms = (index for index in analysis.feeding_reported() if layers[index].role == Role.BATCH_NORM)
     norms = [
         (index, layers[index])
         for index in batch_norms
-        if leaks.timing.fields[index].length_fn and index not in leaks.mixing
+        if any(analysis.fields[index][axis].length_fn for axis in analysis.judged_axes) and index not in mixing
     ]
     for index, layer in [*norms, *((analysis.reported[0].layer, layer) for layer in evidence.training_statistics)]:
-        message = f"{layer.name} takes its statistics over all time steps while it trains"
+        steps = "time steps" if analysis.timing else "positions"
+        message = f"{layer.name} takes its statistics over all {steps} while it trains"
         yield Fault(index, message, Fix("if training must be causal too, use LayerNorm over the channels"), None, layer)
 
 
@@ -212,7 +226,7 @@ RULES = (
             "",
             ", batch_first=True",
         ),
-        applies=lambda gate: gate.causal,
+        applies=lambda gate: gate.forbids_reading,
         find=_batch_mixing,
     ),
     Rule(
@@ -229,7 +243,7 @@ RULES = (
             "-1e4",
             "-torch.inf",
         ),
-        applies=lambda gate: gate.causal,
+        applies=lambda gate: gate.forbids_reading,
         find=_soft_masks,
         once=True,
     ),
@@ -244,7 +258,7 @@ RULES = (
         example=Example(
             failing="- {kernel: 3, padding: causal}\n- batchnorm", fixed="- {kernel: 3, padding: causal}\n- layernorm"
         ),
-        applies=lambda gate: gate.causal,
+        applies=lambda gate: gate.forbids_reading,
         find=_training_leaks,
         once=True,
     ),

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from fractions import Fraction
+from math import prod
 
 from rfcli.analysis import Latency
 from rfcli.errors import listing
@@ -28,6 +29,16 @@ def length_on(network: Network, axis: int, length: int | Fraction, *, exact: boo
     if axis == network.time_axis and network.rate:
         return f"{words} ({decimal(milliseconds(length, network.rate))} ms)"
     return words
+
+
+def position_text(position: int, grid: Sequence[int]) -> str:
+    """Names a step, or a place in a grid that is counted row by row.
+
+    >>> position_text(26, (12, 12)), position_text(26, (64,))
+    ('(2, 2)', 'step 26')
+    """
+    places = [position // prod(grid[axis + 1 :]) % size for axis, size in enumerate(grid)]
+    return f"({', '.join(map(str, places))})" if len(grid) > 1 else f"step {position}"
 
 
 def each_axis(network: Network, texts: Sequence[str]) -> str:

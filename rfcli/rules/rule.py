@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from rfcli.analysis import Analysis
+from rfcli.analysis.questions import MaxLookahead, Padded, Question
 from rfcli.errors import Place
 from rfcli.expectations import Ignore
 from rfcli.network import Change, Layer
@@ -38,9 +39,29 @@ class Gate:
     notes_lookahead: bool = True
     """If False, lookahead within the budget gets no notes. Finding its causes and their fixes takes long."""
 
+    questions: tuple[Question, ...] = ()
+    free: tuple[str, ...] = ()
+    """The inputs that may be read in full."""
+
     @property
     def asks_nothing(self) -> bool:
-        return not (
+        return not (self.rests_on_layers or self.questions)
+
+    @property
+    def forbids_reading(self) -> bool:
+        """Whether some positions may not be read, so that the rows must stay apart, and the masks must hold."""
+        return self.causal or any(not isinstance(question, Padded) for question in self.questions)
+
+    @property
+    def is_stricter_than_causal(self) -> bool:
+        """Whether the questions about time forbid all that the causal check does."""
+        strict = {q.input for q in self.questions if isinstance(q, MaxLookahead) and (q.is_strict or q.is_exact)}
+        return self.causal and 0 in strict and not (self.states_lookahead or self.max_latency)
+
+    @property
+    def rests_on_layers(self) -> bool:
+        """Whether anything is asked of the layer list."""
+        return bool(
             self.causal
             or self.states_lookahead
             or self.target
@@ -73,6 +94,8 @@ class Fault:
     """Overrides the rule's severity."""
     elsewhere: Layer | None = None
     """The layer at fault, if it may belong to another trace. `layer` then only sets the order of the findings."""
+    input: int = 0
+    """The input that it is about. A layer may be at fault for each of several."""
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
-from rfcli.analysis import Analysis
+from rfcli.analysis import Analysis, SignalFigures
 from rfcli.errors import Place, RfcliError, listing, suggest
 from rfcli.expectations import Ignore
 from rfcli.network import Layer, Network
-from rfcli.rules import budgets, causality, conditions, gaps, width
+from rfcli.rules import budgets, causality, conditions, gaps, questions, width
 from rfcli.rules.rule import Example, Fault, Finding, Gate, Rule
 from rfcli.rules.stream_mismatch import STREAM_MISMATCH
 from rfcli.units import counted
@@ -33,16 +33,23 @@ RULES = (
     budgets.LONG_LOOKAHEAD,
     budgets.LONG_LATENCY,
     causality.SEGMENT_LEAK,
+    *questions.RULES,
     STREAM_MISMATCH,
     *width.RULES,
     *gaps.RULES,
     UNUSED_IGNORE,
 )
 _LEAK_RULES = {rule.name for rule in (*causality.RULES, *conditions.RULES)}
+_OF_THE_LAYER_LIST = {rule.name for rule in (*causality.RULES, causality.SEGMENT_LEAK)}
 _NEVER_IGNORED = {
     STREAM_MISMATCH.name: "the comparison stops at the first difference, so a later one would go unseen",
     width.UNKNOWN_OP.name: "no leak behind such a layer would be seen",
     conditions.CROSS_CHECK.name: "the trace, and so every other finding, may be wrong",
+    **{
+        rule.name: "the search stops at the first layer at fault, so a later one would go unseen"
+        for rule in questions.RULES
+        if rule is not questions.READS_PADDING
+    },
 }
 
 
@@ -80,6 +87,7 @@ def findings_of(analysis: Analysis, gate: Gate) -> Findings:
             continue
         faults = []
         for fault in _one_per_layer(rule, analysis, gate):
+            fault = _naming_its_inputs(analysis, fault) if rule.name in _OF_THE_LAYER_LIST else fault
             matching = [each for each in ignores if each.rule == rule.name and _matches(each, _layer_of(fault, layers))]
             unused = [ignore for ignore in unused if ignore not in matching]
             if matching and rule.is_budget and not fault.severity:
@@ -99,10 +107,22 @@ def findings_of(analysis: Analysis, gate: Gate) -> Findings:
 def _one_per_layer(rule: Rule, analysis: Analysis, gate: Gate) -> Iterator[Fault]:
     seen = set()
     for fault in rule.find(analysis, gate):
-        key = _layer_of(fault, analysis.network.layers).known_as, fault.severity or rule.severity
+        key = _layer_of(fault, analysis.network.layers).known_as, fault.severity or rule.severity, fault.input
         if key not in seen:
             seen.add(key)
             yield fault
+
+
+def _naming_its_inputs(analysis: Analysis, fault: Fault) -> Fault:
+    """Says, where there are several signals, which of them reach the layer at fault."""
+    layer = _layer_of(fault, analysis.network.layers)
+
+    def reaches(figures: SignalFigures) -> bool:
+        layers = figures.analysis.network.layers if figures.analysis and not figures.input.is_separate else ()
+        return any((other.place, other.groups) == (layer.place, layer.groups) for other in layers)
+
+    names = [figures.input.title for figures in analysis.evidence.signals if reaches(figures)]
+    return replace(fault, message=f"for {listing(names)}, {fault.message}") if names else fault
 
 
 def _layer_of(fault: Fault, layers: tuple[Layer, ...]) -> Layer:
@@ -177,6 +197,10 @@ class Verdict:
     def passed(self) -> bool:
         if any(finding.severity == "error" for finding in self.findings):
             return False
+        if self.gate.enforced and {answer.question for answer in self.analysis.evidence.answers} < {
+            *self.gate.questions
+        }:
+            return False
         # To pass, the network must be proven causal, or the user must have ignored a leak.
         return self.judged.excuse_a_leak or not (self.gate.enforced and self.gate.causal) or bool(self.within_budget)
 
@@ -194,6 +218,12 @@ class Verdict:
     @property
     def causal(self) -> bool | None:
         """Whether all the reported layers are causal. None without a time axis, and where it is unknown."""
+        verdicts = [self.analysis.is_causal_in_every_signal(end.layer) for end in self.analysis.reported]
+        return False if False in verdicts else None if None in verdicts else True
+
+    @property
+    def causal_in_the_layer_list(self) -> bool | None:
+        """Like `causal`, but leaves out the separate signals."""
         return self._all_causal(0)
 
     def _all_causal(self, budget: int) -> bool | None:

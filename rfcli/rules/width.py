@@ -9,6 +9,7 @@ from rfcli.network import Contradicted, Reach
 from rfcli.rules import dilations
 from rfcli.rules.conditions import at_every_length
 from rfcli.rules.phrases import length_on, on_axes
+from rfcli.rules.questions import unknown_answers
 from rfcli.rules.rule import Example, Fault, Fix, Gate, Rule
 
 _NOT_RUN = "the model takes such a call, so no verdict holds without it; -v shows each run"
@@ -22,7 +23,7 @@ def _unknown_ops(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
         help = "nothing after it is known. `rfcli verify` measures the model, and `rfcli.rule_for` declares a rule"
     # The iterations of a loop count as one cause.
     causes: dict[object, Fault] = {}
-    for index in analysis.feeding_reported():
+    for index in analysis.feeding_reported() if gate.rests_on_layers or not gate.questions else ():
         layer = analysis.network.layers[index]
         if any(isinstance(step, Contradicted) for edge in layer.edges for step in edge.steps):
             continue  # The counterexample has a finding of its own.
@@ -30,6 +31,7 @@ def _unknown_ops(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
             fault = Fault(index, f"rfcli cannot model {layer.name}: {reason}", Fix(help))
             causes.setdefault((layer.groups, layer.place or index, reason), fault)
     yield from causes.values()
+    yield from unknown_answers(analysis)
     end = analysis.reported[0].layer
     for remark in analysis.evidence.unknown:
         if gate.causal or gate.segments or not remark.scenario.training:

@@ -1,10 +1,10 @@
 """The keys of a spec's header, of its checks, and of a config file."""
 
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from rfcli.frontends.spec.values import Budget, Count, Name, Names, PerAxis, Rate, Span
+from rfcli.frontends.spec.values import Count, Horizons, Lookaheads, Name, Names, PerAxis, Rate, Span, Word
 
 Layers = list[Any]
 """A list of unvalidated entries. They are validated one by one, so that each error is reported at its own line."""
@@ -30,11 +30,16 @@ class Checks(Keys):
 
     spellings = {
         key: key.replace("-", "_")
-        for key in ("max-lookahead", "max-latency", "min-length", "max-length", "max-rf", "no-holes")
+        for key in ("max-lookahead", "max-latency", "min-length", "max-length", "max-rf", "no-holes", "blind-spot")
     }
     layer: Name | None = None
     causal: bool | None = None
-    max_lookahead: Budget | None = None
+    max_lookahead: Lookaheads | None = None
+    lookahead: Lookaheads | None = None
+    horizon: Horizons | None = None
+    order: Word[Literal["raster"]] | None = None
+    blind_spot: bool | None = None
+    padded: Word[Literal["left", "right"]] | None = None
     max_latency: Span | None = None
     min_length: Count | None = None
     max_length: Count | None = None

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, PlainValidator
 
 from rfcli import network
 from rfcli.frontends.spec.limits import MAX_KERNEL, MAX_NUMBER
-from rfcli.units import Length, parse_budget, parse_length, parse_rate
+from rfcli.units import ByInput, Length, parse_horizons, parse_length, parse_lookaheads, parse_rate
 
 T = TypeVar("T")
 
@@ -53,7 +53,8 @@ Names = Annotated[list[Name], Field(min_length=1), BeforeValidator(_as_list, jso
 Word = Annotated[T, BeforeValidator(_lower)]
 Rate = Annotated[Fraction, PlainValidator(lambda value: parse_rate(str(value)), json_schema_input_type=str | float)]
 Span = Annotated[Length, PlainValidator(lambda value: parse_length(str(value)), json_schema_input_type=str | int)]
-Budget = Annotated[Length, PlainValidator(lambda value: parse_budget(str(value)), json_schema_input_type=str | int)]
+Lookaheads = Annotated[ByInput, PlainValidator(parse_lookaheads, json_schema_input_type=str | int)]
+Horizons = Annotated[ByInput, PlainValidator(parse_horizons, json_schema_input_type=str | int)]
 Scale = Annotated[Fraction, Field(gt=0, le=MAX_KERNEL)]
 
 PerAxis = Annotated[T | Annotated[list[T], Field(min_length=1, max_length=3)], BeforeValidator(_split_axes)]

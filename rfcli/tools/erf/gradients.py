@@ -17,7 +17,8 @@ from rfcli.model.options import is_onnx
 from rfcli.model.weights import randomise_zero_weights
 from rfcli.model.zoo import weights_argument
 from rfcli.network import Reach
-from rfcli.project.jobs import Job, at_least
+from rfcli.project.jobs import Job
+from rfcli.project.lengths import at_least
 from rfcli.project.targets import is_stock
 from rfcli.tools.erf.checkpoints import load_weights
 from rfcli.tools.erf.measurement import Measurement

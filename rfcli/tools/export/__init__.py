@@ -15,7 +15,8 @@ from rfcli.tools.export.to_spec import exported_spec
 def exported(job: Job, output: Path | None) -> str:
     """Returns the target as a spec or as a module, by the suffix of `output`; without one, as the other form."""
     ending = output.suffix.lower() if output else None
-    loaded = job.load()
+    loaded = job.without_questions().load()
+    loaded.network.require_same_axes("a spec")
     if ending == ".py" or (ending is None and loaded.spec):
         if loaded.spec is None:
             raise RfcliError(f"{job.model} is a PyTorch model already; only a spec is written as one")

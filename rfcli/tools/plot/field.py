@@ -127,7 +127,7 @@ def _draw_map(axes: Axes, view: FieldView, origins: list[int], image: Image | No
     axes.imshow(colours, extent=(left, right, bottom, top), interpolation="nearest", aspect=aspect)
     handles = _box(axes, view, partial(_window, view), origins, "window", style.INK, "-")
     handles += _box(axes, view, view.influence.half_peak, origins, "above half the peak", style.ORANGE, "--")
-    if view.reads_own_position is False:
+    if view.own_position.is_read is False:
         down, across = (view.origin(axis) - origins[axis] for axis in view.map_axes)
         handles += axes.plot([across], [down], "x", color=style.ORANGE, label="its own position: not read")
     if share_read < 1:

@@ -10,7 +10,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 from rfcli.analysis import Analysis
 from rfcli.errors import RfcliError
 from rfcli.network import INPUT
-from rfcli.project.jobs import at_least
+from rfcli.project.lengths import at_least
 from rfcli.rules.phrases import unit_of
 from rfcli.tools.plot import style
 from rfcli.tools.plot.view import beyond_the_window, require_window

@@ -12,6 +12,7 @@ from rfcli.network import ceil_div
 from rfcli.report import prose
 from rfcli.report.effective import estimate_lines, estimates, object_record, object_text
 from rfcli.report.json_form import SCHEMA, Json
+from rfcli.report.own_position import lines_of
 from rfcli.report.screen import Piece, Screen
 from rfcli.report.terminal import print_heading, print_notes
 from rfcli.rules.phrases import Line, length_on, unit_of
@@ -76,7 +77,8 @@ def taps_record(view: FieldView, object_size: int | None) -> Json:
         "read": int(read.sum()),
         "share_read": float(read.mean()),
         "read_is_exact": view.overstated_by is None,
-        "reads_own_position": view.reads_own_position,
+        "reads_own_position": view.own_position.is_read,
+        "reads_later_positions": view.own_position.reads_later,
         "effective": effective,
         "object": object_size and object_record(view.analysis, view.layer, object_size, effective),
     }
@@ -172,11 +174,7 @@ def _lines(view: FieldView, record: Json) -> Iterator[Line]:
     yield "Receptive field", prose.window_text(view.network, analysis.fields[view.layer], no_holes)
     bound = "" if record["read_is_exact"] else "at most "
     yield "Read", f"{bound}{record['read']} of {counted(read.size, unit)} ({decimal(100 * record['share_read'])}%)"
-    if (reads_itself := record["reads_own_position"]) is False or (reads_itself and view.is_masked):
-        yield (
-            "Own position",
-            "read, so there is no blind spot" if reads_itself else "not read: the output has a blind spot there",
-        )
+    yield from lines_of(analysis, view.layer, view.own_position)
     if analysis.timing:
         yield "Lookahead", prose.lookahead_text(analysis, view.layer)
     yield from estimate_lines(analysis, record["effective"])

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from rfcli.analysis import Analysis
 from rfcli.analysis.influence import MAX_CELLS, Influence, Weights, path_counts, widest_output
+from rfcli.analysis.own_position import OwnPosition, overstated_by, own_position
 from rfcli.errors import RfcliError
 from rfcli.network import Network, Reach
 from rfcli.report.prose import reach_text
@@ -59,27 +60,12 @@ class FieldView:
         return origin_of(self.analysis, self.layer, axis, self.output[axis], self.influence.weights.shape[axis] // 2)
 
     @property
-    def is_masked(self) -> bool:
-        return any(
-            edge.boxes for index in self.network.feeding([self.layer]) for edge in self.network.layers[index].edges
-        )
-
-    @property
     def overstated_by(self) -> str | None:
-        """The first layer that may read less than the map shows, because its mask could not be traced in full."""
-        layers = (self.network.layers[index] for index in self.network.feeding([self.layer]))
-        rough = (layer for layer in layers if layer.masks_by_channel or any(edge.boxes is None for edge in layer.edges))
-        return next((layer.name for layer in rough), None)
+        return overstated_by(self.analysis, self.layer)
 
     @property
-    def reads_own_position(self) -> bool | None:
-        """Whether the output reads its own position; None if the jump is not 1, or if the map cannot tell."""
-        positions = [own_position(self.analysis, self.layer, axis, n) for axis, n in enumerate(self.output)]
-        if None in positions or beyond_the_window(self.analysis, self.layer):
-            return None
-        at, read = [(place or 0) - first for place, first in zip(positions, self.influence.first)], self.influence.read
-        is_shown = all(0 <= place < size for place, size in zip(at, read.shape)) and bool(read[tuple(at)])
-        return None if is_shown and self.overstated_by else is_shown
+    def own_position(self) -> OwnPosition:
+        return OwnPosition.of(self.analysis, self.layer, self.output, self.influence)
 
     def caveats(self) -> list[str]:
         """Says how the map of path counts differs from what is read."""
@@ -87,16 +73,6 @@ class FieldView:
         if name := self.overstated_by:
             notes.append(f"The map may show more than is read: the mask in {name} could not be followed in full.")
         return list(filter(None, notes))
-
-
-def own_position(analysis: Analysis, layer: int, axis: int, output: int) -> int | None:
-    """Returns the input position of an output; None unless the jump is 1. In space, unpadded layers crop both sides."""
-    length_fn = analysis.fields[layer][axis].length_fn
-    if length_fn is None or length_fn.jump != 1:
-        return None
-    if axis == analysis.network.time_axis:
-        return length_fn.due(output)
-    return output + (length_fn.needs(1) - 1) // 2
 
 
 def origin_of(analysis: Analysis, layer: int, axis: int, output: int, fallback: int = 0) -> int:

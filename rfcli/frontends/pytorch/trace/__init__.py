@@ -5,5 +5,7 @@ In goes a loaded model. Out comes a `Trace`: its layer list, and where each laye
 """
 
 from rfcli.frontends.pytorch.trace.batch import RowTrace, trace_rows
+from rfcli.frontends.pytorch.trace.layer_names import layer_at
 from rfcli.frontends.pytorch.trace.layers import Trace, trace_layers
 from rfcli.frontends.pytorch.trace.settings import Settings
+from rfcli.frontends.pytorch.trace.taints import TaintTrace, trace_taints

@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from rfcli.frontends.pytorch.trace.flow.batch_rows import keeps_rows, where_rows_meet
+from rfcli.frontends.pytorch.trace.flow.batch_rows import RowFollower, keeps_rows, where_rows_meet
 from rfcli.frontends.pytorch.trace.flow.pending_layers import PendingNetwork
 from rfcli.frontends.pytorch.trace.layer_names import layer_for
 from rfcli.frontends.pytorch.trace.path_search import record
+from rfcli.frontends.pytorch.trace.recorder import Following
 from rfcli.frontends.pytorch.trace.settings import Settings
 from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.runner import HookPoint, ModuleResult, Returned
@@ -22,7 +23,7 @@ class RowTrace:
 
 def trace_rows(loaded_model: LoadedModel, settings: Settings, row_dims: Mapping[HookPoint, int]) -> RowTrace:
     """Traces whether rows read each other. `row_dims` holds the tensors to judge, each with its batch dimension."""
-    recording = record(loaded_model, settings, follows_rows=True)
+    recording = record(loaded_model, settings, Following(RowFollower))
     recorder, unknown = recording.recorder, recording.recorder.pending.graph_break
     for hook_point, dim in row_dims.items():
         dep_map, fallback = None, None
@@ -36,10 +37,11 @@ def trace_rows(loaded_model: LoadedModel, settings: Settings, row_dims: Mapping[
             unknown = unknown or min(lost)
         elif not keeps_rows(dep_map, dim, loaded_model.rows or 1):
             return RowTrace(mixed_at=layer_for(where_rows_meet(dep_map) or fallback or recorder.operations[-1]))
-    return RowTrace(unknown=None if unknown is None else _first_unknown(recorder.pending, unknown))
+    return RowTrace(unknown=None if unknown is None else first_unknown(recorder.pending, unknown))
 
 
-def _first_unknown(pending: PendingNetwork, index: int) -> tuple[Layer, str]:
+def first_unknown(pending: PendingNetwork, index: int) -> tuple[Layer, str]:
+    """Returns the layer that made this pending layer unknown, and the reason."""
     while earlier := [edge.source for edge in pending.layers[index].edges if pending.layers[edge.source].unknown]:
         index = min(earlier)
     pending_layer = pending.layers[index]

@@ -54,9 +54,13 @@ def apply_custom(call: OperatorCall, answer: Step | Sequence[Step]) -> Dependenc
         raise Unmodelled("its rule cannot tell which of the tensors in a list is its input")
     first, *others = map(call.dep_map, signals)
     dep_map = combined([first, *others], first.shape) if all(o.shape == first.shape for o in others) else None
-    if dep_map is None or not first.is_layer_output or first.rank != len(call.shape):
+    follows_taints = not (call.builder.makes_layers or call.builder.follows_rows)
+    if dep_map is None or not (first.is_layer_output or follows_taints) or first.rank != len(call.shape):
         raise Unmodelled("its rule needs inputs of one shape, with axes in order, and a result of the same rank")
-    by_dim = _steps_by_dim(call, first, answer) if not call.builder.follows_rows else {}
+    if follows_taints:
+        by_dim = _steps_by_varying_dim(dep_map, answer, call.builder.pending.axes)
+    else:
+        by_dim = _steps_by_dim(call, first, answer) if not call.builder.follows_rows else {}
     kept = [dim for dim in range(first.rank) if dim in by_dim or dep_map.varies_along(dim)]
     mixed = dep_map.reduced(set(range(first.rank)) - set(kept))
     return call.along(mixed.broadcast([first.shape[d] if d in kept else n for d, n in enumerate(call.shape)]), by_dim)
@@ -80,6 +84,18 @@ def _steps_by_dim(call: OperatorCall, first: DependencyMap, answer: Step | Seque
             if expected not in (None, call.shape[dim]):
                 raise _refusal(call, f"gives a length of {expected}, but the result has {call.shape[dim]}")
     return by_dim
+
+
+def _steps_by_varying_dim(dep_map: DependencyMap, answer: Step | Sequence[Step], axes: int) -> dict[int, Step]:
+    """Places the steps where taints are followed. Those do not tell the axes apart, so all must have one step."""
+    steps = set(answer) if isinstance(answer, Sequence) else {answer}
+    dims = [dim for dim in range(dep_map.rank) if dep_map.differs_along(dim)]
+    if len(steps) > 1 or len(dims) > axes:
+        raise Unmodelled("its rule does not tell along which dimension each step runs")
+    step = steps.pop()
+    if step.unknown_because:
+        raise Unmodelled(step.unknown_because)
+    return dict.fromkeys(dims, step)
 
 
 def _refusal(call: OperatorCall, problem: str) -> RfcliError:

@@ -38,10 +38,17 @@ def follow_operator(recorder: Recorder, invoked: Invocation, mode: AbstractConte
         where, count = recorder.calls[-1].path or "the model", len(recorder.operations)
         show_progress(f"tracing{' in training mode' * recorder.is_training}, at operation {count:,}, in {where}")
     place = recorder.place = current_place()
+    lineage, known = recorder.lineage if recorder.composite is None else None, len(recorder.operations)
+    if lineage:
+        lineage.before(invoked, place, lambda tensor: recorder.dep_map_of(tensor, recorder.operation("operand", ())))
     result = _dispatch(recorder, invoked, mode)
     recorder.place = None
     if invoked.name in TRANSFORMS and not recorder.builder.follows_rows:
         _note_fourier_transform(recorder, invoked, result)
+    if lineage and recorder.operations[known:]:
+        results, operation = tensors_in([result]) or invoked.written, recorder.operations[-1]
+        with as_a_bug():
+            lineage.note(invoked.inputs, results, operation, in_place=bool(invoked.written))
     if recorder.time is not None and recorder.composite is None and not recorder.is_foreign:
         recorder.hook_points.note_call(invoked.func, place, () if invoked.written else invoked.inputs)
     return result

@@ -13,6 +13,7 @@ from rfcli.frontends.pytorch.trace.flow.pending_layers import Operation
 from rfcli.frontends.pytorch.trace.recorder import Recorder
 from rfcli.model.operators import Invocation, unwrapped, without_method_hooks
 from rfcli.model.places import current_site
+from rfcli.model.runner import Returned
 from rfcli.network import SAME, Edge, Unknown
 
 _GIVE_TRUTH = ("is_nonzero", "equal", "allclose")
@@ -28,7 +29,10 @@ def returned(recorder: Recorder, name: str, tensor: torch.Tensor) -> tuple[Depen
     operation = recorder.operation("output", tensor.shape)
     recorder.returned[name] = recorder.fingerprints.of(tensor)
     with recorder.routing.orders.mixed_up([tensor]):
-        return recorder.dep_map_of(tensor, operation), operation
+        dep_map = recorder.dep_map_of(tensor, operation)
+    if recorder.lineage:
+        recorder.lineage.capture(Returned(name), tensor, dep_map)
+    return dep_map, operation
 
 
 def give_up(recorder: Recorder, name: str, reason: str) -> None:

@@ -3,22 +3,18 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-import numpy as np
 import torch
 
 from rfcli.errors import RfcliError
 from rfcli.frontends.pytorch.trace.branches.fingerprints import Fingerprints
 from rfcli.frontends.pytorch.trace.constants.propagation import ConstantPropagation, Origin
-from rfcli.frontends.pytorch.trace.flow.arrays import along_dim, everywhere
 from rfcli.frontends.pytorch.trace.flow.call_tables import TableBuilder
 from rfcli.frontends.pytorch.trace.flow.dependency_map import DependencyMap
 from rfcli.frontends.pytorch.trace.flow.dependency_store import DependencyStore
 from rfcli.frontends.pytorch.trace.flow.layer_builder import LayerBuilder
-from rfcli.frontends.pytorch.trace.flow.terms import Term
 from rfcli.frontends.pytorch.trace.settings import Reason, Retrace
 from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.operators import shares
-from rfcli.network import INPUT
 
 
 class TracedInputs:
@@ -52,24 +48,17 @@ class TracedInputs:
                 self._constants.mark(tensor, Origin(rests_on=frozenset([_label(index)])))
                 continue
             self._constants.mark(tensor, Origin(variable=True, is_incidental=index > 0 and given.is_padding_mask))
-            if self._builder.follows_rows:
-                dims = [given.layout.index("N")] if given.batch == main.batch else []
-            else:
-                dims = [dict(zip(given.axes, given.axis_dims))[axis] for axis in main.axes] if given.axes else []
-            if dims:
-                self._trace(tensor, dims)
+            if terms := self._builder.input_terms(index, given, main):
+                self.dep_maps.append(DependencyMap(tuple(tensor.shape), terms))
+                self._stored.write(tensor, self.dep_maps[-1])
             elif index in state_dims and isinstance(self._builder, TableBuilder):
                 self._stored.write(tensor, self._builder.state(index, tuple(tensor.shape), state_dims[index]))
         return self._tensors
 
-    def _trace(self, tensor: torch.Tensor, dims: list[int]) -> None:
-        codes = tuple(along_dim(np.arange(tensor.shape[dim], dtype=np.int32), dim, tensor.dim()) for dim in dims)
-        term = Term(INPUT, self._builder.pending.books(INPUT), codes, everywhere(tensor.dim()))
-        self.dep_maps.append(DependencyMap(tuple(tensor.shape), (term,)))
-        self._stored.write(tensor, self.dep_maps[-1])
-
     def looked_up(self, indices: torch.Tensor, entries: int) -> None:
         """Notes that these indices go into an embedding with so many entries."""
+        if indices.is_floating_point():
+            self._retrace_with_tokens(indices)
         if indices.is_floating_point() and self._stored.has(indices):
             if self.described[0].dtype is not None:
                 name = self._loaded_model.name
@@ -84,6 +73,13 @@ class TracedInputs:
                 self.described[index] = replace(given, vocabulary=min(entries, given.vocabulary or entries))
                 if index and given.is_padding_mask:
                     raise Retrace(Reason.WRONG_INPUTS, tuple(self.described))
+
+    def _retrace_with_tokens(self, indices: torch.Tensor) -> None:
+        """Starts over with whole numbers in the input that these indices are a view of, unless it has a type."""
+        for index, (given, tensor) in enumerate(zip(self.described, self._tensors)):
+            if given.dtype is None and shares(indices, tensor):
+                self.described[index] = replace(given, dtype=torch.int64)
+                raise Retrace(Reason.WRONG_INPUTS, tuple(self.described))
 
 
 def _label(index: int) -> str:

@@ -71,6 +71,11 @@ def layer_for(operation: Operation) -> Layer:
     return Layer(name, operation.type, (), (), groups=_groups(operation), place=place)
 
 
+def layer_at(module: nn.Module, path: str, turn: int, name: str, place: Place | None) -> Layer:
+    """Makes a layer that only names an operator, which this call of a module has run."""
+    return layer_for(Operation(name, name, ModuleCall(module, path, turn), place, 0))
+
+
 def _groups(operation: Operation) -> tuple[str, ...]:
     if isinstance(module := operation.caller.module, Labelled):
         return (*module.label.groups, module.label.name)

@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import count
 
 from rfcli.errors import Place, RfcliError
-from rfcli.frontends.pytorch.trace.branches.conditions import About, Answers
+from rfcli.frontends.pytorch.trace.branches.conditions import Answers
 from rfcli.frontends.pytorch.trace.flow.layer_plan import GaveUp
 from rfcli.frontends.pytorch.trace.flow.output_layers import joined_levels, output_layer
 from rfcli.frontends.pytorch.trace.flow.pending_layers import Fitting, Operation, PendingLayer
@@ -18,12 +19,12 @@ from rfcli.frontends.pytorch.trace.recorder import Recorder
 from rfcli.frontends.pytorch.trace.recording import Recording
 from rfcli.frontends.pytorch.trace.settings import Settings
 from rfcli.frontends.pytorch.trace.stateful import record_stream
-from rfcli.model.inputs import other_layout
+from rfcli.model.inputs import Input, other_layout
 from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.runner import Returned
 from rfcli.model.sandbox import quietly
 from rfcli.model.stepwise import Stepwise
-from rfcli.network import INPUT, TIME, Layer, Network, NoPattern, Output, Reach, Role
+from rfcli.network import INPUT, TIME, Layer, Network, NetworkInput, NoPattern, Output, Reach, Role
 
 
 class NoOutput(RfcliError):
@@ -159,6 +160,7 @@ def _traced(loaded_model: LoadedModel, settings: Settings) -> Trace:
         reads_further_in_longer_chunks=bool(stream and stream.chunking.lookahead_grows),
         least_latency=stream.chunking.wait if stream else 0,
         notes=loaded_model.notes,
+        inputs=tuple(map(_network_input, loaded_model.inputs, count(1))),
         time_dim=main.layout.index("T")
         if TIME in main.axes and not (stream and stream.chunking.is_one_frame)
         else None,
@@ -202,14 +204,16 @@ def _traced(loaded_model: LoadedModel, settings: Settings) -> Trace:
         frozenset(recorder.constants.relied_on),
         recording.caches,
         len(recorder.operations),
-        {
-            site: max(asked.answers)
-            for site, asked in recorder.conditions.asked.items()
-            if asked.about is About.INCIDENTAL
-        },
+        recorder.conditions.incidental_answers,
         any(order.is_put_back for order in recorder.routing.orders.all),
         _works_in_pieces(recorder, layers),
     )
+
+
+def _network_input(given: Input, number: int) -> NetworkInput:
+    is_signal = given.is_signal or number == 1 or bool(given.axes and given.option_name and not given.is_constant)
+    axes = tuple(given.axes.items())
+    return NetworkInput(given.title(number), axes, is_signal, given.is_separate, given.rate, given.option_name)
 
 
 def _works_in_pieces(recorder: Recorder, kept: Collection[int]) -> bool:

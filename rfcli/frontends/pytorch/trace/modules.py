@@ -72,12 +72,17 @@ def _apply_rule(recorder: Recorder, module: nn.Module, args: Any, kwargs: dict[s
     with recorder.paused(), as_a_bug():
         handler = OperatorRule(lambda call: apply_custom(call, module_answer(rule, module, args, kwargs, call)))
         apply(call, handler)
+        if recorder.lineage:
+            recorder.lineage.note(call.traced, results, call.operation, in_place=False)
 
 
 def _note_output(recorder: Recorder, tensor: torch.Tensor) -> None:
-    if not recorder.dep_maps.has(tensor):
+    if not (recorder.lineage or recorder.dep_maps.has(tensor)):
         return
     operation, caller = recorder.operation("output", tensor.shape, locate=False), recorder.calls[-1]
+    if recorder.lineage:
+        recorder.lineage.capture(ModuleResult(caller.path, caller.turn), tensor, recorder.dep_map_of(tensor, operation))
+        return
     dep_map, layer = module_output_layer(recorder.builder, recorder.dep_map_of(tensor, operation), operation)
     recorder.dep_maps.note(tensor, dep_map)
     if recorder.builder.follows_rows:

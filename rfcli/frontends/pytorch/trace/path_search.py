@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from rfcli.errors import RfcliError
 from rfcli.frontends.pytorch.trace.branches.conditions import Answers, BranchConditions, EndlessLoop, Forcing
 from rfcli.frontends.pytorch.trace.branches.paths import BranchPath, common_path
+from rfcli.frontends.pytorch.trace.recorder import Following
 from rfcli.frontends.pytorch.trace.recording import Recording, TraceRaised, run_traced
 from rfcli.frontends.pytorch.trace.rule_results import RuleCrashed
 from rfcli.frontends.pytorch.trace.settings import Reason, Retrace, Settings
@@ -23,9 +24,9 @@ _MOST_ATTEMPTS = 50
 """After so many attempts nothing is forced any more, so every branch is a graph break."""
 
 
-def record(loaded_model: LoadedModel, settings: Settings, *, follows_rows: bool = False) -> Recording:
+def record(loaded_model: LoadedModel, settings: Settings, following: Following | None = None) -> Recording:
     """Returns a recording that holds for every path, or one in which the branches that matter are graph breaks."""
-    search, is_quiet, attempt = _Search(loaded_model, settings, follows_rows), False, 0
+    search, is_quiet, attempt = _Search(loaded_model, settings, following), False, 0
     while True:
         attempt += 1
         try:
@@ -45,7 +46,7 @@ class _Search:
 
     loaded_model: LoadedModel
     settings: Settings
-    follows_rows: bool
+    following: Following | None
     repeated: list[tuple[Reason, Forcing]] = field(default_factory=list)
     """The runs that have been repeated, each with why. A second repetition for that reason would show nothing more."""
     makes_unseen_tensors: bool = False
@@ -127,7 +128,7 @@ class _Search:
         # A model that first imports the compiler as it runs has not been kept from using it.
         had_compiler = has_compiler()
         try:
-            recording = run_traced(self.loaded_model, self.settings, self.follows_rows, conditions)
+            recording = run_traced(self.loaded_model, self.settings, self.following, conditions)
         except TraceRaised:
             if has_compiler() == had_compiler:
                 raise

@@ -1,8 +1,9 @@
 """All that is known during one traced run, and where in the model the run is."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
@@ -12,14 +13,15 @@ from rfcli.errors import Place
 from rfcli.frontends.pytorch.trace.branches.conditions import BranchConditions
 from rfcli.frontends.pytorch.trace.branches.fingerprints import Fingerprint, Fingerprints
 from rfcli.frontends.pytorch.trace.constants import ConstantPropagation
-from rfcli.frontends.pytorch.trace.flow.batch_rows import RowFollower
 from rfcli.frontends.pytorch.trace.flow.call_tables import TableBuilder
 from rfcli.frontends.pytorch.trace.flow.dependency_map import DependencyMap
 from rfcli.frontends.pytorch.trace.flow.dependency_store import DependencyStore
 from rfcli.frontends.pytorch.trace.flow.layer_builder import LayerBuilder
 from rfcli.frontends.pytorch.trace.flow.pending_layers import ModuleCall, Operation, PendingLayer, PendingNetwork
+from rfcli.frontends.pytorch.trace.flow.taint_follower import TaintFollower
 from rfcli.frontends.pytorch.trace.hook_points import HookPoints
 from rfcli.frontends.pytorch.trace.input_maps import TracedInputs
+from rfcli.frontends.pytorch.trace.lineage import Lineage
 from rfcli.frontends.pytorch.trace.moe_routing import Routing
 from rfcli.frontends.pytorch.trace.ops import OperatorCall
 from rfcli.frontends.pytorch.trace.rule_results import dep_map_or_unknown
@@ -32,21 +34,31 @@ from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.operators import Invocation
 from rfcli.model.places import current_place
 from rfcli.model.process import numpy_draws
+from rfcli.model.runner import HookPoint
 from rfcli.network import TIME
+
+
+@dataclass(frozen=True)
+class Following:
+    """What a run follows in place of the positions on the axes."""
+
+    builder: Callable[[PendingNetwork], LayerBuilder]
+    hook_points: Collection[HookPoint] = ()
+    """The tensors to keep, where taints are followed."""
 
 
 class Recorder:
     """Holds each tracker's tables for one run. The hooks report to it, through `dispatch.py` and `modules.py`."""
 
     def __init__(
-        self, loaded_model: LoadedModel, settings: Settings, conditions: BranchConditions, *, follows_rows: bool
+        self, loaded_model: LoadedModel, settings: Settings, conditions: BranchConditions, following: Following | None
     ) -> None:
         model, main = loaded_model.model, loaded_model.inputs[0]
-        size = (main.batch,) if follows_rows else tuple(main.axes.values())
+        size = tuple(main.axes.values())
         self.pending = PendingNetwork(
-            [PendingLayer((), size, None, repeats=(1,) * len(size))], settings.fitting, main.batch or 1
+            [PendingLayer((), size, None, repeats=(1,) * len(size))], settings.fitting, main.batch or 1, len(size)
         )
-        builder = RowFollower if follows_rows else LayerBuilder if settings.state_dims is None else TableBuilder
+        builder = following.builder if following else LayerBuilder if settings.state_dims is None else TableBuilder
         self.builder = builder(self.pending)
         self.dep_maps, self.constants = DependencyStore(), ConstantPropagation(model, settings.lessons.updated_buffers)
         self.unseen = Unseen(self.constants, settings.lessons.unseen_storages)
@@ -64,11 +76,14 @@ class Recorder:
         self.module_dep_maps: dict[str, DependencyMap] = {}
         """What each module first returned; kept only while rows are followed."""
         self.hook_points = HookPoints(self.dep_maps, self.pending)
+        self.lineage = None
+        if following and isinstance(self.builder, TaintFollower):
+            self.lineage = Lineage(self.builder, self.dep_maps, following.hook_points)
         self.operations: list[Operation] = []
         self.statistics = TrainingStatistics(self.constants, self.fingerprints, settings.lessons)
         self.failed_in: ModuleCall | None = None
         self.settings, self.is_training = settings, loaded_model.scenario.training
-        self.time = list(main.axes).index(TIME) if TIME in main.axes and not follows_rows else None
+        self.time = list(main.axes).index(TIME) if TIME in main.axes and not following else None
         """The time axis, if positions along one are followed."""
         if settings.may_give_up and self.time not in settings.fitting.lists:
             self.pending.gives_up_on = self.time

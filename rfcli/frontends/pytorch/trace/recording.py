@@ -10,7 +10,7 @@ from rfcli.frontends.pytorch.trace.branches.conditions import BranchConditions
 from rfcli.frontends.pytorch.trace.flow.dependency_map import DependencyMap
 from rfcli.frontends.pytorch.trace.flow.pending_layers import Operation
 from rfcli.frontends.pytorch.trace.hooks import intercepted
-from rfcli.frontends.pytorch.trace.recorder import Recorder
+from rfcli.frontends.pytorch.trace.recorder import Following, Recorder
 from rfcli.frontends.pytorch.trace.settings import Settings
 from rfcli.model.foreign import as_lowered
 from rfcli.model.inputs import other_layout
@@ -44,12 +44,14 @@ class TraceRaised(ModelRaised):
 
 
 def run_traced(
-    loaded_model: LoadedModel, settings: Settings, follows_rows: bool, conditions: BranchConditions
+    loaded_model: LoadedModel, settings: Settings, following: Following | None, conditions: BranchConditions
 ) -> Recording:
-    """Runs the model once under the hooks. `follows_rows` traces across the batch, and not along the axes."""
+    """Runs the model once under the hooks."""
     with in_its_scenario(loaded_model) as sandbox:
-        recorder = Recorder(loaded_model, settings, conditions, follows_rows=follows_rows)
+        recorder = Recorder(loaded_model, settings, conditions, following)
         tensors = recorder.inputs.tensors(settings.scale, settings.state_dims or {})
+        if recorder.lineage:
+            recorder.lineage.note_inputs(tensors, recorder.operation("input", (), locate=False))
         try:
             with intercepted(recorder, sandbox), as_lowered():
                 result = loaded_model.run(tensors)

@@ -62,6 +62,11 @@ class BranchConditions:
     def is_forced(self) -> bool:
         return self.last_forced is not None
 
+    @property
+    def incidental_answers(self) -> Answers:
+        """The outcome of each condition that only a padding mask or a random draw decides."""
+        return {site: max(asked.answers) for site, asked in self.asked.items() if asked.about is About.INCIDENTAL}
+
     def answer(self, site: Site, about: About, natural: Callable[[], bool | None], operators: int) -> bool:
         """Returns the forced outcome, or else the natural one. `natural` returns None where there are no values."""
         condition = self.asked.setdefault(site, BranchCondition(about))

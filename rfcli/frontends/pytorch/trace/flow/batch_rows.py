@@ -8,16 +8,24 @@ from rfcli.frontends.pytorch.trace.flow.arrays import compact
 from rfcli.frontends.pytorch.trace.flow.dependency_map import DependencyMap
 from rfcli.frontends.pytorch.trace.flow.layer_builder import LayerBuilder
 from rfcli.frontends.pytorch.trace.flow.layer_plan import Urgency
-from rfcli.frontends.pytorch.trace.flow.pending_layers import Operation, uncounted
+from rfcli.frontends.pytorch.trace.flow.pending_layers import Operation, PendingLayer, PendingNetwork, uncounted
 from rfcli.frontends.pytorch.trace.flow.positions import NOTHING, Codes
-from rfcli.frontends.pytorch.trace.flow.terms import absent_as_nothing
+from rfcli.frontends.pytorch.trace.flow.terms import Term, absent_as_nothing
+from rfcli.model.inputs import Input
 
 
 class RowFollower(LayerBuilder):
     """A layer builder that makes no layers, and marks the operations that mix rows of the batch."""
 
     follows_rows = True
-    fits_patterns = False
+    makes_layers = fits_patterns = False
+
+    def __init__(self, pending: PendingNetwork) -> None:
+        super().__init__(pending)
+        pending.layers[:1] = [PendingLayer((), (pending.rows,), None, repeats=(1,))]
+
+    def input_terms(self, index: int, given: Input, first: Input) -> tuple[Term, ...]:
+        return self._along([given.layout.index("N")], given.shape) if given.batch == first.batch else ()
 
     def as_layer(
         self, dep_map: DependencyMap, operation: Operation | None, urgency: Urgency = Urgency.ANY_ARRANGEMENT

@@ -6,7 +6,7 @@ from math import prod
 
 import numpy as np
 
-from rfcli.frontends.pytorch.trace.flow.arrays import everywhere, varying
+from rfcli.frontends.pytorch.trace.flow.arrays import along_dim, everywhere, varying
 from rfcli.frontends.pytorch.trace.flow.axis_labels import Labelling
 from rfcli.frontends.pytorch.trace.flow.dependency_map import DependencyMap, Shape
 from rfcli.frontends.pytorch.trace.flow.layer_plan import Urgency, plan_layer, traced_back
@@ -14,6 +14,7 @@ from rfcli.frontends.pytorch.trace.flow.patterns import BORDER
 from rfcli.frontends.pytorch.trace.flow.pending_layers import Operation, PendingNetwork, likeliest_cause, uncounted
 from rfcli.frontends.pytorch.trace.flow.stencils import boxes_of
 from rfcli.frontends.pytorch.trace.flow.terms import Term, any_present, tidied
+from rfcli.model.inputs import Input
 from rfcli.network import INPUT, SAME, Edge, Global, NoPattern, Reach, Role, Step, Unknown
 
 _MOST_HEAD_ROWS = 32
@@ -23,12 +24,23 @@ _MOST_HEAD_ROWS = 32
 class LayerBuilder:
     """Adds layers to a `PendingNetwork`, and returns the dependency maps of their outputs."""
 
+    makes_layers = True
     follows_rows = False
     fits_patterns = True
     """False for a builder that tracks single elements exactly, and never rounds them up to a pattern."""
 
     def __init__(self, pending: PendingNetwork) -> None:
         self.pending = pending
+
+    def input_terms(self, index: int, given: Input, first: Input) -> tuple[Term, ...]:
+        """Returns what the model's input with this index reads: itself, if it is followed."""
+        if given.is_separate or not given.axes:
+            return ()
+        return self._along([dict(zip(given.axes, given.axis_dims))[axis] for axis in first.axes], given.shape)
+
+    def _along(self, dims: Sequence[int], shape: Shape) -> tuple[Term, ...]:
+        codes = tuple(along_dim(np.arange(shape[dim], dtype=np.int32), dim, len(shape)) for dim in dims)
+        return (Term(INPUT, self.pending.books(INPUT), codes, everywhere(len(shape))),)
 
     def as_layer(
         self, dep_map: DependencyMap, operation: Operation | None, urgency: Urgency = Urgency.ANY_ARRANGEMENT

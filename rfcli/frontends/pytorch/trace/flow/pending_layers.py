@@ -123,6 +123,8 @@ class PendingNetwork:
     fitting: Fitting = field(default_factory=Fitting)
     rows: int = 1
     """The number of rows in the batch."""
+    axes: int = 1
+    """The number of axes of the model's first input."""
     gives_up_on: int | None = None
     """An axis on which blocks without a pattern end the run, since another fitting can be tried."""
     traced_back_without_pattern: int = 0

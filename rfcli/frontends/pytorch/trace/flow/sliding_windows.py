@@ -9,7 +9,7 @@ import numpy as np
 from rfcli.frontends.pytorch.trace.flow import terms as on_terms
 from rfcli.frontends.pytorch.trace.flow.arrays import along_dim, varying
 from rfcli.frontends.pytorch.trace.flow.call_tables import TableBuilder
-from rfcli.frontends.pytorch.trace.flow.dependency_map import DependencyMap, Shape
+from rfcli.frontends.pytorch.trace.flow.dependency_map import DependencyMap, Shape, combined
 from rfcli.frontends.pytorch.trace.flow.layer_builder import LayerBuilder, distinct_parts
 from rfcli.frontends.pytorch.trace.flow.layer_plan import Urgency
 from rfcli.frontends.pytorch.trace.flow.pending_layers import Operation, uncounted
@@ -29,9 +29,12 @@ def apply_steps(
 
     Where those dimensions are a layer's axes, this makes a layer. Otherwise it tracks single elements.
     """
-    steps = {dim % dep_map.rank: step for dim, step in steps.items() if step != SAME}
+    steps = _by_dim_from_the_start(steps, dep_map.rank)
     if builder.follows_rows:
         return _elementwise(dep_map, steps, shape)
+    if not builder.makes_layers:
+        boxes = (_by_dim_from_the_start(box, dep_map.rank) for box in operation.boxes or [steps])
+        return combined((_elementwise(dep_map, box, shape, is_exact=True) for box in boxes), shape)
     if isinstance(builder, TableBuilder):
         operation.is_body |= any(
             step.slides and not dep_map.differs_along(dim) for dim, step in steps.items() if dep_map.shape[dim] > 1
@@ -60,6 +63,10 @@ def apply_steps(
         _slid_part(builder, DependencyMap(dep_map.shape, (part,)), owners, steps, shape, operation) for part in parts
     ]
     return DependencyMap(shape, (whole,), tuple(filter(None, slid_parts)) if parts and all(slid_parts) else None)
+
+
+def _by_dim_from_the_start(steps: Mapping[int, Step], rank: int) -> dict[int, Step]:
+    return {dim % rank: step for dim, step in steps.items() if step != SAME}
 
 
 def _pads_a_batch(dep_map: DependencyMap, steps: Mapping[int, Step]) -> bool:

@@ -270,7 +270,7 @@ def merged(terms: Iterable[Term | None]) -> tuple[Term, ...]:
 def _joined(first: Term, second: Term) -> Term | None:
     """Returns one term for two terms of the same layer; None if they must stay apart."""
     if first.is_uniform and second.is_uniform and all(first.labels_axis) == all(second.labels_axis):
-        return _union(first, second)
+        return union(first, second)
     return remembered("join", _joined_uncached, first, second)
 
 
@@ -291,7 +291,7 @@ def _joined_uncached(first: Term, second: Term) -> Term | None:
     same_dims = all(a.shape == b.shape for a, b in zip(first.codes, second.codes))
     if not same_dims or all(first.labels_axis) != all(second.labels_axis):
         return None
-    return _union(first, second)
+    return union(first, second)
 
 
 def coalesced(terms: Iterable[Term], axis: int) -> tuple[Term, ...]:
@@ -309,14 +309,15 @@ def coalesced(terms: Iterable[Term], axis: int) -> tuple[Term, ...]:
                 for dim in varying(array)
             }
             if term.layer == other.layer and alike and len(dims) <= 1:
-                kept[index] = _union(other, term) or other
+                kept[index] = union(other, term) or other
                 break
         else:
             kept.append(term)
     return tuple(kept)
 
 
-def _union(first: Term, second: Term) -> Term | None:
+def union(first: Term, second: Term) -> Term | None:
+    """Returns the term that reads what either of two terms of one layer does."""
     axes = range(len(first.books))
     if len(axes) == 1 and first.is_uniform and second.is_uniform:  # A fast path for the iterations of a loop.
         (book,) = first.books

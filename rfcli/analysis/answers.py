@@ -28,6 +28,8 @@ class Breach:
     """The layer at fault; None if only the running model shows the breach."""
     change: float | None = None
     """How far the output has moved in the running model."""
+    undoes_a_shift: bool = False
+    """Whether the layer at fault gets tensors that keep the rule. If not, no layer has moved the input away."""
     grows: bool = False
     """Whether the fault is that the lookahead grows with the input."""
 
@@ -53,10 +55,12 @@ class Answer:
     wait: int | None = None
     """For a lookahead in time, the latency that the input causes, in steps of the first input."""
     has_no_bound: bool = False
+    is_open: bool = False
+    """Whether the question was dropped, since another that includes it does not hold."""
 
     @property
     def holds(self) -> bool | None:
-        return False if self.breach else None if self.doubt else True
+        return False if self.breach else None if self.doubt or self.is_open else True
 
     @property
     def is_causal(self) -> bool | None:

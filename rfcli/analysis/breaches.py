@@ -90,8 +90,9 @@ def breach_of(
             None if applied.question.excludes else int(limits[chosen]),
             applied.grid,
         )
-        layer = _at_fault(applied, end, taint, is_wrong)
-        return Traced(replace(breach, layer=layer), tuple(dict.fromkeys(cuts[[chosen, *spread]].tolist())), wrong.size)
+        layer, undoes_a_shift = _at_fault(applied, end, taint, is_wrong)
+        breach = replace(breach, layer=layer, undoes_a_shift=undoes_a_shift)
+        return Traced(breach, tuple(dict.fromkeys(cuts[[chosen, *spread]].tolist())), wrong.size)
     return None
 
 
@@ -106,8 +107,11 @@ def lookahead_of(applied: Applied, end: Node, taint: int, own: Numbers) -> int |
 Test = Callable[[Numbers, Numbers], NDArray[np.bool_]]
 
 
-def _at_fault(applied: Applied, end: Node, taint: int, is_wrong: Test) -> Layer:
-    """Walks back through the tensors that break the rule too, and returns the layer at which that begins."""
+def _at_fault(applied: Applied, end: Node, taint: int, is_wrong: Test) -> tuple[Layer, bool]:
+    """Walks back through the tensors that break the rule too, and returns the layer at which that begins.
+
+    The flag is False if it begins at the input itself.
+    """
     verdicts: dict[Node, bool | None] = {}
 
     def breaks(node: Node) -> bool | None:
@@ -127,10 +131,14 @@ def _at_fault(applied: Applied, end: Node, taint: int, is_wrong: Test) -> Layer:
         ]
         path, current = [*leading_there, *path], earlier
     if current.sources:
-        return _likeliest(stretch, taint).layer()
+        return _likeliest(stretch, taint).layer(), True
     # The input itself breaks the rule, and nothing mends that. A shortcut is at fault where it joins a sound branch.
-    suspects = (node for node in path if _mixes(node, taint) or False in map(breaks, _tainted(node.sources, taint)))
-    return next(suspects, next((node for node in path if node.computes), end)).layer()
+    suspects = (
+        node
+        for node in path
+        if _mixes(node, taint) or _has_a_window(node) or False in map(breaks, _tainted(node.sources, taint))
+    )
+    return next(suspects, next((node for node in path if node.computes), end)).layer(), False
 
 
 def _tainted(nodes: tuple[Node, ...], taint: int) -> Iterator[Node]:
@@ -190,6 +198,10 @@ def _likeliest(stretch: list[Node], taint: int) -> Node:
     """Picks the first node that mixes positions, or else the last that moves them."""
     moving = [node for node in stretch if _moves(node, taint)]
     return next((node for node in moving if _mixes(node, taint)), (moving or stretch)[-1])
+
+
+def _has_a_window(node: Node) -> bool:
+    return node.computes and node.layer().role in (Role.CONVOLUTION, Role.ATTENTION, Role.RECURRENCE, Role.PRODUCT)
 
 
 def _mixes(node: Node, taint: int) -> bool:

@@ -8,6 +8,9 @@ from rfcli.analysis.borders import BorderReads
 from rfcli.analysis.lookahead import Lookahead
 from rfcli.network import INPUT, Layer, Reach, Role
 
+SIGNAL_WAIT = "signal"
+"""The type of the share that a further signal causes."""
+
 
 @dataclass(frozen=True)
 class Share:
@@ -30,9 +33,9 @@ class Latency:
     def samples(self) -> int:
         return sum(share.samples for share in self.shares)
 
-    def with_wait(self, cause: str, samples: int) -> "Latency":
+    def with_wait(self, cause: str, samples: int, type: str = "wait") -> "Latency":
         """Returns the latency with an added wait that no layer causes, if `samples` is positive."""
-        share = Share(Layer(cause, "wait", (), ()), samples)
+        share = Share(Layer(cause, type, (), ()), samples)
         return replace(self, shares=(*self.shares, share)) if samples > 0 else self
 
 

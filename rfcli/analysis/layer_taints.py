@@ -33,14 +33,17 @@ def answer_from_layers(analysis: Analysis, question: Question) -> Answer:
         return Answer(question, doubt=f"rfcli cannot model {layer.name}", doubted=layer)
     grid = tuple(_size_for(analysis, question, ends, axis) for axis in axes)
     require_room_for_sets(question, grid, network.name, "`input`")
-    applied, aheads = Applied(question, grid, prod(grid)), []
+    applied, aheads, traced = Applied(question, grid, prod(grid)), [], None
     for end in ends:
         node = _followed(analysis, end, axes, applied)
         own = _own_positions(analysis, end, axes, applied, node.shape)
         aheads += [lookahead_of(applied, node, 0, own)] if isinstance(question, MaxLookahead) else []
-        if traced := breach_of(applied, node, 0, own, network.title_of(end)):
-            return Answer(question, breach=traced.breach)
-    return Answer(question, ahead=max((ahead for ahead in aheads if ahead is not None), default=None))
+        name = f"the output of {network.title_of(end)}" if ends[1:] or analysis.heads else "the output"
+        traced = traced or breach_of(applied, node, 0, own, name)
+    ahead = max((ahead for ahead in aheads if ahead is not None), default=None)
+    reads_all = any(analysis.fields[end][axes[0]].reach == Reach.GLOBAL for end in ends)
+    has_no_bound = reads_all and (ahead or 0) > 0
+    return Answer(question, breach=traced.breach if traced else None, ahead=ahead, has_no_bound=has_no_bound)
 
 
 def _size_for(analysis: Analysis, question: Question, ends: Sequence[int], axis: int) -> int:

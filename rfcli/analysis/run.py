@@ -9,7 +9,7 @@ from rfcli.analysis.borders import BorderLeak, BorderReads, border_leaks, border
 from rfcli.analysis.evidence import NO_EVIDENCE, Evidence, Variant
 from rfcli.analysis.field import Field, fields_along, narrowest_windows
 from rfcli.analysis.heads import Reported, reported_layers
-from rfcli.analysis.latency import Latency, latency_of
+from rfcli.analysis.latency import SIGNAL_WAIT, Latency, latency_of
 from rfcli.analysis.lookahead import Lookahead
 from rfcli.network import INPUT, Change, Network, Reach, edited
 
@@ -60,6 +60,11 @@ class Analysis:
     def is_unknown(self) -> bool:
         """Whether some reported layer cannot be modelled."""
         return any(field.reach == Reach.UNKNOWN for end in self.reported for field in self.fields[end.layer])
+
+    @property
+    def lacks_a_pattern(self) -> bool:
+        """Whether some reported layer is unknown, or has figures that hold at one size only."""
+        return self.is_unknown or any(field.at_one_size for end in self.reported for field in self.fields[end.layer])
 
     @property
     def judged_axes(self) -> list[int]:
@@ -163,7 +168,7 @@ class Analysis:
             if answer.doubt or answer.has_no_bound or (answer.breach and not answer.breach.layer):
                 return None
             worst = worst and worst.with_wait(
-                f"the wait for {answer.question.name}", (answer.wait or 0) - worst.samples
+                f"the wait for {answer.question.name}", (answer.wait or 0) - worst.samples, SIGNAL_WAIT
             )
         if worst and (stream := evidence.stream):
             return worst.with_wait(f"the delay of {stream.name}", stream.wait - worst.samples)

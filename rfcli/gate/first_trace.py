@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from functools import reduce
 from math import lcm
 
 from rfcli.analysis import Analysis, analyse
@@ -14,7 +15,7 @@ from rfcli.gate.hook_points import hook_point_of, signal_for
 from rfcli.gate.length_functions import along_growing_dims, true_length_fn, with_fixed_sizes
 from rfcli.gate.lengths import brief_length, hop_of, with_room
 from rfcli.gate.runs import LOG, Runs
-from rfcli.gate.signals import with_settled_signals
+from rfcli.gate.signals import notes_on_guesses, with_settled_signals
 from rfcli.gate.step_graphs import step_graph_baseline
 from rfcli.gate.windows import (
     beyond_its_windows,
@@ -43,6 +44,7 @@ def baseline_of(
     max_length: int | None = None,
     for_any_size: bool = False,
     has_roles: bool = False,
+    keeps_length: bool = False,
 ) -> Baseline:
     """Traces the user's call, and measures the lengths of its outputs.
 
@@ -50,12 +52,14 @@ def baseline_of(
 
     `for_any_size` is for a bound or a tiling, which must hold on a larger input too.
     `has_roles` says that an earlier baseline has settled which inputs are signals.
+    `keeps_length` is for a forecaster, whose input means something else at another length.
     """
     LOG.info("tracing %s on %s: as given", loaded_model.name, loaded_model.inputs[0])
     trace = _first_trace(loaded_model, settings or Settings())
     if not has_roles and (settled := with_settled_signals(trace.loaded_model)) is not trace.loaded_model:
         with quietly():
             loaded_model, trace = settled, trace_layers(settled, trace.settings)
+    trace = reduce(Trace.noting, () if has_roles else notes_on_guesses(trace.loaded_model), trace)
     if isinstance(loaded_model.model, Stepwise):
         return step_graph_baseline(trace, layer, tries_a_long_chunk=not always)
     baseline = beyond_its_windows(Baseline.unmeasured(trace, layer, Runs(trace.loaded_model)))
@@ -67,6 +71,8 @@ def baseline_of(
         return replace(
             baseline, signals={index: Signal(index, placed[0]) for index, placed in hook_points.items() if placed}
         )
+    if keeps_length:
+        return _at_the_given_length(baseline, for_any_size=for_any_size)
     baseline = _at_sufficient_length(_with_lists_of_steps(baseline))
     baseline = baseline if always else with_true_widths(replace(baseline, given_length=loaded_model.length), max_length)
     if always or any(
@@ -75,6 +81,11 @@ def baseline_of(
         baseline = without_impossible_lookahead(without_growing_lookahead(_in_whole_hops(measured(baseline))))
     baseline = _with_given_cost(with_fixed_axes(noting_one_size(baseline), for_any_size=for_any_size), trace.network)
     return replace(baseline, given_length=loaded_model.length)
+
+
+def _at_the_given_length(baseline: Baseline, *, for_any_size: bool) -> Baseline:
+    baseline = without_growing_lookahead(measured(_with_lists_of_steps(baseline)))
+    return with_fixed_axes(baseline, for_any_size=for_any_size)
 
 
 def _with_given_cost(baseline: Baseline, given: Network) -> Baseline:

@@ -38,7 +38,7 @@ class JudgedTensors:
                 (bodies if output.layer in reported else heads).add(hook_point)
             for layer in reported - {output.layer for output in network.outputs if baseline.layer is None}:
                 if placed := hook_point_of(traced.trace, layer):
-                    self._inner[placed[0]] = network.title_of(layer)
+                    self._inner[placed[0]] = f"the output of {network.title_of(layer)}"
                 else:
                     self.unwatched.append(network.title_of(layer))
         self._heads = heads - bodies
@@ -65,7 +65,10 @@ class JudgedTensors:
         grid = tuple(first.axes.values()) if question.is_on_grid else (loaded_model.length,)
         if not question.needs_own_position or prod(grid) == 1:
             return [((), replace(signal, positions=np.zeros((1,) * len(shape), int)))]
-        if len(grid) == 1 and loaded_model.length and (timed := self._timed(signal, loaded_model, shape)):
+        timed = self._timed(signal, loaded_model, shape) if len(grid) == 1 and loaded_model.length else None
+        # At a single length, nothing tells upsampled steps from several values for each step, as MADE gives them.
+        has_one_length = self._baseline.growth is not None and self._baseline.growth.other_length is None
+        if timed and not (has_one_length and shape[timed.dim or 0] % grid[0] == 0):
             return [((timed.dim or 0,), timed)]
         is_cropped = self._keeps_the_rate(hook_point)
         own_dims = tuple(first.axis_dims) if question.is_on_grid else (first.layout.index("T"),)

@@ -33,9 +33,10 @@ def padded_scenarios(loaded_model: LoadedModel, planned: Sequence[Planned], ques
         if (plan.scenario.length or _SHORTEST) >= _SHORTEST
     ]
     first = scenarios[0].scenario
-    others = [replace(first, rows=1), replace(first, rows=3)] if rows else []
+    single = [Planned(replace(first, rows=1))] if rows else []
+    others = [replace(first, rows=3)] if rows else []
     others += [replace(first, padding=Padding.UNSORTED)] if rows and side is Padding.RIGHT else []
-    return [scenarios[0], *map(Planned, others), *scenarios[1:]]
+    return [*single, scenarios[0], *map(Planned, others), *scenarios[1:]]
 
 
 def padding_taints(call: PaddedCall, loaded_model: LoadedModel) -> list[Taint]:

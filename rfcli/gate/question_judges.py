@@ -130,8 +130,6 @@ class PaddedJudge(QuestionJudge):
     ) -> Judged:
         names, scenario = self._tensors.of(questions[0], path), loaded_model.scenario
         refused = ScenarioResult(scenario, loaded_model.length, loaded_model.rows, End.REFUSED)
-        if scenario.training and path.draws:
-            return [], replace(refused, reason="it draws other random numbers for a row alone")
         traces = self.witness.on_the_path_of(loaded_model, path)
         norms = traces.written_out_norms if traces else frozenset()
         try:
@@ -150,6 +148,7 @@ class PaddedJudge(QuestionJudge):
             for question in questions
             if isinstance(question, Padded)
         ]
+        answers = answers[:1] if answers[0].breach else answers  # The first breach says all.
         self.uncompared = {**names, **self.uncompared} if not scenario.training else self.uncompared
         self.uncompared |= dict.fromkeys(call.compared)
         unknown = replace(traces.unknown, scenario=scenario) if traces and traces.unknown else None

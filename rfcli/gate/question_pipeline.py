@@ -72,6 +72,7 @@ class _Inquiry:
         self._aheads: dict[Question, list[tuple[int, int]]] = {question: [] for question in questions}
         self._results: list[ScenarioResult] = []
         self._statistics: dict[str, Layer] = {}
+        self._left_out: dict[str, None] = {}
         self._ladder: Ladder | None = None
 
     def evidence(self) -> Evidence:
@@ -93,7 +94,7 @@ class _Inquiry:
             row_mixing=self._rows.row_mixing,
             training_statistics=tuple(self._statistics.values()),
             soft_masks=self._rows.soft_masks() if self._asked.lookahead is None else (),
-            left_out=tuple(left_out(self._baseline, self._ladder, self._results)),
+            left_out=(*left_out(self._baseline, self._ladder, self._results), *self._left_out),
         )
 
     def _scenarios(self, shortest: int) -> list[Planned]:
@@ -116,7 +117,11 @@ class _Inquiry:
         for planned in self._scenarios(shortest):
             self._ask(judge, loaded_model, planned, questions)
         for planned in other_sizes(self._baseline) if on_grid else ():
-            self._ask(judge, loaded_model, planned, on_grid)
+            # A budget of several positions means another thing in rows of another width.
+            has_same_rows = (planned.scenario.size or ())[1:] == tuple(loaded_model.inputs[0].axes.values())[1:]
+            self._ask(
+                judge, loaded_model, planned, [each for each in on_grid if has_same_rows or not _counts_positions(each)]
+            )
         self._statistics |= judge.witness.training_statistics
 
     def _ask_padded(self, questions: Sequence[Padded]) -> None:
@@ -126,10 +131,22 @@ class _Inquiry:
             return
         judge = PaddedJudge(self._baseline, self._tensors)
         for planned in padded_scenarios(loaded_model, self._scenarios(self._asked.min_length), questions[0]):
+            path = self._baseline.runs.path(loaded_model.under(planned.scenario)) if planned.scenario.training else None
+            if isinstance(path, Path) and path.draws:  # A row alone would get other random numbers.
+                self._left_out["padding not judged in training mode, which draws random numbers"] = None
+                continue
             self._ask(judge, loaded_model, planned, questions if self._answers[questions[0]].holds else ())
         if all(result.end is End.REFUSED for result in self._results[earlier:]):
             reason = self._results[earlier].reason
             raise RfcliError(f"{loaded_model.name}: --padded has checked nothing, since {reason}")
+        if self._left_out:  # The few training scenarios that are left would read as a refusal of the mode.
+            self._results[earlier:] = [
+                result
+                for result in self._results[earlier:]
+                if not result.scenario.training or result.end is not End.REFUSED
+            ]
+        if not self._answers[questions[0]].holds:
+            self._answers |= {question: Answer(question, is_open=True) for question in questions[1:]}
         for name in filter(None, judge.uncompared.values()):
             self._doubt(questions[:1], f"{name} cannot be compared with that of a row alone; --pick leaves it out")
 
@@ -211,6 +228,12 @@ class _Inquiry:
         layer = None if cause is None else alone.network.layers[cause]
         breach = Breach("the output", None, None, layer=layer, grows=True)
         return replace(answer, has_no_bound=True, breach=breach if answer.holds else answer.breach)
+
+
+def _counts_positions(question: Question) -> bool:
+    return isinstance(question, MaxLookahead) and (
+        question.budget + question.shared_budget not in (0, -1) or question.chunk > 1
+    )
 
 
 def _fits(question: Question, loaded_model: LoadedModel) -> bool:

@@ -141,6 +141,7 @@ class Hearing:
             applied.grid,
             self.traced.breach.layer if self.traced else None,
             found.change,
+            undoes_a_shift=self.traced is not None and self.traced.breach.undoes_a_shift,
         )
 
     def unread_limit(self, around: Around) -> str | None:

@@ -4,22 +4,26 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from rfcli.errors import RfcliError, listing
+from rfcli.gate.encoder_inputs import encoder_inputs
 from rfcli.model.loaded_model import LoadedModel
-from rfcli.model.signals import with_encoder_inputs, with_first
+from rfcli.model.loader import NO_SIGNAL
+from rfcli.model.signals import with_encoder_inputs, with_first, with_tokens_in_time
 from rfcli.model.stepwise import Stepwise
 from rfcli.network import TIME
-from rfcli.probe.encoder_inputs import encoder_inputs
 
 
 def with_settled_signals(loaded_model: LoadedModel) -> LoadedModel:
-    """Takes an encoder's inputs out of time, so that the decoder is judged. Raises where a signal's role is unclear."""
+    """Takes an encoder's inputs out of time, so that the decoder is judged."""
     if isinstance(loaded_model.model, Stepwise):
         _require_one_signal(loaded_model)
         return loaded_model
+    if (with_tokens := with_tokens_in_time(loaded_model)).inputs != loaded_model.inputs:
+        encoded = encoder_inputs(with_tokens)
+        notes = tuple(note for note in loaded_model.notes if NO_SIGNAL not in note)
+        loaded_model = _as_a_decoder(replace(with_tokens, notes=notes), encoded) if 0 in encoded else loaded_model
     while not loaded_model.segments and (encoded := encoder_inputs(loaded_model)):
         loaded_model = _as_a_decoder(loaded_model, encoded)
-    notes = list(_notes_on_guesses(loaded_model))
-    return replace(loaded_model, notes=(*loaded_model.notes, *notes)) if notes else loaded_model
+    return loaded_model
 
 
 def _require_one_signal(loaded_model: LoadedModel) -> None:
@@ -41,7 +45,7 @@ def _as_a_decoder(loaded_model: LoadedModel, encoded: set[int]) -> LoadedModel:
     )
 
 
-def _notes_on_guesses(loaded_model: LoadedModel) -> Iterator[str]:
+def notes_on_guesses(loaded_model: LoadedModel) -> Iterator[str]:
     """Yields a note on each guessed layout of a signal with axes of its own. Raises if it could go either way."""
     first = loaded_model.inputs[0]
     for number, given in enumerate(loaded_model.inputs, 1):

@@ -24,6 +24,8 @@ from rfcli.model.runner import run_whole
 from rfcli.model.zoo import timm_model, torchvision_model
 from rfcli.network import TIME
 
+NO_SIGNAL = "taken for no part of the signal"
+
 
 def loaded_model_of(built: Built, name: str, options: TraceOptions, segments: Sequence[int]) -> LoadedModel:
     """Makes a built model ready to run: describes its inputs, initialises lazy layers, and applies the segments."""
@@ -139,7 +141,7 @@ def _role_notes(inputs: Sequence[Input], options: TraceOptions, is_packed: bool)
         elif given.counts_steps and not is_packed:
             yield f"{which} holds 0, 1, 2 and so on, and counts as fixed."
         elif given.example is not None and not (given.axes or given.is_length or options.layout[1:]):
-            yield f"{which} is taken for no part of the signal; --layout sets that."
+            yield f"{which} is {NO_SIGNAL}; --layout sets that."
 
 
 def _with_lazy_layers_initialised(loaded_model: LoadedModel) -> LoadedModel:

@@ -184,6 +184,10 @@ class Network:
         """The inputs that a rule can be about, by index."""
         return {index: given for index, given in enumerate(self.inputs) if given.is_signal}
 
+    def is_separate(self, index: int) -> bool:
+        """Whether the layer list leaves the input with this index out."""
+        return bool(self.inputs) and self.inputs[index].is_separate
+
     def require_same_axes(self, what: str) -> None:
         """Raises if the layer list leaves a signal out, so that `what` would be wrong."""
         if separate := [given.title for given in self.signals.values() if given.axes != self.inputs[0].axes]:

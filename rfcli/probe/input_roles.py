@@ -50,17 +50,22 @@ def _real_flags(loaded_model: LoadedModel, index: int, hook_points: Sequence[Hoo
     masked = next((n for n, given in enumerate(inputs) if n != index and given.axes.get(TIME) == length), None)
     if masked is None:
         return []
-    span, dim, mask = slice(length // 4, length // 2), inputs[masked].layout.index("T"), inputs[index].layout.index("T")
+    dim, mask = inputs[masked].layout.index("T"), inputs[index].layout.index("T")
     tensors, others = Noise().drawn(loaded_model)
 
-    def moved(around: int, inside: int) -> int:
+    def moved(around: int, inside: int, span: slice) -> int:
         background, gap = (torch.full_like(tensors[index], flag) for flag in (around, inside))
         tensors[index] = spliced(background, gap, mask, span)
         changed = [*tensors[:masked], spliced(tensors[masked], others[masked], dim, span), *tensors[masked + 1 :]]
         difference = Probe(loaded_model, hook_points, list(tensors)).on(changed)
         return sum(int(difference.change(number).count_nonzero()) for number in range(len(hook_points)))
 
-    return [flag for flag in (0, 1) if moved(flag, 1 - flag) < _MAX_MOVED_SHARE * moved(flag, flag)]
+    def hides(flag: int, span: slice) -> bool:
+        return moved(flag, 1 - flag, span) < _MAX_MOVED_SHARE * moved(flag, flag, span)
+
+    flags = [flag for flag in (0, 1) if hides(flag, slice(length // 4, length // 2))]
+    # A model that only counts the real steps takes a gap for padding at the end, whichever value the gap has.
+    return [0, 1] if len(flags) == 1 and hides(1 - flags[0], slice(length // 2, None)) else flags
 
 
 def dim_along_time(loaded_model: LoadedModel, index: int, signal: Signal) -> int | None:

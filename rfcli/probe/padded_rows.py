@@ -1,6 +1,7 @@
 """Compares each padded row of a batch with what that row gives alone."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,6 +16,7 @@ from rfcli.network.taint import NONE, Numbers
 from rfcli.probe.first_difference import Culprit, Region, first_difference
 from rfcli.probe.perturbation import Noise, jittered
 from rfcli.probe.rounding import Difference, Outcome, most_rounding, precision_of
+from rfcli.probe.training import without_random_masks
 from rfcli.scenario import Padding
 
 
@@ -35,7 +37,13 @@ class PaddedCall:
     def __init__(
         self, loaded_model: LoadedModel, hook_points: Sequence[HookPoint], around: Around, noise: Noise
     ) -> None:
-        self._loaded_model, self._hook_points, self._around = loaded_model, hook_points, around
+        @contextmanager
+        def around_training() -> Iterator[None]:
+            with around(), without_random_masks():
+                yield
+
+        self._loaded_model, self._hook_points = loaded_model, hook_points
+        self._around = around_training if loaded_model.scenario.training else around
         tensors, self._others = noise.drawn(loaded_model)
         self._real = real_steps(loaded_model.inputs, tensors, loaded_model.scenario)
         self._is_left = loaded_model.scenario.padding is Padding.LEFT

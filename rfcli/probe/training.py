@@ -26,6 +26,20 @@ class _WithoutDropout(TorchFunctionMode):
 
 
 @contextmanager
+def without_random_masks() -> Iterator[None]:
+    """Keeps every element in the dropout inside attention and RNNs, whose draws would differ with the shape."""
+
+    def at_operator(invoked: Invocation) -> Any:
+        if invoked.name == "native_dropout":
+            return call_by_name(invoked.func, invoked.named | {"train": False})
+        result = invoked.run()
+        return result.fill_(1) if invoked.name.rstrip("_") == "bernoulli" else result
+
+    with OperatorHook(at_operator):
+        yield
+
+
+@contextmanager
 def without_statistics(moments: Collection[tuple[str, Place | None]]) -> Iterator[None]:
     """Makes PyTorch's norms use their running statistics, and turns dropout off.
 

@@ -14,7 +14,7 @@ from rfcli.model.options import Against, TraceOptions, is_onnx
 from rfcli.network import Network
 from rfcli.project.cache import STOCK
 from rfcli.project.lengths import at_least, how_to_name_time, positions, require_time_axis
-from rfcli.project.questions import Options, questions_of
+from rfcli.project.questions import Options, questions_of, unjudged
 from rfcli.project.targets import LoadedTarget, is_spec, opened
 from rfcli.rules import Gate, Verdict
 from rfcli.rules.stream_mismatch import STREAM_MISMATCH
@@ -204,7 +204,7 @@ def _verdict_on_a_model(baseline: "Baseline", analysis: Analysis, gate: Gate, ex
         analysis.chunk,
     )
     examined = with_answers(baseline, with_evidence(baseline, analysis, asked), gate.questions, asked)
-    if gate.is_stricter_than_causal and examined.timing and not may_pass and examined.is_unknown:
+    if gate.is_stricter_than_causal and not may_pass and examined.lacks_a_pattern:
         gate = replace(gate, causal=False)  # The taints need no pattern, so they decide where the layer list has none.
     return verdict if examined is analysis else Verdict.on(examined, gate)
 
@@ -256,6 +256,7 @@ def _gate(network: Network, expected: Expectations, chunk: int, enforced: bool) 
     # A latency budget implies a lookahead budget, unless --causal or --max-lookahead says otherwise.
     is_implied = latency is not None and not stated and not expected.causal
     implied = floor(latency or 1) - 1 if latency is not None and not expected.causal else 0
+    questions = questions_of(options, chunk, implied)
     return Gate(
         causal=options.checks_time and 0 in options.judged,
         max_lookahead=implied if is_implied else lookahead,
@@ -268,6 +269,6 @@ def _gate(network: Network, expected: Expectations, chunk: int, enforced: bool) 
         ignore=expected.ignore,
         enforced=enforced,
         segments=expected.segments or (),
-        questions=questions_of(options, chunk, implied),
-        free=tuple(given.title for index, given in options.signals.items() if index not in options.judged),
+        questions=questions,
+        free=unjudged(options, questions),
     )

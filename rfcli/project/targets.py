@@ -55,7 +55,11 @@ def opened(
 
         with load_model(model, options, weightless=weightless, segments=expected.segments or ()) as loaded_model:
             baseline = baseline_of(
-                loaded_model, expected.layer, max_length=expected.max_length, for_any_size=expected.is_for_any_size
+                loaded_model,
+                expected.layer,
+                max_length=expected.max_length,
+                for_any_size=expected.is_for_any_size,
+                keeps_length=bool(expected.horizon),
             )
             yield LoadedTarget(baseline.trace.network, baseline=baseline)
 

@@ -10,12 +10,14 @@ from rfcli.units import counted
 _LABELS = {Horizon: "Horizon", BlindSpot: "Blind spot", Segments: "Segments", Padded: "Padding"}
 
 
-def answer_lines(analysis: Analysis) -> Iterator[Line]:
-    """Yields a labelled line for each answer."""
+def answer_lines(analysis: Analysis, *, after_the_layers: bool = False) -> Iterator[Line]:
+    """Yields a labelled line for each answer, but for a leak that the verdict on the layer list has given already."""
     said: dict[Line, None] = {}
     for answer in analysis.evidence.answers:
         question = answer.question
         if isinstance(question, Segments | Padded) and _is_outranked(analysis, answer):
+            continue
+        if after_the_layers and question.input == 0 and isinstance(question, MaxLookahead) and (answer.ahead or 0) > 0:
             continue
         said[_label(question), _text(answer)] = None
     yield from said
@@ -43,6 +45,8 @@ def _text(answer: Answer) -> str:
         return _lookahead_text(answer, question, within)
     if holds is None:
         return f"{_label(question).lower()}{of} unknown"
+    if isinstance(question, Horizon) and question.steps == 1:
+        return f"{'does not read' if holds else 'reads'} the last step{of}"
     if isinstance(question, Horizon):
         return f"reads {'none' if holds else 'some'} of the last {counted(question.steps, 'step')}{of}"
     if isinstance(question, BlindSpot):
@@ -70,7 +74,11 @@ def _lookahead_text(answer: Answer, question: MaxLookahead, within: str) -> str:
     if answer.holds and ahead <= 0:
         return f"{'strictly ' * question.is_strict}causal{where}"
     if ahead <= 0:
-        return f"reads its own {noun}{where}" if ahead == 0 else f"reads too new a {noun}{where}"
+        return (
+            f"reads its own {noun}{where}"
+            if ahead == 0
+            else f"the newest tap{where} is only {counted(-ahead, noun)} behind"
+        )
     reads = f"reads {counted(ahead, noun)} ahead"
     if question.budget + question.shared_budget > 0:
         return f"{reads}{where}, {'within' if answer.holds else 'over'} its budget"

@@ -20,7 +20,7 @@ from rfcli.analysis import (
 from rfcli.analysis.coverage import beyond_the_input, fixed_size_layer
 from rfcli.analysis.questions import Horizon, MaxLookahead
 from rfcli.errors import listing
-from rfcli.network import INPUT, Network, NetworkInput, Reach
+from rfcli.network import INPUT, TIME, Network, NetworkInput, Reach
 from rfcli.report.answers import answer_lines
 from rfcli.report.columns import shape_text
 from rfcli.report.effective import object_record, object_text, structural_estimates
@@ -66,20 +66,24 @@ def _describe_signal(verdict: Verdict, figures: SignalFigures) -> Iterator[Line]
     if alone is None:
         yield "Receptive field", f"unknown, since {figures.problem}" if figures.problem else "no output reads it"
         return
-    network, fields = (
-        replace(alone.network, rate=rate_of(verdict.network, given)),
-        alone.fields[alone.reported[0].layer],
-    )
-    yield "Receptive field", window_text(network, fields)
-    yield "Reach", each_axis(network, [reach_text(network, field) for field in fields])
-    if network.time_axis is not None:
-        ahead = verdict.analysis.signal_lookahead(figures)
-        is_free = given.title in verdict.gate.free
-        figure = "not known, or without a bound" if ahead is None else length_on(network, network.time_axis, ahead)
-        yield "Lookahead", "any: it may be read in full" if is_free else figure
+    network, time = replace(alone.network, rate=_rate_of(verdict.network, given)), alone.network.time_axis
+    fields = alone.fields[alone.reported[0].layer]
+    if time is None:
+        yield "Receptive field", window_text(network, fields)
+        yield "Reach", each_axis(network, [reach_text(network, field) for field in fields])
+        return
+    ahead = verdict.analysis.signal_lookahead(figures)
+    lookahead = "not known, or without a bound" if ahead is None else length_on(network, time, ahead)
+    lines = {
+        "Receptive field": window_text(replace(network, axes=(TIME,)), [fields[time]]),
+        "Reach": reach_text(network, fields[time]),
+        "Lookahead": "any: it may be read in full" if given.title in verdict.gate.free else lookahead,
+    }
+    # Its steps are not the samples that the other lines count.
+    yield from ((label, text.replace(" sample", " step") if given.rate != 1 else text) for label, text in lines.items())
 
 
-def rate_of(network: Network, given: NetworkInput) -> Fraction | None:
+def _rate_of(network: Network, given: NetworkInput) -> Fraction | None:
     """Returns a signal's steps per second, if the network has a rate."""
     return network.rate if given.rate == 1 or not network.rate else network.rate * given.rate
 
@@ -170,7 +174,8 @@ def latency_text(network: Network, latency: Latency) -> str:
 def _no_lookahead_text(analysis: Analysis, layer: int) -> str:
     causal = analysis.is_causal(layer)
     if causal:
-        return "0: causal"
+        is_one_of_several = any(given.is_separate for given in analysis.network.signals.values())
+        return f"0: causal in {analysis.network.inputs[0].title}" if is_one_of_several else "0: causal"
     if analysis.border_leaks[layer]:
         return "0, but outputs at the border read ahead: not causal"
     return f"0 as traced here, but see the warnings: {'causality unknown' if causal is None else 'not causal'}"
@@ -187,7 +192,7 @@ def verdict_line(verdict: Verdict) -> str:
     facts = [_causal_fact(verdict, layers)] if gate.causal or gate.states_lookahead else []
     if any(each.input == 0 and isinstance(each, MaxLookahead) for each in gate.questions) and verdict.within_budget:
         facts = []  # That question says more.
-    facts += (text for _, text in answer_lines(analysis))
+    facts += (text for _, text in answer_lines(analysis, after_the_layers=bool(facts)))
     if gate.causal or gate.states_lookahead or gate.max_latency:
         facts += _latency_facts(verdict)
     if gate.causal or gate.states_lookahead or gate.max_latency or gate.questions:
@@ -199,6 +204,10 @@ def verdict_line(verdict: Verdict) -> str:
     if gate.no_holes:
         holes = [field.holes for layer in layers for field in analysis.fields[layer]]
         facts.append("has holes" if any(holes) else "holes unknown" if None in holes else "no holes")
+    if (gate.target or gate.max_rf or gate.no_holes) and any(
+        each.is_separate for each in verdict.network.signals.values()
+    ):
+        facts.append(f"the field is that of {verdict.network.inputs[0].title}")
     if gate.segments:
         facts.append(_segments_fact(verdict))
     if stream := analysis.evidence.stream:

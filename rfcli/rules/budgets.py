@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from rfcli.analysis import Analysis
+from rfcli.analysis.latency import SIGNAL_WAIT
 from rfcli.network import Reach
 from rfcli.rules.phrases import latency_shares, length_on
 from rfcli.rules.rule import Example, Fault, Fix, Gate, Rule
@@ -36,7 +37,8 @@ def _long_latency(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
         largest = max(latency.shares[1:] or latency.shares, key=lambda share: share.samples).layer
         if latency.shares[1:]:
             message = f"{when}the latency is {figure}: {latency_shares(latency)}"
-            help = _PADDING_HELP if largest in network.layers or latency.when else _STREAM_HELP
+            is_of_a_stream = largest not in network.layers and largest.type != SIGNAL_WAIT and not latency.when
+            help = _STREAM_HELP if is_of_a_stream else _PADDING_HELP
             yield Fault(first, message, Fix(help), None if is_over else "note", largest)
         return
     fields = [analysis.timing.fields[end.layer] for end in analysis.reported]

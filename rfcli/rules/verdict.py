@@ -87,6 +87,8 @@ def findings_of(analysis: Analysis, gate: Gate) -> Findings:
             continue
         faults = []
         for fault in _one_per_layer(rule, analysis, gate):
+            if rule is questions.SIGNAL_LEAK and has_a_cause and not analysis.network.is_separate(fault.input):
+                continue
             fault = _naming_its_inputs(analysis, fault) if rule.name in _OF_THE_LAYER_LIST else fault
             matching = [each for each in ignores if each.rule == rule.name and _matches(each, _layer_of(fault, layers))]
             unused = [ignore for ignore in unused if ignore not in matching]

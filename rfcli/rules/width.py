@@ -61,6 +61,7 @@ def _short_fields(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
 
 def _long_fields(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
     assert gate.max_rf is not None
+    yield from _long_fields_of_other_signals(analysis, gate)
     network = analysis.network
     for position, end in enumerate(analysis.reported):
         fields, name = analysis.fields[end.layer], network.title_of(end.layer)
@@ -82,6 +83,24 @@ def _long_fields(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
             elif field.rf and axis in wide:
                 message = f"{name} sees {length_on(network, axis, field.rf)}{on_axes(network, wide)}, more than {bound}"
                 yield Fault(end.layer, message, dilations.narrowing(analysis, position, wide, gate.max_rf))
+
+
+def _long_fields_of_other_signals(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
+    """Holds each separate signal's window in time against the bound, in steps of the first signal."""
+    assert gate.max_rf is not None
+    for figures in analysis.evidence.signals:
+        given, alone = figures.input, figures.analysis
+        if not given.is_separate or given.title in gate.free or not (alone or figures.problem):
+            continue
+        fields = (
+            [alone.fields[end.layer][axis] for end in alone.reported for axis in alone.judged_axes] if alone else []
+        )
+        widest = max((field.rf or 0 for field in fields), default=0) / given.rate
+        if not fields or any(field.reach != Reach.LOCAL for field in fields) or widest > gate.max_rf:
+            bound = length_on(analysis.network, analysis.judged_axes[0], gate.max_rf)
+            message = f"the receptive field in {given.title} is not within {bound}"
+            help = "`rfcli analyze` gives the field in each signal"
+            yield Fault(analysis.reported[0].layer, message, Fix(help), input=figures.index)
 
 
 _NET = """import torch

@@ -56,6 +56,11 @@ class Port:
         """Whether the input's name, dtype and rank suggest that it holds sequence lengths."""
         return "len" in self.name and not self.dtype.is_floating_point and len(self.dims or "?") == 1
 
+    @property
+    def is_encoded(self) -> bool:
+        """Whether the input's name says that it comes from an encoder."""
+        return self.name.startswith("encoder_")
+
     def __str__(self) -> str:
         return (
             f"{self.name} [{', '.join(str(size or '?') for size in self.dims)}]" if self.dims is not None else self.name
@@ -167,6 +172,9 @@ def trial_inputs(
         )
         symbols = {dim: length for dim, length in zip(dims, shape) if dim and isinstance(dim, str)}
         longest = max((shape[dim] for dim in dynamic_dims), default=1)
+        for port in ports if main.name == "decoder_input_ids" else (port for port in ports if port.is_encoded):
+            lengths = (port.dims[dim] for dim in port.open_lengths if port.dims and len(port.dims) <= 3)
+            symbols = {name: longest for name in lengths if name and isinstance(name, str)} | symbols
         for rest in dict.fromkeys([1, longest, 0]):
             port_shapes = (shapes.get(port.name) or _trial_shape(port, symbols, longest, rest) for port in ports)
             yield [

@@ -239,7 +239,8 @@ def first_signal(ports: Sequence[Port], outputs: Sequence[str], asked: Sequence[
         raise RfcliError("--state leaves no input for the signal")
     if known := [index for index in candidates if ports[index].name in stated]:
         return known[0]
-    candidates.sort(key=lambda index: bool(_NAMED_AS_A_CONDITION.search(ports[index].name)))
+    candidates.sort(key=lambda index: (bool(_NAMED_AS_A_CONDITION.search(ports[index].name)), ports[index].is_encoded))
+    candidates.sort(key=lambda index: ports[index].name != "decoder_input_ids")
     returned = {stem for stem in map(_stem, outputs) if any(map(str.isalpha, stem))}
 
     def signs_of_a_state(index: int) -> int:

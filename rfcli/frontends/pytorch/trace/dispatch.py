@@ -25,9 +25,12 @@ from rfcli.frontends.pytorch.trace.trackers import TRACKERS, Arguments, TrackedC
 from rfcli.model.operators import SHAPE_ONLY, Invocation, shares, tensors_in
 from rfcli.model.places import current_place, current_site
 from rfcli.model.process import numpy_draws
+from rfcli.network import Role
 from rfcli.progress import is_progress_due, show_progress
 
 _GIVE_NO_VALUE = ("sym_", "is_contiguous", "is_same_size", "is_pinned", "is_set_to", "_has_compatible", "_assert")
+_CHOOSES_A_FAST_PATH = "_nested_tensor_from_mask_left_aligned"
+"""A transformer encoder asks this only to choose its fast path, which it never takes while it is traced."""
 
 
 def follow_operator(recorder: Recorder, invoked: Invocation, mode: AbstractContextManager[Any]) -> Any:
@@ -112,7 +115,8 @@ def _decomposition(
         rewrite = rewritten(invoked, recorder.constants, partial(_may_select_by, recorder))
         if rewrite:
             return rewrite
-    if not invoked.has_decomposition:
+    # No constant comes through a recurrence, so one on an input that is not followed runs whole too.
+    if not invoked.has_decomposition or (rule and Role.of(rule.type or "") is Role.RECURRENCE):
         return None
     is_needed = (
         rule is None if arguments.traced or arguments.have_spectra else recorder.constants.needs_decomposition(invoked)
@@ -169,7 +173,7 @@ def _run_whole(recorder: Recorder, invoked: Invocation, arguments: Arguments, ru
 
     results = tracked.results = tensors_in([result]) or invoked.written
     is_untraceable = arguments.traced and any(tensor.layout != torch.strided or tensor.is_nested for tensor in results)
-    if is_untraceable or (not results and not name.startswith(_GIVE_NO_VALUE)):
+    if is_untraceable or (not results and not name.startswith((*_GIVE_NO_VALUE, _CHOOSES_A_FAST_PATH))):
         graph_breaks.graph_break(recorder, recorder.composite or name, invoked.inputs, values=result is not None)
     elif results and (arguments.traced or arguments.have_spectra) and (rule or not invoked.is_view):
         tracked.call = recorder.call_of(invoked, results)

@@ -12,6 +12,7 @@ from torch import nn
 
 from rfcli.errors import Place
 from rfcli.frontends.pytorch.trace.flow.pending_layers import ModuleCall, Operation, PendingLayer
+from rfcli.frontends.pytorch.trace.ops.call import OPERATOR_RULES
 from rfcli.model.foreign import Foreign, Labelled
 from rfcli.model.places import BUILT_AT, is_installed
 from rfcli.network import INPUT, Layer
@@ -62,18 +63,23 @@ def named_layers(
     return layers
 
 
-def layer_for(operation: Operation) -> Layer:
-    """Makes a layer that only names an operation, for a finding about one that the layer list does not have."""
+def layer_for(operation: Operation, use: int = 1) -> Layer:
+    """Makes a layer that only names an operation, for a finding about one that the layer list does not have.
+
+    `use` says which call of this operator in its module it is.
+    """
     module = operation.caller.module
     is_module = bool(operation.caller.path) and _is_stock(module) and not list(module.children())
     is_module |= isinstance(module, Labelled)
     name, place = _name(operation, is_module, helper=False), _place(operation, is_module)
+    name = f"{name}_{use}" if use > 1 and not is_module else name
     return Layer(name, operation.type, (), (), groups=_groups(operation), place=place)
 
 
 def layer_at(module: nn.Module, path: str, turn: int, name: str, place: Place | None) -> Layer:
     """Makes a layer that only names an operator, which this call of a module has run."""
-    return layer_for(Operation(name, name, ModuleCall(module, path, turn), place, 0))
+    rule = next((rule for key, rule in OPERATOR_RULES.items() if key.partition(".")[0] == name), None)
+    return layer_for(Operation(name, (rule and rule.type) or name, ModuleCall(module, path, turn), place, 0))
 
 
 def _groups(operation: Operation) -> tuple[str, ...]:

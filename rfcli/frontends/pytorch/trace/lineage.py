@@ -33,6 +33,7 @@ class Lineage:
         self._follower, self._dep_maps, self._hook_points = follower, dep_maps, hook_points
         self._operands = [point for point in hook_points if isinstance(point, Operand)]
         self._turns: Counter[tuple[Any, Place | None]] = Counter()
+        self._uses: Counter[tuple[str, str]] = Counter()
         self._writers: ByStorage[Node] = ByStorage()
         self._views = WeakIdKeyDictionary()
         """For a view, its own node, and the node that had last written its storage when it was made."""
@@ -62,6 +63,7 @@ class Lineage:
     ) -> None:
         """Notes the results of an operator, or of a module that has a user's rule."""
         sources = tuple(dict.fromkeys(filter(None, map(self.node_of, operands))))
+        self._uses[operation.caller.path, operation.name] += 1
         for tensor in filter(self._dep_maps.has, results):
             writer = self._writers.get(hash(tensor.untyped_storage()))
             is_view = writer is not None and not in_place
@@ -76,4 +78,10 @@ class Lineage:
         dep_map = self._dep_maps.known(tensor)
         inherited = dict.fromkeys(taint for source in sources for taint in source.reads)
         reads = self._follower.reads(dep_map, _MOST_KEPT) if dep_map else inherited
-        return Node(partial(layer_for, operation), sources, tuple(tensor.shape), reads, computes)
+        return Node(
+            partial(layer_for, operation, self._uses[operation.caller.path, operation.name]),
+            sources,
+            tuple(tensor.shape),
+            reads,
+            computes,
+        )

@@ -3,20 +3,24 @@
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import combinations, starmap
 
+from rfcli.analysis.questions import MaxLookahead
 from rfcli.errors import ModelRaised
+from rfcli.frontends.pytorch.trace import Settings, trace_taints
+from rfcli.gate.runs import Failure, attempted
 from rfcli.model.inputs import Input
 from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.runner import Returned, run_whole
-from rfcli.model.signals import with_encoder_inputs
+from rfcli.model.signals import hiding_nothing, with_encoder_inputs
 from rfcli.network import TIME
-from rfcli.probe.perturbation import Noise, Probe, spliced, without_zero_weights
+from rfcli.network.taint import Taint
+from rfcli.probe.searches import positions_of
 
 _ENCODER_NAME = re.compile(r"(src|source|memory|enc|encoder)(_.*)?")
 _DECODER_NAME = re.compile(r"(tgt|trg|dec|decoder)(_.*)?")
 _MOST_COMPANIONS = 4
-_NEARLY_ALL = 0.9
 
 
 def encoder_inputs(loaded_model: LoadedModel) -> set[int]:
@@ -79,7 +83,7 @@ def _first_shape(loaded_model: LoadedModel, changed: Collection[int]) -> tuple[s
         if given.is_length:
             return given.holding(length)
         shape = tuple(length if letter == "T" else size for letter, size in zip(given.layout, given.shape))
-        return replace(given, shape=shape)
+        return hiding_nothing(replace(given, shape=shape))
 
     inputs = tuple(starmap(resized, enumerate(loaded_model.inputs)))
     try:
@@ -89,21 +93,10 @@ def _first_shape(loaded_model: LoadedModel, changed: Collection[int]) -> tuple[s
 
 
 def _is_read_in_full(loaded_model: LoadedModel, group: Collection[int], index: int, output: Returned) -> bool:
-    """Whether the last step of this input moves nearly all the outputs that the whole of it does."""
-    if loaded_model.runnable.is_weightless:
-        return False
-    dim = loaded_model.inputs[index].layout.index("T")
-    inputs = (
-        replace(given, real_flag=given.real_flag_by_name) if given.is_padding_mask else given
-        for given in with_encoder_inputs(loaded_model, set(group) - {index}).inputs
-    )
-    runnable = replace(loaded_model, inputs=tuple(inputs)).runnable
-    tensors, others = Noise().drawn(runnable)
-
-    def moved(span: slice) -> int:
-        changed = [*tensors[:index], spliced(tensors[index], others[index], dim, span), *tensors[index + 1 :]]
-        return int(probe.on(changed).change(0).count_nonzero())
-
-    with without_zero_weights(runnable):
-        probe = Probe(runnable, [output], tensors)
-        return moved(slice(-1, None)) > _NEARLY_ALL * moved(slice(None))
+    """Whether the trace shows that every element of the output reads the last step of this input."""
+    inputs = tuple(map(hiding_nothing, with_encoder_inputs(loaded_model, set(group) - {index}).inputs))
+    positions = positions_of(inputs[index], MaxLookahead())
+    runnable = replace(loaded_model, inputs=inputs).runnable
+    trace = attempted(partial(trace_taints, runnable, [Taint(index, positions)], [output], Settings()))
+    reads = None if isinstance(trace, Failure) or trace.unknown else trace.ends[output].reads.get(0)
+    return reads is not None and bool(reads.highest.min() == positions.max())

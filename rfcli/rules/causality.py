@@ -16,8 +16,8 @@ from rfcli.units import counted, decimal, step_name
 
 WHEN_CAUSAL = "where causality is checked"
 _FORECASTER_HELP = (
-    "A forecaster, whose outputs lie after its input, may read all of it, and there is nothing to gate: "
-    "`--no-causal --target LENGTH` checks its field alone"
+    "A forecaster, whose outputs lie after its input, may read all of it: `--no-causal --target LENGTH` checks its "
+    "field alone, and `--horizon N` that it reads none of the last N steps"
 )
 _NO_STRETCHING = Fix("pad on the left where the length is lost, and upsample only by a fixed factor")
 _HELP = {

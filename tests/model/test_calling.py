@@ -149,13 +149,15 @@ def test_an_example_mask_counts_as_fixed(start, lookahead):
     assert (report.lookahead, report.passed) == (lookahead, not lookahead)
 
 
-def test_a_further_signal_at_another_rate_is_refused():
+def test_a_further_signal_at_another_rate_is_judged():
     class Conditioned(nn.Module):
         def forward(self, x, slow):
             return x + F.interpolate(slow, x.shape[-1], mode="linear")
 
-    with pytest.raises(rfcli.RfcliError, match="differ in their axes"):
-        rfcli.check(Conditioned(), [torch.randn(1, C, 32), torch.randn(1, C, 8)])
+    report = rfcli.check(Conditioned(), [torch.randn(1, C, 32), torch.randn(1, C, 8)])
+    assert [finding.rule for finding in report.findings] == ["signal-leak"]
+    with pytest.raises(rfcli.RfcliError, match="differ in their axes"):  # A row of numbers may be an embedding.
+        rfcli.check(Conditioned(), [(1, C, 32), (1, 8)])
 
 
 class SkipsAFullMask(nn.Module):

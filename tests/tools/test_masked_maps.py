@@ -80,7 +80,7 @@ def map_and_gradient(function, at):
 def test_a_mask_is_followed_pixel_by_pixel_wherever_it_stands(name):
     view, drawn, read = map_and_gradient(EXACT[name], (10, 9))
     assert (drawn, view.overstated_by) == (read, None)
-    assert view.reads_own_position == ((10, 9) in read)
+    assert view.own_position.is_read == ((10, 9) in read)
 
 
 @pytest.mark.parametrize("at", [(10, 10), (10, 9)])
@@ -89,7 +89,7 @@ def test_a_mask_that_changes_between_pixels_or_channels_gives_a_bound(name, at):
     view, drawn, read = map_and_gradient(OVERSTATED[name], at)
     assert drawn >= read
     assert view.overstated_by
-    assert view.reads_own_position is None
+    assert view.own_position.is_read is None
 
 
 def test_a_bound_is_shown_as_one(project):

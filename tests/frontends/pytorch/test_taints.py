@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from masked_windows import EXACT, OVERSTATED, SIZE
 from operations import OPERATIONS
 from oracle import reads_by_nudging, with_weights
 from single_operators import SINGLE_OPERATORS
@@ -42,3 +43,18 @@ def test_taints_reach_what_brute_force_moves(name):
     assert newest.tolist() == np.where(matrix, np.arange(LENGTH), -1).max(1).tolist()
     # A single output may read less, where its values cancel.
     assert np.mean(newest == np.where(measured, np.arange(LENGTH), -1).max(1)) > 0.5
+
+
+@pytest.mark.parametrize("name", EXACT | OVERSTATED)
+def test_taints_keep_the_axes_of_an_image_together(name):
+    model = module((EXACT | OVERSTATED)[name]).eval()
+    shape, pixels = (1, 1, SIZE, SIZE), np.arange(SIZE**2).reshape(1, 1, SIZE, SIZE)
+    double = with_weights(model)
+    measured = reads_by_nudging(lambda x: double(x.view(shape)).flatten(2), (1, 1, SIZE**2))
+    with load_model(model, TraceOptions.of(shape), weightless=False) as loaded_model:
+        trace = trace_taints(loaded_model, [Taint(0, pixels, keeps_sets=True)], [Returned("output")], Settings())
+    end = trace.ends[Returned("output")]
+    each = (np.broadcast_to(end.reads[0].includes(pixel), end.shape).any((0, 1)).ravel() for pixel in pixels.ravel())
+    traced = np.stack(list(each), 1)
+    assert not (measured & ~traced).any()
+    assert "channel" in name or np.array_equal(traced, measured)

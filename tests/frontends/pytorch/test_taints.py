@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-from masked_windows import EXACT, OVERSTATED, SIZE
+from masked_windows import EXACT, OVERSTATED, SIZE, Reading
 from operations import OPERATIONS
 from oracle import reads_by_nudging, with_weights
 from single_operators import SINGLE_OPERATORS
-from traced import C, module
+from traced import C, module, seeded
 
 from rfcli.frontends.models import load_model
 from rfcli.frontends.pytorch.trace import Settings, trace_taints
@@ -47,10 +47,10 @@ def test_taints_reach_what_brute_force_moves(name):
 
 @pytest.mark.parametrize("name", EXACT | OVERSTATED)
 def test_taints_keep_the_axes_of_an_image_together(name):
-    model = module((EXACT | OVERSTATED)[name]).eval()
+    model = seeded(lambda: Reading((EXACT | OVERSTATED)[name]))
     shape, pixels = (1, 1, SIZE, SIZE), np.arange(SIZE**2).reshape(1, 1, SIZE, SIZE)
-    double = with_weights(model)
-    measured = reads_by_nudging(lambda x: double(x.view(shape)).flatten(2), (1, 1, SIZE**2))
+
+    measured = reads_by_nudging(lambda x: model(x.float().view(shape)).flatten(2), (1, 1, SIZE**2))
     with load_model(model, TraceOptions.of(shape), weightless=False) as loaded_model:
         trace = trace_taints(loaded_model, [Taint(0, pixels, keeps_sets=True)], [Returned("output")], Settings())
     end = trace.ends[Returned("output")]

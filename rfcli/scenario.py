@@ -50,6 +50,8 @@ class Scenario:
     """If set, the model's tensors report this device type."""
     size: tuple[int, ...] | None = None
     """The size along each axis, for a question that is about all of them."""
+    has_free_borders: bool = False
+    """Whether the float flags or the separator tokens that mark the segments vary, so that none may be read early."""
 
     @property
     def is_padded(self) -> bool:
@@ -66,6 +68,7 @@ class Scenario:
             self.size and f"at a size of {'×'.join(map(str, self.size))}",
             self.rows and f"with {self.rows} row{'s' * (self.rows > 1)} in the batch",
             _PADDING_WORDS.get(self.padding),
+            self.has_free_borders and "with the borders anywhere",
             self.seed and "on another random draw",
         )
         return ", ".join(part for part in parts if part)

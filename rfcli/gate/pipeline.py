@@ -20,6 +20,7 @@ from rfcli.gate.scope import left_out, with_input_roles
 from rfcli.gate.step_graphs import in_few_calls, with_room_for_windows
 from rfcli.gate.trace_witness import Traced, TraceWitness
 from rfcli.model.loaded_model import LoadedModel
+from rfcli.model.packing import with_free_borders
 from rfcli.model.sandbox import quietly
 from rfcli.model.stepwise import Stepwise
 from rfcli.probe.paths import Path
@@ -128,6 +129,7 @@ class _Judge:
 
     def result_of(self, planned: Planned) -> ScenarioResult:
         scenario, loaded_model = planned.scenario, self._loaded_model.under(planned.scenario)
+        loaded_model = with_free_borders(loaded_model) if scenario.has_free_borders else loaded_model
         held = ScenarioResult(scenario, loaded_model.length, loaded_model.rows, End.HELD)
 
         # Run the scenario, and record its path.
@@ -199,7 +201,8 @@ class _Judge:
         is_stopped = traced.failure is not None and traced.failure.is_stop
         # Only in training may the cross-check decide alone.
         is_decided = scenario.training and held.is_cross_checked and not is_stopped
-        leaks = traced.exceeds(self._asked.lookahead) or traced.crosses(self._loaded_model.segments)
+        segments = () if scenario.has_free_borders else self._loaded_model.segments
+        leaks = traced.exceeds(self._asked.lookahead) or traced.crosses(segments)
         if leaks or checked.counterexample or (mixing and mixing.scenario == scenario):
             return replace(held, end=End.LEAK, is_traced=not unknown, unknown=None if is_decided else unknown)
         if unknown:

@@ -14,6 +14,7 @@ from rfcli.gate.lengths import FEWEST_STEPS, hop_of, worst_lengths
 from rfcli.gate.runs import attempted
 from rfcli.model.foreign import Foreign
 from rfcli.model.loaded_model import LoadedModel
+from rfcli.model.packing import BorderInput
 from rfcli.model.padding import tokens_at_the_ends
 from rfcli.model.process import first_torch_draw
 from rfcli.network import aligned
@@ -61,6 +62,8 @@ def scenarios_of(
             Planned(Scenario(aligned(max(min_length, length), length, period)), why)
             for length, why in _lengths(loaded_model, baseline, ladder, chunk)
         )
+    if has_borders_in_its_data := any(isinstance(given, BorderInput) for given in loaded_model.inputs):
+        planned.append(Planned(Scenario(has_free_borders=True), "borders that vary"))
     planned += map(Planned, _draws(loaded_model, baseline, [brief, *lengths[-1:]]))
     if cheap and loaded_model.rows == 1:
         planned += (Planned(replace(scenario, rows=2)) for scenario in lengths)
@@ -74,6 +77,8 @@ def scenarios_of(
         Scenario(baseline.given_length) if not cheap and baseline.given_length >= FEWEST_STEPS * period else GIVEN
     )
     planned.append(Planned(replace(as_given, training=True), "training mode"))
+    if has_borders_in_its_data:
+        planned.append(Planned(Scenario(training=True, has_free_borders=True), "borders that vary"))
     pairs = [*rows[:1], *((*paddings, *lengths) if cheap else ())]
     trained = [replace(scenario, training=True) for scenario in (as_given, *pairs)]
     planned += map(Planned, (*trained, *_draws(loaded_model, baseline, trained)))

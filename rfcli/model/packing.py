@@ -1,15 +1,48 @@
 """Tells a model where the segments of a packed input lie."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
+from torch import nn
 
 from rfcli.errors import RfcliError
 from rfcli.model.inputs import Input
 from rfcli.model.loaded_model import LoadedModel
+from rfcli.network import TIME
 
 _SEGMENT_ID_NAMES = ("seq_idx", "segment_ids", "document_ids", "doc_ids")
+
+
+@dataclass(frozen=True)
+class BorderInput(Input):
+    """A signal that also marks the borders, as its example shows: by flags, or by a separator among its tokens."""
+
+    separator: int | None = None
+
+    def sample(self, model: nn.Module, generator: torch.Generator, scale: float = 1) -> torch.Tensor:
+        return self.with_separators(super().sample(model, generator, scale))
+
+    def with_separators(self, tokens: torch.Tensor) -> torch.Tensor:
+        """Returns the tokens with a separator wherever the example has one, and nowhere else."""
+        if self.separator is None:
+            return tokens
+        example = Input.sample(replace(self, vocabulary=None), nn.Module(), torch.Generator()).to(tokens.device)
+        others = tokens.masked_fill(tokens == self.separator, abs(self.separator - 1))
+        return others.masked_fill(example == self.separator, self.separator)
+
+
+def separator_of(given: Input) -> int | None:
+    return given.separator if isinstance(given, BorderInput) else None
+
+
+def with_free_borders(loaded_model: LoadedModel) -> LoadedModel:
+    """Returns the model without its segments, so that what marked their borders is an input like any other."""
+    inputs = (
+        replace(given, separator=None, is_given_mask=False) if isinstance(given, BorderInput) else given
+        for given in loaded_model.inputs
+    )
+    return replace(loaded_model, inputs=tuple(inputs), segments=())
 
 
 def packed(loaded_model: LoadedModel, segments: Sequence[int]) -> LoadedModel:
@@ -19,16 +52,56 @@ def packed(loaded_model: LoadedModel, segments: Sequence[int]) -> LoadedModel:
             f"{loaded_model.name}: --segments add up to {sum(segments)}, but time is {loaded_model.length} long"
         )
     main, *others = loaded_model.inputs
-    inputs = (main, *(_with_segments(given, segments) for given in others))
+    inputs = (_with_separator(main, segments), *(_with_segments(given, segments) for given in others))
     constants = [given.name or f"input {n}" for n, given in enumerate(inputs, 1) if given.is_given_mask]
     notes = [f"`{name}` is taken to describe the segments, and counts as fixed." for name in constants]
+    if (separator := separator_of(inputs[0])) is not None:
+        notes.append(f"Token {separator} is taken to separate the segments, and to stand nowhere else.")
     return replace(loaded_model, inputs=inputs, segments=tuple(segments), notes=(*loaded_model.notes, *notes))
+
+
+def _by_step(given: Input) -> torch.Tensor | None:
+    """Returns the input's example with one line along time for each row; None if it has no example of its length."""
+    dim, example = given.dim_of(TIME), given.example
+    if dim is None or example is None or example.is_meta or example.shape[dim] != given.shape[dim]:
+        return None
+    return example.detach().cpu().movedim(dim, -1).reshape(-1, given.shape[dim])
+
+
+def _are_borders(flags: torch.Tensor, segments: Sequence[int]) -> bool:
+    """Whether every line flags the first step of each segment, or else the last. The two ends of a line may differ."""
+    is_start = torch.cat([torch.arange(length) == 0 for length in segments])
+    inner_starts = is_start[1:]
+    return len(segments) > 1 and any(bool((inner == inner_starts).all()) for inner in (flags[:, 1:], flags[:, :-1]))
+
+
+def _with_separator(tokens: Input, segments: Sequence[int]) -> Input:
+    """Finds the token that the example has at each border and nowhere else."""
+    lines = _by_step(tokens)
+    if lines is None or not tokens.is_whole or len(segments) < 2:
+        return tokens
+    for token in lines[0, segments[0] - 1 : segments[0] + 1].tolist():
+        if _are_borders(lines == token, segments):
+            return BorderInput(**vars(tokens), separator=token)
+    return tokens
+
+
+def _flags_the_borders(given: Input, segments: Sequence[int]) -> bool:
+    """Whether the example holds ones at the borders and zeros elsewhere, or the other way round."""
+    lines = _by_step(given)
+    if lines is None or not ((lines == 0) | (lines == 1)).all():
+        return False
+    return any(_are_borders(lines == flag, segments) for flag in (0, 1))
 
 
 def _with_segments(given: Input, segments: Sequence[int]) -> Input:
     """Makes an input constant if it describes the segments. Without an example, it gets position or segment ids."""
+    if given.example is not None and given.is_whole:
+        return replace(given, is_given_mask=True, is_length=False, counts_steps=False)
     if given.example is not None:
-        return replace(given, is_given_mask=True, is_length=False, counts_steps=False) if given.is_whole else given
+        if _flags_the_borders(given, segments):
+            return replace(BorderInput(**vars(given)), is_given_mask=True, is_float_mask=False)
+        return given
     if given.name not in ("position_ids", *_SEGMENT_ID_NAMES) or "T" not in given.layout:
         return given
     if given.name == "position_ids":

@@ -10,6 +10,7 @@ from rfcli.errors import ModelRaised
 from rfcli.model.inputs import Input
 from rfcli.model.isolation import borrowed
 from rfcli.model.loaded_model import LoadedModel
+from rfcli.model.packing import BorderInput
 from rfcli.model.padding import padded
 from rfcli.model.runner import Around, HookPoint, run_untraced
 from rfcli.model.weights import randomise_zero_weights
@@ -102,7 +103,8 @@ def unlike(given: Input, tensor: torch.Tensor, other: torch.Tensor) -> torch.Ten
     if given.is_constant or precision_of(tensor):
         return other
     neighbours = (tensor.long() - 1).abs().clamp(max=(given.vocabulary or 2) - 1).to(tensor.dtype)
-    return torch.where(other == tensor, neighbours, other)
+    changed = torch.where(other == tensor, neighbours, other)
+    return given.with_separators(changed) if isinstance(given, BorderInput) else changed
 
 
 def jittered(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:

@@ -11,13 +11,14 @@ from typing import Any
 
 import torch
 
-from rfcli.frontends.pytorch.trace import graph_breaks
+from rfcli.frontends.pytorch.trace import graph_breaks, separators
 from rfcli.frontends.pytorch.trace.branches.fingerprints import Fingerprint
 from rfcli.frontends.pytorch.trace.constants.propagation import VARIABLE, Origin
 from rfcli.frontends.pytorch.trace.custom import apply_custom, custom_rule
 from rfcli.frontends.pytorch.trace.moe_routing import PRETENDED
 from rfcli.frontends.pytorch.trace.ops import OperatorRule, rule_of
 from rfcli.frontends.pytorch.trace.ops.decompositions import REWRITTEN, rewritten
+from rfcli.frontends.pytorch.trace.ops.quantized import is_quantized
 from rfcli.frontends.pytorch.trace.recorder import Recorder
 from rfcli.frontends.pytorch.trace.rule_results import apply, as_a_bug
 from rfcli.frontends.pytorch.trace.spectra import TRANSFORMS
@@ -28,7 +29,18 @@ from rfcli.model.process import numpy_draws
 from rfcli.network import Role
 from rfcli.progress import is_progress_due, show_progress
 
-_GIVE_NO_VALUE = ("sym_", "is_contiguous", "is_same_size", "is_pinned", "is_set_to", "_has_compatible", "_assert")
+_GIVE_NO_VALUE = (
+    "sym_",
+    "is_contiguous",
+    "is_same_size",
+    "is_pinned",
+    "is_set_to",
+    "_has_compatible",
+    "_assert",
+    "q_scale",
+    "q_zero_point",
+    "qscheme",
+)
 _CHOOSES_A_FAST_PATH = "_nested_tensor_from_mask_left_aligned"
 """A transformer encoder asks this only to choose its fast path, which it never takes while it is traced."""
 
@@ -63,6 +75,8 @@ def _dispatch(recorder: Recorder, invoked: Invocation, mode: AbstractContextMana
         return invoked.run()
     if invoked.name in graph_breaks.MAY_GIVE_TRUTH and (truth := graph_breaks.truth(recorder, invoked)) is not None:
         return truth
+    if separators.is_searched_for(recorder.constants, invoked):
+        return _run_as_constant(recorder, invoked)
     arguments = Arguments.of(recorder, invoked)
     rule = _rule_for(invoked, arguments)
     if decomposition := _decomposition(recorder, invoked, arguments, rule):
@@ -82,6 +96,13 @@ def _run_untraced(recorder: Recorder, invoked: Invocation) -> Any:
     recorder.fingerprints.note(fingerprint, invoked.changed(tensors_in([result])))
     recorder.unseen.forget(invoked.inputs)
     recorder.constants.record(VARIABLE, invoked.written)
+    return result
+
+
+def _run_as_constant(recorder: Recorder, invoked: Invocation) -> Any:
+    """Runs an operator whose result is the same for every input, though its arguments are not."""
+    result = _run_untraced(recorder, invoked)
+    recorder.constants.mark(result, Origin())
     return result
 
 
@@ -115,6 +136,8 @@ def _decomposition(
         rewrite = rewritten(invoked, recorder.constants, partial(_may_select_by, recorder))
         if rewrite:
             return rewrite
+    if rule is None and is_quantized(invoked):
+        return recorder.float_forms.of(invoked)
     # No constant comes through a recurrence, so one on an input that is not followed runs whole too.
     if not invoked.has_decomposition or (rule and Role.of(rule.type or "") is Role.RECURRENCE):
         return None
@@ -166,8 +189,9 @@ def _run_whole(recorder: Recorder, invoked: Invocation, arguments: Arguments, ru
         tracked = TrackedCall.before_running(recorder, invoked, arguments, rule, fingerprint, is_routed=is_routed)
     try:
         result = invoked.result
-    except RuntimeError:
-        if name.startswith("_assert"):  # If the model catches this, it has branched on a value.
+    except RuntimeError as error:
+        # If the model catches one of these, it has branched on a value.
+        if name.startswith("_assert") or isinstance(error, torch.linalg.LinAlgError):
             graph_breaks.graph_break(recorder, name, invoked.inputs)
         raise
 

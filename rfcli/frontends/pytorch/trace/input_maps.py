@@ -12,9 +12,11 @@ from rfcli.frontends.pytorch.trace.flow.call_tables import TableBuilder
 from rfcli.frontends.pytorch.trace.flow.dependency_map import DependencyMap
 from rfcli.frontends.pytorch.trace.flow.dependency_store import DependencyStore
 from rfcli.frontends.pytorch.trace.flow.layer_builder import LayerBuilder
+from rfcli.frontends.pytorch.trace.separators import Separated
 from rfcli.frontends.pytorch.trace.settings import Reason, Retrace
 from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.operators import shares
+from rfcli.model.packing import separator_of
 
 
 class TracedInputs:
@@ -48,6 +50,8 @@ class TracedInputs:
                 self._constants.mark(tensor, Origin(rests_on=frozenset([_label(index)])))
                 continue
             self._constants.mark(tensor, Origin(variable=True, is_incidental=index > 0 and given.is_padding_mask))
+            if (separator := separator_of(given)) is not None:
+                self._constants.note(tensor, Separated(separator))
             if terms := self._builder.input_terms(index, given, main):
                 self.dep_maps.append(DependencyMap(tuple(tensor.shape), terms))
                 self._stored.write(tensor, self.dep_maps[-1])

@@ -24,6 +24,7 @@ from rfcli.frontends.pytorch.trace.input_maps import TracedInputs
 from rfcli.frontends.pytorch.trace.lineage import Lineage
 from rfcli.frontends.pytorch.trace.moe_routing import Routing
 from rfcli.frontends.pytorch.trace.ops import OperatorCall
+from rfcli.frontends.pytorch.trace.ops.quantized import FloatForms
 from rfcli.frontends.pytorch.trace.rule_results import dep_map_or_unknown
 from rfcli.frontends.pytorch.trace.settings import Settings
 from rfcli.frontends.pytorch.trace.spectra import Spectra
@@ -66,6 +67,7 @@ class Recorder:
         self.inputs = TracedInputs(loaded_model, self.builder, self.dep_maps, self.constants, self.fingerprints)
         self.routing = Routing(self.builder, self.dep_maps, self.constants, self.fingerprints, conditions)
         self.spectra = Spectra(self.builder, self.dep_maps, self.constants)
+        self.float_forms = FloatForms(self.constants)
         self.returned: dict[str, Fingerprint] = {}
         """The fingerprint of each output, and of each value that has left PyTorch at a graph break."""
         self.has_stood_in, self.is_foreign = False, isinstance(model, Foreign)

@@ -7,6 +7,7 @@
 | routing labels | which routed row an element belongs to | `moe_routing/` |
 | constants | which elements no input and no weight can change | `constants/parts.py` |
 | fingerprints | which operators and arguments made a tensor | `branches/fingerprints.py` |
+| separators | that the separators among some tokens lie at known places | `separators.py` |
 | bounds | the range that an element's value lies in | `constants/bounds.py` |
 """
 
@@ -15,7 +16,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from rfcli.frontends.pytorch.trace import graph_breaks
+from rfcli.frontends.pytorch.trace import graph_breaks, separators
 from rfcli.frontends.pytorch.trace.branches.fingerprints import Fingerprint
 from rfcli.frontends.pytorch.trace.constants import ConstantPart
 from rfcli.frontends.pytorch.trace.constants.bounds import Bounds, bounds_of_result, out_of_bounds
@@ -156,6 +157,11 @@ def _track_bounds(recorder: Recorder, tracked: TrackedCall) -> None:
         recorder.constants.note(tracked.results[-1], tracked.bounds.of(tracked.results[-1]))
 
 
+def _track_separators(recorder: Recorder, tracked: TrackedCall) -> None:
+    if tracked.sources and (fact := separators.of_result(recorder.constants, tracked.invoked)):
+        recorder.constants.note(tracked.results[0], fact)
+
+
 def _keep_facts(recorder: Recorder, tracked: TrackedCall) -> None:
     """Keeps what a rule has found out about a result, now that the constant propagation knows that result."""
     for keep in tracked.call.afterwards if tracked.call else ():
@@ -175,6 +181,7 @@ TRACKERS: tuple[Callable[[Recorder, TrackedCall], None], ...] = (
     _track_fingerprints,
     _track_blank_tensors,
     _track_bounds,
+    _track_separators,
     _keep_facts,
     _track_routing_counts,
 )

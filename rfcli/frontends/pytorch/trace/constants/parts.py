@@ -9,6 +9,8 @@ import torch
 
 from rfcli.model.operators import map_only
 
+WEAK_MASK = -1e3 * 0.99
+"""From here down a score counts as masked if a fill put it there, and not a ramp such as ALiBi's."""
 SOFT_MASK = -1e4 * 0.99
 HARD_MASK = -1e9 * 0.99
 """Scores at or below these count as masked. The factor allows for rounding, and for a small constant bias."""
@@ -50,7 +52,7 @@ class ConstantPart:
     def tells_something(self) -> bool:
         """Whether some element is constant, or has an offset large enough to act as a mask."""
         return not self.variable.all() or (
-            self.value.is_floating_point() and bool((self.value.abs() >= -SOFT_MASK).any())
+            self.value.is_floating_point() and bool((self.value.abs() >= -WEAK_MASK).any())
         )
 
 
@@ -72,6 +74,11 @@ def _masked(value: torch.Tensor, dims: tuple[int, ...]) -> tuple[torch.Tensor, f
     if (is_shifted := best.abs() >= -SOFT_MASK).any():
         level = torch.where(value == -torch.inf, value, value.double() - torch.where(is_shifted, best, 0))
     hidden = level <= SOFT_MASK
+    if (is_weak := (level <= WEAK_MASK) & ~hidden).any():
+        level = torch.where(is_weak, value.to(level.dtype) - best, level)
+        is_open = (level > WEAK_MASK / 2) & ~hidden
+        is_a_fill = is_open.any() and (is_open | (level <= WEAK_MASK)).all()
+        hidden = hidden | (level <= WEAK_MASK) if is_a_fill else hidden
     is_finite = (value > torch.finfo(value.dtype).min).logical_and_(hidden)
     return hidden, float(level[is_finite].max()) if is_finite.any() else -torch.inf
 

@@ -233,7 +233,7 @@ class Labeller:
         table = np.full(size, NOTHING, np.int32)
         table[labels] = codes
         if (table[labels] != codes).any():
-            return _widest(term.books[self.axis], labels, codes, size) if term.has_stencil else None
+            return _widest(term.books[self.axis], labels, codes, size) if term.stencil else None
         return list(map(term.books[self.axis].positions, table.tolist()))
 
 

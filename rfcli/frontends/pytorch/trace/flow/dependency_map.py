@@ -7,6 +7,7 @@ from itertools import accumulate, groupby
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rfcli.frontends.pytorch.trace.flow import terms as on_terms
 from rfcli.frontends.pytorch.trace.flow.arrays import Mask, along_dim, compact, unmasked_part
@@ -146,7 +147,12 @@ class DependencyMap:
         if uniform or groups == 1:
             return self.reduced([dim]).broadcast((*before, size, *after))
         table = np.arange(self.shape[dim]).reshape(groups, -1).repeat(size // groups, 0)
-        return self.mapped((*before, size, *after), lambda term: on_terms.gathered(term, dim, table))
+        return self.gathered(dim, table)
+
+    def gathered(self, dim: int, table: NDArray[np.int64]) -> "DependencyMap":
+        """Makes element i along `dim` read the elements that row i of the table lists; -1 lists nothing."""
+        shape = (*self.shape[:dim], len(table), *self.shape[dim + 1 :])
+        return self.mapped(shape, lambda term: on_terms.gathered(term, dim, table))
 
     def only_where(self, mask: Mask) -> "DependencyMap":
         return self.except_where(~mask)

@@ -12,7 +12,9 @@ from rfcli.frontends.pytorch.trace.ops.call import OPERATOR_RULES, OperatorCall,
 from rfcli.model.operators import Invocation
 
 for family in (
+    "grids",
     "indices",
+    "linear_algebra",
     "movement",
     "products",
     "reductions",
@@ -26,6 +28,7 @@ _POINTWISE = OperatorRule(elementwise.pointwise)
 
 
 def rule_of(invoked: Invocation) -> OperatorRule | None:
+    if invoked.func.namespace != "aten":
+        return OPERATOR_RULES.get(f"{invoked.func.namespace}::{invoked.name}")
     found = OPERATOR_RULES.get(invoked.overload) or OPERATOR_RULES.get(invoked.name)
-    pointwise = _POINTWISE if "pointwise" in invoked.tags else None
-    return found or pointwise if invoked.func.namespace == "aten" else None
+    return found or (_POINTWISE if "pointwise" in invoked.tags else None)

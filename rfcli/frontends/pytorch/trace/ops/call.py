@@ -24,7 +24,6 @@ _ALWAYS_HARMLESS = {"dtype", "out_dtype", "layout", "device", "pin_memory", "mem
 _PATIENCE = 4
 """How often a source line may fail to make a layer before it is taken for a loop, whose results are joined later."""
 _BY_REASON = {
-    "a grid of coordinates decides what it reads": "grid_sampler_2d grid_sampler_3d",
     "the size of its result depends on the input's values": "nonzero _unique2 unique_dim unique_consecutive",
     "a model that takes gradients as it runs is not followed": (
         "_adaptive_avg_pool2d_backward avg_pool2d_backward convolution_backward embedding_dense_backward "
@@ -248,7 +247,10 @@ class OperatorRule:
 
 
 OPERATOR_RULES: dict[str, OperatorRule] = {}
-"""By ATen name, or by `name.overload` where overloads differ. In-place forms share the plain form's rule."""
+"""By ATen name, or by `name.overload` where overloads differ. In-place forms share the plain form's rule.
+
+Any other operator goes by `namespace::name`.
+"""
 
 
 def expand_names(names: str) -> set[str]:

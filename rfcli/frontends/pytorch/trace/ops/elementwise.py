@@ -53,6 +53,7 @@ def exponential(call: OperatorCall) -> DependencyMap:
     return layer_under_mask(call, _operand(call, call.first))
 
 
+@rule("quantize_per_tensor dequantize.self", harmless="scale zero_point")
 @rule("clone contiguous _to_copy detach alias lift_fresh lift_fresh_copy _conj _neg_view resolve_conj resolve_neg")
 def unchanged(call: OperatorCall) -> DependencyMap:
     return call.viewed(call.first)

@@ -1,4 +1,4 @@
-"""Recurrent layers, and the packed sequences that they take."""
+"""Recurrent layers and filters, and the packed sequences that they take."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,7 +11,7 @@ from rfcli.frontends.pytorch.trace.flow.arrays import Mask, compact
 from rfcli.frontends.pytorch.trace.flow.dependency_map import DependencyMap, combined
 from rfcli.frontends.pytorch.trace.ops.call import OperatorCall, Unmodelled, rule
 from rfcli.frontends.pytorch.trace.ops.movement import regridded
-from rfcli.network import Global, Scan
+from rfcli.network import Global, Scan, Window
 
 
 def _states(call: OperatorCall) -> list[torch.Tensor]:
@@ -102,3 +102,13 @@ def unpack(call: OperatorCall) -> Sequence[DependencyMap]:
 @rule("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell", harmless="w_ih w_hh b_ih b_hh")
 def cell(call: OperatorCall) -> DependencyMap:
     return call.layer(combined([call.dep_map(t).reduced([-1]) for t in (call["input"], *_states(call))], call.shape))
+
+
+@rule("torchaudio::_lfilter_core_loop", type="iir")
+def feedback(call: OperatorCall) -> DependencyMap:
+    """Follows the recursive half of `lfilter`. It writes behind some zeros, which are the filter's first state."""
+    signal, coefficients, _ = call.leading().values()
+    filtered = call.dep_map(signal)
+    if not call.constants.is_constant(coefficients) or coefficients[:, :-1].any():
+        filtered = call.forked(signal).along(filtered, {-1: Scan(learned=False)})
+    return call.along(filtered, {-1: Window(before=coefficients.shape[-1] - 1)})

@@ -8,11 +8,14 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
 
 from rfcli.frontends.pytorch.trace.flow.dependency_map import DependencyMap, combined
 from rfcli.frontends.pytorch.trace.flow.pending_layers import UNREADABLE
 from rfcli.frontends.pytorch.trace.flow.stencils import rows_of
 from rfcli.frontends.pytorch.trace.ops.call import OperatorCall, Unmodelled, rule
+from rfcli.frontends.pytorch.trace.ops.movement import regridded
 from rfcli.network import SAME, Gather, Global, PaddingMode, Resample, Step, Transposed, Window
 
 _WIDEST_ORDINARY_POOL = 3
@@ -214,11 +217,27 @@ def istft(call: OperatorCall) -> DependencyMap:
 @rule("col2im", harmless="output_size")
 def fold(call: OperatorCall) -> DependencyMap:
     blocks = call.dep_map(call.first)
-    if blocks.varies_along(-2):
-        raise Unmodelled("it folds back patches whose elements come from different positions")
     columns = [_each(call[name], 2) for name in ("kernel_size", "stride", "dilation", "padding")]
+    if blocks.varies_along(-2):
+        patch_elements = blocks.reshaped((*call.shape[:-2], prod(columns[0]) * blocks.shape[-1]))
+        added = patch_elements.gathered(patch_elements.rank - 1, _overlapping(call.shape[-2:], *columns))
+        return regridded(call, added.reshaped(call.shape))
     counts = [Window(k, s, d, p, p).length(n) for n, k, s, d, p in zip(call.shape[-2:], *columns)]
     steps = [Transposed(k, s, d, p, p) for k, s, d, p in zip(*columns)]
     steps = [replace(step, extra=n - step.length(count)) for step, n, count in zip(steps, call.shape[-2:], counts)]
     grid = blocks.reduced([-2]).reshaped((*blocks.shape[:-2], 1, *counts)).broadcast((*call.shape[:-2], *counts))
     return call.along(grid, on_last_dims([SAME if step == Transposed(1) else step for step in steps]))
+
+
+def _overlapping(
+    size: Sequence[int], kernel: list[int], stride: list[int], dilation: list[int], padding: list[int]
+) -> NDArray[np.int64]:
+    """Lists, for each pixel that `fold` makes, the elements of the flattened patches that land on it."""
+    numbered = torch.arange(1, prod(size) + 1, dtype=torch.float64, device="cpu").reshape(1, *size)
+    pixels = F.unfold(numbered, *map(tuple, (kernel, dilation, padding, stride))).long().numpy().ravel() - 1
+    elements = np.flatnonzero(pixels >= 0)
+    elements = elements[np.argsort(pixels[elements], kind="stable")]
+    counts = np.bincount(pixels[elements], minlength=prod(size))
+    table = np.full((len(counts), max(counts.max(), 1)), -1)
+    table[np.arange(table.shape[1]) < counts[:, None]] = elements
+    return table

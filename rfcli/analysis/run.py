@@ -11,7 +11,7 @@ from rfcli.analysis.field import Field, fields_along, narrowest_windows
 from rfcli.analysis.heads import Reported, reported_layers
 from rfcli.analysis.latency import SIGNAL_WAIT, Latency, latency_of
 from rfcli.analysis.lookahead import Lookahead
-from rfcli.network import INPUT, Change, Network, Reach, edited
+from rfcli.network import INPUT, TIME, Change, Network, Reach, edited
 
 _GROWTH_FACTOR = 1.5
 """The ratio of lengths and lookaheads that shows growth. Below 2, as the longest trace may be only twice the given."""
@@ -142,7 +142,17 @@ class Analysis:
     def is_causal_in_every_signal(self, reported: int) -> bool | None:
         """Like `is_causal`, but also takes in the signals that the layer list does not follow, unless they are free."""
         verdicts = [self.is_causal(reported), *(answer.is_causal for answer in self.evidence.separate_lookaheads)]
+        verdicts += [None] * self._has_an_unjudged_signal
         return False if False in verdicts else None if None in verdicts else True
+
+    @property
+    def _has_an_unjudged_signal(self) -> bool:
+        """Whether a signal in time is not free, and neither the layer list nor a question gives its lookahead."""
+        answered = {answer.question.input for answer in self.evidence.separate_lookaheads}
+        return any(
+            given.is_separate and TIME in dict(given.axes) and not given.is_free and index not in answered
+            for index, given in self.network.signals.items()
+        )
 
     def signal_lookahead(self, figures: SignalFigures) -> int | None:
         """Returns one signal's lookahead in its own steps; None if that has no bound or is not known."""
@@ -157,6 +167,7 @@ class Analysis:
         evidence = self.evidence
         is_doubted = evidence.counterexample or any(not remark.scenario.training for remark in evidence.unknown)
         is_doubted = is_doubted or self.lookahead_grows
+        is_doubted = is_doubted or (self._has_an_unjudged_signal and bool(evidence.signals))
         if self.timing is None or is_doubted or evidence.has_unbounded_leak(reported, in_training=False):
             return None
         worst = latency_of(self.timing, reported, self.border_reads[reported])

@@ -29,6 +29,8 @@ class Baseline:
     """The tensors of the reported layers that can be observed in the untraced model, by layer index."""
     whole_hops: int | None = None
     """The longest input that gives the first reported layer as many outputs as the traced input does."""
+    as_given: LoadedModel | None = None
+    """The model before an encoder's inputs were taken out of time."""
 
     @classmethod
     def unmeasured(cls, trace: Trace, layer: str | None, runs: Runs) -> "Baseline":

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from fractions import Fraction
 from functools import partial
 from itertools import combinations, starmap
 
@@ -23,7 +24,7 @@ _DECODER_NAME = re.compile(r"(tgt|trg|dec|decoder)(_.*)?")
 _MOST_COMPANIONS = 4
 
 
-def encoder_inputs(loaded_model: LoadedModel) -> set[int]:
+def encoder_inputs(loaded_model: LoadedModel, *, may_guess: bool) -> set[int]:
     """Returns the indices of a signal that only an encoder takes, and of its masks and lengths; empty if there is none.
 
     The output's length must follow another signal and not this one. Unless the user has freed it, every output must
@@ -34,16 +35,20 @@ def encoder_inputs(loaded_model: LoadedModel) -> set[int]:
     }
     for index, given in signals.items():
         others = [other for other in signals.values() if other is not given and not other.is_free]
-        is_likely = _is_named(given, _ENCODER_NAME) or any(
-            _is_named(other, _DECODER_NAME) or other.is_whole for other in others
-        )
-        if not others or not (given.is_free or (is_likely and given.option_name is None)):
+        is_likely = _is_named(given, _ENCODER_NAME) or any(_looks_like_its_decoders(other, given) for other in others)
+        if not others or not (given.is_free or (may_guess and is_likely and given.option_name is None)):
             continue
         for group in _with_companions(loaded_model, index):
             output = _independent_output(loaded_model, group)
             if output and (given.is_free or _is_read_in_full(loaded_model, group, index, output)):
                 return group
     return set()
+
+
+def _looks_like_its_decoders(other: Input, given: Input) -> bool:
+    """Whether the other input is named so, or holds tokens. Features with one step for each token go with those."""
+    is_aligned = not given.is_whole and given.rate == other.rate
+    return _is_named(other, _DECODER_NAME) or (other.is_whole and not is_aligned)
 
 
 def _is_named(given: Input, pattern: re.Pattern[str]) -> bool:
@@ -71,15 +76,19 @@ def _independent_output(loaded_model: LoadedModel, group: Collection[int]) -> Re
     shorter, with_others_shorter = _first_shape(loaded_model, group), _first_shape(loaded_model, others)
     if usual is None or shorter not in (None, usual) or with_others_shorter == usual:
         return None
+    if shorter is None and _first_shape(loaded_model, group, Fraction(5, 4)):
+        return None  # It is cropped to the length of the others, which an encoder's input of a fixed size is not.
     return Returned(usual[0]) if shorter or with_others_shorter else None
 
 
-def _first_shape(loaded_model: LoadedModel, changed: Collection[int]) -> tuple[str, tuple[int, ...]] | None:
+def _first_shape(
+    loaded_model: LoadedModel, changed: Collection[int], factor: Fraction = Fraction(3, 4)
+) -> tuple[str, tuple[int, ...]] | None:
     """Returns the first output's name and shape, once these inputs have another length; None if that is refused."""
 
     def resized(index: int, given: Input) -> Input:
         length = max(1, int(loaded_model.length * given.rate))
-        length = (length * 3 // 4 or 2) if index in changed else length
+        length = (int(length * factor) or 2) if index in changed else length
         if given.is_length:
             return given.holding(length)
         shape = tuple(length if letter == "T" else size for letter, size in zip(given.layout, given.shape))

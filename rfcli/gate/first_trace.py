@@ -52,16 +52,25 @@ def baseline_of(
 
     `for_any_size` is for a bound or a tiling, which must hold on a larger input too.
     `has_roles` says that an earlier baseline has settled which inputs are signals.
-    `keeps_length` is for a forecaster, whose input means something else at another length.
+    `keeps_length` is for a forecaster. Each of its signals may hold the horizon, so none is taken for an encoder's.
     """
     LOG.info("tracing %s on %s: as given", loaded_model.name, loaded_model.inputs[0])
     trace = _first_trace(loaded_model, settings or Settings())
-    if not has_roles and (settled := with_settled_signals(trace.loaded_model)) is not trace.loaded_model:
+    as_given = trace.loaded_model
+    if not has_roles and (settled := with_settled_signals(as_given, may_guess=not keeps_length)) is not as_given:
         with quietly():
-            loaded_model, trace = settled, trace_layers(settled, trace.settings)
+            trace = trace_layers(settled, trace.settings)
     trace = reduce(Trace.noting, () if has_roles else notes_on_guesses(trace.loaded_model), trace)
     if isinstance(loaded_model.model, Stepwise):
         return step_graph_baseline(trace, layer, tries_a_long_chunk=not always)
+    return replace(_with_figures(trace, layer, always, max_length, for_any_size), as_given=as_given)
+
+
+def _with_figures(
+    trace: Trace, layer: str | None, always: bool, max_length: int | None, for_any_size: bool
+) -> Baseline:
+    """Traces at further sizes until the figures hold, and measures the outputs."""
+    loaded_model = trace.loaded_model
     baseline = beyond_its_windows(Baseline.unmeasured(trace, layer, Runs(trace.loaded_model)))
     if baseline.trace.network.time_axis is None:
         baseline = _with_given_cost(
@@ -71,8 +80,6 @@ def baseline_of(
         return replace(
             baseline, signals={index: Signal(index, placed[0]) for index, placed in hook_points.items() if placed}
         )
-    if keeps_length:
-        return _at_the_given_length(baseline, for_any_size=for_any_size)
     baseline = _at_sufficient_length(_with_lists_of_steps(baseline))
     baseline = baseline if always else with_true_widths(replace(baseline, given_length=loaded_model.length), max_length)
     if always or any(
@@ -83,9 +90,14 @@ def baseline_of(
     return replace(baseline, given_length=loaded_model.length)
 
 
-def _at_the_given_length(baseline: Baseline, *, for_any_size: bool) -> Baseline:
-    baseline = without_growing_lookahead(measured(_with_lists_of_steps(baseline)))
-    return with_fixed_axes(baseline, for_any_size=for_any_size)
+def at_the_given_length(baseline: Baseline) -> Baseline:
+    """Returns the baseline of the user's own length, since a forecaster's input means something else at another."""
+    loaded_model = baseline.trace.loaded_model
+    if loaded_model.length == baseline.given_length:
+        return baseline
+    with quietly():
+        trace = trace_layers(loaded_model.at(baseline.given_length), baseline.trace.settings)
+    return replace(measured(Baseline.unmeasured(trace, baseline.layer, baseline.runs)), as_given=baseline.as_given)
 
 
 def _with_given_cost(baseline: Baseline, given: Network) -> Baseline:

@@ -44,14 +44,17 @@ class JudgedTensors:
         self._heads = heads - bodies
         self._by_growth: dict[object, Signal | None] = {}
 
-    def of(self, question: Question, path: Path) -> dict[HookPoint, str]:
+    def of(self, question: Question, loaded_model: LoadedModel, path: Path) -> dict[HookPoint, str]:
         """Returns the tensors that the question is about in this run, with their names."""
         if self._baseline.layer is not None:
             return self._inner
         outputs: dict[HookPoint, str] = {Returned(name): self._title(name, path) for name in path.shapes}
         if not question.needs_own_position:
             return outputs
-        return {point: name for point, name in outputs.items() if point not in self._heads} | self._inner
+        # A dense layer may give one value for each position again, flattened.
+        count = prod(loaded_model.inputs[0].axes.values())
+        flat = {Returned(name) for name, shape in path.shapes.items() if question.is_on_grid and count in shape}
+        return {point: name for point, name in outputs.items() if point not in self._heads - flat} | self._inner
 
     @staticmethod
     def _title(name: str, path: Path) -> str:

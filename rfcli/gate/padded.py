@@ -1,6 +1,6 @@
 """Puts the question of --padded to both witnesses in one scenario."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -19,10 +19,13 @@ _SHORTEST = 4
 """A shorter row would be left with a single real step."""
 
 
-def padded_scenarios(loaded_model: LoadedModel, planned: Sequence[Planned], question: Padded) -> list[Planned]:
+def padded_scenarios(
+    loaded_model: LoadedModel, planned: Sequence[Planned], question: Padded, declared_tokens: Collection[int]
+) -> list[Planned]:
     """Pads the rows of each scenario. Most get a full row too, since many models expect one."""
     side = Padding.LEFT if question.side == "left" else Padding.RIGHT
-    token = next((plan.scenario.padding_token for plan in planned if plan.scenario.is_padded), 0)
+    tokens = [plan.scenario.padding_token for plan in planned if plan.scenario.is_padded]
+    token = min(tokens, key=lambda token: token not in declared_tokens, default=0)
     rows = None if loaded_model.rows is None else max(2, loaded_model.rows)
     plain = [plan for plan in planned if plan.scenario.padding is Padding.NONE]
     scenarios = [

@@ -71,7 +71,9 @@ class ReadJudge(QuestionJudge):
     def judged(
         self, loaded_model: LoadedModel, path: Path, questions: Sequence[Question], *, is_traced: bool
     ) -> Judged:
-        hearings = [Hearing(question, loaded_model, self._tensors.of(question, path)) for question in questions]
+        hearings = [
+            Hearing(question, loaded_model, self._tensors.of(question, loaded_model, path)) for question in questions
+        ]
         hook_points = list(dict.fromkeys(point for hearing in hearings for point in hearing.names))
         shapes = _shapes(loaded_model, path, hook_points)
         traces = None if is_traced else self.witness.on_the_path_of(loaded_model, path)
@@ -122,13 +124,13 @@ class PaddedJudge(QuestionJudge):
 
     def __init__(self, baseline: Baseline, tensors: JudgedTensors) -> None:
         super().__init__(baseline, tensors)
-        self.uncompared: dict[HookPoint, str | None] = {}
-        """The name of each output, until it has been compared with that of a row alone."""
+        self.uncompared: dict[tuple[HookPoint, bool], str | None] = {}
+        """The name of each output, until it has been compared with that of a row alone: for one row, and for more."""
 
     def judged(
         self, loaded_model: LoadedModel, path: Path, questions: Sequence[Question], *, is_traced: bool
     ) -> Judged:
-        names, scenario = self._tensors.of(questions[0], path), loaded_model.scenario
+        names, scenario = self._tensors.of(questions[0], loaded_model, path), loaded_model.scenario
         refused = ScenarioResult(scenario, loaded_model.length, loaded_model.rows, End.REFUSED)
         traces = self.witness.on_the_path_of(loaded_model, path)
         norms = traces.written_out_norms if traces else frozenset()
@@ -149,8 +151,10 @@ class PaddedJudge(QuestionJudge):
             if isinstance(question, Padded)
         ]
         answers = answers[:1] if answers[0].breach else answers  # The first breach says all.
-        self.uncompared = {**names, **self.uncompared} if not scenario.training else self.uncompared
-        self.uncompared |= dict.fromkeys(call.compared)
+        is_a_batch = (loaded_model.rows or 1) > 1
+        for hook_point, name in () if scenario.training else names.items():
+            self.uncompared.setdefault((hook_point, is_a_batch), name)
+        self.uncompared |= {(hook_point, is_a_batch): None for hook_point in call.compared}
         unknown = replace(traces.unknown, scenario=scenario) if traces and traces.unknown else None
         return self._ended(loaded_model, answers, replace(traces or own_traces, unknown=unknown), CrossCheck(call.runs))
 

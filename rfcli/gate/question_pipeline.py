@@ -14,7 +14,7 @@ from rfcli.analysis.questions import Horizon, MaxLookahead, Padded, Question
 from rfcli.analysis.run import grows_with_length
 from rfcli.errors import RfcliError
 from rfcli.gate.baseline import Baseline
-from rfcli.gate.first_trace import measured
+from rfcli.gate.first_trace import at_the_given_length, baseline_of, measured
 from rfcli.gate.judged_tensors import JudgedTensors
 from rfcli.gate.ladder import Ladder, ladder_of
 from rfcli.gate.padded import padded_scenarios
@@ -26,8 +26,10 @@ from rfcli.gate.runs import LOG, Failure, attempted
 from rfcli.gate.scenarios import Planned, other_sizes, scenarios_of
 from rfcli.gate.scope import left_out, with_input_roles
 from rfcli.gate.signal_figures import baselines_by_signal, figures_of
+from rfcli.gate.signals import encoder_sides
 from rfcli.gate.step_graphs import in_few_calls
 from rfcli.gate.trace_witness import Traced, TraceWitness
+from rfcli.model.inputs import other_layout
 from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.stepwise import Stepwise
 from rfcli.network import TIME, Layer, Reach
@@ -42,6 +44,8 @@ def with_answers(baseline: Baseline, analysis: Analysis, questions: Sequence[Que
     for question in questions:
         grid = tuple(baseline.trace.loaded_model.inputs[0].axes.values())
         require_room_for_sets(question, grid, analysis.network.name, "--shape")
+    if horizons := [question for question in questions if isinstance(question, Horizon)]:
+        _require_a_sure_time_axis(baseline, horizons[0])
     by_signal = baselines_by_signal(baseline)
     if not (by_signal or questions):
         return analysis
@@ -49,8 +53,47 @@ def with_answers(baseline: Baseline, analysis: Analysis, questions: Sequence[Que
     if questions:
         traced = {index: alone for index, alone in by_signal.items() if isinstance(alone, Baseline)}
         with without_zero_weights(baseline.trace.loaded_model.runnable):
-            evidence = evidence.with_answers(_Inquiry(baseline, traced, questions, asked).evidence())
+            judged = at_the_given_length(baseline) if horizons else baseline
+            answered = _Inquiry(judged, traced, questions, asked).evidence()
+            evidence = evidence.with_answers(_with_the_encoders_padding(answered, baseline, asked))
     return replace(analysis, evidence=evidence)
+
+
+def _require_a_sure_time_axis(baseline: Baseline, horizon: Horizon) -> None:
+    """Raises if time is a guess, and the horizon would fit the channels as well. A dense layer does not tell."""
+    loaded_model = baseline.trace.loaded_model
+    first = loaded_model.at(baseline.given_length).inputs[0]
+    channels = (size for size, letter in zip(first.shape, first.layout) if letter == "C")
+    if loaded_model.layout_is_guessed and max(channels, default=0) > horizon.steps:
+        raise RfcliError(
+            f"{loaded_model.name}: --horizon must know which dimension is time. Without --layout, the input was taken "
+            f"as {first}. {other_layout(first)} If the guess is right, add --layout {first.layout}"
+        )
+
+
+def _with_the_encoders_padding(evidence: Evidence, baseline: Baseline, asked: Asked) -> Evidence:
+    """Also pads each input that the decoder may read in full, if a mask or the lengths mark its padding."""
+    answers = {answer.question: answer for answer in evidence.answers}
+    padded = [question for question in answers if isinstance(question, Padded)]
+    if not (padded and baseline.as_given and answers[padded[0]].holds):
+        return evidence
+    for name, side in encoder_sides(baseline.as_given, baseline.trace.loaded_model):
+        if not any(given.is_length or given.is_padding_mask for given in side.inputs):
+            evidence = replace(evidence, left_out=(*evidence.left_out, f"{name} not padded, since it has no mask"))
+            continue
+        named = [replace(question, name=name) for question in padded]
+        found = attempted(partial(_answers_along, side, baseline.layer, named, asked))
+        if isinstance(found, Failure):
+            found = (Answer(named[0], doubt=found.reason),)
+        for question, answer in zip(padded, found):
+            answers[question] = answer if answers[question].holds and not answer.holds else answers[question]
+    return replace(evidence, answers=tuple(answers.values()))
+
+
+def _answers_along(
+    loaded_model: LoadedModel, layer: str | None, questions: Sequence[Question], asked: Asked
+) -> tuple[Answer, ...]:
+    return _Inquiry(baseline_of(loaded_model, layer, has_roles=True), {}, questions, asked).evidence().answers
 
 
 class _Inquiry:
@@ -130,7 +173,8 @@ class _Inquiry:
             self._doubt(questions, "--padded compares values, and the model has no weights to run with")
             return
         judge = PaddedJudge(self._baseline, self._tensors)
-        for planned in padded_scenarios(loaded_model, self._scenarios(self._asked.min_length), questions[0]):
+        unpadded, declared = self._scenarios(self._asked.min_length), self._baseline.runs.numbers.padding_tokens
+        for planned in padded_scenarios(loaded_model, unpadded, questions[0], declared):
             path = self._baseline.runs.path(loaded_model.under(planned.scenario)) if planned.scenario.training else None
             if isinstance(path, Path) and path.draws:  # A row alone would get other random numbers.
                 self._left_out["padding not judged in training mode, which draws random numbers"] = None

@@ -140,6 +140,8 @@ class NetworkInput:
     """Its steps in time for each step of the first input."""
     option_name: str | None = None
     """The name by which an option gives it a rule of its own."""
+    is_free: bool = False
+    """Whether that rule is `any`."""
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,8 @@ def answer_lines(analysis: Analysis, *, after_the_layers: bool = False) -> Itera
             continue
         if after_the_layers and question.input == 0 and isinstance(question, MaxLookahead) and (answer.ahead or 0) > 0:
             continue
-        said[_label(question), _text(answer)] = None
+        only_in_training = answer.scenario.training and answer.holds is False
+        said[_label(question), "in training mode, " * only_in_training + _text(answer)] = None
     yield from said
 
 

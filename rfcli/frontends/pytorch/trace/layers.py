@@ -213,7 +213,9 @@ def _traced(loaded_model: LoadedModel, settings: Settings) -> Trace:
 def _network_input(given: Input, number: int) -> NetworkInput:
     is_signal = given.is_signal or number == 1 or bool(given.axes and given.option_name and not given.is_constant)
     axes = tuple(given.axes.items())
-    return NetworkInput(given.title(number), axes, is_signal, given.is_separate, given.rate, given.option_name)
+    return NetworkInput(
+        given.title(number), axes, is_signal, given.is_separate, given.rate, given.option_name, given.is_free
+    )
 
 
 def _works_in_pieces(recorder: Recorder, kept: Collection[int]) -> bool:

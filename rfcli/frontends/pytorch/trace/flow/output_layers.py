@@ -1,5 +1,6 @@
 """Finds or makes the layer that a tensor is the output of, at the end of a module or of the model."""
 
+from collections import Counter
 from dataclasses import replace
 from itertools import pairwise
 from math import prod
@@ -7,7 +8,7 @@ from math import prod
 import numpy as np
 
 from rfcli.frontends.pytorch.trace.flow.arrays import compact, varying
-from rfcli.frontends.pytorch.trace.flow.dependency_map import DependencyMap
+from rfcli.frontends.pytorch.trace.flow.dependency_map import DependencyMap, Shape
 from rfcli.frontends.pytorch.trace.flow.layer_builder import LayerBuilder
 from rfcli.frontends.pytorch.trace.flow.layer_plan import Urgency
 from rfcli.frontends.pytorch.trace.flow.pending_layers import Operation, PendingNetwork, likeliest_cause, uncounted
@@ -96,10 +97,18 @@ def output_layer(
         (term,) = layer_map.terms
     pending, pending_layer = builder.pending, builder.pending.layers[term.layer]
     # A pooled value that is broadcast again is no classifier's result, and only its shape shows that.
-    spread = not any(pending_layer.size) and prod(dep_map.shape) > prod(pending_layer.shape)
+    spread = not any(pending_layer.size) and (
+        prod(dep_map.shape) > prod(pending_layer.shape) or _is_unflattened(dep_map.shape, pending_layer.shape, pending)
+    )
     if not spread and term.layer != INPUT and (pending.graph_break is None or pending_layer.unknown):
         return term.layer, term.codes
     return pending.add([Edge(term.layer, (SAME,) * len(pending_layer.size))], pending_layer.size, fallback), term.codes
+
+
+def _is_unflattened(shape: Shape, flat: Shape, pending: PendingNetwork) -> bool:
+    """Whether a dense layer's result has been given the input's axes again."""
+    axes = Counter(pending.layers[INPUT].size)
+    return axes <= Counter(shape) and not axes <= Counter(flat)
 
 
 def joined_levels(dep_map: DependencyMap) -> dict[str, DependencyMap]:

@@ -163,6 +163,7 @@ class _Judge:
             unknown_rows = self.traces.across_rows(
                 loaded_model, path, self._probes.row_dims(loaded_model, path, signals)
             )
+            traced = replace(traced, written_out_norms=traced.written_out_norms | self.traces.norms_across_rows)
 
         # Test the running model against what the trace claims.
         checked = cross_check(traced)

@@ -69,6 +69,8 @@ class TraceWitness:
     def __init__(self, baseline: Baseline, analysis: Analysis) -> None:
         self.variants: list[Variant] = []
         self.row_mixing: Remark | None = None
+        self.norms_across_rows: frozenset[tuple[str, Place | None]] = frozenset()
+        """The written-out norms that the traces across rows have met. Those also follow the separate signals."""
         self.training_statistics: dict[str, Layer] = {}
         self._baseline, self._analysis = baseline, analysis
         self._paths: list[tuple[bool, Path, Traced]] = []
@@ -181,6 +183,7 @@ class TraceWitness:
                 self.row_mixing = self.row_mixing or Remark(result.mixed_at, "", scenario)
             elif result.unknown and self._baseline.layer is None:
                 unknown = Remark(*result.unknown, scenario)
+            self.norms_across_rows |= frozenset() if isinstance(result, Failure) else result.written_out_norms
             self._rows_by_path[key] = unknown
         return self._rows_by_path[key]
 

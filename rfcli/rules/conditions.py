@@ -233,7 +233,7 @@ RULES = (
         "soft-mask",
         "warning",
         when=f"{WHEN_CAUSAL}; an error if the scores come within a hundredth of the fill",
-        what="Scores are masked with a fill between −10⁴ and −10⁹.",
+        what="Scores are masked with a fill between −10³ and −10⁹.",
         why="A masked score still gets weight once it exceeds the others by that much. Loud input or long "
         "training can take it there.",
         example=_example(

@@ -416,6 +416,15 @@ def _attention_and_scans():
         ),
         "documents of uneven lengths": Case(within_documents),
         "documents that are open within": Case(lambda x: within_documents(x, lambda x: False), MIXES),
+        "a fill of -1000 on bounded scores": Case(
+            lambda x: attend(x, scores(x).tanh().masked_fill(later(x), -1000).softmax(-1))
+        ),
+        "a ramp past -1000, which is no fill": Case(
+            lambda x: attend(x, (scores(x) - 4 * later(x).T.cumsum(0)).masked_fill(later(x), -torch.inf).softmax(-1))
+        ),
+        "a system for each step": Case(
+            over_steps(lambda x: torch.linalg.solve((x[..., None] * x[..., None, :]).cumsum(1) + torch.eye(C), x))
+        ),
         "a lower triangular system": Case(solved(upper=False)),
         "an upper triangular system": Case(solved(upper=True), MIXES),
         "an FFT with room": Case(by_fft(twice)),

@@ -150,6 +150,22 @@ def _values():
         "a mask that loud scores outgrow": Case(
             lambda x: attend(x, (scores(x) - 1e4 * later(x)).softmax(-1)), "soft-mask", **loud
         ),
+        "a fill of -1000 that loud scores outgrow": Case(
+            lambda x: attend(x, (scores(x) - 1000 * later(x)).softmax(-1)), "soft-mask", **loud
+        ),
+        "a fill of -1000 that hides a whole row": Case(
+            lambda x: attend(x, scores(x).tanh().masked_fill(~later(x).T, -1000).softmax(-1)), "future-padding"
+        ),
+        "a fill of -1000, off by one": Case(
+            lambda x: attend(x, (scores(x).tanh() - 1000 * later(x).triu(2)).softmax(-1)), "future-padding"
+        ),
+        "a grid that the input bends": Case(
+            lambda x: F.grid_sample(x[:, :, None], x[:, :2].mT[:, None].tanh(), align_corners=False)[:, :, 0],
+            "unknown-op",
+        ),
+        "one system for all the steps": Case(
+            lambda x: torch.linalg.solve(x @ x.mT + torch.eye(C, dtype=x.dtype), x), "global-mixing"
+        ),
         "a soft mask in fused attention": Case(
             over_steps(lambda x: F.scaled_dot_product_attention(x, x, x, x.new_tensor(-1e4) * ~band(x, ALL))),
             "soft-mask",

@@ -261,6 +261,63 @@ def first(result):
     return result[0] if isinstance(result, tuple) else result
 
 
+def own_matrix(function):
+    """Runs `function` on each step's vector, and on a positive definite matrix from the step after it."""
+
+    def per_step(x):
+        later = ahead(x).mT
+        result = function(later[..., None] * later[..., None, :] + torch.diag(torch.arange(1, C + 1).to(x)), x.mT)
+        results = result if isinstance(result, tuple) else (result,)
+        return sum(part.reshape(len(x), x.shape[2], -1).abs().sum(2).to(x.dtype) for part in results)[:, None]
+
+    return per_step
+
+
+def resampled(shift, mode, stretch=1, padding="zeros"):
+    def at_a_grid(x):
+        places = torch.arange(x.shape[-1] * stretch, dtype=x.dtype) / stretch + shift
+        grid = torch.stack([(2 * places + 1) / x.shape[-1] - 1, 0 * places], -1).expand(len(x), 1, -1, 2)
+        return F.grid_sample(x[:, :, None], grid, mode, padding, align_corners=False)[:, :, 0]
+
+    return at_a_grid
+
+
+def overlap_added(change, kernel=4, stride=2, padding=2):
+    def folded(x):
+        cut = {"kernel_size": (1, kernel), "stride": (1, stride), "padding": (0, padding)}
+        frames = F.unfold(x[:, :, None], **cut).unflatten(1, (C, kernel))
+        return F.fold(change(frames).flatten(1, 2), (1, x.shape[-1]), **cut)[:, :, 0]
+
+    return folded
+
+
+def _matrices_and_grids():
+    linalg = torch.linalg
+    of_a_matrix = "inv inv_ex pinv det slogdet matrix_exp eig eigvals eigh eigvalsh svd svdvals cholesky cholesky_ex"
+    return {
+        **{name: own_matrix(lambda a, _, name=name: getattr(linalg, name)(a)) for name in of_a_matrix.split()},
+        "logdet": own_matrix(lambda a, _: a.logdet()),
+        "cholesky_inverse": own_matrix(lambda a, _: torch.cholesky_inverse(linalg.cholesky(a))),
+        "cholesky_solve": own_matrix(lambda a, b: torch.cholesky_solve(b[..., None], linalg.cholesky(a))),
+        "solve for a vector": own_matrix(linalg.solve),
+        "solve_ex": own_matrix(lambda a, b: linalg.solve_ex(a, b[..., None, :], left=False)),
+        "solve, with the steps as columns": lambda x: linalg.solve(torch.eye(C, dtype=x.dtype) + 1, x),
+        "solve, with the steps as rows": lambda x: linalg.solve(torch.eye(C, dtype=x.dtype) + 1, x.mT, left=False).mT,
+        "cholesky of a window, its first row": each_window(
+            lambda w: linalg.cholesky(w[..., None] * w[..., None, :] + torch.eye(3, dtype=w.dtype))[..., 0, 0]
+        ),
+        "grid behind": resampled(-1.5, "bilinear"),
+        "grid a little ahead": resampled(0.01, "bilinear", padding="border"),
+        "grid, nearest": resampled(0.7, "nearest"),
+        "grid, cubic": resampled(-1.5, "bicubic"),
+        "grid, twice as dense": resampled(-1.25, "bilinear", stretch=2),
+        "fold of unfold": overlap_added(torch.tanh),
+        "fold, with a scan in each frame": overlap_added(lambda frames: frames.cumsum(2)),
+        "fold, with a shortcut": overlap_added(lambda frames: frames + frames.mean(2, keepdim=True)),
+        "fold of reversed frames": overlap_added(lambda frames: frames.flip(2), 3, 3, 3),
+    }
+
+
 def _past():
     return {
         "cummin": lambda x: x.cummin(-1).values,
@@ -314,6 +371,7 @@ SINGLE_OPERATORS = {
         ("local", _local),
         ("local", _per_step),
         ("local", _moves),
+        ("local", _matrices_and_grids),
         ("past", _past),
         ("global", _global),
     )

@@ -53,7 +53,8 @@ def test_every_rule_has_a_row(monkeypatch):
             traced(row, shape)
     for row in (*DRAWS.values(), IDIOMS["an embedding with a largest norm"].model):
         traced(row)
-    assert sorted(set(OPERATOR_RULES) - used) == []
+    in_files_of_their_own = ["dequantize.self", "quantize_per_tensor", "torchaudio::_lfilter_core_loop"]
+    assert sorted(set(OPERATOR_RULES) - used) == in_files_of_their_own
 
 
 DRAWS = {
@@ -96,12 +97,18 @@ def test_every_name_is_an_operator_and_every_harmless_argument_is_one_of_its_fam
         name for name in DERIVATIONS if not any(hasattr(torch.ops.aten, own) for own in (name, f"__{name}__"))
     ] == []
     arguments = {}
-    for name, rule in OPERATOR_RULES.items():
+    for name, rule in (entry for entry in OPERATOR_RULES.items() if "::" not in entry[0]):
         packet = getattr(torch.ops.aten, name.split(".")[0])
         forms = (getattr(packet, overload) for overload in packet.overloads())
         arguments.setdefault(rule.harmless, set()).update(arg.name for form in forms for arg in form._schema.arguments)
     newer = {"generator"} if torch.__version__ < "2.10" else set()  # There randn_like and its kin lack it.
     assert [name for harmless, known in arguments.items() for name in harmless - known - newer] == []
+
+
+def same_grid(x, factor):
+    axes = x.dim() - 2
+    size = (*x.shape[:2], *(factor * length for length in x.shape[2:]))
+    return F.affine_grid(torch.eye(axes, axes + 1, dtype=x.dtype).expand(len(x), -1, -1), size, align_corners=False)
 
 
 def _on_images():
@@ -112,6 +119,8 @@ def _on_images():
         "max pool": nn.MaxPool2d((3, 2), 2, (1, 0), ceil_mode=True),
         "avg pool": nn.AvgPool2d((2, 3), (1, 2)),
         "bilinear": nn.Upsample(scale_factor=(2, 4), mode="bilinear"),
+        "grid": lambda x: F.grid_sample(x, same_grid(x, 2), align_corners=False),
+        "fold of unfold": lambda x: F.fold(F.unfold(x, 3, padding=1).roll(1, 1), x.shape[2:], 3, padding=1),
         "pixel shuffle": nn.Sequential(nn.Conv2d(4, 4, 3), nn.PixelShuffle(2)),
         "pixel unshuffle": Apply(
             lambda x, conv: conv(F.pixel_unshuffle(x[..., : x.shape[2] // 2 * 2, : x.shape[3] // 2 * 2], 2)),
@@ -130,6 +139,7 @@ def _on_volumes():
         "conv": nn.Conv3d(1, 2, (3, 1, 2), (1, 2, 1), dilation=(2, 1, 1)),
         "transposed": nn.ConvTranspose3d(1, 1, (2, 3, 1), (2, 1, 1)),
         "pool": nn.MaxPool3d((1, 2, 3), 2),
+        "grid": lambda x: F.grid_sample(x, same_grid(x, 2), align_corners=False),
         "trilinear": nn.Upsample(scale_factor=2, mode="trilinear"),
         "pad": nn.ReplicationPad3d((1, 0, 0, 2, 1, 1)),
     }
@@ -148,6 +158,16 @@ def test_operation_on_images(name, axis):
 @pytest.mark.parametrize("name", VOLUMES)
 def test_operation_on_volumes(name, axis):
     assert assert_agrees(VOLUMES[name], (1, 1, 16, 16, 16), period=4, axis=axis, dim=2 + axis)["reach"] == ["local"] * 3
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_grid_that_misses_its_own_steps_only_by_rounding_reads_no_others(dtype):
+    def unchanged(x):
+        return F.grid_sample(x[:, :, None], same_grid(x[:, :, None].to(dtype), 1).to(x), align_corners=False)[:, :, 0]
+
+    x = torch.randn(1, C, 50, dtype=dtype)
+    assert unchanged(x).allclose(x, atol=1e-4)
+    assert analyse(traced(unchanged, (1, C, 50))).fields[-1][0].rf == 1
 
 
 def test_aligned_corners_give_the_worst_of_all_outputs():

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from rfcli.errors import Place
 from rfcli.frontends.pytorch.trace.flow.batch_rows import RowFollower, keeps_rows, where_rows_meet
 from rfcli.frontends.pytorch.trace.flow.pending_layers import PendingNetwork
 from rfcli.frontends.pytorch.trace.layer_names import layer_for
@@ -19,6 +20,8 @@ class RowTrace:
     mixed_at: Layer | None = None
     unknown: tuple[Layer, str] | None = None
     """A layer that cannot be modelled, and why."""
+    written_out_norms: frozenset[tuple[str, Place | None]] = frozenset()
+    """As in `Trace`, but for the norms on any signal."""
 
 
 def trace_rows(loaded_model: LoadedModel, settings: Settings, row_dims: Mapping[HookPoint, int]) -> RowTrace:
@@ -37,7 +40,8 @@ def trace_rows(loaded_model: LoadedModel, settings: Settings, row_dims: Mapping[
             unknown = unknown or min(lost)
         elif not keeps_rows(dep_map, dim, loaded_model.rows or 1):
             return RowTrace(mixed_at=layer_for(where_rows_meet(dep_map) or fallback or recorder.operations[-1]))
-    return RowTrace(unknown=None if unknown is None else first_unknown(recorder.pending, unknown))
+    norms = frozenset(recorder.statistics.written_out)
+    return RowTrace(None, None if unknown is None else first_unknown(recorder.pending, unknown), norms)
 
 
 def first_unknown(pending: PendingNetwork, index: int) -> tuple[Layer, str]:

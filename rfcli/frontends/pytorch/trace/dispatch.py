@@ -141,6 +141,8 @@ def _decomposition(
     # No constant comes through a recurrence, so one on an input that is not followed runs whole too.
     if not invoked.has_decomposition or (rule and Role.of(rule.type or "") is Role.RECURRENCE):
         return None
+    if invoked.name == "_pad_packed_sequence":  # Its parts write the lengths straight to memory.
+        return None
     is_needed = (
         rule is None if arguments.traced or arguments.have_spectra else recorder.constants.needs_decomposition(invoked)
     )

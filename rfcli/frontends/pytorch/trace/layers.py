@@ -140,7 +140,7 @@ def _traced(loaded_model: LoadedModel, settings: Settings) -> Trace:
             Output(name if len(ends) > 1 else layers[pending_layer].name, position[pending_layer])
             for name, (pending_layer, _) in ends.items()
         ),
-        params=sum(parameter.numel() for parameter in loaded_model.model.parameters()),
+        params=sum(parameter.numel() for parameter in loaded_model.model.parameters()) + recorder.float_forms.params,
         syntax="python",
         group_outputs=group_outputs(
             loaded_model.model,

@@ -92,6 +92,8 @@ class FloatForms:
     """Gives the quantized operators of one run their floating-point forms. Each weight is unpacked once."""
 
     def __init__(self, constants: ConstantPropagation) -> None:
+        self.params = 0
+        """The number of weights that have been unpacked. The model lists none of them among its parameters."""
         self._constants = constants
         self._unpacked: dict[int, tuple[Any, _Packed | list[_Packed]]] = {}
 
@@ -146,6 +148,7 @@ class FloatForms:
         """Makes parameters of unpacked weights, so that one which was rounded to zero hides nothing."""
         weight, bias = map_only(Tensor, lambda given: nn.Parameter(given.dequantize().clone(), False), weight_and_bias)
         for parameter in tensors_in([weight, bias]):
+            self.params += parameter.numel()
             self._constants.mark(
                 parameter, Origin(variable=True, parameters=frozenset([cast(nn.Parameter, parameter)]))
             )

@@ -56,6 +56,8 @@ class SoftMask:
     fill: float
     score: float
     """The largest score that was seen, at any scale of the input."""
+    is_accepted: bool = False
+    """Whether the user ignores its finding. The figures are then those of input on which it holds."""
 
     @property
     def is_safe(self) -> bool:
@@ -327,7 +329,7 @@ class Evidence:
         return (
             has_counterexample
             or (across_rows and self.row_mixing is not None)
-            or not all(mask.is_safe for mask in self.soft_masks)
+            or not all(mask.is_safe or mask.is_accepted for mask in self.soft_masks)
         )
 
 

@@ -3,6 +3,7 @@
 A leak is never cleared by a later run, and any failure leaves its scenario unknown.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -18,11 +19,12 @@ from rfcli.gate.runs import LOG, Failure, attempted
 from rfcli.gate.scenarios import Planned, brief_length_of, is_cheap, scenarios_of
 from rfcli.gate.scope import left_out, with_input_roles
 from rfcli.gate.step_graphs import in_few_calls, with_room_for_windows
-from rfcli.gate.trace_witness import Traced, TraceWitness
+from rfcli.gate.trace_witness import LOUD, Traced, TraceWitness
 from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.packing import with_free_borders
 from rfcli.model.sandbox import quietly
 from rfcli.model.stepwise import Stepwise
+from rfcli.network import Layer
 from rfcli.probe.paths import Path
 from rfcli.probe.perturbation import without_zero_weights
 from rfcli.probe.searches import Signal
@@ -43,6 +45,7 @@ class Asked:
     min_length: int = 1
     max_length: int | None = None
     chunk: int = 1
+    accepts_soft_mask: Callable[[Layer], bool] = lambda layer: False
 
 
 def with_evidence(baseline: Baseline, analysis: Analysis, asked: Asked) -> Analysis:
@@ -109,7 +112,7 @@ def _in_every_scenario(baseline: Baseline, analysis: Analysis, asked: Asked) -> 
         row_mixing=judge.traces.row_mixing,
         training_statistics=tuple(judge.traces.training_statistics.values()),
         soft_masks=judge.soft_masks,
-        left_out=tuple(left_out(baseline, ladder, results)),
+        left_out=(*left_out(baseline, ladder, results), *["a soft mask taken to hold"] * judge.spares_loud_input),
     )
 
 
@@ -118,14 +121,27 @@ class _Judge:
 
     def __init__(self, loaded_model: LoadedModel, baseline: Baseline, analysis: Analysis, asked: Asked) -> None:
         self.traces = TraceWitness(baseline, analysis)
-        self.soft_masks = self.traces.soft_masks()
+        self.soft_masks = tuple(
+            replace(mask, is_accepted=asked.accepts_soft_mask(analysis.network.layers[mask.layer]))
+            for mask in self.traces.soft_masks()
+        )
+        unsafe = [mask for mask in self.soft_masks if not mask.is_safe]
+        self.spares_loud_input = bool(unsafe) and all(mask.is_accepted for mask in unsafe)
         self._loaded_model, self._runs, self._analysis, self._asked = loaded_model, baseline.runs, analysis, asked
         self._baseline, self._layer = baseline, baseline.layer
         self._least_traceable = min(shortest_with(analysis, FEWEST_POSITIONS), loaded_model.length)
         # Without weights, no witness is left for an input that is too short to trace.
         self.shortest = max(asked.min_length, self._least_traceable if loaded_model.runnable.is_weightless else 1)
         brief = brief_length_of(baseline, analysis.chunk, self.shortest)
-        self._probes = ProbeWitness(baseline, analysis, judges_time=asked.lookahead is not None, brief_length=brief)
+        self._probes = ProbeWitness(
+            baseline,
+            analysis,
+            judges_time=asked.lookahead is not None,
+            brief_length=brief,
+            loud=1 if self.spares_loud_input else LOUD,
+        )
+        # An input that is no longer than the lookahead cannot show a larger one. Its trace would only read as global.
+        self._longest_within_lookahead = 1 + min(asked.lookahead or 0, analysis.lookahead_in_eval or 0)
 
     def result_of(self, planned: Planned) -> ScenarioResult:
         scenario, loaded_model = planned.scenario, self._loaded_model.under(planned.scenario)
@@ -146,7 +162,8 @@ class _Judge:
             return replace(held, reason="there is no future to read")
         signals = self._probes.signals(loaded_model, path)
         cross_check = partial(self._probes.test, loaded_model, path, signals, self.traces)
-        if loaded_model.length < self._least_traceable:
+        is_within_lookahead = loaded_model.length <= self._longest_within_lookahead and not scenario.training
+        if loaded_model.length < self._least_traceable or (is_within_lookahead and scenario.length):
             checked = cross_check(Traced())
             end = End.LEAK if checked.counterexample else End.HELD
             return replace(held, end=end, cross_check=checked, reason="it is too short to trace")

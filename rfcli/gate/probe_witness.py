@@ -30,14 +30,21 @@ _MOST_CUTS = 3
 
 class ProbeWitness:
     def __init__(
-        self, baseline: Baseline, analysis: Analysis, *, judges_time: bool = True, brief_length: int | None = None
+        self,
+        baseline: Baseline,
+        analysis: Analysis,
+        *,
+        judges_time: bool = True,
+        brief_length: int | None = None,
+        loud: float = LOUD,
     ) -> None:
         """If `judges_time` is False, the model is allowed to read ahead and across the rows of a batch.
 
-        The call at `brief_length`, or else the given one, gets the most runs.
+        The call at `brief_length`, or else the given one, gets the most runs. `loud` is the largest scale of the noise.
         """
         self._brief_length = brief_length or baseline.trace.loaded_model.length
         self._baseline, self._analysis, self._judges_time = baseline, analysis, judges_time
+        self._loud = loud
         self._by_form: dict[object, list[Signal]] = {}
 
     def signals(self, loaded_model: LoadedModel, path: Path) -> list[Signal]:
@@ -182,7 +189,10 @@ class ProbeWitness:
             scales = (1, LOUD, 1) if self._baseline.trace.routes and loaded_model.length <= _FEW_STEPS else (1,)
             is_long = brief < self._baseline.trace.loaded_model.length <= loaded_model.length
             cuts = _MOST_CUTS if cheap else 1 if scenario.rows or is_long else 2
-        return [Trial(Noise(scale, seed), cuts, chunk=self._analysis.chunk) for seed, scale in enumerate(scales)]
+        return [
+            Trial(Noise(min(scale, self._loud), seed), cuts, chunk=self._analysis.chunk)
+            for seed, scale in enumerate(scales)
+        ]
 
     def windows(self) -> CrossCheck:
         """Tests that no output reads outside its window."""

@@ -235,7 +235,7 @@ RULES = (
         when=f"{WHEN_CAUSAL}; an error if the scores come within a hundredth of the fill",
         what="Scores are masked with a fill between −10³ and −10⁹.",
         why="A masked score still gets weight once it exceeds the others by that much. Loud input or long "
-        "training can take it there.",
+        "training can take it there. If you ignore this, the figures are those of input on which the mask holds.",
         example=_example(
             """    def forward(self, x):
         hidden = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool).triu(1)

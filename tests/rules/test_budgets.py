@@ -129,6 +129,22 @@ def test_an_accepted_counterexample_drops_no_bound(rule):
     assert not rfcli.check(model, (1, 64, 4), max_rf=4, **options).passed
 
 
+@pytest.mark.parametrize(("keys_ahead", "latency"), [(0, 8), (1, 16)])
+def test_an_accepted_soft_mask_keeps_its_latency(keys_ahead, latency):
+    def forward(x):
+        frames = F.avg_pool1d(x.mT, 2, ceil_mode=True).mT
+        chunks = torch.arange(frames.shape[1]) // 4
+        scores = frames @ frames.roll(1, 2).mT - 1000 * (chunks > chunks[:, None] + keys_ahead)
+        return (scores.softmax(-1) @ frames).repeat_interleave(2, 1)[:, : x.shape[1]]
+
+    model, options = Apply(forward), {"layout": "NTC", "max_latency": 8, "max_length": 200}
+    assert furthest_ahead(Apply(lambda x: forward(x.mT).mT), (1, 4, 64)) == latency - 1
+    assert "soft-mask" in {finding.rule for finding in rfcli.check(model, (1, 64, 4), **options).findings}
+    report = rfcli.check(model, (1, 64, 4), ignore={"soft-mask": "*"}, **options)
+    assert (report.passed, report.latency) == (latency == 8, latency)
+    assert latency > 8 or "a soft mask taken to hold" in " ".join(str(report).split())
+
+
 @pytest.mark.parametrize("budget", ["max_lookahead", "max_latency"])
 def test_a_lookahead_that_grows_with_the_input_keeps_no_budget(budget):
     model = Apply(lambda x: x + F.pad(x, (-(x.shape[-1] // 8), x.shape[-1] // 8)))

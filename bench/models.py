@@ -91,3 +91,48 @@ class Loop(nn.Linear):
             state = torch.tanh(super().forward(state) + x[:, step])
             states.append(state)
         return torch.stack(states, 1)
+
+
+def dilated():
+    """Ten dilated causal convolutions of 8 channels."""
+    layers = ([nn.ConstantPad1d((2 << level, 0), 0), nn.Conv1d(8, 8, 3, dilation=1 << level)] for level in range(10))
+    return nn.Sequential(*(layer for pair in layers for layer in (*pair, nn.ReLU())))
+
+
+class UNet3d(nn.Module):
+    def __init__(self, widths=(1, 8, 16, 32)):
+        super().__init__()
+        given, width, *deeper = widths
+        self.down = self.double(given, width)
+        if deeper:
+            self.inner, self.up = UNet3d(widths[1:]), nn.ConvTranspose3d(deeper[0], width, 2, 2)
+            self.merge = self.double(2 * width, width)
+
+    @staticmethod
+    def double(given, width):
+        first, second = nn.Conv3d(given, width, 3, padding=1), nn.Conv3d(width, width, 3, padding=1)
+        return nn.Sequential(first, nn.ReLU(), second, nn.ReLU())
+
+    def forward(self, x):
+        x = self.down(x)
+        return self.merge(torch.cat([x, self.up(self.inner(F.max_pool3d(x, 2)))], 1)) if hasattr(self, "up") else x
+
+
+class SelectiveScan(nn.Module):
+    """Mamba's block, with its scan as a Python loop."""
+
+    def __init__(self, width=32, states=8):
+        super().__init__()
+        self.conv, self.project = nn.Conv1d(width, width, 4, groups=width), nn.Linear(width, width + 2 * states)
+        self.decay, self.sizes = nn.Parameter(torch.rand(width, states)), (width, states, states)
+
+    def forward(self, x):
+        x = F.silu(self.conv(F.pad(x.mT, (3, 0)))).mT
+        delta, entry, exit = self.project(x).split(self.sizes, -1)
+        delta = F.softplus(delta)[..., None]
+        kept, added = (-delta * self.decay).exp(), delta * entry[:, :, None] * x[..., None]
+        state, outputs = torch.zeros_like(kept[:, 0]), []
+        for step in range(x.shape[1]):
+            state = kept[:, step] * state + added[:, step]
+            outputs.append((state * exit[:, step, None]).sum(-1))
+        return torch.stack(outputs, 1)

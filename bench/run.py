@@ -21,6 +21,12 @@ CHECKS = {
     "wan": ("diffusers' Wan VAE, at a width of 8", "CPU s", 30),
 }
 """By its name in one_check.py, and laid out as TRACES is."""
+VERIFIED = {
+    "ten dilated layers, 480,000 samples": ("dilated", "--shape 1,8,480000", 4),
+    "a 3-D U-Net": ("UNet3d", "--shape 1,1,64,64,64", 5),
+    "a Mamba loop of 256 steps": ("SelectiveScan", "--shape 1,256,32 --layout NTC", 5),
+}
+"""By its title: the model, its options, and the most CPU time that it may take of `import torch`."""
 SECOND_TIME = ", a second time"
 TRACES = {
     "xlstm": ("xLSTM, 48 tokens", "CPU s", 3),
@@ -90,6 +96,9 @@ def rows(folder):
     yield "check 10,000 layers", rfcli("check", folder / "10000.yaml"), "check 1,000 layers", 12
     yield "check a small model", own_model(4, 128), torch, 2
     yield "check a model, 20 blocks", own_model(20, 16_000), torch, 2
+    yield "check a model, 500 blocks", own_model(500, 128), torch, 5
+    for name, (model, options, most) in VERIFIED.items():
+        yield f"verify {name}", rfcli("verify", f"{HERE}/models.py:{model}", *options.split()), torch, most
     for name, size in {"200 blocks": (200, 16_000), "10 times the input": (20, 160_000)}.items():
         yield f"{ONE_PASS}, {name}", one_forward(f"Stack({size[0]})", f"1, 32, {size[1]}"), None, None
         yield f"check a model, {name}", own_model(*size), f"{ONE_PASS}, {name}", MOST_PASSES

@@ -5,7 +5,7 @@ FFT spreads its rounding errors over the whole axis. Those are small, and do not
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -35,10 +35,18 @@ class Outcome:
     run: Run
     inputs: Sequence[torch.Tensor]
     results: list[torch.Tensor]
+    _sizes: dict[int, tuple[float, float]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, run: Run, inputs: Sequence[torch.Tensor]) -> "Outcome":
         return cls(run, inputs, run(inputs))
+
+    def sizes(self, index: int) -> tuple[float, float]:
+        """Returns the median and the largest size of a result's elements. Many perturbations share them."""
+        if index not in self._sizes:
+            size = _magnitude(self.results[index])
+            self._sizes[index] = float(size[size > 0].nanmedian().nan_to_num()), float(size.max())
+        return self._sizes[index]
 
 
 @dataclass(frozen=True)
@@ -61,16 +69,15 @@ class Difference:
         change = distance * where
         if not (precision := precision_of(base)) or not change.any():
             return change
-        size = _magnitude(base)
-        typical = max(_ULPS * float(size[size > 0].nanmedian().nan_to_num()), float(size.max()))
-        noise = max(precision**_SPREAD * float(distance.max()), precision * typical)
-        change *= (change > noise) & (change > _ULPS * precision * size)
-        is_small = change < _MOST_ROUNDING * precision**0.5 * size.max()
-        for scaled_down in self._gentler() if change[is_small].any() else ():
-            noise = _SHRINKS_BY * float(_distance(base, scaled_down[index])[is_small & where].max())
+        median, largest = self.before.sizes(index)
+        noise = max(precision**_SPREAD * float(distance.max()), precision * max(_ULPS * median, largest))
+        change *= (change > noise) & (change > _ULPS * precision * _magnitude(base))
+        is_small = change < _MOST_ROUNDING * precision**0.5 * largest
+        for scaled_down in self._gentler() if (change * is_small).any() else ():
+            noise = _SHRINKS_BY * float((_distance(base, scaled_down[index]) * (is_small & where)).max())
             change = change.masked_fill(is_small & (change <= noise), 0)
             # Among many elements, one run shows the rounding. A few may all round the same way again by chance.
-            if not change[is_small].any() or (is_small & where).sum() > _ENOUGH_ELEMENTS:
+            if not (change * is_small).any() or (is_small & where).sum() > _ENOUGH_ELEMENTS:
                 break
         return change
 

@@ -7,13 +7,16 @@ import numpy as np
 
 from rfcli.analysis.connections import Flags, Locator
 from rfcli.network import INPUT, LengthFunction, Reach
+from rfcli.probe.paths import Path
 from rfcli.tools.verify.agreement import Measures
 from rfcli.tools.verify.probes import Prober
-from rfcli.tools.watched_model import Progress
+from rfcli.tools.watched_model import Progress, WatchedModel
 
 _END = 1 / 8
 """A middle output that reads this share of the input at either end is not local: the input is three windows long."""
 _PROBED_IN_FULL = 256
+_MOST_WORK_IN_FULL = 2e8
+"""Up to this many positions are all probed, unless one pass for each is more work than this and the field repeats."""
 _STRETCH = 128
 """The number of consecutive positions to probe if the period is not known. They give only lower bounds."""
 _MOST_GRADIENTS = 8
@@ -43,7 +46,8 @@ class Sweep:
         reach = Reach.GLOBAL if far_ahead else Reach.PAST if far_back else Reach.LOCAL
         if self.length_fn is None:
             return Measures(None, None, reach, None, None)
-        ahead = inputs - np.array([self.length_fn.due(n) for n in range(count)])[outputs]
+        moved, inverse = np.unique(outputs, return_inverse=True)
+        ahead = inputs - np.array(list(map(self.length_fn.due, moved.tolist())), int)[inverse]
         leaks = np.flatnonzero((ahead > 0) & (inputs > 0))
         first_leaks = leaks[outputs[leaks] == outputs[leaks].min()] if leaks.size else leaks
         counterexample = (int(outputs[first_leaks[-1]]), int(inputs[first_leaks[-1]])) if leaks.size else None
@@ -77,12 +81,13 @@ def sweep_axis(prober: Prober, axis: int, length_fn: LengthFunction | None, prog
     )
     start = max(0, length - advance) // 2
     period = range(start, start + advance)
-    if length > _PROBED_IN_FULL and (by_outputs := _by_outputs(prober, axis, period, progress)):
+    is_periodic = field.reach != Reach.UNKNOWN and not field.drifts
+    in_full = length <= _PROBED_IN_FULL and (not is_periodic or field.at_one_size or _is_affordable(watched, length))
+    if not in_full and (by_outputs := _by_outputs(prober, axis, period, progress)):
         return by_outputs
     # Without an analysis that repeats, nothing says how many phases there are. A long stretch shows most.
-    is_periodic = field.reach != Reach.UNKNOWN and not field.drifts
     stretch = period if is_periodic else _middle(length, max(2 * advance, _STRETCH))
-    chosen = set(range(length) if length <= _PROBED_IN_FULL else (*stretch, *_ladder(length)))
+    chosen = set(range(length) if in_full else (*stretch, *_ladder(length)))
     rows = {0, count - 1, *range(count // 2, count)[:_MOST_GRADIENTS]}
     gradients = {n: gradient for n in rows if (gradient := prober.gradient(n)) is not None and gradient.any()}
     chosen.update(int(end) for gradient in gradients.values() for end in np.flatnonzero(gradient)[[0, -1]])
@@ -97,6 +102,11 @@ def sweep_axis(prober: Prober, axis: int, length_fn: LengthFunction | None, prog
     lost = possible is None or (certain & ~possible).any()
     period = period if is_periodic or len(positions) == length else range(0)
     return Sweep(length, length_fn, period, positions, list(range(count)), certain, None if lost else possible)
+
+
+def _is_affordable(watched: WatchedModel, length: int) -> bool:
+    path = watched.baseline.runs.path(watched.loaded_model)
+    return isinstance(path, Path) and length * path.work <= _MOST_WORK_IN_FULL
 
 
 def _by_outputs(prober: Prober, axis: int, period: range, progress: Progress) -> Sweep | None:

@@ -18,8 +18,10 @@ from rfcli.tools.verify.sweep import Sweep, sweep_axis
 from rfcli.tools.watched_model import Progress, WatchedModel
 
 _LONGEST_INPUT = 1 << 17
-_OTHER_AXES = 32
-"""Shorter other axes save time and hide nothing, since a probe changes a whole row."""
+_LONG_ENOUGH = 20_000
+"""A longer input shows no more of a window that fits. The gate's scenarios still run at the given length."""
+_OTHER_AXES = (8, 32)
+"""The lengths to try for the other axes. Short ones hide nothing, since a probe changes a whole row."""
 
 
 def verify(job: Job, progress: Progress) -> Verification:
@@ -40,8 +42,9 @@ def _under_all_conditions(watched: WatchedModel) -> tuple[Counterexample | None,
     baseline, analysis = watched.baseline, watched.analysis
     if baseline.growth is None:
         return None, None
-    leak = any_leak(baseline, analysis)
-    if None in (analysis.is_causal(end.layer) for end in analysis.reported):
+    verdicts = [analysis.is_causal(end.layer) for end in analysis.reported]
+    leak = None if all(verdicts) else any_leak(baseline, analysis)  # The scenarios test a causal claim anyway.
+    if None in verdicts:
         return leak, None
     evidence = with_evidence(baseline, analysis, Asked(lookahead=0)).evidence
     leaking = (
@@ -67,9 +70,15 @@ def _length_for(field: Field) -> int:
 
 def _resized_for_probing(watched: WatchedModel, axis: int) -> WatchedModel:
     wanted = _length_for(watched.fields[axis])
-    longer = max(watched.size[axis], watched.length_near(axis, wanted) if wanted <= _LONGEST_INPUT else 0)
-    narrow = [min(length, watched.length_near(other, _OTHER_AXES)) for other, length in enumerate(watched.size)]
-    sizes = ((*others[:axis], longer, *others[axis + 1 :]) for others in (narrow, watched.size))
+    given = watched.size[axis]
+    if wanted and watched.fields[axis].reach == Reach.LOCAL:
+        given = min(given, watched.length_near(axis, max(wanted, _LONG_ENOUGH)))
+    probed = max(given, watched.length_near(axis, wanted) if wanted <= _LONGEST_INPUT else 0)
+    narrow = (
+        [min(length, watched.length_near(other, short)) for other, length in enumerate(watched.size)]
+        for short in _OTHER_AXES[len(watched.size) < 3 :]
+    )
+    sizes = ((*others[:axis], probed, *others[axis + 1 :]) for others in (*narrow, watched.size))
     return next(filter(None, map(watched.resized, sizes)), watched)
 
 

@@ -4,14 +4,15 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-from zipfile import is_zipfile
 
 import torch
 from torch import nn
 
 from rfcli.errors import Place, RfcliError
+from rfcli.model.file_kinds import FileKind, kind_of, require_loadable
 from rfcli.model.inputs import Input
 from rfcli.model.options import Examples
+from rfcli.model.torchscript import torchscript_file
 
 
 @dataclass(frozen=True)
@@ -58,10 +59,14 @@ def is_model(value: object) -> bool:
 
 
 def exported_file(file: str, args: Mapping[str, object]) -> Built:
-    """Loads a `.pt2` file that `torch.export.save` wrote."""
+    """Loads a file that `torch.export.save` or `torch.jit.save` wrote."""
+    require_loadable(file)
     if args:
         raise RfcliError("an exported model is built already, so it takes no --arg", Place(file))
-    if not is_zipfile(file):
+    kind = kind_of(file)
+    if kind is FileKind.TORCHSCRIPT:
+        return Built(torchscript_file(file))
+    if kind is None:
         problem = "it is no archive that torch.export.save wrote" if Path(file).is_file() else "no such file"
         raise RfcliError(problem, Place(file))
     return Built.of(torch.export.load(file))

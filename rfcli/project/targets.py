@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from rfcli.analysis import Analysis, analyse
 from rfcli.errors import Place, RfcliError
 from rfcli.expectations import Expectations
+from rfcli.model.file_kinds import kind_of, require_loadable
 from rfcli.model.options import TraceOptions, is_onnx
 from rfcli.network import Network
 from rfcli.project.files import MAX_FILE_BYTES, SPEC_SUFFIXES, read_file
@@ -50,6 +51,7 @@ def opened(
     elif is_spec(model):
         yield _spec(model, options)
     else:
+        require_loadable(model)  # Before PyTorch is imported, which takes seconds.
         from rfcli.frontends.models import load_model
         from rfcli.gate import baseline_of
 
@@ -65,34 +67,42 @@ def opened(
 
 
 def _spec(model: Any, options: TraceOptions) -> LoadedTarget:
-    file = "<spec>" if not isinstance(model, str) else "<stdin>" if model == "-" else model
-    if given := options.first_given():
-        raise RfcliError(f"{given} is for PyTorch models; a spec states its own `input` and `axes`", Place(file))
     from rfcli.frontends.spec import read_spec, spec_text
 
-    if isinstance(model, str):
-        spec = read_spec(sys.stdin.buffer.read(MAX_FILE_BYTES) if model == "-" else read_file(Path(model)), file)
+    if not isinstance(model, str):
+        file, content = "<spec>", spec_text(model).encode()
+    elif model == "-":
+        file, content = "<stdin>", sys.stdin.buffer.read(MAX_FILE_BYTES)
     else:
-        spec = read_spec(spec_text(model).encode(), file)
+        file, content = model, read_file(Path(model))
+    if given := options.first_given():
+        raise RfcliError(f"{given} is for PyTorch models; a spec states its own `input` and `axes`", Place(file))
+    spec = read_spec(content, file)
     return LoadedTarget(spec.network, spec.expected, spec)
 
 
 def is_spec(model: object) -> bool:
     if not isinstance(model, str):
         return isinstance(model, dict | list)
-    if model.startswith("hf:") or model.endswith(".pt2") or is_onnx(model):
-        return False
-    if model == "-" or model.lower().endswith(SPEC_SUFFIXES):
+    if model == "-":
         return True
-    looks_like_a_path = ":" not in model and (os.sep in model or "." in model)
-    return not model.endswith(".py") and (os.path.isfile(model) or looks_like_a_path)
+    return _is_a_file(model) and not (model.endswith(".pt2") or is_onnx(model) or kind_of(model))
+
+
+def _is_a_file(target: str) -> bool:
+    """Whether the whole target is a file's path. That file may be missing."""
+    if target.startswith("hf:") or target.endswith(".py") or target == "-":
+        return False
+    if target.lower().endswith((*SPEC_SUFFIXES, ".pt2")) or is_onnx(target):
+        return True
+    looks_like_a_path = ":" not in target and (os.sep in target or "." in target)
+    return looks_like_a_path or os.path.isfile(target)
 
 
 def file_of(target: str) -> str | None:
     """Returns the file that a target names, if it names one."""
     source = target.rpartition(":")[0]
-    is_a_file = target.endswith(".pt2") or is_onnx(target) or (target != "-" and is_spec(target))
-    return source if source.endswith(".py") else target if is_a_file else None
+    return source if source.endswith(".py") else target if _is_a_file(target) else None
 
 
 def is_stock(target: object) -> bool:

@@ -12,12 +12,14 @@ from torch import nn
 from rfcli.errors import RfcliError
 from rfcli.frontends.models import require_onnx
 from rfcli.model.built import exported_file
+from rfcli.model.file_kinds import kind_of
 from rfcli.model.imports import importable, imported, made_by
 from rfcli.model.isolation import protect_arguments
 from rfcli.model.loaded_model import LoadedModel, Slot
 from rfcli.model.loader import building
 from rfcli.model.options import Against, TraceOptions, Zeros, is_onnx
 from rfcli.model.places import on_each_new_module
+from rfcli.model.torchscript import require_followable
 from rfcli.network import TIME
 
 _OTHER_SEED = 1
@@ -46,10 +48,13 @@ def streamer(against: Against, offline: LoadedModel, options: TraceOptions) -> I
         if not _has_module(target):
             raise RfcliError(f"expected a torch.nn.Module or a target's name as the streaming model, got {target!r}")
         yield _streamer_of(target, None, against, offline, options.state)
+    elif kind_of(target) or target.endswith(".pt2"):
+        with building(target):
+            saved = exported_file(target, against.arg).model
+        require_followable(saved, target)
+        yield _streamer_of(saved, target, against, offline, options.state)
     elif is_onnx(target):
         yield _step_graph(target, against, offline, options)
-    elif target.endswith(".pt2"):
-        yield _streamer_of(exported_file(target, against.arg).model, target, against, offline, options.state)
     else:
         source, _, name = target.rpartition(":")
         if source in ("", "hf", "timm"):

@@ -1,0 +1,69 @@
+"""Loads a TorchScript file, and reads from compiled code what no hook can see while it runs."""
+
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from rfcli.errors import RfcliError
+
+_MAKE_TEXT = ("aten::str", "aten::format", "aten::percentFormat")
+_ONLY_SHOW_TEXT = ("prim::RaiseException", "prim::Print", "aten::warn")
+
+
+def torchscript_file(file: str) -> nn.Module:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "`torch.jit.load` is")  # It is deprecated, which the user cannot help.
+        model: nn.Module = torch.jit.load(file, map_location="cpu")
+    return model
+
+
+def require_followable(model: nn.Module, name: str, method: str = "forward") -> None:
+    """Raises if compiled code in the model takes values out of tensors, or writes a file, without an operator."""
+    if isinstance(model, torch.jit.ScriptModule) and not hasattr(model, method):
+        raise RfcliError(f"{name}: its TorchScript module has no `{method}` to call")
+    for node in _nodes_of(model, method):
+        if action := _hidden_action(node):
+            problem = f"its TorchScript code {action}, which rfcli cannot follow in compiled code"
+            raise RfcliError(f"{name}: {problem}. Check the Python model that it was made from")
+
+
+def script_literals(model: nn.Module) -> Iterator[int]:
+    """Yields the integers that are written out in the model's compiled code."""
+    constants = (node.output() for node in _nodes_of(model) if node.kind() == "prim::Constant")
+    return (constant.toIValue() for constant in constants if constant.type().kind() == "IntType")
+
+
+def _hidden_action(node: Any) -> str | None:
+    if node.kind() == "prim::tolist":
+        return "calls tolist()"
+    if node.kind() == "aten::save":
+        return "calls torch.save()"
+    is_text_of_a_tensor = node.kind() in _MAKE_TEXT and any("Tensor" in str(given.type()) for given in node.inputs())
+    return "turns a tensor into text" if is_text_of_a_tensor and not _is_only_shown(node) else None
+
+
+def _is_only_shown(node: Any) -> bool:
+    """Whether the text that the node makes ends up in nothing but messages."""
+    users = (use.user for use in node.output().uses())
+    return all(
+        user.kind() in _ONLY_SHOW_TEXT or (user.kind() in (*_MAKE_TEXT, "aten::add") and _is_only_shown(user))
+        for user in users
+    )
+
+
+def _nodes_of(model: nn.Module, method: str = "forward") -> Iterator[Any]:
+    for script in (module for module in model.modules() if isinstance(module, torch.jit.ScriptModule)):
+        for compiled in (getattr(script, name, None) for name in {"forward", method}):
+            if graph := getattr(compiled, "inlined_graph", None):
+                yield from _nodes_in(graph)
+
+
+def _nodes_in(block: Any) -> Iterator[Any]:
+    for node in block.nodes():
+        yield node
+        forked = [node.g("Subgraph")] if node.hasAttribute("Subgraph") else []
+        for inner in (*node.blocks(), *forked):
+            yield from _nodes_in(inner)

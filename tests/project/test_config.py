@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from helpers import run
 
@@ -135,3 +137,58 @@ def test_a_broken_target_shows_in_annotations_and_sarif(project):
     (invocation,) = run("check", "a.yaml", "--format", "sarif").json["runs"][0]["invocations"]
     assert not invocation["executionSuccessful"]
     assert "`kernel`" in invocation["toolExecutionNotifications"][0]["message"]["text"]
+
+
+# A target by its name
+
+NAMED = """
+    [tool.rfcli]
+    targets = [
+        { model = "src/model.py:Net", name = "narrow", shape = [1, 2, 100] },
+        { model = "src/model.py:Net", name = "too-short", shape = [1, 2, 100], target = 50 },
+        { model = "specs/*.yaml", name = "specs.v2" },
+    ]
+"""
+
+
+@pytest.fixture
+def named(team):
+    team("pyproject.toml", NAMED)
+    team("specs/a.yaml", "[{kernel: 5, padding: causal}]")
+    team("specs/b.yaml", "[{kernel: 5, padding: same}]")
+    return team
+
+
+def test_a_name_runs_its_own_entries_and_no_others(named, monkeypatch):
+    monkeypatch.chdir("src")
+    assert [run("check", name).status for name in ("narrow", "too-short", "model.py:Net")] == [0, 1, 1]
+    assert run("check", "too-short", "--target", "21").status == 0
+    assert re.findall("^(PASS|FAIL) specs.v2", run("check", "specs.v2").out, re.MULTILINE) == ["PASS", "FAIL"]
+    assert run("check", "narrow", "specs.v2", "--shape", "1,2,64").status == 1
+
+
+@pytest.mark.parametrize("command", ["analyze", "show", "stream", "export", "verify", "compare too-short"])
+def test_the_other_commands_take_a_name(named, command):
+    ran = run(*command.split(), "narrow")
+    assert (ran.status, "narrow" in ran.out or command == "verify") == (0, True), ran.err
+
+
+@pytest.mark.parametrize(
+    ("name", "other"),
+    [("resnet18", "a torchvision model"), ("specs/b.yaml", "a file"), ("timm:vgg11", "a way to name")],
+)
+def test_a_name_that_means_something_else_too_is_refused(named, name, other):
+    named("pyproject.toml", f'[tool.rfcli]\ntargets = [{{model = "specs/a.yaml", name = "{name}"}}]')
+    for _ in ("torchvision's names are looked up", "they are cached"):
+        ran = run("check", name)
+        assert (ran.status, other in ran.err, "specs/a.yaml" in ran.err) == (2, True, True)
+    assert (run("check").status, run("check", "specs/a.yaml").status) == (0, 0)
+
+
+def test_a_name_may_repeat_its_own_model(named):
+    named("pyproject.toml", '[tool.rfcli]\ntargets = [{model = "specs/a.yaml", name = "specs/a.yaml", target = 9}]')
+    assert run("check", "specs/a.yaml").status == 1
+
+
+def test_a_misspelt_name_gets_the_right_one(named):
+    assert "Did you mean 'narrow'?" in run("check", "narow").err

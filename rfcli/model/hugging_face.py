@@ -13,19 +13,19 @@ from torch import nn
 
 from rfcli.errors import RfcliError, suggest
 from rfcli.model.built import Built
-from rfcli.model.inputs import Input
+from rfcli.model.hugging_face_inputs import default_inputs
 from rfcli.model.loaded_model import FEW_TOKENS
 from rfcli.model.sandbox import patched, quietly
 from rfcli.model.weights import without_weights
-from rfcli.network import TIME
 
 _MOST_REAL_PARAMETERS = 200_000_000
 """A larger model gets no weights, since the cross-check would take minutes and gigabytes."""
 _FEW_PARAMETERS = 5_000_000
 """A model below this size runs about as fast as a narrowed copy would."""
 _PREPROCESSOR_SUFFIXES = ("Tokenizer", "Processor", "FeatureExtractor")
-_TOKENS = 128
-_SAMPLES = 16_000
+_LAYER_COUNT = re.compile(r"(.*_)?(n|num)_(.*_)?layers?|(en|de)coder_layers|depths?")
+_MOST_LAYERS = 1000
+"""Far more than published models have. A larger number is a slip, and would seem to hang."""
 _BUILT_IN_IMPLEMENTATIONS = {
     "attn_implementation": ("eager", "sdpa", "flex_attention"),
     "experts_implementation": ("eager", "batched_mm", "grouped_mm"),
@@ -63,21 +63,10 @@ def transformers_model(
     in_full = partial(_instantiate, model_class, config) if _parameter_count(model) <= _MOST_REAL_PARAMETERS else None
     if in_full and not (weightless and _parameter_count(model) > _FEW_PARAMETERS):
         model, in_full = in_full(), None
-    parameters = inspect.signature(model.forward).parameters
-    signal = _default_input(model.main_input_name, config)
-    inputs = [signal] if signal else []
-    if signal and config.is_encoder_decoder and "decoder_input_ids" in parameters:
-        encoded = Input(signal.shape, "N".ljust(len(signal.shape), "C"), name=signal.name)
-        inputs = [Input((1, _TOKENS), "NT", name="decoder_input_ids"), encoded]
-        notes.append(f"The decoder is judged, along `decoder_input_ids`. It may read all of `{signal.name}`.")
-    elif is_packed and "position_ids" in parameters:
-        inputs.append(Input((1, _TOKENS), "NT", name="position_ids"))
-    elif signal and padded and "attention_mask" in parameters:
-        names = ["attention_mask", *["position_ids"] * (padded == "left" and "position_ids" in parameters)]
-        inputs += [Input((1, signal.axes.get(TIME, 1)), "NT", name=further) for further in names]
-    call_args = {"use_cache": False} if "use_cache" in parameters else {}
+    inputs, input_notes = default_inputs(model, is_packed=is_packed, padded=padded)
+    call_args = {"use_cache": False} if "use_cache" in inspect.signature(model.forward).parameters else {}
     narrowed = _narrowed_copies(model, config)
-    return Built(model, tuple(inputs), tuple(notes), call_args=call_args, narrowed=narrowed, in_full=in_full)
+    return Built(model, tuple(inputs), (*notes, *input_notes), call_args=call_args, narrowed=narrowed, in_full=in_full)
 
 
 def _model_class(transformers: Any, name: str, config: Any) -> Any:
@@ -162,6 +151,9 @@ def _config(transformers: Any, name: str, args: dict[str, Any], project: Path | 
     if (model_type := settings.get("model_type")) not in transformers.CONFIG_MAPPING:
         advice = "rfcli runs no code from the hub; build the model in a file of your own"
         raise RfcliError(f"hf:{name}: transformers has no model of the type {model_type!r}. {advice}")
+    for key, count in _layer_counts(settings | args):
+        if count > _MOST_LAYERS:
+            raise RfcliError(f"hf:{name}: {key} is {count:,}, and rfcli builds at most {_MOST_LAYERS:,} layers")
     config_class, settings = transformers.CONFIG_MAPPING[model_type], _with_listed_classes(settings)
     config = config_class.from_dict(dict(settings))
     for key in (key for key in args if not hasattr(config, key)):
@@ -171,26 +163,19 @@ def _config(transformers: Any, name: str, args: dict[str, Any], project: Path | 
     return config
 
 
+def _layer_counts(settings: dict[str, Any]) -> Iterator[tuple[str, int]]:
+    """Yields each number of layers in a config and its nested configs, with its key."""
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            yield from _layer_counts(value)
+        elif _LAYER_COUNT.fullmatch(str(key)):
+            counts = value if isinstance(value, list | tuple) else [value]
+            yield from ((key, count) for count in counts if isinstance(count, int))
+
+
 def _with_listed_classes(settings: dict[str, Any]) -> dict[str, Any]:
     named = settings.get("architectures")
     return settings | {"architectures": [named]} if isinstance(named, str) else settings
-
-
-def _default_input(name: str, config: Any) -> Input | None:
-    """Returns the usual input for this argument name; None if the config does not determine its shape."""
-    size = getattr(config, "image_size", 224)
-    if name == "input_ids":
-        return Input((1, _TOKENS), "NT", name=name)
-    if name == "input_values" and hasattr(config, "audio_channels"):
-        return Input((1, config.audio_channels, _SAMPLES), "NCT", name=name)
-    if name == "input_values":
-        return Input((1, _SAMPLES), "NT", name=name)
-    if name == "input_features" and hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"):
-        return Input((1, config.num_mel_bins, 2 * config.max_source_positions), "NCT", name=name)
-    if name == "pixel_values" and not hasattr(config, "num_frames"):
-        sides = (size, size) if isinstance(size, int) else size
-        return Input((1, getattr(config, "num_channels", 3), *sides), "NCHW", name=name)
-    return None
 
 
 def narrowings(settings: dict[str, Any]) -> Iterator[dict[str, Any]]:

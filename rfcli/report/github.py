@@ -11,6 +11,7 @@ from rfcli.errors import Place, RfcliError
 from rfcli.report import prose
 from rfcli.report.digest import by_cause
 from rfcli.report.json_form import Json
+from rfcli.report.screen import printable
 from rfcli.rules import RULES, Finding, Rule, Verdict
 
 _LEVELS = {"error": "error", "warning": "warning", "note": "notice"}
@@ -38,8 +39,7 @@ def annotations(verdict: Verdict, fallback: Place | None) -> Iterator[str]:
         yield _command(
             _LEVELS[finding.severity], f"rfcli ({finding.rule})", message, in_repository(finding.place, fallback)
         )
-    # The line is escaped and starts with a word, so that no name can inject a workflow command.
-    yield _escaped(prose.verdict_line(verdict)).replace("##[", "## [")
+    yield printable(prose.verdict_line(verdict))
 
 
 def error_annotation(error: RfcliError, fallback: Place | None) -> str:
@@ -53,7 +53,8 @@ def _command(level: str, title: str, message: str, place: Place | None) -> str:
 
 
 def _escaped(text: str, also: str = "") -> str:
-    return text.translate({ord(char): f"%{ord(char):02X}" for char in "%\r\n" + also})
+    text = "\n".join(map(printable, text.split("\n")))
+    return text.translate({ord(char): f"%{ord(char):02X}" for char in "%\n" + also})
 
 
 def to_sarif(verdicts: Sequence[tuple[Verdict, Place]], errors: Sequence[tuple[RfcliError, Place]]) -> str:

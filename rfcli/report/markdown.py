@@ -7,6 +7,7 @@ from rfcli.report import prose
 from rfcli.report.columns import columns_of
 from rfcli.report.digest import by_cause
 from rfcli.report.rows import View, rows_of
+from rfcli.report.screen import printable
 from rfcli.rules import Verdict
 
 
@@ -29,7 +30,8 @@ def to_markdown(verdict: Verdict, view: View) -> str:
         where = f" ({_escaped(str(finding.place))})" if finding.place else ""
         help = _escaped(finding.help)
         if not any("`" in layer.name for layer in verdict.network.layers):  # Then no code span comes from a name.
-            help = "`".join(part if index % 2 else _escaped(part) for index, part in enumerate(finding.help.split("`")))
+            parts = enumerate(finding.help.split("`"))
+            help = "`".join(printable(part) if index % 2 else _escaped(part) for index, part in parts)
         lines.append(f"- **{finding.rule}**{where}: {_escaped(finding.message)}. Help: {help}.")
     return "\n".join(lines) + "\n"
 
@@ -41,4 +43,4 @@ def _table_line(cells: Iterable[str]) -> str:
 def _escaped(text: str) -> str:
     """Escapes Markdown, including emoji codes such as `:100:`. An underscore inside a word needs no escape."""
     special = r"[\\`*\[\]<>|~&$#@]|:(?! )|(?<![^\W_])_|_(?![^\W_])"
-    return re.sub(special, lambda match: "\\" + match[0], " ".join(text.splitlines()))
+    return re.sub(special, lambda match: "\\" + match[0], printable(" ".join(text.split("\n"))))

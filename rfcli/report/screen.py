@@ -16,6 +16,8 @@ from rfcli.rules.phrases import Line
 _LABEL_WIDTH = 17
 _NARROWEST_NAMES = 16
 _ASCII = str.maketrans({"×": "x", "─": "-", "−": "-", "µ": "u"})
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+"""Control characters, and those of Unicode that break a line or turn its direction."""
 Piece = tuple[str, str]
 """Text and its rich style."""
 
@@ -43,7 +45,7 @@ class Screen:
         self.has_colour = bool(wanted) and not os.environ.get("NO_COLOR")
 
     def write(self, *pieces: Piece) -> None:
-        line = "".join(self._styled(printable(text), style) for text, style in pieces).rstrip(" ")
+        line = _without_commands("".join(self._styled(printable(text), style) for text, style in pieces).rstrip(" "))
         self.file.write((line if self.is_unicode else line.translate(_ASCII)) + "\n")
 
     def _styled(self, text: str, style: str) -> str:
@@ -57,8 +59,8 @@ class Screen:
         self.write((text, style))
 
     def wrapped(self, label: str, text: str, style: str = "", label_style: str = "bold") -> None:
-        # Code stays on one line, so that it can be copied.
         """Prints text wrapped to the screen's width, with a hanging indent after its label."""
+        # Code stays on one line, so that it can be copied.
         glued = re.sub(r"`[^`]*`", lambda code: code[0].replace(" ", "\0"), printable(text))
         lines = textwrap.wrap(glued, max(self.width - len(label), 20), break_long_words=False, break_on_hyphens=False)
         for index, line in enumerate(lines):
@@ -113,5 +115,14 @@ def _folded(column: Column, excess: int) -> Column:
 
 
 def printable(text: str) -> str:
-    """Escapes control characters, so that the terminal does not interpret them."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda control: repr(control[0])[1:-1], text)
+    r"""Escapes what a terminal or a CI runner would act on: control characters, and GitHub's workflow commands.
+
+    >>> print(printable("::error::a\rb"))
+    \::error::a\rb
+    """
+    return _without_commands(_CONTROL.sub(lambda control: ascii(control[0])[1:-1], text))
+
+
+def _without_commands(line: str) -> str:
+    """A runner obeys a line that starts with `::`, after any indent, or that has `##[` anywhere."""
+    return re.sub(r"^(\s*)::", r"\1\\::", line).replace("##[", r"##\[")

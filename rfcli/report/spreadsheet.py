@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from rfcli.report.data import layer_record
 from rfcli.report.rows import View, rows_of
+from rfcli.report.screen import printable
 from rfcli.rules import Verdict
 
 _PER_AXIS = ("kernel", "stride", "dilation", "rf", "jump", "offset", "holes", "reach")
@@ -29,11 +30,11 @@ def to_csv(verdicts: Iterable[Verdict], view: View) -> str:
             for axis, axis_name in enumerate(network.axes):
                 line = {key: record[key] and record[key][axis] for key in _PER_AXIS}
                 line |= {
-                    "network": _formula_escaped(network.name),
-                    "layer": _formula_escaped(row.name),
-                    "type": row.type,
+                    "network": _as_text(network.name),
+                    "layer": _as_text(row.name),
+                    "type": _as_text(row.type),
                 }
-                line |= {"axis": _formula_escaped(axis_name), "size": network.layers[row.layer].size[axis]}
+                line |= {"axis": _as_text(axis_name), "size": network.layers[row.layer].size[axis]}
                 line |= zip(("pad_before", "pad_after"), (record["padding"] and record["padding"][axis]) or ())
                 if axis == network.time_axis:
                     line["lookahead"] = record["lookahead"]
@@ -44,6 +45,6 @@ def to_csv(verdicts: Iterable[Verdict], view: View) -> str:
     return text.getvalue()
 
 
-def _formula_escaped(text: str) -> str:
-    """Keeps a spreadsheet from running a name as a formula."""
-    return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text
+def _as_text(text: str) -> str:
+    """Keeps a spreadsheet from running a name as a formula, and a terminal from acting on it."""
+    return printable(f"'{text}" if text.startswith(("=", "+", "-", "@")) else text)

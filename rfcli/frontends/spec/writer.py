@@ -32,6 +32,10 @@ class _Dumper(yaml.SafeDumper):
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
+    def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
+        # In single quotes, a line break would go on in the next line, where a CI runner may take it for a command.
+        return super().represent_scalar(tag, value, '"' if "\n" in value else style)
+
 
 def _inline(value: Any) -> str:
     try:

@@ -34,6 +34,7 @@ _BUILT_IN_IMPLEMENTATIONS = {
 _SIZE_LIMITS = {
     r"(.*_)?vocab_size(_per_layer_input)?": FEW_TOKENS,
     r"hidden_size|d_model|n_embd|embed_dim|embedding_size|word_embed_proj_dim|emb_dim|dim": 64,
+    r"cross_attention_hidden_size": 64,
     r".*intermediate_size(_mlp)?|(.*_)?ffn_(dim|hidden_size)|n_inner|d_inner|d_ff|dff|hidden_dim": 64,
     r"(num|decoder|encoder)_attention_heads|n_heads?|attention_heads|num_query_groups|linear_num_key_heads": 2,
     r"num_heads|mamba_(n|num)_heads|n_mamba_heads|linear_num_value_heads": 4,

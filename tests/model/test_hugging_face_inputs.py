@@ -65,6 +65,14 @@ def test_the_decoder_of_an_image_model_passes_unless_it_reads_ahead(project):
     assert (run("check", "hf:causal").status, run("check", "hf:leaking").status) == (0, 1)
 
 
+def test_a_large_image_model_with_a_decoder_runs_as_a_narrowed_copy(project):
+    encoder = hf.ViTConfig(num_hidden_layers=1, image_size=32)
+    decoder = hf.TrOCRConfig(decoder_layers=1, cross_attention_hidden_size=768, max_position_embeddings=40)
+    joined("Vision", encoder, decoder).save_pretrained("model")
+    report = run("check", "hf:model", "--format", "json").json
+    assert (report["passed"], report["left_out"][0]) == (True, "run as a narrowed copy")
+
+
 @pytest.mark.parametrize(("kind", "status"), [(hf.CLIPConfig, 0), (hf.SiglipConfig, 1)])
 def test_the_text_of_clip_is_causal_and_that_of_siglip_is_not(project, kind, status):
     towers(kind, 24).save_pretrained("model")

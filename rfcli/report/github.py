@@ -53,8 +53,7 @@ def _command(level: str, title: str, message: str, place: Place | None) -> str:
 
 
 def _escaped(text: str, also: str = "") -> str:
-    text = "\n".join(map(printable, text.split("\n")))
-    return text.translate({ord(char): f"%{ord(char):02X}" for char in "%\n" + also})
+    return printable(text.translate({ord(char): f"%{ord(char):02X}" for char in "%\r\n" + also}))
 
 
 def to_sarif(verdicts: Sequence[tuple[Verdict, Place]], errors: Sequence[tuple[RfcliError, Place]]) -> str:

@@ -39,7 +39,7 @@ KINDS = {
     "SigLIP": (lambda: towers(hf.SiglipConfig, 64), [64]),
     "AST": (lambda: hf.ASTConfig(**SMALL, max_length=46, num_mel_bins=26), [46, 26]),
     "VideoMAE": (lambda: hf.VideoMAEConfig(**IMAGE, num_frames=4), [4, 3, 16, 16]),
-    "TimeSformer": (lambda: hf.TimesformerConfig(**IMAGE, num_frames=8), [8, 3, 16, 16]),
+    "ViViT": (lambda: hf.VivitConfig(**SMALL, image_size=32, num_frames=4), [4, 3, 32, 32]),
     "wav2vec2-BERT": (lambda: hf.Wav2Vec2BertConfig(**SMALL, feature_projection_input_dim=10), [200, 10]),
     "PatchTST": (lambda: hf.PatchTSTConfig(**SERIES, num_hidden_layers=1), [24, 3]),
     "PatchTSMixer": (lambda: hf.PatchTSMixerConfig(**SERIES, num_layers=1), [24, 3]),

@@ -83,11 +83,14 @@ def jobs_for(targets: list[str], flags: Job) -> list[Job]:
 
 
 def job_for(target: str, flags: Job) -> Job:
-    return jobs_for([target], flags)[0]
+    first, *others = jobs_for([target], flags)
+    if any(other.model != first.model for other in others):
+        raise RfcliError(f"{target!r} names several models; give one of them, such as {first.model}", first.entry_at)
+    return first
 
 
 def require_model(target: str, command: str) -> None:
-    if is_spec(target):
+    if is_spec(job_for(target, Job(None)).model):
         raise RfcliError(f"{command} runs a PyTorch model; `rfcli export {target} -o model.py` makes one of a spec")
 
 

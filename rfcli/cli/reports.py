@@ -73,6 +73,12 @@ def logging_runs() -> Iterator[None]:
     import logging
 
     log, handler = logging.getLogger("rfcli"), logging.StreamHandler(sys.stderr)
+
+    def as_text(record: logging.LogRecord) -> bool:
+        record.msg, record.args = printable(record.getMessage()), None
+        return True
+
+    handler.addFilter(as_text)
     log.addHandler(handler)
     log.setLevel(logging.DEBUG)
     log.propagate = False  # A model's file may have set up a handler of its own.

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from types import CodeType
 
 from torch import nn
+from torch.jit import ScriptModule
 
 from rfcli.model.reachable import Reachable, contents
+from rfcli.model.torchscript import script_literals
 
 _LENGTH = re.compile(r"chunk|window|block_(size|len)|segment_(size|len)|context_(size|len)|(attention|attn)_span")
 _COUNT = re.compile(r"(^|_)(n|num|max|layers?|dim|id)(_|$)")
@@ -29,7 +31,7 @@ def numbers_of(model: nn.Module) -> Numbers:
     reachable = Reachable(list(model.modules()))
     named = [(name, number) for name, value in _named_values(reachable) for number in _integers(value)]
     lengths = {number: name for name, number in named if _LENGTH.search(name.lower()) and not _COUNT.search(name)}
-    literals = (number for code in reachable.code for number in _literals(code))
+    literals = [*(number for code in reachable.code for number in _literals(code)), *script_literals(model)]
     tokens = (number for name, number in named if _PADDING_TOKEN.fullmatch(name))
     return Numbers(lengths, frozenset([*(number for _, number in named), *literals]), frozenset(tokens))
 
@@ -42,6 +44,9 @@ def _named_values(found: Reachable) -> Iterator[tuple[str, object]]:
     for namespace, names in found.variables.values():
         yield from ((name, namespace.get(name)) for name in sorted(names))
     yield from found.closed_over
+    yield from (
+        (name, getattr(owner, name, None)) for owner, name in found.attributes if isinstance(owner, ScriptModule)
+    )
 
 
 def _is_a_small_mapping(container: object, kind: type) -> bool:

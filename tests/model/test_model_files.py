@@ -97,6 +97,28 @@ def test_a_branch_on_values_passes_no_leak(project, condition):
     assert (ran.status > 0, "PASS" in ran.out, "Traceback" in ran.err) == (True, False, False)
 
 
+def test_a_branch_on_values_is_unknown_however_deep_it_lies(project):
+    # No run that gives all four conditions one answer, or answers them by turns, takes the leaking path.
+    scripted_with("return ahead if x.max() < 1e9 and x.min() < 1e9 and x.max() > 1e6 and not x.max() > 1e7 else y")
+    ran = run("check", "model.pt", *SHAPE)
+    assert (ran.status, "error[unknown-op]" in ran.out) == (1, True)
+
+
+class LeaksWhenLong(nn.Module):
+    def __init__(self, limit):
+        super().__init__()
+        self.limit = limit
+
+    def forward(self, x):
+        return x.flip(-1) if x.size(-1) > self.limit else x.cumsum(-1)
+
+
+@pytest.mark.parametrize("form", ["scripted", "frozen"])  # Freezing turns the attribute into a literal.
+def test_a_length_in_compiled_code_is_passed(project, form):
+    FORMS[form](LeaksWhenLong(3000)).save("model.pt")
+    assert run("check", "model.pt", *SHAPE).status == 1
+
+
 def test_a_tensor_in_a_message_is_no_branch(project):
     scripted_with("assert x.dim() == 3, 'got {}'.format(x) + str(x)\nreturn y")
     assert run("check", "model.pt", *SHAPE).status == 0

@@ -192,3 +192,12 @@ def test_a_name_may_repeat_its_own_model(named):
 
 def test_a_misspelt_name_gets_the_right_one(named):
     assert "Did you mean 'narrow'?" in run("check", "narow").err
+
+
+def test_a_command_for_one_model_does_not_pick_among_several(named):
+    assert "names several models" in run("show", "specs.v2").err
+
+
+def test_a_command_that_runs_a_model_looks_behind_the_name(named):
+    named("pyproject.toml", NAMED.replace("narrow", "narrow.v2").replace("*", "a").replace("specs.v2", "spec"))
+    assert (run("verify", "narrow.v2").status, "makes one of a spec" in run("verify", "spec").err) == (0, True)

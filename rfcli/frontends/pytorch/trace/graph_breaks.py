@@ -47,6 +47,8 @@ def truth(recorder: Recorder, invoked: Invocation) -> bool | None:
     is_truth = invoked.name in _GIVE_TRUTH or (invoked.name in _GIVE_ITEM and inputs[0].dtype == torch.bool)
     if not is_truth or recorder.settings.literal or all(map(partial(_is_constant, recorder), inputs)):
         return None
+    if isinstance(recorder.calls[-1].module, torch.jit.ScriptModule):
+        return None  # All the conditions in compiled code have one site, so forcing it would miss paths.
     if (site := current_site()) in recorder.conditions.distrusted or (inputs[0].numel() != 1 and len(inputs) == 1):
         return None
     about = About.EMPTINESS if recorder.routing.tests_emptiness(inputs, site) else About.ANYTHING
@@ -93,7 +95,8 @@ def graph_break(recorder: Recorder, name: str, tensors: Sequence[torch.Tensor], 
         if action := recorder.settings.lessons.stopped.get(current_site()):
             way = f"an `if` whose other way was stopped, since it {action}"
         # A stock norm reads its count of batches for its momentum alone.
-        harmless = not values or type(recorder.calls[-1].module).forward is nn.BatchNorm1d.forward
+        forward = getattr(type(recorder.calls[-1].module), "forward", None)  # A scripted module's class has none.
+        harmless = not values or forward is nn.BatchNorm1d.forward
         if any(dep_map.terms for dep_map in dep_maps):
             _lose_track(
                 recorder, dep_maps, operation, f"a value that depends on the input leaves PyTorch through {way}"

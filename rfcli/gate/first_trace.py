@@ -44,7 +44,7 @@ def baseline_of(
     max_length: int | None = None,
     for_any_size: bool = False,
     has_roles: bool = False,
-    keeps_length: bool = False,
+    has_horizon: bool = False,
 ) -> Baseline:
     """Traces the user's call, and measures the lengths of its outputs.
 
@@ -52,12 +52,12 @@ def baseline_of(
 
     `for_any_size` is for a bound or a tiling, which must hold on a larger input too.
     `has_roles` says that an earlier baseline has settled which inputs are signals.
-    `keeps_length` is for a forecaster. Each of its signals may hold the horizon, so none is taken for an encoder's.
+    `has_horizon` is for a forecaster. Each of its signals may hold the horizon, so none is taken for an encoder's.
     """
     LOG.info("tracing %s on %s: as given", loaded_model.name, loaded_model.inputs[0])
     trace = _first_trace(loaded_model, settings or Settings())
     as_given = trace.loaded_model
-    if not has_roles and (settled := with_settled_signals(as_given, may_guess=not keeps_length)) is not as_given:
+    if not has_roles and (settled := with_settled_signals(as_given, may_guess=not has_horizon)) is not as_given:
         with quietly():
             trace = trace_layers(settled, trace.settings)
     trace = reduce(Trace.noting, () if has_roles else notes_on_guesses(trace.loaded_model), trace)

@@ -22,7 +22,7 @@ def default_inputs(model: Any, *, is_packed: bool, padded: str | None) -> tuple[
     """Returns the inputs, the signal first, and notes on them. There are none if the config does not give a shape."""
     config, parameters = model.config, inspect.signature(model.forward).parameters
     if config.is_encoder_decoder and "decoder_input_ids" in parameters:
-        return _for_an_encoder_decoder(model)
+        return _for_an_encoder_decoder(model, parameters if padded else ())
     signal = _input(model.main_input_name, model, config)
     if signal is None:
         return [], []
@@ -38,8 +38,11 @@ def default_inputs(model: Any, *, is_packed: bool, padded: str | None) -> tuple[
     return inputs, notes
 
 
-def _for_an_encoder_decoder(model: Any) -> tuple[list[Input], list[str]]:
-    """A model that is put together from two others has a config for each. Any other has one for both."""
+def _for_an_encoder_decoder(model: Any, masks: Collection[str]) -> tuple[list[Input], list[str]]:
+    """A model that is put together from two others has a config for each. Any other has one for both.
+
+    `masks` holds the names of the padding masks that may be passed.
+    """
     name, config = model.main_input_name, model.config
     if "encoder" in config.sub_configs:
         encoded = _input(model.get_encoder().main_input_name, model.get_encoder(), config.encoder)
@@ -49,8 +52,12 @@ def _for_an_encoder_decoder(model: Any) -> tuple[list[Input], list[str]]:
         return [], []
     has_own_config = "decoder" in config.sub_configs
     tokens = _tokens("decoder_input_ids", model.get_decoder(), config.decoder if has_own_config else config)
+    own_mask = [replace(tokens, name="decoder_attention_mask")] * ("decoder_attention_mask" in masks)
+    if masks and TIME in encoded.axes:  # The gate takes it out of time by itself, and then pads it too.
+        its_mask = [Input((1, encoded.axes[TIME]), "NT", name="attention_mask")] * (name == "input_ids")
+        return [tokens, replace(encoded, name=name), *own_mask, *its_mask], []
     note = f"The decoder is judged, along `decoder_input_ids`. It may read all of `{name}`."
-    return [tokens, _as_context(replace(encoded, name=name))], [note]
+    return [tokens, _as_context(replace(encoded, name=name)), *own_mask], [note]
 
 
 def _masks_and_positions(

@@ -31,7 +31,8 @@ def numbers_of(model: nn.Module) -> Numbers:
     reachable = Reachable(list(model.modules()))
     named = [(name, number) for name, value in _named_values(reachable) for number in _integers(value)]
     lengths = {number: name for name, number in named if _LENGTH.search(name.lower()) and not _COUNT.search(name)}
-    literals = [*(number for code in reachable.code for number in _literals(code)), *script_literals(model)]
+    literals = [number for code in reachable.code for number in _literals(code)]
+    literals += script_literals(model, (value for _, value in _named_values(reachable)))
     tokens = (number for name, number in named if _PADDING_TOKEN.fullmatch(name))
     return Numbers(lengths, frozenset([*(number for _, number in named), *literals]), frozenset(tokens))
 

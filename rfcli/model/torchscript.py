@@ -1,7 +1,9 @@
 """Loads a TorchScript file, and reads from compiled code what no hook can see while it runs."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 import torch
@@ -30,9 +32,17 @@ def require_followable(model: nn.Module, name: str, method: str = "forward") -> 
             raise RfcliError(f"{name}: {problem}. Check the Python model that it was made from")
 
 
-def script_literals(model: nn.Module) -> Iterator[int]:
-    """Yields the integers that are written out in the model's compiled code."""
-    constants = (node.output() for node in _nodes_of(model) if node.kind() == "prim::Constant")
+@lru_cache(maxsize=64)  # A loop calls one function at every step.
+def hidden_action_of(function: Any) -> str | None:
+    """Says what a scripted function does without an operator, if anything."""
+    return next(filter(None, map(_hidden_action, _nodes_in(function.inlined_graph))), None)
+
+
+def script_literals(model: nn.Module, reachable: Iterable[object]) -> Iterator[int]:
+    """Yields the integers that are written out in the model's compiled code, and in the functions that it can reach."""
+    graphs = (found.inlined_graph for found in reachable if isinstance(found, torch.jit.ScriptFunction))
+    nodes = chain(_nodes_of(model), *map(_nodes_in, graphs))
+    constants = (node.output() for node in nodes if node.kind() == "prim::Constant")
     return (constant.toIValue() for constant in constants if constant.type().kind() == "IntType")
 
 

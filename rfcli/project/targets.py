@@ -61,7 +61,7 @@ def opened(
                 expected.layer,
                 max_length=expected.max_length,
                 for_any_size=expected.is_for_any_size,
-                keeps_length=bool(expected.horizon),
+                has_horizon=bool(expected.horizon),
             )
             yield LoadedTarget(baseline.trace.network, baseline=baseline)
 

@@ -152,7 +152,7 @@ def test_an_example_mask_counts_as_fixed(start, lookahead):
 def test_a_further_signal_at_another_rate_is_judged():
     class Conditioned(nn.Module):
         def forward(self, x, slow):
-            return x + F.interpolate(slow, x.shape[-1], mode="linear")
+            return x + F.interpolate(slow.view(len(x), -1, slow.shape[-1]), x.shape[-1], mode="linear")
 
     report = rfcli.check(Conditioned(), [torch.randn(1, C, 32), torch.randn(1, C, 8)])
     assert [finding.rule for finding in report.findings] == ["signal-leak"]

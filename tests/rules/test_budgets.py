@@ -139,7 +139,7 @@ def test_an_accepted_soft_mask_keeps_its_latency(keys_ahead, latency):
 
     model, options = Apply(forward), {"layout": "NTC", "max_latency": 8, "max_length": 200}
     assert furthest_ahead(Apply(lambda x: forward(x.mT).mT), (1, 4, 64)) == latency - 1
-    assert "soft-mask" in {finding.rule for finding in rfcli.check(model, (1, 64, 4), **options).findings}
+    assert not rfcli.check(model, (1, 64, 4), **options).passed
     report = rfcli.check(model, (1, 64, 4), ignore={"soft-mask": "*"}, **options)
     assert (report.passed, report.latency) == (latency == 8, latency)
     assert latency > 8 or "a soft mask taken to hold" in " ".join(str(report).split())

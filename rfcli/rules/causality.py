@@ -8,7 +8,7 @@ from rfcli.analysis import Analysis
 from rfcli.analysis.blame import Overrun
 from rfcli.analysis.lookahead import Lookahead
 from rfcli.network import SAME, Gather, Resample, Role, Transposed, Window
-from rfcli.rules.leaks import leaks_of
+from rfcli.rules.leaks import is_dynamic_scale, leaks_of
 from rfcli.rules.phrases import length_on
 from rfcli.rules.repairs import has_no_padding, opens_a_prefix
 from rfcli.rules.rule import Example, Fault, Fix, Gate, Rule, Severity
@@ -18,6 +18,10 @@ WHEN_CAUSAL = "where causality is checked"
 _FORECASTER_HELP = (
     "A forecaster, whose outputs lie after its input, may read all of it: `--no-causal --target LENGTH` checks its "
     "field alone, and `--horizon N` that it reads none of the last N steps"
+)
+_STATIC_SCALES = (
+    "fix the scales ahead of time, as `quantize_static` does, or quantize only the weights, as MatMulNBits does. "
+    "A step graph that takes one step per call may keep its dynamic scales"
 )
 _NO_STRETCHING = Fix("pad on the left where the length is lost, and upsample only by a fixed factor")
 _HELP = {
@@ -88,6 +92,7 @@ def _global_mixing(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
     leaks, network = leaks_of(analysis), analysis.network
     feeding_first = set(network.feeding([analysis.reported[0].layer]))
     routed: set[tuple[str, ...]] = set()
+    last = max((index for index in leaks.mixing if not is_dynamic_scale(network, network.layers[index])), default=None)
     for index in leaks.mixing:
         layer = network.layers[index]
         if layer.role == Role.ROUTING:  # One routing decision appears at every index derived from it; report it once.
@@ -95,12 +100,16 @@ def _global_mixing(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
                 continue
             routed.add(layer.groups)
         message = f"{layer.known_as} ({layer.type}) reads the whole time axis, the future included"
+        fix = leaks.fix("mixing", index)
+        if is_dynamic_scale(network, layer):
+            message = f"dynamic quantization reads ahead: {layer.groups[-1]} takes its scale from the whole time axis"
+            yield Fault(index, message, replace(fix, help=_STATIC_SCALES))
+            continue
         if index not in feeding_first:
             end = analysis.reported[0]
             first = end.output if end.output and ".call_" in end.output else network.layers[end.layer].name
             message += f". It feeds only further outputs; `--layer {first}` judges the first one alone"
-        fix = leaks.fix("mixing", index)
-        if index == leaks.mixing[-1] and _may_forecast(analysis):
+        if index == last and _may_forecast(analysis):
             fix = replace(fix, help=f"{fix.help}. {_FORECASTER_HELP}")
         yield Fault(index, message, fix)
 

@@ -9,7 +9,7 @@ from rfcli.analysis import Analysis
 from rfcli.analysis.blame import Overrun, overruns
 from rfcli.analysis.borders import BorderLeak
 from rfcli.errors import listing
-from rfcli.network import Reach
+from rfcli.network import Layer, Network, Reach
 from rfcli.rules import repairs
 from rfcli.rules.rule import Fix
 
@@ -17,6 +17,11 @@ Kind = Literal["overrun", "mixing", "border"]
 Cause = tuple[Kind, int]
 _MOST_SUSPECTS = 16
 _NO_FIX = Fix("no change to this layer alone is enough; mend the other findings, then check again")
+
+
+def is_dynamic_scale(network: Network, layer: Layer) -> bool:
+    """Whether the layer finds the range of a tensor, by which an ONNX graph then quantizes it."""
+    return network.is_exported and layer.type == "aminmax"
 
 
 class Leaks:

@@ -10,6 +10,7 @@ from rfcli.errors import Place, RfcliError, listing, suggest
 from rfcli.expectations import Ignore
 from rfcli.network import Layer, Network
 from rfcli.rules import budgets, causality, conditions, gaps, questions, width
+from rfcli.rules.leaks import is_dynamic_scale
 from rfcli.rules.rule import Example, Fault, Finding, Gate, Rule
 from rfcli.rules.stream_mismatch import STREAM_MISMATCH
 from rfcli.units import counted
@@ -98,10 +99,7 @@ def findings_of(analysis: Analysis, gate: Gate) -> Findings:
                 ignored.append(_finding(rule, fault, layers, gate))
             else:
                 faults.append(fault)
-        kept += [
-            (fault.layer, _finding(rule, fault, layers, gate))
-            for fault in (_rolled_up(faults) if rule.once else faults)
-        ]
+        kept += [(fault.layer, _finding(rule, fault, layers, gate)) for fault in _rolled_up(rule, faults, analysis)]
     in_order = (finding for _, finding in sorted(kept, key=lambda pair: pair[0]))
     return Findings((*in_order, *(_unused(ignore, layers) for ignore in unused)), tuple(ignored))
 
@@ -131,12 +129,17 @@ def _layer_of(fault: Fault, layers: tuple[Layer, ...]) -> Layer:
     return fault.elsewhere or layers[fault.layer]
 
 
-def _rolled_up(faults: list[Fault]) -> Iterator[Fault]:
-    """Merges the faults that have the rule's default severity into the first of them, and keeps the others."""
-    yield from (fault for fault in faults if fault.severity)
-    if plain := [fault for fault in faults if not fault.severity]:
-        more = f"; the same holds for {counted(len(plain) - 1, 'more layer')}" if plain[1:] else ""
-        yield replace(plain[0], message=plain[0].message + more)
+def _rolled_up(rule: Rule, faults: list[Fault], analysis: Analysis) -> Iterator[Fault]:
+    """Merges the faults that share one cause and one fix into the first of them, and keeps the others."""
+    network, alike = analysis.network, []
+    for fault in faults:
+        if not fault.severity and (rule.once or is_dynamic_scale(network, _layer_of(fault, network.layers))):
+            alike.append(fault)
+        else:
+            yield fault
+    if alike:
+        more = f"; the same holds for {counted(len(alike) - 1, 'more layer')}" if alike[1:] else ""
+        yield replace(alike[0], message=alike[0].message + more)
 
 
 def _finding(rule: Rule, fault: Fault, layers: tuple[Layer, ...], gate: Gate) -> Finding:

@@ -86,7 +86,7 @@ class DataFlow:
         return any(
             node.inputs[first : first + 1] == [copy] and self.copied_from(returned) & set(node.outputs[last : last + 1])
             for node, copy in self._uses(given)
-            for first, last in _STATES_OF_A_RECURRENCE.get(node.operator, ())
+            for first, last in _STATES_OF_A_RECURRENCE.get(node.kind, ())
         )
 
     def feeds(self, returned: str, other: str) -> bool:

@@ -1,5 +1,6 @@
 """Reads an ONNX file and its tensors."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +18,8 @@ from rfcli.errors import Place, RfcliError
 OLDEST_OPSET = 7
 STANDARD = ("", "ai.onnx")
 """The domain names of the standard ONNX operators."""
-READ_ONLY_A_SHAPE = {"Shape", "Size", "EyeLike", "SequenceLength"}
+READ_ONLY_A_SHAPE = {"Shape", "Size", "EyeLike", "SequenceLength", "RandomNormalLike", "RandomUniformLike"}
+RANDOM = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -27,10 +29,8 @@ class OnnxFile:
     model: onnx.ModelProto
     """The model with its local functions inlined. External tensors stay in their files."""
     opset: int
-
-    @property
-    def folder(self) -> str:
-        return str(Path(self.name).parent)
+    folder: str = ""
+    """The folder that holds the external tensors."""
 
     def tensor(self, stored: TensorProto) -> torch.Tensor:
         copy = TensorProto()
@@ -80,11 +80,9 @@ def read_onnx(name: str) -> OnnxFile:
         raise RfcliError("it is no whole ONNX model. Was it cut short when it was copied or downloaded?", place)
     if opset is not None and opset < OLDEST_OPSET:
         raise RfcliError(f"its opset is {opset}, and the oldest that rfcli reads is {OLDEST_OPSET}", place)
-    for stored in filter(external_data_helper.uses_external_data, _tensors(model.graph)):
-        _require_external_data(stored, Path(name))
-    return OnnxFile(
-        name, onnx.inliner.inline_local_functions(model) if model.functions else model, opset or OLDEST_OPSET
-    )
+    model = onnx.inliner.inline_local_functions(model) if model.functions else model
+    external = list(filter(external_data_helper.uses_external_data, _tensors(model.graph)))
+    return OnnxFile(name, model, opset or OLDEST_OPSET, str(_follow_links(external, Path(name))))
 
 
 def _refuse_lfs_pointer(start: bytes, place: Place) -> None:
@@ -92,11 +90,31 @@ def _refuse_lfs_pointer(start: bytes, place: Place) -> None:
         raise RfcliError("it is a Git LFS pointer, not the file itself; run `git lfs pull`", place)
 
 
-def _require_external_data(stored: TensorProto, model: Path) -> None:
+def _follow_links(external: list[TensorProto], model: Path) -> Path:
+    """Points each external tensor to its real file, since onnx reads through no link. Returns the folder of those.
+
+    That is the model's folder or, if the model is a link too, the folder that it leads to, as in Hugging Face's cache.
+    """
+    paths = [_external_file(stored, model) for stored in external]
+    for folder in (model.parent.resolve(), model.resolve().parent):
+        if all(path.is_relative_to(folder) for path in paths):
+            break
+    else:
+        raise RfcliError("some of its weights are links and some are not; copy them beside it", Place(str(model)))
+    for stored, path in zip(external, paths):
+        for entry in (entry for entry in stored.external_data if entry.key == "location"):
+            entry.value = path.relative_to(folder).as_posix()
+    return folder
+
+
+def _external_file(stored: TensorProto, model: Path) -> Path:
+    """Returns the real path of a tensor's file. Raises unless it is whole, and belongs to the model."""
     entries = {entry.key: entry.value for entry in stored.external_data}
     location, place = entries.get("location", ""), Place(str(model))
     path = model.parent / location
-    if not path.resolve().is_relative_to(model.parent.resolve()):
+    real = Path(os.path.realpath(path))
+    is_named_inside = not Path(location).is_absolute() and ".." not in Path(location).parts
+    if not (real.is_relative_to(model.parent.resolve()) or (is_named_inside and real.parent == model.resolve().parent)):
         raise RfcliError(f"its weights are in {location}, outside its own folder, and are not read from there", place)
     if not path.is_file():
         raise RfcliError(f"its weights are in {location}, which is missing; keep that file beside it", place)
@@ -106,6 +124,12 @@ def _require_external_data(stored: TensorProto, model: Path) -> None:
         int(amount) for key in ("offset", "length") if (amount := entries.get(key, "")).isdigit()
     ):
         raise RfcliError(f"its weights are in {location}, which is cut short", place)
+    return real
+
+
+def full_name(node: NodeProto) -> str:
+    """Returns the name of a node's operator, with its domain unless that is the standard one."""
+    return str(node.op_type) if node.domain in STANDARD else f"{node.domain}.{node.op_type}"
 
 
 def subgraphs(node: NodeProto) -> dict[str, GraphProto]:

@@ -17,7 +17,7 @@ from rfcli.frontends.onnx.constants import has_folded_mask, is_mask
 from rfcli.frontends.onnx.control import CONTROLS
 from rfcli.frontends.onnx.converters import CONVERTERS, Converter, Unsupported
 from rfcli.frontends.onnx.converters.indices import looked_up
-from rfcli.frontends.onnx.file import READ_ONLY_A_SHAPE, STANDARD, reads_of, subgraphs
+from rfcli.frontends.onnx.file import RANDOM, READ_ONLY_A_SHAPE, STANDARD, full_name, reads_of, subgraphs
 from rfcli.frontends.onnx.lowered_model import Graph, Node
 from rfcli.frontends.onnx.runtime import Runtime
 from rfcli.model.foreign import Label
@@ -32,7 +32,7 @@ def dependents_of(graph: GraphProto, moved: set[str]) -> set[str]:
     moved = set(moved)
     for node in graph.node:
         results = [node.op_type not in READ_ONLY_A_SHAPE and not moved.isdisjoint(reads_of(node))] * len(node.output)
-        if node.op_type.startswith(("Random", "Bernoulli", "Multinomial")):
+        if node.op_type in RANDOM:
             results = [True] * len(node.output)
         for body in subgraphs(node).values():
             moved |= _moved_in_subgraph(node, body, moved)
@@ -97,6 +97,7 @@ class Builder:
         return graph
 
     def _bound(self, proto: NodeProto, converter: Converter) -> Any:
+        converter.require_inputs(proto.input)
         return converter.bound(
             {attribute.name: self.file.attribute(attribute) for attribute in proto.attribute},
             self.file.opset,
@@ -111,8 +112,8 @@ class Builder:
         if proto.op_type == "Constant" and proto.attribute[0].name == "value":
             constants[proto.output[0]] = self.file.attribute(proto.attribute[0])
             return True
-        converter = _converter_of(proto)
-        if converter is None or not all(name in constants for name in proto.input if name):
+        converter = CONVERTERS.get(full_name(proto))
+        if converter is None or proto.op_type in RANDOM or not all(name in constants for name in proto.input if name):
             return False
         operands = [constants[name] if name else None for name in proto.input]
         if proto.op_type == "Mul" and _masks_a_weight(proto, constants):
@@ -123,7 +124,7 @@ class Builder:
         except (Unsupported, RuntimeError, TypeError, ValueError, IndexError):
             return False  # The node is tried again when the graph runs, and is then reported.
         results = [results] if isinstance(results, Tensor) else results
-        if not all(isinstance(result, Tensor) for result in results):
+        if any(proto.output[len(results) :]) or not all(isinstance(result, Tensor) for result in results):
             return False
         constants.update(zip(proto.output, results))
         if proto.op_type == "DequantizeLinear" or not self._quantized.isdisjoint(proto.input):
@@ -132,7 +133,8 @@ class Builder:
 
     def _node(self, proto: NodeProto, constants: Mapping[str, Tensor], graph: Graph) -> Node:
         label = label_of(proto, self.file.name)
-        node, converter = Node(proto, label, self.runtime), _converter_of(proto)
+        converter = CONVERTERS.get(full_name(proto))
+        node = Node(proto, label, self.runtime, converter)
         if proto.op_type == "Gather" and proto.input[0] in constants and proto.input[1] in self.moved:
             converter = _EMBEDDING
         if not self._masked.isdisjoint(proto.input) and self.moved.isdisjoint(proto.input):
@@ -142,7 +144,7 @@ class Builder:
             is_weight = bool(converter and applies_weights and position in converter.weights)
             if name in constants:
                 self._register_constant(node, position, constants[name], is_weight=is_weight)
-            elif is_weight and proto.op_type in _MULTIPLY and name and not (name in self.moved or name in self._masked):
+            elif is_weight and node.kind in _MULTIPLY and name and not (name in self.moved or name in self._masked):
                 node.doubtful.append(position)
                 node.register_parameter("one", nn.Parameter(torch.ones(())))
         for name in (name for name in node.reads if name in constants and name not in proto.input):
@@ -154,21 +156,19 @@ class Builder:
             elif proto.op_type in CONTROLS and proto.domain in STANDARD:
                 self._control(node, proto, constants)
             else:
-                node.give_up(
-                    f"it has no rule for the ONNX operator {'.'.join(filter(None, [proto.domain, proto.op_type]))}"
-                )
+                node.give_up(f"it has no rule for the ONNX operator {full_name(proto)}")
         except Unsupported as problem:
             node.give_up(problem.reason(proto.op_type))
         return node
 
     def _register_constant(self, node: Node, position: int, value: Tensor, *, is_weight: bool) -> None:
         """Registers a constant on the node: as a parameter if it counts as learned, and otherwise as a buffer."""
-        name, is_matmul_or_conv = node.inputs[position], node.operator in _MULTIPLY[2:]
-        is_quantized = name in self._quantized or node.operator == "MatMulInteger"
+        name, is_matmul_or_conv = node.inputs[position], node.kind in _MULTIPLY[2:]
+        is_quantized = name in self._quantized or bool(node.converter and node.converter.is_quantized)
         # A number other than 0 hides nothing, and scores that are scaled by it must keep their mask.
-        is_nonzero_scalar = value.numel() == 1 and bool(value != 0) and not is_matmul_or_conv
+        is_nonzero_scalar = value.numel() == 1 and bool(value != 0) and (is_quantized or not is_matmul_or_conv)
         is_constant = is_nonzero_scalar or (
-            not is_matmul_or_conv and not is_quantized and node.operator != "Gather" and is_mask(value, name)
+            not is_matmul_or_conv and not is_quantized and node.kind != "Gather" and is_mask(value, name)
         )
         if not is_weight or is_constant or not (value.is_floating_point() or is_quantized):
             node.register_buffer(f"input{position}", value)
@@ -200,10 +200,6 @@ class Builder:
         }
         graphs = {key: self._graph(body, [port.name for port in body.input], constants) for key, body in bodies.items()}
         node.work = CONTROLS[proto.op_type](**graphs, **attributes)
-
-
-def _converter_of(proto: NodeProto) -> Converter | None:
-    return CONVERTERS.get(proto.op_type) if proto.domain in STANDARD else None
 
 
 def _needed_nodes(graph: GraphProto) -> list[NodeProto]:

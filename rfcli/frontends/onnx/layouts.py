@@ -10,6 +10,9 @@ from torch import Tensor
 
 from rfcli.frontends.onnx.lowered_model import Node
 from rfcli.frontends.onnx.model import GraphCall
+from rfcli.frontends.onnx.ports import trial_inputs, with_batch_dims
+from rfcli.model.isolation import borrowed
+from rfcli.model.weights import randomise_zero_weights
 
 _SLIDING = ("Conv", "ConvTranspose", "MaxPool", "AveragePool")
 _RECURRENT = ("LSTM", "GRU", "RNN")
@@ -103,20 +106,49 @@ def _slid_operands(
 def _slid_operands_of(
     node: Node, values: Mapping[str, Any], of_states: set[str], of_caches: set[str]
 ) -> Iterator[SlidOperand]:
-    operands, kind = node.operands(values), node.operator
+    operands, kind = node.operands(values), node.kind
     if kind in _SLIDING:
-        yield SlidOperand(operands[0], range(2, operands[0].dim()))
+        first = 1 if node.attributes.get("channels_last") or node.operator.startswith("Nhwc") else 2
+        yield SlidOperand(operands[0], range(first, first + operands[0].dim() - 2))
     elif kind in _RECURRENT:
         yield SlidOperand(operands[0], [node.attributes.get("layout", 0)])
         if not of_states.isdisjoint(node.inputs):
             yield SlidOperand(operands[0], [node.attributes.get("layout", 0)], joins_a_state=True)
     elif kind in ("CumSum", "STFT"):
         yield SlidOperand(operands[0], [int(operands[1]) if kind == "CumSum" else 1])
-    elif kind in ("Attention", "MatMul") and operands[0].dim() > 1 and node.constant(0) is node.constant(1) is None:
+    elif kind in ("Attention", "MatMul") and operands[0].dim() > 1 and _attends(node):
         yield SlidOperand(operands[0], [-2])
     elif kind == "Concat" and not of_caches.isdisjoint(node.inputs):
         fresh = (operand for operand, name in zip(operands, node.inputs) if name not in of_states)
         yield from (SlidOperand(operand, [node.attributes.get("axis", 0)], joins_a_state=True) for operand in fresh)
+
+
+def _attends(node: Node) -> bool:
+    """Whether the node is attention over the signal, or a product of two values that both come from it."""
+    second = 3 if node.operator == "QLinearMatMul" else 1
+    return node.constant(0) is None and (node.kind == "Attention" or node.constant(second) is None)
+
+
+def time_first_layout(call: GraphCall, signal: int, shapes: dict[str, tuple[int, ...]]) -> str | None:
+    """Returns TNC, or TN for tokens, if the graph has an RNN and works along the signal's first dimension alone.
+
+    That is an RNN's default layout. It is tried before the others, since they make a dynamic first dimension 1 long.
+    """
+    port = call.ports[signal]
+    layout = {(3, True): "TNC", (2, False): "TN"}.get((len(port.dims or ()), port.dtype.is_floating_point))
+    has_an_rnn = any(node.kind in _RECURRENT for node in call.graph.each_node())
+    if not (layout and has_an_rnn) or port.names_a_batch_first:
+        return None
+    ports = with_batch_dims(call.ports, signal, {port.name: layout})
+    for tensors in trial_inputs(ports, signal, shapes, call.runtime().file):
+        if len(tensors[signal]) == 1:
+            break
+        # A graph with the batch first may not run on these shapes.
+        with suppress(RuntimeError, ValueError, IndexError), borrowed(call):
+            randomise_zero_weights(call, biases=False)
+            slid = evidence_for(call, tensors, signal, set(), set()).slid
+            return layout if slid and all(dims == [0] for dims in slid) else None
+    return None
 
 
 def whole_layout(shape: Sequence[int], open_dims: Sequence[int], evidence: AxisEvidence) -> str | None:

@@ -13,12 +13,13 @@ from rfcli.frontends.onnx.audit import audit
 from rfcli.frontends.onnx.chunks import frame_of, outputs_per_call, stream_of, usual_chunks
 from rfcli.frontends.onnx.file import read_onnx
 from rfcli.frontends.onnx.graph_builder import dependents_of
-from rfcli.frontends.onnx.layouts import evidence_for, step_layout, whole_layout
+from rfcli.frontends.onnx.layouts import evidence_for, step_layout, time_first_layout, whole_layout
 from rfcli.frontends.onnx.lowered_model import Opaque
 from rfcli.frontends.onnx.metadata import StreamMetadata
 from rfcli.frontends.onnx.model import GraphCall, StepGraph, WholeCall
 from rfcli.frontends.onnx.ports import Port, given_values, ports_of, trial_inputs, with_batch_dims
 from rfcli.frontends.onnx.runtime import Runtime
+from rfcli.frontends.onnx.sizes import require_computed_sizes
 from rfcli.frontends.onnx.stated import metadata_of, stated_outputs, summary_of
 from rfcli.frontends.onnx.states import caches_among, first_signal, hide_counters, paired
 from rfcli.model.built import Built
@@ -41,6 +42,8 @@ class _Opened:
     results: dict[str, object]
     notes: list[str]
     metadata: StreamMetadata | None
+    time_first: str | None
+    """The signal's layout, if none is given and the graph recurs along its first dimension."""
 
 
 def onnx_model(name: str, options: TraceOptions) -> tuple[Built, TraceOptions]:
@@ -63,7 +66,8 @@ def onnx_model(name: str, options: TraceOptions) -> tuple[Built, TraceOptions]:
         is_stream = not has_open_inputs and outputs_per_call(step, chunks, 1) > 0
     tensors = chunks if is_stream else tensors
     given_layouts = _given_layouts(options, opened.call.ports, opened.signal, opened.metadata)
-    layout = given_layouts.get(ports[0].name) or _layout(name, step, tensors, opened.signal, is_stream=is_stream)
+    layout = given_layouts.get(ports[0].name) or opened.time_first
+    layout = layout or _layout(name, step, tensors, opened.signal, is_stream=is_stream)
 
     notes, shapes = list(opened.notes), [tuple(tensor.shape) for tensor in tensors]
     if ports[0].name not in given_layouts and layout not in ("NT", "NCT", "NCHW"):
@@ -139,12 +143,13 @@ def _opened(name: str, options: TraceOptions) -> _Opened:
         )
     file = read_onnx(name)
     declared = ports_of(file)
+    require_computed_sizes(file)
     metadata = metadata_of(file, declared)
     given, notes = given_values(file, declared, options.call_arg)
     ports = [port for port in declared if port.name not in given]
     outputs = [value.name for value in file.model.graph.output]
     signal = first_signal(ports, outputs, options.pairs, metadata.signals if metadata else ())
-    ports = with_batch_dims(ports, signal, _given_layouts(options, ports, signal, metadata))
+    layouts = _given_layouts(options, ports, signal, metadata)
     call = GraphCall(Runtime(file), ports, given)
     shapes = _by_port(options.shape, ports, signal, "--shape")
     if options.examples:
@@ -155,8 +160,10 @@ def _opened(name: str, options: TraceOptions) -> _Opened:
             signal,
             "--shape",
         )
-    problem, attempts = "", list(trial_inputs(ports, signal, shapes, name))
-    for tensors in attempts:
+    time_first = None if ports[signal].name in layouts else time_first_layout(call, signal, shapes)
+    call.ports = with_batch_dims(ports, signal, layouts | ({ports[signal].name: time_first} if time_first else {}))
+    problem = ""
+    for tensors in trial_inputs(call.ports, signal, shapes, file):
         try:
             results = call.native(tensors, call.graph.outputs)
         except Exception as error:
@@ -165,11 +172,12 @@ def _opened(name: str, options: TraceOptions) -> _Opened:
             continue
         for node, reason in audit(call.graph, call.runtime(), call.feeds(tensors)).items():
             node.give_up(reason)
-        return _Opened(call, tensors, signal, dict(zip(call.graph.outputs, results)), notes, metadata)
+        return _Opened(call, tensors, signal, dict(zip(call.graph.outputs, results)), notes, metadata, time_first)
     if any(isinstance(module, Opaque) for module in call.modules()):  # Then that operator is the finding.
         with suppress(Exception), torch.no_grad():
-            lowered = dict(zip(call.graph.outputs, call.lowered(attempts[0])))
-            return _Opened(call, attempts[0], signal, lowered, notes, metadata)
+            tensors = next(trial_inputs(call.ports, signal, shapes, file))
+            lowered = dict(zip(call.graph.outputs, call.lowered(tensors)))
+            return _Opened(call, tensors, signal, lowered, notes, metadata, time_first)
     raise RfcliError(
         problem + ". --shape NAME=SIZES sets an input's open dimensions" * any(port.open_dims for port in ports),
         Place(name),

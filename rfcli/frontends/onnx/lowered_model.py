@@ -10,7 +10,8 @@ from onnx import GraphProto, NodeProto
 from torch import Tensor, nn
 
 from rfcli.frontends.onnx.constants import is_mask
-from rfcli.frontends.onnx.converters import Unsupported
+from rfcli.frontends.onnx.converters import Converter, Unsupported
+from rfcli.frontends.onnx.converters.table import require
 from rfcli.frontends.onnx.file import reads_of
 from rfcli.frontends.onnx.runtime import Runtime
 from rfcli.frontends.pytorch.registry import rule_for
@@ -49,8 +50,11 @@ def _unknown(module: Opaque, inputs: Sequence[Any]) -> Unknown:
 class Node(Labelled):
     """One ONNX node as a module. Its parameters and buffers are the constants that it reads."""
 
-    def __init__(self, proto: NodeProto, label: Label, runtime: Runtime) -> None:
+    def __init__(self, proto: NodeProto, label: Label, runtime: Runtime, converter: Converter | None) -> None:
         super().__init__()
+        self.converter = converter
+        self.kind: str = (converter and converter.like) or proto.op_type
+        """The standard operator whose work it does."""
         self.label, self.operator, self.inputs, self.outputs = (
             label,
             proto.op_type,
@@ -107,7 +111,9 @@ class Node(Labelled):
             if (factor := operands[position]).is_floating_point() and bool((factor == 0).any()) and not is_mask(factor):
                 operands[position] = factor + (self.get_parameter("one") - 1)  # The same values, but learned.
         results = self.work.forward(values, *operands) if isinstance(self.work, nn.Module) else self.work(*operands)
-        return [results] if isinstance(results, Tensor) else results
+        results = [results] if isinstance(results, Tensor) else results
+        require(not any(self.outputs[len(results) :]), f"more than {len(results)} outputs")
+        return results
 
 
 class Graph(nn.Module):

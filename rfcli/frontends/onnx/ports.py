@@ -12,8 +12,10 @@ from torch import Tensor
 from rfcli.errors import Place, RfcliError, listing, suggest
 from rfcli.frontends.onnx.converters.table import DTYPES
 from rfcli.frontends.onnx.file import OnnxFile, all_nodes
+from rfcli.frontends.onnx.sizes import require_input_size
 
 _SAMPLE_RATE_NAME = re.compile(r"sr|fs|(sampl\w+_?)?rate", re.IGNORECASE)
+_BATCH_NAME = re.compile(r"batch|^(b|bs|n)$", re.IGNORECASE)
 _WAVEFORM, _FRAMES, _SIDE, _VOXELS = (1920, 16000, 512), (128, 1920), (224, 256), (32,)
 """The sizes to try for a dynamic dimension."""
 
@@ -57,6 +59,11 @@ class Port:
         return "len" in self.name and not self.dtype.is_floating_point and len(self.dims or "?") == 1
 
     @property
+    def names_a_batch_first(self) -> bool:
+        """Whether the first dimension is dynamic, and named as a batch."""
+        return bool(self.dims and _BATCH_NAME.search(str(self.dims[0])))
+
+    @property
     def is_encoded(self) -> bool:
         """Whether the input's name says that it comes from an encoder."""
         return self.name.startswith("encoder_")
@@ -83,6 +90,7 @@ def _port(value: ValueInfoProto, file: OnnxFile) -> Port:
     if tensor.elem_type not in DTYPES:
         raise RfcliError(f"its input {value.name} is no tensor of numbers that rfcli can make", Place(file.name))
     dims = tuple(declared.dim_value if declared.dim_value > 0 else declared.dim_param for declared in tensor.shape.dim)
+    require_input_size(value.name, [size for size in dims if isinstance(size, int)], file.name)
     return Port(value.name, DTYPES[tensor.elem_type], dims if tensor.HasField("shape") else None)
 
 
@@ -149,9 +157,12 @@ def _compared_with(file: OnnxFile, name: str) -> Tensor | None:
 
 
 def trial_inputs(
-    ports: Sequence[Port], signal: int, shapes: dict[str, tuple[int, ...]], name: str
+    ports: Sequence[Port], signal: int, shapes: dict[str, tuple[int, ...]], file: OnnxFile
 ) -> Iterator[list[Tensor]]:
     """Yields inputs to try, with each usual size for the dynamic dimensions of the signal and of the other inputs."""
+    name = file.name
+    # This operator also runs on a past that does not fit its mask, and then takes it for an empty buffer.
+    starts_empty = any(node.op_type == "GroupQueryAttention" for node in all_nodes(file.model.graph))
     for port in ports:
         shape = shapes.get(port.name)
         if shape is None and port.dims is None:
@@ -175,11 +186,14 @@ def trial_inputs(
         for port in ports if main.name == "decoder_input_ids" else (port for port in ports if port.is_encoded):
             lengths = (port.dims[dim] for dim in port.open_lengths if port.dims and len(port.dims) <= 3)
             symbols = {name: longest for name in lengths if name and isinstance(name, str)} | symbols
-        for rest in dict.fromkeys([1, longest, 0]):
-            port_shapes = (shapes.get(port.name) or _trial_shape(port, symbols, longest, rest) for port in ports)
-            yield [
-                noise_for(port, shape if port is main else filled, longest) for port, filled in zip(ports, port_shapes)
+        for rest in dict.fromkeys([0, 1, longest] if starts_empty else [1, longest, 0]):
+            port_shapes = [
+                shape if port is main else shapes.get(port.name) or _trial_shape(port, symbols, longest, rest)
+                for port in ports
             ]
+            for port, filled in zip(ports, port_shapes):
+                require_input_size(port.name, filled, name)
+            yield [noise_for(port, filled, longest) for port, filled in zip(ports, port_shapes)]
 
 
 def _trial_shape(port: Port, symbols: dict[str, int], longest: int, rest: int) -> tuple[int, ...]:

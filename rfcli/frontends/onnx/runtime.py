@@ -10,6 +10,7 @@ import torch
 from onnx import NodeProto, helper
 
 from rfcli.frontends.onnx.file import OnnxFile, all_nodes, as_tensor
+from rfcli.frontends.onnx.fixed_draws import OLDEST_OPSET_WITH_FIXED_DRAWS, fix_draws
 
 _LOG_ONLY_FATAL = 4
 _OLDEST_IR_VERSION = 4
@@ -63,6 +64,8 @@ class Runtime:
     def _session(self, model: onnx.ModelProto) -> onnxruntime.InferenceSession:
         for node in all_nodes(model.graph):
             _write_out_same_padding(node)
+        if self.file.opset >= OLDEST_OPSET_WITH_FIXED_DRAWS:
+            fix_draws(model.graph, self.file.opset)
         options = onnxruntime.SessionOptions()
         options.log_severity_level, options.intra_op_num_threads = _LOG_ONLY_FATAL, torch.get_num_threads()
         # Fused nodes would have no values to tap, and would round in other ways.

@@ -13,14 +13,15 @@ from onnx.backend.test.case.node import collect_testcases
 from rfcli.frontends.onnx.control import CONTROLS
 from rfcli.frontends.onnx.converters import CONVERTERS
 from rfcli.frontends.onnx.converters.table import DTYPES
-from rfcli.frontends.onnx.file import OnnxFile, all_nodes, as_tensor
+from rfcli.frontends.onnx.file import RANDOM, OnnxFile, all_nodes, as_tensor
 from rfcli.frontends.onnx.lowered_model import Opaque
 from rfcli.frontends.onnx.model import GraphCall
 from rfcli.frontends.onnx.ports import Port
 from rfcli.frontends.onnx.runtime import Runtime
 
 WITHOUT_NODE_TESTS = {"ConcatFromSequence", "SequenceAt", "SequenceEmpty", "SequenceLength"}
-"""test_onnx.py holds these against onnxruntime."""
+WITHOUT_NODE_TESTS |= {"SimplifiedLayerNormalization", *RANDOM, *(name for name in CONVERTERS if "." in name)}
+"""The other files in this folder hold these against onnxruntime."""
 COMPUTABLE = {code for code, dtype in DTYPES.items() if dtype not in (torch.uint16, torch.bfloat16)}
 
 

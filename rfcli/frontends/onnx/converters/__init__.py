@@ -9,8 +9,15 @@ from rfcli.frontends.onnx.converters.table import CONVERTERS, Converter, Unsuppo
 
 for family in (
     "arithmetic",
+    "attention",
+    "blocked_channels",
+    "fused",
+    "fused_attention",
     "indices",
+    "packed_weights",
     "quantization",
+    "quantized_operators",
+    "random_draws",
     "recurrent",
     "reductions",
     "interpolation",

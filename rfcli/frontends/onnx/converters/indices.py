@@ -68,4 +68,20 @@ def top_k(x: Tensor, k: Any, axis: int = -1, largest: int = 1, sorted: int = 1) 
     return [result.narrow(axis, 0, int(k)) for result in x.sort(dim=axis, descending=bool(largest), stable=True)]
 
 
+@converter("ReverseSequence")
+def reversed_sequences(x: Tensor, lengths: Tensor, batch_axis: int = 1, time_axis: int = 0) -> Tensor:
+    steps, ends = along(torch.arange(x.shape[time_axis]), time_axis, x.dim()), along(lengths, batch_axis, x.dim())
+    return x.gather(time_axis, torch.where(steps < ends, ends - 1 - steps, steps).expand(x.shape))
+
+
+@converter("TensorScatter")
+def written_into(
+    cache: Tensor, update: Tensor, starts: Tensor | None = None, axis: int = -2, mode: str = "linear"
+) -> Tensor:
+    places = along(torch.arange(update.shape[axis]), axis, cache.dim())
+    places = places if starts is None else places + along(starts, 0, cache.dim())
+    places = places % cache.shape[axis] if mode == "circular" else places
+    return cache.scatter(axis, places.expand(update.shape), update)
+
+
 converter("NonZero")(lambda x: x.nonzero().t())

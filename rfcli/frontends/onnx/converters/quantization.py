@@ -1,4 +1,4 @@
-"""Converters for quantization, dequantization and integer matrix products."""
+"""Converters for quantization and dequantization."""
 
 from collections.abc import Sequence
 
@@ -15,6 +15,7 @@ def _broadcastable(values: Tensor, x: Tensor, axis: int, block_size: int) -> Ten
     return along(values, axis, x.dim()) if values.numel() > 1 else values.reshape(())
 
 
+@converter("com.microsoft.QuantizeLinear")
 @converter("QuantizeLinear")
 def quantized(
     x: Tensor,
@@ -32,6 +33,7 @@ def quantized(
     return steps.clamp(torch.iinfo(dtype).min, torch.iinfo(dtype).max).to(dtype)
 
 
+@converter("com.microsoft.DequantizeLinear")
 @converter("DequantizeLinear")
 def dequantized(x: Tensor, scale: Tensor, zero: Tensor | None = None, axis: int = 1, block_size: int = 0) -> Tensor:
     steps = x.float() if zero is None else x.float() - _broadcastable(zero.float(), x, axis, block_size)
@@ -40,14 +42,14 @@ def dequantized(x: Tensor, scale: Tensor, zero: Tensor | None = None, axis: int 
 
 @converter("DynamicQuantizeLinear")
 def quantized_by_its_range(x: Tensor) -> Sequence[Tensor]:
-    least = x.min().clamp(max=0)
-    scale = (x.max().clamp(min=0) - least) / 255
+    least, most = torch.aminmax(x)  # No other converter calls this, so the rules know dynamic quantization by it.
+    least = least.clamp(max=0)
+    scale = (most.clamp(min=0) - least) / 255
     scale = scale + (scale == 0)
     zero = (-least / scale).round().clamp(0, 255).to(torch.uint8)
     return quantized(x, scale, zero), scale, zero
 
 
-@converter("MatMulInteger", 0, 1)
-def whole_product(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None) -> Tensor:
-    left = a.double() - (0 if a_zero is None else a_zero.double().reshape(-1, 1))
-    return (left @ (b.double() - (0 if b_zero is None else b_zero.double()))).int()
+def dynamically_rounded(x: Tensor) -> Tensor:
+    """Returns `x` as an operator sees it that quantizes it by its own range."""
+    return dequantized(*quantized_by_its_range(x))

@@ -17,7 +17,7 @@ _PYTORCH_ORDER = {"lstm": (0, 2, 3, 1), "gru": (1, 0, 2), "rnn": (0,)}
 """The indices of ONNX's gates, in the order in which PyTorch stores them."""
 
 
-def _recurrent(
+def recurrent(
     kind: str,
     x: Tensor,
     w: Tensor,
@@ -41,7 +41,6 @@ def _recurrent(
     require(
         set(names) <= _ACTIVATIONS.keys() and list(activations or names)[-len(names) :] == names, "these activations"
     )
-    require(set(ints(lengths)) <= {len(x)}, "sequences of different lengths")
     blank = x.new_zeros(len(w), x.shape[1], r.shape[-1])
     state = [
         blank if start is None else start.transpose(0, 1) if layout else start
@@ -49,13 +48,33 @@ def _recurrent(
     ]
     weights = [w, r, *(w.new_zeros(len(w), 2 * w.shape[1]) if b is None else b).chunk(2, 1)]
     if (names == usual or names == ["Relu"]) and (linear_before_reset or kind != "gru"):
-        y, state = _with_torch_operator(
-            kind if kind != "rnn" else f"rnn_{names[0].lower()}", x, weights, state, direction
-        )
+        run = partial(_with_torch_operator, kind if kind != "rnn" else f"rnn_{names[0].lower()}")
     else:
         cell = partial(_cell, kind, [_ACTIVATIONS[name] for name in names], bool(linear_before_reset))
-        y, state = _step_by_step(cell, x, weights, state, direction)
+        run = partial(_step_by_step, cell)
+    if set(ints(lengths)) <= {len(x)}:
+        y, state = run(x, weights, state, direction)
+    else:
+        y, state = _row_by_row(run, ints(lengths), x, weights, state, direction)
     return [y.transpose(0, 1), *(last.transpose(0, 1) for last in state)] if layout else [y.transpose(1, 2), *state]
+
+
+def _row_by_row(
+    run: Callable[..., tuple[Tensor, State]],
+    lengths: list[int],
+    x: Tensor,
+    weights: list[Tensor],
+    state: State,
+    direction: str,
+) -> tuple[Tensor, State]:
+    """Runs each row up to its own length. Its later outputs are zeros."""
+    require(min(lengths) > 0, "an empty sequence")
+    outputs, lasts = [], []
+    for row, length in enumerate(lengths):
+        y, last = run(x[:length, row : row + 1], weights, [part[:, row : row + 1] for part in state], direction)
+        outputs.append(torch.cat([y, y.new_zeros(len(x) - length, *y.shape[1:])]))
+        lasts.append(last)
+    return torch.cat(outputs, 1), [torch.cat(parts, 1) for parts in zip(*lasts)]
 
 
 def _with_torch_operator(
@@ -102,20 +121,20 @@ def _cell(
     c: Tensor | None = None,
 ) -> State:
     """Computes one time step. `given` is the input after its linear projection."""
-    recurrent, activation = F.linear(h, r, bias), activations[0]
+    carried, activation = F.linear(h, r, bias), activations[0]
     if kind == "rnn":
-        return [activation(given + recurrent)]
+        return [activation(given + carried)]
     if c is not None:
-        input_gate, output_gate, forget_gate, candidate = (given + recurrent).chunk(4, -1)
+        input_gate, output_gate, forget_gate, candidate = (given + carried).chunk(4, -1)
         c = activation(forget_gate) * c + activation(input_gate) * activations[1](candidate)
         return [activation(output_gate) * activations[2](c), c]
     gates = slice(2 * h.shape[-1])
-    keep, reset = activation(given[:, gates] + recurrent[:, gates]).chunk(2, -1)
+    keep, reset = activation(given[:, gates] + carried[:, gates]).chunk(2, -1)
     rest = (
-        reset * recurrent[:, gates.stop :] if linear_first else F.linear(reset * h, r[gates.stop :], bias[gates.stop :])
+        reset * carried[:, gates.stop :] if linear_first else F.linear(reset * h, r[gates.stop :], bias[gates.stop :])
     )
     return [(1 - keep) * activations[1](given[:, gates.stop :] + rest) + keep * h]
 
 
 for name in _DEFAULT_ACTIVATIONS:
-    converter(name.upper(), 1, 2, 3)(partial(_recurrent, name))
+    converter(name.upper(), 1, 2, 3)(partial(recurrent, name))

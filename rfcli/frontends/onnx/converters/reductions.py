@@ -1,4 +1,4 @@
-"""Reductions, running sums, norms and attention."""
+"""Reductions, running sums and norms."""
 
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
@@ -49,7 +49,7 @@ for name, function in _REDUCTIONS.items():
     converter(f"Reduce{name}")(partial(_reduced, function))
 converter("ArgMax")(partial(_arg_extremum, torch.argmax))
 converter("ArgMin")(partial(_arg_extremum, torch.argmin))
-converter("Softmax")(partial(_softmax, torch.softmax))
+softmax = converter("Softmax")(partial(_softmax, torch.softmax))
 converter("LogSoftmax")(partial(_softmax, torch.log_softmax))
 converter("GlobalAveragePool")(lambda x: getattr(F, f"adaptive_avg_pool{x.dim() - 2}d")(x, 1))
 converter("GlobalMaxPool")(lambda x: x.amax(list(range(2, x.dim())), keepdim=True))
@@ -125,67 +125,3 @@ def layer_norm(
 @converter("RMSNormalization", 1)
 def rms_norm(x: Tensor, scale: Tensor, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Tensor:
     return F.rms_norm(x, list(x.shape[axis:]), eps=epsilon) * scale
-
-
-def _by_head(x: Tensor, heads: int | None) -> Tensor:
-    """Returns `x` as (batch, heads, time, head size)."""
-    return x if x.dim() == 4 else x.unflatten(-1, (heads or 1, -1)).transpose(1, 2)
-
-
-@converter("Attention")
-def attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None = None,
-    past_key: Tensor | None = None,
-    past_value: Tensor | None = None,
-    lengths: Tensor | None = None,
-    is_causal: int = 0,
-    q_num_heads: int | None = None,
-    kv_num_heads: int | None = None,
-    scale: float | None = None,
-    softcap: float = 0,
-    qk_matmul_output_mode: int = 0,
-    softmax_precision: int | None = None,
-    *,
-    outputs: int,
-) -> Sequence[Tensor]:
-    require(
-        lengths is None and not softcap and outputs < 4, "lengths of keys, a cap on the scores, or scores as output"
-    )
-    queries, keys, values = _by_head(query, q_num_heads), _by_head(key, kv_num_heads), _by_head(value, kv_num_heads)
-    past = 0
-    if past_key is not None and past_value is not None:
-        keys, values, past = torch.cat([past_key, keys], 2), torch.cat([past_value, values], 2), past_key.shape[2]
-    if mask is not None and mask.shape[-1] < keys.shape[2]:
-        mask = F.pad(mask, (0, keys.shape[2] - mask.shape[-1]), value=-torch.inf if mask.is_floating_point() else 0)
-    if is_causal and (past or mask is not None):
-        allowed = torch.ones(queries.shape[2], keys.shape[2], dtype=torch.bool).tril(past)
-        mask = allowed if mask is None else mask.where(allowed, -torch.inf if mask.is_floating_point() else False)
-    uses_causal_flag, shares_heads = bool(is_causal) and mask is None, queries.shape[1] != keys.shape[1]
-    result = F.scaled_dot_product_attention(
-        queries, keys, values, mask, 0, uses_causal_flag, scale=scale, enable_gqa=shares_heads
-    )
-    return result if query.dim() == 4 else result.transpose(1, 2).flatten(2), keys, values
-
-
-@converter("RotaryEmbedding")
-def rotary(
-    x: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    positions: Tensor | None = None,
-    interleaved: int = 0,
-    num_heads: int | None = None,
-    rotary_embedding_dim: int = 0,
-) -> Tensor:
-    heads = _by_head(x, num_heads)
-    width = rotary_embedding_dim or heads.shape[-1]
-    cos, sin = ((table if positions is None else table[positions])[:, None, :, : width // 2] for table in (cos, sin))
-    first, second = (
-        heads[..., :width].unflatten(-1, (-1, 2) if interleaved else (2, -1)).unbind(-1 if interleaved else -2)
-    )
-    rotated = torch.stack([cos * first - sin * second, sin * first + cos * second], -1 if interleaved else -2)
-    result = torch.cat([rotated.flatten(-2), heads[..., width:]], -1)
-    return result if x.dim() == 4 else result.transpose(1, 2).flatten(2)

@@ -2,14 +2,14 @@
 
 A converter takes the operator's inputs by position and its attributes by name. A node with an attribute that its
 converter does not name is unknown. A converter may also name `opset`, and `outputs` for the number of the node's
-outputs.
+outputs. An operator of onnxruntime's own goes by its domain and its name, such as `com.microsoft.FusedConv`.
 """
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import torch
 from onnx import TensorProto
@@ -37,6 +37,12 @@ class Converter:
     function: Callable[..., Any]
     weights: tuple[int, ...] = ()
     """The positions of the inputs at which a constant counts as a learned weight, unless it is a mask."""
+    like: str | None = None
+    """The standard operator whose work it does on its first input, such as Conv for a fused convolution."""
+    is_quantized: bool = False
+    """Whether its weights are quantized. Rounding makes zeros, so none of them is a mask."""
+    is_approximate: bool = False
+    """Whether onnxruntime may round values to 8 bits on the way, so that the two agree only roughly."""
 
     @cached_property
     def _names(self) -> set[str]:
@@ -47,21 +53,44 @@ class Converter:
         for name in (name for name in attributes if name not in self._names):
             raise Unsupported(f"the attribute `{name}`")
         extras = {name: value for name, value in (("opset", opset), ("outputs", outputs)) if name in self._names}
-        return partial(self.function, **attributes, **extras)
+        return partial(self.function, **{**extras, **attributes})  # QLinearSoftmax states its own opset.
+
+    def require_inputs(self, names: Sequence[str]) -> None:
+        """Raises `Unsupported` if a node has an input past those that the function takes."""
+        parameters = inspect.signature(self.function).parameters.values()
+        if all(parameter.kind is not parameter.VAR_POSITIONAL for parameter in parameters):
+            taken = sum(parameter.kind is not parameter.KEYWORD_ONLY for parameter in parameters)
+            require(not any(names[taken:]), f"more than {taken} inputs")
 
 
 CONVERTERS: dict[str, Converter] = {}
 
 
-def converter(name: str, *weights: int) -> Callable[[F], F]:
-    """Registers a function as the converter of an ONNX operator. `weights` is as in `Converter`."""
+def converter(name: str, *weights: int, **traits: Any) -> Callable[[F], F]:
+    """Registers a function as the converter of an ONNX operator. The other arguments are as in `Converter`."""
 
     def register(function: F) -> F:
         assert name not in CONVERTERS, f"two converters for {name}"
-        CONVERTERS[name] = Converter(function, weights)
+        CONVERTERS[name] = Converter(function, weights, **traits)
         return function
 
     return register
+
+
+def with_attributes_of(standard: Callable[..., Any]) -> Callable[[F], F]:
+    """Lets a converter's `**attributes` be those of another converter: its parameters that are no tensors."""
+
+    def extend(function: F) -> F:
+        own = [each for each in inspect.signature(function).parameters.values() if each.kind is not each.VAR_KEYWORD]
+        others = [
+            each.replace(kind=each.KEYWORD_ONLY)
+            for each in inspect.signature(standard).parameters.values()
+            if Tensor not in (each.annotation, *get_args(each.annotation))
+        ]
+        vars(function)["__signature__"] = inspect.Signature([*own, *others])
+        return function
+
+    return extend
 
 
 def ints(value: Ints) -> list[int]:

@@ -124,7 +124,8 @@ def _pooled(
         planes = torch.arange(x.shape[0] * x.shape[1]).reshape(*x.shape[:2], *(1,) * rank)
         return [values, indices + planes * prod(x.shape[2:])]
     if kind == "max":
-        return [pool(x if is_symmetric else _padded(x, sides, -torch.inf), dilation=dilations)]
+        least = -torch.inf if x.is_floating_point() else torch.iinfo(x.dtype).min
+        return [pool(x if is_symmetric else _padded(x, sides, least), dilation=dilations)]
     require(max(dilations) == 1, "dilations")
     if is_symmetric:
         return [pool(x, count_include_pad=bool(count_include_pad))]
@@ -132,8 +133,8 @@ def _pooled(
     return [pool(_padded(x, sides)) / share]
 
 
-converter("MaxPool")(partial(_pooled, "max"))
-converter("AveragePool")(partial(_pooled, "avg"))
+max_pool = converter("MaxPool")(partial(_pooled, "max"))
+average_pool = converter("AveragePool")(partial(_pooled, "avg"))
 
 
 @converter("Col2Im")

@@ -59,6 +59,8 @@ class Builder:
         """`given` holds the values of the inputs that are constant, such as those from --call-arg."""
         self.runtime, self.file = runtime, runtime.file
         self.moved = dependents_of(self.file.model.graph, set(inputs))
+        of_signals = dependents_of(self.file.model.graph, {name for name in inputs if "mask" not in name})
+        self._of_masks = self.moved - of_signals if any("mask" not in name for name in inputs) else set()
         self._learned: dict[str, nn.Parameter] = {}
         self._fixed: set[str] = set()
         self._shared: dict[int, tuple[Tensor, nn.Parameter]] = {}
@@ -142,6 +144,8 @@ class Builder:
         applies_weights = not self.moved.isdisjoint(proto.input) or proto.output[0] in self._masked
         for position, name in enumerate(proto.input):
             is_weight = bool(converter and applies_weights and position in converter.weights)
+            if converter and position == converter.lengths and name in self._of_masks:
+                node.skipped.append(position)
             if name in constants:
                 self._register_constant(node, position, constants[name], is_weight=is_weight)
             elif is_weight and node.kind in _MULTIPLY and name and not (name in self.moved or name in self._masked):

@@ -69,6 +69,8 @@ class Node(Labelled):
         """The positions of factors of the signal that are constant, but are only computed when the graph runs."""
         self.masked: list[int] = []
         """The positions of the weights whose zeros are a mask."""
+        self.skipped: list[int] = []
+        """The positions of inputs that only hide padding. Without them it reads no less of the signal."""
         self.opaque: Opaque | None = None
         self._make_opaque = partial(Opaque, proto, label, runtime)
 
@@ -105,6 +107,8 @@ class Node(Labelled):
         operands = self.operands(values)
         while operands and operands[-1] is None:
             operands.pop()
+        for position in self.skipped:
+            operands[position] = None
         for position in self.masked:
             operands[position] = operands[position] * self.get_buffer(f"mask{position}")
         for position in self.doubtful:

@@ -60,8 +60,7 @@ def spectrograms(ahead):
     def forward(x, first, depthwise, last):
         y = first(F.pad(x, (2 - ahead, ahead, 1, 1))).relu()
         y = F.max_pool2d(depthwise(F.pad(y, (2, 0))).tanh(), (2, 1))
-        y = F.interpolate(F.avg_pool2d(last(y) + y, (2, 1)), scale_factor=(2, 1))
-        return y
+        return F.interpolate(F.avg_pool2d(last(y) + y, (2, 1)), scale_factor=(2, 1))
 
     layers = nn.Conv2d(3, 32, 3), nn.Conv2d(32, 32, (1, 3), groups=32), nn.Conv2d(32, 32, 1)
     return Apply(forward, *layers), torch.randn(1, 3, 8, 32), "NCFT"
@@ -70,7 +69,7 @@ def spectrograms(ahead):
 def recurrence(ahead):
     def forward(x, rnn, dense):
         y = rnn(x)[0]
-        return dense(y.flatten(0, 1)).relu().unflatten(0, y.shape[:2])
+        return dense(y.flatten(0, 1)).tanh().unflatten(0, y.shape[:2])
 
     rnn = nn.LSTM(16, 16, batch_first=True, bidirectional=bool(ahead))
     return Apply(forward, rnn, nn.Linear(16 + 16 * ahead, 4)), torch.randn(1, 24, 16), "NTC"
@@ -196,9 +195,12 @@ def test_dynamic_quantization_fails_a_causal_model_with_one_finding(build, optim
 def test_the_one_finding_hides_no_other():
     model, example, _ = convolutions(1)
     file = dynamically(exported(model, example))
-    first = next(finding for finding in errors(rfcli.check(file)) if finding.rule == "global-mixing")
-    assert "dynamic quantization" in run("check", file, "--ignore", f"global-mixing:{first.layer}").words
-    assert "future-padding" in run("check", file).words
+    first = next(finding for finding in errors(rfcli.check(file, layout="NCT")) if finding.rule == "global-mixing")
+    assert (
+        "dynamic quantization"
+        in run("check", file, "--layout", "NCT", "--ignore", f"global-mixing:{first.layer}").words
+    )
+    assert "future-padding" in run("check", file, "--layout", "NCT").words
 
 
 def test_dynamic_quantization_of_one_step_at_a_time_is_causal():
@@ -220,7 +222,8 @@ def test_a_quantized_weight_of_zeros_hides_no_leak(quantize):
 
 
 SEQUENCE = "(float[1, T, 32] x) => (float[1, T, 32] y)"
-WITH_PAST = """(float[B, T, 32] x, int64[B, total] attention_mask, float[B, 2, P, 16] past_key, float[B, 2, P, 16] past_value)
+WITH_PAST = """(float[B, T, 32] x, int64[B, total] attention_mask,
+    float[B, 2, P, 16] past_key, float[B, 2, P, 16] past_value)
     => (float[B, T, 32] y, float[B, 2, total, 16] present_key, float[B, 2, total, 16] present_value) {{
     count = ReduceSum(attention_mask, one)
     last = Sub(count, one)
@@ -269,8 +272,17 @@ FUSED = SEQUENCE + "{{ y = com.microsoft.Attention<num_heads = 2, unidirectional
 def test_attention(graph, passed, rf):
     weights = {"w": torch.randn(32, 96).numpy() / 6, "b": torch.randn(96).numpy(), "one": np.array([1])}
     report = rfcli.check(written(graph, 25 if " Attention" in graph else 21, **weights))
-    assert report.passed == passed and (rf is None or report.rf == rf)
+    assert report.passed == passed and (rf is None or report.rf == (rf,))
     assert {finding.rule for finding in errors(report)} <= {"future-padding", "global-mixing"}
+
+
+def test_a_length_that_the_signal_decides_reads_ahead():
+    graph = WITH_PAST.format("causal = 1").replace(
+        "count = ReduceSum(attention_mask, one)",
+        """loudest = ReduceMax<keepdims = 0>(x, two) is_loud = Greater(loudest, level) flags = Cast<to = 7>(is_loud)
+        real = Mul(flags, attention_mask) count = ReduceSum(real, one)""",
+    )
+    assert not rfcli.check(written(graph, one=[1], two=[2], level=np.float32(-9))).passed
 
 
 DRAWS = [
@@ -290,7 +302,7 @@ NOISY = "(float[1, 4, 48] x) => (float[1, 4, 48] y) {{ {} noisy = Mul(x, noise) 
 def test_a_random_draw_is_neither_a_leak_nor_a_cover_for_one(draw, ahead):
     file = written(NOISY.format(draw, [2 - ahead, ahead]), w=torch.randn(4, 4, 3).numpy(), zero=np.array([0]))
     report = rfcli.check(file, layout="NCT")
-    assert (report.passed, report.rf, report.lookahead) == (not ahead, 3, ahead)
+    assert (report.passed, report.rf, report.lookahead) == (not ahead, (3,), ahead)
     assert ahead or report.to_dict()["cross_check"]["obstacle"] is None
 
 

@@ -106,14 +106,14 @@ def quantized_self_attention(
     return self_attention(x, weight, bias, padding, past, **attributes)
 
 
-@converter("com.microsoft.GroupQueryAttention", 11, like="Attention")
+@converter("com.microsoft.GroupQueryAttention", 11, like="Attention", lengths=5)
 def group_query_attention(
     query: Tensor,
     key: Tensor | None,
     value: Tensor | None,
     past_key: Tensor | None,
     past_value: Tensor | None,
-    last_keys: Tensor,
+    last_keys: Tensor | None,
     total: Tensor,
     cos: Tensor | None = None,
     sin: Tensor | None = None,
@@ -149,7 +149,7 @@ def group_query_attention(
         options = {"interleaved": rotary_interleaved, "rotary_embedding_dim": 2 * cos.shape[-1]}
         queries, keys = rotary(queries, cos, sin, positions, **options), rotary(keys, cos, sin, positions, **options)
     keys, values = after_past(past_key, keys), after_past(past_value, values)
-    is_real = torch.arange(past + steps) <= last_keys.reshape(-1, 1, 1, 1)
+    is_real = None if last_keys is None else torch.arange(past + steps) <= last_keys.reshape(-1, 1, 1, 1)
     mask = all_of(score_bias, is_real, band(steps, past + steps, past, left=local_window_size - 1))
     sinks = query.new_zeros(num_heads) if sinks is None and smooth_softmax == 1 else sinks
     causal_from = past if causal else None

@@ -42,9 +42,10 @@ def product_with_few_bits(
     block_size: int,
     accuracy_level: int = 0,
     bits: int = 4,
+    weight_prepacked: int = 0,
 ) -> Tensor:
     """At the lowest accuracy onnxruntime quantizes `x` too, but each step by itself, so that no steps mix."""
-    require(groups is None, "reordered groups")
+    require(groups is None and not weight_prepacked, "reordered groups, or weights that are packed for a GPU")
     zeros = None if zeros is None else zeros.reshape(N, -1)
     weight = _restored(packed.reshape(N, -1), scales.reshape(N, -1), zeros, bits, block_size)
     return F.linear(x, weight[:, :K], bias)

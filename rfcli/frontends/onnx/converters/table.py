@@ -43,6 +43,8 @@ class Converter:
     """Whether its weights are quantized. Rounding makes zeros, so none of them is a mask."""
     is_approximate: bool = False
     """Whether onnxruntime may round values to 8 bits on the way, so that the two agree only roughly."""
+    lengths: int | None = None
+    """The position of an input that says where each row's padding starts. If masks alone give it, it comes as None."""
 
     @cached_property
     def _names(self) -> set[str]:

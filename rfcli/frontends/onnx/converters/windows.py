@@ -124,8 +124,8 @@ def _pooled(
         planes = torch.arange(x.shape[0] * x.shape[1]).reshape(*x.shape[:2], *(1,) * rank)
         return [values, indices + planes * prod(x.shape[2:])]
     if kind == "max":
-        least = -torch.inf if x.is_floating_point() else torch.iinfo(x.dtype).min
-        return [pool(x if is_symmetric else _padded(x, sides, least), dilation=dilations)]
+        floats = x if x.is_floating_point() else x.float()  # PyTorch pools bytes only in small images.
+        return [pool(floats if is_symmetric else _padded(floats, sides, -torch.inf), dilation=dilations).to(x.dtype)]
     require(max(dilations) == 1, "dilations")
     if is_symmetric:
         return [pool(x, count_include_pad=bool(count_include_pad))]

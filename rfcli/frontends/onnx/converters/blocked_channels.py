@@ -35,7 +35,7 @@ def _block_size() -> int:
 
 
 def _blocked(x: Tensor) -> Tensor:
-    return x.unflatten(1, (-1, _block_size())).movedim(2, -1).reshape(x.shape)
+    return torch.unflatten(x, 1, (-1, _block_size())).movedim(2, -1).reshape(x.shape)
 
 
 def _plain(x: Tensor) -> Tensor:

@@ -78,8 +78,9 @@ def self_attention(
 ) -> Sequence[Tensor]:
     require(not (do_rotary or past_present_share_buffer), "rotary positions, or a past of a fixed size")
     query, key, value = torch.split(F.linear(x, weight.t(), bias), list(qkv_hidden_sizes) or weight.shape[1] // 3, -1)
+    past_key, past_value = (None, None) if past is None else past.unbind()
     result, *present = multi_head_attention(
-        *(query, key, value, None, padding, score_bias, *(() if past is None else past.unbind())),
+        *(query, key, value, None, padding, score_bias, past_key, past_value),
         num_heads=num_heads,
         mask_filter_value=mask_filter_value,
         scale=scale,

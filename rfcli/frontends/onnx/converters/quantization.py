@@ -52,4 +52,5 @@ def quantized_by_its_range(x: Tensor) -> Sequence[Tensor]:
 
 def dynamically_rounded(x: Tensor) -> Tensor:
     """Returns `x` as an operator sees it that quantizes it by its own range."""
-    return dequantized(*quantized_by_its_range(x))
+    steps, scale, zero = quantized_by_its_range(x)
+    return dequantized(steps, scale, zero)

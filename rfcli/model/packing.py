@@ -19,6 +19,8 @@ class BorderInput(Input):
     """A signal that also marks the borders, as its example shows: by flags, or by a separator among its tokens."""
 
     separator: int | None = None
+    is_fixed: bool = True
+    """If False, the marks are only one value that the input may have, which a trace does not rely on."""
 
     def sample(self, model: nn.Module, generator: torch.Generator, scale: float = 1) -> torch.Tensor:
         return self.with_separators(super().sample(model, generator, scale))
@@ -33,13 +35,14 @@ class BorderInput(Input):
 
 
 def separator_of(given: Input) -> int | None:
-    return given.separator if isinstance(given, BorderInput) else None
+    """Returns the token that stands at the same places in every input, if there is one."""
+    return given.separator if isinstance(given, BorderInput) and given.is_fixed else None
 
 
 def with_free_borders(loaded_model: LoadedModel) -> LoadedModel:
     """Returns the model without its segments, so that what marked their borders is an input like any other."""
     inputs = (
-        replace(given, separator=None, is_given_mask=False) if isinstance(given, BorderInput) else given
+        replace(given, is_fixed=False, is_given_mask=False) if isinstance(given, BorderInput) else given
         for given in loaded_model.inputs
     )
     return replace(loaded_model, inputs=tuple(inputs), segments=())

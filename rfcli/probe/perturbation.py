@@ -104,7 +104,7 @@ def unlike(given: Input, tensor: torch.Tensor, other: torch.Tensor) -> torch.Ten
         return other
     neighbours = (tensor.long() - 1).abs().clamp(max=(given.vocabulary or 2) - 1).to(tensor.dtype)
     changed = torch.where(other == tensor, neighbours, other)
-    return given.with_separators(changed) if isinstance(given, BorderInput) else changed
+    return given.with_separators(changed) if isinstance(given, BorderInput) and given.is_fixed else changed
 
 
 def jittered(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:

@@ -19,7 +19,7 @@ from rfcli.project.questions import Options, questions_of, unjudged
 from rfcli.project.targets import LoadedTarget, is_spec, opened
 from rfcli.rules import Gate, Verdict
 from rfcli.rules.stream_mismatch import STREAM_MISMATCH
-from rfcli.rules.verdict import _matches, rule_named
+from rfcli.rules.verdict import is_ignored
 from rfcli.units import Length, step_name, written_rate
 
 if TYPE_CHECKING:
@@ -210,10 +210,6 @@ def _verdict_on_a_model(baseline: "Baseline", analysis: Analysis, gate: Gate, ex
     if gate.is_stricter_than_causal and not may_pass and examined.lacks_a_pattern:
         gate = replace(gate, causal=False)  # The taints need no pattern, so they decide where the layer list has none.
     return verdict if examined is analysis else Verdict.on(examined, gate)
-
-
-def is_ignored(gate: Gate, rule: str, layer: Any) -> bool:
-    return any(rule_named(ignore.rule).name == rule and _matches(ignore, layer) for ignore in gate.ignore)
 
 
 def _nothing_checked(network: Network) -> str:

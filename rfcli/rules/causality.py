@@ -23,6 +23,7 @@ _STATIC_SCALES = (
     "fix the scales ahead of time, as `quantize_static` does, or quantize only the weights, as MatMulNBits does. "
     "A step graph that takes one step per call may keep its dynamic scales"
 )
+_STATIC_MODULES = "fix the scales ahead of time, with `prepare` and `convert`, or quantize to `torch.float16`"
 _NO_STRETCHING = Fix("pad on the left where the length is lost, and upsample only by a fixed factor")
 _HELP = {
     Role.ATTENTION: "mask the scores between different segments, by an input such as `position_ids`",
@@ -102,8 +103,9 @@ def _global_mixing(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
         message = f"{layer.known_as} ({layer.type}) reads the whole time axis, the future included"
         fix = leaks.fix("mixing", index)
         if is_dynamic_scale(network, layer):
-            message = f"dynamic quantization reads ahead: {layer.groups[-1]} takes its scale from the whole time axis"
-            yield Fault(index, message, replace(fix, help=_STATIC_SCALES))
+            name = layer.groups[-1] if layer.groups else layer.known_as
+            message = f"dynamic quantization reads ahead: {name} takes its scale from the whole time axis"
+            yield Fault(index, message, replace(fix, help=_STATIC_SCALES if network.is_exported else _STATIC_MODULES))
             continue
         if index not in feeding_first:
             end = analysis.reported[0]
@@ -206,7 +208,8 @@ RULES = (
 def _segment_leaks(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
     from rfcli.analysis.segments import crossings
 
-    for traced, when in [(analysis, ""), *((run.analysis, f"{run.when}, ") for run in analysis.evidence.variants)]:
+    packed = (variant for variant in analysis.evidence.variants if not variant.scenario.has_free_borders)
+    for traced, when in [(analysis, ""), *((variant.analysis, f"{variant.when}, ") for variant in packed)]:
         for crossing in (each for end in traced.reported for each in crossings(traced, end.layer, gate.segments)):
             layer = traced.network.layers[crossing.layer]
             message = f"{when}{layer.name} ({layer.type}) reads across the border before step {crossing.border}"

@@ -20,8 +20,10 @@ _NO_FIX = Fix("no change to this layer alone is enough; mend the other findings,
 
 
 def is_dynamic_scale(network: Network, layer: Layer) -> bool:
-    """Whether the layer finds the range of a tensor, by which an ONNX graph then quantizes it."""
-    return network.is_exported and layer.type == "aminmax"
+    """Whether the layer finds the range of a tensor, by which a graph or a quantized module then rounds it."""
+    if network.is_exported:
+        return layer.type == "aminmax"
+    return layer.type.endswith("_dynamic") or layer.type in ("quantized_lstm", "quantized_gru")
 
 
 class Leaks:

@@ -157,6 +157,10 @@ def _checked(ignore: Ignore) -> Ignore:
     return replace(ignore, rule=rule.name)
 
 
+def is_ignored(gate: Gate, rule: str, layer: Layer) -> bool:
+    return any(rule_named(ignore.rule).name == rule and _matches(ignore, layer) for ignore in gate.ignore)
+
+
 def _matches(ignore: Ignore, layer: Layer) -> bool:
     pattern = re.compile(".*".join(map(re.escape, re.split(r"\*+", ignore.layers))), re.DOTALL)
     # The layers of a repeat, and the later calls of a module, end in a suffix.

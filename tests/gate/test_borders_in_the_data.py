@@ -64,8 +64,13 @@ def test_documents_that_do_not_stay_apart(number, separators):
     assert "segment-leak" in found(by_document(number), tokens(separators))
 
 
-def test_a_model_may_not_know_where_the_next_separator_is():
-    model = by_document(after_each_end, position=lambda ids: F.pad(ids == END, (-1, 1)).float())
+@pytest.mark.parametrize("needs_one", [False, True])
+def test_a_model_may_not_know_where_the_next_separator_is(needs_one):
+    def position(ids):
+        assert not needs_one or (ids == END).any()
+        return F.pad(ids == END, (-1, 1)).float()
+
+    model = by_document(after_each_end, position)
     assert found(model, tokens(LASTS)) == {"future-padding"}
 
 

@@ -214,7 +214,7 @@ def test_an_unknown_step_in_training_hides_no_leak():
 
 def test_training_that_neither_witness_can_judge_is_unknown():
     def run(m, x):
-        return m.dense(torch.linalg.matrix_exp(x[..., None] * x[..., None, :])[..., 0] if m.training else x)
+        return m.dense(torch.linalg.qr(x[..., None] * x[..., None, :] + torch.eye(C))[1][..., 0, :] if m.training else x)
 
     model = Net(run, dense=nn.Linear(C, C))
     assert "training mode only cross-checked" in line(check(model))

@@ -74,9 +74,9 @@ def test_a_window_that_has_no_padding_is_not_told_to_pad(function, advice):
     assert "pad" not in finding.message + finding.help
 
 
-def test_a_forecaster_is_told_that_there_is_nothing_to_gate():
-    assert "nothing to gate" in helps(nn.Linear(64, 24), layout="NCT")[-1]
-    assert "nothing to gate" not in helps(nn.GroupNorm(1, 4))[-1]
+def test_a_forecaster_is_told_of_the_horizon():
+    assert "--horizon" in helps(nn.Linear(64, 24), layout="NCT")[-1]
+    assert "--horizon" not in helps(nn.GroupNorm(1, 4))[-1]
 
 
 def test_no_hint_at_a_layout_that_was_given():

@@ -9,7 +9,7 @@ import re
 import torch
 from torch import Tensor
 
-from rfcli.frontends.pytorch.trace.constants.parts import SOFT_MASK
+from rfcli.frontends.pytorch.trace.constants.parts import SOFT_MASK, WEAK_MASK
 
 _NAMED_AS_LEARNED = re.compile(r"weight|kernel|gamma|scale|alpha", re.IGNORECASE)
 _FEWEST_ZEROS = 0.2
@@ -20,7 +20,7 @@ _FEWEST_VALUES = 3
 
 def is_mask(values: Tensor, name: str = "") -> bool:
     """Whether the tensor has a fill that masks scores, or is a mix of zeros and ones not named like a weight."""
-    if bool((values <= SOFT_MASK).any()):
+    if bool((values <= SOFT_MASK).any()) or (bool((values <= WEAK_MASK).any()) and len(values.unique()) <= 2):
         return True
     is_zero, is_one = values == 0, values == 1
     return bool((is_zero | is_one).all() and is_zero.any() and is_one.any()) and not _NAMED_AS_LEARNED.search(name)

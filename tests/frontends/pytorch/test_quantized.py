@@ -3,7 +3,6 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import errors
 from torch import nn
 from torch.ao import quantization
 from torch.ao.nn.quantized import FloatFunctional
@@ -97,7 +96,7 @@ def test_dynamic_quantization_reads_ahead_through_its_scale(name, dtype):
     leaks = first_output_moves(model)
     report = rfcli.check(model, (1, 32, C), layout="NTC", **BRIEF)
     assert (leaks, report.passed, report.causal) == (dtype == torch.qint8, not leaks, not leaks)
-    assert "unknown-op" not in dict(errors(report.to_dict()))
+    assert [finding.message[:32] for finding in report.findings] == ["dynamic quantization reads ahead"] * leaks
 
 
 def test_a_quantized_embedding_reads_its_own_token():

@@ -11,6 +11,7 @@ from rfcli.analysis import Field
 from rfcli.errors import RfcliError
 from rfcli.expectations import Expectations, Ignore, OptionError, parsed_questions
 from rfcli.model.options import Against, TraceOptions
+from rfcli.project.argument_types import with_checked_arguments
 from rfcli.project.jobs import Job
 from rfcli.report.data import to_dict
 from rfcli.report.markdown import to_markdown
@@ -36,6 +37,8 @@ Span: TypeAlias = int | str
 """A length is a number of positions, or a duration such as "300ms"."""
 ByInput: TypeAlias = Span | Sequence[Span] | Mapping[str, Span]
 """A length for all inputs, or lengths by input, such as {"answers": -1} or [0, "calendar=any"]."""
+StandIns: TypeAlias = Mapping[str, Callable[..., Any] | str | None] | Sequence[str] | str
+"""Stand-ins are functions by the dotted names of kernels, or texts as --stand-in takes them."""
 T = TypeVar("T")
 
 
@@ -85,6 +88,7 @@ class Report(Verdict):
         return to_markdown(self, View())
 
 
+@with_checked_arguments
 def analyze(
     model: Model,
     shape: "Inputs | None" = None,
@@ -94,6 +98,8 @@ def analyze(
     args: Mapping[str, object] | None = None,
     call_args: Mapping[str, object] | None = None,
     pick: str | int | None = None,
+    method: str | None = None,
+    stand_ins: StandIns | None = None,
     state: Mapping[str, str] | None = None,
     hop: int | None = None,
     layer: str | None = None,
@@ -119,12 +125,22 @@ def analyze(
         padded=padded,
     )
     tracing = TraceOptions.of(
-        shape, layout=layout, dtype=dtype, args=args, call_args=call_args, pick=pick, state=state, hop=hop
+        shape,
+        layout=layout,
+        dtype=dtype,
+        args=args,
+        call_args=call_args,
+        pick=pick,
+        method=method,
+        stand_ins=stand_ins,
+        state=state,
+        hop=hop,
     )
     job = Job(model, tracing, _parsed("rate", rate, parse_rate), expected)
     return Report(**vars(job.verdict(enforced=False, object_size=_parsed("object_size", object_size, parse_length))))
 
 
+@with_checked_arguments
 def check(
     model: Model,
     shape: "Inputs | None" = None,
@@ -134,6 +150,8 @@ def check(
     args: Mapping[str, object] | None = None,
     call_args: Mapping[str, object] | None = None,
     pick: str | int | None = None,
+    method: str | None = None,
+    stand_ins: StandIns | None = None,
     state: Mapping[str, str] | None = None,
     hop: int | None = None,
     layer: str | None = None,
@@ -156,9 +174,6 @@ def check(
     ignore: Mapping[str, str | Sequence[str]] | None = None,
 ) -> Report:
     """Runs the gate. The report is true if it passed. `ignore` maps a rule to layer names."""
-    if not all(isinstance(length, int) and length > 0 for length in segments or ()):
-        raise RfcliError(f"segments: expected whole numbers from 1 up, such as [20, 12, 32], got {segments!r}")
-    _require_lengths(min_length=min_length, max_length=max_length)
     expected = Expectations(
         layer=layer,
         causal=causal,
@@ -182,7 +197,16 @@ def check(
         padded=padded,
     )
     tracing = TraceOptions.of(
-        shape, layout=layout, dtype=dtype, args=args, call_args=call_args, pick=pick, state=state, hop=hop
+        shape,
+        layout=layout,
+        dtype=dtype,
+        args=args,
+        call_args=call_args,
+        pick=pick,
+        method=method,
+        stand_ins=stand_ins,
+        state=state,
+        hop=hop,
     )
     job = Job(model, tracing, _parsed("rate", rate, parse_rate), expected)
     return Report(**vars(job.verdict(enforced=True)))
@@ -191,12 +215,15 @@ def check(
 def assert_causal(model: Model, shape: "Inputs | None" = None, **options: Any) -> None:
     """Raises AssertionError, with the findings as its message, unless `check` with these options passes."""
     __tracebackhide__ = True  # pytest then shows the caller's line.
+    if "causal" in options:
+        raise RfcliError("assert_causal takes no `causal`; call `check` to set that")
     has_its_own_order = any(options.get(key) for key in ("horizon", "order", "blind_spot"))
     report = check(model, shape, causal=None if has_its_own_order else True, **options)
     if not report.passed:
         raise AssertionError(f"\n{report}")
 
 
+@with_checked_arguments
 def assert_streams(
     offline: Model,
     streaming: "nn.Module | tuple[Any, ...] | str | PathLike[str]",
@@ -211,6 +238,8 @@ def assert_streams(
     args: Mapping[str, object] | None = None,
     call_args: Mapping[str, object] | None = None,
     pick: str | int | None = None,
+    method: str | None = None,
+    stand_ins: StandIns | None = None,
     rate: float | str | None = None,
     against_args: Mapping[str, object] | None = None,
     against_call_args: Mapping[str, object] | None = None,
@@ -220,7 +249,16 @@ def assert_streams(
     streaming = fspath(streaming) if isinstance(streaming, PathLike) else streaming
     against = Against.of(streaming, against_args, against_call_args, prompt)
     tracing = TraceOptions.of(
-        shape, layout=layout, dtype=dtype, args=args, call_args=call_args, pick=pick, state=state, hop=hop
+        shape,
+        layout=layout,
+        dtype=dtype,
+        args=args,
+        call_args=call_args,
+        pick=pick,
+        method=method,
+        stand_ins=stand_ins,
+        state=state,
+        hop=hop,
     )
     expected = Expectations(chunk=_parsed("chunk", chunk, parse_length))
     verdict = Job(offline, tracing, _parsed("rate", rate, parse_rate), expected, against=against).stream_verdict()
@@ -230,6 +268,7 @@ def assert_streams(
         warnings.warn(caveat, stacklevel=2)
 
 
+@with_checked_arguments
 def streaming(
     model: Model,
     shape: "Inputs | None" = None,
@@ -239,6 +278,8 @@ def streaming(
     args: Mapping[str, object] | None = None,
     call_args: Mapping[str, object] | None = None,
     pick: str | int | None = None,
+    method: str | None = None,
+    stand_ins: StandIns | None = None,
     rate: float | str | None = None,
     chunk: Span | None = None,
     min_length: int | None = None,
@@ -248,21 +289,16 @@ def streaming(
     """Returns the streaming version of a model. Raises RfcliError, with the layer and the reason, if it has none."""
     from rfcli.project.streams import stream_of
 
-    _require_lengths(min_length=min_length, max_length=max_length)
     expected = Expectations(
         chunk=_parsed("chunk", chunk, parse_length),
         ignore=_ignores(ignore),
         min_length=min_length,
         max_length=max_length,
     )
-    tracing = TraceOptions.of(shape, layout=layout, dtype=dtype, args=args, call_args=call_args, pick=pick)
+    tracing = TraceOptions.of(
+        shape, layout=layout, dtype=dtype, args=args, call_args=call_args, pick=pick, method=method, stand_ins=stand_ins
+    )
     return stream_of(Job(model, tracing, _parsed("rate", rate, parse_rate), expected))
-
-
-def _require_lengths(**lengths: object) -> None:
-    for name, length in lengths.items():
-        if length is not None and not (isinstance(length, int) and length > 0):
-            raise RfcliError(f"{name}: expected a whole number from 1 up, such as 4096, got {length!r}")
 
 
 def _with_questions(expected: Expectations, **options: object) -> Expectations:

@@ -27,6 +27,10 @@ class ModelRaised(RfcliError):
     """The model's own code raised an exception."""
 
 
+class KernelMissing(RfcliError):
+    """A GPU kernel cannot run, and no stand-in serves the call. That does not show that the model rejects its input."""
+
+
 class CannotStream(RfcliError):
     """A model has no streaming version, or none that equals it."""
 

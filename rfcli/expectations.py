@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
+from fractions import Fraction
 from typing import Any, Literal
 
-from rfcli.errors import Place
+from rfcli.errors import Place, RfcliError
 from rfcli.units import ByInput, Length, parse_horizons, parse_lookaheads
 
 _BY_INPUT = ("max_lookahead", "lookahead", "horizon")
+_LONGEST_CHUNK = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,10 @@ class Expectations:
     blind_spot: bool | None = None
     padded: Literal["left", "right"] | None = None
 
+    def __post_init__(self) -> None:
+        if self.chunk and not self.chunk.in_seconds:
+            require_possible_chunk(self.chunk.amount)
+
     @property
     def named(self) -> tuple[str, ...]:
         """The inputs that have a rule of their own."""
@@ -81,6 +87,11 @@ class Expectations:
         for key in (key for key in _BY_INPUT if getattr(self, key) and getattr(weaker, key)):
             inherited[key] = tuple((dict(getattr(weaker, key)) | dict(getattr(self, key))).items())
         return replace(self, **inherited, ignore=(*weaker.ignore, *self.ignore))
+
+
+def require_possible_chunk(steps: Fraction) -> None:
+    if steps > _LONGEST_CHUNK:
+        raise RfcliError(f"--chunk may be at most {_LONGEST_CHUNK:,} steps")
 
 
 class OptionError(ValueError):

@@ -168,6 +168,7 @@ _TARGET_OPTIONS = {
     ],
     "rate": Rate,
     "pick": Annotated[str | None, typer.Option(metavar="KEY", help="Judge only this key or index of the result.")],
+    "method": Annotated[str | None, typer.Option(metavar="NAME", help="Call this method in place of forward.")],
     **{
         name: Annotated[list[str] | None, typer.Option(metavar=metavar, help=help)]
         for name, metavar, help in (
@@ -180,6 +181,7 @@ _TARGET_OPTIONS = {
             ("dtype", "[NAME=]TYPE", "Its element type, such as int64."),
             ("arg", "NAME=VALUE", "An argument for the model's constructor."),
             ("call_arg", "NAME=VALUE", "A plain value for its forward."),
+            ("stand_in", "KERNEL=FILE:NAME", "A plain function to run in place of a GPU kernel."),
             ("state", "SIZES|IN=OUT", "Zeros for a streaming model, or a state of an ONNX step graph. One per state."),
         )
     },
@@ -199,7 +201,7 @@ def for_targets(without: str = "") -> Callable[[Callable[..., T]], Callable[...,
             rate, expected = values.pop("rate"), Expectations(layer=values.pop("layer"))
             args = dict(_parse_arg(text, "--arg") for text in values.pop("arg") or ())
             call_args = dict(_parse_arg(text, "--call-arg") for text in values.pop("call_arg") or ())
-            tracing = TraceOptions.of(args=args, call_args=call_args, **values)
+            tracing = TraceOptions.of(args=args, call_args=call_args, stand_ins=values.pop("stand_in"), **values)
             return command(Job(None, tracing, rate, expected), **given)
 
         added = (

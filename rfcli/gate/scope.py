@@ -43,6 +43,7 @@ def _guessed_to_be_no_signal(loaded_model: LoadedModel) -> list[tuple[int, Input
 def left_out(baseline: Baseline, ladder: Ladder | None, results: Sequence[ScenarioResult]) -> Iterator[str]:
     """Yields a phrase for each input, output, branch and mode that the verdict does not cover."""
     yield from baseline.trace.loaded_model.left_out
+    yield from baseline.trace.loaded_model.gpu.left_out()
     if values := baseline.trace.loaded_model.guessed_frame:
         yield f"the {values} values of a call taken for one step (--layout)"
     if baseline.trace.loaded_model.narrowed is not None:

@@ -14,7 +14,7 @@ from typing import Any
 from torch import nn
 
 from rfcli.errors import Place, RfcliError, listing, suggest
-from rfcli.model.built import Built, is_model
+from rfcli.model.built import is_model
 from rfcli.model.places import call_user, is_installed
 
 
@@ -44,10 +44,6 @@ def _is_users_module(module: object, folders: list[Path]) -> bool:
 
 def _import_root(file: Path) -> Path:
     return next(folder for folder in file.parents if not (folder / "__init__.py").exists())
-
-
-def import_model(source: str, name: str, args: dict[str, Any]) -> Built:
-    return Built.of(made_by(imported(source, name), f"{source}:{name}", args))
 
 
 def imported(source: str, name: str) -> Any:

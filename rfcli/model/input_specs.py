@@ -12,6 +12,7 @@ from torch import nn
 from rfcli.errors import RfcliError, listing, suggest
 from rfcli.model.inputs import AXES, Input
 from rfcli.model.loaded_model import Arguments, Slot
+from rfcli.model.methods import signature_of
 from rfcli.model.operators import map_only
 from rfcli.model.options import Examples, PerInput, TraceOptions
 from rfcli.model.signals import related
@@ -43,7 +44,7 @@ def described(
 
     `defaults` replace a missing --shape, and supply the layout for a shape of the same rank.
     """
-    positions = _positional_names(model)
+    positions = _positional_names(model, options.method)
     if options.examples:
         given, arguments = _from_examples(options.examples, positions)
         shapes = _by_input(options.shape, given, "--shape")
@@ -51,7 +52,7 @@ def described(
     else:
         given, arguments = _from_shapes(options.shape, defaults, positions)
     arguments = replace(arguments, kwargs={**arguments.kwargs, **options.call_arg})
-    _check_names(model, arguments)
+    _check_names(model, options.method, arguments)
     inputs: list[Input] = []
     layouts, dtypes = _by_input(options.layout, given, "--layout"), _by_input(options.dtype, given, "--dtype")
     for known_input, layout, dtype in zip(given, layouts, dtypes):
@@ -74,28 +75,30 @@ def _with_option_names(inputs: list[Input], options: TraceOptions) -> list[Input
     return inputs
 
 
-def _forward_parameters(model: nn.Module) -> list[inspect.Parameter]:
+def _forward_parameters(model: nn.Module, method: str | None) -> list[inspect.Parameter]:
     try:
-        return list(inspect.signature(model.forward).parameters.values())
+        return list(signature_of(model, method).parameters.values())
     except ValueError:  # A traced TorchScript module has no signature.
         return [inspect.Parameter("kwargs", inspect.Parameter.VAR_KEYWORD)]
 
 
-def _positional_names(model: nn.Module) -> Iterator[str | None]:
+def _positional_names(model: nn.Module, method: str | None) -> Iterator[str | None]:
     yield from (
-        parameter.name for parameter in _forward_parameters(model) if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD
+        parameter.name
+        for parameter in _forward_parameters(model, method)
+        if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD
     )
     while True:
         yield None
 
 
-def _check_names(model: nn.Module, arguments: Arguments) -> None:
-    parameters = _forward_parameters(model)
+def _check_names(model: nn.Module, method: str | None, arguments: Arguments) -> None:
+    parameters = _forward_parameters(model, method)
     names = [parameter.name for parameter in parameters]
     for name in () if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters) else arguments.kwargs:
         if name not in names:
             hint = suggest(name, names, 1) or f" It takes {listing(names)}."
-            raise RfcliError(f"{type(model).__name__}.forward takes no {name!r}.{hint}")
+            raise RfcliError(f"{type(model).__name__}.{method or 'forward'} takes no {name!r}.{hint}")
 
 
 def _from_examples(examples: Examples, positions: Iterator[str | None]) -> tuple[list[_Given], Arguments]:
@@ -103,6 +106,9 @@ def _from_examples(examples: Examples, positions: Iterator[str | None]) -> tuple
 
     def with_slots(name: str | None, value: Any) -> Any:
         def slot(tensor: torch.Tensor) -> Slot:
+            if tensor.layout != torch.strided or tensor.is_nested:
+                kind, how = ("nested", "pad its rows") if tensor.is_nested else ("sparse", "call .to_dense() on it")
+                raise RfcliError(f"the example for {name or f'input {len(given) + 1}'} is a {kind} tensor; {how}")
             given.append(_Given(name, tuple(tensor.shape), tensor))
             return Slot(len(given) - 1)
 

@@ -1,7 +1,6 @@
 """A model that is ready to run, whatever kind of target named it."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any
@@ -9,8 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from rfcli.model.devices import as_if_on
+from rfcli.model.gpu_code import GpuCode
 from rfcli.model.inputs import Input
+from rfcli.model.methods import method_of
 from rfcli.model.operators import map_only
 from rfcli.model.outputs import picked, with_steps_stacked
 from rfcli.model.padding import padded
@@ -64,6 +64,9 @@ class LoadedModel:
     """For a step graph, the number of values per call that are assumed to be one frame, but may be samples."""
     left_out: tuple[str, ...] = ()
     """Phrases for the verdict that say what no check of this model will cover."""
+    method: str | None = None
+    """The dotted name of the method to call in place of the model itself."""
+    gpu: GpuCode = field(default_factory=GpuCode, compare=False)
 
     @property
     def runnable(self) -> "LoadedModel":
@@ -86,8 +89,8 @@ class LoadedModel:
             raise ValueError("the segments fix the input's length")
         given = (self.arguments.args, dict(self.arguments.kwargs))
         args, kwargs = map_only(Slot, lambda slot: tensors[slot.index], given)
-        with as_if_on(self.scenario.device, self.device) if self.scenario.device else nullcontext():
-            result = call_user(self.model, *args, **kwargs)
+        with self.gpu.emulated(self.scenario.device, self.device if self.scenario.device else None):
+            result = call_user(method_of(self.model, self.method), *args, **kwargs)
         result = result if self.pick is None else picked(result, self.pick)
         return with_steps_stacked(result, self.step_lists) if self.step_lists else result
 

@@ -1,22 +1,27 @@
 """Loads a PyTorch target: builds the model that it names, and works out the model's inputs."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from copy import deepcopy
 from dataclasses import replace
+from typing import TypeVar
 
 import torch
 from torch import nn
 
 from rfcli.errors import ModelRaised, Place, RfcliError
 from rfcli.model.built import Built, exported_file, is_model
+from rfcli.model.gpu_code import GpuCode
 from rfcli.model.hugging_face import transformers_model
-from rfcli.model.imports import import_model, importable
+from rfcli.model.imports import importable, imported, made_by
 from rfcli.model.input_specs import described, guessed_input
 from rfcli.model.inputs import Input
 from rfcli.model.isolation import protect_arguments, running
 from rfcli.model.loaded_model import LoadedModel
-from rfcli.model.options import TraceOptions
+from rfcli.model.methods import method_of
+from rfcli.model.options import Examples, TraceOptions, is_onnx
 from rfcli.model.packing import packed
 from rfcli.model.places import call_user, noting_where_modules_are_built, place_of
 from rfcli.model.process import seeded
@@ -25,11 +30,18 @@ from rfcli.model.zoo import timm_model, torchvision_model
 from rfcli.network import TIME
 
 NO_SIGNAL = "taken for no part of the signal"
+T = TypeVar("T")
+_GPU_CODE: ContextVar[GpuCode | None] = ContextVar("gpu_code", default=None)
+"""That of the model whose `built_model` is open."""
 
 
 def loaded_model_of(built: Built, name: str, options: TraceOptions, segments: Sequence[int]) -> LoadedModel:
     """Makes a built model ready to run: describes its inputs, initialises lazy layers, and applies the segments."""
-    loaded_model = _loaded_model(built, name, options, sum(segments))
+    if is_onnx(name) and (options.method or options.stand_ins):
+        raise RfcliError(f"{'--method' if options.method else '--stand-in'} is for PyTorch code", Place(name))
+    method_of(built.model, options.method)
+    loaded_model = replace(_loaded_model(built, name, options, sum(segments)), gpu=_GPU_CODE.get() or GpuCode())
+    loaded_model.gpu.serve(built.model)
     protect_arguments(*loaded_model.arguments.args, *loaded_model.arguments.kwargs.values())
     loaded_model = _with_lazy_layers_initialised(loaded_model)
     loaded_model = packed(loaded_model, segments) if segments else loaded_model
@@ -57,38 +69,72 @@ def _runs(loaded_model: LoadedModel) -> bool:
 @contextmanager
 def built_model(target: object, options: TraceOptions, weightless: bool, segments: Sequence[int]) -> Iterator[Built]:
     """Builds the model that a target names. The user's sibling modules stay importable until the context ends."""
+    gpu, known = GpuCode(options.stand_ins), set(sys.modules)
+    with ExitStack() as scope:
+        scope.callback(gpu.unload, known)
+        scope.callback(_GPU_CODE.reset, _GPU_CODE.set(gpu))
+        yield _built(target, options, weightless, segments, gpu, scope)
+
+
+def _built(
+    target: object, options: TraceOptions, weightless: bool, segments: Sequence[int], gpu: GpuCode, scope: ExitStack
+) -> Built:
     if is_model(target):
         if options.arg:
             raise RfcliError("the model is built already, so it takes no arguments")
-        yield Built.of(target)
-        return
+        if options.stand_ins:
+            with building("the stand-ins"), gpu.emulated():
+                gpu.find_kernels()
+        return Built.of(target)
     if not isinstance(target, str):
         raise RfcliError(f"expected a torch.nn.Module, a target's name or a spec, got {target!r}")
     source, _, name = target.partition(":") if target.startswith("hf:") else target.rpartition(":")
     if target.endswith(".py") and source != "hf":
         raise RfcliError(f"name the model in it, as in {target}:MyModel", Place(target))
-    own_code, args = source not in ("", "timm", "hf") and not target.endswith(".pt2"), dict(options.arg)
-    with importable(source, options.project) if own_code else nullcontext():
-        with building(target):
-            if own_code:
-                built = import_model(source, name, args)
-            elif source == "hf":
-                built = call_user(
-                    transformers_model,
-                    name,
-                    args,
-                    options.project,
-                    is_packed=bool(segments),
-                    padded=options.padded,
-                    weightless=weightless,
-                )
-            elif target.endswith(".pt2"):
-                built = exported_file(target, args)
-            elif source:
-                built = call_user(timm_model, name, args)
-            else:
-                built = call_user(torchvision_model, name, args, weightless=weightless)
-        yield built
+    args = dict(options.arg)
+    if source not in ("", "timm", "hf") and not target.endswith(".pt2"):
+
+        def build() -> Built:
+            found = imported(source, name)
+            gpu.find_kernels()
+            return Built.of(made_by(found, target, args))
+
+        return scope.enter_context(built_from_code(target, options, gpu, build))
+    if options.stand_ins:
+        raise RfcliError(f"--stand-in is for a model in your own code, as in file.py:NAME, and not for {target}")
+    with building(target):
+        if source == "hf":
+            return call_user(  # type: ignore[no-any-return]
+                transformers_model,
+                name,
+                args,
+                options.project,
+                is_packed=bool(segments),
+                padded=options.padded,
+                weightless=weightless,
+            )
+        if target.endswith(".pt2"):
+            return exported_file(target, args)
+        if source:
+            return call_user(timm_model, name, args)  # type: ignore[no-any-return]
+        return call_user(torchvision_model, name, args, weightless=weightless)  # type: ignore[no-any-return]
+
+
+@contextmanager
+def built_from_code(target: str, options: TraceOptions, gpu: GpuCode, build: Callable[[], T]) -> Iterator[T]:
+    """Calls `build`, which imports the target. Code that fails for lack of CUDA is built again, on the CPU."""
+    while True:
+        with importable(target.rpartition(":")[0], options.project):
+            was_redirected = gpu.cuda.is_seen
+            try:
+                with building(target), gpu.emulated():
+                    made = build()
+            except RfcliError:
+                if was_redirected or not gpu.cuda.has_failed:
+                    raise
+                continue
+            yield made
+            return
 
 
 @contextmanager
@@ -111,7 +157,8 @@ def building(target: str) -> Iterator[None]:
 def _loaded_model(built: Built, name: str, options: TraceOptions, length: int) -> LoadedModel:
     """Works out the model's inputs. `length`, unless 0, is the length of time where no option sets it."""
     call_args = {**built.call_args, **options.call_arg}
-    options = replace(options, examples=options.examples or built.examples, call_arg=call_args)
+    examples = options.examples or built.examples or (None if options.shape else _lightning_examples(built.model))
+    options = replace(options, examples=examples, call_arg=call_args)
     defaults, guessed_from = built.inputs, None
     if not (defaults or options.shape or options.examples):
         guess = guessed_input(built.model, next((letters for _, letters in options.layout), None))
@@ -129,7 +176,20 @@ def _loaded_model(built: Built, name: str, options: TraceOptions, length: int) -
     loaded_model = LoadedModel(
         name, built.model, inputs, arguments, tuple(notes), guessed_from, guesses_layout, options.pick
     )
-    return replace(loaded_model, guessed_frame=built.guessed_frame, left_out=built.left_out)
+    return replace(loaded_model, method=options.method, guessed_frame=built.guessed_frame, left_out=built.left_out)
+
+
+def _lightning_examples(model: nn.Module) -> Examples | None:
+    """Returns the arguments that a LightningModule keeps for its summary: one, a sequence of them, or a dict."""
+    match getattr(model, "example_input_array", None):
+        case None:
+            return None
+        case dict() as kwargs:
+            return (), kwargs
+        case tuple() | list() as args:
+            return args, {}
+        case argument:
+            return (argument,), {}
 
 
 def _role_notes(inputs: Sequence[Input], options: TraceOptions, is_packed: bool) -> Iterator[str]:

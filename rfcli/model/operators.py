@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.nn.modules.module import register_module_forward_hook
+from torch.utils._device import DeviceContext as DefaultDevice
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_map_only as map_only
 
@@ -20,10 +21,14 @@ for _key in ("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor"):
     _AUTOGRAD = _AUTOGRAD.add(getattr(torch._C.DispatchKey, _key))
 _SEQUENCES = (list, tuple)
 without_method_hooks = torch._C.DisableTorchFunction
+function_modes: Callable[[], int] = torch._C._len_torch_function_stack
+"""Returns the number of function modes that are active."""
 lazy_copy = torch._lazy_clone
 """Shares a tensor's memory until either of the two is written to."""
 address_of: Callable[[torch.Tensor], int] = torch._C._data_address  # type: ignore[attr-defined]
 """Returns a tensor's address. Unlike `data_ptr`, this does not trigger a copy-on-write."""
+DEFAULT_DEVICE_MODE: Any = DefaultDevice
+"""The function mode behind `with torch.device(...)`."""
 PRINT_OPTIONS = torch._tensor_str.PRINT_OPTS
 ARCHIVE_WRITERS = (
     "torch._C",

@@ -2,14 +2,19 @@
 
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
+from math import prod
+from numbers import Integral
 from pathlib import Path
 from typing import Any, TypeVar
 
 from rfcli.errors import RfcliError
 
 T = TypeVar("T")
+_DOTTED = r"\w+(\.\w+)*"
+_LARGEST_STATE = 1 << 28
+"""In elements. A comparison holds several copies, in double precision."""
 PerInput = tuple[tuple[str | None, T], ...]
 """Values in the order of the inputs, or with the name of the argument that each is for."""
 Examples = tuple[Sequence[Any], Mapping[str, Any]]
@@ -29,6 +34,10 @@ class TraceOptions:
     """Plain values for `forward`."""
     pick: str | None = None
     """The part of the model's result that is judged."""
+    method: str | None = None
+    """The method to call in place of `forward`."""
+    stand_ins: Mapping[str, object] = field(default_factory=dict)
+    """By a kernel's dotted name, a function or its `file.py:NAME`. For a whole package, None takes rfcli's own."""
     examples: Examples | None = None
     project: Path | None = None
     """A further folder to import from."""
@@ -59,10 +68,13 @@ class TraceOptions:
         pick: str | int | None = None,
         state: object = None,
         hop: object = None,
+        method: object = None,
+        stand_ins: object = None,
     ) -> "TraceOptions":
         """Reads the options from the forms that people give. Example tensors may stand in place of `shape`."""
+        shape = _plain(shape)
         examples = _examples(shape) if _holds_tensor(shape) else None
-        if isinstance(shape, list | tuple) and shape and all(isinstance(size, int) for size in shape):
+        if isinstance(shape, list | tuple) and shape and all(isinstance(size, Integral) for size in shape):
             shape = [shape]
         pairs, first_state = _states(state)
         return cls(
@@ -76,23 +88,53 @@ class TraceOptions:
             pairs=pairs,
             state=first_state,
             hop=_steps(hop, "the hop"),
+            method=_method(method),
+            stand_ins=dict(_stand_ins(stand_ins)),
         )
 
     def first_given(self) -> str | None:
-        given = (name for name in ("shape", "layout", "dtype", "arg", "call_arg", "pick") if getattr(self, name))
-        return next((f"--{name.replace('_', '-')}" for name in given), None)
+        names = ("shape", "layout", "dtype", "arg", "call_arg", "pick", "method", "stand_ins")
+        return next((f"--{name.replace('_', '-').removesuffix('s')}" for name in names if getattr(self, name)), None)
 
     def over(self, weaker: "TraceOptions") -> "TraceOptions":
         """Returns a copy whose unset options are taken from `weaker`. The arguments of both are combined."""
         inherited = {key.name: getattr(weaker, key.name) for key in fields(self) if not getattr(self, key.name)}
-        inherited |= {"arg": {**weaker.arg, **self.arg}, "call_arg": {**weaker.call_arg, **self.call_arg}}
+        inherited |= {key: {**getattr(weaker, key), **getattr(self, key)} for key in ("arg", "call_arg", "stand_ins")}
         return replace(self, **inherited)
+
+
+def _plain(shape: Any) -> object:
+    """Makes a list of a shape that is a numpy array of integers."""
+    is_array = "numpy" in sys.modules and isinstance(shape, sys.modules["numpy"].ndarray)
+    if is_array and (shape.ndim != 1 or shape.dtype.kind not in "iu"):
+        raise RfcliError("an example input is a tensor, not a numpy array; call torch.from_numpy on it")
+    return shape.tolist() if is_array else shape
+
+
+def _method(given: object) -> str | None:
+    if given is not None and not (isinstance(given, str) and re.fullmatch(_DOTTED, given)):
+        raise RfcliError(f"the method is a name, such as encode or codec.encode; got {given!r}")
+    return given
+
+
+def _stand_ins(given: object) -> Iterator[tuple[str, object]]:
+    """Reads KERNEL=SOURCE or PACKAGE, a list of those, or a mapping. TOML makes nested tables of dotted keys."""
+    for entry in given.items() if isinstance(given, Mapping) else _each(given):
+        name, *sources = entry if isinstance(entry, tuple) and entry else map(str.strip, str(entry).split("=", 1))
+        source = next(iter(sources), None)
+        if isinstance(source, Mapping):
+            yield from _stand_ins({f"{name}.{part}": inner for part, inner in source.items()})
+            continue
+        is_function = callable(source) or (isinstance(source, str) and re.fullmatch(rf".+:{_DOTTED}", source))
+        if not (re.fullmatch(_DOTTED, str(name)) and (source is None or (is_function and "." in name))):
+            raise RfcliError(f"a stand-in is given as package.kernel=file.py:function; got {entry!r}")
+        yield name, source
 
 
 def _states(given: object) -> tuple[tuple[str, ...], tuple[Any, ...]]:
     """Splits `--state` into the INPUT=OUTPUT pairs, and the values that a streaming version starts from."""
     each: list[Any] = [f"{key}={value}" for key, value in given.items()] if isinstance(given, Mapping) else _each(given)
-    each = [each] if each and all(isinstance(size, int) for size in each) else each
+    each = [each] if each and all(isinstance(size, Integral) for size in each) else each
     pairs = tuple(entry for entry in each if isinstance(entry, str) and "=" in entry)
     others = (entry for entry in each if not (isinstance(entry, str) and entry in pairs))
     return pairs, tuple(
@@ -164,6 +206,11 @@ class Against:
 @dataclass(frozen=True)
 class Zeros:
     shape: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        if prod(max(1, size) for size in self.shape) > _LARGEST_STATE:
+            sizes = ",".join(map(str, self.shape))
+            raise RfcliError(f"--state {sizes} is too large; a state may have {_LARGEST_STATE:,} elements")
 
 
 def is_onnx(target: object) -> bool:

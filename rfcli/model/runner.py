@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch.nn.modules.module import register_module_forward_hook
 
-from rfcli.errors import ModelRaised, Place, RfcliError
+from rfcli.errors import KernelMissing, ModelRaised, Place, RfcliError
 from rfcli.model.foreign import Foreign, as_lowered
 from rfcli.model.isolation import running
 from rfcli.model.loaded_model import LoadedModel
@@ -95,6 +95,8 @@ def _untraced(loaded_model: LoadedModel, at_operator: Callable[[Invocation], Any
             hooks.enter_context(constructing_bias_objects())
         try:
             yield
+        except KernelMissing:
+            raise
         except (Exception, SystemExit) as error:
             is_memory = isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error)
             kind = OutOfMemory if is_memory else ModelRaised

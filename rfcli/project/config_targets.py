@@ -15,7 +15,7 @@ from rfcli.model.options import Against, TraceOptions
 from rfcli.project.jobs import Job
 from rfcli.project.targets import file_of
 
-_TRACING_KEYS = ("shape", "layout", "dtype", "args", "call_args", "pick", "state", "hop")
+_TRACING_KEYS = ("shape", "layout", "dtype", "args", "call_args", "pick", "state", "hop", "method", "stand_ins")
 
 
 def config_targets(table: Any, text: str, file: str) -> Iterator[Job]:
@@ -38,8 +38,9 @@ def config_targets(table: Any, text: str, file: str) -> Iterator[Job]:
             )
         except RfcliError as error:
             raise RfcliError(error.message, place) from None
+        stand_ins = {name: source and _models(str(source), folder)[0] for name, source in tracing.stand_ins.items()}
         for model in _models(keys.model, folder):
-            in_project = replace(tracing, project=Path(folder).resolve())
+            in_project = replace(tracing, project=Path(folder).resolve(), stand_ins=stand_ins)
             yield Job(model, in_project, keys.rate, expected, name=keys.name, entry_at=place, against=against)
 
 

@@ -4,6 +4,7 @@ from fractions import Fraction
 from math import ceil
 
 from rfcli.errors import RfcliError, listing
+from rfcli.expectations import require_possible_chunk
 from rfcli.network import Network
 from rfcli.units import Length
 
@@ -21,6 +22,8 @@ def positions(network: Network, length: Length | None, option: str) -> Fraction 
         if network.rate is None:
             where = "--rate, or `rate:` in the spec" if network.syntax == "yaml" else "--rate"
             raise RfcliError(f"{network.name}: a duration for {option} needs a sample rate; give {where}")
+        if option == "--chunk":
+            require_possible_chunk(length.positions(network.rate))
     return length.positions(network.rate) if length else None
 
 

@@ -87,7 +87,8 @@ def stream_check(
     taken = [min(run.sizes) - live.overlap for run in check.runs if not run.refusal]
     behind, least = max(run.behind for run in check.runs), min(taken, default=0)
     wait = behind + least if behind or live.chunk or least > needs.hop else 0
-    return _require_conclusive(replace(check, wait=wait), pairing, loaded_model.name)
+    notes = (*check.notes, *(note for note in loaded_model.gpu.notes if note not in analysis.network.notes))
+    return _require_conclusive(replace(check, wait=wait, notes=notes), pairing, loaded_model.name)
 
 
 def _with_other_rows(

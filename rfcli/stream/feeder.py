@@ -1,6 +1,5 @@
 """Runs the offline model on a whole signal, and the streaming one on its chunks."""
 
-import inspect
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,10 +10,12 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook
 
+from rfcli.errors import KernelMissing
 from rfcli.model.chunks import fed_in_chunks
 from rfcli.model.foreign import Foreign
 from rfcli.model.isolation import running
 from rfcli.model.loaded_model import LoadedModel, Slot
+from rfcli.model.methods import method_of, signature_of
 from rfcli.model.operators import map_only, uncompiled
 from rfcli.model.outputs import first_tensor, named_tensors
 from rfcli.model.places import call_user, first_line, place_of
@@ -77,7 +78,18 @@ class Feeder:
         on_state: Callable[[tuple[Any, ...]], None] = lambda state: None,
     ) -> Streamed:
         """Feeds these spans of the signal. `watch` keeps each module's outputs, and `on_state` sees each new state."""
+        cuda = self.offline.gpu.cuda
+        was_redirected, streamed = cuda.is_seen, self._fed(tensors, spans, watch, on_state)
+        has_met_cuda = streamed.raised and cuda.is_seen and not was_redirected
+        return self._fed(tensors, spans, watch, on_state) if has_met_cuda else streamed
 
+    def _fed(
+        self,
+        tensors: Sequence[torch.Tensor],
+        spans: Sequence[range],
+        watch: bool,
+        on_state: Callable[[tuple[Any, ...]], None],
+    ) -> Streamed:
         def step(chunks: list[torch.Tensor], state: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
             result, state = self._step(chunks, state)
             on_state(state)
@@ -93,6 +105,8 @@ class Feeder:
                 streamed.spans.append(span)
                 try:
                     result = next(results)
+                except KernelMissing:
+                    raise
                 except (Exception, SystemExit) as error:
                     streamed.raised = first_line(error) + (f" ({place})" if (place := place_of(error)) else "")
                     break
@@ -117,21 +131,22 @@ class Feeder:
         elif not args:  # The state is passed by position, so the chunk must be too.
             args = (kwargs.pop(next(iter(kwargs))),)
         kwargs |= self.streamer.call_args
-        result = call_user(model, *args, *state, **kwargs)
+        with self.offline.gpu.emulated():
+            result = call_user(method_of(model, self.streamer.method), *args, *state, **kwargs)
         parts = result if isinstance(result, tuple | list) else (result,)
         if state and len(parts) <= len(state):
             raise ValueError(
                 f"it must return (output, *state) with {len(state)} states, but returns {len(parts)} values"
             )
         count = len(parts) - len(state) if state else self.outputs
-        if len(parts) <= count or not (state or _accepts_arguments(model, (*args, *parts[count:]), kwargs)):
+        if len(parts) <= count or not (state or _accepts_arguments(self.streamer, (*args, *parts[count:]), kwargs)):
             return result, ()
         return parts[0] if count == 1 else parts[:count], tuple(parts[count:])
 
 
-def _accepts_arguments(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+def _accepts_arguments(streamer: Streamer, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     try:
-        inspect.signature(model.forward).bind(*args, **kwargs)
+        signature_of(streamer.model, streamer.method).bind(*args, **kwargs)
     except (TypeError, ValueError):
         return False
     return True

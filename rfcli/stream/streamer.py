@@ -12,10 +12,11 @@ from torch import nn
 from rfcli.errors import RfcliError
 from rfcli.frontends.models import require_onnx
 from rfcli.model.built import exported_file
-from rfcli.model.imports import importable, imported, made_by
+from rfcli.model.imports import imported, made_by
 from rfcli.model.isolation import protect_arguments
 from rfcli.model.loaded_model import LoadedModel, Slot
-from rfcli.model.loader import building
+from rfcli.model.loader import built_from_code
+from rfcli.model.methods import method_of
 from rfcli.model.options import Against, TraceOptions, Zeros, is_onnx
 from rfcli.model.places import on_each_new_module
 from rfcli.network import TIME
@@ -36,6 +37,8 @@ class Streamer:
     """The chunk size, if the model accepts only one."""
     overlap: int = 0
     """The number of samples at the end of a chunk that are repeated at the start of the next."""
+    method: str | None = None
+    """The offline model's --method, if the streaming one has it too."""
 
 
 @contextmanager
@@ -54,12 +57,14 @@ def streamer(against: Against, offline: LoadedModel, options: TraceOptions) -> I
         source, _, name = target.rpartition(":")
         if source in ("", "hf", "timm"):
             raise RfcliError(f"--against {target}: name the streaming model as in file.py:NAME")
-        with importable(source, options.project):
-            with building(target):
-                maker = imported(source, name)
-                shared = {} if _has_module(maker) or not callable(maker) else _accepted_arguments(maker, options.arg)
-                with _seeded_like(offline.model, maker):
-                    made = made_by(maker, target, {**shared, **against.arg}, _has_module)
+
+        def build() -> Any:
+            maker = imported(source, name)
+            shared = {} if _has_module(maker) or not callable(maker) else _accepted_arguments(maker, options.arg)
+            with _seeded_like(offline.model, maker):
+                return made_by(maker, target, {**shared, **against.arg}, _has_module)
+
+        with built_from_code(target, options, offline.gpu, build) as made:
             yield _streamer_of(made, target, against, offline, options.state)
 
 
@@ -111,7 +116,10 @@ def _streamer_of(
 ) -> Streamer:
     model, *given = made if isinstance(made, tuple) else [made]
     by_name = {key: value for key, value in offline.arguments.kwargs.items() if not isinstance(value, Slot)}
-    call_args = _accepted_arguments(model.forward, by_name) | dict(against.call_arg)
+    method = offline.method if hasattr(model, (offline.method or "").partition(".")[0]) else None
+    called = method_of(model, method)
+    call_args = _accepted_arguments(getattr(called, "forward", called), by_name) | dict(against.call_arg)
+    offline.gpu.serve(model)
     states: list[tuple[Any, ...]] = [tuple(given)]
     if state:
         states = [tuple(torch.zeros(given.shape) if isinstance(given, Zeros) else given for given in state)]
@@ -119,4 +127,4 @@ def _streamer_of(
         # Several states; the example arguments of a call, which start with the chunk; or one nested state.
         states = [tuple(given[0]), tuple(given[0][len(offline.arguments.args) or 1 :]), tuple(given)]
     protect_arguments(*states, call_args)
-    return Streamer(name or type(model).__name__, model, tuple(states), call_args)
+    return Streamer(name or type(model).__name__, model, tuple(states), call_args, method=method)

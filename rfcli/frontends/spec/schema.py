@@ -53,7 +53,7 @@ class Checks(Keys):
 
 class TargetKeys(Checks):
     spellings = Checks.spellings | {
-        key: key.replace("-", "_") for key in ("call-args", "against-args", "against-call-args")
+        key: key.replace("-", "_") for key in ("call-args", "against-args", "against-call-args", "stand-ins")
     }
     model: Name
     name: Name | None = None
@@ -64,6 +64,8 @@ class TargetKeys(Checks):
     args: dict[str, Any] | None = None
     call_args: dict[str, Any] | None = None
     pick: Name | None = None
+    method: Name | None = None
+    stand_ins: Any = None
     against: Name | None = None
     state: Any = None
     hop: Any = None

@@ -1,0 +1,75 @@
+"""Reads the source around a running line: does the code insist on a GPU or a package, or can it do without?"""
+
+import ast
+import linecache
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+from types import FrameType
+
+from rfcli.model.places import call_user, is_model_code
+
+_NEGATION = re.compile(r"\bnot\b|!=|\bFalse\b")
+
+
+def model_frames(frame: FrameType | None) -> Iterator[FrameType]:
+    """Yields the frames of the model's code, from this one outwards."""
+    while frame and frame.f_code is not call_user.__code__:
+        if is_model_code(frame):
+            yield frame
+        frame = frame.f_back
+
+
+def has_fallback(frame: FrameType) -> bool:
+    """Whether the model's code may catch an error in this frame and go on. Code without source is taken to."""
+    around = map(_statements_around, model_frames(frame))
+    return any(statements is None or any(map(_catches, statements)) for statements in around)
+
+
+def insists_on_a_gpu(frame: FrameType) -> bool:
+    """Whether the frame is at a test like `assert x.is_cuda`, or like `if not x.is_cuda: raise`."""
+    if "cuda" not in linecache.getline(frame.f_code.co_filename, frame.f_lineno):
+        return False
+    match _statements_around(frame):
+        case [*_, (ast.Assert(test=test), _)]:
+            insists = not _NEGATION.search(ast.unparse(test))
+        case [*_, (ast.If(test=test, body=[ast.Raise()]), _)]:
+            insists = bool(_NEGATION.search(ast.unparse(test)))
+        case _:
+            return False
+    return insists and not has_fallback(frame)
+
+
+def _catches(around: tuple[ast.stmt, int]) -> bool:
+    statement, line = around
+    if isinstance(statement, ast.With):
+        return any("suppress" in ast.unparse(item) for item in statement.items)
+    if isinstance(statement, ast.Try) and any(_spans(part, line) for part in statement.body):
+        return any(not isinstance(handler.body[-1], ast.Raise) for handler in statement.handlers)
+    return False
+
+
+def _spans(statement: ast.stmt, line: int) -> bool:
+    return statement.lineno <= line <= (statement.end_lineno or statement.lineno)
+
+
+def _statements_around(frame: FrameType) -> list[tuple[ast.stmt, int]] | None:
+    """Returns the statements of the frame's function that hold its line, the outermost first, each with that line."""
+    linecache.checkcache(frame.f_code.co_filename)
+    tree, line = _parsed("".join(linecache.getlines(frame.f_code.co_filename))), frame.f_lineno
+    if tree is None:
+        return None
+    around: list[tuple[ast.stmt, int]] = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.stmt) and _spans(node, line):
+            is_function = isinstance(node, ast.FunctionDef) and any(_spans(part, line) for part in node.body)
+            around = [] if is_function else [*around, (node, line)]
+    return around
+
+
+@lru_cache(16)
+def _parsed(source: str) -> ast.Module | None:
+    try:
+        return ast.parse(source) if source else None
+    except SyntaxError:  # A notebook's cell, or a file that has been edited since.
+        return None

@@ -173,6 +173,8 @@ def _per_input(given: object, read: Callable[[object], T]) -> PerInput[T]:
         return (found[1], read(found[2])) if found else (None, read(value))
 
     if isinstance(given, Mapping):
+        if not all(isinstance(name, str) for name in given):
+            raise RfcliError(f"the keys of a dict of inputs are the names of arguments; got {list(given)!r}")
         return tuple((name, read(value)) for name, value in given.items())
     return tuple(map(named, _each(given)))
 

@@ -106,6 +106,8 @@ class Stream:
 
     def export(self, path: "str | PathLike[str]") -> None:
         """Writes `step` as an ONNX file, once onnxruntime has given the offline result with it."""
+        if not isinstance(path, str | PathLike):
+            raise RfcliError(f"export takes the path of a file, got {path!r}")
         self._watch.require_no_change()
         self._export(self, path)
 

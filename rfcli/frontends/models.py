@@ -1,4 +1,4 @@
-"""Loads a target as a PyTorch model or as an ONNX file."""
+"""Loads a target as a PyTorch model, a TorchScript file or an ONNX file."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -32,7 +32,7 @@ def load_model(
             built, options = onnx_model(name, options)
         else:
             built = scope.enter_context(built_model(target, options, weightless, segments))
-        require_followable(built.model, name)
+        require_followable(built.model, name, options.method or "forward")
         loaded_model = loaded_model_of(built, name, options, segments)
         if loaded_model.is_weightless and not weightless:
             raise RfcliError(f"{name} has no weights in memory, so it cannot be measured; `analyze` needs none")

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from rfcli.errors import RfcliError
 from rfcli.network import Step
 
 F = TypeVar("F", bound=Callable[..., Step | Sequence[Step]])
@@ -14,6 +15,8 @@ def rule_for(operation: object) -> Callable[[F], F]:
 
     The function gets the module, or the operator's arguments, and returns a step or one step per axis.
     """
+    if not callable(operation):
+        raise RfcliError(f"rule_for takes a module class, or an operator in torch.ops; got {operation!r}")
 
     def register(rule: F) -> F:
         CUSTOM_RULES[operation] = rule

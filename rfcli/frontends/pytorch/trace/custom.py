@@ -1,7 +1,9 @@
 """Rules that users register for operations of their own."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import fields, is_dataclass
 from inspect import Parameter, getattr_static, signature
+from numbers import Integral
 from typing import Any
 
 from torch import nn
@@ -49,6 +51,7 @@ def apply_custom(call: OperatorCall, answer: Step | Sequence[Step]) -> Dependenc
     """Applies a user's steps. Each output reads all channels of the traced inputs, and what its steps say."""
     if isinstance(answer, Step) and answer.unknown_because:
         raise Unmodelled(answer.unknown_because)
+    _require_whole_numbers(call, answer if isinstance(answer, list | tuple) else [answer])
     signals = [value for value in call.leading().values() if call.is_traced(value)]
     if not signals:
         raise Unmodelled("its rule cannot tell which of the tensors in a list is its input")
@@ -96,6 +99,13 @@ def _steps_by_varying_dim(dep_map: DependencyMap, answer: Step | Sequence[Step],
     if step.unknown_because:
         raise Unmodelled(step.unknown_because)
     return dict.fromkeys(dims, step)
+
+
+def _require_whole_numbers(call: OperatorCall, steps: Sequence[object]) -> None:
+    for step in steps:
+        for field in fields(step) if is_dataclass(step) else ():
+            if field.type is int and not isinstance(value := getattr(step, field.name), Integral):
+                raise _refusal(call, f"gives {value!r} for `{field.name}`, which must be a whole number")
 
 
 def _refusal(call: OperatorCall, problem: str) -> RfcliError:

@@ -159,7 +159,7 @@ def _traced(loaded_model: LoadedModel, settings: Settings) -> Trace:
         call_length=stream.chunking.chunk if stream else None,
         reads_further_in_longer_chunks=bool(stream and stream.chunking.lookahead_grows),
         least_latency=stream.chunking.wait if stream else 0,
-        notes=loaded_model.notes,
+        notes=(*loaded_model.notes, *loaded_model.gpu.notes),
         inputs=tuple(map(_network_input, loaded_model.inputs, count(1))),
         time_dim=main.layout.index("T")
         if TIME in main.axes and not (stream and stream.chunking.is_one_frame)

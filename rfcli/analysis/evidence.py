@@ -52,16 +52,22 @@ class Remark:
 class SoftMask:
     """A mask whose finite fill value is small enough that large scores could overcome it."""
 
-    layer: int
+    layer: Layer
     fill: float
     score: float
     """The largest score that was seen, at any scale of the input."""
     is_accepted: bool = False
     """Whether the user ignores its finding. The figures are then those of input on which it holds."""
+    scenario: Scenario = GIVEN
 
     @property
     def is_safe(self) -> bool:
         return self.score < _SAFE_SCORE_RATIO * abs(self.fill)
+
+    @property
+    def holds(self) -> bool:
+        """Whether it counts as a mask. If so, it explains no counterexample."""
+        return self.is_safe or self.is_accepted
 
 
 @dataclass(frozen=True)
@@ -89,7 +95,7 @@ class Counterexample:
 
     def is_due_to(self, masks: Sequence[SoftMask]) -> bool:
         """Whether a soft mask that fails on large inputs explains the counterexample."""
-        return self.input is not None and not self.crosses_segments and not all(mask.is_safe for mask in masks)
+        return self.input is not None and not self.crosses_segments and not all(mask.holds for mask in masks)
 
     def may_be_accepted(self, masks: Sequence[SoftMask]) -> bool:
         """Whether the counterexample falls under a rule that can be ignored."""
@@ -329,7 +335,7 @@ class Evidence:
         return (
             has_counterexample
             or (across_rows and self.row_mixing is not None)
-            or not all(mask.is_safe or mask.is_accepted for mask in self.soft_masks)
+            or not all(mask.holds for mask in self.soft_masks if in_training or not mask.scenario.training)
         )
 
 

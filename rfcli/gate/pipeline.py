@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from rfcli.analysis import Analysis, CrossCheck, End, Evidence, Remark, ScenarioResult
+from rfcli.analysis.evidence import SoftMask
 from rfcli.errors import RfcliError
 from rfcli.gate.baseline import Baseline
 from rfcli.gate.confirmation import contradicted, without_unconfirmed_leaks
@@ -106,13 +107,14 @@ def _in_every_scenario(baseline: Baseline, analysis: Analysis, asked: Asked) -> 
         LOG.info("%s, %s: %s", loaded_model.name, planned.scenario.when or "as given", results[-1])
         if judge.has_failed_for_good(results[-1]):
             break
+    has_accepted = any(mask.is_accepted and not mask.is_safe for mask in judge.soft_masks)
     return Evidence.of(
         [*results, *_failed_traces(baseline).scenarios],
         variants=tuple(judge.traces.variants),
         row_mixing=judge.traces.row_mixing,
         training_statistics=tuple(judge.traces.training_statistics.values()),
         soft_masks=judge.soft_masks,
-        left_out=(*left_out(baseline, ladder, results), *["a soft mask taken to hold"] * judge.spares_loud_input),
+        left_out=(*left_out(baseline, ladder, results), *["a soft mask taken to hold"] * has_accepted),
     )
 
 
@@ -121,14 +123,10 @@ class _Judge:
 
     def __init__(self, loaded_model: LoadedModel, baseline: Baseline, analysis: Analysis, asked: Asked) -> None:
         self.traces = TraceWitness(baseline, analysis)
-        self.soft_masks = tuple(
-            replace(mask, is_accepted=asked.accepts_soft_mask(analysis.network.layers[mask.layer]))
-            for mask in self.traces.soft_masks()
-        )
-        unsafe = [mask for mask in self.soft_masks if not mask.is_safe]
-        self.spares_loud_input = bool(unsafe) and all(mask.is_accepted for mask in unsafe)
         self._loaded_model, self._runs, self._analysis, self._asked = loaded_model, baseline.runs, analysis, asked
         self._baseline, self._layer = baseline, baseline.layer
+        unsafe = [mask for mask in self.soft_masks if not mask.is_safe]
+        loud = 1 if unsafe and all(mask.is_accepted for mask in unsafe) else LOUD
         self._least_traceable = min(shortest_with(analysis, FEWEST_POSITIONS), loaded_model.length)
         # Without weights, no witness is left for an input that is too short to trace.
         self.shortest = max(asked.min_length, self._least_traceable if loaded_model.runnable.is_weightless else 1)
@@ -138,10 +136,15 @@ class _Judge:
             analysis,
             judges_time=asked.lookahead is not None,
             brief_length=brief,
-            loud=1 if self.spares_loud_input else LOUD,
+            loud=loud,
         )
         # An input that is no longer than the lookahead cannot show a larger one. Its trace would only read as global.
         self._longest_within_lookahead = 1 + min(asked.lookahead or 0, analysis.lookahead_in_eval or 0)
+
+    @property
+    def soft_masks(self) -> tuple[SoftMask, ...]:
+        accepts = self._asked.accepts_soft_mask
+        return tuple(replace(mask, is_accepted=accepts(mask.layer)) for mask in self.traces.soft_masks())
 
     def result_of(self, planned: Planned) -> ScenarioResult:
         scenario, loaded_model = planned.scenario, self._loaded_model.under(planned.scenario)

@@ -17,6 +17,8 @@ from rfcli.network import Layer
 from rfcli.network.taint import Taint
 from rfcli.probe.paths import Path
 
+_SOFT_MASK = "its mask has a finite fill, which large scores overcome; mask with `-torch.inf`"
+
 
 @dataclass(frozen=True)
 class TaintTraces:
@@ -59,6 +61,8 @@ class TaintWitness:
         failures += [TOO_MANY_PATHS] if next(each, None) else []
         traces = tuple(result for result in results if isinstance(result, TaintTrace))
         remarks = [Remark(*trace.unknown, scenario) for trace in traces if trace.unknown]
+        if not self._baseline.trace.soft_masks:  # Only the scores of the given call's masks are bounded.
+            remarks += [Remark(layer, _SOFT_MASK, scenario) for trace in traces for layer in trace.soft_masks[:1]]
         remarks += [Remark(None, failure.reason, scenario, failure.place) for failure in failures]
         self.training_statistics |= {layer.name: layer for trace in traces for layer in trace.training_statistics}
         found = TaintTraces(traces, next(iter(remarks), None), any(failure.is_stop for failure in failures))

@@ -75,6 +75,7 @@ class TraceWitness:
         self._baseline, self._analysis = baseline, analysis
         self._paths: list[tuple[bool, Path, Traced]] = []
         """For each traced scenario: whether it is in training mode, its path, and its traces."""
+        self._soft_masks: dict[tuple[str, Place | None], SoftMask] = {}
         self._by_call: dict[object, Traced] = {}
         self._rows_by_path: dict[object, Remark | None] = {}
 
@@ -117,6 +118,7 @@ class TraceWitness:
                 branch = "on another branch" if trace.settings.answers else ""
                 when = ", ".join(filter(None, (scenario.when, branch)))
                 self.variants.append(Variant(analysis, when, scenario))
+                self._note_soft_masks(trace, analysis)
                 self.training_statistics |= {layer.name: layer for layer in trace.training_statistics}
                 analyses.append(analysis)
                 norms |= trace.written_out_norms
@@ -188,17 +190,25 @@ class TraceWitness:
         return self._rows_by_path[key]
 
     def soft_masks(self) -> tuple[SoftMask, ...]:
-        """Lists the soft masks, each with the largest score that it meets on loud input."""
-        trace, judged = self._baseline.trace, {INPUT, *self._analysis.feeding_reported()}
-        masks = {layer: mask for layer, mask in trace.soft_masks.items() if layer in judged}
+        """Lists the soft masks of all the traces so far, each with the largest score that it meets on loud input."""
+        self._note_soft_masks(self._baseline.trace, self._analysis)
+        return tuple(self._soft_masks.values())
+
+    def _note_soft_masks(self, trace: Trace, analysis: Analysis) -> None:
+        layers, judged = trace.network.layers, {INPUT, *analysis.feeding_reported()}
+        new = {
+            key: (layer, *mask)
+            for layer, mask in trace.soft_masks.items()
+            if layer in judged and (key := (layers[layer].name, layers[layer].place)) not in self._soft_masks
+        }
+        if not new:
+            return
         settings = replace(trace.settings, scale=LOUD)
-        loud = (
-            self._baseline.runs.retrace(trace.loaded_model, settings, "a soft mask, on loud input") if masks else None
-        )
+        loud = self._baseline.runs.retrace(trace.loaded_model, settings, "a soft mask, on loud input")
         louder = loud.soft_masks if loud else {}
-        return tuple(
-            SoftMask(layer, fill, max(score, louder.get(layer, (0, 0))[1])) for layer, (fill, score) in masks.items()
-        )
+        for key, (layer, fill, score) in new.items():
+            score = max(score, louder.get(layer, (0, 0))[1])
+            self._soft_masks[key] = SoftMask(layers[layer], fill, score, scenario=trace.loaded_model.scenario)
 
 
 def is_on_the_path(scenario: Scenario, path: Path, taken: Path) -> bool:

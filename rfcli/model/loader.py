@@ -19,9 +19,10 @@ from rfcli.model.imports import importable, imported, made_by
 from rfcli.model.input_specs import described, guessed_input
 from rfcli.model.inputs import Input
 from rfcli.model.isolation import protect_arguments, running
+from rfcli.model.lightning import with_lightning_example
 from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.methods import method_of
-from rfcli.model.options import Examples, TraceOptions, is_onnx
+from rfcli.model.options import TraceOptions, is_onnx
 from rfcli.model.packing import packed
 from rfcli.model.places import call_user, noting_where_modules_are_built, place_of
 from rfcli.model.process import seeded
@@ -157,17 +158,17 @@ def building(target: str) -> Iterator[None]:
 def _loaded_model(built: Built, name: str, options: TraceOptions, length: int) -> LoadedModel:
     """Works out the model's inputs. `length`, unless 0, is the length of time where no option sets it."""
     call_args = {**built.call_args, **options.call_arg}
-    examples = options.examples or built.examples or (None if options.shape else _lightning_examples(built.model))
-    options = replace(options, examples=examples, call_arg=call_args)
+    options = replace(options, examples=options.examples or built.examples, call_arg=call_args)
     defaults, guessed_from = built.inputs, None
-    if not (defaults or options.shape or options.examples):
+    described_by = options if options.shape or options.examples else with_lightning_example(built.model, options)
+    if not (defaults or options.shape or described_by.examples):
         guess = guessed_input(built.model, next((letters for _, letters in options.layout), None))
         if guess is None:
             problem = "its first layer does not tell the input's shape; give it, such as --shape 1,4,128"
             raise RfcliError(f"{name}: {problem}")
         defaults, guessed_from = guess[:1], guess[1]
     defaults = tuple(default.resized({TIME: length} if length else {}) for default in defaults)
-    inputs, arguments = described(built.model, options, defaults)
+    inputs, arguments = described(built.model, described_by, defaults)
     notes = [*built.notes, *_role_notes(inputs, options, bool(length))]
     if guessed_from:
         notes.append(f"The input's shape, {inputs[0]}, is a guess from {guessed_from}; --shape sets it.")
@@ -177,19 +178,6 @@ def _loaded_model(built: Built, name: str, options: TraceOptions, length: int) -
         name, built.model, inputs, arguments, tuple(notes), guessed_from, guesses_layout, options.pick
     )
     return replace(loaded_model, method=options.method, guessed_frame=built.guessed_frame, left_out=built.left_out)
-
-
-def _lightning_examples(model: nn.Module) -> Examples | None:
-    """Returns the arguments that a LightningModule keeps for its summary: one, a sequence of them, or a dict."""
-    match getattr(model, "example_input_array", None):
-        case None:
-            return None
-        case dict() as kwargs:
-            return (), kwargs
-        case tuple() | list() as args:
-            return args, {}
-        case argument:
-            return (argument,), {}
 
 
 def _role_notes(inputs: Sequence[Input], options: TraceOptions, is_packed: bool) -> Iterator[str]:

@@ -305,6 +305,11 @@ def hooks_of(tensor: torch.Tensor) -> list[dict[int, Any]]:
     return [table for table in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if table is not None]
 
 
+def script_methods(module: torch.jit.ScriptModule) -> list[str]:
+    """Names the methods that TorchScript has compiled for a module."""
+    return list(module._c._method_names())
+
+
 def script_attributes(module: torch.nn.Module) -> list[str]:
     """Names the plain attributes that TorchScript keeps for a module outside Python."""
     concrete = vars(module).get("_concrete_type") if isinstance(module, torch.jit.ScriptModule) else None

@@ -1,5 +1,6 @@
 """Tells a model where the segments of a packed input lie."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -12,6 +13,7 @@ from rfcli.model.loaded_model import LoadedModel
 from rfcli.network import TIME
 
 _SEGMENT_ID_NAMES = ("seq_idx", "segment_ids", "document_ids", "doc_ids")
+_FLAG_NAME = re.compile("start|first|done|reset|termin|mask", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,9 @@ def packed(loaded_model: LoadedModel, segments: Sequence[int]) -> LoadedModel:
             f"{loaded_model.name}: --segments add up to {sum(segments)}, but time is {loaded_model.length} long"
         )
     main, *others = loaded_model.inputs
-    inputs = (_with_separator(main, segments), *(_with_segments(given, segments) for given in others))
+    inputs = _with_float_flags(
+        [_with_separator(main, segments), *(_with_segments(given, segments) for given in others)], segments
+    )
     constants = [given.name or f"input {n}" for n, given in enumerate(inputs, 1) if given.is_given_mask]
     notes = [f"`{name}` is taken to describe the segments, and counts as fixed." for name in constants]
     if (separator := separator_of(inputs[0])) is not None:
@@ -89,6 +93,21 @@ def _with_separator(tokens: Input, segments: Sequence[int]) -> Input:
     return tokens
 
 
+def _with_float_flags(inputs: list[Input], segments: Sequence[int]) -> tuple[Input, ...]:
+    """Makes float flags constant. A sparse reward looks the same, so beside other marks their name must tell."""
+    flags = [
+        index
+        for index, given in enumerate(inputs)
+        if index and not given.is_whole and _flags_the_borders(given, segments)
+    ]
+    is_marked = any(given.is_given_mask or separator_of(given) is not None for given in inputs)
+    if is_marked or flags[1:]:
+        flags = [index for index in flags if _FLAG_NAME.search(inputs[index].name or "")]
+    for index in flags:
+        inputs[index] = replace(BorderInput(**vars(inputs[index])), is_given_mask=True, is_float_mask=False)
+    return tuple(inputs)
+
+
 def _flags_the_borders(given: Input, segments: Sequence[int]) -> bool:
     """Whether the example holds ones at the borders and zeros elsewhere, or the other way round."""
     lines = _by_step(given)
@@ -99,12 +118,8 @@ def _flags_the_borders(given: Input, segments: Sequence[int]) -> bool:
 
 def _with_segments(given: Input, segments: Sequence[int]) -> Input:
     """Makes an input constant if it describes the segments. Without an example, it gets position or segment ids."""
-    if given.example is not None and given.is_whole:
-        return replace(given, is_given_mask=True, is_length=False, counts_steps=False)
     if given.example is not None:
-        if _flags_the_borders(given, segments):
-            return replace(BorderInput(**vars(given)), is_given_mask=True, is_float_mask=False)
-        return given
+        return replace(given, is_given_mask=True, is_length=False, counts_steps=False) if given.is_whole else given
     if given.name not in ("position_ids", *_SEGMENT_ID_NAMES) or "T" not in given.layout:
         return given
     if given.name == "position_ids":

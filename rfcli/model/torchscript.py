@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from rfcli.errors import RfcliError
+from rfcli.model.operators import script_methods
 
 _MAKE_TEXT = ("aten::str", "aten::format", "aten::percentFormat")
 _ONLY_SHOW_TEXT = ("prim::RaiseException", "prim::Print", "aten::warn")
@@ -24,9 +25,9 @@ def torchscript_file(file: str) -> nn.Module:
 
 def require_followable(model: nn.Module, name: str, method: str = "forward") -> None:
     """Raises if compiled code in the model takes values out of tensors, or writes a file, without an operator."""
-    if isinstance(model, torch.jit.ScriptModule) and not hasattr(model, method):
+    if isinstance(model, torch.jit.ScriptModule) and not hasattr(model, method.partition(".")[0]):
         raise RfcliError(f"{name}: its TorchScript module has no `{method}` to call")
-    for node in _nodes_of(model, method):
+    for node in _nodes_of(model, {"forward", method.rpartition(".")[2]}):
         if action := _hidden_action(node):
             problem = f"its TorchScript code {action}, which rfcli cannot follow in compiled code"
             raise RfcliError(f"{name}: {problem}. Check the Python model that it was made from")
@@ -34,7 +35,7 @@ def require_followable(model: nn.Module, name: str, method: str = "forward") -> 
 
 @lru_cache(maxsize=64)  # A loop calls one function at every step.
 def hidden_action_of(function: Any) -> str | None:
-    """Says what a scripted function does without an operator, if anything."""
+    """Says what a scripted function or method does without an operator, if anything."""
     return next(filter(None, map(_hidden_action, _nodes_in(function.inlined_graph))), None)
 
 
@@ -64,9 +65,10 @@ def _is_only_shown(node: Any) -> bool:
     )
 
 
-def _nodes_of(model: nn.Module, method: str = "forward") -> Iterator[Any]:
+def _nodes_of(model: nn.Module, methods: Iterable[str] = ()) -> Iterator[Any]:
+    """Yields the nodes of these methods in each scripted module, or else of all that were compiled."""
     for script in (module for module in model.modules() if isinstance(module, torch.jit.ScriptModule)):
-        for compiled in (getattr(script, name, None) for name in {"forward", method}):
+        for compiled in (getattr(script, name, None) for name in methods or script_methods(script)):
             if graph := getattr(compiled, "inlined_graph", None):
                 yield from _nodes_in(graph)
 

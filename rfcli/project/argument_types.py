@@ -2,7 +2,8 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
+from decimal import Decimal
 from functools import wraps
 from numbers import Integral, Real
 from typing import Any, ParamSpec, TypeVar
@@ -27,19 +28,24 @@ def _is_count(value: Any) -> bool:
 
 
 def _is_amount(value: object) -> bool:
-    return isinstance(value, str | Real) and not isinstance(value, bool)
+    return isinstance(value, str | Real | Decimal) and not isinstance(value, bool)
 
 
 def _is_dtype(value: object) -> bool:
-    return _is_text(value) or ("torch" in sys.modules and isinstance(value, sys.modules["torch"].dtype))
+    libraries = filter(None, map(sys.modules.get, ("torch", "numpy")))
+    return _is_text(value) or any(isinstance(value, library.dtype) for library in libraries)
 
 
 def _list_of(test: Test) -> Test:
-    return lambda value: isinstance(value, Sequence) and not isinstance(value, str | bytes) and all(map(test, value))
+    return lambda value: (
+        isinstance(value, Sequence | Set) and not isinstance(value, str | bytes) and all(map(test, value))
+    )
 
 
 def _dict_of(test: Test) -> Test:
-    return lambda value: isinstance(value, Mapping) and all(_is_text(key) and test(value[key]) for key in value)
+    return lambda value: (
+        all(_is_text(key) and test(value[key]) for key in value) if isinstance(value, Mapping) else value == []
+    )
 
 
 def _by_input(test: Test) -> Test:

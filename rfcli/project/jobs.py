@@ -207,6 +207,12 @@ def _verdict_on_a_model(baseline: "Baseline", analysis: Analysis, gate: Gate, ex
         partial(is_ignored, gate, "soft-mask"),
     )
     examined = with_answers(baseline, with_evidence(baseline, analysis, asked), gate.questions, asked)
+    if unsaid := [
+        part for part in baseline.trace.loaded_model.gpu.left_out() if part not in examined.evidence.left_out
+    ]:
+        examined = replace(
+            examined, evidence=replace(examined.evidence, left_out=(*examined.evidence.left_out, *unsaid))
+        )
     if gate.is_stricter_than_causal and not may_pass and examined.lacks_a_pattern:
         gate = replace(gate, causal=False)  # The taints need no pattern, so they decide where the layer list has none.
     return verdict if examined is analysis else Verdict.on(examined, gate)

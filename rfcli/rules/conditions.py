@@ -103,16 +103,17 @@ def _batch_mixing(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
 
 
 def _soft_masks(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
-    masks = analysis.evidence.soft_masks
+    masks, names = analysis.evidence.soft_masks, [layer.name for layer in analysis.network.layers]
     example = next((example for example in analysis.evidence.counterexamples if example.is_due_to(masks)), None)
     for mask in sorted(masks, key=lambda mask: mask.is_safe):
-        message = f"{analysis.network.layers[mask.layer].name} is masked with {mask.fill:.3g}, "
+        message = ", ".join(filter(None, (mask.scenario.when, f"{mask.layer.name} is masked with {mask.fill:.3g}, ")))
         if mask.is_safe:
             message += "which holds only while the scores stay far below that"
         else:
             message += f"but on loud input its scores reach {mask.score:.3g}"
             message += f": {counterexample_text(analysis, example)}" if example else ""
-        yield Fault(mask.layer, message, Fix("mask with `-torch.inf`"), None if mask.is_safe else "error")
+        order = names.index(mask.layer.name) if mask.layer.name in names else analysis.reported[0].layer
+        yield Fault(order, message, Fix("mask with `-torch.inf`"), None if mask.is_safe else "error", mask.layer)
 
 
 def _contradictions(analysis: Analysis, gate: Gate) -> Iterator[Fault]:

@@ -104,3 +104,18 @@ def flags_at(steps):
 )
 def test_episodes_that_float_flags_mark(agent, flags, expected):
     assert found(agent, (torch.randn(1, 24, C), flags), layout=["NTC", "NT"]) == expected
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bool])
+@pytest.mark.parametrize("crosses", [False, True])
+def test_a_sparse_reward_is_not_taken_for_the_borders(dtype, crosses):
+    class Rewarded(Agent):
+        def forward(self, x, rewards, dones):
+            keeps = 1 - F.pad(dones.float(), (1, -1))
+            earlier = F.pad(rewards, (1, -1)) * (1 if crosses else keeps)
+            return super().forward(x + earlier[..., None], keeps)
+
+    examples = torch.randn(1, 24, C), flags_at(LASTS), flags_at(LASTS).to(dtype)
+    assert found(Rewarded(torch.clone), examples, layout=["NTC", "NT", "NT"]) == (
+        {"segment-leak"} if crosses else set()
+    )

@@ -122,7 +122,7 @@ def test_an_accepted_counterexample_drops_no_bound(rule):
             return y + y.mean(0)
         steps = torch.arange(x.shape[1])
         hidden = (steps > steps[:, None]) | (steps < steps[:, None] - 2)
-        return (100 * y @ y.mT).masked_fill(hidden, -1e4).softmax(-1) @ y
+        return (y @ y.mT).masked_fill(hidden, -1e4).softmax(-1) @ y
 
     model, options = seeded(lambda: Apply(forward, Left(9))), {"layout": "NTC", "ignore": {rule: "*"}}
     assert rfcli.check(model, (1, 64, 4), **options).passed

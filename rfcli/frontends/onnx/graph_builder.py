@@ -9,7 +9,7 @@ from itertools import accumulate
 from typing import Any
 
 import torch
-from onnx import GraphProto, NodeProto
+from onnx import GraphProto, NodeProto, TensorProto
 from torch import Tensor, nn
 
 from rfcli.errors import Place
@@ -52,6 +52,14 @@ def _moved_in_subgraph(node: NodeProto, body: GraphProto, moved: set[str]) -> se
         inside |= carried
 
 
+def _padding_masks(graph: GraphProto) -> set[str]:
+    """Names the inputs that hold whole numbers or flags, and whose name ends in "mask"."""
+    whole = (TensorProto.BOOL, TensorProto.INT32, TensorProto.INT64)
+    return {
+        port.name for port in graph.input if port.name.endswith("mask") and port.type.tensor_type.elem_type in whole
+    }
+
+
 class Builder:
     """Lowers an ONNX file to a `Graph` of PyTorch modules, which it holds as `graph`."""
 
@@ -59,8 +67,8 @@ class Builder:
         """`given` holds the values of the inputs that are constant, such as those from --call-arg."""
         self.runtime, self.file = runtime, runtime.file
         self.moved = dependents_of(self.file.model.graph, set(inputs))
-        of_signals = dependents_of(self.file.model.graph, {name for name in inputs if "mask" not in name})
-        self._of_masks = self.moved - of_signals if any("mask" not in name for name in inputs) else set()
+        signals = set(inputs) - _padding_masks(self.file.model.graph)
+        self._of_masks = self.moved - dependents_of(self.file.model.graph, signals) if signals else set()
         self._learned: dict[str, nn.Parameter] = {}
         self._fixed: set[str] = set()
         self._shared: dict[int, tuple[Tensor, nn.Parameter]] = {}

@@ -133,11 +133,12 @@ def time_first_layout(call: GraphCall, signal: int, shapes: dict[str, tuple[int,
     """Returns TNC, or TN for tokens, if the graph has an RNN and works along the signal's first dimension alone.
 
     That is an RNN's default layout. It is tried before the others, since they make a dynamic first dimension 1 long.
+    The declared shape must agree, since an RNN that lacks `batch_first` by mistake also runs along that dimension.
     """
     port = call.ports[signal]
     layout = {(3, True): "TNC", (2, False): "TN"}.get((len(port.dims or ()), port.dtype.is_floating_point))
     has_an_rnn = any(node.kind in _RECURRENT for node in call.graph.each_node())
-    if not (layout and has_an_rnn) or port.names_a_batch_first:
+    if not (layout and has_an_rnn and port.shows_time_first):
         return None
     ports = with_batch_dims(call.ports, signal, {port.name: layout})
     for tensors in trial_inputs(ports, signal, shapes, call.runtime().file):

@@ -16,6 +16,7 @@ from rfcli.frontends.onnx.sizes import require_input_size
 
 _SAMPLE_RATE_NAME = re.compile(r"sr|fs|(sampl\w+_?)?rate", re.IGNORECASE)
 _BATCH_NAME = re.compile(r"batch|^(b|bs|n)$", re.IGNORECASE)
+_TIME_NAME = re.compile(r"time|seq|step|frame|len|^t$", re.IGNORECASE)
 _WAVEFORM, _FRAMES, _SIDE, _VOXELS = (1920, 16000, 512), (128, 1920), (224, 256), (32,)
 """The sizes to try for a dynamic dimension."""
 
@@ -59,9 +60,12 @@ class Port:
         return "len" in self.name and not self.dtype.is_floating_point and len(self.dims or "?") == 1
 
     @property
-    def names_a_batch_first(self) -> bool:
-        """Whether the first dimension is dynamic, and named as a batch."""
-        return bool(self.dims and _BATCH_NAME.search(str(self.dims[0])))
+    def shows_time_first(self) -> bool:
+        """Whether its first dimension is named as time, or its second is a batch: by its name, or by its size of 1."""
+        first, second = map(str, (*(self.dims or ()), "", "")[:2])
+        if _BATCH_NAME.search(first) or _TIME_NAME.search(second):
+            return False
+        return bool(_TIME_NAME.search(first) or _BATCH_NAME.search(second) or second == "1")
 
     @property
     def is_encoded(self) -> bool:

@@ -344,7 +344,7 @@ def test_steps_that_are_written_into_a_buffer(start, first, lookahead):
 
 
 @pytest.mark.parametrize("both_ways", [False, True])
-@pytest.mark.parametrize("axes", [{}, {0: "time"}, {0: "steps", 1: "batch"}, {1: "batch"}])
+@pytest.mark.parametrize("axes", [{0: "time"}, {0: "steps", 1: "batch"}, {1: "batch"}])
 @pytest.mark.parametrize("tokens", [False, True])
 def test_an_rnn_has_time_first_by_default(axes, both_ways, tokens):
     first, example = (nn.Embedding(9, 4), torch.ones(20, 3).long()) if tokens else (nn.Tanh(), torch.randn(20, 3, 4))
@@ -353,9 +353,10 @@ def test_an_rnn_has_time_first_by_default(axes, both_ways, tokens):
     assert ran.status == both_ways and "time is dimension 0" in ran.words
 
 
-def test_an_rnn_that_runs_along_a_named_batch_does_not_pass():
+@pytest.mark.parametrize("axes", [{0: "batch", 1: "time"}, {1: "time"}, {0: "num_utts", 1: "frames"}, {}])
+def test_an_rnn_that_runs_along_the_batch_does_not_pass(axes):
     model = Apply(lambda x, rnn: rnn(x)[0], nn.GRU(4, 4))
-    assert run("check", exported(model, torch.randn(3, 20, 4), {0: "batch", 1: "time"})).status == 1
+    assert run("check", exported(model, torch.randn(4, 20, 4), axes)).status != 0
 
 
 def in_a_cache(location="w.bin"):

@@ -103,3 +103,12 @@ def test_a_quantized_embedding_reads_its_own_token():
     model = nn.Sequential(nn.Embedding(20, 8))
     model = quantization.quantize_dynamic(model, {nn.Embedding: quantization.float_qparams_weight_only_qconfig})
     assert figures(rfcli.check(model, torch.arange(16)[None], **BRIEF))[:2] == (True, (1,))
+
+
+def test_the_trace_shows_the_scale_of_a_recurrent_state():
+    def as_the_state(x, cell):
+        return cell(torch.ones(x.shape[1], C), x[0])[None]
+
+    model = quantization.quantize_dynamic(seeded(lambda: Apply(as_the_state, nn.GRUCell(C, C))))
+    assert first_output_moves(model)
+    assert rfcli.analyze(model, (1, 32, C), layout="NTC").reach == ("global",)

@@ -37,3 +37,31 @@ def test_a_rare_leak_does_not_pass(lines):
 def test_a_branch_on_a_size_is_followed():
     model = calling("if x.dim() != 3:", "    raise ValueError('rank')", f"return {SOUND}")
     assert rfcli.check(model, (1, 4, 32), layout="NCT", max_length=64).passed
+
+
+class Codec(nn.Module):
+    def forward(self, x):
+        return x.tanh()
+
+    @torch.jit.export
+    def scaled(self, x):
+        values: list[float] = x.flatten().tolist()
+        return x * 2 if max(values) < 30000 else x / 32768
+
+    @torch.jit.export
+    def long(self, x):
+        return x.roll(-1, -1) if x.size(-1) > 3000 else x.tanh()
+
+
+class Holder(nn.Module):
+    def __init__(self, method):
+        super().__init__()
+        self.codec, self.method = torch.jit.script(Codec()), method
+
+    def forward(self, x):
+        return getattr(self.codec, self.method)(x)
+
+
+@pytest.mark.parametrize("method", ["forward", "scaled", "long"])
+def test_every_compiled_method_is_examined(method):
+    assert rfcli.check(Holder(method), (1, 4, 32), layout="NCT").passed == (method == "forward")

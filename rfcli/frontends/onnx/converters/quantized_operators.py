@@ -226,7 +226,7 @@ def dynamic_lstm(
     hidden_size: int | None = None,
     input_forget: int = 0,
 ) -> Sequence[Tensor]:
-    """The input has one scale for all its steps and rows. The state's own, at each step, adds no dependence to that."""
+    """The input has one scale for all its steps and rows. The state has one for all its rows, at each step."""
 
     def restored(weight: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
         by_direction = (len(weight), 1, -1)
@@ -234,4 +234,5 @@ def dynamic_lstm(
 
     weights = restored(w, w_scale, w_zero), restored(r, r_scale, r_zero)
     options: dict[str, Any] = {"activations": activations, "direction": direction, "input_forget": input_forget}
+    h, c = (state if state is None else dynamically_rounded(state) for state in (h, c))
     return recurrent("lstm", dynamically_rounded(x), *weights, bias, lengths, h, c, peepholes, **options)

@@ -47,7 +47,7 @@ def truth(recorder: Recorder, invoked: Invocation) -> bool | None:
     is_truth = invoked.name in _GIVE_TRUTH or (invoked.name in _GIVE_ITEM and inputs[0].dtype == torch.bool)
     if not is_truth or recorder.settings.literal or all(map(partial(_is_constant, recorder), inputs)):
         return None
-    if recorder.open_scripts or isinstance(recorder.calls[-1].module, torch.jit.ScriptModule):
+    if recorder.open_scripts:
         return None  # All the conditions in compiled code have one site, so forcing it would miss paths.
     if (site := current_site()) in recorder.conditions.distrusted or (inputs[0].numel() != 1 and len(inputs) == 1):
         return None

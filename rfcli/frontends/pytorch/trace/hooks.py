@@ -14,7 +14,7 @@ from rfcli.frontends.pytorch.trace.branches.item_values import ItemProxy
 from rfcli.frontends.pytorch.trace.dispatch import follow_operator
 from rfcli.frontends.pytorch.trace.ops.decompositions import WRITTEN_OUT
 from rfcli.frontends.pytorch.trace.recorder import Recorder
-from rfcli.frontends.pytorch.trace.scripts import watching_scripted_functions
+from rfcli.frontends.pytorch.trace.scripts import watching_scripts
 from rfcli.model.operators import (
     Invocation,
     OperatorHook,
@@ -123,7 +123,7 @@ def intercepted(recorder: Recorder, sandbox: Sandbox) -> Iterator[None]:
         with_whole_operators(),
         sparing_threads() as before_work_on,
         constructing_bias_objects(),
-        watching_scripted_functions(recorder),
+        watching_scripts(recorder),
         _Methods(recorder),
         operators,
         native_calls,

@@ -95,7 +95,7 @@ class Recorder:
         self._order = count()
         self.pauses = 0
         self.open_scripts = 0
-        """The number of scripted functions that are running."""
+        """The number of scripted functions and methods that are running."""
         self.place: Place | None = None
         """The source line of the operator that is running."""
         self.first_numpy_draws = numpy_draws()

@@ -1,6 +1,6 @@
 """Follows calls into TorchScript, whose code has no Python frames."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,18 +13,24 @@ from rfcli.model.torchscript import hidden_action_of
 
 
 @contextmanager
-def watching_scripted_functions(recorder: Recorder) -> Iterator[None]:
-    """Tells the recorder while a scripted function runs. One that hides its work is a graph break."""
-    call = torch.jit.ScriptFunction.__call__
+def watching_scripts(recorder: Recorder) -> Iterator[None]:
+    """Tells the recorder while a scripted function or method runs. One that hides its work is a graph break."""
 
-    def watched(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not recorder.pauses and (action := hidden_action_of(function)):
-            graph_breaks.give_up(recorder, function.name, f"its TorchScript code {action}")
-        recorder.open_scripts += 1
-        try:
-            return call(function, *args, **kwargs)
-        finally:
-            recorder.open_scripts -= 1
+    def watched(call: Callable[..., Any]) -> Callable[..., Any]:
+        def run(compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if not recorder.pauses and (action := hidden_action_of(compiled)):
+                graph_breaks.give_up(recorder, compiled.name, f"its TorchScript code {action}")
+            recorder.open_scripts += 1
+            try:
+                return call(compiled, *args, **kwargs)
+            finally:
+                recorder.open_scripts -= 1
 
-    with patched(torch.jit.ScriptFunction, "__call__", watched):
+        return run
+
+    function, method = torch.jit.ScriptFunction, torch.ScriptMethod
+    with (
+        patched(function, "__call__", watched(function.__call__)),
+        patched(method, "__call__", watched(method.__call__)),
+    ):
         yield

@@ -28,6 +28,8 @@ class TaintTrace:
     training_statistics: tuple[Layer, ...]
     written_out_norms: frozenset[tuple[str, Place | None]]
     """These three are as in `Trace`."""
+    soft_masks: tuple[Layer, ...]
+    """The operations whose mask holds only while the scores are small."""
 
 
 def trace_taints(
@@ -46,4 +48,5 @@ def trace_taints(
         recorder.conditions.incidental_answers,
         tuple(map(layer_for, recorder.statistics.found)),
         frozenset(recorder.statistics.written_out),
+        tuple(layer_for(operation) for operation in recorder.operations if operation.soft_mask),
     )

@@ -118,7 +118,10 @@ class FloatForms:
 
         def run() -> Any:
             signal, *others = map_only(Tensor, lambda given: given.dequantize() if given.is_quantized else given, args)
-            result = _IN_FLOATS[name["base"]](_rounded(signal) if is_dynamic else signal, *others)
+            if is_dynamic:
+                signal = _rounded(signal)
+                others[:1] = map_only(Tensor, _rounded, others[:1])  # A recurrent state gets a scale of its own.
+            result = _IN_FLOATS[name["base"]](signal, *others)
             result = result.relu() if name["relu"] else result
             return torch.quantize_per_tensor(result, grids[0][0], grids[0][1], first.dtype) if grids else result
 

@@ -9,6 +9,7 @@ from rfcli.analysis import Remark
 from rfcli.errors import Place
 from rfcli.frontends.pytorch.trace import Settings, TaintTrace, trace_taints
 from rfcli.gate.baseline import Baseline
+from rfcli.gate.lengths import FEWEST_STEPS
 from rfcli.gate.runs import LOG, Failure
 from rfcli.gate.trace_witness import MOST_PATHS, TOO_MANY_PATHS, each_branch_path, is_on_the_path
 from rfcli.model.loaded_model import LoadedModel
@@ -37,12 +38,19 @@ class TaintWitness:
     def __init__(self, baseline: Baseline) -> None:
         self.training_statistics: dict[str, Layer] = {}
         self._baseline = baseline
-        self._paths: list[tuple[bool, Path, TaintTraces]] = []
+        self._paths: list[tuple[LoadedModel, Path, TaintTraces]] = []
 
     def on_the_path_of(self, loaded_model: LoadedModel, path: Path) -> TaintTraces | None:
-        """Returns the traces of an earlier scenario that ran the same operators, if there is one."""
-        scenario = loaded_model.scenario
-        earlier = ((taken, traces) for training, taken, traces in self._paths if training == scenario.training)
+        """Returns the traces of an earlier scenario that ran the same operators, if there is one.
+
+        A trace of a step or two shows no breach, whatever the operators do. So it stands for no longer input.
+        """
+        scenario, shortest = loaded_model.scenario, min(loaded_model.length, FEWEST_STEPS)
+        earlier = (
+            (taken, traces)
+            for call, taken, traces in self._paths
+            if call.scenario.training == scenario.training and call.length >= shortest
+        )
         return next((traces for taken, traces in earlier if is_on_the_path(scenario, path, taken)), None)
 
     def trace(
@@ -66,5 +74,5 @@ class TaintWitness:
         remarks += [Remark(None, failure.reason, scenario, failure.place) for failure in failures]
         self.training_statistics |= {layer.name: layer for trace in traces for layer in trace.training_statistics}
         found = TaintTraces(traces, next(iter(remarks), None), any(failure.is_stop for failure in failures))
-        self._paths.append((scenario.training, path, found))
+        self._paths.append((loaded_model, path, found))
         return found

@@ -142,6 +142,13 @@ def test_a_signal_that_nothing_judges_is_not_called_causal():
     assert (report.passed, report.causal, report.latency) == (True, None, None)
 
 
+def test_a_trace_of_one_step_stands_for_no_longer_input():
+    def forward(self, x, y):
+        return x + (y / y.abs().amax(-1, keepdim=True).clamp(min=32768) if x.shape[-1] < 21 else y)
+
+    assert not rfcli.check(model_of(forward), [(1, C, 32)] * 2, layout="NCT", max_lookahead={"y": 0}, **BRIEF).passed
+
+
 def test_a_declared_padding_token_outranks_a_repeated_one():
     model = model_of(
         lambda self, ids: self.conv(self.table(ids).mT),

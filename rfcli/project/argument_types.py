@@ -57,7 +57,7 @@ _KINDS: dict[str, tuple[Test, str]] = {
     "dtype": (_by_input(_is_dtype), "a torch.dtype or its name, or a list or a dict of those"),
     "args call_args against_args against_call_args": (_dict_of(lambda value: True), "a dict of arguments by name"),
     "pick": (lambda value: _is_text(value) or _is_whole(value), "a key or an index"),
-    "layer method order padded": (_is_text, "a string"),
+    "layer method": (_is_text, "a string"),
     "rate target object_size max_latency chunk max_rf": (_is_amount, "a number, or a string with a unit"),
     "max_lookahead lookahead horizon": (_by_input(_is_amount), "a length, or a list or a dict of lengths"),
     "causal blind_spot no_holes": (lambda value: isinstance(value, bool) or value in (0, 1), "True or False"),

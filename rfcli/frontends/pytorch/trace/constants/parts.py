@@ -10,7 +10,7 @@ import torch
 from rfcli.model.operators import map_only
 
 WEAK_MASK = -1e3 * 0.99
-"""From here down a score counts as masked if a fill put it there, and not a ramp such as ALiBi's."""
+"""From here down a score counts as masked, unless it lies on a ramp such as ALiBi's, or beside a stronger fill."""
 SOFT_MASK = -1e4 * 0.99
 HARD_MASK = -1e9 * 0.99
 """Scores at or below these count as masked. The factor allows for rounding, and for a small constant bias."""
@@ -74,11 +74,10 @@ def _masked(value: torch.Tensor, dims: tuple[int, ...]) -> tuple[torch.Tensor, f
     if (is_shifted := best.abs() >= -SOFT_MASK).any():
         level = torch.where(value == -torch.inf, value, value.double() - torch.where(is_shifted, best, 0))
     hidden = level <= SOFT_MASK
-    if (is_weak := (level <= WEAK_MASK) & ~hidden).any():
+    if (is_weak := level <= WEAK_MASK).any() and not hidden.any():
         level = torch.where(is_weak, value.to(level.dtype) - best, level)
-        is_open = (level > WEAK_MASK / 2) & ~hidden
-        is_a_fill = is_open.any() and (is_open | (level <= WEAK_MASK)).all()
-        hidden = hidden | (level <= WEAK_MASK) if is_a_fill else hidden
+        is_weak, is_open = level <= WEAK_MASK, level > WEAK_MASK / 2
+        hidden = is_weak if is_open.any() and (is_open | is_weak).all() else hidden
     is_finite = (value > torch.finfo(value.dtype).min).logical_and_(hidden)
     return hidden, float(level[is_finite].max()) if is_finite.any() else -torch.inf
 

@@ -52,6 +52,8 @@ class Scenario:
     """The size along each axis, for a question that is about all of them."""
     has_free_borders: bool = False
     """Whether the float flags or the separator tokens that mark the segments vary, so that none may be read early."""
+    has_autocast: bool = False
+    """Whether the model, on a GPU, is told that autocast is on, and that a dtype which it tests is half precision."""
 
     @property
     def is_padded(self) -> bool:
@@ -63,6 +65,7 @@ class Scenario:
         parts = (
             self.training and "in training mode",
             self.device and ("on a GPU" if self.device == "cuda" else "on a CPU"),
+            self.has_autocast and "under autocast",
             self.earlier_length and "in a second call",
             self.length and f"at a length of {self.length}",
             self.size and f"at a size of {'×'.join(map(str, self.size))}",

@@ -12,6 +12,7 @@ from rfcli.gate.baseline import Baseline
 from rfcli.gate.ladder import Ladder
 from rfcli.gate.lengths import FEWEST_STEPS, hop_of, worst_lengths
 from rfcli.gate.runs import attempted
+from rfcli.model.devices import Query
 from rfcli.model.foreign import Foreign
 from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.packing import BorderInput
@@ -57,11 +58,11 @@ def scenarios_of(
     rows, paddings = list(_rows(loaded_model, brief)), list(_paddings(loaded_model, baseline, brief))
     lengths = _two_lengths(loaded_model, ladder)
     planned = [Planned(GIVEN), *map(Planned, (brief, *rows, *paddings))]
-    if ladder:
-        planned += (
-            Planned(Scenario(aligned(max(min_length, length), length, period)), why)
-            for length, why in _lengths(loaded_model, baseline, ladder, chunk)
-        )
+    rungs = [
+        Planned(Scenario(aligned(max(min_length, length), length, period)), why)
+        for length, why in (_lengths(loaded_model, baseline, ladder, chunk) if ladder else ())
+    ]
+    planned += rungs
     if has_borders_in_its_data := any(isinstance(given, BorderInput) for given in loaded_model.inputs):
         planned.append(Planned(Scenario(has_free_borders=True), "borders that vary"))
     planned += map(Planned, _draws(loaded_model, baseline, [brief, *lengths[-1:]]))
@@ -71,7 +72,7 @@ def scenarios_of(
         return _deduplicated(loaded_model, planned)
 
     planned += _later_calls(loaded_model, brief, lengths)
-    planned += map(Planned, _other_device(loaded_model, baseline, brief))
+    planned += map(Planned, _other_device(loaded_model, baseline, brief, [GIVEN, *(rung.scenario for rung in rungs)]))
     # The figures may have needed a far longer input than the user's, at which training would be costly.
     as_given = (
         Scenario(baseline.given_length) if not cheap and baseline.given_length >= FEWEST_STEPS * period else GIVEN
@@ -82,7 +83,9 @@ def scenarios_of(
     pairs = [*rows[:1], *((*paddings, *lengths) if cheap else ())]
     trained = [replace(scenario, training=True) for scenario in (as_given, *pairs)]
     planned += map(Planned, (*trained, *_draws(loaded_model, baseline, trained)))
-    planned += map(Planned, _other_device(loaded_model, baseline, replace(brief, training=True)) if cheap else ())
+    if cheap:
+        longer = [replace(scenario, training=True) for scenario in lengths[-1:]]
+        planned += map(Planned, _other_device(loaded_model, baseline, replace(brief, training=True), longer))
     return _deduplicated(loaded_model, planned)
 
 
@@ -213,8 +216,25 @@ def _later_calls(loaded_model: LoadedModel, brief: Scenario, lengths: list[Scena
             why = None
 
 
-def _other_device(loaded_model: LoadedModel, baseline: Baseline, brief: Scenario) -> Iterator[Scenario]:
-    scenario = replace(brief, device="cpu" if loaded_model.runnable.device.type == "cuda" else "cuda")
-    path = baseline.runs.path(loaded_model.under(scenario))
-    if not isinstance(path, Path) or path.asks_for_device:
-        yield scenario
+def _other_device(
+    loaded_model: LoadedModel, baseline: Baseline, brief: Scenario, others: list[Scenario]
+) -> Iterator[Scenario]:
+    """Yields the scenarios on the other device: the brief one, and each other one in which the model may branch."""
+    device = "cpu" if loaded_model.runnable.device.type == "cuda" else "cuda"
+
+    def queries(scenario: Scenario) -> set[Query]:
+        path = baseline.runs.path(loaded_model.under(replace(scenario, device=device)))
+        return path.queries if isinstance(path, Path) else {Query.BRANCH}
+
+    taken = [scenario for scenario in others if isinstance(baseline.runs.path(loaded_model.under(scenario)), Path)]
+    taken.sort(key=lambda scenario: scenario.length or loaded_model.length)
+    # Most models never branch on their device. The ends of the ladder tell, and spare them the runs in between.
+    samples = (brief, *taken[:1], *taken[-1:], *(scenario for scenario in taken if not scenario.length))
+    is_gpu_code = loaded_model.gpu.cuda.is_seen
+    may_branch = is_gpu_code or any(Query.BRANCH in queries(scenario) for scenario in samples)
+    for scenario in (brief, *(taken if may_branch else ())):
+        asked = queries(scenario)
+        if Query.BRANCH in asked or (Query.DEVICE in asked and scenario == brief):
+            yield replace(scenario, device=device)
+        if Query.AUTOCAST in asked and is_gpu_code:
+            yield replace(scenario, device=device, has_autocast=True)

@@ -41,7 +41,12 @@ def _guessed_to_be_no_signal(loaded_model: LoadedModel) -> list[tuple[int, Input
 
 
 def left_out(baseline: Baseline, ladder: Ladder | None, results: Sequence[ScenarioResult]) -> Iterator[str]:
-    """Yields a phrase for each input, output, branch and mode that the verdict does not cover."""
+    """Yields a phrase for each input, output, branch and mode that the verdict does not cover.
+
+    Raises if every scenario holds, but only because a kernel that should have run never did.
+    """
+    if all(result.end in (End.HELD, End.REFUSED) for result in results):
+        baseline.trace.loaded_model.gpu.require_kernels_ran(baseline.trace.loaded_model.name)
     yield from baseline.trace.loaded_model.left_out
     yield from baseline.trace.loaded_model.gpu.left_out()
     if values := baseline.trace.loaded_model.guessed_frame:
@@ -72,15 +77,20 @@ def left_out(baseline: Baseline, ladder: Ladder | None, results: Sequence[Scenar
     ]
     if _is_cross_checked(results[:1]) and (count := sum(result.length >= results[0].length for result in unwatched)):
         yield f"{counted(count, 'scenario')} only traced (-v)"
+    on_a_gpu = [result for result in results if result.scenario.device == "cuda"]
     kinds = {
         "training mode": [result for result in results if result.scenario.training],
         "a second call": [result for result in results if result.scenario.earlier_length],
-        "a GPU": [result for result in results if result.scenario.device == "cuda"],
+        "a GPU": [result for result in on_a_gpu if not result.scenario.has_autocast],
+        "autocast": [result for result in on_a_gpu if result.scenario.has_autocast],
         "a CPU": [result for result in results if result.scenario.device == "cpu"],
     }
     for kind, of_kind in kinds.items():
-        if of_kind and all(result.end is End.REFUSED for result in of_kind):
-            yield f"its branch for {kind} cannot run here" if of_kind[0].scenario.device else f"it refuses {kind}"
+        refused = [result.scenario for result in of_kind if result.end is End.REFUSED]
+        is_a_device = all(result.scenario.device for result in of_kind)
+        # A branch for a device may exist at some lengths only.
+        if refused and (len(refused) == len(of_kind) or (is_a_device and not refused[0].training)):
+            yield f"its branch for {kind} cannot run here" if is_a_device else f"it refuses {kind}"
         elif any(result.end is End.HELD and result.unknown for result in of_kind):
             yield f"{kind} only cross-checked"
         elif of_kind and _is_cross_checked(results[:1]) and not _is_cross_checked(of_kind):

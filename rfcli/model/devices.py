@@ -5,7 +5,8 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import Enum, auto
 from pathlib import Path
 from traceback import extract_tb
 from types import FrameType
@@ -14,9 +15,9 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from rfcli.model.guards import insists_on_a_gpu
-from rfcli.model.operators import DEFAULT_DEVICE_MODE, function_modes, map_only, tensors_in
-from rfcli.model.places import is_model_code, package_name
+from rfcli.model.guards import dtype_compared_with, insists_on_a_gpu
+from rfcli.model.operators import DEFAULT_DEVICE_MODE, function_modes, map_only, script_methods, tensors_in
+from rfcli.model.places import is_model_code, is_users_file, package_name
 from rfcli.model.sandbox import patched
 
 _DEVICE_TYPES = ("cpu", "cuda")
@@ -25,12 +26,25 @@ _AUTOCAST = (
     *("rms_norm", "prelu", "scaled_dot_product_attention", "multi_head_attention_forward"),
 )
 """The starts of the names of the functions that take operands of mixed precision only under autocast."""
-_ON_QUERY: ContextVar[Callable[[bool], None]] = ContextVar("on_query", default=lambda may_branch: None)
+
+
+class Query(Enum):
+    """What a model has asked about the place where it runs."""
+
+    DEVICE = auto()
+    """A tensor's device, most likely to put another tensor there."""
+    BRANCH = auto()
+    """Whether it is on a GPU."""
+    AUTOCAST = auto()
+    """Whether autocast is on, or a tensor is in half precision."""
+
+
+_ON_QUERY: ContextVar[Callable[[Query], None]] = ContextVar("on_query", default=lambda query: None)
 
 
 @contextmanager
-def on_each_device_query(hook: Callable[[bool], None]) -> Iterator[None]:
-    """Calls the hook whenever a model inside `as_if_on` asks for a device, with whether it may branch on the answer."""
+def on_each_device_query(hook: Callable[[Query], None]) -> Iterator[None]:
+    """Calls the hook whenever a model that `as_if_on` tells of a device asks about it."""
     token = _ON_QUERY.set(hook)
     try:
         yield
@@ -44,6 +58,16 @@ class CudaUse:
     """Whether the model's code has used CUDA, its autocast or a kernel, in any run so far."""
     has_failed: bool = False
     """Whether it has raised for lack of CUDA."""
+    askers: set[str | None] = field(default_factory=set)
+    """Each library that has asked for a GPU and was told the truth; None for the user's own code."""
+
+    def note_asker(self, frame: FrameType) -> None:
+        self.askers.add(library_of(frame))
+
+
+def library_of(frame: FrameType) -> str | None:
+    """Returns the package whose code runs in the frame; None for the user's own code."""
+    return None if is_users_file(frame.f_code.co_filename) else package_name(frame.f_globals.get("__name__"))
 
 
 class _FakeDevice(TorchFunctionMode):
@@ -52,8 +76,9 @@ class _FakeDevice(TorchFunctionMode):
     PyTorch's own code and its operators still get the real device.
     """
 
-    def __init__(self, told: str | None, true: torch.device, cuda: CudaUse) -> None:
+    def __init__(self, told: str | None, true: torch.device, cuda: CudaUse, has_autocast: bool) -> None:
         super().__init__()
+        self._has_autocast = has_autocast
         self._told, self._true, self._cuda = told, true, cuda
         self._faked = "cpu" if told == "cpu" else "cuda"
 
@@ -61,12 +86,14 @@ class _FakeDevice(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         asked = getattr(func.__self__, "__name__", "") if name == "__get__" else None
         if asked in ("device", "is_cuda", "is_cpu") and is_model_code(frame := sys._getframe(1)):
-            if told := self.answer(frame, asked != "device" or (bool(self._told) and _names_a_device(frame))):
+            if told := self.answer(frame, asked != "device" or _names_a_device(frame)):
                 return (
                     torch.device("cuda:0" if told == "cuda" else told) if asked == "device" else asked == f"is_{told}"
                 )
+        elif asked == "dtype" and self._told == "cuda" and is_model_code(frame := sys._getframe(1)):
+            return self._dtype(func(*args), frame)
         elif name == "get_device" and self._told and is_model_code(sys._getframe(1)):
-            _ON_QUERY.get()(True)
+            _ON_QUERY.get()(Query.BRANCH)
             return 0 if self._told == "cuda" else -1
         elif name in ("cuda", "pin_memory") and self._faked == "cuda":
             self.note_use()
@@ -82,12 +109,26 @@ class _FakeDevice(TorchFunctionMode):
     def answer(self, frame: FrameType, may_branch: bool) -> str | None:
         """Returns the type of device to report to the code in this frame; None for the truth."""
         if self._told:
-            _ON_QUERY.get()(may_branch)
+            _ON_QUERY.get()(Query.BRANCH if may_branch else Query.DEVICE)
             return self._told
         if not insists_on_a_gpu(frame):
+            if may_branch:
+                self._cuda.note_asker(frame)
             return None
         self.note_use()
         return "cuda"
+
+    def tells_of_autocast(self) -> bool:
+        """Answers a query about autocast on a GPU."""
+        _ON_QUERY.get()(Query.AUTOCAST)
+        return self._has_autocast
+
+    def _dtype(self, true: torch.dtype, frame: FrameType) -> torch.dtype:
+        """Reports half precision only to a comparison. The values stay in float32, which hides no small change."""
+        other = dtype_compared_with(frame) if true == torch.float32 and self._cuda.is_seen else None
+        if other is None or not self.tells_of_autocast():
+            return true
+        return torch.float16 if re.search(r"\b(float16|half)\b", other) else torch.bfloat16
 
     def note_use(self) -> None:
         # What the model does because it was told of a GPU says nothing about its other runs.
@@ -133,12 +174,15 @@ def _names_a_device(frame: FrameType) -> bool:
 def asks_in_a_script(model: torch.nn.Module) -> bool:
     """Whether a scripted module in the model asks for a device's type. `as_if_on` cannot fake the answer there."""
     scripts = (module for module in model.modules() if isinstance(module, torch.jit.ScriptModule))
-    return any(asks_for_its_device(script) for script in scripts if hasattr(script, "forward"))
+    return any(asks_for_its_device(getattr(script, name)) for script in scripts for name in script_methods(script))
 
 
 def asks_for_its_device(script: object) -> bool:
-    """Whether a scripted module or function asks for a device's type."""
-    return bool(re.search(r"prim::(is_cuda|is_cpu|type)\(", str(getattr(script, "inlined_graph", ""))))
+    """Whether a scripted method or function asks for a device's type, or compares a device."""
+    graph = str(getattr(script, "inlined_graph", ""))
+    compared = " ".join(re.findall(r"aten::(?:eq|ne|str|__contains__)\((.*?)\)", graph)).replace(",", " ").split()
+    devices = re.findall(r"(%\S+) : Device = prim::device\(", graph)
+    return bool(re.search(r"prim::(is_cuda|is_cpu|type)\(|aten::get_device\(", graph) or {*devices} & {*compared})
 
 
 @contextmanager
@@ -155,17 +199,36 @@ def noting_scripted_functions(called: set[object]) -> Iterator[None]:
 
 
 @contextmanager
-def as_if_on(told: str | None, true: torch.device, cuda: CudaUse) -> Iterator[None]:
+def noting_askers(cuda: CudaUse) -> Iterator[None]:
+    """Notes whose code asks whether there is a GPU, and changes no answer."""
+
+    def noting(real: Callable[[], object]) -> Callable[[], object]:
+        def ask() -> object:
+            if is_model_code(frame := sys._getframe(1)):
+                cuda.note_asker(frame)
+            return real()
+
+        return ask
+
+    with (
+        patched(torch.cuda, "is_available", noting(torch.cuda.is_available)),
+        patched(torch.cuda, "device_count", noting(torch.cuda.device_count)),
+    ):
+        yield
+
+
+@contextmanager
+def as_if_on(told: str | None, true: torch.device, cuda: CudaUse, has_autocast: bool = False) -> Iterator[None]:
     """Keeps the model's tensors on `true`, wherever its code sends them. With `told`, it sees them on that device."""
-    mode = _FakeDevice(told, true, cuda)
+    mode = _FakeDevice(told, true, cuda, has_autocast)
     with ExitStack() as scope:
-        for owner, name, replacement in _replacements(mode, has_cuda=torch.cuda.is_available()):
+        for owner, name, replacement in _replacements(mode, told, has_cuda=torch.cuda.is_available()):
             scope.enter_context(patched(owner, name, replacement))
         with mode:
             yield
 
 
-def _replacements(mode: _FakeDevice, *, has_cuda: bool) -> Iterator[tuple[Any, str, Any]]:
+def _replacements(mode: _FakeDevice, told: str | None, *, has_cuda: bool) -> Iterator[tuple[Any, str, Any]]:
     """Yields a replacement for each function that deals with devices and that a function mode does not see."""
     enter_autocast: Any
     restore: Any
@@ -173,12 +236,24 @@ def _replacements(mode: _FakeDevice, *, has_cuda: bool) -> Iterator[tuple[Any, s
     enter_autocast, set_default = torch.autocast.__enter__, torch.set_default_device
     init_default, restore = DEFAULT_DEVICE_MODE.__init__, torch.serialization.default_restore_location
 
-    def is_available() -> bool:
-        frame = sys._getframe(1)
+    real_count, real_has_autocast = torch.cuda.device_count, torch.is_autocast_enabled
+
+    def told_to(frame: FrameType) -> str | None:
         # transformers would remember the answer for good.
         is_asked = is_model_code(frame) and package_name(frame.f_globals.get("__name__")) != "transformers"
-        told = mode.answer(frame, may_branch=True) if is_asked else None
-        return told == "cuda" if told else real_is_available()
+        return mode.answer(frame, may_branch=True) if is_asked else None
+
+    def is_available() -> bool:
+        answer = told_to(sys._getframe(1))
+        return answer == "cuda" if answer else real_is_available()
+
+    def device_count() -> int:
+        answer = told_to(sys._getframe(1))
+        return int(answer == "cuda") if answer else real_count()
+
+    def is_autocast_enabled(device_type: str = "cuda") -> bool:
+        is_asked = device_type == "cuda" and is_model_code(sys._getframe(1))
+        return (is_asked and mode.tells_of_autocast()) or real_has_autocast(device_type)
 
     def has_other_overrides(values: Any) -> bool:
         """Keeps PyTorch's attention on the fused path that inference takes, which any function mode turns off."""
@@ -206,6 +281,9 @@ def _replacements(mode: _FakeDevice, *, has_cuda: bool) -> Iterator[tuple[Any, s
         return give
 
     yield torch.cuda, "is_available", is_available
+    yield torch.cuda, "device_count", device_count
+    if told == "cuda":
+        yield torch, "is_autocast_enabled", is_autocast_enabled
     yield torch.overrides, "has_torch_function", has_other_overrides
     if not has_cuda:
         yield torch.autocast, "__enter__", note_autocast

@@ -14,13 +14,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from rfcli.errors import KernelMissing, RfcliError, listing, suggest
-from rfcli.model.devices import CudaUse, as_if_on, has_failed_for_lack_of_cuda
+from rfcli.errors import KernelMissing, Place, RfcliError, listing, suggest
+from rfcli.model.devices import CudaUse, as_if_on, has_failed_for_lack_of_cuda, library_of, noting_askers
+from rfcli.model.guards import model_frames
 from rfcli.model.imports import imported
 from rfcli.model.kernel_packages import BUILT_IN, PACKAGES, FakeModule, Finder
-from rfcli.model.kernels import Kernel, how_to_stand_in, logging_kernels
+from rfcli.model.kernels import Kernel, how_to_stand_in, logging_kernels, note_missing
 from rfcli.model.operators import function_modes
-from rfcli.model.places import call_user, package_name, place_of
+from rfcli.model.places import call_user, current_place, is_users_file, package_name, place_of
 from rfcli.model.sandbox import patched
 
 _Replacement = tuple[Any, str, object]
@@ -39,6 +40,12 @@ class GpuCode:
             raise RfcliError(f"--stand-in {package}: {known}. For another kernel, add =file.py:function")
         forced = set(map(package_name, stand_ins or ()))
         self._finder = Finder(self._given, forced, self._served, self._replace_kernels)
+        self._asked_for = list(stand_ins or ())
+        self._imported: set[tuple[str, str | None]] = set()
+        """Each package whose kernels code has imported, with the library that did; None for the user's own code."""
+        self._askers_in_the_build: set[str | None] = set()
+        self._before: dict[Any, dict[str, Any]] = {}
+        """What the user's classes of layers, and their modules, held before the first run."""
         self._used: dict[str, None] = {}
         self._loaded: dict[str, Any] = {}
         self._real: dict[int, Kernel] = {}
@@ -52,20 +59,24 @@ class GpuCode:
         self._patches = ExitStack()
 
     @contextmanager
-    def emulated(self, told: str | None = None, true: torch.device | None = None) -> Iterator[None]:
+    def emulated(
+        self, told: str | None = None, true: torch.device | None = None, *, has_autocast: bool = False
+    ) -> Iterator[None]:
         """Runs the model's code with the stand-ins. With `told`, it sees its tensors on that device."""
         # A function mode slows each call down, so a model gets one once it has used CUDA. A trace has one anyway.
         is_redirected = (self.cuda.is_seen or function_modes() > 0) and not torch.cuda.is_available()
         with logging_kernels() as log, self._finder.installed(), ExitStack() as self._patches:
             self._replace_kernels()
             if told or is_redirected:
-                self._patches.enter_context(as_if_on(told, true or torch.device("cpu"), self.cuda))
+                self._patches.enter_context(as_if_on(told, true or torch.device("cpu"), self.cuda, has_autocast))
+            elif not self._layers and not torch.cuda.is_available():  # The model is being built.
+                self._patches.enter_context(noting_askers(self.cuda))
             try:
                 yield
             except Exception as error:
                 if not told and has_failed_for_lack_of_cuda(error):
                     self.cuda.is_seen = self.cuda.has_failed = True
-                log.missing = log.missing or _failed_launch(error)
+                log.missing = log.missing or _failed_launch(error, place_of(error))
                 if not log.missing:
                     self._add_hint(error)
                     raise
@@ -107,6 +118,8 @@ class GpuCode:
         """Returns what the model's code gets for this name. A class stays one, since code may derive from it."""
         stand_in = self._stand_in(name)
         self.cuda.is_seen = True
+        if stand_in is not None and (importer := next(model_frames(sys._getframe()), None)):
+            self._imported.add((package_name(name), library_of(importer)))
         if isinstance(stand_in, type):
             self._loaded[name] = stand_in
             return stand_in
@@ -131,9 +144,16 @@ class GpuCode:
 
     def serve(self, model: nn.Module) -> None:
         """Adds a built model, whose layers may hold kernels as attributes."""
+        if not self._layers:
+            self._askers_in_the_build = set(self.cuda.askers)
         self._layers += model.modules()
+        for kind in {base for layer in model.modules() for base in type(layer).__mro__}:
+            if _is_users(module := sys.modules.get(kind.__module__)):
+                self._before = {owner: dict(vars(owner)) for owner in (kind, module)} | self._before
 
     def _replace_kernels(self) -> None:
+        if launcher := getattr(sys.modules.get("triton.runtime.jit"), "KernelInterface", None):
+            self._patches.enter_context(patched(launcher, "__getitem__", _noting_failures(launcher.__getitem__)))
         if not (self._given or any(package in sys.modules for package in PACKAGES if package != "triton")):
             return
         state = len(sys.modules), len(self._layers), len(self._real), len(self._in_classes)
@@ -155,7 +175,10 @@ class GpuCode:
         modules = [module for module in sys.modules.copy().values() if isinstance(module, ModuleType)]
         for owner in (*modules, *self._layers) if by_id else ():
             held = list(object.__getattribute__(owner, "__dict__").items())  # A lazy module must not load now.
-            yield from ((owner, name, by_id[id(value)]) for name, value in held if id(value) in by_id)
+            for name, kernel in ((name, by_id[id(value)]) for name, value in held if id(value) in by_id):
+                if isinstance(kernel, Kernel) and kernel.name in BUILT_IN and _is_users(owner):
+                    self._imported.add((package_name(kernel.name), None))
+                yield owner, name, kernel
 
     @property
     def stand_ins(self) -> list[str]:
@@ -166,13 +189,56 @@ class GpuCode:
 
     @property
     def notes(self) -> tuple[str, ...]:
-        return tuple(f"A stand-in ran in place of {name}." for name in self.stand_ins)
+        notes = [f"A stand-in ran in place of {name}." for name in self.stand_ins]
+        if self.cuda.is_seen and self.cuda.askers & self._own:
+            notes.append("The model asks whether it is on a GPU. The figures are those of its branch for a CPU.")
+        return tuple(notes)
+
+    @property
+    def _own(self) -> set[str | None]:
+        """The libraries that the model's layers come from, and None for the user's own code."""
+        return {None, *(package_name(type(layer).__module__) for layer in self._layers)} - {"transformers"}
+
+    def _idle_stand_ins(self) -> list[str]:
+        """Returns each kernel and each package that the user has named, and that has not run."""
+        ran = self.stand_ins
+
+        def has_run(asked: str) -> bool:
+            if asked == "triton":  # Its kernels have the names of the modules that define them.
+                return bool(ran)
+            return any(asked in (name, package_name(name)) or _is_alias(name, asked) for name in ran)
+
+        return [asked for asked in self._asked_for if not has_run(asked)]
+
+    def _idle_packages(self) -> list[str]:
+        """Returns each package whose kernels the model's code has imported, and of which none has run."""
+        own = self._own
+        imported = {package for package, importer in self._imported if importer in own}
+        return sorted(imported - set(map(package_name, self.stand_ins)))
+
+    def require_kernels_ran(self, target: str) -> None:
+        """Raises if the runs so far have missed the code that the user asked for, or that a GPU would run."""
+        if idle := self._idle_stand_ins():
+            raise RfcliError(
+                f"{target}: the stand-in for {listing(idle)} never ran, so nothing was checked with it. Look for a "
+                "typo in the name. rfcli cannot replace a kernel that is held in a container, nor redo an import "
+                "that ran before the check. If the model does not call it, leave it out"
+            )
+        if (idle := self._idle_packages()) and self._askers_in_the_build & self._own:
+            raise RfcliError(
+                f"{target}: it imports {listing(idle)}, but was built for a machine without a GPU, and never called "
+                "a kernel of it. Build it with that branch turned on (--arg), or test `x.is_cuda` in `forward`"
+            )
 
     def left_out(self) -> Iterator[str]:
-        """Yields the phrases for the verdict: the stand-ins, and the branches for packages that are missing."""
+        """Yields the phrases for the verdict: the stand-ins, and the code for a GPU that has not run."""
         if names := self.stand_ins:
             yield f"{'stand-ins' if names[1:] else 'a stand-in'} for {listing(names)}"
-        own = {None, *(package_name(type(layer).__module__) for layer in self._layers)} - {"transformers"}
+        if idle := self._idle_stand_ins() or self._idle_packages():
+            yield f"its calls of {listing(idle)} never ran"
+        own = self._own
+        if self._askers_in_the_build & own:
+            yield "built as for a machine without a GPU"
         if absent := sorted({name for name, asker in self._finder.absent if asker in own}):
             yield f"its branch for {listing(absent)} not run (--stand-in)"
 
@@ -180,6 +246,8 @@ class GpuCode:
         """Forgets each library that was imported since `known` and holds a fake, so that a later import is honest."""
         if not self._finder.has_faked:
             return
+        for owner, before in self._before.items():
+            _forget_fakes(owner, before)
         new = {
             name: vars(sys.modules[name]) for name in set(sys.modules) - known if type(sys.modules[name]) is ModuleType
         }
@@ -194,6 +262,27 @@ class GpuCode:
 def _is_fake(value: object) -> bool:
     kind = type(value)
     return kind in (Kernel, FakeModule) or (kind is type and value in BUILT_IN.values())
+
+
+def _is_users(module: object) -> bool:
+    file = vars(module).get("__file__") if type(module) is ModuleType else None
+    return bool(file) and is_users_file(str(file))
+
+
+def _forget_fakes(owner: Any, before: dict[str, Any]) -> None:
+    """Undoes what a run has cached of a fake in a class or a module."""
+
+    def holds_a_fake(value: Any) -> bool:
+        parts = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
+        return any(_is_fake(part.__func__ if type(part) is staticmethod else part) for part in parts)
+
+    for name, value in list(vars(owner).items()):
+        if not holds_a_fake(value):
+            continue
+        if name not in before:
+            delattr(owner, name)
+        elif value is not before[name]:
+            setattr(owner, name, before[name])
 
 
 def _is_alias(name: str, other: str) -> bool:
@@ -249,7 +338,23 @@ def _part(owner: Any, part: str, name: str) -> Any:
     return getattr(owner, part)
 
 
-def _failed_launch(error: Exception) -> KernelMissing | None:
+def _noting_failures(launcher_for: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps Triton's `kernel[grid]`, so that a launch that fails is known even if the model's code catches that."""
+
+    def noting_launcher_for(kernel: object, grid: object) -> Callable[..., Any]:
+        def launch(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return launcher_for(kernel, grid)(*args, **kwargs)
+            except Exception as error:
+                note_missing(_failed_launch(error, current_place()))
+                raise
+
+        return launch
+
+    return noting_launcher_for
+
+
+def _failed_launch(error: Exception, place: Place | None) -> KernelMissing | None:
     """Returns the error to report, if this one comes from the launch of a Triton kernel."""
     for frame, _ in walk_tb(error.__traceback__):
         function = frame.f_locals.get("self") if package_name(frame.f_globals.get("__name__")) == "triton" else None
@@ -257,5 +362,5 @@ def _failed_launch(error: Exception) -> KernelMissing | None:
             function = function.fn  # type: ignore[union-attr]
         if inspect.isfunction(function) and not torch.cuda.is_available():
             name = f"{function.__module__}.{function.__name__}"
-            return KernelMissing(f"the kernel {name} cannot run here. {how_to_stand_in(name)}", place_of(error))
+            return KernelMissing(f"the kernel {name} cannot run here. {how_to_stand_in(name)}", place)
     return None

@@ -5,7 +5,7 @@ import linecache
 import re
 from collections.abc import Iterator
 from functools import lru_cache
-from types import FrameType
+from types import CodeType, FrameType
 
 from rfcli.model.places import call_user, is_model_code
 
@@ -38,6 +38,24 @@ def insists_on_a_gpu(frame: FrameType) -> bool:
         case _:
             return False
     return insists and not has_fallback(frame)
+
+
+def dtype_compared_with(frame: FrameType) -> str | None:
+    """Returns the source of what the running `.dtype` is compared with, unless that is another tensor's dtype."""
+    return _compared_with(frame.f_code, frame.f_code.co_filename, frame.f_lasti)
+
+
+@lru_cache(1024)
+def _compared_with(code: CodeType, file: str, instruction: int) -> str | None:
+    _, line, _, column = list(code.co_positions())[instruction // 2]
+    linecache.checkcache(file)
+    tree = _parsed("".join(linecache.getlines(file)))
+    for node in ast.walk(tree) if tree else ():
+        sides = [node.left, *node.comparators] if isinstance(node, ast.Compare) else []
+        others = [ast.unparse(side) for side in sides if (side.end_lineno, side.end_col_offset) != (line, column)]
+        if len(others) < len(sides) and not any(other.endswith(".dtype") for other in others):
+            return " ".join(others)
+    return None
 
 
 def _catches(around: tuple[ast.stmt, int]) -> bool:

@@ -11,9 +11,10 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from rfcli.model import flash_attention, state_space
+from rfcli.model.devices import library_of
 from rfcli.model.guards import has_fallback, model_frames
 from rfcli.model.kernels import Kernel
-from rfcli.model.places import is_users_file, package_name
+from rfcli.model.places import package_name
 from rfcli.model.sandbox import patched
 
 
@@ -46,6 +47,8 @@ BUILT_IN: dict[str, Any] = {
 _VERSIONS = {"flash_attn": "2.8.3", "causal_conv1d": "1.6.1", "mamba_ssm": "2.3.2", "triton": "3.0.0"}
 """The releases whose interfaces the stand-ins have."""
 PACKAGES = tuple(_VERSIONS)
+_WITHOUT_STAND_INS = ("flash_attn_interface", "flash_attn_3")
+"""The packages of flash-attn 3. Code that does without one has a branch that does not run."""
 _HIDDEN_FROM = ("torch", "transformers")
 """These libraries remember for good which packages they have found, and have fallbacks of their own."""
 
@@ -104,12 +107,12 @@ class Finder:
         if isinstance(sys.modules.get(parent), FakeModule):
             return self._fake_spec(name) if name in self._modules else self._note_absent(name, sys._getframe(1))
         is_users = root in self._forced and root not in PACKAGES and name in self._modules
-        if not (name in PACKAGES or is_users):
+        if not (name in PACKAGES or name in _WITHOUT_STAND_INS or is_users):
             return None
         if _asker(frame := sys._getframe(1)) in _HIDDEN_FROM:
             return None if PathFinder.find_spec(name, path) else self._note_absent(name, frame)
         is_import = frame.f_back is not None and frame.f_back.f_code.co_name == "_find_and_load_unlocked"
-        may_fake = root in self._forced or (is_import and not has_fallback(frame))
+        may_fake = root in self._forced or (name in PACKAGES and is_import and not has_fallback(frame))
         others = (finder.find_spec(name, path) for finder in sys.meta_path if not isinstance(finder, Finder))
         real = next(filter(None, others), None)
         if real is None:
@@ -142,8 +145,7 @@ class Finder:
         # The user's code may ask through transformers, as in `is_flash_attn_2_available()`.
         askers = (each for each in model_frames(frame) if not each.f_code.co_filename.endswith("import_utils.py"))
         if _asker(frame) != "torch" and (asker := next(askers, None)):
-            is_users = is_users_file(asker.f_code.co_filename)
-            self.absent.add((name, None if is_users else package_name(asker.f_globals.get("__name__"))))
+            self.absent.add((name, library_of(asker)))
         return None
 
     def _fake_spec(self, name: str) -> ModuleSpec:

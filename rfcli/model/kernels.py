@@ -42,10 +42,16 @@ def how_to_stand_in(name: str) -> str:
     return f"Give a version in plain PyTorch with --stand-in {name}=file.py:function"
 
 
-def _missing(problem: str, name: str, *, is_about_an_argument: bool = True) -> KernelMissing:
-    error = KernelMissing(f"{problem}. {how_to_stand_in(name)}", current_place())
+def note_missing(error: KernelMissing | None) -> None:
+    """Keeps the error for the end of the run, unless an earlier one is kept."""
     for log in _LOGS[-1:]:
         log.missing = log.missing or error
+
+
+def _missing(problem: str, name: str, *, is_about_an_argument: bool = True) -> KernelMissing:
+    error = KernelMissing(f"{problem}. {how_to_stand_in(name)}", current_place())
+    note_missing(error)
+    for log in _LOGS[-1:]:
         log.has_refused_an_argument |= is_about_an_argument
     return error
 

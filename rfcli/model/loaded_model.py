@@ -89,7 +89,8 @@ class LoadedModel:
             raise ValueError("the segments fix the input's length")
         given = (self.arguments.args, dict(self.arguments.kwargs))
         args, kwargs = map_only(Slot, lambda slot: tensors[slot.index], given)
-        with self.gpu.emulated(self.scenario.device, self.device if self.scenario.device else None):
+        told = self.scenario.device
+        with self.gpu.emulated(told, self.device if told else None, has_autocast=self.scenario.has_autocast):
             result = call_user(method_of(self.model, self.method), *args, **kwargs)
         result = result if self.pick is None else picked(result, self.pick)
         return with_steps_stacked(result, self.step_lists) if self.step_lists else result

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from rfcli.errors import ModelRaised
-from rfcli.model.devices import noting_scripted_functions, on_each_device_query
+from rfcli.model.devices import Query, noting_scripted_functions, on_each_device_query
 from rfcli.model.foreign import Foreign, as_lowered
 from rfcli.model.isolation import has_changed, has_drawn
 from rfcli.model.loaded_model import LoadedModel
@@ -47,7 +47,8 @@ class Path:
     """The cost, in elements read or written. Unlike seconds, this is the same on every machine."""
     draws: set[object] = field(default_factory=set)
     """The lines at which PyTorch draws random numbers, other than for dropout, and each other source of them."""
-    asks_for_device: bool = False
+    queries: set[Query] = field(default_factory=set)
+    """What the model has asked about its device, in a scenario that tells it of another one."""
     scripted_functions: set[object] = field(default_factory=set)
 
 
@@ -98,9 +99,9 @@ class _PathRecorder:
         with ExitStack() as scope:
             native_calls = scope.enter_context(NativeCalls(current_sandbox()))
 
-            def note_device_query(may_branch: bool) -> None:
-                self.path.asks_for_device = True
-                if may_branch:
+            def note_device_query(query: Query) -> None:
+                self.path.queries.add(query)
+                if query is not Query.DEVICE:
                     native_calls.watch(True)
 
             scope.enter_context(on_each_device_query(note_device_query))

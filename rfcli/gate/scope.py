@@ -41,12 +41,7 @@ def _guessed_to_be_no_signal(loaded_model: LoadedModel) -> list[tuple[int, Input
 
 
 def left_out(baseline: Baseline, ladder: Ladder | None, results: Sequence[ScenarioResult]) -> Iterator[str]:
-    """Yields a phrase for each input, output, branch and mode that the verdict does not cover.
-
-    Raises if every scenario holds, but only because a kernel that should have run never did.
-    """
-    if all(result.end in (End.HELD, End.REFUSED) for result in results):
-        baseline.trace.loaded_model.gpu.require_kernels_ran(baseline.trace.loaded_model.name)
+    """Yields a phrase for each input, output, branch and mode that the verdict does not cover."""
     yield from baseline.trace.loaded_model.left_out
     yield from baseline.trace.loaded_model.gpu.left_out()
     if values := baseline.trace.loaded_model.guessed_frame:

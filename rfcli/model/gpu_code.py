@@ -234,7 +234,7 @@ class GpuCode:
         """Yields the phrases for the verdict: the stand-ins, and the code for a GPU that has not run."""
         if names := self.stand_ins:
             yield f"{'stand-ins' if names[1:] else 'a stand-in'} for {listing(names)}"
-        if idle := self._idle_stand_ins() or self._idle_packages():
+        if idle := self._idle_packages():
             yield f"its calls of {listing(idle)} never ran"
         own = self._own
         if self._askers_in_the_build & own:

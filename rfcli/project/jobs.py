@@ -125,7 +125,11 @@ class Job:
     def _fresh_verdict(self, enforced: bool, object_size: Length | None) -> Verdict:
         with self.opened() as loaded:
             verdict = verdict_on(loaded, enforced=enforced, object_size=object_size, has_stream=bool(self.against))
-            return self._with_stream(loaded, verdict.analysis, verdict.gate) if enforced and self.against else verdict
+            if enforced and self.against:
+                verdict = self._with_stream(loaded, verdict.analysis, verdict.gate)
+            if enforced and verdict.passed and loaded.baseline is not None:
+                loaded.baseline.trace.loaded_model.gpu.require_kernels_ran(loaded.network.name)
+            return verdict
 
     def stream_verdict(self) -> Verdict:
         """Judges only whether the streaming version equals the model."""

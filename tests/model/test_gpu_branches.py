@@ -165,3 +165,11 @@ class Creates(nn.Module):
 def test_a_scripted_branch_is_named(kind, is_named):
     report = rfcli.check(torch.jit.script(kind()), **OPTIONS)
     assert ("its scripted branch" in " ".join(str(report).split())) == is_named
+
+
+def test_only_a_pass_needs_the_kernels_to_have_run(write):
+    write(BRANCH.format(causal=False, test="self.flag"), flag="torch.cuda.is_available()")
+    assert run("analyze", "branching.py:Net", *SHAPE).status == 0
+    write("return x", top=OPTIONAL.format("flash_attn"))
+    assert check("--no-causal", "--max-rf", 9).status == 0
+    assert check("--no-causal", "--max-rf", 9, "--stand-in", "flash_attn").status == 2

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import onnxruntime
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -10,6 +11,10 @@ from torch import Tensor
 from rfcli.frontends.onnx.converters.attention import after_past, all_of, attended, band, by_head, heads_joined, rotary
 from rfcli.frontends.onnx.converters.quantization import dequantized
 from rfcli.frontends.onnx.converters.table import converter, ints, require, with_attributes_of
+
+_RUNTIME = tuple(map(int, onnxruntime.__version__.split(".")[:2]))
+_SETTLED_WINDOWS = (1, 28)
+"""Earlier releases may read other keys for a window, which the audit misses if that is longer than its input."""
 
 
 def _padding_bias(mask: Tensor | None, rows: int, keys: int, fill: float, dtype: torch.dtype) -> Tensor | None:
@@ -141,6 +146,7 @@ def group_query_attention(
         queries, keys, values = by_head(query, num_heads), by_head(key, kv_num_heads), by_head(value, kv_num_heads)
     steps, past = queries.shape[2], 0 if past_key is None else past_key.shape[2]
     require(keys.shape[2] == steps and local_window_size, "keys of another length, or an empty window")
+    require(local_window_size < 0 or _RUNTIME >= _SETTLED_WINDOWS, "a window, before onnxruntime 1.28")
     require(int(total) == past + steps, "a past of a fixed size")
     # Without a past the lengths only mask, so they may be variable. With one, they say where the new keys go.
     require(not past or set(ints(last_keys)) == {past + steps - 1}, "a past with padding")

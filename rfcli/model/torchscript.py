@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
 from itertools import chain
 from typing import Any
 
@@ -33,10 +32,13 @@ def require_followable(model: nn.Module, name: str, method: str = "forward") -> 
             raise RfcliError(f"{name}: {problem}. Check the Python model that it was made from")
 
 
-@lru_cache(maxsize=64)  # A loop calls one function at every step.
 def hidden_action_of(function: Any) -> str | None:
     """Says what a scripted function or method does without an operator, if anything."""
-    return next(filter(None, map(_hidden_action, _nodes_in(function.inlined_graph))), None)
+    try:
+        graph = function.inlined_graph
+    except RuntimeError:  # A method of a C++ class, such as packed weights, has no graph.
+        return None
+    return next(filter(None, map(_hidden_action, _nodes_in(graph))), None)
 
 
 def script_literals(model: nn.Module, reachable: Iterable[object]) -> Iterator[int]:

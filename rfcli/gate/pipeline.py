@@ -22,7 +22,6 @@ from rfcli.gate.scope import left_out, with_input_roles
 from rfcli.gate.step_graphs import in_few_calls, with_room_for_windows
 from rfcli.gate.trace_witness import LOUD, Traced, TraceWitness
 from rfcli.model.loaded_model import LoadedModel
-from rfcli.model.packing import with_free_borders
 from rfcli.model.sandbox import quietly
 from rfcli.model.stepwise import Stepwise
 from rfcli.network import Layer
@@ -148,7 +147,6 @@ class _Judge:
 
     def result_of(self, planned: Planned) -> ScenarioResult:
         scenario, loaded_model = planned.scenario, self._loaded_model.under(planned.scenario)
-        loaded_model = with_free_borders(loaded_model) if scenario.has_free_borders else loaded_model
         held = ScenarioResult(scenario, loaded_model.length, loaded_model.rows, End.HELD)
 
         # Run the scenario, and record its path.

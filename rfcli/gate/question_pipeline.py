@@ -10,7 +10,7 @@ from functools import partial
 from rfcli.analysis import Analysis, Answer, Breach, CrossCheck, End, Evidence, ScenarioResult
 from rfcli.analysis.layer_taints import answer_from_layers
 from rfcli.analysis.positions import has_room_for_sets, require_room_for_sets
-from rfcli.analysis.questions import Horizon, MaxLookahead, Padded, Question
+from rfcli.analysis.questions import Horizon, MaxLookahead, Padded, Question, Segments
 from rfcli.analysis.run import grows_with_length
 from rfcli.errors import RfcliError
 from rfcli.gate.baseline import Baseline
@@ -82,18 +82,20 @@ def _with_the_encoders_padding(evidence: Evidence, baseline: Baseline, asked: As
             evidence = replace(evidence, left_out=(*evidence.left_out, f"{name} not padded, since it has no mask"))
             continue
         named = [replace(question, name=name) for question in padded]
-        found = attempted(partial(_answers_along, side, baseline.layer, named, asked))
+        found = attempted(partial(_evidence_along, side, baseline.layer, named, asked))
         if isinstance(found, Failure):
-            found = (Answer(named[0], doubt=found.reason),)
-        for question, answer in zip(padded, found):
+            found = Evidence(answers=(Answer(named[0], doubt=found.reason),))
+        unsaid = (f"along {name}, {phrase}" for phrase in found.left_out if phrase not in evidence.left_out)
+        evidence = replace(evidence, left_out=(*evidence.left_out, *unsaid))
+        for question, answer in zip(padded, found.answers):
             answers[question] = answer if answers[question].holds and not answer.holds else answers[question]
     return replace(evidence, answers=tuple(answers.values()))
 
 
-def _answers_along(
+def _evidence_along(
     loaded_model: LoadedModel, layer: str | None, questions: Sequence[Question], asked: Asked
-) -> tuple[Answer, ...]:
-    return _Inquiry(baseline_of(loaded_model, layer, has_roles=True), {}, questions, asked).evidence().answers
+) -> Evidence:
+    return _Inquiry(baseline_of(loaded_model, layer, has_roles=True), {}, questions, asked).evidence()
 
 
 class _Inquiry:
@@ -281,7 +283,9 @@ def _counts_positions(question: Question) -> bool:
 
 
 def _fits(question: Question, loaded_model: LoadedModel) -> bool:
-    """Whether the question can be put at this size."""
+    """Whether the question can be put in this scenario."""
+    if isinstance(question, Segments):
+        return not loaded_model.scenario.has_free_borders
     if isinstance(question, Horizon):
         return question.steps < loaded_model.inputs[question.input].axes[TIME]
     return has_room_for_sets(question, tuple(loaded_model.inputs[0].axes.values()))

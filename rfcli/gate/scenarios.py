@@ -12,10 +12,10 @@ from rfcli.gate.baseline import Baseline
 from rfcli.gate.ladder import Ladder
 from rfcli.gate.lengths import FEWEST_STEPS, hop_of, worst_lengths
 from rfcli.gate.runs import attempted
+from rfcli.model.border_inputs import BorderInput
 from rfcli.model.devices import Query
 from rfcli.model.foreign import Foreign
 from rfcli.model.loaded_model import LoadedModel
-from rfcli.model.packing import BorderInput
 from rfcli.model.padding import tokens_at_the_ends
 from rfcli.model.process import first_torch_draw
 from rfcli.network import aligned

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from rfcli.model.border_inputs import with_free_borders
 from rfcli.model.gpu_code import GpuCode
 from rfcli.model.inputs import Input
 from rfcli.model.methods import method_of
@@ -120,6 +121,8 @@ class LoadedModel:
     def under(self, scenario: Scenario) -> "LoadedModel":
         """Returns the same model, called as the scenario says."""
         sized = self.resized(dict(zip(self.inputs[0].axes, scenario.size))) if scenario.size else self
+        if scenario.has_free_borders:
+            sized = replace(sized, inputs=tuple(map(with_free_borders, sized.inputs)), segments=())
         return replace(sized.at(scenario.length or sized.length, scenario.rows), scenario=scenario)
 
     def samples(self, seed: int = 0, scale: float = 1) -> list[torch.Tensor]:

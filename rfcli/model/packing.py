@@ -2,52 +2,18 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
-from torch import nn
 
 from rfcli.errors import RfcliError
+from rfcli.model.border_inputs import BorderInput, separator_of
 from rfcli.model.inputs import Input
 from rfcli.model.loaded_model import LoadedModel
 from rfcli.network import TIME
 
 _SEGMENT_ID_NAMES = ("seq_idx", "segment_ids", "document_ids", "doc_ids")
 _FLAG_NAME = re.compile("start|first|done|reset|termin|mask", re.IGNORECASE)
-
-
-@dataclass(frozen=True)
-class BorderInput(Input):
-    """A signal that also marks the borders, as its example shows: by flags, or by a separator among its tokens."""
-
-    separator: int | None = None
-    is_fixed: bool = True
-    """If False, the marks are only one value that the input may have, which a trace does not rely on."""
-
-    def sample(self, model: nn.Module, generator: torch.Generator, scale: float = 1) -> torch.Tensor:
-        return self.with_separators(super().sample(model, generator, scale))
-
-    def with_separators(self, tokens: torch.Tensor) -> torch.Tensor:
-        """Returns the tokens with a separator wherever the example has one, and nowhere else."""
-        if self.separator is None:
-            return tokens
-        example = Input.sample(replace(self, vocabulary=None), nn.Module(), torch.Generator()).to(tokens.device)
-        others = tokens.masked_fill(tokens == self.separator, abs(self.separator - 1))
-        return others.masked_fill(example == self.separator, self.separator)
-
-
-def separator_of(given: Input) -> int | None:
-    """Returns the token that stands at the same places in every input, if there is one."""
-    return given.separator if isinstance(given, BorderInput) and given.is_fixed else None
-
-
-def with_free_borders(loaded_model: LoadedModel) -> LoadedModel:
-    """Returns the model without its segments, so that what marked their borders is an input like any other."""
-    inputs = (
-        replace(given, is_fixed=False, is_given_mask=False) if isinstance(given, BorderInput) else given
-        for given in loaded_model.inputs
-    )
-    return replace(loaded_model, inputs=tuple(inputs), segments=())
 
 
 def packed(loaded_model: LoadedModel, segments: Sequence[int]) -> LoadedModel:

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import torch
 
 from rfcli.errors import ModelRaised
+from rfcli.model.border_inputs import BorderInput
 from rfcli.model.inputs import Input
 from rfcli.model.isolation import borrowed
 from rfcli.model.loaded_model import LoadedModel
-from rfcli.model.packing import BorderInput
 from rfcli.model.padding import padded
 from rfcli.model.runner import Around, HookPoint, run_untraced
 from rfcli.model.weights import randomise_zero_weights

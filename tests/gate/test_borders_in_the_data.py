@@ -119,3 +119,15 @@ def test_a_sparse_reward_is_not_taken_for_the_borders(dtype, crosses):
     assert found(Rewarded(torch.clone), examples, layout=["NTC", "NT", "NT"]) == (
         {"segment-leak"} if crosses else set()
     )
+
+
+@pytest.mark.parametrize("delay", [0, 1])
+def test_a_question_also_covers_the_separators(delay):
+    def run(ids, table):
+        earlier, ends = F.pad(ids, (1, -1)), F.pad(ids == END, (delay, -delay))
+        return table(earlier) * (earlier != END)[..., None] + ends[..., None]
+
+    model = Apply(run, seeded(lambda: nn.Embedding(40, C)))
+    assert found(model, tokens(LASTS), max_lookahead=-1, ignore={"segment-leak": "*"}) == (
+        set() if delay else {"own-step"}
+    )

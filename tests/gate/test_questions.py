@@ -354,3 +354,12 @@ def test_what_cannot_be_asked_is_refused():
         rfcli.check(nn.Linear(16, 16), (1, C, 16), layout="NCT", causal=False, padded="right")
     with pytest.raises(rfcli.RfcliError, match="`lips` has axes of its own"):
         rfcli.streaming(Signals(lambda m, sound, lips: sound + lips.repeat_interleave(4, -1)), SLOW, layout=BOTH)
+
+
+@pytest.mark.parametrize("bias", [0, 1])
+def test_without_a_mask_every_signal_is_padded_with_silence(bias):
+    class Mixed(nn.Module):
+        def forward(self, x, y):
+            return nn.functional.avg_pool1d(x + y + bias, 3, 1, 1)
+
+    assert checked(Mixed(), [(1, C, 16)] * 2, causal=False, padded="right", **BRIEF)["passed"] == (not bias)

@@ -14,9 +14,9 @@ from rfcli.frontends.pytorch.trace.flow.dependency_store import DependencyStore
 from rfcli.frontends.pytorch.trace.flow.layer_builder import LayerBuilder
 from rfcli.frontends.pytorch.trace.separators import Separated
 from rfcli.frontends.pytorch.trace.settings import Reason, Retrace
+from rfcli.model.border_inputs import separator_of
 from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.operators import shares
-from rfcli.model.packing import separator_of
 
 
 class TracedInputs:

@@ -19,7 +19,7 @@ from rfcli.report.prose import stream_caveat
 from rfcli.report.rows import View
 from rfcli.report.terminal import as_text, print_stream_check
 from rfcli.rules import Verdict
-from rfcli.units import parse_length, parse_rate
+from rfcli.units import parse_extent, parse_length, parse_rate, parse_spacing
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -35,6 +35,8 @@ Inputs: TypeAlias = "str | Tensor | Sequence[Any] | Mapping[str, Any]"
 Dtypes: TypeAlias = "Dtype | str | Sequence[Dtype | str] | Mapping[str, Dtype | str]"
 Span: TypeAlias = int | str
 """A length is a number of positions, or a duration such as "300ms"."""
+Spans: TypeAlias = Span | Sequence[Span]
+"""One length, or one for each axis. With a spacing, it may be in millimetres, such as "20mm"."""
 ByInput: TypeAlias = Span | Sequence[Span] | Mapping[str, Span]
 """A length for all inputs, or lengths by input, such as {"answers": -1} or [0, "calendar=any"]."""
 StandIns: TypeAlias = Mapping[str, Callable[..., Any] | str | None] | Sequence[str] | str
@@ -104,8 +106,9 @@ def analyze(
     hop: int | None = None,
     layer: str | None = None,
     rate: float | str | None = None,
-    target: Span | None = None,
-    object_size: Span | None = None,
+    spacing: float | str | Sequence[float | str] | None = None,
+    target: Spans | None = None,
+    object_size: Spans | None = None,
     max_lookahead: ByInput | None = None,
     lookahead: ByInput | None = None,
     horizon: ByInput | None = None,
@@ -114,7 +117,7 @@ def analyze(
     padded: str | None = None,
 ) -> Report:
     """Reports each layer's receptive field, jump, holes and lookahead. Findings are at most warnings."""
-    expected = Expectations(layer=layer, target=_parsed("target", target, parse_length))
+    expected = Expectations(layer=layer, target=_parsed("target", target, parse_extent))
     expected = _with_questions(
         expected,
         max_lookahead=max_lookahead,
@@ -136,8 +139,10 @@ def analyze(
         state=state,
         hop=hop,
     )
-    job = Job(model, tracing, _parsed("rate", rate, parse_rate), expected)
-    return Report(**vars(job.verdict(enforced=False, object_size=_parsed("object_size", object_size, parse_length))))
+    job = Job(
+        model, tracing, _parsed("rate", rate, parse_rate), expected, spacing=_parsed("spacing", spacing, parse_spacing)
+    )
+    return Report(**vars(job.verdict(enforced=False, object_size=_parsed("object_size", object_size, parse_extent))))
 
 
 @with_checked_arguments
@@ -156,6 +161,7 @@ def check(
     hop: int | None = None,
     layer: str | None = None,
     rate: float | str | None = None,
+    spacing: float | str | Sequence[float | str] | None = None,
     causal: bool | None = None,
     max_lookahead: ByInput | None = None,
     lookahead: ByInput | None = None,
@@ -167,8 +173,8 @@ def check(
     min_length: int | None = None,
     max_length: int | None = None,
     chunk: Span | None = None,
-    target: Span | None = None,
-    max_rf: Span | None = None,
+    target: Spans | None = None,
+    max_rf: Spans | None = None,
     no_holes: bool | None = None,
     segments: Sequence[int] | None = None,
     ignore: Mapping[str, str | Sequence[str]] | None = None,
@@ -178,8 +184,8 @@ def check(
         layer=layer,
         causal=causal,
         chunk=_parsed("chunk", chunk, parse_length),
-        target=_parsed("target", target, parse_length),
-        max_rf=_parsed("max_rf", max_rf, parse_length),
+        target=_parsed("target", target, parse_extent),
+        max_rf=_parsed("max_rf", max_rf, parse_extent),
         no_holes=no_holes,
         ignore=_ignores(ignore),
         segments=None if segments is None else tuple(segments),
@@ -208,7 +214,9 @@ def check(
         state=state,
         hop=hop,
     )
-    job = Job(model, tracing, _parsed("rate", rate, parse_rate), expected)
+    job = Job(
+        model, tracing, _parsed("rate", rate, parse_rate), expected, spacing=_parsed("spacing", spacing, parse_spacing)
+    )
     return Report(**vars(job.verdict(enforced=True)))
 
 
@@ -314,7 +322,8 @@ def _ignores(ignore: Mapping[str, str | Sequence[str]] | None) -> tuple[Ignore, 
 
 
 def _parsed(name: str, value: object, parse: Callable[[str], T]) -> T | None:
+    text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
     try:
-        return None if value is None else parse(str(value))
+        return None if value is None else parse(text)
     except ValueError as error:
         raise RfcliError(f"{name}: {error}") from None

@@ -6,7 +6,7 @@ from fractions import Fraction
 from typing import Any, Literal
 
 from rfcli.errors import Place, RfcliError
-from rfcli.units import ByInput, Length, parse_horizons, parse_lookaheads
+from rfcli.units import ByInput, Extent, Length, parse_horizons, parse_lookaheads
 
 _BY_INPUT = ("max_lookahead", "lookahead", "horizon")
 _LONGEST_CHUNK = 1 << 24
@@ -30,8 +30,8 @@ class Expectations:
     causal: bool | None = None
     max_lookahead: ByInput | None = None
     chunk: Length | None = None
-    target: Length | None = None
-    max_rf: Length | None = None
+    target: Extent | None = None
+    max_rf: Extent | None = None
     no_holes: bool | None = None
     ignore: tuple[Ignore, ...] = ()
     segments: tuple[int, ...] | None = None

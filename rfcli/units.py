@@ -1,7 +1,7 @@
-"""Parses rates and lengths, and formats numbers for display."""
+"""Parses rates, spacings and lengths, and formats numbers for display."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any
@@ -11,8 +11,9 @@ _HERTZ = {"": 1, "hz": 1, "k": 1000, "khz": 1000, "mhz": 10**6}
 _SECONDS = {"s": Fraction(1), "sec": Fraction(1), "ms": Fraction(1, 1000), "min": Fraction(60)} | {
     unit: Fraction(1, 10**6) for unit in ("us", "µs")
 }
+_MILLIMETRES = {"mm": Fraction(1), "cm": Fraction(10), "um": Fraction(1, 1000), "µm": Fraction(1, 1000)}
 _SAMPLES = {"sample", "samples"}
-_POSITIONS = {"", "px", "pixels", "frame", "frames", *_SAMPLES}
+_POSITIONS = {"", "px", "pixels", "voxels", "frame", "frames", *_SAMPLES}
 
 
 class FrameRate(Fraction):
@@ -27,12 +28,13 @@ class FrameRate(Fraction):
 
 @dataclass(frozen=True)
 class Length:
-    """A length as the user typed it: a number of input positions, of samples, or of seconds."""
+    """A length as the user typed it: a number of input positions, of samples, of seconds, or of millimetres."""
 
     amount: Fraction
     in_seconds: bool = False
     in_samples: bool = False
     """Whether the unit was typed as "samples", so that the amount is not a number of frames."""
+    in_millimetres: bool = False
 
     def positions(self, rate: Fraction | None) -> Fraction:
         """Converts the length to input positions. A duration without a rate comes to 0."""
@@ -41,6 +43,22 @@ class Length:
         return self.amount * (rate or 0) if self.in_seconds else self.amount
 
 
+class AxisLengths(int):
+    """A number of positions for each axis, or None where none is asked for. As a number, it is the largest."""
+
+    by_axis: tuple[int | None, ...]
+
+    @classmethod
+    def of(cls, by_axis: Sequence[int | None]) -> "AxisLengths":
+        lengths = cls(max(filter(None, by_axis)))
+        lengths.by_axis = tuple(by_axis)
+        return lengths
+
+
+Extent = Length | tuple[Length, ...]
+"""One length, or one for each axis."""
+Spacing = tuple[Fraction, ...]
+"""The millimetres from one position to the next: one value, or one for each axis other than time."""
 ByInput = tuple[tuple[str | None, Length | None], ...]
 """Lengths with the input that each is for, or None for all inputs. In place of a length, None is `any`."""
 
@@ -72,6 +90,49 @@ def parse_length(text: str) -> Length:
     if amount and unit in _POSITIONS and amount.denominator == 1:
         return Length(amount, in_samples=unit in _SAMPLES)
     raise ValueError(f"expected a whole number above 0 or a duration, such as 300 or 300ms, got {text!r}")
+
+
+def parse_extent(given: object) -> Extent:
+    """Parses one length or one for each axis, as a text or a list. A length may be in millimetres.
+
+    >>> [(int(length.amount), length.in_millimetres) for length in parse_extent("30,2cm,20mm")]
+    [(30, True), (20, True), (20, True)]
+    """
+
+    def parse(text: str) -> Length:
+        amount, unit = _split(text)
+        if amount and unit in _MILLIMETRES:
+            return Length(amount * _MILLIMETRES[unit], in_millimetres=True)
+        try:
+            return parse_length(text)
+        except ValueError:
+            kinds = "a whole number above 0 or a duration, such as 300 or 300ms, or a length such as 20mm"
+            raise ValueError(f"expected {kinds}, got {given!r}") from None
+
+    first, *others = map(parse, _values(given))
+    return (first, *others) if others else first
+
+
+def parse_spacing(given: object) -> Spacing:
+    """Parses millimetres per position, as a text or a list.
+
+    >>> [float(value) for value in parse_spacing("3x0.8x0.8mm")]
+    [3.0, 0.8, 0.8]
+    """
+    spacing = []
+    for amount, unit in map(_split, _values(given)):
+        if not amount or unit not in ("", *_MILLIMETRES):
+            raise ValueError(f"expected millimetres above 0, such as 0.8 or 3,0.8,0.8, got {given!r}")
+        spacing.append(amount * _MILLIMETRES[unit or "mm"])
+    return tuple(spacing)
+
+
+def _values(given: object) -> list[str]:
+    """Splits a value for each axis. Millimetres after the last also go for each bare number before it."""
+    text = ",".join(map(str, given)) if isinstance(given, list | tuple) else str(given)
+    values = re.split(r"[,×]|(?<![pPoO])[xX]", text.strip("()[] "))
+    _, unit = _split(values[-1])
+    return [value + unit if unit in _MILLIMETRES and not _split(value)[1] else value for value in values]
 
 
 def parse_budget(text: str) -> Length:
@@ -121,6 +182,10 @@ def _by_input(given: object, parse: Callable[[str], Length]) -> ByInput:
 
 def milliseconds(samples: int | Fraction, rate: Fraction) -> float:
     return float(samples * 1000 / rate)
+
+
+def millimetres(positions: int | Fraction, spacing: Fraction) -> float:
+    return float(positions * spacing)
 
 
 def number(value: Fraction | None) -> int | float | None:

@@ -12,6 +12,7 @@ from rfcli.analysis.heads import Reported, reported_layers
 from rfcli.analysis.latency import SIGNAL_WAIT, Latency, latency_of
 from rfcli.analysis.lookahead import Lookahead
 from rfcli.network import INPUT, TIME, Change, Network, Reach, edited
+from rfcli.units import AxisLengths
 
 _GROWTH_FACTOR = 1.5
 """The ratio of lengths and lookaheads that shows growth. Below 2, as the longest trace may be only twice the given."""
@@ -71,6 +72,12 @@ class Analysis:
         """The axes that a target applies to: the time axis alone, where there is one."""
         time = self.network.time_axis
         return list(range(len(self.network.axes))) if time is None else [time]
+
+    def by_axis(self, length: int) -> dict[int, int]:
+        """Returns a target or a bound for each axis that it applies to."""
+        if isinstance(length, AxisLengths):
+            return {axis: each for axis, each in enumerate(length.by_axis) if each}
+        return dict.fromkeys(self.judged_axes, length)
 
     def local_lookahead(self, layer: int) -> int | None:
         """Returns the lookahead of the layer's local window, ignoring any wider reach."""

@@ -37,7 +37,7 @@ def command(
     flags: Job,
     targets: Annotated[list[str] | None, typer.Argument(metavar="TARGET", help=options.TARGET_HELP)] = None,
     target: options.Target = None,
-    max_rf: Annotated[Length | None, options.length_option("The largest receptive field.")] = None,
+    max_rf: options.MaxRf = None,
     causal: Annotated[
         bool | None,
         typer.Option("--causal/--no-causal", help="Fail on reading the future. On where there is a time axis."),

@@ -9,7 +9,7 @@ from rfcli.cli.reports import remark, show
 from rfcli.project.jobs import Job
 
 
-@options.for_targets(without="rate")
+@options.for_targets(without="rate spacing")
 def command(
     flags: Job,
     targets: Annotated[list[str], typer.Argument(metavar="TARGET", help="Targets, or saved JSON reports.")],

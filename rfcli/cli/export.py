@@ -6,7 +6,7 @@ from rfcli.project.files import check_writable, write_file
 from rfcli.project.jobs import Job
 
 
-@options.for_targets(without="layer")
+@options.for_targets(without="layer spacing")
 def command(flags: Job, target: options.OneTarget, output: options.Output = None, force: options.Force = False) -> None:
     """Write a model as a spec, or a spec as a PyTorch module.
 

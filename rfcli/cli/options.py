@@ -21,7 +21,7 @@ from rfcli.project.config import find_config
 from rfcli.project.jobs import Job
 from rfcli.project.lengths import positions
 from rfcli.project.targets import is_spec
-from rfcli.units import Length, parse_budget, parse_length, parse_rate
+from rfcli.units import Length, parse_budget, parse_extent, parse_length, parse_rate, parse_spacing
 
 T = TypeVar("T")
 
@@ -94,7 +94,7 @@ def require_model(target: str, command: str) -> None:
         raise RfcliError(f"{command} runs a PyTorch model; `rfcli export {target} -o model.py` makes one of a spec")
 
 
-def length_option(help: str, *names: str, parse: Callable[[str], Length] = parse_length) -> Any:
+def length_option(help: str, *names: str, parse: Callable[[str], object] = parse_length) -> Any:
     return typer.Option(*names, parser=parser(parse), metavar="LENGTH", help=help)
 
 
@@ -135,8 +135,15 @@ Rate = Annotated[
     Fraction | None,
     typer.Option(parser=parser(parse_rate), metavar="HZ", help="Such as 1000 or 16kHz; for frames, 16kHz/256."),
 ]
-Target = Annotated[Length | None, length_option("The least receptive field, such as 300 or 300ms.")]
-ObjectSize = Annotated[Length | None, length_option("The width of an object that should be seen.", "--object")]
+# These may also be a tuple of lengths, but typer takes no union.
+Target = Annotated[
+    Length | None,
+    length_option("The least receptive field, such as 300, 300ms or 20mm; or one for each axis.", parse=parse_extent),
+]
+MaxRf = Annotated[Length | None, length_option("The largest receptive field.", parse=parse_extent)]
+ObjectSize = Annotated[
+    Length | None, length_option("The width of an object that should be seen.", "--object", parse=parse_extent)
+]
 MaxLookahead = Annotated[
     list[str] | None,
     typer.Option(
@@ -170,6 +177,12 @@ _TARGET_OPTIONS = {
         str | None, typer.Option(metavar="NAME", help="Report this layer or module in place of the output.")
     ],
     "rate": Rate,
+    "spacing": Annotated[
+        object,
+        typer.Option(
+            parser=parser(parse_spacing), metavar="MM", help="Millimetres per pixel, such as 0.8 or 3,0.8,0.8."
+        ),
+    ],
     "pick": Annotated[str | None, typer.Option(metavar="KEY", help="Judge only this key or index of the result.")],
     "method": Annotated[str | None, typer.Option(metavar="NAME", help="Call this method in place of forward.")],
     **{
@@ -195,22 +208,26 @@ _TARGET_OPTIONS = {
 
 
 def for_targets(without: str = "") -> Callable[[Callable[..., T]], Callable[..., T]]:
-    """Adds the options that describe a target to a command, which gets them first, as a job with no model."""
+    """Adds the options that describe a target to a command, which gets them first, as a job with no model.
+
+    `without` names the options that the command does not take.
+    """
 
     def extend(command: Callable[..., T]) -> Callable[..., T]:
         @wraps(command)
         def extended(**given: Any) -> T:
             values = {name: given.pop(name, None) for name in _TARGET_OPTIONS}
             rate, expected = values.pop("rate"), Expectations(layer=values.pop("layer"))
+            spacing = values.pop("spacing")
             args = dict(_parse_arg(text, "--arg") for text in values.pop("arg") or ())
             call_args = dict(_parse_arg(text, "--call-arg") for text in values.pop("call_arg") or ())
             tracing = TraceOptions.of(args=args, call_args=call_args, stand_ins=values.pop("stand_in"), **values)
-            return command(Job(None, tracing, rate, expected), **given)
+            return command(Job(None, tracing, rate, expected, spacing=spacing), **given)
 
         added = (
             Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=kind)
             for name, kind in _TARGET_OPTIONS.items()
-            if name != without
+            if name not in without.split()
         )
         _, *kept = signature(command).parameters.values()
         vars(extended)["__signature__"] = Signature([*kept, *added])

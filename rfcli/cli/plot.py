@@ -12,7 +12,7 @@ from rfcli.cli.reports import remark
 from rfcli.errors import RfcliError
 from rfcli.project.files import check_drawable, read_image
 from rfcli.project.jobs import Job
-from rfcli.units import Length
+from rfcli.units import Length, parse_extent
 
 
 class Kind(StrEnum):
@@ -29,8 +29,10 @@ def command(
     kind: Annotated[
         Kind | None, typer.Option(case_sensitive=False, help="Default: growth; field with --image or --at.")
     ] = None,
-    target: Annotated[Length | None, options.length_option("For growth: mark this target.")] = None,
-    object_size: Annotated[Length | None, options.length_option("For growth: mark this object.", "--object")] = None,
+    target: Annotated[Length | None, options.length_option("For growth: mark this target.", parse=parse_extent)] = None,
+    object_size: Annotated[
+        Length | None, options.length_option("For growth: mark this object.", "--object", parse=parse_extent)
+    ] = None,
     image: Annotated[Path | None, typer.Option(metavar="FILE", help="For field: draw over this image.")] = None,
     at: Annotated[
         str | None, typer.Option(metavar="POSITION", help="For field: the output to draw, such as 3,5.")

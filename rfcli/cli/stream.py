@@ -20,7 +20,7 @@ from rfcli.report.screen import Screen
 from rfcli.report.terminal import print_stream_check
 
 
-@options.for_targets()
+@options.for_targets(without="spacing")
 def command(
     flags: Job,
     target: options.OneTarget,

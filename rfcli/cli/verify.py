@@ -5,7 +5,7 @@ from rfcli.cli.reports import progress, show
 from rfcli.project.jobs import Job
 
 
-@options.for_targets(without="rate")
+@options.for_targets(without="rate spacing")
 def command(flags: Job, target: options.OneTarget, form: options.Format = options.TextOrJson.text) -> int:
     """Run the model, and exit 1 if it contradicts the analysis.
 

@@ -180,6 +180,11 @@ class Network:
     """For a step graph, the number of samples that it must receive before its first output."""
     inputs: tuple[NetworkInput, ...] = ()
     """A model's inputs, in order."""
+    spacing: tuple[Fraction | None, ...] | None = None
+    """For each axis, the millimetres from one input position to the next. Time has none."""
+
+    def spacing_on(self, axis: int) -> Fraction | None:
+        return self.spacing[axis] if self.spacing else None
 
     @property
     def signals(self) -> dict[int, NetworkInput]:

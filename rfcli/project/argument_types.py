@@ -58,7 +58,11 @@ _KINDS: dict[str, tuple[Test, str]] = {
     "args call_args against_args against_call_args": (_dict_of(lambda value: True), "a dict of arguments by name"),
     "pick": (lambda value: _is_text(value) or _is_whole(value), "a key or an index"),
     "layer method": (_is_text, "a string"),
-    "rate target object_size max_latency chunk max_rf": (_is_amount, "a number, or a string with a unit"),
+    "rate max_latency chunk": (_is_amount, "a number, or a string with a unit"),
+    "spacing target object_size max_rf": (
+        lambda value: _is_amount(value) or _list_of(_is_amount)(value),
+        "a number, or a string with a unit, or one of those for each axis",
+    ),
     "max_lookahead lookahead horizon": (_by_input(_is_amount), "a length, or a list or a dict of lengths"),
     "causal blind_spot no_holes": (lambda value: isinstance(value, bool) or value in (0, 1), "True or False"),
     "min_length max_length": (_is_count, "a whole number from 1 up, such as 4096"),

@@ -5,7 +5,9 @@ import os
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import PlainValidator
 
 from rfcli.errors import Place, RfcliError
 from rfcli.frontends.spec import schema
@@ -14,8 +16,16 @@ from rfcli.frontends.spec.parse import Parser
 from rfcli.model.options import Against, TraceOptions
 from rfcli.project.jobs import Job
 from rfcli.project.targets import file_of
+from rfcli.units import Extent, Spacing, parse_extent, parse_spacing
 
 _TRACING_KEYS = ("shape", "layout", "dtype", "args", "call_args", "pick", "state", "hop", "method", "stand_ins")
+_Extent = Annotated[Extent, PlainValidator(parse_extent)]
+
+
+class _TargetKeys(schema.TargetKeys):
+    spacing: Annotated[Spacing, PlainValidator(parse_spacing)] | None = None
+    target: _Extent | None = None  # type: ignore[assignment]
+    max_rf: _Extent | None = None  # type: ignore[assignment]
 
 
 def config_targets(table: Any, text: str, file: str) -> Iterator[Job]:
@@ -27,7 +37,7 @@ def config_targets(table: Any, text: str, file: str) -> Iterator[Job]:
     folder = os.path.dirname(file)
     for node, raw in zip(config.targets, table["targets"]):
         given = node.value if isinstance(node.value, dict) else {"model": node}
-        keys, _ = parser.checked(schema.TargetKeys, given, node, "a target")
+        keys, _ = parser.checked(_TargetKeys, given, node, "a target")
         expected, place = parser.expectations(keys, given), Place(file, given["model"].line)
         typed = {key.replace("-", "_"): value for key, value in raw.items()} if isinstance(raw, dict) else {}
         try:  # A model's arguments need TOML's own types.
@@ -41,7 +51,7 @@ def config_targets(table: Any, text: str, file: str) -> Iterator[Job]:
         stand_ins = {name: source and _models(str(source), folder)[0] for name, source in tracing.stand_ins.items()}
         for model in _models(keys.model, folder):
             in_project = replace(tracing, project=Path(folder).resolve(), stand_ins=stand_ins)
-            yield Job(model, in_project, keys.rate, expected, name=keys.name, entry_at=place, against=against)
+            yield Job(model, in_project, keys.rate, expected, keys.name, place, against, keys.spacing)
 
 
 def _models(target: str, folder: str) -> list[str]:

@@ -14,13 +14,20 @@ from rfcli.expectations import Expectations
 from rfcli.model.options import Against, TraceOptions, is_onnx
 from rfcli.network import Network
 from rfcli.project.cache import STOCK
-from rfcli.project.lengths import at_least, how_to_name_time, positions, require_time_axis
+from rfcli.project.lengths import (
+    at_least,
+    how_to_name_time,
+    on_each_axis,
+    positions,
+    require_time_axis,
+    spacing_by_axis,
+)
 from rfcli.project.questions import Options, questions_of, unjudged
 from rfcli.project.targets import LoadedTarget, is_spec, opened
 from rfcli.rules import Gate, Verdict
 from rfcli.rules.stream_mismatch import STREAM_MISMATCH
 from rfcli.rules.verdict import is_ignored
-from rfcli.units import Length, step_name, written_rate
+from rfcli.units import AxisLengths, Extent, Spacing, step_name, written_rate
 
 if TYPE_CHECKING:
     from rfcli.gate import Baseline
@@ -42,6 +49,7 @@ class Job:
     entry_at: Place | None = None
     """The place of the job's entry in a config file."""
     against: Against | None = None
+    spacing: Spacing | None = None
 
     def over(self, listed: "Job") -> "Job":
         """Returns this job with its unset options filled in from the config file's entry."""
@@ -50,6 +58,7 @@ class Job:
             listed,
             tracing=tracing,
             rate=self.rate or listed.rate,
+            spacing=self.spacing or listed.spacing,
             expected=expected,
             against=self.against or listed.against,
         )
@@ -108,10 +117,10 @@ class Job:
             self.expected.is_for_any_size,
         )
 
-    def verdict(self, *, enforced: bool, object_size: Length | None = None) -> Verdict:
+    def verdict(self, *, enforced: bool, object_size: Extent | None = None) -> Verdict:
         if not self._is_stock:
             return self._fresh_verdict(enforced, object_size)
-        key = self._key, self.name, str(written_rate(self.rate or Fraction())), self.expected, enforced
+        key = self._key, self.name, str(written_rate(self.rate or Fraction())), self.spacing, self.expected, enforced
         if cached := self._from_cache():
             verdict = verdict_on(cached, enforced=enforced, object_size=object_size)
             if cached.network.time_axis is None and verdict.gate.asks_nothing:
@@ -122,7 +131,7 @@ class Job:
         STOCK.put(key, replace(verdict.analysis))
         return verdict
 
-    def _fresh_verdict(self, enforced: bool, object_size: Length | None) -> Verdict:
+    def _fresh_verdict(self, enforced: bool, object_size: Extent | None) -> Verdict:
         with self.opened() as loaded:
             verdict = verdict_on(loaded, enforced=enforced, object_size=object_size, has_stream=bool(self.against))
             if enforced and self.against:
@@ -152,10 +161,11 @@ class Job:
         )
 
     def adopted(self, network: Network) -> Network:
-        """Returns the network with the job's name and sample rate."""
+        """Returns the network with the job's name, sample rate and spacing."""
         if self.rate:
             require_time_axis(network, "--rate")
-        return replace(network, name=self.name or network.name, rate=self.rate or network.rate)
+        spacing = spacing_by_axis(network, self.spacing) if self.spacing else None
+        return replace(network, name=self.name or network.name, rate=self.rate or network.rate, spacing=spacing)
 
     def analysis(self) -> Analysis:
         return self.without_questions().load().analysis()
@@ -169,7 +179,7 @@ def verdict_on(
     loaded: LoadedTarget,
     *,
     enforced: bool,
-    object_size: Length | None = None,
+    object_size: Extent | None = None,
     has_stream: bool = False,
     notes_lookahead: bool = True,
 ) -> Verdict:
@@ -260,7 +270,9 @@ def _gate(network: Network, expected: Expectations, chunk: int, enforced: bool) 
         raise RfcliError(f"{network.name}: --segments takes 2 to {_MOST_SEGMENTS} lengths, such as 20,12,32")
     if sum(expected.segments or ()) > _LONGEST_PACKING:
         raise RfcliError(f"{network.name}: --segments may add up to at most {_LONGEST_PACKING:,}")
-    max_rf = positions(network, expected.max_rf, "--max-rf")
+    max_rf = on_each_axis(network, expected.max_rf, "--max-rf", floor)
+    if isinstance(max_rf, AxisLengths) and network.time_axis is not None:  # Such a model is resized along time only.
+        raise RfcliError(f"{network.name}: --max-rf takes one length here, along time")
     stated = [] if options.is_raster or 0 not in options.judged else options.lookaheads(0)
     lookahead = max(0, min((question.budget + question.shared_budget for question in stated), default=0))
     latency = positions(network, expected.max_latency, "--max-latency")
@@ -276,8 +288,8 @@ def _gate(network: Network, expected: Expectations, chunk: int, enforced: bool) 
         has_lookahead_budget=not is_implied,
         states_lookahead=any(not question.is_strict for question in stated),
         max_latency=None if latency is None else floor(latency),
-        target=at_least(network, expected.target, "--target"),
-        max_rf=None if max_rf is None else max(1, floor(max_rf)),
+        target=on_each_axis(network, expected.target, "--target", ceil),
+        max_rf=max_rf,
         no_holes=bool(expected.no_holes),
         ignore=expected.ignore,
         enforced=enforced,

@@ -1,13 +1,14 @@
 """A report as JSON. Its keys are a public interface, documented in docs/reports.md."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from math import isfinite
 from typing import Any
 
 from rfcli.analysis import (
     Answer,
     Counterexample,
+    Field,
     Latency,
     Mismatch,
     Reported,
@@ -24,7 +25,7 @@ from rfcli.report.effective import object_record, structural_estimates
 from rfcli.report.json_form import SCHEMA, Json
 from rfcli.report.rows import Row, View, rows_of
 from rfcli.rules import Finding, Verdict
-from rfcli.units import FrameRate, milliseconds, number
+from rfcli.units import FrameRate, millimetres, milliseconds, number
 
 
 def to_json(verdict: Verdict, depth: int | None = None) -> str:
@@ -34,9 +35,10 @@ def to_json(verdict: Verdict, depth: int | None = None) -> str:
 def to_dict(verdict: Verdict, depth: int | None = None) -> Json:
     network, gate = verdict.network, verdict.gate
     outputs = [_summary(verdict, end) for end in verdict.analysis.reported]
-    checks = {
-        key: getattr(gate, key) for key in ("causal", "max_lookahead", "max_latency", "target", "max_rf", "no_holes")
-    }
+    checks = {key: getattr(gate, key) for key in ("causal", "max_lookahead", "max_latency", "no_holes")}
+    for key, length in (("target", gate.target), ("max_rf", gate.max_rf)):
+        by_axis = length and list(map(verdict.analysis.by_axis(length).get, range(len(network.axes))))
+        checks |= {key: length and int(length), f"{key}_by_axis": by_axis}
     checks |= {"chunk": verdict.analysis.chunk, "segments": list(gate.segments) or None}
     checks |= {"free": [name.strip("`") for name in gate.free]}
     return {
@@ -45,6 +47,7 @@ def to_dict(verdict: Verdict, depth: int | None = None) -> Json:
         "axes": list(network.axes),
         "rate": number(network.rate),
         "frame_hop": network.rate.hop if isinstance(network.rate, FrameRate) else None,
+        "spacing": network.spacing and list(map(number, network.spacing)),
         "input": _listed(network.layers[INPUT].shape),
         "time_dim": network.time_dim,
         "layers": [layer_record(verdict, row) for row in rows_of(verdict, View(every_layer=True, depth=depth))],
@@ -117,6 +120,7 @@ def _scenario(result: ScenarioResult) -> Json:
         "rows": result.rows,
         "padding": str(scenario.padding),
         **{key: getattr(scenario, key) for key in ("padding_token", "training", "seed", "earlier_length", "device")},
+        **{key: getattr(scenario, key) for key in ("has_free_borders", "has_autocast")},
         "end": str(result.end),
         "traced": result.is_traced,
         "cross_checked": result.is_cross_checked,
@@ -210,7 +214,16 @@ def _field(verdict: Verdict, layer: int) -> Json:
         "reach_from": [network.layers[field.reach_from].name if field.reach_from else None for field in fields],
         "lookahead": lookahead,
         "ms": in_milliseconds,
+        "mm": _in_millimetres(network, fields),
     }
+
+
+def _in_millimetres(network: Network, fields: Sequence[Field]) -> Json | None:
+    def along_each_axis(key: str) -> list[float | None]:
+        pairs = ((getattr(field, key), network.spacing_on(axis)) for axis, field in enumerate(fields))
+        return [None if length is None or not spacing else millimetres(length, spacing) for length, spacing in pairs]
+
+    return {key: along_each_axis(key) for key in ("rf", "jump", "offset", "holes")} if network.spacing else None
 
 
 def _summary(verdict: Verdict, end: Reported) -> Json:

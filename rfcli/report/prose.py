@@ -350,22 +350,27 @@ def _segments_fact(verdict: Verdict) -> str:
 
 
 def _bound_fact(verdict: Verdict, layers: list[int], bound: int) -> str:
-    fields = [verdict.analysis.fields[layer][axis] for layer in layers for axis in verdict.analysis.judged_axes]
-    if reach := max(field.reach for field in fields):
+    analysis, bounds = verdict.analysis, verdict.analysis.by_axis(bound)
+    if reach := max(analysis.fields[layer][axis].reach for layer in layers for axis in bounds):
         return "RF unknown" if reach == Reach.UNKNOWN else "RF has no bound"
-    if any(
-        fixed_size_layer(verdict.analysis, layer, axis) for layer in layers for axis in verdict.analysis.judged_axes
-    ):
+    if any(fixed_size_layer(analysis, layer, axis) for layer in layers for axis in bounds):
         return "RF grows with the input"
-    widest = max(field.rf or 0 for field in fields)
-    return f"RF {widest} {'is within' if widest <= bound else 'exceeds'} {_span(verdict, bound)}"
+    widest = {axis: max(analysis.fields[layer][axis].rf or 0 for layer in layers) for axis in bounds}
+    axis = max(bounds, key=lambda axis: widest[axis] / bounds[axis])
+    verb = "is within" if widest[axis] <= bounds[axis] else "exceeds"
+    return f"RF {widest[axis]} {verb} {verdict.limit_text(bounds, axis)}"
 
 
 def _target_fact(verdict: Verdict, layers: list[int], target: int) -> str:
-    fields = [verdict.analysis.fields[layer][axis] for layer in layers for axis in verdict.analysis.judged_axes]
-    if any(field.reach == Reach.UNKNOWN for field in fields):
+    targets = verdict.analysis.by_axis(target)
+    fields = [(axis, verdict.analysis.fields[layer][axis]) for layer in layers for axis in targets]
+    if any(field.reach == Reach.UNKNOWN for _, field in fields):
         return "RF unknown"
-    widths = [field.rf or 0 for field in fields if not field.unbounded or (field.rf or 0) >= target]
-    if len(widths) < len(fields) and min(widths, default=target) >= target:
-        return f"reaches {_span(verdict, target)} by recurrence or attention"
-    return f"RF {min(widths)} {'reaches' if min(widths) >= target else 'is short of'} {_span(verdict, target)}"
+    widths = [
+        (axis, field.rf or 0) for axis, field in fields if not field.unbounded or (field.rf or 0) >= targets[axis]
+    ]
+    axis, width = min(widths, key=lambda pair: pair[1] / targets[pair[0]], default=next(iter(targets.items())))
+    limit = verdict.limit_text(targets, axis)
+    if len(widths) < len(fields) and width >= targets[axis]:
+        return f"reaches {limit} by recurrence or attention"
+    return f"RF {width} {'reaches' if width >= targets[axis] else 'is short of'} {limit}"

@@ -11,11 +11,13 @@ from rfcli.rules import Verdict
 
 _PER_AXIS = ("kernel", "stride", "dilation", "rf", "jump", "offset", "holes", "reach")
 _IN_MILLISECONDS = ("rf", "jump", "offset", "holes", "lookahead")
+_IN_MILLIMETRES = ("rf", "jump", "offset", "holes")
 _HEADER = (
     *("network", "layer", "type", "axis", "kernel", "stride", "dilation", "pad_before", "pad_after", "size"),
     *("rf", "jump", "offset", "holes", "reach", "lookahead"),
     *(f"{key}_ms" for key in _IN_MILLISECONDS),
     *("params", "macs"),
+    *(f"{key}_mm" for key in _IN_MILLIMETRES),
 )
 
 
@@ -39,6 +41,7 @@ def to_csv(verdicts: Iterable[Verdict], view: View) -> str:
                 if axis == network.time_axis:
                     line["lookahead"] = record["lookahead"]
                     line |= {f"{key}_ms": value for key, value in (record["ms"] or {}).items()}
+                line |= {f"{key}_mm": values[axis] for key, values in (record["mm"] or {}).items()}
                 if axis == 0:  # Once per layer, so that the columns add up.
                     line |= {"params": row.params, "macs": row.macs}
                 writer.writerow(line)

@@ -7,9 +7,10 @@ from math import prod
 from rfcli.analysis import Latency
 from rfcli.errors import listing
 from rfcli.network import Network
-from rfcli.units import counted, decimal, milliseconds, step_name
+from rfcli.units import counted, decimal, millimetres, milliseconds, step_name
 
 _MOST_SHARES = 10
+_SPACE = {"depth", "height", "width"}
 
 Line = tuple[str, str]
 """A label and its text."""
@@ -18,16 +19,20 @@ Line = tuple[str, str]
 def unit_of(network: Network, axis: int) -> str:
     if axis == network.time_axis:
         return step_name(network.rate)
-    return "pixel" if network.axes[axis] in ("height", "width", "depth") else "position"
+    if network.axes[axis] not in _SPACE:
+        return "position"
+    return "voxel" if _SPACE.issubset(network.axes) else "pixel"
 
 
 def length_on(network: Network, axis: int, length: int | Fraction, *, exact: bool = True) -> str:
-    """Formats a length, such as "379 samples (379 ms)". With `exact`, a fraction is not turned into a decimal."""
+    """Formats a length, such as "379 samples (379 ms)" or "5 voxels (4 mm)". With `exact`, a fraction stays one."""
     words = counted(length, unit_of(network, axis))
     if not exact and length.denominator > 1:
         words = f"{decimal(float(length))} {unit_of(network, axis)}s"
     if axis == network.time_axis and network.rate:
         return f"{words} ({decimal(milliseconds(length, network.rate))} ms)"
+    if spacing := network.spacing_on(axis):
+        return f"{words} ({decimal(millimetres(length, spacing))} mm)"
     return words
 
 

@@ -11,6 +11,7 @@ from rfcli.expectations import Ignore
 from rfcli.network import Layer, Network
 from rfcli.rules import budgets, causality, conditions, gaps, questions, width
 from rfcli.rules.leaks import is_dynamic_scale
+from rfcli.rules.phrases import length_on
 from rfcli.rules.rule import Example, Fault, Finding, Gate, Rule
 from rfcli.rules.stream_mismatch import STREAM_MISMATCH
 from rfcli.units import counted
@@ -234,6 +235,11 @@ class Verdict:
     def causal_in_the_layer_list(self) -> bool | None:
         """Like `causal`, but leaves out the separate signals."""
         return self._all_causal(0)
+
+    def limit_text(self, limits: dict[int, int], axis: int) -> str:
+        """Words a target or a bound on the axis that decides. That axis is named if the others differ."""
+        texts = {each: length_on(self.network, each, limit) for each, limit in limits.items()}
+        return texts[axis] + (f" on {self.network.axes[axis]}" if len(set(texts.values())) > 1 else "")
 
     def _all_causal(self, budget: int) -> bool | None:
         verdicts = [self.analysis.is_causal(end.layer, budget) for end in self.analysis.reported]

@@ -42,32 +42,44 @@ def _unknown_ops(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
 
 def _short_fields(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
     assert gate.target is not None
-    network = analysis.network
+    network, targets = analysis.network, analysis.by_axis(gate.target)
     for position, end in enumerate(analysis.reported):
         fields = analysis.fields[end.layer]
-        bounded = [a for a in analysis.judged_axes if fields[a].reach != Reach.UNKNOWN and not fields[a].unbounded]
-        short = [axis for axis in bounded if (fields[axis].rf or 0) < gate.target]
+        bounded = [a for a in targets if fields[a].reach != Reach.UNKNOWN and not fields[a].unbounded]
+        short = [axis for axis in bounded if (fields[axis].rf or 0) < targets[axis]]
         if not short:
             continue
-        axis = min(short, key=lambda axis: fields[axis].rf or 0)
-        field, name = fields[axis], network.title_of(end.layer)
+        axis = min(short, key=lambda axis: (fields[axis].rf or 0) / targets[axis])
+        field, name, alike = fields[axis], network.title_of(end.layer), _alike(analysis, targets, axis)
         seen = length_on(network, axis, field.rf) if field.rf else "no window"
-        where = on_axes(network, [other for other in range(len(fields)) if fields[other].rf == field.rf])
-        message = f"{name} sees {seen}{where}, short of the target of {length_on(network, axis, gate.target)}"
+        where = on_axes(network, [other for other in alike if fields[other].rf == field.rf])
+        message = f"{name} sees {seen}{where}, short of the target of {length_on(network, axis, targets[axis])}"
         if field.reach != Reach.LOCAL:
             message += "; a pooled statistic does not count"
-        yield Fault(end.layer, message, dilations.widening(analysis, position, short, gate.target))
+        axes = [other for other in short if other in alike]
+        yield Fault(end.layer, message, dilations.widening(analysis, position, axes, targets[axis]))
+
+
+def _alike(analysis: Analysis, lengths: dict[int, int], axis: int) -> list[int]:
+    """Returns the axes that one message speaks for: those with the spacing of this one, and no other length."""
+    network = analysis.network
+    return [
+        other
+        for other in range(len(network.axes))
+        if lengths.get(other, lengths[axis]) == lengths[axis] and network.spacing_on(other) == network.spacing_on(axis)
+    ]
 
 
 def _long_fields(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
     assert gate.max_rf is not None
     yield from _long_fields_of_other_signals(analysis, gate)
-    network = analysis.network
+    network, bounds = analysis.network, analysis.by_axis(gate.max_rf)
     for position, end in enumerate(analysis.reported):
         fields, name = analysis.fields[end.layer], network.title_of(end.layer)
-        wide = [axis for axis in analysis.judged_axes if (fields[axis].rf or 0) > gate.max_rf]
-        for axis in analysis.judged_axes:
-            field, bound = fields[axis], length_on(network, axis, gate.max_rf)
+        too_wide = [axis for axis in bounds if (fields[axis].rf or 0) > bounds[axis]]
+        for axis in bounds:
+            field, bound = fields[axis], length_on(network, axis, bounds[axis])
+            wide = [other for other in _alike(analysis, bounds, axis) if other in too_wide]
             if field.reach_from is not None and field.reach != Reach.UNKNOWN:
                 message = (
                     f"{network.layers[field.reach_from].name} reads {field.reach.extent}, so no bound of {bound} holds"
@@ -82,22 +94,21 @@ def _long_fields(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
                 )
             elif field.rf and axis in wide:
                 message = f"{name} sees {length_on(network, axis, field.rf)}{on_axes(network, wide)}, more than {bound}"
-                yield Fault(end.layer, message, dilations.narrowing(analysis, position, wide, gate.max_rf))
+                yield Fault(end.layer, message, dilations.narrowing(analysis, position, wide, bounds[axis]))
 
 
 def _long_fields_of_other_signals(analysis: Analysis, gate: Gate) -> Iterator[Fault]:
     """Holds each separate signal's window in time against the bound, in steps of the first signal."""
     assert gate.max_rf is not None
+    axis, least = min(analysis.by_axis(gate.max_rf).items(), key=lambda axis_and_bound: axis_and_bound[1])
     for figures in analysis.evidence.signals:
         given, alone = figures.input, figures.analysis
         if not given.is_separate or given.title in gate.free or not (alone or figures.problem):
             continue
-        fields = (
-            [alone.fields[end.layer][axis] for end in alone.reported for axis in alone.judged_axes] if alone else []
-        )
+        fields = [alone.fields[end.layer][a] for end in alone.reported for a in alone.judged_axes] if alone else []
         widest = max((field.rf or 0 for field in fields), default=0) / given.rate
-        if not fields or any(field.reach != Reach.LOCAL for field in fields) or widest > gate.max_rf:
-            bound = length_on(analysis.network, analysis.judged_axes[0], gate.max_rf)
+        if not fields or any(field.reach != Reach.LOCAL for field in fields) or widest > least:
+            bound = length_on(analysis.network, axis, least)
             message = f"the receptive field in {given.title} is not within {bound}"
             help = "`rfcli analyze` gives the field in each signal"
             yield Fault(analysis.reported[0].layer, message, Fix(help), input=figures.index)

@@ -14,7 +14,7 @@ from rfcli.report.json_form import SCHEMA, Json
 from rfcli.report.screen import Screen
 from rfcli.report.terminal import print_heading
 from rfcli.rules.phrases import Line, each_axis, per_axis, unit_of
-from rfcli.units import counted, decimal, milliseconds
+from rfcli.units import counted, decimal, millimetres, milliseconds
 
 MAX_LENGTH = 1 << 24
 _MOST_RUNS_TO_PRINT = 3
@@ -47,7 +47,7 @@ class Location:
         network, field = self.analysis.network, self.analysis.fields[self.layer][axis]
         length, position = self.length(axis), self.position[axis]
         record: Json = {"axis": network.axes[axis], "position": position, "input_size": length}
-        record |= {"reach": str(field.reach)} | dict.fromkeys(["first", "last", "count", "runs", "window", "ms"])
+        record |= {"reach": str(field.reach)} | dict.fromkeys(["first", "last", "count", "runs", "window", "ms", "mm"])
         if field.reach == Reach.UNKNOWN:
             return record
         if max(length, length / (field.jump or 1)) > MAX_LENGTH:
@@ -74,6 +74,8 @@ class Location:
                 for n in (runs[0][0], runs[-1][1])
             ]
             record["ms"] = [milliseconds(sample, network.rate) for sample in ends]
+        if runs and self.of_output and (spacing := network.spacing_on(axis)):
+            record["mm"] = [millimetres(end, spacing) for end in (runs[0][0], runs[-1][1])]
         return record
 
 
@@ -118,5 +120,5 @@ def _span(found: Json, unit: str) -> str:
         return "unknown" if found["count"] is None else "nothing"
     runs = found["runs"] if len(found["runs"]) <= _MOST_RUNS_TO_PRINT else [[found["first"], found["last"]]]
     text = ", ".join(str(first) if first == last else f"{first} to {last}" for first, last in runs)
-    times = " ({} to {} ms)".format(*map(decimal, found["ms"])) if found["ms"] else ""
+    times = "".join(" ({} to {} {})".format(*map(decimal, found[key]), key) for key in ("ms", "mm") if found[key])
     return f"{text}{times}: {counted(found['count'], unit)}{'' if runs == found['runs'] else ', with holes between'}"

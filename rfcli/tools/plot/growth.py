@@ -14,7 +14,7 @@ from rfcli.project.lengths import at_least
 from rfcli.rules.phrases import unit_of
 from rfcli.tools.plot import style
 from rfcli.tools.plot.view import beyond_the_window, require_window
-from rfcli.units import Length
+from rfcli.units import Extent
 
 _MOST_NAMES = 40
 
@@ -38,14 +38,16 @@ def _input_size(analyses: Sequence[Analysis]) -> int | None:
     return size if size and not others and size <= 2 * widest else None
 
 
-def marks_of(analyses: Sequence[Analysis], **lengths: Length | None) -> dict[str, int | None]:
+def marks_of(analyses: Sequence[Analysis], **lengths: Extent | None) -> dict[str, int | None]:
     """Returns the lengths to mark, by label, in input positions."""
     marks, *others = (
         {name: at_least(analysis.network, length, f"--{name}") for name, length in lengths.items()}
         for analysis in analyses
     )
     if any(other != marks for other in others):
-        raise RfcliError("the targets have different rates, so no one line marks a duration; give it in samples")
+        raise RfcliError(
+            "the targets have different rates or spacings, so no one line marks that length; give it in positions"
+        )
     return marks
 
 

@@ -8,6 +8,8 @@ from rfcli.rules import Finding
 from rfcli.units import counted
 
 MOST_FINDINGS = 8
+_FEWEST_ALIKE = 3
+_MOST_NAMED = 8
 _SEVERITIES = ("error", "warning", "note")
 
 
@@ -26,12 +28,39 @@ def by_cause(findings: Sequence[Finding]) -> list[Finding]:
     return causes
 
 
+def _by_remedy(causes: Sequence[Finding]) -> list[Finding]:
+    """Merges the causes that break one rule in one file and have the same help into the first, which names the rest."""
+
+    def remedy(cause: Finding) -> object:
+        return (cause.rule, cause.severity, cause.help, cause.place and cause.place.file) if cause.layer else id(cause)
+
+    groups: dict[object, list[Finding]] = {}
+    for cause in causes:
+        groups.setdefault(remedy(cause), []).append(cause)
+    merged = []
+    for cause in causes:
+        alike = groups[remedy(cause)]
+        if len(alike) < _FEWEST_ALIKE:
+            merged.append(cause)
+        elif cause is alike[0]:
+            merged.append(replace(cause, message=f"{cause.message}. Likewise {_named(alike[1:])}"))
+    return merged
+
+
+def _named(findings: Sequence[Finding]) -> str:
+    names = [str(finding.layer) for finding in findings]
+    if len(names) > _MOST_NAMED:
+        names = [*names[: _MOST_NAMED - 1], f"{len(names) - _MOST_NAMED + 1} more that --all lists"]
+    lines = sorted({finding.place.line for finding in findings if finding.place and finding.place.line})
+    return listing(names) + (f", on lines {lines[0]} to {lines[-1]}" if lines[1:] else "")
+
+
 def digest(findings: Sequence[Finding]) -> tuple[list[Finding], str]:
     """Returns the findings to print, and a sentence about the rest.
 
     The first finding of each rule and severity has priority, and then the more severe ones.
     """
-    causes = by_cause(findings)
+    causes = _by_remedy(by_cause(findings))
     firsts = {(cause.rule, cause.severity): cause for cause in reversed(causes)}.values()
     ranked = sorted(
         causes, key=lambda cause: (all(cause is not first for first in firsts), _SEVERITIES.index(cause.severity))

@@ -1,28 +1,30 @@
 """A report as Markdown, for a pull request or a README."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from rfcli.report import prose
 from rfcli.report.columns import columns_of
 from rfcli.report.digest import by_cause
 from rfcli.report.rows import View, rows_of
-from rfcli.report.screen import printable
+from rfcli.report.screen import Column, printable
+from rfcli.report.summary import summary
 from rfcli.rules import Verdict
 
 
 def to_markdown(verdict: Verdict, view: View) -> str:
     rows = rows_of(verdict, view)
-    names, *others = columns_of(verdict, rows, with_cost=True)
+    names, *others = columns_of(verdict.analysis, rows, view)
     lines = [f"## {_escaped(prose.title(verdict.network))}", ""]
     for text in [*([prose.verdict_line(verdict)] if verdict.gate.enforced else []), *verdict.network.notes]:
         lines += [_escaped(text), ""]
-    lines.append(_table_line(column.title for column in (names, *others)))
-    lines.append(_table_line("--:" if column.numeric else ":--" for column in (names, *others)))
-    for index, row in enumerate(rows):
-        name = f"**{_escaped(row.name)}** (!)" if row.at_fault else _escaped(row.name)
-        lines.append(_table_line([name, *(column.cells[index] for column in others)]))
-    for paragraph in prose.summary(verdict):
+    marked = [f"**{_escaped(row.name)}** (!)" if row.faults else _escaped(row.name) for row in rows]
+    lines += _table([replace(names, cells=marked), *others])
+    outputs, paragraphs = summary(verdict, view)
+    if outputs:
+        lines += ["", *_table([replace(column, cells=list(map(_escaped, column.cells))) for column in outputs])]
+    for paragraph in paragraphs:
         lines += ["", *(f"- **{label}:** {_escaped(text)}" for label, text in paragraph)]
     if verdict.findings:
         lines += ["", "### Findings", ""]
@@ -34,6 +36,12 @@ def to_markdown(verdict: Verdict, view: View) -> str:
             help = "`".join(printable(part) if index % 2 else _escaped(part) for index, part in parts)
         lines.append(f"- **{finding.rule}**{where}: {_escaped(finding.message)}. Help: {help}.")
     return "\n".join(lines) + "\n"
+
+
+def _table(columns: Sequence[Column]) -> Iterator[str]:
+    yield _table_line(column.title for column in columns)
+    yield _table_line("--:" if column.numeric else ":--" for column in columns)
+    yield from map(_table_line, zip(*(column.cells for column in columns)))
 
 
 def _table_line(cells: Iterable[str]) -> str:

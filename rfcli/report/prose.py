@@ -1,37 +1,23 @@
-"""A report in plain words: its title, its summary and the gate's verdict."""
+"""A report in plain words: its title, phrases for its figures, and the gate's verdict."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from fractions import Fraction
 from math import prod
 
-from rfcli.analysis import (
-    NO_EVIDENCE,
-    Analysis,
-    End,
-    Evidence,
-    Field,
-    Latency,
-    Reported,
-    SignalFigures,
-    StreamCheck,
-    StreamRun,
-)
-from rfcli.analysis.coverage import beyond_the_input, fixed_size_layer
+from rfcli.analysis import NO_EVIDENCE, Analysis, End, Evidence, Field, Latency, StreamCheck, StreamRun
+from rfcli.analysis.coverage import fixed_size_layer
 from rfcli.analysis.questions import Horizon, MaxLookahead
 from rfcli.errors import listing
-from rfcli.network import INPUT, TIME, Network, NetworkInput, Reach
+from rfcli.network import INPUT, Layer, Network, Reach
 from rfcli.report.answers import answer_lines
 from rfcli.report.columns import shape_text
-from rfcli.report.effective import object_record, object_text, structural_estimates
-from rfcli.report.own_position import own_position_lines
 from rfcli.rules import Verdict
 from rfcli.rules.causality import SEGMENT_LEAK
-from rfcli.rules.phrases import Line, abbreviated, each_axis, latency_shares, length_on, lengths, unit_of
+from rfcli.rules.phrases import each_axis, latency_shares, length_on, unit_of
 from rfcli.rules.stream_mismatch import chunks_text
 from rfcli.units import FrameRate, counted, decimal, step_name
 
-_MOST_NAMES = 8
+_LONGEST_NAME = 48
 _MOST_QUOTED = 3
 
 
@@ -42,77 +28,6 @@ def title(network: Network) -> str:
     parts += [f"{network.inputs[0].title if is_one_of_several else 'input'} {shape_text(shape)}"] if shape else []
     parts += [f"{decimal(float(network.rate))} {per_second}"] if network.rate else []
     return f"{network.name} ({'; '.join(parts)})"
-
-
-def summary(verdict: Verdict) -> list[list[Line]]:
-    """Returns a paragraph of labelled lines for each reported layer."""
-    paragraphs = [list(_describe(verdict, end)) for end in verdict.analysis.reported]
-    paragraphs[-1] += answer_lines(verdict.analysis)
-    paragraphs += [list(_describe_signal(verdict, figures)) for figures in verdict.analysis.evidence.signals]
-    paragraphs += [[]] if verdict.analysis.evidence.signals else []
-    costs = [f"{verdict.network.params:,} parameters"] if verdict.network.params is not None else []
-    costs += [f"{abbreviated(verdict.network.macs)} multiply-adds"] if verdict.network.macs is not None else []
-    if costs:
-        paragraphs[-1].append(("Cost", ", ".join(costs)))
-    if idle := beyond_the_input(verdict.analysis):
-        paragraphs[-1].append(("Fit to input", _fit_to_input_text(verdict, idle)))
-    return list(filter(None, paragraphs))
-
-
-def _describe_signal(verdict: Verdict, figures: SignalFigures) -> Iterator[Line]:
-    given, alone = figures.input, figures.analysis
-    rate = f", at {given.rate} of the first one's rate" * (given.rate != 1)
-    yield "Signal", f"{given.title}{rate}"
-    if alone is None:
-        yield "Receptive field", f"unknown, since {figures.problem}" if figures.problem else "no output reads it"
-        return
-    network, time = replace(alone.network, rate=_rate_of(verdict.network, given)), alone.network.time_axis
-    fields = alone.fields[alone.reported[0].layer]
-    if time is None:
-        yield "Receptive field", window_text(network, fields)
-        yield "Reach", each_axis(network, [reach_text(network, field) for field in fields])
-        return
-    ahead = verdict.analysis.signal_lookahead(figures)
-    lookahead = "not known, or without a bound" if ahead is None else length_on(network, time, ahead)
-    lines = {
-        "Receptive field": window_text(replace(network, axes=(TIME,)), [fields[time]]),
-        "Reach": reach_text(network, fields[time]),
-        "Lookahead": "any: it may be read in full" if given.title in verdict.gate.free else lookahead,
-    }
-    # Its steps are not the samples that the other lines count.
-    yield from ((label, text.replace(" sample", " step") if given.rate != 1 else text) for label, text in lines.items())
-
-
-def _rate_of(network: Network, given: NetworkInput) -> Fraction | None:
-    """Returns a signal's steps per second, if the network has a rate."""
-    return network.rate if given.rate == 1 or not network.rate else network.rate * given.rate
-
-
-def _fit_to_input_text(verdict: Verdict, idle: list[int]) -> str:
-    names = [verdict.network.layers[index].name for index in idle]
-    which = listing(names) if len(names) <= _MOST_NAMES else f"{len(names)} convolutions, from {names[0]} on,"
-    return f"{which} add{'s' * (len(names) == 1)} no context: the smallest window there exceeds the input already"
-
-
-def _describe(verdict: Verdict, end: Reported) -> Iterator[Line]:
-    analysis, network, fields = verdict.analysis, verdict.network, verdict.analysis.fields[end.layer]
-    yield "Reported layer", _which_layer(verdict, end)
-    yield "Receptive field", window_text(network, fields)
-    if any(field.rf for field in fields):
-        yield "Jump", lengths(network, [field.jump for field in fields])
-        yield "Offset", lengths(network, [field.offset for field in fields]) + ": where the window of output 0 starts"
-    yield "Reach", each_axis(network, [reach_text(network, field) for field in fields])
-    if analysis.timing:
-        yield "Lookahead", lookahead_text(analysis, end.layer)
-        if latency := analysis.latency(end.layer):
-            yield "Latency", latency_text(network, latency)
-    yield from own_position_lines(analysis, end.layer)
-    if verdict.gate.object_size:
-        estimates = structural_estimates(analysis, end.layer)
-        yield (
-            "Object",
-            object_text(analysis, end.layer, object_record(analysis, end.layer, verdict.gate.object_size, estimates)),
-        )
 
 
 def window_text(network: Network, fields: Sequence[Field], no_holes: str = "no holes") -> str:
@@ -128,21 +43,17 @@ def window_text(network: Network, fields: Sequence[Field], no_holes: str = "no h
     return each_axis(network, [window(axis, field) for axis, field in enumerate(fields)])
 
 
-def _which_layer(verdict: Verdict, end: Reported) -> str:
-    name = verdict.network.layers[end.layer].name
-    if end.output != (title := verdict.network.title_of(end.layer)) != name and end.head is not None:
-        name = f"the output of {title} ({name})"
-    if end.head is not None and end.layer not in (output.layer for output in verdict.network.outputs):
-        return f"{name}, the last layer before the head"
-    return name if end.output in (None, name) else f"{name}, which gives {end.output}"
-
-
 def reach_text(network: Network, field: Field) -> str:
     if field.reach_from is None:
         return f"local: an output reads {field.reach.extent}"
     unknown = field.reach == Reach.UNKNOWN
     meaning = "rfcli cannot model that layer" if unknown else f"an output also reads {field.reach.extent}"
-    return f"{field.reach} from {network.layers[field.reach_from].name}: {meaning}"
+    return f"{field.reach} from {short_name(network.layers[field.reach_from])}: {meaning}"
+
+
+def short_name(layer: Layer) -> str:
+    """Returns the layer's name, or that of its module if the name would not fit on a line."""
+    return layer.groups[-1] if layer.groups and len(layer.name) > _LONGEST_NAME else layer.name
 
 
 def lookahead_text(analysis: Analysis, layer: int) -> str:

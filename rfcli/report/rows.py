@@ -1,19 +1,25 @@
 """The rows of a report: which layers are shown, alone or collapsed into their module."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from fractions import Fraction
-from itertools import groupby
+from functools import reduce
+from itertools import groupby, pairwise
+from operator import or_
 
 from rfcli.analysis import Analysis
-from rfcli.network import SAME, Kernel, Layer, Resample, Role, ceil_div, total
+from rfcli.network import SAME, Kernel, Layer, Network, Resample, Role, total
+from rfcli.report.blocks import Blocks, by_depth, by_repeats, in_equal_runs
 from rfcli.rules import Verdict
 
 MOST_ROWS = 40
-
-Blocks = list[str | None]
-"""For each layer, the name of the row that it is collapsed into; None if it has a row of its own."""
+_FEWEST_ROWS = 3
+"""A long table that is rolled up into fewer rows than this shows nothing."""
+_FEWEST_ALIKE = 3
+_LONGEST_NAME = 36
+"""A longer name leaves too little of 80 columns for the figures."""
 
 
 @dataclass(frozen=True)
@@ -23,7 +29,17 @@ class View:
     every_layer: bool = False
     depth: int | None = None
     is_brief: bool = False
-    """Whether blocks are collapsed until the table fits on a screen."""
+    """Whether the table is for a screen: blocks are rolled up until it fits, and it has only what tells most."""
+
+    @property
+    def is_short(self) -> bool:
+        """Whether the figures that few readers need are left out."""
+        return self.is_brief and not self.every_layer
+
+    @property
+    def has_all_costs(self) -> bool:
+        """Whether every layer with a cost is in some row."""
+        return self.every_layer or self.depth is not None
 
 
 @dataclass(frozen=True)
@@ -45,82 +61,124 @@ class Row:
     geometry: Geometry | None
     params: int | None
     macs: int | None
-    at_fault: bool
-    is_rolled_up: bool = False
+    faults: frozenset[str]
+    """The rules that blame one of its layers."""
+    members: range
+    """The layers that the row stands for."""
+
+    @property
+    def is_rolled_up(self) -> bool:
+        return len(self.members) > 1
 
 
 def rows_of(verdict: Verdict, view: View) -> list[Row]:
     layers = verdict.network.layers
-    rows = _rows(verdict, view, _by_depth(layers, view.depth))
-    if not view.is_brief or view.every_layer or view.depth:
+    rows = _rows(verdict, view, by_depth(layers, view.depth))
+    if not view.is_short or view.depth:
         return rows
-    groupings = [(_by_repeats, 3), (_by_repeats, 2), (_by_repeats, 1), (_by_depth, 4), (_by_depth, 3), (_by_depth, 2)]
-    for blocks, level in [*groupings, (_by_repeats, 0), (_by_depth, 1), (_in_equal_runs, MOST_ROWS)]:
+    rows = list(_with_like_rows_joined(verdict.analysis, rows))
+    groupings = [(by_repeats, 3), (by_repeats, 2), (by_repeats, 1), (by_depth, 4), (by_depth, 3), (by_depth, 2)]
+    for blocks, level in [*groupings, (by_repeats, 0), (by_depth, 1), (in_equal_runs, MOST_ROWS)]:
         if len(rows) > MOST_ROWS:
-            rows = _rows(verdict, view, blocks(layers, level))
-    return rows
-
-
-def _by_depth(layers: Sequence[Layer], depth: int | None) -> Blocks:
-    return [layer.groups[depth - 1] if depth and len(layer.groups) >= depth else None for layer in layers]
-
-
-def _by_repeats(layers: Sequence[Layer], level: int) -> Blocks:
-    """Collapses all but the first of the blocks whose names differ only in a number.
-
-    `level` selects which of a layer's numbered names is compared, from the outermost.
-    """
-
-    def block(layer: Layer) -> str:
-        numbered = [name for name in (*layer.groups, layer.name) if re.search(r"\d$", name)]
-        return next(iter(numbered[level:]), "")
-
-    blocks: Blocks = []
-    for stem, run in groupby(map(block, layers), lambda name: name.rstrip("0123456789")):
-        names = list(run)
-        _, *later = dict.fromkeys(names)
-        title = f"{later[0]} to {later[-1].removeprefix(stem)}" if len(later) > 1 else None
-        blocks += [None if name == names[0] else title for name in names]
-    return blocks
-
-
-def _in_equal_runs(layers: Sequence[Layer], count: int) -> Blocks:
-    size = ceil_div(len(layers) - 1, count)
-    return [
-        None,
-        *(f"up to {layers[min(n // size * size + size, len(layers) - 1)].name}" for n in range(len(layers) - 1)),
-    ]
+            fewer = list(_with_like_rows_joined(verdict.analysis, _rows(verdict, view, blocks(layers, level))))
+            rows = fewer if len(fewer) >= _FEWEST_ROWS or blocks is in_equal_runs else rows
+    return _with_short_names(verdict.network, rows)
 
 
 def _rows(verdict: Verdict, view: View, blocks: Blocks) -> list[Row]:
-    layers = verdict.network.layers
-    blamed = {finding.layer for finding in verdict.findings if finding.severity != "note"}
-    reported = {end.layer for end in verdict.analysis.reported}
+    analysis, layers = verdict.analysis, verdict.network.layers
+    blamed: dict[str | None, set[str]] = {}
+    for finding in (finding for finding in verdict.findings if finding.severity != "note"):
+        blamed.setdefault(finding.layer, set()).add(finding.rule)
+    reported = {end.layer for end in analysis.reported}
 
-    rows = []
+    rows: list[Row] = []
     for group, indices in groupby(range(1, len(layers)), lambda index: blocks[index] or index):
         members = list(indices)
-        at_fault = any(layers[index].name in blamed for index in members)
-        shaping = [index for index in members if _shapes_the_field(verdict.analysis, index)]
-        if not (view.every_layer or at_fault or shaping or reported.intersection(members)):
-            continue
-        last = layers[members[-1]]
-        alone = len(members) == 1
+        shaping = [index for index in members if _shapes_the_field(analysis, index)]
+        last, alone = layers[members[-1]], len(members) == 1
         with_geometry = members if alone else shaping
         output = verdict.network.group_outputs.get(str(group))
-        rows.append(
-            Row(
-                name=group if isinstance(group, str) else last.name,
-                type=last.type if alone else "block",
-                layer=output if output in members and output is not None else members[-1],
-                geometry=_geometry(layers[with_geometry[0]]) if len(with_geometry) == 1 else None,
-                params=total(*(layers[index].params for index in members)),
-                macs=total(*(layers[index].macs for index in members)),
-                at_fault=at_fault,
-                is_rolled_up=not alone,
-            )
+        row = Row(
+            name=group if isinstance(group, str) else last.name,
+            type=last.type if alone else "block",
+            layer=output if output in members and output is not None else members[-1],
+            geometry=_geometry(layers[with_geometry[0]]) if len(with_geometry) == 1 else None,
+            params=total(*(layers[index].params for index in members)),
+            macs=total(*(layers[index].macs for index in members)),
+            faults=frozenset(rule for index in members for rule in blamed.get(layers[index].name, ())),
+            members=range(members[0], members[-1] + 1),
         )
+        has_a_cost = (row.params, row.macs) != (0, 0)
+        if reported.isdisjoint(members):
+            is_telling = view.has_all_costs and has_a_cost
+        else:  # The last activation of a block only repeats the figures of the row above.
+            is_telling = not (view.is_short and rows) or has_a_cost or not _are_alike(analysis, rows[-1], row)
+        if view.every_layer or row.faults or shaping or is_telling:
+            rows.append(row)
     return rows
+
+
+def _are_alike(analysis: Analysis, first: Row, second: Row) -> bool:
+    """Whether two rows have the same field and the same lookahead."""
+
+    def figures(layer: int) -> object:
+        return _measures(analysis, layer), [field.jump for field in analysis.fields[layer]], analysis.lookahead(layer)
+
+    return figures(first.layer) == figures(second.layer)
+
+
+def _with_like_rows_joined(analysis: Analysis, rows: Sequence[Row]) -> Iterator[Row]:
+    """Joins the rows that follow each other and differ only in the number of their block."""
+
+    def likeness(row: Row) -> object:
+        shape = analysis.network.layers[row.layer].shape
+        figures = _measures(analysis, row.layer), analysis.lookahead(row.layer)
+        return re.sub(r"\d+", "0", row.name), row.geometry, row.faults, shape, figures
+
+    for _, run in groupby(rows, likeness):
+        alike = list(run)
+        first, last = alike[0], alike[-1]
+        if len(alike) >= _FEWEST_ALIKE and (name := _name_of_span(first.name, last.name)):
+            yield replace(last, name=name, members=range(first.members.start, last.members.stop))
+        else:
+            yield from alike
+
+
+def _name_of_span(first: str, last: str) -> str | None:
+    """Names the blocks from one to another, if one number tells them apart.
+
+    >>> _name_of_span("layers.0.attention", "layers.11.attention")
+    'layers.0 to 11'
+    """
+    first_parts, last_parts = re.split(r"(\d+)", first), re.split(r"(\d+)", last)
+    differing = [index for index, (one, other) in enumerate(zip(first_parts, last_parts)) if one != other]
+    return f"{''.join(first_parts[: differing[0] + 1])} to {last_parts[differing[0]]}" if len(differing) == 1 else None
+
+
+def _with_short_names(network: Network, rows: Sequence[Row]) -> list[Row]:
+    """Names a row with a long name after a module around it, in which it is the only row."""
+    rows_within = Counter(group for row in rows for group in network.layers[row.layer].groups)
+
+    def name_of(row: Row) -> str:
+        own = [group for group in network.layers[row.layer].groups if rows_within[group] == 1]
+        if row.is_rolled_up or row.faults or len(row.name) <= _LONGEST_NAME or not own:
+            return row.name
+        return next((group for group in reversed(own) if len(group) <= _LONGEST_NAME), own[0])
+
+    return [replace(row, name=name_of(row)) for row in rows]
+
+
+def branches(network: Network, rows: Sequence[Row]) -> list[bool]:
+    """Tells for each row whether it starts a shortcut or a branch, since it does not build on the row above."""
+    ancestors: list[int] = []  # For each layer, a bit for itself and for each layer that feeds it.
+    for index, layer in enumerate(network.layers):
+        ancestors.append(reduce(or_, (ancestors[edge.source] for edge in layer.edges), 1 << index))
+
+    def builds_on(row: Row, above: Row) -> bool:
+        return bool(ancestors[row.layer] >> above.layer & 1)
+
+    return [False, *(not builds_on(row, above) for above, row in pairwise(rows))][: len(rows)]
 
 
 def _shapes_the_field(analysis: Analysis, index: int) -> bool:

@@ -3,7 +3,7 @@
 import os
 import re
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 from shutil import get_terminal_size
@@ -13,9 +13,12 @@ from rich.cells import cell_len
 
 from rfcli.rules.phrases import Line
 
+BAR_EIGHTHS = "▏▎▍▌▋▊▉█"
 _LABEL_WIDTH = 17
 _NARROWEST_NAMES = 16
-_ASCII = str.maketrans({"×": "x", "─": "-", "−": "-", "µ": "u"})
+_ASCII = str.maketrans(
+    {"×": "x", "─": "-", "−": "-", "µ": "u", "┄": "-", "└": "\\", "░": "."} | dict.fromkeys(BAR_EIGHTHS, "#")
+)
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 """Control characters, and those of Unicode that break a line or turn its direction."""
 Piece = tuple[str, str]
@@ -29,6 +32,10 @@ class Column:
     short_title: str | None = None
     numeric: bool = True
     foldable: bool = False
+    styles: Sequence[str] = ()
+    """The rich style of each cell."""
+    is_optional: bool = False
+    """Whether the column is left out of a table that is too wide with it."""
 
     def width(self) -> int:
         return max(cell_len(line) for cell in (self.title, *self.cells) for line in cell.split("\n"))
@@ -71,34 +78,50 @@ class Screen:
         for label, text in lines:
             self.wrapped(label.ljust(_LABEL_WIDTH), text)
 
-    def table(self, columns: Sequence[Column], row_styles: Sequence[str] = ()) -> None:
-        """Prints a table. To fit a narrow terminal it shrinks gaps and titles, then wraps names, but never numbers."""
+    def table(
+        self, columns: Sequence[Column], row_styles: Sequence[str] = (), rules: Mapping[int, str] | None = None
+    ) -> None:
+        """Prints a table. `rules` holds the captions of the lines to draw, by the row that follows each."""
+        columns, gap = self._fitted(columns)
+        widths = [column.width() for column in columns]
+        total_width = sum(widths) + gap * (len(widths) - 1)
+
+        def row(cells: Iterable[str], styles: Sequence[str]) -> None:
+            for parts in zip_longest(*(cell.split("\n") for cell in cells), fillvalue=""):
+                pieces: list[Piece] = []
+                for part, style, width, column in zip(parts, styles, widths, columns):
+                    cell = [(part, style if part else ""), (" " * (width - cell_len(part)), "")]
+                    pieces += [*(reversed(cell) if column.numeric else cell), (" " * gap, "")]
+                self.write(*pieces)
+
+        row((column.title for column in columns), ["bold"] * len(columns))
+        self.line("─" * total_width, "dim")
+        for index, cells in enumerate(zip(*(column.cells for column in columns))):
+            if rules and index in rules:
+                caption = rules[index]
+                self.line(f"┄┄ {caption} ".ljust(total_width, "┄") if caption else "─" * total_width, "dim")
+            styles = (column.styles or row_styles for column in columns)
+            row(cells, [of_column[index] if index < len(of_column) else "" for of_column in styles])
+
+    def _fitted(self, columns: Sequence[Column]) -> tuple[list[Column], int]:
+        """Returns the columns and the gap between them that fit the screen best.
+
+        Gaps and titles shrink first, then optional columns go, and then names wrap. A number is never cut.
+        """
         full = [
             replace(original, title=printable(original.title), cells=list(map(printable, original.cells)))
             for original in columns
             if original.title or any(original.cells)
         ]
         short = [replace(column, title=column.short_title or column.title) for column in full]
-        for columns, gap in ((full, 2), (full, 1), (short, 2), (short, 1)):
-            widths = [column.width() for column in columns]
-            if (excess := sum(widths) + gap * (len(widths) - 1) - self.width) <= 0:
+        fewest = [column for column in short if not column.is_optional]
+        for fitted, gap in ((full, 2), (full, 1), (short, 2), (short, 1), (fewest, 2), (fewest, 1)):
+            excess = sum(column.width() + gap for column in fitted) - gap - self.width
+            if excess <= 0:
                 break
         if excess > 0 and self.is_terminal:
-            columns = [_folded(column, excess) if column.foldable else column for column in columns]
-        widths = [column.width() for column in columns]
-
-        def row(cells: Iterable[str], style: str) -> None:
-            for parts in zip_longest(*(cell.split("\n") for cell in cells), fillvalue=""):
-                filled = ((part, " " * (width - cell_len(part))) for part, width in zip(parts, widths))
-                aligned = (
-                    fill + part if column.numeric else part + fill for (part, fill), column in zip(filled, columns)
-                )
-                self.line((" " * gap).join(aligned).rstrip(), style)
-
-        row((column.title for column in columns), "bold")
-        self.line("─" * (sum(widths) + gap * (len(widths) - 1)))
-        for cells, style in zip_longest(zip(*(column.cells for column in columns)), row_styles, fillvalue=""):
-            row(cells, style)
+            fitted = [_folded(column, excess) if column.foldable else column for column in fitted]
+        return fitted, gap
 
 
 def _folded(column: Column, excess: int) -> Column:

@@ -1,21 +1,21 @@
 """Prints an analysis or a check on the terminal."""
 
 import io
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 
 from rfcli.errors import listing
 from rfcli.network import Network
 from rfcli.report import prose
-from rfcli.report.columns import columns_of
 from rfcli.report.digest import digest
-from rfcli.report.rows import View, rows_of
-from rfcli.report.screen import Column, Screen
+from rfcli.report.layer_table import print_layers
+from rfcli.report.rows import View
+from rfcli.report.screen import Screen
+from rfcli.report.summary import summary
 from rfcli.rules import Finding, Verdict
 from rfcli.rules.stream_mismatch import chunks_text
 from rfcli.units import counted
 
-STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
-_MARK = "!"
+STYLES = {"error": "bold red", "warning": "bold color(172)", "note": "bold cyan"}
 
 
 def as_text(verdict: Verdict, printer: Callable[[Screen, Verdict], None] | None = None) -> str:
@@ -29,30 +29,23 @@ def as_text(verdict: Verdict, printer: Callable[[Screen, Verdict], None] | None 
 
 
 def print_analysis(screen: Screen, verdict: Verdict, view: View) -> None:
-    rows = rows_of(verdict, view)
     print_heading(screen, verdict.network)
     screen.line()
-    marks = Column("", [_MARK * row.at_fault for row in rows])
-    columns = columns_of(verdict, rows, with_cost=view.every_layer or view.depth is not None)
-    screen.table([marks, *columns], ["yellow" * row.at_fault for row in rows])
-    notes = [f"{_MARK} marks a layer with a warning."] if any(marks.cells) else []
-    if any(column.title == "min RF" for column in columns):
-        notes.append("min RF is the window along the shortest path.")
-    if view.depth is None and any(row.is_rolled_up for row in rows):
-        notes.append("Blocks are rolled up; --depth N opens them, and --all shows every layer.")
-    elif view.depth is None and (hidden := len(verdict.network.layers) - 1 - len(rows)):
-        notes.append(f"--all shows {hidden} more, which leave{'s' * (hidden == 1)} the field as it is.")
-    screen.wrapped("", " ".join(notes), "dim")
+    print_layers(screen, verdict, view)
     if verdict.findings:
         screen.line()
-    _print_findings(screen, verdict.findings, in_full=view.every_layer)
-    for paragraph in prose.summary(verdict):
+    _print_findings(screen, verdict, in_full=view.every_layer)
+    outputs, paragraphs = summary(verdict, view)
+    if outputs:
+        screen.line()
+        screen.table(outputs)
+    for paragraph in paragraphs:
         screen.paragraph(paragraph)
 
 
 def print_check(screen: Screen, verdict: Verdict, *, in_full: bool = False) -> None:
     print_notes(screen, verdict.network.notes)
-    _print_findings(screen, verdict.findings, in_full=in_full)
+    _print_findings(screen, verdict, in_full=in_full)
     _print_verdict(screen, verdict, prose.verdict_line(verdict))
 
 
@@ -98,11 +91,16 @@ def print_notes(screen: Screen, notes: Iterable[str]) -> None:
         screen.wrapped("note: ", note, label_style=STYLES["note"])
 
 
-def _print_findings(screen: Screen, findings: Sequence[Finding], *, in_full: bool) -> None:
-    shown, rest = (findings, "") if in_full else digest(findings)
+def _print_findings(screen: Screen, verdict: Verdict, *, in_full: bool) -> None:
+    shown, rest = (verdict.findings, "") if in_full else digest(verdict.findings)
     for finding in shown:
         _print_finding(screen, finding)
     screen.wrapped("", rest, "dim")
+    fixable = (
+        finding for finding in verdict.findings if finding.severity != "note" and finding.fix and finding.fix.keys
+    )
+    if verdict.network.syntax == "yaml" and any(fixable):
+        screen.wrapped("", "`rfcli check --fix` writes such changes into the spec, where it can.", "dim")
 
 
 def _print_finding(screen: Screen, finding: Finding) -> None:

@@ -85,7 +85,7 @@ def layer_at(module: nn.Module, path: str, turn: int, name: str, place: Place | 
 def _groups(operation: Operation) -> tuple[str, ...]:
     if isinstance(module := operation.caller.module, Labelled):
         return (*module.label.groups, module.label.name)
-    return tuple(accumulate(filter(None, operation.caller.path.split(".")), "{}.{}".format))
+    return tuple(accumulate(filter(None, operation.caller.named.path.split(".")), "{}.{}".format))
 
 
 def _worth_keeping(pending_layers: list[PendingLayer], ends: Iterable[int]) -> list[int]:
@@ -132,7 +132,7 @@ def _is_stock(module: nn.Module) -> bool:
 
 
 def _name(operation: Operation, is_module: bool, helper: bool) -> str:
-    call = operation.caller
+    call = operation.caller.named
     path = call.module.label.name if isinstance(call.module, Labelled) else call.path
     if is_module:
         return path if call.turn == 1 else f"{path}.call_{call.turn}"

@@ -21,10 +21,26 @@ from rfcli.network import INPUT
 def enter(recorder: Recorder, module: nn.Module, args: Any) -> None:
     if (path := recorder.paths.get(id(module))) is not None:
         recorder.turns[path] += 1
-        recorder.calls.append(ModuleCall(module, path, recorder.turns[path]))
+        recorder.calls.append(ModuleCall(module, path, recorder.turns[path], _alias(recorder, module, path)))
     if custom_rule(module):
         graph_breaks.note_read(recorder, list(map(unwrapped, tensors_in(args))))
         recorder.pauses += 1
+
+
+def _alias(recorder: Recorder, module: nn.Module, path: str) -> ModuleCall | None:
+    """Names a shared module after the block that calls it, if its first path lies in another block."""
+    aliases = recorder.aliases.get(id(module))
+    if not aliases or path.startswith(block := f"{recorder.calls[-1].named.path}.".lstrip(".")):
+        return None
+    alias = next((alias for alias in aliases if alias.startswith(block)), None)
+    if alias is None:
+        return None
+    recorder.turns[alias] += 1
+    return ModuleCall(module, alias, recorder.turns[alias])
+
+
+def _under_each_name(call: ModuleCall) -> list[ModuleCall]:
+    return [call, call.alias] if call.alias else [call]
 
 
 def leave(recorder: Recorder, module: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> None:
@@ -35,8 +51,8 @@ def leave(recorder: Recorder, module: nn.Module, args: Any, kwargs: dict[str, An
     if id(module) not in recorder.paths:
         return
     # Behind a graph break, a tensor that seems constant may depend on the input.
-    calls = recorder.module_calls.setdefault(recorder.calls[-1].path, [])
-    calls.append(INPUT if recorder.pending.graph_break is None else None)
+    for call in _under_each_name(recorder.calls[-1]):
+        recorder.module_calls.setdefault(call.path, []).append(INPUT if recorder.pending.graph_break is None else None)
     if not recorder.pauses and (result := first_tensor(output)) is not None and result is unwrapped(result):
         with as_a_bug():
             _note_output(recorder, result)
@@ -88,8 +104,9 @@ def _note_output(recorder: Recorder, tensor: torch.Tensor) -> None:
     if recorder.builder.follows_rows:
         recorder.module_dep_maps.setdefault(caller.path, dep_map)
     elif caller.path:
-        recorder.module_calls[caller.path][-1] = layer
         if layer is not None:
             recorder.hook_points.note_module(ModuleResult(caller.path, caller.turn), dep_map)
-        if layer is not None and caller.turn == 1:
-            recorder.module_outputs[caller.path] = layer
+        for call in _under_each_name(caller):
+            recorder.module_calls[call.path][-1] = layer
+            if layer is not None and call.turn == 1:
+                recorder.module_outputs[call.path] = layer

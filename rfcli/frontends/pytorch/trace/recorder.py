@@ -90,6 +90,11 @@ class Recorder:
         if settings.may_give_up and self.time not in settings.fitting.lists:
             self.pending.gives_up_on = self.time
         self.paths = {id(module): path for path, module in model.named_modules()}
+        self.aliases: dict[int, list[str]] = {}
+        """The further paths of each module that is registered more than once."""
+        for path, module in model.named_modules(remove_duplicate=False):
+            if path != self.paths[id(module)]:
+                self.aliases.setdefault(id(module), []).append(path)
         self.calls = [ModuleCall(model, "", 1)]
         self.turns: Counter[str] = Counter()
         self._order = count()

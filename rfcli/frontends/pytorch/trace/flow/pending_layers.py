@@ -23,6 +23,12 @@ class ModuleCall:
     path: str
     turn: int
     """1 for the module's first call."""
+    alias: "ModuleCall | None" = None
+    """For a module that several blocks share, this call as the block that makes it would name and count it."""
+
+    @property
+    def named(self) -> "ModuleCall":
+        return self.alias or self
 
 
 @dataclass(eq=False, slots=True)

@@ -2,13 +2,18 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from rfcli.cli import options
 from rfcli.cli.reports import show
 from rfcli.project.jobs import Job
+from rfcli.project.targets import is_stock
+
+if TYPE_CHECKING:
+    from rfcli.analysis import Analysis
+    from rfcli.tools.tile import MaskedWraps
 
 
 @options.for_targets()
@@ -28,7 +33,23 @@ def command(
     """
     from rfcli.tools.tile import print_tiles, tiles_record
 
-    analysis = options.job_for(target, replace(flags, expected=replace(flags.expected, is_tiled=True))).analysis()
+    job = options.job_for(target, replace(flags, expected=replace(flags.expected, is_tiled=True)))
+    analysis, wraps = _analysed(job.without_questions())
     analysis.network.require_same_axes("rfcli tile")
-    record = tiles_record(analysis, options.per_axis(size, "--tile", analysis.network))
+    record = tiles_record(analysis, options.per_axis(size, "--tile", analysis.network), wraps)
     show(form, record, partial(print_tiles, analysis))
+
+
+def _analysed(job: Job) -> "tuple[Analysis, MaskedWraps]":
+    from rfcli.tools.tile import has_rolls
+
+    # The cache has a stock model's layer list, but a roll needs a further trace.
+    if is_stock(job.model) and not has_rolls(analysis := job.analysis()):
+        return analysis, {}
+    with job.opened() as loaded:
+        analysis = loaded.analysis()
+        if loaded.baseline is None or not has_rolls(analysis):
+            return analysis, {}
+        from rfcli.gate.wraps import masked_wraps
+
+        return analysis, masked_wraps(loaded.baseline)

@@ -141,6 +141,10 @@ class LocalStep(Step, ABC):
         """Why the step gives another result on a piece of the axis than on all of it; None if it does not."""
         return None
 
+    def is_a_roll(self, length: int) -> bool:
+        """Whether the step treats its ends apart only in that it reads on around an axis of this length."""
+        return False
+
     def with_less_crop(self, by: Fraction) -> "LocalStep":
         """Returns the step with `by` fewer positions cropped off the end. Each output's sources stay the same."""
         return self
@@ -402,6 +406,10 @@ class Gather(LocalStep):
     @property
     def depends_on_the_ends(self) -> str | None:
         return "treats the ends of its input apart, as a roll does" if self.border or self.blank else None
+
+    def is_a_roll(self, length: int) -> bool:
+        wrapped = ({source % length for source in self.sources(n)}.issuperset(read) for n, read in self.border)
+        return bool(self.border) and not self.blank and all(wrapped)
 
     def with_less_crop(self, by: Fraction) -> "Gather":
         return replace(self, fit=self.fit and (self.fit[0], self.fit[1] - ceil(by)))

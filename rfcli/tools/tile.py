@@ -1,13 +1,26 @@
 """`rfcli tile`: how to cut an input, or buffer a live signal, so that the outputs equal those of the whole."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from math import prod
+from typing import TYPE_CHECKING
 
 from rfcli.analysis import Analysis
 from rfcli.analysis.coverage import fixed_size_layer
 from rfcli.errors import RfcliError
-from rfcli.network import INPUT, Change, Gather, LengthFunction, LocalStep, Reach, Resample, Window, aligned, ceil_div
+from rfcli.network import (
+    INPUT,
+    Change,
+    Gather,
+    LengthFunction,
+    LocalStep,
+    Reach,
+    Resample,
+    Role,
+    Window,
+    aligned,
+    ceil_div,
+)
 from rfcli.report.json_form import SCHEMA, Json
 from rfcli.report.screen import Screen
 from rfcli.report.terminal import print_heading
@@ -15,7 +28,13 @@ from rfcli.rules.phrases import Line, each_axis, length_on
 from rfcli.stream.plan import Obstacle, least_hop
 from rfcli.units import decimal, milliseconds
 
+if TYPE_CHECKING:
+    from rfcli.gate.wraps import MaskedWrap
+
+MaskedWraps = Mapping[tuple[int, int], "MaskedWrap"]
+"""By reported layer and axis, the evidence that no output reads across the wrap of a roll."""
 _LENGTHS = ("align", "before", "after", "tile", "step")
+_TAKE_STATISTICS = (Role.NORM, Role.BATCH_NORM, Role.STATISTIC, Role.POOL)
 
 
 @dataclass(frozen=True)
@@ -33,13 +52,18 @@ class Tiling:
     """For a live signal: the samples that a hop of `align` samples needs before it (`history`) and after it."""
 
 
-def tiling(analysis: Analysis, layer: int, axis: int) -> Tiling | Obstacle:
-    """Computes the context that a tile needs, so that no kept output reads past the tile's ends in any layer."""
+def tiling(
+    analysis: Analysis, layer: int, axis: int, wrap: "MaskedWrap | None" = None, *, is_exact: bool = True
+) -> Tiling | Obstacle:
+    """Computes the context that a tile needs, so that no kept output reads past the tile's ends in any layer.
+
+    Without `is_exact`, statistics over the whole axis are passed over, and only the windows count.
+    """
     if fixed := fixed_size_layer(analysis, layer, axis):
         return Obstacle(fixed, "has a window that grows with the input, so it reads a tile otherwise than the whole")
     is_resized = any(analysis.fields[index][axis].drifts for index in analysis.network.feeding([layer]))
     analysis = analysis.after(_steady_resizes(analysis, axis)) if is_resized else analysis
-    if obstacle := _obstacle(analysis, layer, axis):
+    if obstacle := _wider_reach(analysis, layer, axis, is_exact) or _obstacle(analysis, layer, axis, wrap):
         return obstacle
     order = analysis.network.feeding([layer])
     fields = {index: analysis.fields[index][axis] for index in order}
@@ -55,7 +79,7 @@ def tiling(analysis: Analysis, layer: int, axis: int) -> Tiling | Obstacle:
     before = ceil_div(back, align) * align
     highest = _furthest(analysis, layer, axis, per_step - 1, max)
     least_after = max(0, *(length_fns[index].needs(n + 1) - align for index, n in highest.items()))
-    keeps_remainder = is_resized or _crops_by_size(analysis, order, axis, length_fn)
+    keeps_remainder = is_resized or wrap is not None or _crops_by_size(analysis, order, axis, length_fn)
     remainder = (analysis.network.layers[INPUT].size[axis] or 0) % align * keeps_remainder
     after = aligned(least_after, remainder, align)
     eaten = max(0, length_fn.due(per_step - 1) + 1 - align)
@@ -72,7 +96,8 @@ def _furthest(
     for index in reversed(analysis.network.feeding([layer])):
         for edge in analysis.network.layers[index].edges if index in positions else ():
             step = edge.steps[axis].local
-            assert step is not None
+            if step is None or analysis.fields[edge.source][axis].length_fn is None:
+                continue  # A statistic has no position.
             if ends := _ends_of_sources(step, positions[index], 1 if pick is min else -1):
                 positions[edge.source] = pick([*ends, positions.get(edge.source, ends[0])])
     return positions
@@ -103,35 +128,77 @@ def _crops_by_size(analysis: Analysis, order: list[int], axis: int, length_fn: L
     return crops and length_fn.needs(1) > length_fn.advance
 
 
-def _obstacle(analysis: Analysis, layer: int, axis: int) -> Obstacle | None:
+def _wider_reach(analysis: Analysis, layer: int, axis: int, is_exact: bool) -> Obstacle | None:
     field = analysis.fields[layer][axis]
-    if field.reach_from is not None:
-        why = "cannot be modelled" if field.reach == Reach.UNKNOWN else f"reads {field.reach.extent}"
-        return Obstacle(field.reach_from, why)
+    if field.reach_from is None or (not is_exact and _has_only_statistics(analysis, layer, axis)):
+        return None
+    why = "cannot be modelled" if field.reach == Reach.UNKNOWN else f"reads {field.reach.extent}"
+    return Obstacle(field.reach_from, why)
+
+
+def _has_only_statistics(analysis: Analysis, layer: int, axis: int) -> bool:
+    """Whether the layer has a window, and reads beyond it only through means, variances and the like."""
+    field, layers = analysis.fields[layer][axis], analysis.network.layers
+    return bool(field.rf and field.length_fn) and all(
+        step.reach == Reach.GLOBAL and not step.is_learned and layers[index].role in _TAKE_STATISTICS
+        for index in analysis.network.feeding([layer])
+        for step in layers[index].along(axis)
+        if step.reach != Reach.LOCAL
+    )
+
+
+def _end_steps(analysis: Analysis, index: int, axis: int) -> Iterator[tuple[str, bool]]:
+    """Yields, for each step of a layer that depends on the ends of the axis, why it does and whether it is a roll."""
+    for edge in analysis.network.layers[index].edges:
+        step, length = edge.steps[axis].local, analysis.network.layers[edge.source].size[axis]
+        if step and (reason := step.depends_on_the_ends):
+            yield reason, bool(length and step.is_a_roll(length))
+
+
+def has_rolls(analysis: Analysis) -> bool:
+    axes, layers = range(len(analysis.network.axes)), analysis.feeding_reported()
+    return any(is_a_roll for index in layers for axis in axes for _, is_a_roll in _end_steps(analysis, index, axis))
+
+
+def _obstacle(analysis: Analysis, layer: int, axis: int, wrap: "MaskedWrap | None") -> Obstacle | None:
     for index in analysis.network.feeding([layer]):
-        steps = filter(None, (step.local for step in analysis.network.layers[index].along(axis)))
-        if reason := next(filter(None, (step.depends_on_the_ends for step in steps)), None):
-            return Obstacle(index, reason)
+        for reason, is_a_roll in _end_steps(analysis, index, axis):
+            if not (is_a_roll and wrap):
+                return Obstacle(index, reason)
+            if (soft := wrap.weakest) and not soft.holds:
+                overcome = f"the scores of {soft.layer} overcome its mask of {soft.fill:.3g}"
+                return Obstacle(index, f"wraps around to the other end of the input, and {overcome}")
         if analysis.fields[index][axis].drifts:
             return Obstacle(index, "merges a branch that is resized by a factor which depends on the input's size")
     return None
 
 
-def tiles_record(analysis: Analysis, tile: Sequence[int] | None) -> Json:
+def tiles_record(analysis: Analysis, tile: Sequence[int] | None, wraps: MaskedWraps | None = None) -> Json:
     """Computes the tiling of each reported layer. `tile` is the largest allowed tile size on each axis."""
-    outputs = [_output(analysis, tile, end.layer) for end in analysis.reported]
+    outputs = [_output(analysis, tile, end.layer, wraps or {}) for end in analysis.reported]
     return {"schema": SCHEMA, "name": analysis.network.name, **outputs[0], "outputs": outputs}
 
 
-def _output(analysis: Analysis, tile: Sequence[int] | None, layer: int) -> Json:
+def _output(analysis: Analysis, tile: Sequence[int] | None, layer: int, wraps: MaskedWraps) -> Json:
     network = analysis.network
-    tilings = [tiling(analysis, layer, axis) for axis in range(len(network.axes))]
-    axes = [_axis(analysis, tile, layer, axis, axis_tiling) for axis, axis_tiling in enumerate(tilings)]
-    sized = [axis for axis in axes if axis["tile"]]
-    waste = 1 - prod(axis["step"] / axis["tile"] for axis in sized) if sized else None
+    masked = [wraps.get((layer, axis)) for axis in range(len(network.axes))]
+    tilings = [tiling(analysis, layer, axis, wrap) for axis, wrap in enumerate(masked)]
+    of_windows = [tiling(analysis, layer, axis, wrap, is_exact=False) for axis, wrap in enumerate(masked)]
+    is_inexact = any(isinstance(found, Tiling) and found != exact for found, exact in zip(of_windows, tilings))
+    soft = next((wrap.weakest for wrap, found in zip(masked, of_windows) if wrap and isinstance(found, Tiling)), None)
     on_time = None if network.time_axis is None else tilings[network.time_axis]
     live = _live(analysis, layer, on_time) if isinstance(on_time, Tiling) else None
-    return {"layer": network.layers[layer].name, "axes": axes, "waste": waste, "live": live}
+    record = {"layer": network.layers[layer].name, **_axes(analysis, tile, layer, tilings), "live": live}
+    inexact = _axes(analysis, tile, layer, of_windows) if is_inexact else None
+    for entry, exact in zip(inexact["axes"], record["axes"]) if inexact else ():
+        entry["obstacle"] = exact["obstacle"]
+    return record | {"inexact": inexact, "soft_mask": soft and {"layer": soft.layer, "fill": soft.fill}}
+
+
+def _axes(analysis: Analysis, tile: Sequence[int] | None, layer: int, tilings: Sequence[Tiling | Obstacle]) -> Json:
+    axes = [_axis(analysis, tile, layer, axis, found) for axis, found in enumerate(tilings)]
+    sized = [axis for axis in axes if axis["tile"]]
+    return {"axes": axes, "waste": 1 - prod(axis["step"] / axis["tile"] for axis in sized) if sized else None}
 
 
 def _axis(analysis: Analysis, tile: Sequence[int] | None, layer: int, axis: int, found: Tiling | Obstacle) -> Json:
@@ -169,7 +236,8 @@ def print_tiles(analysis: Analysis, screen: Screen, record: Json) -> None:
 
 
 def _lines(analysis: Analysis, layer: int, record: Json) -> Iterator[Line]:
-    network, axes = analysis.network, record["axes"]
+    figures = record["inexact"] or record
+    network, axes = analysis.network, figures["axes"]
 
     def worded(axis: int, template: str) -> str:
         lengths = {key: length_on(network, axis, axes[axis][key] or 0) for key in _LENGTHS}
@@ -186,13 +254,19 @@ def _lines(analysis: Analysis, layer: int, record: Json) -> Iterator[Line]:
             for entry in axes
         ]
         yield "Overlap", each_axis(network, [text or "see below" for text in blocked])
+    if record["inexact"]:
+        why = "each tile has statistics of its own, so the results will still differ from those of the whole input"
+        yield "Not exact", f"the context below is only what the windows need; {why}"
+    if soft := record["soft_mask"]:
+        condition = f"while no score overcomes its fill of {soft['fill']:.3g}, as in {soft['layer']}"
+        yield "Shifted windows", f"a mask keeps the input's two ends apart, {condition}"
     if any(entry["align"] for entry in axes):
         yield "Origins", each("at multiples of {align}")
         yield "Context", each("{before} before, {after} after")
         yield "Crop", each("drop {crop_before} outputs at the start and {crop_after} at the end")
-    if record["waste"] is not None:
+    if figures["waste"] is not None:
         yield "Tiles", each("{tile} long, {step} apart; each keeps {keep} outputs")
-        yield "Wasted work", f"{decimal(100 * record['waste'])}%"
+        yield "Wasted work", f"{decimal(100 * figures['waste'])}%"
     if (live := record["live"]) and network.time_axis is not None:
         history, hop, ahead, latency = (
             length_on(network, network.time_axis, live[key]) for key in ("history", "hop", "lookahead", "latency")

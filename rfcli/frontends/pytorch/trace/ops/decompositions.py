@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from rfcli.frontends.pytorch.trace.constants import ConstantPropagation
+from rfcli.frontends.pytorch.trace.ops.faint_masks import FILLS, with_stronger_fills
 from rfcli.model.operators import Invocation, call_by_name, indexing_under_vmap
 
 _FUSED: dict[str, Callable[..., torch.Tensor]] = {
@@ -22,7 +23,7 @@ RESTATED: dict[str, Callable[..., torch.Tensor]] = {
 
 
 _MASKABLE = ("index", "index_put", "_index_put_impl")
-REWRITTEN = {*_FUSED, *RESTATED, *_MASKABLE}
+REWRITTEN = {*_FUSED, *RESTATED, *_MASKABLE, *FILLS}
 
 
 def _scattered(target: torch.Tensor, mask: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
@@ -34,6 +35,8 @@ def rewritten(
 ) -> Callable[[], Any] | None:
     """Returns a function that does the call's work with other operators; None if the call is to run as it is."""
     name, named = invoked.name, invoked.named
+    if name in FILLS:
+        return with_stronger_fills(invoked, constants)
     if name in _MASKABLE:
         masks = [index for index in named["indices"] if index is not None and index.dtype == torch.bool]
         is_a_fill = "values" in named and named["values"].numel() == 1 and len(masks) == len(invoked.inputs) - 2

@@ -9,6 +9,7 @@ from rfcli.frontends.pytorch.trace.constants import is_soft, masked
 from rfcli.frontends.pytorch.trace.flow.arrays import Mask, varying
 from rfcli.frontends.pytorch.trace.flow.dependency_map import DependencyMap
 from rfcli.frontends.pytorch.trace.ops.call import OperatorCall, as_mask
+from rfcli.frontends.pytorch.trace.ops.faint_masks import counts_faint_masks
 from rfcli.network import Gather
 
 _FEWEST_REPEATS = 4
@@ -78,5 +79,13 @@ def masked_scores(
         values = (
             torch.zeros(1) if tensor.is_meta else scores() if scores else (tensor.cpu() - part.value) * part.variable
         )
-        call.operation.soft_mask = fill, float(values.nan_to_num(0, 0, 0).abs().max())
+        values = values.nan_to_num(0, 0, 0)
+        score = _excess(values, hidden, dims) if counts_faint_masks() and dims else values.abs().max()
+        call.operation.soft_mask = fill, float(score)
     return as_mask(hidden)
+
+
+def _excess(scores: torch.Tensor, hidden: torch.Tensor, dims: Sequence[int]) -> torch.Tensor:
+    """Returns the most by which a masked score, without its fill, exceeds all the open scores of its row."""
+    best_masked, best_open = (torch.where(among, scores, -torch.inf).amax(tuple(dims)) for among in (hidden, ~hidden))
+    return (best_masked - best_open).max()

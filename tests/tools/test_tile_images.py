@@ -1,0 +1,140 @@
+"""Runs tiles as the report says, and compares them with the whole image."""
+
+from itertools import product
+
+import pytest
+import shifted_windows
+import torch
+from helpers import run
+from oracle import with_weights
+from torch import nn
+from traced import Apply, seeded
+
+from rfcli.analysis import analyse
+from rfcli.model.options import TraceOptions
+from rfcli.project.jobs import Job
+from rfcli.tools.tile import tiles_record
+
+
+def tile_shifted(name, side, *options, **args):
+    arguments = (part for key, value in args.items() for part in ("--arg", f"{key}={value!r}"))
+    ran = run("tile", f"{shifted_windows.__file__}:{name}", "--shape", f"1,3,{side},{side}", *arguments, *options)
+    assert ran.status == 0, ran.err
+    return ran
+
+
+def spans(figures, length):
+    """Each tile's slice of the input, and the slice of its outputs that is kept."""
+    starts = range(0, length - figures["tile"] + figures["step"], figures["step"])
+    for start in starts:
+        first = figures["crop_before"] if start else 0
+        last = None if start == starts[-1] else figures["crop_before"] + figures["keep"]
+        yield slice(start, start + figures["tile"]), slice(first, last)
+
+
+def error_of_tiles(model, axes, size):
+    """The largest difference from the whole image, as a share of the largest output."""
+    model, x = model.double().eval(), seeded(lambda: torch.randn(1, 3, *size, dtype=torch.float64))
+    rows, columns = (list(spans(*along)) for along in zip(axes, size))
+    assert len(rows) > 2 < len(columns)
+    with torch.no_grad():
+        whole = model(x)
+        tiles = [model(x[..., y, x_])[..., kept_y, kept_x] for (y, kept_y), (x_, kept_x) in product(rows, columns)]
+    joined = torch.cat([torch.cat(tiles[n : n + len(columns)], 3) for n in range(0, len(tiles), len(columns))], 2)
+    assert joined.shape == whole.shape
+    return float((joined - whole).abs().max() / whole.abs().max())
+
+
+@pytest.mark.parametrize(
+    ("name", "args", "side", "size", "fill"),
+    [
+        ("stack", {}, 32, (100, 112), -100),
+        ("stack", {"how": "fused"}, 32, (100, 112), -100),
+        ("stack", {"how": "filled"}, 32, (100, 112), -100),
+        ("stack", {"fill": -1e4}, 32, (100, 112), -1e4),
+        ("stack", {"fill": "-inf"}, 32, (100, 112), None),
+        ("Swin", {}, 48, (112, 123), -100),
+        ("Swin", {}, 53, (117, 125), -100),
+        ("Swin2SR", {}, 32, (104, 112), -200),
+    ],
+)
+def test_masked_shifted_windows_give_exact_tiles(name, args, side, size, fill):
+    report = tile_shifted(name, side, "--tile", 56, "--format", "json", **args).json
+    model = seeded(lambda: getattr(shifted_windows, name)(**args))
+    assert [axis["obstacle"] for axis in report["axes"]] == [None, None]
+    assert error_of_tiles(model if name == "stack" else with_weights(model, seed=1), report["axes"], size) < 1e-10
+    assert (report["soft_mask"] or {}).get("fill") == fill
+
+
+GENEROUS = {"tile": 96, "step": 16, "keep": 16, "crop_before": 40}
+
+
+@pytest.mark.parametrize(
+    ("name", "args", "refused"),
+    [
+        ("stack", {"masked": ()}, [True, True]),
+        ("stack", {"masked": (2,)}, [False, True]),
+        ("stack", {"fill": -5}, [True, True]),
+        ("stack", {"gain": 300}, [True, True]),
+        ("stack", {"gain": 300, "how": "fused"}, [True, True]),
+        ("last_unmasked", {}, [True, True]),
+        ("Rolled", {}, [True, True]),
+    ],
+)
+def test_a_wrap_that_no_mask_cuts_is_refused(name, args, refused):
+    report = tile_shifted(name, 32, "--format", "json", **args).json
+    assert [axis["obstacle"] is not None for axis in report["axes"]] == refused
+    assert report["inexact"] is None
+    assert error_of_tiles(seeded(lambda: getattr(shifted_windows, name)(**args)), [GENEROUS] * 2, (128, 128)) > 1e-6
+
+
+def test_the_text_says_what_the_tiles_rest_on():
+    assert "while no score overcomes its fill of -100" in tile_shifted("stack", 32).words
+    assert "overcome its mask of -100" in tile_shifted("stack", 32, gain=300).words
+
+
+def u_net(norm):
+    def forward(x, first, down, up, last, norm):
+        skip = norm(first(x)).tanh()
+        return last(torch.cat([skip, up(norm(down(skip)).tanh())], 1))
+
+    convs = nn.Conv2d(3, 4, 5, 1, 2), nn.Conv2d(4, 4, 3, 2, 1), nn.ConvTranspose2d(4, 4, 4, 2, 1)
+    return Apply(forward, *convs, nn.Conv2d(8, 1, 3, 1, 1), norm)
+
+
+def tile_model(model):
+    network = Job(model, TraceOptions.of((1, 3, 32, 32))).load().network
+    return tiles_record(analyse(network), [32, 32])
+
+
+@pytest.mark.parametrize(
+    "norm",
+    [
+        nn.InstanceNorm2d(4),
+        nn.GroupNorm(2, 4),
+        nn.BatchNorm2d(4, track_running_stats=False),
+        Apply(lambda x: (x - x.mean((2, 3), keepdim=True)) / x.std((2, 3), keepdim=True)),
+        Apply(lambda x, pool: x * pool(x).sigmoid(), nn.AdaptiveAvgPool2d(1)),
+    ],
+)
+def test_behind_statistics_the_context_is_that_of_the_windows(norm):
+    model, plain = seeded(lambda: u_net(norm)), seeded(lambda: u_net(nn.Identity()))
+    report, of_plain = tile_model(model), tile_model(plain)
+    assert all(axis["obstacle"] and axis["before"] is axis["tile"] is None for axis in report["axes"])
+    assert report["waste"] is of_plain["inexact"] is None
+    axes = report["inexact"]["axes"]
+    assert [axis | {"obstacle": None} for axis in axes] == of_plain["axes"]
+    assert all(axis["obstacle"] for axis in axes)
+    assert error_of_tiles(plain, axes, (80, 80)) < 1e-10
+    assert error_of_tiles(model, axes, (80, 80)) > 1e-4
+
+
+@pytest.mark.parametrize(
+    ("spec", "has_context"),
+    [("[[3], groupnorm]", True), ("[[3], groupnorm, gru]", False), ("[[3], groupnorm, attention]", False)],
+)
+def test_only_statistics_leave_a_context(spec, has_context):
+    words = run("tile", "-", stdin=spec.encode()).words
+    assert "tiles differ however far they overlap" in words
+    assert ("Context" in words, "only what the windows need" in words) == (has_context,) * 2
+    assert "Live history" not in words

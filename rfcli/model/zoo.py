@@ -8,6 +8,7 @@ from typing import Any
 from rfcli.errors import RfcliError, listing, suggest
 from rfcli.model.built import Built
 from rfcli.model.inputs import Input
+from rfcli.model.spellings import spelled_as_in
 from rfcli.model.weights import without_weights
 
 _VIDEO_FRAMES = 16
@@ -25,6 +26,9 @@ def model_names() -> list[str]:
 def torchvision_model(name: str, args: dict[str, Any], *, weightless: bool) -> Built:
     from torchvision import models
 
+    from rfcli.model.detectors import DetectorHeads
+
+    name = spelled_as_in(model_names(), name)
     if name not in model_names():
         hint = suggest(name, model_names()) or " `rfcli list` shows the names."
         raise RfcliError(f"{name!r} is neither a file nor a torchvision model.{hint}")
@@ -41,8 +45,8 @@ def torchvision_model(name: str, args: dict[str, Any], *, weightless: bool) -> B
     if ".detection." in builder.__module__:
         size = model.transform.fixed_size or (_DETECTION_SIZE,) * 2
         normalised = (tuple(model.transform.image_mean), tuple(model.transform.image_std))
-        note = "This is the detector's backbone, level by level."
-        return Built(model.backbone, (Input((1, 3, *size), "NCHW", None, normalised),), (note,))
+        heads = DetectorHeads(model)
+        return Built(heads, (Input((1, 3, *size), "NCHW", None, normalised),), (heads.note,), left_out=heads.left_out)
     weights_enum = models.get_model_weights(name)
     preset = (weights_enum.verify(args.get("weights")) or weights_enum.DEFAULT).transforms()
     side = getattr(model, "image_size", None) or getattr(preset, "crop_size", preset.resize_size)[0]
@@ -56,6 +60,7 @@ def timm_model(name: str, args: dict[str, Any]) -> Built:
         import timm
     except ModuleNotFoundError:
         raise RfcliError(f"timm:{name} needs timm: pip install timm") from None
+    name = name if timm.is_model(name) else spelled_as_in(timm.list_models(), name)
     if not timm.is_model(name):
         raise RfcliError(f"timm has no model {name!r}.{suggest(name, timm.list_models())}")
     model: Any = timm.create_model(name, **args)
@@ -74,6 +79,7 @@ def weights_argument(target: str, name: str) -> dict[str, Any]:
         return {"pretrained": True}
     from torchvision import models
 
+    target = spelled_as_in(model_names(), target)
     known = models.get_model_weights(target).__members__ if target in model_names() else {"DEFAULT": None}
     member = "DEFAULT" if default else name.rpartition(".")[2].upper()
     if member not in known and target in model_names():

@@ -43,13 +43,9 @@ def test_a_zoo_model_keeps_its_analysis_and_its_cost(name, project):
 
 def test_several_outputs_stay_outputs(project):
     assert run("export", "retinanet_resnet50_fpn", "--shape", "1,3,256,256", "-o", "net.yaml").status == 0
-    assert sorted(level["jump"][0] for level in run("analyze", "net.yaml", "--format", "json").json["outputs"]) == [
-        8,
-        16,
-        32,
-        64,
-        128,
-    ]
+    assert sorted(
+        level["jump"][0] for level in run("analyze", "net.yaml", "--format", "json").json["outputs"]
+    ) == sorted([8, 16, 32, 64, 128] * 2)
 
 
 def test_no_file_is_overwritten_unless_asked(project):

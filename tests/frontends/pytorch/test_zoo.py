@@ -72,8 +72,19 @@ def test_segmentation_model_is_judged_at_its_output():
     assert analyzed("fcn_resnet50")["summary"]["jump"] == [1, 1]
 
 
-def test_detection_model_reports_each_level_of_its_backbone():
-    assert [level["jump"][0] for level in analyzed("fasterrcnn_resnet50_fpn")["outputs"]] == [4, 8, 16, 32, 64]
+@pytest.mark.parametrize(
+    ("typed", "name"), [("VGG16", "vgg16"), ("ResNet-18", "resnet18"), ("MobileNetV2", "mobilenet_v2")]
+)
+def test_a_name_may_have_any_case_and_hyphens(typed, name):
+    assert analyzed(typed)["params"] == models.get_model_weights(name).DEFAULT.meta["num_params"]
+
+
+def test_a_file_or_a_config_target_of_that_name_wins(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "VGG16").write_text("[[3]]")
+    (tmp_path / "own.yaml").write_text("[[5]]")
+    (tmp_path / "pyproject.toml").write_text('[[tool.rfcli.targets]]\nname = "ResNet50"\nmodel = "own.yaml"\n')
+    assert [analyzed(name)["summary"]["rf"] for name in ("VGG16", "ResNet50")] == [[3], [5]]
 
 
 def test_video_model_has_a_time_axis():

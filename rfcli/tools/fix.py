@@ -105,6 +105,8 @@ def checked_after_fixes(job: Job, *, write: bool) -> FixResult:
     left = sum(finding.severity == "error" for finding in after.findings)
     summary = f"{file}: {'fixed' if write else 'would fix'} {counted(len(fixed_layers), 'layer')}"
     summary += f"; {counted(left, 'error')} cannot be fixed by a change of padding alone." if left else "."
+    if fixed_layers:  # The fixes rest on what was assumed, and the new padding would hide that from the next run.
+        summary = " ".join([summary, *loaded.spec.network.notes])
     lines = unified_diff(loaded.spec.text.splitlines(True), spec.text.splitlines(True), file, file)
     patch = "".join(line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in lines)
     return FixResult(after if write else verdict, patch, summary)

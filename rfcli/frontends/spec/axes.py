@@ -65,13 +65,28 @@ def axes_of(spec: Spec) -> Axes:
         if len(set(axes.names)) < len(axes.names):
             raise RfcliError("`axes` names an axis twice", spec.places["axes"])
     else:
-        counts = (count for item in spec.distinct_items() if (count := _axes_implied(item)))
-        axes = Axes(DEFAULT_AXES[next(counts, len(size) if isinstance(size, list) else 1)])
+        axes = Axes(DEFAULT_AXES[_count_in_entries(spec) or (len(size) if isinstance(size, list) else 1)])
     if isinstance(size, list) and len(size) != len(axes.names):
         raise RfcliError(f"the input's `size` has {len(size)} values, but {axes}", spec.places["input"])
     if spec.header.rate and TIME not in axes.names:
         raise RfcliError(f"`rate` needs a time axis, but {axes}; name one in `axes`", spec.places["rate"])
     return axes
+
+
+def stated_axis_count(spec: Spec) -> int | None:
+    """Returns the number of axes, if anything but the input tells it. Without `axes`, only a single axis is time."""
+    if spec.header.axes:
+        return len(spec.header.axes)
+    is_timed = spec.header.rate or spec.expected.causal or any(map(_is_causal, spec.distinct_items()))
+    return _count_in_entries(spec) or (1 if is_timed else None)
+
+
+def _is_causal(item: Item) -> bool:
+    return getattr(item.keys, "padding", None) == "causal" or getattr(item.keys, "causal", False)
+
+
+def _count_in_entries(spec: Spec) -> int | None:
+    return next(filter(None, map(_axes_implied, spec.distinct_items())), None)
 
 
 def _axes_implied(item: Item) -> int | None:

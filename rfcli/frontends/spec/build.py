@@ -64,6 +64,7 @@ def build_network(spec: Spec, default_name: str) -> tuple[Network, list[LayerOri
         syntax="yaml",
         group_outputs=builder.group_outputs,
         rate=spec.header.rate,
+        notes=spec.notes,
     )
     return network, [
         LayerOrigin(item, signal.channels, signal.flat) for item, signal in zip(builder.items, builder.signals)

@@ -29,6 +29,12 @@ class YamlNode:
             return "nothing"
         return repr(self.value[:_LONGEST_ECHO]) + "..." * (len(self.value) > _LONGEST_ECHO)
 
+    def in_full(self) -> str:
+        """Like `repr`, but spells out a short list."""
+        if isinstance(self.value, list) and len(self.value) <= 6:
+            return "[" + ", ".join(p.value[:20] if isinstance(p.value, str) else repr(p) for p in self.value) + "]"
+        return repr(self)
+
 
 def read_document(content: bytes, file: str) -> YamlNode:
     if len(content) > MAX_BYTES:

@@ -43,6 +43,8 @@ class Spec:
     """The source location of each of the header's keys."""
     items: tuple[Item, ...]
     expected: Expectations
+    notes: tuple[str, ...] = ()
+    """What was assumed about the input, for the user to read."""
 
     def distinct_items(self) -> Iterator[Item]:
         """Yields every entry at any depth, in order. An entry that aliases refer to is yielded once."""

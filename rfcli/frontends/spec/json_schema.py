@@ -5,11 +5,21 @@ from typing import Any
 from rfcli.frontends.spec import schema
 from rfcli.frontends.spec.entries import BLOCKS, TYPES, Entry, known_spellings, resolve_type
 from rfcli.frontends.spec.entries.windows import Conv
+from rfcli.frontends.spec.input_shape import ANY_BATCH, MOST_NUMBERS
 
 Json = dict[str, Any]
 _LAYERS = {"type": "array", "items": {"$ref": "#/$defs/layer"}}
 _TYPED_AS_TEXT = {"type": "string", "pattern": r"^[(\d][\d\s,.x×/()]*$"}
 """Matches numbers that are typed as text, such as 3x3 or a number in quotes."""
+_NUMBER = {"anyOf": [{"type": "integer", "minimum": 1}, _TYPED_AS_TEXT]}
+_SHAPE = {
+    "type": "array",
+    "prefixItems": [{"anyOf": [_NUMBER, {"enum": [*ANY_BATCH, -1, None]}]}],
+    "items": _NUMBER,
+    "minItems": 1,
+    "maxItems": MOST_NUMBERS,
+    "description": "The channels, then the size on each axis, such as [3, 32, 32]",
+}
 
 
 def json_schema() -> Json:
@@ -28,7 +38,8 @@ def json_schema() -> Json:
     for word, model in BLOCKS.items():
         mapping = {"if": {"required": [word]}, "then": _keys(model), "else": mapping}
     shorthand = {"type": "array", "minItems": 1, "maxItems": 3, "description": "[kernel, stride, dilation]"}
-    header = _keys(schema.Header, input=_keys(schema.InputKeys), check=_keys(schema.Checks))
+    inputs = {"anyOf": [_keys(schema.InputKeys), _SHAPE, _TYPED_AS_TEXT]}
+    header = _keys(schema.Header, input=inputs, check=_keys(schema.Checks))
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": "rfcli layer spec",

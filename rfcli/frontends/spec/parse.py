@@ -12,6 +12,7 @@ from rfcli.frontends.spec import schema
 from rfcli.frontends.spec.document import YamlNode
 from rfcli.frontends.spec.entries import BLOCKS, TYPES, Entry, resolve_type
 from rfcli.frontends.spec.entries.windows import Conv
+from rfcli.frontends.spec.input_shape import with_input_shape, with_size_note
 from rfcli.frontends.spec.items import Item, Spec
 from rfcli.frontends.spec.limits import MAX_LAYERS, MAX_NESTING
 
@@ -28,7 +29,9 @@ def parse_spec(root: YamlNode, file: str) -> Spec:
         root = YamlNode({"layers": root}, root.line)
     if not isinstance(root.value, dict):
         raise parser.error(f"expected a list of layers or a mapping with `layers`, got {root!r}", root)
-    given = dict(root.value)
+    given = parser.respelled(schema.Header, root.value)
+    places = {key: Place(file, node.line) for key, node in given.items()}
+    shape = given.pop("input") if "input" in given and isinstance(given["input"].value, list | str) else None
     if "input" in given and isinstance(nested := given["input"].value, dict):
         parser.checked(schema.InputKeys, nested, given["input"], "`input`")
         given["input"] = YamlNode(parser.respelled(schema.InputKeys, nested), given["input"].line)
@@ -36,8 +39,8 @@ def parse_spec(root: YamlNode, file: str) -> Spec:
     expected = Expectations()
     if "check" in given and isinstance(nested := given["check"].value, dict):
         expected = parser.expectations(*parser.checked(schema.Checks, nested, given["check"], "`check`"))
-    places = {key: Place(file, node.line) for key, node in given.items()}
-    return Spec(header, places, parser.items(header.layers), expected)
+    spec = Spec(header, places, parser.items(header.layers), expected)
+    return with_input_shape(spec, shape) if shape else with_size_note(spec)
 
 
 class Parser:
@@ -159,15 +162,15 @@ def _explain(
     if given[key].value is None:
         return f"`{key}` has no value"
     if key == "padding":
-        return f"`padding` must be valid, same, causal, {_SIDES}, none below 0; got {_shown(given[key])}"
+        return f"`padding` must be valid, same, causal, {_SIDES}, none below 0; got {given[key].in_full()}"
     if key == "amount":
-        return f"`amount` must be {_SIDES}; got {_shown(given[key])}"
+        return f"`amount` must be {_SIDES}; got {given[key].in_full()}"
     # Of a union's errors, report the one for the shape (list or scalar) that the user meant.
     meant_list = any(len(fault["loc"]) > 2 or fault["type"].startswith("too_") for fault in faults)
     fault = faults[-1] if meant_list else faults[0]
     if fault["type"] == "value_error":
         return f"`{key}`: {fault['ctx']['error']}"
-    return f"`{key}` {_requirement(key, fault)}, got {_shown(given[key])}"
+    return f"`{key}` {_requirement(key, fault)}, got {given[key].in_full()}"
 
 
 def _requirement(key: str, fault: ErrorDetails) -> str:
@@ -180,8 +183,6 @@ def _requirement(key: str, fault: ErrorDetails) -> str:
         return f"takes at most {limits['max_length']} values"
     if kind == "list_type":
         return "must be a list of lists of layers" if key == "branches" else "must be a list"
-    if kind == "model_type":
-        return "must be a mapping such as {channels: 3, size: 224}"
     if kind == "dict_type":
         return "must map each rule to layer names" if key == "ignore" else "must be a mapping"
     if kind.startswith("bool_"):
@@ -202,9 +203,3 @@ def _key_hint(model: type[schema.Keys], key: str, node: YamlNode) -> str:
     long_spellings = [spelling for spelling in model.spellings if len(spelling) > 1]
     blocks = list(BLOCKS) if model is Conv else []
     return suggest(key, known + long_spellings + blocks, most=1) or f" It takes {listing(known)}."
-
-
-def _shown(node: YamlNode) -> str:
-    if isinstance(node.value, list) and len(node.value) <= 6:
-        return "[" + ", ".join(p.value[:20] if isinstance(p.value, str) else repr(p) for p in node.value) + "]"
-    return repr(node)

@@ -79,7 +79,7 @@ class Config(Keys):
 
 
 class Header(Keys):
-    spellings = {"sample_rate": "rate"}
+    spellings = {"sample_rate": "rate", "input_shape": "input"}
     name: Name | None = None
     rate: Rate | None = None
     axes: Annotated[Names, Field(max_length=3)] | None = None

@@ -21,7 +21,7 @@ def _as_list(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
 
-def _split_axes(value: Any) -> Any:
+def split_axes(value: Any) -> Any:
     """Splits `3x3`, `(3, 3)` and `3, 3` into a list. A bare `1,000` stays whole, to be refused as ambiguous."""
     if not isinstance(value, str) or re.fullmatch(r"\d+(,\d+)+|0x.*", value):
         return value
@@ -39,7 +39,7 @@ def _resample_mode(value: Any) -> Any:
 
 
 def _padding(value: Any) -> Any:
-    value = _split_axes(value)
+    value = split_axes(value)
     if isinstance(value, list):
         return [_padding(part) for part in value]
     return _lower(value)
@@ -57,7 +57,7 @@ Lookaheads = Annotated[ByInput, PlainValidator(parse_lookaheads, json_schema_inp
 Horizons = Annotated[ByInput, PlainValidator(parse_horizons, json_schema_input_type=str | int)]
 Scale = Annotated[Fraction, Field(gt=0, le=MAX_KERNEL)]
 
-PerAxis = Annotated[T | Annotated[list[T], Field(min_length=1, max_length=3)], BeforeValidator(_split_axes)]
+PerAxis = Annotated[T | Annotated[list[T], Field(min_length=1, max_length=3)], BeforeValidator(split_axes)]
 """One value for every axis, or a list with one per axis."""
 Kernel = PerAxis[Annotated[int, Field(gt=0, le=MAX_KERNEL)]]
 

@@ -3,14 +3,15 @@
 `position` is an index into `Analysis.reported`, which stays valid when a change renumbers the layer list.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import replace
 from itertools import islice
 from math import ceil
 
 from rfcli.analysis import MAX_STORED_BITS, Analysis, Field, field_of
 from rfcli.errors import listing
-from rfcli.network import Change, Edge, Role, Window
+from rfcli.network import INPUT, Change, Edge, Role, Window
 from rfcli.rules.phrases import length_on, on_axes
 from rfcli.rules.rule import Fix
 
@@ -123,32 +124,70 @@ def narrowing(analysis: Analysis, position: int, axes: Sequence[int], bound: int
 
 
 def closing_holes(analysis: Analysis, position: int, axes: Sequence[int]) -> Fix:
-    """Proposes dilations, or a first layer with a wide kernel, that leave no holes."""
+    """Proposes dilations, or a layer with a wide kernel, that leave no holes. Parallel rates stay as they are."""
     trial = _Trial(analysis, position, axes)
     rf = trial.fields[0].rf or 0
-    rates = _hole_free_rates(trial)
+    pyramids = _pyramids(trial)
+    rates = _hole_free_rates(trial, kept={index for layers in pyramids.values() for index in layers})
     widths, holes = trial.outcome(trial.changes(rates))
     fix = Fix("widen a kernel before the stride, or the windows of the branches, until the windows meet")
     if solid := bool(rates) and not holes:
         fix = Fix(f"{trial.worded(rates)} leaves no holes, in a field of {trial.width(widths[0])}")
         if 2 * widths[0] >= rf:
             return fix
-    kernel = 1 + max(field.widest_gap for field in trial.fields)
-    changes = tuple(Change(0, axis, Window(kernel, before=kernel - 1)) for axis in axes)
-    widths, holes = trial.outcome(changes)
-    if holes:
+    places = dict.fromkeys([*islice(pyramids, _MOST_LAYERS_TO_TRY), INPUT])
+    smoothing = next(filter(None, (_smoothing(trial, after) for after in places)), None)
+    if smoothing is None:
         return fix
-    smoothing = f"a first layer with kernel {kernel} leaves no holes, in a field of {trial.width(widths[0])}"
-    return Fix(f"{fix.help}; or {smoothing}" if solid else smoothing)
+    if solid:
+        return Fix(f"{fix.help}; or {smoothing}")
+    if pyramids:
+        return Fix(
+            f"keep the parallel rates: {smoothing}. If the block follows a backbone, analyse the two together, since "
+            "a backbone's field can fill the holes too"
+        )
+    return Fix(smoothing)
 
 
-def _hole_free_rates(trial: _Trial) -> Rates:
+def _smoothing(trial: _Trial, after: int) -> str | None:
+    """Describes a new layer after this one, with a kernel that spans the gaps; None if holes remain."""
+    jump = trial.analysis.fields[after][trial.axes[0]].jump or 1
+    kernel = 1 + ceil(max(field.widest_gap for field in trial.fields) / jump)
+    if trial.analysis.network.time_axis not in trial.axes:
+        kernel |= 1  # An even kernel has no centre, and would shift an image.
+    widths, holes = trial.outcome(Change(after, axis, Window(kernel, before=kernel - 1)) for axis in trial.axes)
+    where = on_axes(trial.analysis.network, trial.axes)
+    layer = f"a layer with kernel {kernel}{where} after {trial.layers[after].name}"
+    layer = f"a first layer with kernel {kernel}{where}" if after == INPUT else layer
+    return None if holes else f"{layer} leaves no holes, in a field of {trial.width(widths[0])}"
+
+
+def _pyramids(trial: _Trial) -> dict[int, list[int]]:
+    """Finds the forks whose branches differ in dilation, as in ASPP. Returns each with the dilated layers in it."""
+    feeding = trial.analysis.network.feeding([trial.end])[1:]
+    readers = Counter(edge.source for index in feeding for edge in trial.layers[index].edges)
+    starts: dict[int, int] = {}  # For each layer on a branch, the first layer of that branch.
+    forks: dict[int, dict[int, list[int]]] = {}
+    for index in feeding:
+        edge, *others = trial.layers[index].edges
+        if not others and (readers[edge.source] > 1 or edge.source in starts):
+            start = starts[index] = index if readers[edge.source] > 1 else starts[edge.source]
+            if index in trial.windows:
+                forks.setdefault(trial.layers[start].edges[0].source, {}).setdefault(start, []).append(index)
+    return {
+        fork: [index for branch in branches.values() for index in branch if trial.windows[index].dilation > 1]
+        for fork, branches in forks.items()
+        if len({max(trial.windows[index].dilation for index in branch) for branch in branches.values()}) > 1
+    }
+
+
+def _hole_free_rates(trial: _Trial, kept: Container[int]) -> Rates:
     """Caps each dilation at what the field before it covers. The last one may rise, to regain the lost width."""
     axis, rates = trial.axes[0], {}
     fields = [field[axis] for field in trial.analysis.fields]
     for index in trial.analysis.network.feeding([trial.end])[1:]:
         layer = trial.layers[index]
-        if window := trial.windows.get(index):
+        if index not in kept and (window := trial.windows.get(index)):
             source, steps = layer.edges[0].source, list(layer.edges[0].steps)
             lost = ((trial.incoming(index).rf or 0) - (fields[source].rf or 0)) * (index == max(trial.windows))
             rates[index] = max(

@@ -2,24 +2,41 @@
 
 import sys
 from importlib import import_module
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from rfcli import __version__
 from rfcli.cli.reports import with_status
 
-_COMMANDS = (
-    *("analyze", "check", "verify", "show", "plot", "erf", "design"),
-    *("compare", "stream", "tile", "locate", "export", "explain", "schema", "list"),
-)
-"""The commands. Each one is the function `command` in the file of that name."""
+_GROUPS = {
+    "Inspect a network": ("analyze", "show", "plot", "erf", "locate", "compare"),
+    "Test it": ("check", "verify"),
+    "Build and run it": ("design", "stream", "tile", "export"),
+    "Look things up": ("explain", "list", "schema"),
+}
+"""The commands, under their headings in --help. Each one is the function `command` in the file of that name."""
+_COMMANDS = tuple(name for names in _GROUPS.values() for name in names)
 _EXAMPLES = """\b
 Examples:
   rfcli analyze resnet50
   rfcli check detector.yaml --target 300ms
   rfcli check model.py:Net --shape 1,4,1024
   rfcli show vgg16"""
+
+
+class _GroupedCommands(TyperGroup):
+    """Lists the commands under headings. typer can do that only with rich."""
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        widest = max(map(len, _COMMANDS))
+        room = formatter.width - widest - 4  # The indent and the gap take 2 each.
+        for heading, names in _GROUPS.items():
+            with formatter.section(heading):
+                formatter.write_dl(
+                    [(name.ljust(widest), self.commands[name].get_short_help_str(room)) for name in names]
+                )
 
 
 def _print_version(asked: bool) -> None:
@@ -35,6 +52,7 @@ def _rfcli(
 
 def run_command() -> None:
     app = typer.Typer(
+        cls=_GroupedCommands,
         callback=_rfcli,
         epilog=_EXAMPLES,
         no_args_is_help=True,

@@ -12,7 +12,9 @@ from rfcli.units import decimal
 if TYPE_CHECKING:
     from rfcli.analysis.influence import Influence
 
-_LABELS = {"structure": "by path counts", "measured": "as measured"}
+_LABELS = {"measured": "as measured", "structure": "by path counts"}
+"""The estimates that are better than the rule of thumb, the best first."""
+_BY_RULE = "by the rule of thumb"
 
 
 def estimates(analysis: Analysis, layer: int, counts: "Influence | None", measured: "Influence | None" = None) -> Json:
@@ -46,25 +48,24 @@ def object_record(analysis: Analysis, layer: int, size: int, found: Json) -> Jso
     for kind in _LABELS:
         width = found[kind] and min(found[kind]["half_peak"][axis] for axis in analysis.judged_axes)
         record[kind] = width and {"half_peak": width, "verdict": sight.verdict(width)}
+    best = next((kind for kind in _LABELS if record[kind]), "rule")
+    width = record["effective_rf"] if best == "rule" else record[best]["half_peak"]
+    record["best"] = {"estimate": best, "width": width, "verdict": sight.verdict(width)}
     return record
 
 
 def object_text(analysis: Analysis, layer: int, record: Json) -> str:
-    sight = ObjectCoverage.of(analysis, layer, record["size"])
-    size = length_on(analysis.network, analysis.judged_axes[0], sight.size)
-    if sight.rf is None:
+    """Gives the verdict by the best estimate. The rule of thumb, which `design` uses, is named where it disagrees."""
+    size, best = length_on(analysis.network, analysis.judged_axes[0], record["size"]), record["best"]
+    if record["effective_rf"] is None:
         return f"{size}: no verdict without a known window"
-    if record["verdict"] is None:
+    if best["verdict"] is None:
         return f"{size}: no verdict, since recurrence or attention sees past the window"
-    effective = f"{float(EFFECTIVE_SHARE)} × {sight.rf} = {decimal(record['effective_rf'])}"
-    other_estimates = (
-        f". {label.capitalize()}, within {record[kind]['half_peak']}: {record[kind]['verdict'] or 'no verdict'}"
-        for kind, label in _LABELS.items()
-        if record[kind]
-    )
-    return f"{size}: {record['verdict']}. By a rule of thumb, most of the influence lies within {effective}" + "".join(
-        other_estimates
-    )
+    label = _LABELS.get(best["estimate"], _BY_RULE)
+    text = f"{size}: {best['verdict']}. The effective field is {decimal(best['width'])} wide {label}"
+    if record["verdict"] != best["verdict"]:
+        text += f" ({decimal(record['effective_rf'])} {_BY_RULE})"
+    return text
 
 
 def estimate_lines(analysis: Analysis, found: Json) -> Iterator[Line]:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from rfcli.analysis import Field
-from rfcli.analysis.influence import Influence
+from rfcli.analysis.influence import Influence, Weights
 from rfcli.errors import Place, RfcliError, listing
 from rfcli.frontends.models import load_model
 from rfcli.model.options import is_onnx
@@ -21,12 +21,15 @@ from rfcli.project.jobs import Job
 from rfcli.project.lengths import at_least
 from rfcli.project.targets import is_stock
 from rfcli.tools.erf.checkpoints import load_weights
+from rfcli.tools.erf.draws import WeightDraws
 from rfcli.tools.erf.measurement import Measurement
 from rfcli.tools.erf.recordings import SampleFile, recordings_in
+from rfcli.tools.erf.spread import Batch, standard_errors
 from rfcli.tools.watched_model import Progress, WatchedModel
 from rfcli.units import Length, counted
 
 _MOST_CELLS = 1 << 21
+_MOST_BATCHES = 16
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,9 @@ def measure(job: Job, setup: Setup, progress: Progress) -> Measurement:
         watched = WatchedModel.of(_at_rate_of(recordings, job), loaded_model)
         watched = watched if job.tracing.shape else _large_enough(watched, recordings)
         loaded_model.model.to(device)
-        output, mean = _mean_gradient(watched, recordings, setup.samples, progress)
+        weights = None if trained else WeightDraws(job, loaded_model)
+        output, mean, batches = _mean_gradient(watched, recordings, setup.samples, weights, progress)
+    draws = 1 + batches[-1].draw
     influence = Influence((0,) * mean.ndim, mean / (mean.max() or 1), np.ones(mean.shape, bool))
     random = "The weights are " + ("random" if stock else "as the code makes them: random, unless it loads some")
     notes = [] if trained else [f"{random}. Training changes the effective field; --weights loads trained ones."]
@@ -75,7 +80,10 @@ def measure(job: Job, setup: Setup, progress: Progress) -> Measurement:
     origin = f"from {listing(setup.inputs)}" if recordings else "of seeded noise"
     source = f"{counted(_count(recordings, setup.samples), 'input')} {origin}"
     size = at_least(watched.analysis.network, setup.object_size, "--object")
-    return Measurement(watched.analysis, watched.layer, output, mean, influence, source, tuple(notes), size)
+    errors = standard_errors(batches)
+    return Measurement(
+        watched.analysis, watched.layer, output, mean, influence, source, tuple(notes), size, errors, draws
+    )
 
 
 def _looks_like_a_path(weights: str) -> bool:
@@ -127,10 +135,37 @@ def _central(field: Field, length: int, outputs: int) -> int:
 
 
 def _mean_gradient(
-    watched: WatchedModel, recordings: Sequence[SampleFile], samples: int, progress: Progress
-) -> tuple[tuple[int, ...], np.ndarray]:
-    given, count = watched.loaded_model.inputs[0], _count(recordings, samples)
-    total = torch.zeros(watched.size, dtype=torch.float64)
+    watched: WatchedModel,
+    recordings: Sequence[SampleFile],
+    samples: int,
+    weights: WeightDraws | None,
+    progress: Progress,
+) -> tuple[tuple[int, ...], Weights, list[Batch]]:
+    """Returns the output, its mean gradient, and the batches of inputs. `weights` are drawn anew between batches."""
+    count = _count(recordings, samples)
+    output, chosen = _central_output(watched)
+    total, draw = np.zeros(watched.size), 0
+    batches: list[Batch] = []
+    seeds = np.array_split(np.arange(count), min(count, _MOST_BATCHES))
+    draws = min(weights.most, len(seeds)) if weights and count > 1 else 1
+    for index in progress(list(range(len(seeds)))):
+        if weights and index * draws // len(seeds) > draw:
+            if weights.redraw(draw + 1):
+                draw += 1
+            else:
+                weights = None
+        summed = np.zeros(watched.size)
+        for seed in seeds[index].tolist():
+            summed += _gradient(watched, recordings, chosen, seed, count)
+        total += summed
+        batches.append(Batch.of(draw, summed))
+    if not np.isfinite(total).all():
+        raise RfcliError(f"the gradient of {watched.loaded_model.name} overflows or is NaN")
+    return output, total / count, batches
+
+
+def _central_output(watched: WatchedModel) -> tuple[tuple[int, ...], torch.Tensor]:
+    """Returns the position of the output to measure, and a mask of its elements."""
     if not watched.loaded_model.samples()[0].is_floating_point():
         raise RfcliError(
             f"{watched.loaded_model.name} takes integers, which have no gradient; `rfcli verify` measures it"
@@ -138,22 +173,25 @@ def _mean_gradient(
     example = watched.run(watched.loaded_model.samples())
     labels = [watched.labels(axis, example) for axis in range(len(watched.size))]
     output = tuple(map(_central, watched.fields, watched.size, (int(positions.max()) + 1 for positions in labels)))
-    chosen = torch.stack([(positions == n).expand(example.shape) for positions, n in zip(labels, output)]).all(0)
-    for seed in progress(list(range(count))):
-        first, *others = watched.loaded_model.samples(seed=seed)
-        if recordings:
-            first = recordings[seed % len(recordings)].cut_to(given, (seed + 0.5) / count).to(first).clone()
-        # Use random signs: after a norm over channels, the plain sum is constant and has no gradient.
-        signs = torch.randint(2, (int(chosen.sum()),), generator=torch.Generator().manual_seed(seed)) * 2 - 1
-        try:
-            (gradient,) = watched.gradients([first, *others], chosen, [signs])
-        except RuntimeError as error:
-            raise RfcliError(f"{watched.loaded_model.name} gives no gradient: {str(error).splitlines()[0]}") from None
-        axes_first = gradient.detach().abs().cpu().movedim(given.axis_dims, list(range(total.dim())))
-        total += axes_first.reshape(*total.shape, -1).sum(-1)
-    if not total.isfinite().all():
-        raise RfcliError(f"the gradient of {watched.loaded_model.name} overflows or is NaN")
-    return output, total.numpy() / count
+    return output, torch.stack([(positions == n).expand(example.shape) for positions, n in zip(labels, output)]).all(0)
+
+
+def _gradient(
+    watched: WatchedModel, recordings: Sequence[SampleFile], chosen: torch.Tensor, seed: int, count: int
+) -> Weights:
+    """Returns the absolute gradient at each position, for input number `seed` of `count`."""
+    given = watched.loaded_model.inputs[0]
+    first, *others = watched.loaded_model.samples(seed=seed)
+    if recordings:
+        first = recordings[seed % len(recordings)].cut_to(given, (seed + 0.5) / count).to(first).clone()
+    # Use random signs: after a norm over channels, the plain sum is constant and has no gradient.
+    signs = torch.randint(2, (int(chosen.sum()),), generator=torch.Generator().manual_seed(seed)) * 2 - 1
+    try:
+        (gradient,) = watched.gradients([first, *others], chosen, [signs])
+    except RuntimeError as error:
+        raise RfcliError(f"{watched.loaded_model.name} gives no gradient: {str(error).splitlines()[0]}") from None
+    axes_first = gradient.detach().abs().cpu().movedim(given.axis_dims, list(range(len(watched.size))))
+    return axes_first.reshape(*watched.size, -1).sum(-1).double().numpy()
 
 
 def _clipping(watched: WatchedModel, output: Sequence[int]) -> Iterator[str]:

@@ -18,7 +18,7 @@ from rfcli.report.effective import estimate_lines, estimates, object_record, obj
 from rfcli.report.json_form import SCHEMA, Json
 from rfcli.report.screen import Screen
 from rfcli.report.terminal import print_heading, print_notes
-from rfcli.rules.phrases import Line
+from rfcli.rules.phrases import Line, each_axis
 from rfcli.units import decimal
 
 _SHARES = (20, 30, 50, 99)
@@ -35,6 +35,10 @@ class Measurement:
     source: str
     notes: tuple[str, ...]
     object_size: int | None = None
+    standard_errors: list[float] | None = None
+    """That of the half-peak width, per axis. None after a single input."""
+    draws: int = 1
+    """The number of draws of random weights that the gradient is averaged over."""
 
     @cached_property
     def record(self) -> Json:
@@ -43,6 +47,7 @@ class Measurement:
         local = all(field.reach == Reach.LOCAL and field.rf for field in fields)
         whole = prod(field.rf or 0 for field in fields) if local else self.gradient.size
         areas = {str(share): self.influence.area_holding(share / 100) / whole for share in _SHARES}
+        errors = self.standard_errors and [round(error, 1) for error in self.standard_errors]
         return {
             "schema": SCHEMA,
             "name": analysis.network.name,
@@ -53,6 +58,8 @@ class Measurement:
             "inputs": self.source,
             "rf": [field.rf for field in fields],
             "effective": effective,
+            "weight_draws": self.draws,
+            "standard_error": errors if effective["measured"] else None,
             "area": {"of": "window" if local else "input", "holding": areas} if effective["measured"] else None,
             "object": self.object_size and object_record(analysis, self.layer, self.object_size, effective),
             "notes": [*analysis.network.notes, *self.notes],
@@ -82,6 +89,10 @@ def _lines(measurement: Measurement) -> Iterator[Line]:
     yield "Output", f"{','.join(map(str, measurement.output))} of {name}, over {measurement.source}"
     yield "Receptive field", prose.window_text(analysis.network, analysis.fields[measurement.layer])
     yield from estimate_lines(analysis, record["effective"])
+    if errors := record["standard_error"]:
+        varied = f"and {measurement.draws} draws of the weights" if measurement.draws > 1 else "alone"
+        amount = each_axis(analysis.network, [decimal(error) for error in errors])
+        yield "Standard error", f"{amount}, for the measured width; over the inputs {varied}"
     if area := record["area"]:
         parts = (f"{share}% in {decimal(100 * part)}%" for share, part in area["holding"].items())
         yield "Influence", f"{', '.join(parts)} of the {area['of']}"

@@ -26,9 +26,9 @@ def test_example(path):
 
 
 @pytest.mark.parametrize(
-    ("name", "verdict"), [("lenet5", "not covered"), ("vgg16", "partly seen"), ("resnet50", "fully seen")]
+    ("name", "verdict"), [("lenet5", "not covered"), ("vgg16", "partly seen"), ("resnet50", "partly seen")]
 )
 def test_an_object_of_150_pixels(name, verdict):
     words = run("analyze", CONFIGS / f"{name}.yaml", "--object", 150).words
     assert f"150 pixels: {verdict}" in words
-    assert "rule of thumb" in words
+    assert "by path counts" in words

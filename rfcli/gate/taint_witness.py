@@ -69,8 +69,10 @@ class TaintWitness:
         failures += [TOO_MANY_PATHS] if next(each, None) else []
         traces = tuple(result for result in results if isinstance(result, TaintTrace))
         remarks = [Remark(*trace.unknown, scenario) for trace in traces if trace.unknown]
-        if not self._baseline.trace.soft_masks:  # Only the scores of the given call's masks are bounded.
-            remarks += [Remark(layer, _SOFT_MASK, scenario) for trace in traces for layer in trace.soft_masks[:1]]
+        # Only the scores of the given call's masks have been measured.
+        measured = {self._baseline.trace.network.layers[index].place for index in self._baseline.trace.soft_masks}
+        unmeasured = (layer for trace in traces for layer in trace.soft_masks if layer.place not in measured)
+        remarks += [Remark(layer, _SOFT_MASK, scenario) for layer in unmeasured]
         remarks += [Remark(None, failure.reason, scenario, failure.place) for failure in failures]
         self.training_statistics |= {layer.name: layer for trace in traces for layer in trace.training_statistics}
         found = TaintTraces(traces, next(iter(remarks), None), any(failure.is_stop for failure in failures))

@@ -76,6 +76,7 @@ class TraceWitness:
         self._paths: list[tuple[bool, Path, Traced]] = []
         """For each traced scenario: whether it is in training mode, its path, and its traces."""
         self._soft_masks: dict[tuple[str, Place | None], SoftMask] = {}
+        self._has_noted_the_given_masks = False
         self._by_call: dict[object, Traced] = {}
         self._rows_by_path: dict[object, Remark | None] = {}
 
@@ -191,24 +192,36 @@ class TraceWitness:
 
     def soft_masks(self) -> tuple[SoftMask, ...]:
         """Lists the soft masks of all the traces so far, each with the largest score that it meets on loud input."""
-        self._note_soft_masks(self._baseline.trace, self._analysis)
+        if not self._has_noted_the_given_masks:
+            self._note_soft_masks(self._baseline.trace, self._analysis)
+            self._has_noted_the_given_masks = True
         return tuple(self._soft_masks.values())
 
     def _note_soft_masks(self, trace: Trace, analysis: Analysis) -> None:
         layers, judged = trace.network.layers, {INPUT, *analysis.feeding_reported()}
-        new = {
+        scenario = trace.loaded_model.scenario
+
+        def severity(mask: SoftMask | None) -> int:
+            """A mask that fails in eval mode is worse than one that fails only in training."""
+            return -1 if mask is None else 0 if mask.is_safe else 1 if mask.scenario.training else 2
+
+        # The same layer may meet larger scores on another path, so a mask that has held so far is measured again.
+        worst = 1 if scenario.training else 2
+        to_measure = {
             key: (layer, *mask)
             for layer, mask in trace.soft_masks.items()
-            if layer in judged and (key := (layers[layer].name, layers[layer].place)) not in self._soft_masks
+            if layer in judged
+            and severity(self._soft_masks.get(key := (layers[layer].name, layers[layer].place))) < worst
         }
-        if not new:
+        if not to_measure:
             return
         settings = replace(trace.settings, scale=LOUD)
         loud = self._baseline.runs.retrace(trace.loaded_model, settings, "a soft mask, on loud input")
         louder = loud.soft_masks if loud else {}
-        for key, (layer, fill, score) in new.items():
-            score = max(score, louder.get(layer, (0, 0))[1])
-            self._soft_masks[key] = SoftMask(layers[layer], fill, score, scenario=trace.loaded_model.scenario)
+        for key, (layer, fill, score) in to_measure.items():
+            found = SoftMask(layers[layer], fill, max(score, louder.get(layer, (0, 0))[1]), scenario=scenario)
+            if severity(found) > severity(self._soft_masks.get(key)):
+                self._soft_masks[key] = found
 
 
 def is_on_the_path(scenario: Scenario, path: Path, taken: Path) -> bool:

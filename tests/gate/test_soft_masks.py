@@ -47,3 +47,29 @@ def test_an_accepted_soft_mask_excuses_no_leak_on_ordinary_input():
     accepted = {"ignore": {"soft-mask": "*"}}
     assert rules(Attention(lambda model, x: True), **accepted) == set()
     assert rules(Attention(lambda model, x: True, bound=lambda scores: 1e4 * scores), **accepted)
+
+
+class Sharpened(Attention):
+    """Always written out, with scores that are bounded except when `is_sharp` says so."""
+
+    def __init__(self, is_sharp):
+        super().__init__(lambda model, x: True)
+        self.is_sharp = is_sharp
+
+    def forward(self, x):
+        scores = x @ x.roll(1, 2).mT
+        scores = scores.clamp(-400, 400) if self.is_sharp(self, x) else scores.tanh()
+        return (scores + self.fill * torch.ones_like(scores).triu(1)).softmax(-1) @ x
+
+
+@pytest.mark.parametrize("when", WHEN)
+def test_a_mask_that_holds_as_given_is_measured_again_on_another_path(when):
+    assert rules(Sharpened(lambda model, x: False)) == set()
+    assert rules(Sharpened(WHEN[when])) == rules(Sharpened(lambda model, x: True)) == {"soft-mask"}
+
+
+def test_a_bounded_mask_does_not_vouch_for_another_in_a_question():
+    bounded = Sharpened(lambda model, x: False)
+    asked = {"order": "raster", "max_lookahead": -1}
+    assert rules(nn.Sequential(bounded, Attention(lambda model, x: False, ahead=1)), **asked) == set()
+    assert rules(nn.Sequential(bounded, Attention(WHEN["when long"], ahead=1)), **asked)

@@ -207,7 +207,9 @@ class Network:
 
     @property
     def macs(self) -> int | None:
-        return total(*(layer.macs for layer in self.layers))
+        """The multiply-adds; None if some are not known, as those spent on a signal that the layer list leaves out."""
+        is_partial = any(given.is_separate for given in self.signals.values())
+        return None if is_partial else total(*(layer.macs for layer in self.layers))
 
     def find(self, name: str) -> int:
         """Returns the index of the layer with this name, or of the output layer of the module with this name."""

@@ -52,7 +52,8 @@ def _named(findings: Sequence[Finding]) -> str:
     if len(names) > _MOST_NAMED:
         names = [*names[: _MOST_NAMED - 1], f"{len(names) - _MOST_NAMED + 1} more that --all lists"]
     lines = sorted({finding.place.line for finding in findings if finding.place and finding.place.line})
-    return listing(names) + (f", on lines {lines[0]} to {lines[-1]}" if lines[1:] else "")
+    where = f"{lines[0]} to {lines[-1]}" if lines[2:] else " and ".join(map(str, lines))
+    return listing(names) + (f", on lines {where}" if lines[1:] else "")
 
 
 def digest(findings: Sequence[Finding]) -> tuple[list[Finding], str]:

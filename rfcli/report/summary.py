@@ -61,7 +61,7 @@ def _output_columns(verdict: Verdict) -> Iterator[Column]:
         yield Column("causal", [words[analysis.is_causal_in_every_signal(layer)] for layer in layers], numeric=False)
     if size := verdict.gate.object_size:
         records = (object_record(analysis, layer, size, structural_estimates(analysis, layer)) for layer in layers)
-        yield Column("object", [record["verdict"] or "no verdict" for record in records], numeric=False)
+        yield Column("object", [record["best"]["verdict"] or "no verdict" for record in records], numeric=False)
 
 
 def _describe_all(analysis: Analysis) -> Iterator[Line]:

@@ -19,8 +19,8 @@ def rows(text):
 def test_the_table_has_the_numbers_and_marks_the_offenders():
     ran = run("analyze", DETECTOR)
     assert ran.status == 0
-    assert " ".join(rows(ran.out)[-1]) == "block5 5 1 16 32 32×1000 379 379 2 2 0 189 189"
-    assert ran.out.count("\n!  ") == 7
+    assert " ".join(rows(ran.out)[-1]) == "block5 5 1 16 !32 32×1000 379 379 ██████████ 2 2 189 189"
+    assert sum(cell.startswith("!") for row in rows(ran.out) for cell in row[1:]) == 7
     assert "189 samples (189 ms): not causal" in ran.words
 
 
@@ -39,11 +39,11 @@ def test_no_number_is_cut_however_wide_the_table():
 
 def test_which_rows_show():
     def names(*options):
-        return [row[0] for row in rows(run("analyze", "resnet18", *options).out)]
+        return [row[0] for row in rows(run("analyze", "resnet18", *options).out) if row[0] != "┄┄"]
 
     assert "bn1" not in names()
     assert {"bn1", "relu", "layer1.0.add"} <= set(names("--all"))
-    assert names("--depth", 1)[:6] == ["conv1", "maxpool", "layer1", "layer2", "layer3", "layer4"]
+    assert names("--depth", 1)[:7] == ["conv1", "bn1", "maxpool", "layer1", "layer2", "layer3", "layer4"]
 
 
 def test_layer_picks_a_layer_or_a_module():

@@ -156,7 +156,7 @@ def test_a_long_table_is_not_rolled_up_into_one_row(project):
     ("model", "depth", "expected", "params"),
     [
         ("Levels", 2, ["model.0", "model.1", "model.2"], 6 * (148 + 8) + 42),
-        ("Turns", 1, ["convs.0", "norms.0", "convs.1", "norms.1", "blocks", "add_3"], 5 * (148 + 8)),
+        ("Turns", 1, ["convs.0", "norms.0", "convs.1", "norms.1", "blocks", "total"], 5 * (148 + 8)),
     ],
 )
 def test_by_depth_each_module_has_one_row_and_the_parameters_add_up(project, model, depth, expected, params):
@@ -175,3 +175,13 @@ def test_like_findings_print_once_and_mention_the_fix():
     assert all(word in ran.words for word in ("stem", "down", "block5", "lines 8 to 13", "--fix", "7 errors"))
     assert run("check", CONFIGS / "detector_centered.yaml", "--all").out.count("error[future-padding]") == 7
     assert "--fix" not in run("check", CONFIGS / "gridding.yaml", "--no-holes").out
+
+
+def test_the_cost_is_not_given_where_a_signal_is_left_out_of_it():
+    class Enhancer(nn.Conv1d):
+        def forward(self, sound, lips):
+            return sound * super().forward(lips).repeat_interleave(4, -1)
+
+    report = rfcli.analyze(Enhancer(6, 1, 1), [(1, 1, 64), (1, 6, 16)])
+    assert (report.to_dict()["params"], report.to_dict()["macs"]) == (7, None)
+    assert "multiply-adds" not in str(report)

@@ -87,7 +87,8 @@ def test_no_hint_at_a_layout_that_was_given():
 
 
 def test_a_call_goes_by_its_module():
-    assert "the output of layer4" in run("analyze", "resnet18").words
+    assert "Reported layer layer4, the last" in run("analyze", "resnet18").words
+    assert "the output of layer4 (layer4.1.relu.call_2)" in run("analyze", "resnet18", "--all").words
 
 
 MANY = "from torch import nn\nnet = nn.Sequential(*(nn.Conv1d(2, 2, 3, padding=1) for _ in range(120)))"

@@ -91,7 +91,7 @@ threading.Thread(target=time.sleep, args=[1e6]).start()
 """
     net(effect, setup)
     ran = command(*CHECK, start=start)
-    assert (ran.returncode, json.loads(ran.stdout)["cross_check"]["obstacle"]) == (0, None)
+    assert (ran.returncode, json.loads(ran.stdout)["cross_check"]["obstacle"]) == (0, None), ran.stderr[-500:]
     assert all(words in ran.stderr for words in ("a program", "a thread", "descriptor", "buffer", "original"))
 
 

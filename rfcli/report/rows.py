@@ -2,11 +2,12 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import reduce
 from itertools import groupby, pairwise
+from math import inf
 from operator import or_
 
 from rfcli.analysis import Analysis
@@ -90,7 +91,7 @@ def _rows(verdict: Verdict, view: View, blocks: Blocks) -> list[Row]:
     blamed: dict[str | None, set[str]] = {}
     for finding in (finding for finding in verdict.findings if finding.severity != "note"):
         blamed.setdefault(finding.layer, set()).add(finding.rule)
-    reported = {end.layer for end in analysis.reported}
+    reported, judged = {end.layer for end in analysis.reported}, set(analysis.feeding_reported())
 
     rows: list[Row] = []
     for group, indices in groupby(range(1, len(layers)), lambda index: blocks[index] or index):
@@ -98,11 +99,10 @@ def _rows(verdict: Verdict, view: View, blocks: Blocks) -> list[Row]:
         shaping = [index for index in members if _shapes_the_field(analysis, index)]
         last, alone = layers[members[-1]], len(members) == 1
         with_geometry = members if alone else shaping
-        output = verdict.network.group_outputs.get(str(group))
         row = Row(
             name=group if isinstance(group, str) else last.name,
             type=last.type if alone else "block",
-            layer=output if output in members and output is not None else members[-1],
+            layer=members[0] if alone else _result_of(analysis, str(group), members, judged),
             geometry=_geometry(layers[with_geometry[0]]) if len(with_geometry) == 1 else None,
             params=total(*(layers[index].params for index in members)),
             macs=total(*(layers[index].macs for index in members)),
@@ -117,6 +117,24 @@ def _rows(verdict: Verdict, view: View, blocks: Blocks) -> list[Row]:
         if view.every_layer or row.faults or shaping or is_telling:
             rows.append(row)
     return rows
+
+
+def _result_of(analysis: Analysis, block: str, members: Sequence[int], judged: Container[int]) -> int:
+    """Returns the layer that a block ends in. Of several, such as a list of heads has, the one that sees furthest."""
+    network, module = analysis.network, block.partition(".call_")[0]
+    returned = {network.group_outputs.get(module), *network.module_calls.get(module, ())}
+    results = {index for index in members if index in returned} or {index for index in members if index in judged}
+    superseded: set[int] = set()  # The members that a result builds on.
+    for index in reversed(members):
+        if index in superseded or index in results:
+            superseded.update(edge.source for edge in network.layers[index].edges)
+
+    def sight(index: int) -> tuple[float, ...]:
+        fields, ahead = [analysis.fields[index][axis] for axis in analysis.judged_axes], analysis.lookahead(index)
+        widest = max(field.rf or 0 for field in fields)
+        return inf if ahead is None else max(ahead, 0), max(field.reach for field in fields), widest, index
+
+    return max(results - superseded, key=sight, default=members[-1])
 
 
 def _are_alike(analysis: Analysis, first: Row, second: Row) -> bool:

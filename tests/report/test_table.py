@@ -10,6 +10,7 @@ from torch import nn
 
 import rfcli
 from rfcli.project.jobs import Job
+from rfcli.report.data import to_dict
 from rfcli.report.rows import View
 from rfcli.report.screen import Screen
 from rfcli.report.terminal import print_analysis
@@ -185,3 +186,29 @@ def test_the_cost_is_not_given_where_a_signal_is_left_out_of_it():
     report = rfcli.analyze(Enhancer(6, 1, 1), [(1, 1, 64), (1, 6, 16)])
     assert (report.to_dict()["params"], report.to_dict()["macs"]) == (7, None)
     assert "multiply-adds" not in str(report)
+
+
+class Looped(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.block = nn.Sequential(nn.Conv1d(1, 1, 3, padding=1), nn.ReLU())
+
+    def forward(self, x):
+        for _ in range(3):
+            x = x + self.block(x)
+        return x
+
+
+class Bank(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.block = nn.ModuleList(nn.Conv1d(1, 1, kernel, padding="same") for kernel in (3, 7, 1))
+
+    def forward(self, x):
+        return [conv(x) for conv in self.block]
+
+
+@pytest.mark.parametrize("model", [Looped, Bank])
+def test_a_block_shows_its_last_call_and_the_branch_that_sees_furthest(model):
+    block = to_dict(rfcli.analyze(model(), (1, 1, 32)), depth=1)["layers"][0]
+    assert (block["name"], block["rf"], block["lookahead"]) == ("block", [7], 3)

@@ -103,6 +103,8 @@ class Layer:
     """Whether the kernel's mask differs between channels. The steps then have the union of all channels' taps."""
     dims: tuple[int | None, ...] = ()
     """For each axis, its dimension in the layer's tensor, counted from the end; None if that is unknown."""
+    aliases: tuple[str, ...] = ()
+    """For a layer of a shared module, its name and its groups by the path that first registers the module."""
 
     @property
     def known_as(self) -> str:

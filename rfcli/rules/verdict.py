@@ -166,7 +166,7 @@ def _matches(ignore: Ignore, layer: Layer) -> bool:
     pattern = re.compile(".*".join(map(re.escape, re.split(r"\*+", ignore.layers))), re.DOTALL)
     # The layers of a repeat, and the later calls of a module, end in a suffix.
     plain = re.sub(r"(\.(call_)?\d+)+$", "", layer.name)
-    return any(map(pattern.fullmatch, (layer.name, layer.known_as, plain, *layer.groups)))
+    return any(map(pattern.fullmatch, (layer.name, layer.known_as, plain, *layer.groups, *layer.aliases)))
 
 
 def _unused(ignore: Ignore, layers: tuple[Layer, ...]) -> Finding:

@@ -212,3 +212,14 @@ class Bank(nn.Module):
 def test_a_block_shows_its_last_call_and_the_branch_that_sees_furthest(model):
     block = to_dict(rfcli.analyze(model(), (1, 1, 32)), depth=1)["layers"][0]
     assert (block["name"], block["rf"], block["lookahead"]) == ("block", [7], 3)
+
+
+@pytest.mark.parametrize(
+    ("ignored", "left"),
+    [("0.1", []), ("1.1", ["0.1"]), (["0.1.call_2"], ["0.1"]), ("0.0", ["0.1", "1.1"])],
+)
+def test_an_ignore_knows_a_shared_module_by_each_of_its_names(ignored, left):
+    norm = nn.GroupNorm(1, 2)
+    model = nn.Sequential(*(nn.Sequential(nn.Conv1d(2, 2, 1), norm) for _ in range(2)))
+    report = rfcli.check(model, (1, 2, 16), max_length=32, ignore={"global-mixing": ignored})
+    assert [finding.layer for finding in report.findings if finding.severity == "error"] == left

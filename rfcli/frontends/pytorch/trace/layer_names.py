@@ -32,21 +32,25 @@ def named_layers(
         heir = index if index in work else kept[min(bisect_left(kept, pending_layer.successor or index), len(kept) - 1)]
         work[heir].append(pending_layer)
     uses: Counter[str] = Counter({"input": 1})
+    uses_by_first_path = uses.copy()
     layers = {INPUT: Layer("input", "input", (), pending_layers[INPUT].size, input_shape, elements=prod(input_shape))}
     names: dict[Operation, str] = {}
     for index in kept[1:]:
         pending_layer = pending_layers[index]
         operation = pending_layer.operation or _nearest_operation(pending_layers, index)
         is_module = principals.get(operation.caller) == index
+        helper, call = pending_layer.operation is None, operation.caller
+        first_name = _unique(_name(operation, call, is_module, helper), uses_by_first_path)
         layers[index] = Layer(
-            name=_unique(_name(operation, is_module, helper=pending_layer.operation is None), uses),
+            name=_unique(_name(operation, call.named, is_module, helper), uses),
+            aliases=_aliases(call, first_name),
             type=operation.type,
             edges=tuple(replace(edge, source=renumbered[edge.source]) for edge in pending_layer.edges),
             size=pending_layer.size,
             shape=_without_batch(pending_layer.shape, batch),
             params=sum(done.params for done in work[index]),
             macs=sum(done.macs for done in work[index]),
-            groups=_groups(operation),
+            groups=_groups(call.named),
             place=_place(operation, is_module),
             adaptive=operation.adaptive,
             sized=pending_layer.operation is not None and operation.sized,
@@ -68,12 +72,13 @@ def layer_for(operation: Operation, use: int = 1) -> Layer:
 
     `use` says which call of this operator in its module it is.
     """
-    module = operation.caller.module
-    is_module = bool(operation.caller.path) and _is_stock(module) and not list(module.children())
+    call, module = operation.caller, operation.caller.module
+    is_module = bool(call.path) and _is_stock(module) and not list(module.children())
     is_module |= isinstance(module, Labelled)
-    name, place = _name(operation, is_module, helper=False), _place(operation, is_module)
-    name = f"{name}_{use}" if use > 1 and not is_module else name
-    return Layer(name, operation.type, (), (), groups=_groups(operation), place=place)
+    suffix, place = f"_{use}" if use > 1 and not is_module else "", _place(operation, is_module)
+    name, first_name = (_name(operation, each, is_module, helper=False) + suffix for each in (call.named, call))
+    aliases = _aliases(call, first_name)
+    return Layer(name, operation.type, (), (), groups=_groups(call.named), place=place, aliases=aliases)
 
 
 def layer_at(module: nn.Module, path: str, turn: int, name: str, place: Place | None) -> Layer:
@@ -82,10 +87,14 @@ def layer_at(module: nn.Module, path: str, turn: int, name: str, place: Place | 
     return layer_for(Operation(name, (rule and rule.type) or name, ModuleCall(module, path, turn), place, 0))
 
 
-def _groups(operation: Operation) -> tuple[str, ...]:
-    if isinstance(module := operation.caller.module, Labelled):
+def _aliases(call: ModuleCall, first_name: str) -> tuple[str, ...]:
+    return (first_name, *_groups(call)) if call.alias else ()
+
+
+def _groups(call: ModuleCall) -> tuple[str, ...]:
+    if isinstance(module := call.module, Labelled):
         return (*module.label.groups, module.label.name)
-    return tuple(accumulate(filter(None, operation.caller.named.path.split(".")), "{}.{}".format))
+    return tuple(accumulate(filter(None, call.path.split(".")), "{}.{}".format))
 
 
 def _worth_keeping(pending_layers: list[PendingLayer], ends: Iterable[int]) -> list[int]:
@@ -131,8 +140,7 @@ def _is_stock(module: nn.Module) -> bool:
     return not isinstance(module, _ASSEMBLIES) and any(k.__module__.startswith("torch.nn.") for k in layer_kinds)
 
 
-def _name(operation: Operation, is_module: bool, helper: bool) -> str:
-    call = operation.caller.named
+def _name(operation: Operation, call: ModuleCall, is_module: bool, helper: bool) -> str:
     path = call.module.label.name if isinstance(call.module, Labelled) else call.path
     if is_module:
         return path if call.turn == 1 else f"{path}.call_{call.turn}"

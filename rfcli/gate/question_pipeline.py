@@ -28,6 +28,7 @@ from rfcli.gate.scope import left_out, with_input_roles
 from rfcli.gate.signal_figures import baselines_by_signal, figures_of
 from rfcli.gate.signals import encoder_sides
 from rfcli.gate.step_graphs import in_few_calls
+from rfcli.gate.taint_witness import TaintTraces
 from rfcli.gate.trace_witness import Traced, TraceWitness
 from rfcli.model.inputs import other_layout
 from rfcli.model.loaded_model import LoadedModel
@@ -117,6 +118,7 @@ class _Inquiry:
         self._aheads: dict[Question, list[tuple[int, int]]] = {question: [] for question in questions}
         self._results: list[ScenarioResult] = []
         self._statistics: dict[str, Layer] = {}
+        self._measured: list[TaintTraces] = []
         self._left_out: dict[str, None] = {}
         self._ladder: Ladder | None = None
 
@@ -229,9 +231,20 @@ class _Inquiry:
                 return path
             return [], ScenarioResult(scenario, loaded_model.length, loaded_model.rows, End.REFUSED, reason=path.reason)
         answers, result = judge.judged(loaded_model, path, questions, is_traced=bool(planned.why_traced))
-        if isinstance(judge, ReadJudge) and (loaded_model.rows or 1) > 1 and self._asked.lookahead is None:
+        if not isinstance(judge, ReadJudge) or self._asked.lookahead is not None:  # The check along time does the rest.
+            return answers, result
+        if failure := self._measure_soft_masks(judge.witness.on_the_path_of(loaded_model, path), loaded_model):
+            return failure
+        if (loaded_model.rows or 1) > 1:
             return self._across_rows(judge, loaded_model, path, answers, result)
         return answers, result
+
+    def _measure_soft_masks(self, traces: TaintTraces | None, loaded_model: LoadedModel) -> Failure | None:
+        """Measures the masks once on each path, since the same line may meet larger scores there."""
+        if traces is None or any(traces is measured for measured in self._measured):
+            return None
+        self._measured.append(traces)
+        return self._rows.measure_soft_masks(loaded_model) if any(each.soft_masks for each in traces.traces) else None
 
     def _across_rows(
         self, judge: ReadJudge, loaded_model: LoadedModel, path: Path, answers: list[Answer], result: ScenarioResult

@@ -69,7 +69,7 @@ class TaintWitness:
         failures += [TOO_MANY_PATHS] if next(each, None) else []
         traces = tuple(result for result in results if isinstance(result, TaintTrace))
         remarks = [Remark(*trace.unknown, scenario) for trace in traces if trace.unknown]
-        # Only the scores of the given call's masks have been measured.
+        # A mask on a line that the given call has too is measured on each path.
         measured = {self._baseline.trace.network.layers[index].place for index in self._baseline.trace.soft_masks}
         unmeasured = (layer for trace in traces for layer in trace.soft_masks if layer.place not in measured)
         remarks += [Remark(layer, _SOFT_MASK, scenario) for layer in unmeasured]

@@ -197,6 +197,18 @@ class TraceWitness:
             self._has_noted_the_given_masks = True
         return tuple(self._soft_masks.values())
 
+    def measure_soft_masks(self, loaded_model: LoadedModel) -> Failure | None:
+        """Measures the soft masks on the path of a call that is not traced along time. Returns why it cannot."""
+        baseline = self._baseline
+        traces = each_branch_path(partial(self._trace_with, loaded_model, "a soft mask"), baseline.trace.settings)
+        for trace in islice(traces, MOST_PATHS):
+            if isinstance(trace, Failure):
+                if not trace.is_refusal:
+                    return trace
+            elif has_layer(trace.network, baseline.layer):
+                self._note_soft_masks(trace, baseline.runs.analysis(trace.network, baseline.layer))
+        return None
+
     def _note_soft_masks(self, trace: Trace, analysis: Analysis) -> None:
         layers, judged = trace.network.layers, {INPUT, *analysis.feeding_reported()}
         scenario = trace.loaded_model.scenario

@@ -73,3 +73,13 @@ def test_a_bounded_mask_does_not_vouch_for_another_in_a_question():
     asked = {"order": "raster", "max_lookahead": -1}
     assert rules(nn.Sequential(bounded, Attention(lambda model, x: False, ahead=1)), **asked) == set()
     assert rules(nn.Sequential(bounded, Attention(WHEN["when long"], ahead=1)), **asked)
+
+
+@pytest.mark.parametrize("when", WHEN)
+def test_a_question_measures_a_mask_on_each_path_and_in_each_block(when):
+    asked = {"order": "raster", "max_lookahead": -1}
+    delay = Attention(lambda model, x: False, ahead=1)
+    assert rules(nn.Sequential(Sharpened(WHEN[when]), delay), **asked) == {"soft-mask"}
+    bounded = Attention(lambda model, x: True, bound=torch.tanh)
+    assert rules(nn.Sequential(bounded, Attention(WHEN[when], ahead=1)), **asked) == {"soft-mask"}
+    assert rules(nn.Sequential(bounded, Attention(WHEN[when], bound=torch.tanh, ahead=1)), **asked) == set()

@@ -46,9 +46,12 @@ def _import_root(file: Path) -> Path:
     return next(folder for folder in file.parents if not (folder / "__init__.py").exists())
 
 
-def imported(source: str, name: str) -> Any:
-    """Imports a file or a module, and returns its attribute with this dotted name."""
-    value: Any = _import_file(Path(source)) if source.endswith(".py") else _import_package(source)
+def imported(source: str, name: str, *, reuse: bool = False) -> Any:
+    """Imports a file or a module, and returns its attribute with this dotted name.
+
+    With `reuse`, a file that is imported already is not run again.
+    """
+    value: Any = _import_file(Path(source), reuse) if source.endswith(".py") else _import_package(source)
     for part in name.split("."):
         if not hasattr(value, part):
             public = [known for known in dir(value) if not known.startswith("_")]
@@ -73,7 +76,7 @@ def made_by(found: Any, target: str, args: dict[str, Any], is_wanted: Callable[[
     return model
 
 
-def _import_file(file: Path) -> ModuleType:
+def _import_file(file: Path, reuse: bool) -> ModuleType:
     if not file.is_file():
         hint = suggest(str(file), map(str, file.parent.glob("*.py")), most=1)
         raise RfcliError(f"no such file.{hint}", Place(str(file)))
@@ -81,7 +84,11 @@ def _import_file(file: Path) -> ModuleType:
     if (root := _import_root(file)) != file.parent:
         parts = file.relative_to(root).with_suffix("").parts
         return call_user(import_module, ".".join(parts).removesuffix(".__init__"))  # type: ignore[no-any-return]
-    name = file.stem if file.stem not in sys.modules else f"_{file.stem}_target"
+    spare_name = f"_{file.stem}_target"
+    for known in (sys.modules.get(spare_name), sys.modules.get(file.stem)) if reuse else ():
+        if known and getattr(known, "__file__", None) == str(file):
+            return known
+    name = file.stem if file.stem not in sys.modules else spare_name
     spec = spec_from_file_location(name, file)
     assert spec is not None and spec.loader is not None
     module = sys.modules[name] = module_from_spec(spec)

@@ -1,5 +1,7 @@
 """`erf` gives the spread of its estimate, and `--object` takes the best estimate."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -10,7 +12,8 @@ NETS = """
     import torch
     from torch import nn
 
-    print("imported")
+    with open("imports.log", "a") as log:
+        print("imported", file=log)
     with torch.random.fork_rng():
         built = nn.Conv1d(1, 1, 9)
 
@@ -24,6 +27,12 @@ NETS = """
     def lazy():
         return nn.LazyConv1d(1, 9)
 
+    def with_buffers():
+        conv = single()
+        conv.register_buffer("adjacency", torch.eye(3).to_sparse())
+        conv.register_buffer("gain", torch.rand(1).expand(3))
+        return conv
+
     def deep():
         return nn.Sequential(*(nn.Conv1d(2, 2, 3, dilation=rate) for rate in (1, 2, 4, 8, 1, 2, 4, 8)))
 """
@@ -35,13 +44,14 @@ def nets(project):
 
 
 def erf(name, *options):
+    (log := Path("imports.log")).write_text("")
     ran = run("erf", f"nets.py:{name}", *options, "--format", "json")
     assert ran.status == 0, ran.err
-    assert ran.err.count("imported") == 1
+    assert log.read_text() == "imported\n"  # A script may train and save a model as it is imported.
     return ran.json
 
 
-@pytest.mark.parametrize(("name", "seeds"), [("single", range(8)), ("built", range(4)), ("seeded", [5])])
+@pytest.mark.parametrize(("name", "seeds"), [("single", range(8)), ("built", [0]), ("seeded", [5])])
 def test_the_map_is_the_mean_over_the_draws(name, seeds):
     found = erf(name, "--samples", 8, "-o", "map.npy")
     kernels = []
@@ -55,6 +65,10 @@ def test_the_map_is_the_mean_over_the_draws(name, seeds):
 
 def test_weights_that_cannot_be_drawn_again_are_kept():
     assert erf("lazy", "--shape", "1,1,32")["weight_draws"] == 1
+
+
+def test_sparse_and_expanded_buffers_do_not_stop_the_draws():
+    assert erf("with_buffers", "--samples", 4)["weight_draws"] == 4
 
 
 def test_one_input_has_no_spread_and_a_constant_gradient_has_0():

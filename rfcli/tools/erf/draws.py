@@ -22,8 +22,6 @@ from rfcli.project.targets import is_stock
 
 _WEIGHTS_TO_DRAW = 1 << 26
 """About this many are drawn in all. A large model is slow to build, and its field varies little between draws."""
-_MOST_IMPORTS = 4
-"""A model that its file builds on import is drawn by running the whole file, which may do much else."""
 
 
 @dataclass(frozen=True)
@@ -35,12 +33,8 @@ class WeightDraws:
     def most(self) -> int:
         """The number of draws that is worth its time, the model's present weights included."""
         count = sum(weight.numel() for weight in self.loaded_model.model.parameters())
-        affordable = max(2, _WEIGHTS_TO_DRAW // (count or 1))
-        if is_stock(self.job.model):
-            return affordable
-        if self._named is None:
-            return 1
-        return min(affordable, _MOST_IMPORTS) if is_model(self._named) else affordable
+        can_be_built = is_stock(self.job.model) or self._maker is not None
+        return max(2, _WEIGHTS_TO_DRAW // (count or 1)) if can_be_built else 1
 
     def redraw(self, seed: int) -> bool:
         """Gives the model the weights of a build with this seed. Returns False if that gives no other weights."""
@@ -59,12 +53,16 @@ class WeightDraws:
         return True
 
     @cached_property
-    def _named(self) -> object:
-        """What a target in the user's code names: a class, a factory or a model. None for any other target."""
+    def _maker(self) -> object:
+        """The class or the factory that the target names, or None.
+
+        A model that its file builds on import has none: to run that file again might train it, or save it.
+        """
         source, _, name = self.job.model.rpartition(":")
         if source and not self.job.model.startswith("hf:"):
             with suppress(RfcliError), self._building(0):
-                return imported(source, name)
+                named = imported(source, name, reuse=True)
+                return None if is_model(named) else named
         return None
 
     def _rebuilt(self) -> nn.Module:
@@ -73,8 +71,7 @@ class WeightDraws:
             model = (timm_model(name, args) if source else torchvision_model(name, args, weightless=False)).model
             randomise_zero_weights(model, biases=False)
             return model
-        named = imported(source, name) if is_model(self._named) else self._named
-        return Built.of(made_by(named, self.job.model, args)).model
+        return Built.of(made_by(self._maker, self.job.model, args)).model
 
     @contextmanager
     def _building(self, seed: int) -> Iterator[None]:
@@ -83,9 +80,13 @@ class WeightDraws:
 
 
 def _tensors(model: nn.Module) -> dict[str, torch.Tensor]:
-    return {**dict(model.named_parameters()), **dict(model.named_buffers())}
+    """Returns the tensors that can be overwritten: not lazy ones that have not run, nor sparse or expanded ones."""
+    return {
+        name: tensor
+        for name, tensor in (*model.named_parameters(), *model.named_buffers())
+        if not nn.parameter.is_lazy(tensor) and tensor.layout == torch.strided and 0 not in tensor.stride()
+    }
 
 
 def _shapes(model: nn.Module) -> dict[str, torch.Size]:
-    """Returns the shape of each tensor. Those of a lazy layer that has not run have none, and are left out."""
-    return {name: tensor.shape for name, tensor in _tensors(model).items() if not nn.parameter.is_lazy(tensor)}
+    return {name: tensor.shape for name, tensor in _tensors(model).items()}

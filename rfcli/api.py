@@ -322,7 +322,7 @@ def _ignores(ignore: Mapping[str, str | Sequence[str]] | None) -> tuple[Ignore, 
 
 
 def _parsed(name: str, value: object, parse: Callable[[str], T]) -> T | None:
-    text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+    text = ", ".join(map(str, value)) if isinstance(value, list) else str(value)
     try:
         return None if value is None else parse(text)
     except ValueError as error:

@@ -12,6 +12,8 @@ _SECONDS = {"s": Fraction(1), "sec": Fraction(1), "ms": Fraction(1, 1000), "min"
     unit: Fraction(1, 10**6) for unit in ("us", "µs")
 }
 _MILLIMETRES = {"mm": Fraction(1), "cm": Fraction(10), "um": Fraction(1, 1000), "µm": Fraction(1, 1000)}
+_THOUSANDS = re.compile(r"(\d,\d{3}|\d+,0\d\d)\D*")
+"""Matches what is more likely one number, such as 1,500, than one for each of two axes, such as 64,128."""
 _SAMPLES = {"sample", "samples"}
 _POSITIONS = {"", "px", "pixels", "voxels", "frame", "frames", *_SAMPLES}
 
@@ -109,6 +111,8 @@ def parse_extent(given: object) -> Extent:
             kinds = "a whole number above 0 or a duration, such as 300 or 300ms, or a length such as 20mm"
             raise ValueError(f"expected {kinds}, got {given!r}") from None
 
+    if isinstance(given, str) and _THOUSANDS.fullmatch(given.strip()):
+        raise ValueError(f"expected one length such as 1500, or two such as 1x500; {given!r} may be either")
     first, *others = map(parse, _values(given))
     return (first, *others) if others else first
 

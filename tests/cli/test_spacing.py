@@ -97,3 +97,11 @@ def test_the_config_takes_a_spacing(tmp_path, monkeypatch):
     (tmp_path / "pyproject.toml").write_text("".join(entries))
     monkeypatch.chdir(tmp_path)
     assert [job.verdict(enforced=True).passed for job in find_config().jobs] == [True, False, True]
+
+
+def test_a_comma_for_thousands_is_not_taken_for_two_axes():
+    image = {"axes": ["height", "width"], "layers": [{"kernel": [64, 600]}]}
+    for typed in ("1,500", "16,024px"):
+        with pytest.raises(rfcli.RfcliError, match="may be either"):
+            rfcli.check(image, target=typed)
+    assert all(rfcli.check(image, target=typed).passed for typed in ("1x500", "64,128", [1, 500], (1, 500)))

@@ -38,7 +38,7 @@ def padded(inputs: Sequence[Input], tensors: Sequence[torch.Tensor], scenario: S
         elif not index and (given.vocabulary or not has_padding_input) and not real.all():
             # A model without a mask may know padding by its token, or by its silence.
             tensor = tensor.masked_fill(~in_layout_of(real, given).to(tensor.device), scenario.padding_token)
-        elif not has_padding_input and given.is_signal and TIME in given.axes:
+        elif not has_padding_input and given.is_signal and TIME in given.axes and not real.all():
             tensor = tensor.masked_fill(~in_layout_of(real, given).to(tensor.device), 0)
         result.append(tensor)
     return result
@@ -90,7 +90,7 @@ def _planned_steps(inputs: Sequence[Input], scenario: Scenario) -> torch.Tensor:
 def in_layout_of(real: torch.Tensor, given: Input) -> torch.Tensor:
     """Reshapes a (batch, time) mask so that it broadcasts to the input's shape."""
     batch, time = given.dim_of("batch"), given.layout.index("T")
-    real = real[: given.batch or 1]
+    real = real[torch.arange(given.batch or 1) % len(real)]  # The input may have more rows than the first, or fewer.
     real = real.T if batch is not None and time < batch else real
     return real.reshape([size if dim in (batch, time) else 1 for dim, size in enumerate(given.shape)])
 

@@ -363,3 +363,16 @@ def test_without_a_mask_every_signal_is_padded_with_silence(bias):
             return nn.functional.avg_pool1d(x + y + bias, 3, 1, 1)
 
     assert checked(Mixed(), [(1, C, 16)] * 2, causal=False, padded="right", **BRIEF)["passed"] == (not bias)
+
+
+def test_signals_without_a_mask_may_differ_in_length_and_in_rows():
+    class Decoder(nn.Module):
+        def forward(self, x, memory):
+            return F.scaled_dot_product_attention(x, memory, memory)
+
+    class Sum(nn.Module):
+        def forward(self, x, y):
+            return x + y
+
+    assert checked(Decoder(), [(2, 12, C), (2, 7, C)], layout="NTC", **BRIEF)["passed"]
+    assert checked(Sum(), [(1, C, 16), (3, C, 16)], **BRIEF)["passed"]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 
 from rfcli.errors import listing
 from rfcli.rules import Finding
@@ -15,35 +16,42 @@ _SEVERITIES = ("error", "warning", "note")
 
 def by_cause(findings: Sequence[Finding]) -> list[Finding]:
     """Merges the findings of one rule at one source line, as a loop or a repeated block produces, into the first."""
+    return list(map(_merged, _causes(findings)))
+
+
+def _causes(findings: Sequence[Finding]) -> list[list[Finding]]:
     groups: dict[object, list[Finding]] = {}
     for finding in findings:
         has_line = finding.layer and finding.place and finding.place.line
-        groups.setdefault((finding.rule, finding.severity, finding.place) if has_line else id(finding), []).append(
-            finding
-        )
-    causes = []
-    for first, *others in groups.values():
-        more = others and f". This line has {counted(len(others), 'more such finding')}, up to {others[-1].layer}"
-        causes.append(replace(first, message=first.message + more) if more else first)
-    return causes
+        key = (finding.rule, finding.severity, finding.place) if has_line else id(finding)
+        groups.setdefault(key, []).append(finding)
+    return list(groups.values())
 
 
-def _by_remedy(causes: Sequence[Finding]) -> list[Finding]:
+def _merged(cause: Sequence[Finding]) -> Finding:
+    first, *others = cause
+    more = others and f". This line has {counted(len(others), 'more such finding')}, up to {others[-1].layer}"
+    return replace(first, message=first.message + more) if more else first
+
+
+def _by_remedy(causes: Sequence[Sequence[Finding]]) -> list[Finding]:
     """Merges the causes that break one rule in one file and have the same help into the first, which names the rest."""
 
-    def remedy(cause: Finding) -> object:
-        return (cause.rule, cause.severity, cause.help, cause.place and cause.place.file) if cause.layer else id(cause)
+    def remedy(cause: Sequence[Finding]) -> object:
+        first = cause[0]
+        return (first.rule, first.severity, first.help, first.place and first.place.file) if first.layer else id(first)
 
-    groups: dict[object, list[Finding]] = {}
+    groups: dict[object, list[Sequence[Finding]]] = {}
     for cause in causes:
         groups.setdefault(remedy(cause), []).append(cause)
     merged = []
     for cause in causes:
         alike = groups[remedy(cause)]
         if len(alike) < _FEWEST_ALIKE:
-            merged.append(cause)
+            merged.append(_merged(cause))
         elif cause is alike[0]:
-            merged.append(replace(cause, message=f"{cause.message}. Likewise {_named(alike[1:])}"))
+            first, *others = chain.from_iterable(alike)
+            merged.append(replace(first, message=f"{first.message}. Likewise {_named(others)}"))
     return merged
 
 
@@ -61,7 +69,7 @@ def digest(findings: Sequence[Finding]) -> tuple[list[Finding], str]:
 
     The first finding of each rule and severity has priority, and then the more severe ones.
     """
-    causes = _by_remedy(by_cause(findings))
+    causes = _by_remedy(_causes(findings))
     firsts = {(cause.rule, cause.severity): cause for cause in reversed(causes)}.values()
     ranked = sorted(
         causes, key=lambda cause: (all(cause is not first for first in firsts), _SEVERITIES.index(cause.severity))

@@ -223,3 +223,15 @@ def test_an_ignore_knows_a_shared_module_by_each_of_its_names(ignored, left):
     model = nn.Sequential(*(nn.Sequential(nn.Conv1d(2, 2, 1), norm) for _ in range(2)))
     report = rfcli.check(model, (1, 2, 16), max_length=32, ignore={"global-mixing": ignored})
     assert [finding.layer for finding in report.findings if finding.severity == "error"] == left
+
+
+def test_like_findings_name_every_layer_of_a_repeat():
+    spec = b"""
+    - {name: a, kernel: 3, padding: same}
+    - {name: b, kernel: 3, padding: same}
+    - repeat: 3
+      layers: [{name: c, kernel: 3, padding: same}]
+    """
+    layers = [finding["layer"] for finding in run("check", "-", "--format", "json", stdin=spec).json["findings"]]
+    assert len(layers) == 5
+    assert set(layers) <= set(run("check", "-", stdin=spec).words.replace(",", "").split())

@@ -108,7 +108,7 @@ def test_a_name_stays_text(name, in_markdown, in_csv):
     def printed(*args):
         return run(args[0], "-", *args[1:], stdin=f"- {{name: '{name}', kernel: 3, padding: 1}}".encode()).out
 
-    assert f"!  {name} " in printed("analyze")
+    assert f"\n{name} " in printed("analyze")
     assert f"| **{in_markdown}** (!) |" in printed("analyze", "--format", "markdown")
     assert next(csv.DictReader(io.StringIO(printed("analyze", "--format", "csv"))))["layer"] == in_csv
     assert f"::{name} reads 1 sample ahead" in printed("check", "--format", "github")

@@ -10,6 +10,7 @@ from torch import nn
 
 import rfcli
 from rfcli.project.jobs import Job
+from rfcli.report.data import to_dict
 from rfcli.report.rows import View
 from rfcli.report.screen import Screen
 from rfcli.report.terminal import print_analysis
@@ -185,3 +186,52 @@ def test_the_cost_is_not_given_where_a_signal_is_left_out_of_it():
     report = rfcli.analyze(Enhancer(6, 1, 1), [(1, 1, 64), (1, 6, 16)])
     assert (report.to_dict()["params"], report.to_dict()["macs"]) == (7, None)
     assert "multiply-adds" not in str(report)
+
+
+class Looped(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.block = nn.Sequential(nn.Conv1d(1, 1, 3, padding=1), nn.ReLU())
+
+    def forward(self, x):
+        for _ in range(3):
+            x = x + self.block(x)
+        return x
+
+
+class Bank(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.block = nn.ModuleList(nn.Conv1d(1, 1, kernel, padding="same") for kernel in (3, 7, 1))
+
+    def forward(self, x):
+        return [conv(x) for conv in self.block]
+
+
+@pytest.mark.parametrize("model", [Looped, Bank])
+def test_a_block_shows_its_last_call_and_the_branch_that_sees_furthest(model):
+    block = to_dict(rfcli.analyze(model(), (1, 1, 32)), depth=1)["layers"][0]
+    assert (block["name"], block["rf"], block["lookahead"]) == ("block", [7], 3)
+
+
+@pytest.mark.parametrize(
+    ("ignored", "left"),
+    [("0.1", []), ("1.1", ["0.1"]), (["0.1.call_2"], ["0.1"]), ("0.0", ["0.1", "1.1"])],
+)
+def test_an_ignore_knows_a_shared_module_by_each_of_its_names(ignored, left):
+    norm = nn.GroupNorm(1, 2)
+    model = nn.Sequential(*(nn.Sequential(nn.Conv1d(2, 2, 1), norm) for _ in range(2)))
+    report = rfcli.check(model, (1, 2, 16), max_length=32, ignore={"global-mixing": ignored})
+    assert [finding.layer for finding in report.findings if finding.severity == "error"] == left
+
+
+def test_like_findings_name_every_layer_of_a_repeat():
+    spec = b"""
+    - {name: a, kernel: 3, padding: same}
+    - {name: b, kernel: 3, padding: same}
+    - repeat: 3
+      layers: [{name: c, kernel: 3, padding: same}]
+    """
+    layers = [finding["layer"] for finding in run("check", "-", "--format", "json", stdin=spec).json["findings"]]
+    assert len(layers) == 5
+    assert set(layers) <= set(run("check", "-", stdin=spec).words.replace(",", "").split())

@@ -38,10 +38,13 @@ BUILT_IN: dict[str, Any] = {
     **_offered(flash_attention, "layer_norm_fn rms_norm_fn RMSNorm", *_NORMS),
     **_offered(state_space, "causal_conv1d_fn causal_conv1d_update", *_CONV),
     **_offered(state_space, "selective_scan_fn mamba_inner_fn", "mamba_ssm", "mamba_ssm.ops.selective_scan_interface"),
+    **_offered(state_space, "mamba_inner_fn_no_out_proj", "mamba_ssm.ops.selective_scan_interface"),
+    **_offered(state_space, "GenerationMixin", "mamba_ssm.utils.generation"),
     **_offered(state_space, "Mamba", "mamba_ssm", "mamba_ssm.modules.mamba_simple"),
-    # Model code imports these beside the others, but calls them only to generate. Calling one is an error.
+    # Model code imports these beside the others, but calls them only to generate or to download. Calling one is an error.
     **_offered(None, "flash_attn_with_kvcache", *_FLASH),
     **_offered(None, "selective_state_update", "mamba_ssm.ops.triton.selective_state_update"),
+    **_offered(None, "load_config_hf load_state_dict_hf", "mamba_ssm.utils.hf"),
 }
 """The stand-in for each dotted name."""
 _VERSIONS = {"flash_attn": "2.8.3", "causal_conv1d": "1.6.1", "mamba_ssm": "2.3.2", "triton": "3.0.0"}

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from rfcli.model.kernels import refuse_arguments
 
+_MAMBA = "mamba_ssm.Mamba"
+
 
 def causal_conv1d_fn(
     x: Tensor,
@@ -120,6 +122,27 @@ def mamba_inner_fn(
     checkpoint_lvl: int = 1,  # It says what the backward pass computes anew.
 ) -> Tensor:
     """Mamba's block after its first projection, from (batch, 2 channels, steps) to (batch, steps, width)."""
+    weights = conv1d_weight, conv1d_bias, x_proj_weight, delta_proj_weight
+    scanned = mamba_inner_fn_no_out_proj(xz, *weights, A, B, C, D, delta_bias, B_proj_bias, C_proj_bias, delta_softplus)
+    return F.linear(scanned.mT, out_proj_weight, out_proj_bias)
+
+
+def mamba_inner_fn_no_out_proj(
+    xz: Tensor,
+    conv1d_weight: Tensor,
+    conv1d_bias: Tensor | None,
+    x_proj_weight: Tensor,
+    delta_proj_weight: Tensor,
+    A: Tensor,
+    B: Tensor | None = None,
+    C: Tensor | None = None,
+    D: Tensor | None = None,
+    delta_bias: Tensor | None = None,
+    B_proj_bias: Tensor | None = None,
+    C_proj_bias: Tensor | None = None,
+    delta_softplus: bool = True,
+) -> Tensor:
+    """The same before its last projection, as (batch, channels, steps). Only Vision Mamba's fork offers it."""
     (x, z), rank, states = xz.chunk(2, 1), delta_proj_weight.shape[1], A.shape[1]
     x = F.silu(_depthwise(F.pad(x, (conv1d_weight.shape[-1] - 1, 0)), conv1d_weight[:, 0], conv1d_bias))
     projected = F.linear(x.mT, x_proj_weight)
@@ -132,11 +155,14 @@ def mamba_inner_fn(
     delta = F.linear(projected[..., :rank], delta_proj_weight).mT
     scanned = selective_scan_fn(x, delta, A, B, C, D, z, delta_bias, delta_softplus)
     assert isinstance(scanned, Tensor)
-    return F.linear(scanned.mT, out_proj_weight, out_proj_bias)
+    return scanned
 
 
 class Mamba(nn.Module):
-    """Mamba's block on (batch, steps, width). Its weights have the package's names, so a checkpoint loads."""
+    """Mamba's block on (batch, steps, width). Its weights have the package's names, so a checkpoint loads.
+
+    The last three arguments are those of Vision Mamba's fork, in which `v2` adds a scan from the end to the start.
+    """
 
     def __init__(
         self,
@@ -154,23 +180,50 @@ class Mamba(nn.Module):
         layer_idx: int | None = None,
         device: Any = None,
         dtype: Any = None,
+        bimamba_type: str = "none",
+        if_divide_out: bool = False,
+        init_layer_scale: float | None = None,
     ) -> None:
         super().__init__()
+        self.is_bidirectional, self.if_divide_out = bimamba_type == "v2", if_divide_out
+        # Off the fast path, the fork leaves out the second scan.
+        refuse_arguments(
+            _MAMBA, bimamba_type=bimamba_type == "v1", use_fast_path=self.is_bidirectional and not use_fast_path
+        )
         inner, rank = int(expand * d_model), ceil(d_model / 16) if dt_rank == "auto" else int(dt_rank)
         self.d_model, self.d_state, self.d_conv, self.expand = d_model, d_state, d_conv, expand
         self.d_inner, self.dt_rank, self.layer_idx = inner, rank, layer_idx
         self.in_proj = nn.Linear(d_model, 2 * inner, bias, device, dtype)
-        self.conv1d = nn.Conv1d(inner, inner, d_conv, groups=inner, bias=conv_bias, device=device, dtype=dtype)
-        self.x_proj = nn.Linear(inner, rank + 2 * d_state, False, device, dtype)
-        self.dt_proj = nn.Linear(rank, inner, True, device, dtype)
-        self.dt_proj.bias.data.uniform_(log(dt_min), log(dt_max))  # Far below 0, softplus is close to exp.
-        self.A_log = nn.Parameter(torch.arange(1.0, d_state + 1, device=device).log().repeat(inner, 1))
-        self.D = nn.Parameter(torch.ones(inner, device=device))
+        for way in ("", "_b") if self.is_bidirectional else ("",):
+            conv = nn.Conv1d(inner, inner, d_conv, groups=inner, bias=conv_bias, device=device, dtype=dtype)
+            self.add_module(f"conv1d{way}", conv)
+            self.add_module(f"x_proj{way}", nn.Linear(inner, rank + 2 * d_state, False, device, dtype))
+            self.add_module(f"dt_proj{way}", dt_proj := nn.Linear(rank, inner, True, device, dtype))
+            dt_proj.bias.data.uniform_(log(dt_min), log(dt_max))  # Far below 0, softplus is close to exp.
+            rates = torch.arange(1.0, d_state + 1, device=device).log().repeat(inner, 1)
+            self.register_parameter(f"A{way}_log", nn.Parameter(rates))
+            self.register_parameter(f"D{way}", nn.Parameter(torch.ones(inner, device=device)))
         self.out_proj = nn.Linear(inner, d_model, bias, device, dtype)
+        self.gamma = None
+        if init_layer_scale is not None:
+            self.gamma = nn.Parameter(init_layer_scale * torch.ones(d_model, device=device))
 
     def forward(self, hidden_states: Tensor, inference_params: Any = None) -> Tensor:
-        refuse_arguments("mamba_ssm.Mamba", inference_params=inference_params)
-        conv, out = self.conv1d, self.out_proj
-        weights = conv.weight, conv.bias, self.x_proj.weight, self.dt_proj.weight, out.weight, out.bias
+        refuse_arguments(_MAMBA, inference_params=inference_params)
         xz = self.in_proj(hidden_states).mT
-        return mamba_inner_fn(xz, *weights, -self.A_log.exp(), D=self.D, delta_bias=self.dt_proj.bias)
+        scanned = self._scanned(xz, "")
+        if self.is_bidirectional:
+            scanned = scanned + self._scanned(xz.flip(-1), "_b").flip(-1)
+            scanned = scanned / 2 if self.if_divide_out else scanned
+        result = F.linear(scanned.mT, self.out_proj.weight, self.out_proj.bias)
+        return result if self.gamma is None else result * self.gamma
+
+    def _scanned(self, xz: Tensor, way: str) -> Tensor:
+        conv, x_proj, dt_proj = (getattr(self, name + way) for name in ("conv1d", "x_proj", "dt_proj"))
+        A, D = -getattr(self, f"A{way}_log").exp(), getattr(self, f"D{way}")
+        weights = conv.weight, conv.bias, x_proj.weight, dt_proj.weight
+        return mamba_inner_fn_no_out_proj(xz, *weights, A, D=D, delta_bias=dt_proj.bias)
+
+
+class GenerationMixin:
+    """A base class that model code imports. It only adds `generate`, which rfcli never calls."""

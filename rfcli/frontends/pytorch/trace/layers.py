@@ -9,7 +9,7 @@ from itertools import count
 from rfcli.errors import Place, RfcliError
 from rfcli.frontends.pytorch.trace.branches.conditions import Answers
 from rfcli.frontends.pytorch.trace.flow.layer_plan import GaveUp
-from rfcli.frontends.pytorch.trace.flow.output_layers import joined_levels, output_layer
+from rfcli.frontends.pytorch.trace.flow.output_layers import Reversed, joined_levels, output_layer
 from rfcli.frontends.pytorch.trace.flow.pending_layers import Fitting, Operation, PendingLayer
 from rfcli.frontends.pytorch.trace.flow.positions import Codes
 from rfcli.frontends.pytorch.trace.hook_points import Placed
@@ -24,7 +24,10 @@ from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.runner import Returned
 from rfcli.model.sandbox import quietly
 from rfcli.model.stepwise import Stepwise
-from rfcli.network import INPUT, TIME, Layer, Network, NetworkInput, NoPattern, Output, Reach, Role
+from rfcli.network import INPUT, TIME, Layer, Network, NetworkInput, NoPattern, Output, Reach, Role, Unknown
+
+_UNFITTED_SCAN = (NoPattern, Reversed)
+"""The unknown steps that a scan along flattened axes may come out as."""
 
 
 class NoOutput(RfcliError):
@@ -84,7 +87,7 @@ def trace_layers(loaded_model: LoadedModel, settings: Settings) -> Trace:
     for fitting in _other_fittings(usual, settings.fitting, axes):
         with quietly(), suppress(RfcliError):  # Following single elements may pass a limit.
             other = _traced_unless_given_up(loaded_model, replace(settings, fitting=fitting))
-            if other and not _lacks_a_pattern(other.network):
+            if other and not _has_step(other.network, _UNFITTED_SCAN if fitting.scans else NoPattern):
                 return other
             has_given_up |= other is None
     if usual and not has_given_up:
@@ -96,7 +99,7 @@ def trace_layers(loaded_model: LoadedModel, settings: Settings) -> Trace:
 def _other_fittings(usual: Trace | None, tried: Fitting, axes: list[str]) -> list[Fitting]:
     """Lists the fittings that may do better than the one that was tried, the cheapest first."""
     every, time = frozenset(range(len(axes))), frozenset([axes.index(TIME)] if TIME in axes else [])
-    lacks_a_pattern = usual is None or _lacks_a_pattern(usual.network)
+    lacks_a_pattern = usual is None or _has_step(usual.network, NoPattern)
     lists = [every - time, every] if lacks_a_pattern else [every - time]
     if usual and tried.exact:
         fittings = []
@@ -106,6 +109,9 @@ def _other_fittings(usual: Trace | None, tried: Fitting, axes: list[str]) -> lis
         fittings = [Fitting(listed, waits=waits) for listed in lists for waits in (frozenset(), time)]
     else:
         fittings = []
+    if len(axes) > 1 and not tried.exact and (usual is None or _has_step(usual.network, _UNFITTED_SCAN)):
+        # A table would list a scan too, but only at this size. Along time, a loop over pieces is likelier.
+        fittings.insert(len(fittings) if time else 0, Fitting(scans=every - time))
     return [fitting for fitting in dict.fromkeys(fittings) if fitting != tried]
 
 
@@ -116,9 +122,9 @@ def _traced_unless_given_up(loaded_model: LoadedModel, settings: Settings) -> Tr
         return None
 
 
-def _lacks_a_pattern(network: Network) -> bool:
+def _has_step(network: Network, kind: type[Unknown] | tuple[type[Unknown], ...]) -> bool:
     layers = (network.layers[index] for index in network.feeding(output.layer for output in network.outputs))
-    return any(isinstance(step, NoPattern) for layer in layers for edge in layer.edges for step in edge.steps)
+    return any(isinstance(step, kind) for layer in layers for edge in layer.edges for step in edge.steps)
 
 
 def _traced(loaded_model: LoadedModel, settings: Settings) -> Trace:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from rfcli.frontends.pytorch.trace.flow.arrays import along_dim, compact, varying
+from rfcli.frontends.pytorch.trace.flow.flattened_scans import has_a_scan, rounded_up
 from rfcli.frontends.pytorch.trace.flow.patterns import (
     BORDER,
     Fit,
@@ -142,10 +143,29 @@ class Labeller:
             steady = all(term.present.shape[dim] == 1 for term in self.terms for dim in self.dims(axis))
             if steady or len(self.terms) == 1:
                 return Labelling(anchor.codes[axis], size, (SAME,) * len(self.terms))
+        if self.pending.fitting.scans and has_a_scan(self.terms, absent_as_nothing(anchor, axis), size, axis):
+            return self._as_a_scan(anchor)
         others = (term for term in self.terms if term is not anchor and not term.has_stencil)
         if any(self._disagrees_in_a_sample(anchor, term) for term in others):
             return None
         return self._by_labels(absent_as_nothing(anchor, axis), size, anchor)
+
+    def _as_a_scan(self, anchor: Term) -> Labelling | None:
+        """Rounds up every term that reads more than the anchor's own position. A class token then reads everything."""
+        axis, size = self.axis, anchor.books[self.axis].length
+        labels, is_time = absent_as_nothing(anchor, axis), axis not in self.pending.fitting.scans
+        steps: list[Step] = []
+        for term in self.terms:
+            codes = absent_as_nothing(term, axis)
+            is_token = (labels < 0) & (codes != NOTHING)
+            if is_time and (is_token & (codes != EVERYTHING)).any():
+                return None
+            is_own = term.books[axis].length == size and ((codes == labels) | (codes == NOTHING) | is_token).all()
+            if not (step := SAME if is_own else rounded_up(term, labels, size, axis, is_time=is_time)):
+                return None
+            steps.append(step)
+            labels = np.where(is_token, np.int32(EVERYTHING), labels)
+        return Labelling(compact(labels), size, tuple(steps))
 
     def _disagrees_in_a_sample(self, anchor: Term, term: Term) -> bool:
         """Whether a spot check of a large map finds two elements with one label that read different positions."""

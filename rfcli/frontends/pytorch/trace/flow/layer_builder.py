@@ -81,7 +81,8 @@ class LayerBuilder:
         if operation and not operation.shape:
             self.pending.layers[layer].shape = dep_map.shape
         # Keep the operations that reordered the positions, to blame them if the order is never restored.
-        trail = () if whole.on_grid else dep_map.trail
+        # Behind a scan, they would be the iterations of its loop.
+        trail = () if whole.on_grid or self.pending.fitting.scans else dep_map.trail
         return DependencyMap(dep_map.shape, (whole,), distinct_parts(dep_map.parts or terms, whole), trail)
 
     def tried(self, dep_map: DependencyMap, reader: Operation) -> DependencyMap:

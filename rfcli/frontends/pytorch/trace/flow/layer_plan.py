@@ -14,6 +14,7 @@ import numpy as np
 from rfcli.frontends.pytorch.trace.flow.arrays import varying
 from rfcli.frontends.pytorch.trace.flow.axis_labels import Labeller, Labelling
 from rfcli.frontends.pytorch.trace.flow.dependency_map import DependencyMap
+from rfcli.frontends.pytorch.trace.flow.flattened_scans import fills_the_grid, with_own_positions
 from rfcli.frontends.pytorch.trace.flow.patterns import BORDER
 from rfcli.frontends.pytorch.trace.flow.pending_layers import PendingLayer, PendingNetwork
 from rfcli.frontends.pytorch.trace.flow.positions import (
@@ -102,6 +103,10 @@ def plan_layer(dep_map: DependencyMap, pending: PendingNetwork, urgency: Urgency
 
     if urgency < Urgency.EVEN_A_PICK and not all(_spans(terms, axis, pending) for axis in pending.fitting.waits):
         return None
+    if urgency < Urgency.EVEN_A_PIECE and any(_loses(terms, axis) for axis in pending.fitting.scans):
+        return None  # The late iterations of a scan read the whole axis, but are no pool.
+    if urgency >= Urgency.EVEN_A_PIECE and pending.fitting.scans:
+        terms = with_own_positions(terms, dep_map.shape)
     for axis in pending.fitting.waits:
         terms = coalesced(terms, axis)
 
@@ -156,7 +161,10 @@ def _labellings(
         found = list(
             filter(None, takewhile(bool, (labeller.best(grid_first=grid_first, picks=picks) for labeller in labellers)))
         )
-        return found if len(found) == len(axes) else None
+        if len(found) < len(axes):
+            return None
+        labels, sizes = [labelling.codes for labelling in found], [labelling.size or 1 for labelling in found]
+        return found if not pending.fitting.scans or fills_the_grid(labels, sizes) else None
 
     sources = tuple((pending.layers[term.layer].size, pending.layers[term.layer].has_copies) for term in terms)
     contents = [term.contents for term in terms]
@@ -200,6 +208,11 @@ def _spans(terms: Sequence[Term], axis: int, pending: PendingNetwork) -> bool:
     return not shares or (
         min(shares) <= BORDER and (most == 1 if axis in pending.fitting.exact else most > _NEARLY_ALL)
     )
+
+
+def _loses(terms: Sequence[Term], axis: int) -> bool:
+    """Whether the sources have positions on the axis, but all elements read the same ones."""
+    return all(term.codes[axis].size == 1 for term in terms) and any(term.books[axis].length > 1 for term in terms)
 
 
 def _has_stretches(terms: Sequence[Term]) -> bool:

@@ -1,7 +1,7 @@
 """Finds or makes the layer that a tensor is the output of, at the end of a module or of the model."""
 
 from collections import Counter
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from math import prod
 
@@ -18,6 +18,13 @@ from rfcli.network import INPUT, SAME, Edge, NoPattern, Unknown
 
 _MOST_LEVELS = 16
 """No detector has more feature maps. A concatenation of more parts is treated as one output."""
+
+
+@dataclass(frozen=True)
+class Reversed(Unknown):
+    """A map without a pattern, behind a flip. That may also be the backward half of a scan."""
+
+    reason: str = "it reverses an axis, so the first outputs read the last inputs"
 
 
 def in_order(dep_map: DependencyMap) -> bool:
@@ -162,5 +169,5 @@ def _span_along(term: Term, axis: int, dim: int) -> int:
 def _unknown_step(dep_map: DependencyMap) -> Unknown:
     """Returns the unknown step that says why the map has no pattern."""
     if any(step.name in ("flip", "rot90") for step in (*dep_map.trail, *uncounted(dep_map.trail))):
-        return Unknown("it reverses an axis, so the first outputs read the last inputs")
+        return Reversed()
     return NoPattern()

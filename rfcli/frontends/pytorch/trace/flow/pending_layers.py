@@ -115,6 +115,8 @@ class Fitting:
     """The axes on which a pattern must hold for every output."""
     waits: frozenset[int] = frozenset()
     """The axes on which a piece of the signal makes no layer, since a loop will join it with the other pieces."""
+    scans: frozenset[int] = frozenset()
+    """The axes on which a scan along flattened axes may be rounded up to global. Time is never one of them."""
 
     @classmethod
     def exactly(cls, axes: Sequence[str]) -> "Fitting":

@@ -53,6 +53,9 @@ def apply_steps(
     if not owners:
         operation.slides |= bool(moving) and any(getattr(steps[dim], "kernel", 2) > 1 for dim in moving)
         result = _elementwise(dep_map, steps, shape)
+        is_a_scan = all(step.reach != Reach.LOCAL and step.local == SAME for step in steps.values())
+        if is_a_scan and builder.pending.fitting.scans and dep_map.is_layer_output and dep_map.shape == shape:
+            return combined([result, dep_map], shape)  # Each element reads its own position, which labels it.
         return result.mapped(shape, on_terms.irregular) if operation.boxes else result
 
     others = {dim: step for dim, step in steps.items() if dim not in owners.values()}

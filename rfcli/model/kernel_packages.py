@@ -41,7 +41,7 @@ BUILT_IN: dict[str, Any] = {
     **_offered(state_space, "mamba_inner_fn_no_out_proj", "mamba_ssm.ops.selective_scan_interface"),
     **_offered(state_space, "GenerationMixin", "mamba_ssm.utils.generation"),
     **_offered(state_space, "Mamba", "mamba_ssm", "mamba_ssm.modules.mamba_simple"),
-    # Model code imports these beside the others, but calls them only to generate or to download. Calling one is an error.
+    # Model code imports these too, but calls them only to generate or to download. Calling one is an error.
     **_offered(None, "flash_attn_with_kvcache", *_FLASH),
     **_offered(None, "selective_state_update", "mamba_ssm.ops.triton.selective_state_update"),
     **_offered(None, "load_config_hf load_state_dict_hf", "mamba_ssm.utils.hf"),

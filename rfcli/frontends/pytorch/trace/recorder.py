@@ -89,6 +89,8 @@ class Recorder:
         """The time axis, if positions along one are followed."""
         if settings.may_give_up and self.time not in settings.fitting.lists:
             self.pending.gives_up_on = self.time
+            is_an_image = len(size) > 1 and TIME not in main.axes and not following
+            self.pending.gives_up_on_scans = is_an_image and not (settings.fitting.scans or settings.fitting.lists)
         self.paths = {id(module): path for path, module in model.named_modules()}
         self.aliases: dict[int, list[str]] = {}
         """The further paths of each module that is registered more than once."""

@@ -15,6 +15,8 @@ from rfcli.frontends.pytorch.trace.flow.pending_layers import Operation
 from rfcli.frontends.pytorch.trace.flow.terms import Term, any_present, merged, tidied
 
 Shape = tuple[int, ...]
+_FEWEST_SCAN_STEPS = 32
+"""Fewer maps are cheap enough to concatenate one by one."""
 
 
 @dataclass(eq=False, slots=True)
@@ -209,6 +211,34 @@ def _with_iterations_joined(dep_maps: Sequence[DependencyMap], dim: int) -> Iter
         yield DependencyMap(shape, (term,), None, _joint_trail(run), any(iteration.held for iteration in run))
 
 
+def _with_scan_steps_joined(dep_maps: Sequence[DependencyMap], dim: int) -> Iterator[DependencyMap]:
+    """Does the same for a loop over flattened axes, whose steps have stencils and may run several scans at once."""
+
+    def layers(dep_map: DependencyMap) -> tuple[tuple[int, ...], ...] | None:
+        has_axes = bool(dep_map.terms) and len(dep_map.terms[0].codes) > 1
+        if not has_axes or dep_map.shape[dim] > 1 or dep_map.held:
+            return None
+        return tuple(tuple(term.layer for term in terms) for terms in (dep_map.terms, dep_map.parts or ()))
+
+    def stacked(arrays: Sequence[Any]) -> Any:
+        return compact(np.concatenate(np.broadcast_arrays(*arrays), dim))
+
+    def joined(terms: Sequence[Term]) -> Term | None:
+        codes = tuple(map(stacked, zip(*(term.codes for term in terms))))
+        whole = replace(terms[0], codes=codes, present=stacked([term.present for term in terms]))
+        return tidied(whole if len({term.stencil for term in terms}) == 1 else on_terms.irregular(whole))
+
+    for shared, group in groupby(dep_maps, layers):
+        run = list(group)
+        if not shared or len(run) < _FEWEST_SCAN_STEPS:
+            yield from run
+            continue
+        shape = (*run[0].shape[:dim], len(run), *run[0].shape[dim + 1 :])
+        terms = merged(map(joined, zip(*(step.terms for step in run))))
+        parts = merged(map(joined, zip(*(step.parts or () for step in run))))
+        yield DependencyMap(shape, terms, parts or None, _joint_trail(run))
+
+
 def concatenated(dep_maps: Sequence[DependencyMap], dim: int, shape: Shape) -> DependencyMap:
     def placed(term: Term, start: int, size: int) -> Term:
         def spread(array: Any) -> Any:
@@ -223,7 +253,7 @@ def concatenated(dep_maps: Sequence[DependencyMap], dim: int, shape: Shape) -> D
         wide = term.mapped(spread)
         return replace(wide, present=wide.present & along_dim(is_inside, dim, len(shape)))
 
-    dep_maps = list(_with_iterations_joined(dep_maps, dim))
+    dep_maps = list(_with_iterations_joined(list(_with_scan_steps_joined(dep_maps, dim)), dim))
     starts = accumulate((dep_map.shape[dim] for dep_map in dep_maps), initial=0)
     return combined(
         (

@@ -9,7 +9,7 @@ import numpy as np
 from rfcli.frontends.pytorch.trace.flow.arrays import along_dim, everywhere, varying
 from rfcli.frontends.pytorch.trace.flow.axis_labels import Labelling
 from rfcli.frontends.pytorch.trace.flow.dependency_map import DependencyMap, Shape
-from rfcli.frontends.pytorch.trace.flow.layer_plan import Urgency, plan_layer, traced_back
+from rfcli.frontends.pytorch.trace.flow.layer_plan import GaveUp, Urgency, plan_layer, traced_back
 from rfcli.frontends.pytorch.trace.flow.patterns import BORDER
 from rfcli.frontends.pytorch.trace.flow.pending_layers import Operation, PendingNetwork, likeliest_cause, uncounted
 from rfcli.frontends.pytorch.trace.flow.stencils import boxes_of
@@ -142,6 +142,8 @@ class LayerBuilder:
         """
         size = (None,) * len(edges[0].steps)
         if any(step.slides for step in earlier):
+            if self.pending.gives_up_on_scans and len(earlier) > _MOST_HEAD_ROWS:
+                raise GaveUp
             # Windows that never became layers would be mistaken for a part of the head.
             edges = [Edge(edge.source, (NoPattern(),) * len(size)) for edge in edges]
             edges = [Edge(self.pending.add(edges, size, likeliest_cause(earlier), earlier), (SAME,) * len(size))]

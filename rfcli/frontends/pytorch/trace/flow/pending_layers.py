@@ -135,6 +135,8 @@ class PendingNetwork:
     """The number of axes of the model's first input."""
     gives_up_on: int | None = None
     """An axis on which blocks without a pattern end the run, since another fitting can be tried."""
+    gives_up_on_scans: bool = False
+    """Whether a loop over flattened axes that shows no pattern ends the run, for `Fitting.scans` to follow it."""
     traced_back_without_pattern: int = 0
     """How many layers have been traced back through for a pattern that did not show."""
     weights_waiting: int = 0

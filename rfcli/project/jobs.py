@@ -221,9 +221,9 @@ def _verdict_on_a_model(baseline: "Baseline", analysis: Analysis, gate: Gate, ex
         partial(is_ignored, gate, "soft-mask"),
     )
     examined = with_answers(baseline, with_evidence(baseline, analysis, asked), gate.questions, asked)
-    if unsaid := [
-        part for part in baseline.trace.loaded_model.gpu.left_out() if part not in examined.evidence.left_out
-    ]:
+    loaded_model = baseline.trace.loaded_model
+    never_run = (*loaded_model.left_out, *loaded_model.gpu.left_out())
+    if unsaid := [part for part in never_run if part not in examined.evidence.left_out]:
         examined = replace(
             examined, evidence=replace(examined.evidence, left_out=(*examined.evidence.left_out, *unsaid))
         )

@@ -42,6 +42,11 @@ def test_the_reach_is_what_brute_force_says(mixer, ways, token):
 
 
 @pytest.mark.parametrize("mixer", SCANS)
+def test_a_feature_map_keeps_its_rows_and_columns(mixer):
+    assert summary(Scanner(mixer, (1,)))["jump"] == [PATCH] * 2
+
+
+@pytest.mark.parametrize("mixer", SCANS)
 @pytest.mark.parametrize("ways", [(1,), (1, -1)])
 def test_a_scan_needs_no_shortcut(mixer, ways):
     model = Scanner(mixer, ways, shortcut=False, depth=1)

@@ -29,6 +29,16 @@ def has_a_scan(terms: Sequence[Term], labels: Codes, size: int, axis: int) -> bo
     return len(flattened) > 1 and any(map(reads_all, terms))
 
 
+def has_a_labelled_scan(terms: Sequence[Term]) -> bool:
+    """Whether some term, such as a shortcut, labels the positions of a scan on every axis."""
+    return any(
+        has_a_scan(terms, absent_as_nothing(anchor, axis), book.length, axis)
+        for anchor in terms
+        if all(anchor.labels_axis)
+        for axis, book in enumerate(anchor.books)
+    )
+
+
 def rounded_up(term: Term, labels: Codes, size: int, axis: int, *, is_time: bool) -> Step | None:
     """Returns a step that reads at least what the term does; None if that would misstate the lookahead."""
     book = term.books[axis]

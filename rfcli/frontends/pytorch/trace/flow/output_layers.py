@@ -9,8 +9,9 @@ import numpy as np
 
 from rfcli.frontends.pytorch.trace.flow.arrays import compact, varying
 from rfcli.frontends.pytorch.trace.flow.dependency_map import DependencyMap, Shape
+from rfcli.frontends.pytorch.trace.flow.flattened_scans import has_a_labelled_scan
 from rfcli.frontends.pytorch.trace.flow.layer_builder import LayerBuilder
-from rfcli.frontends.pytorch.trace.flow.layer_plan import Urgency
+from rfcli.frontends.pytorch.trace.flow.layer_plan import GaveUp, Urgency
 from rfcli.frontends.pytorch.trace.flow.pending_layers import Operation, PendingNetwork, likeliest_cause, uncounted
 from rfcli.frontends.pytorch.trace.flow.positions import Codes, runs_of
 from rfcli.frontends.pytorch.trace.flow.terms import Term, absent_as_nothing
@@ -96,6 +97,8 @@ def output_layer(
         (term,) = layer_map.terms
     elif in_order(dep_map) and not spreads_steps(dep_map) and rearranged_only and not dep_map.untried:
         (term,) = dep_map.terms
+    elif builder.pending.gives_up_on_scans and not dep_map.is_layer_output and has_a_labelled_scan(dep_map.terms):
+        raise GaveUp  # Its columns would be taken for features.
     else:
         layer_map = builder.as_layer(_one_dim_per_axis(dep_map), operation, Urgency.EVEN_A_PICK)
         if layer_map is None or not in_order(layer_map):

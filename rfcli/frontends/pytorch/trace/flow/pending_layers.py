@@ -136,7 +136,7 @@ class PendingNetwork:
     gives_up_on: int | None = None
     """An axis on which blocks without a pattern end the run, since another fitting can be tried."""
     gives_up_on_scans: bool = False
-    """Whether a loop over flattened axes that shows no pattern ends the run, for `Fitting.scans` to follow it."""
+    """Whether a scan along flattened axes that has made no layer ends the run, for `Fitting.scans` to follow it."""
     traced_back_without_pattern: int = 0
     """How many layers have been traced back through for a pattern that did not show."""
     weights_waiting: int = 0

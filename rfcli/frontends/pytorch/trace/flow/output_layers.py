@@ -1,7 +1,7 @@
 """Finds or makes the layer that a tensor is the output of, at the end of a module or of the model."""
 
 from collections import Counter
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from math import prod
 
@@ -9,8 +9,9 @@ import numpy as np
 
 from rfcli.frontends.pytorch.trace.flow.arrays import compact, varying
 from rfcli.frontends.pytorch.trace.flow.dependency_map import DependencyMap, Shape
+from rfcli.frontends.pytorch.trace.flow.flattened_scans import has_a_labelled_scan
 from rfcli.frontends.pytorch.trace.flow.layer_builder import LayerBuilder
-from rfcli.frontends.pytorch.trace.flow.layer_plan import Urgency
+from rfcli.frontends.pytorch.trace.flow.layer_plan import GaveUp, Urgency
 from rfcli.frontends.pytorch.trace.flow.pending_layers import Operation, PendingNetwork, likeliest_cause, uncounted
 from rfcli.frontends.pytorch.trace.flow.positions import Codes, runs_of
 from rfcli.frontends.pytorch.trace.flow.terms import Term, absent_as_nothing
@@ -18,6 +19,13 @@ from rfcli.network import INPUT, SAME, Edge, NoPattern, Unknown
 
 _MOST_LEVELS = 16
 """No detector has more feature maps. A concatenation of more parts is treated as one output."""
+
+
+@dataclass(frozen=True)
+class Reversed(Unknown):
+    """A map without a pattern, behind a flip. That may also be the backward half of a scan."""
+
+    reason: str = "it reverses an axis, so the first outputs read the last inputs"
 
 
 def in_order(dep_map: DependencyMap) -> bool:
@@ -89,6 +97,8 @@ def output_layer(
         (term,) = layer_map.terms
     elif in_order(dep_map) and not spreads_steps(dep_map) and rearranged_only and not dep_map.untried:
         (term,) = dep_map.terms
+    elif builder.pending.gives_up_on_scans and not dep_map.is_layer_output and has_a_labelled_scan(dep_map.terms):
+        raise GaveUp  # Its columns would be taken for features.
     else:
         layer_map = builder.as_layer(_one_dim_per_axis(dep_map), operation, Urgency.EVEN_A_PICK)
         if layer_map is None or not in_order(layer_map):
@@ -162,5 +172,5 @@ def _span_along(term: Term, axis: int, dim: int) -> int:
 def _unknown_step(dep_map: DependencyMap) -> Unknown:
     """Returns the unknown step that says why the map has no pattern."""
     if any(step.name in ("flip", "rot90") for step in (*dep_map.trail, *uncounted(dep_map.trail))):
-        return Unknown("it reverses an axis, so the first outputs read the last inputs")
+        return Reversed()
     return NoPattern()

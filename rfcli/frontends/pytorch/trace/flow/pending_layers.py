@@ -115,6 +115,8 @@ class Fitting:
     """The axes on which a pattern must hold for every output."""
     waits: frozenset[int] = frozenset()
     """The axes on which a piece of the signal makes no layer, since a loop will join it with the other pieces."""
+    scans: frozenset[int] = frozenset()
+    """The axes on which a scan along flattened axes may be rounded up to global. Time is never one of them."""
 
     @classmethod
     def exactly(cls, axes: Sequence[str]) -> "Fitting":
@@ -133,6 +135,8 @@ class PendingNetwork:
     """The number of axes of the model's first input."""
     gives_up_on: int | None = None
     """An axis on which blocks without a pattern end the run, since another fitting can be tried."""
+    gives_up_on_scans: bool = False
+    """Whether a scan along flattened axes that has made no layer ends the run, for `Fitting.scans` to follow it."""
     traced_back_without_pattern: int = 0
     """How many layers have been traced back through for a pattern that did not show."""
     weights_waiting: int = 0

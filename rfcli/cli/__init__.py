@@ -3,18 +3,15 @@
 Takes the arguments of the process, prints a report, and exits with a status.
 """
 
-import atexit
-import gc
-import os
 import sys
 import traceback
 from contextlib import suppress
 
 from rfcli.cli.supervisor import CANNOT_ANALYSE, INTERRUPTED, supervise
+from rfcli.cli.tuning import tune_process
 from rfcli.errors import RfcliError
 
 CHECK_FAILED = 1
-_LARGE_BLOCK = 31 << 20
 
 
 class Finished(BaseException):
@@ -31,16 +28,7 @@ def main() -> None:
 
 def exit_status() -> int:
     """Runs the command. Keeps exit status 1 for a failed check: Python and typer would use it for a crash as well."""
-    # Importing torch makes a million objects that live to the end. Searching them for garbage, while they are
-    # made and again at exit, would take a third of the run.
-    gc.set_threshold(100_000, 50, 50)
-    atexit.register(gc.freeze)
-    # Looking for pydantic plugins reads the metadata of every installed package.
-    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
-    # PyTorch's idle threads would spin while the tracer works between two operators, and double the CPU time.
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    # After freeing a block this large, glibc reuses freed tensors' memory, which saves a tenth of a check's time.
-    bytes(_LARGE_BLOCK)
+    tune_process()
     for stream in (sys.stdout, sys.stderr):
         with suppress(AttributeError):
             stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]

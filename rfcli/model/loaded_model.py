@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -79,7 +80,7 @@ class LoadedModel:
         )
         return replace(self, model=self.narrowed, inputs=tuple(inputs), narrowed=None)
 
-    @property
+    @cached_property
     def is_weightless(self) -> bool:
         """Whether any parameter is on the meta device."""
         return any(parameter.is_meta for parameter in self.model.parameters())

@@ -19,7 +19,9 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _AUTOGRAD = torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)
 for _key in ("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor"):
     _AUTOGRAD = _AUTOGRAD.add(getattr(torch._C.DispatchKey, _key))
+_HIGHER_ORDER = torch._ops.HigherOrderOperator
 _SEQUENCES = (list, tuple)
+_NO_TENSORS = frozenset({type(None), bool, int, float, str})
 without_method_hooks = torch._C.DisableTorchFunction
 function_modes: Callable[[], int] = torch._C._len_torch_function_stack
 """Returns the number of function modes that are active."""
@@ -86,8 +88,9 @@ class Invocation:
         self.name, self.overload, self.defaults, writes, self.outs, self.is_view, self.has_decomposition, self.tags = (
             _operator_info(func)
         )
-        self.named = self.defaults | dict(zip(self.defaults, args)) | kwargs
-        self.inputs = tensors_in(self.named.values())
+        self.named = named = self.defaults.copy()
+        named.update(zip(self.defaults, args), **kwargs)
+        self.inputs = tensors_in(named.values())
         self.written = tensors_in(self.named[name] for name in writes) if writes else []
         self._results: list[Any] = []
 
@@ -151,7 +154,7 @@ class OperatorHook(TorchDispatchMode):
 
 def is_higher_order(func: Any) -> bool:
     """Whether the operator takes functions as arguments, as flex_attention does."""
-    return torch._ops.HigherOrderOperator in type(func).__mro__  # An abstract class makes `isinstance` slow.
+    return _HIGHER_ORDER in type(func).__mro__  # An abstract class makes `isinstance` slow.
 
 
 def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
@@ -191,6 +194,8 @@ def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
     """Returns the tensors among the values, including those in nested lists and tuples."""
     tensors = []
     for value in values:
+        if type(value) in _NO_TENSORS:  # `isinstance` is slow to say no for a class with a metaclass.
+            continue
         if isinstance(value, torch.Tensor):
             tensors.append(value)
         elif isinstance(value, _SEQUENCES):
@@ -302,7 +307,8 @@ def set_version(tensor: torch.Tensor, version: int) -> None:
 
 def hooks_of(tensor: torch.Tensor) -> list[dict[int, Any]]:
     """Returns the dicts of gradient hooks that exist on the tensor."""
-    return [table for table in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if table is not None]
+    tables = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    return [] if tables == (None, None) else [table for table in tables if table is not None]
 
 
 def script_methods(module: torch.jit.ScriptModule) -> list[str]:

@@ -33,9 +33,10 @@ def current_place() -> Place | None:
     """Returns the innermost running line of the user's code, or else of a library other than torch."""
     frame: FrameType | None = sys._getframe(1)
     in_library, here = None, globals()
-    while frame and not (frame.f_globals is here and frame.f_code is call_user.__code__):
+    while frame and not ((namespace := frame.f_globals) is here and frame.f_code is call_user.__code__):
         # Asking a frame for its code is an audit event, and so is slow.
-        if _is_users(frame.f_globals.get("__file__") or frame.f_code.co_filename) is not None:
+        is_users = _is_users(namespace.get("__file__") or frame.f_code.co_filename)
+        if is_users or (is_users is False and in_library is None):
             if is_users := _is_users(file := frame.f_code.co_filename):
                 return Place(shown(file), frame.f_lineno)
             in_library = in_library or (None if is_users is None else frame)

@@ -1,11 +1,12 @@
 """Saves the state that a model can reach, and restores what has changed."""
 
 import random
-from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from enum import Enum, auto
-from operator import is_
+from itertools import chain
+from operator import is_, methodcaller
 from typing import Any, Protocol
 
 import numpy as np
@@ -17,6 +18,7 @@ from rfcli.model.operators import hooks_of, set_version, version_of
 from rfcli.model.reachable import Reachable, contents, memo_entries
 
 _ABSENT = object()
+_PLAIN_CONTAINERS = (dict, OrderedDict, list, set)
 
 
 class Shared(Enum):
@@ -63,8 +65,8 @@ class Snapshot:
             *map(SavedStorage, {tensor.untyped_storage() for tensor in with_values if tensor.numel()}),
             *(SavedArray(array) for array in arrays if array.flags.writeable),
             *(_SavedTensor(tensor) for tensor in (*reachable.tensors, *gradients) if not nn.parameter.is_lazy(tensor)),
-            _SavedEmpties([pair for pair in containers if not pair[1].__len__(pair[0])]),
-            *(_SavedContainer(*pair) for pair in containers if pair[1].__len__(pair[0])),
+            _SavedPlainContainers([held for held, _ in containers if type(held) in _PLAIN_CONTAINERS]),
+            *(_SavedContainer(*pair) for pair in containers if type(pair[0]) not in _PLAIN_CONTAINERS),
             *(_SavedAttribute(*pair) for pair in reachable.attributes if id(pair[0]) in reachable.unshared),
             *self._generators,
         ]
@@ -90,9 +92,14 @@ class Snapshot:
         for holder in () if shared is Shared.NOTHING else self._shared:
             if holder.is_changed() and (shared is Shared.ALL or _hold_tensors(holder.new_values())):
                 changed.append(holder)
-        with ExitStack() as steps:
-            for part in reversed(changed):
-                steps.callback(part.restore)
+        _restore_each(changed)
+
+
+def _restore_each(parts: Sequence[_Saved]) -> None:
+    """Restores the parts in order, and goes on if one fails."""
+    with ExitStack() as steps:
+        for part in reversed(parts):
+            steps.callback(part.restore)
 
 
 def _hold_tensors(values: Iterable[object]) -> bool:
@@ -134,24 +141,38 @@ def _restore_mapping(mapping: Any, kind: Any, saved: dict[Any, Any]) -> None:
     for key in [key for key in kind.keys(mapping) if key not in saved]:
         kind.__delitem__(mapping, key)
     is_in_order = _are_same(list(kind.keys(mapping)), list(saved))
+    if is_in_order:
+        pairs = zip(saved.items(), kind.values(mapping))
+        saved = {key: value for (key, value), current in pairs if current is not value}
     for key, value in saved.items():
         if not is_in_order and kind.__contains__(mapping, key):
             kind.__delitem__(mapping, key)
         kind.__setitem__(mapping, key, value)
 
 
-class _SavedEmpties:
-    """All the empty containers. Most containers are empty dicts of hooks, which are faster to check together."""
+class _SavedPlainContainers:
+    """The containers that are of no subclass. Each module has over a dozen, so they are compared together, in C."""
 
-    def __init__(self, containers: list[tuple[Any, Any]]) -> None:
-        self._containers = containers
+    def __init__(self, containers: list[Any]) -> None:
+        self._empty = [container for container in containers if not container]
+        self._filled = list(filter(None, containers))
+        self._mappings = [container for container in self._filled if isinstance(container, dict)]
+        self._parts = [_SavedContainer(container, type(container)) for container in self._filled]
+        self._lengths, self._items = list(map(len, self._filled)), list(self._items_now())
+
+    def _items_now(self) -> Iterator[object]:
+        return chain.from_iterable(chain(self._filled, map(methodcaller("values"), self._mappings)))
 
     def is_changed(self) -> bool:
-        return any([kind.__len__(container) for container, kind in self._containers])  # noqa: C419 - it is faster
+        if any(self._empty) or list(map(len, self._filled)) != self._lengths:
+            return True
+        return not all(map(is_, self._items_now(), self._items))
 
     def restore(self) -> None:
-        for container, kind in self._containers:
-            kind.clear(container)
+        for container in filter(None, self._empty):
+            container.clear()
+        _restore_each([part for part in self._parts if part.is_changed()])
+        self._items = list(self._items_now())  # A set's order may differ now.
 
 
 class _SavedTensor:
@@ -164,7 +185,8 @@ class _SavedTensor:
         self._placement, self._hooks = self._placement_now(), self._hooks_now()
 
     def _hooks_now(self) -> dict[int, dict[int, Any]]:
-        return {id(table): dict(table) for table in hooks_of(self._tensor) if table}
+        tables = hooks_of(self._tensor)
+        return {id(table): dict(table) for table in tables if table} if tables else {}
 
     def _placement_now(self) -> tuple[object, ...]:
         tensor = self._tensor
@@ -175,7 +197,8 @@ class _SavedTensor:
     def is_changed(self) -> bool:
         tensor = self._tensor
         return (
-            (tensor.is_leaf, tensor.requires_grad) != (self._is_leaf, self._requires_grad)
+            tensor.is_leaf != self._is_leaf
+            or tensor.requires_grad != self._requires_grad
             or version_of(tensor) != self._version
             or (self._is_leaf and tensor.grad is not self._gradient)
             or self._placement_now() != self._placement
@@ -239,10 +262,10 @@ class _SavedAttribute:
             return _ABSENT
 
     def is_changed(self) -> bool:
-        value = self._read()
+        if (value := self._read()) is self._value:
+            return False
         # TorchScript builds a number or a list anew each time that it is read.
-        is_built_anew = value is not self._value and isinstance(self._owner, torch.jit.ScriptModule)
-        return not _is_equal(value, self._value) if is_built_anew else value is not self._value
+        return not (isinstance(self._owner, torch.jit.ScriptModule) and _is_equal(value, self._value))
 
     def new_values(self) -> Iterable[object]:
         return [self._read()]

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from math import isqrt
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -29,6 +30,7 @@ _MATRIX_PRODUCTS = {"linear", "matmul", "mm", "bmm", "einsum", "addmm", "baddbmm
 _RECURRENCES = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 _CHANGE_NO_POSITION = {"expand", "contiguous"}
 """Operators that do not count towards a path, since models call them only at some sizes."""
+_IS_META = attrgetter("is_meta")
 _DRAWS = ("rand", "bernoulli", "multinomial", "uniform", "normal", "exponential", "poisson", "geometric")
 
 
@@ -82,6 +84,8 @@ def changes_its_state(loaded_model: LoadedModel) -> bool:
 
 
 class _PathRecorder:
+    _native_calls: NativeCalls
+
     def __init__(self, model: torch.nn.Module) -> None:
         self.path, self._model, self._last = Path(), model, 0
 
@@ -97,48 +101,57 @@ class _PathRecorder:
     def around_plain_run(self) -> Iterator[None]:
         """Records device queries, and stops another device's branch from passing wrong tensors to a compiled kernel."""
         with ExitStack() as scope:
-            native_calls = scope.enter_context(NativeCalls(current_sandbox()))
+            self._native_calls = scope.enter_context(NativeCalls(current_sandbox()))
 
             def note_device_query(query: Query) -> None:
                 self.path.queries.add(query)
                 if query is not Query.DEVICE:
-                    native_calls.watch(True)
+                    self._native_calls.watch(True)
 
             scope.enter_context(on_each_device_query(note_device_query))
             scope.enter_context(noting_scripted_functions(self.path.scripted_functions))
             yield
 
     def at_operator(self, invoked: Invocation) -> Any:
+        self._native_calls.unwatched(self._note_step, invoked)
+        result = invoked.run()
+        self._native_calls.unwatched(self._note_work, invoked, result)
+        return result
+
+    def _note_step(self, invoked: Invocation) -> None:
         path, values = self.path, invoked.named.values()
         step = hash((id(invoked.func), current_place(), *map(_size_independent_part, values)))
         if invoked.name not in _CHANGE_NO_POSITION:
             path.steps.add((self._last, step))
             self._last = step
         path.digest = hash((path.digest, step, *map(_size_or_value, values)))
-        path.draws.update([step] if invoked.name.startswith(_DRAWS) else ())
-        result = invoked.run()
+        if invoked.name.startswith(_DRAWS):
+            path.draws.add(step)
+
+    def _note_work(self, invoked: Invocation, result: object) -> None:
+        path, results = self.path, tensors_in([result])
         path.operators += 1
-        results = tensors_in([result])
-        if any(tensor.is_meta for tensor in results):
+        if any(map(_IS_META, results)):
             path.work += _OPERATOR_WITHOUT_VALUES
         else:
             path.work += _OPERATOR + (0 if invoked.is_view else _elements(invoked, results))
-        return result
 
 
 def _size_independent_part(value: object) -> object:
     """Returns the part of an argument that does not change with the input's size: a rank, a flag or a string."""
-    if isinstance(value, torch.Tensor):
-        return value.dim()
-    return repr(value) if value is None or isinstance(value, bool | str) else None
+    if type(value) is int:
+        return None
+    if value is None or isinstance(value, (bool, str)):
+        return repr(value)
+    return value.dim() if isinstance(value, torch.Tensor) else None
 
 
 def _size_or_value(value: object) -> object:
-    if isinstance(value, torch.Tensor):
-        return None if value.is_nested else value.shape
-    if isinstance(value, list | tuple):
+    if isinstance(value, (int, float)):
+        return repr(value)
+    if isinstance(value, (list, tuple)):
         return tuple(map(_size_or_value, value))
-    return repr(value) if isinstance(value, int | float) else None
+    return value.shape if isinstance(value, torch.Tensor) and not value.is_nested else None
 
 
 def _elements(invoked: Invocation, results: list[torch.Tensor]) -> int:

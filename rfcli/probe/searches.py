@@ -188,8 +188,8 @@ class Search:
             return None
         question = next(iter(questions.values()))
         count, only = positions_of(self._loaded_model.inputs[inputs[0]], question).size, question.excludes
-        tight = {max(0, int(limit) + (not only)) for each in limits.values() for limit in each.unique().tolist()}
-        chosen = sorted(cut for cut in tight if cut < count)
+        tight = torch.cat([limit.flatten().cpu().long() + (not only) for limit in limits.values()]).clamp(min=0)
+        chosen = tight[tight < count].bincount().nonzero().flatten().tolist()
         chosen = chosen if cuts is None else _chosen_cuts(chosen, cuts, self._trial.noise.seed)
         for cut in dict.fromkeys((*self._trial.aimed, *chosen)):
             difference = self._with_changed(question, inputs, cut, only=only)

@@ -103,6 +103,7 @@ def onnx_model(name: str, options: TraceOptions) -> tuple[Built, TraceOptions]:
         call_arg={},
         examples=None if is_stream else options.examples,
     )
+    built.model.eval()  # Otherwise each run would set the mode of every node, and put it back.
     return replace(built, notes=tuple(notes)), described
 
 

@@ -11,7 +11,7 @@ import sys
 import weakref
 from _thread import LockType
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import lru_cache, partial
 from inspect import getattr_static
@@ -41,6 +41,7 @@ _UNSAFE_FUNCTIONS = {
     "safetensors": ("serialize_file",),
 }
 """By package, the C functions that wait or have an outside effect, if they bypass their stand-in or have none."""
+_SUSPECT_NAMES = {"acquire"}.union(*_UNSAFE_FUNCTIONS.values())
 _WITH_STAND_INS = ("soundfile", "concurrent")
 """The packages whose calls of compiled code have already passed a stand-in."""
 _COLLECTIVES = (
@@ -78,6 +79,17 @@ class NativeCalls:
         sys.settrace(self._on_frame if is_on else None)
         sys.setprofile(self._on_call if is_on else None)
 
+    def unwatched(self, work: Callable[..., object], *args: object) -> None:
+        """Does some of rfcli's own work, which runs none of the model's code, without the cost of the watch."""
+        if not self._is_on:
+            work(*args)
+            return
+        self.watch(False)
+        try:
+            work(*args)
+        finally:
+            self.watch(True)
+
     def _watch_running_frames(self) -> None:
         frame: FrameType | None = sys._getframe()
         while frame and frame.f_code is not call_user.__code__:
@@ -86,10 +98,10 @@ class NativeCalls:
             frame = frame.f_back
 
     def _on_frame(self, frame: FrameType, event: str, value: object) -> Any:
-        name = frame.f_code.co_name
-        if name.startswith(_COLLECTIVES) and frame.f_globals.get("__name__") == "torch.distributed.distributed_c10d":
-            self._stop_from_trace(frame, f"torch.distributed.{name}")
-        return None if _is_known(frame) else self._on_line
+        module = frame.f_globals.get("__name__")
+        if module == "torch.distributed.distributed_c10d" and frame.f_code.co_name.startswith(_COLLECTIVES):
+            self._stop_from_trace(frame, f"torch.distributed.{frame.f_code.co_name}")
+        return None if package_name(module) in _KNOWN_PACKAGES else self._on_line
 
     def _on_line(self, frame: FrameType, event: str, value: object) -> Any:
         if sys.getprofile() is None and self._is_on:  # Python unsets it if it raises, but a `finally` may still run.
@@ -102,7 +114,9 @@ class NativeCalls:
     def _on_call(self, frame: FrameType, event: str, function: Any) -> None:
         if event == "c_call":
             name = function.__name__
-            package = package_name(function.__module__ or _defining_class(function.__self__, name).__module__)
+            package = _package_defining(function.__module__, type(function.__self__), name)
+            if package in _KNOWN_PACKAGES and name not in _SUSPECT_NAMES:
+                return
             is_unsafe = name in _UNSAFE_FUNCTIONS.get(package, ()) and not self._is_made_here(function.__self__)
             is_unsafe |= name == "acquire" and type(function.__self__) is LockType and not _is_known(frame)
             if (is_unsafe or package not in _KNOWN_PACKAGES) and _package_of(frame) not in _WITH_STAND_INS:
@@ -144,9 +158,14 @@ def _is_known(frame: FrameType) -> bool:
     return _package_of(frame) in _KNOWN_PACKAGES
 
 
-def _defining_class(owner: object, method: str) -> type:
+@lru_cache(4096)
+def _package_defining(module: str | None, owner: type, function: str) -> str:
+    return package_name(module or _defining_class(owner, function).__module__)
+
+
+def _defining_class(owner: type, method: str) -> type:
     """Returns the first base class to define the method: one inherited from a tensor or a dict is not the user's."""
-    return next((base for base in reversed(type(owner).__mro__) if method in vars(base)), object)
+    return next((base for base in reversed(owner.__mro__) if method in vars(base)), object)
 
 
 @lru_cache(4096)
@@ -169,7 +188,8 @@ def _dotted_names(code: CodeType) -> dict[int | None, list[list[str]]]:
 def _values_along(frame: FrameType, names: list[str]) -> Iterator[object]:
     """Yields the value of each prefix of a dotted name, without running any code."""
     with suppress(AttributeError, KeyError):
-        yield (value := frame.f_locals[names[0]] if names[0] in frame.f_locals else frame.f_globals[names[0]])
+        variables = frame.f_locals
+        yield (value := variables[names[0]] if names[0] in variables else frame.f_globals[names[0]])
         for name in names[1:]:
             yield (value := getattr_static(value, name))
 
@@ -177,7 +197,7 @@ def _values_along(frame: FrameType, names: list[str]) -> Iterator[object]:
 def _is_opaque(value: Any) -> bool:
     """Whether the value is compiled code of an unknown package, whose call the profile function would not see."""
     kind = type(value)
-    if issubclass(kind, _C_FUNCTION) or package_name(kind.__module__) in ("cffi", "_cffi_backend"):
+    if _is_foreign_function(kind):
         return True
     if issubclass(kind, type):
         members = vars(value)
@@ -185,9 +205,17 @@ def _is_opaque(value: Any) -> bool:
             "__init__" in members and type(members["__init__"]).__name__ in ("instancemethod", "nb_method")
         )
     else:
-        caller = _defining_class(value, "__call__")
-        is_in_c = isinstance(vars(caller).get("__call__"), WrapperDescriptorType)
-        is_compiled = is_in_c and (
-            package_name(caller.__module__) not in _KNOWN_PACKAGES or "cython" in caller.__name__
-        )
+        is_compiled = _has_compiled_call(kind)
     return is_compiled and package_name(getattr(value, "__module__", None)) not in _KNOWN_PACKAGES
+
+
+@lru_cache(4096)
+def _is_foreign_function(kind: type) -> bool:
+    return issubclass(kind, _C_FUNCTION) or package_name(kind.__module__) in ("cffi", "_cffi_backend")
+
+
+@lru_cache(4096)
+def _has_compiled_call(kind: type) -> bool:
+    caller = _defining_class(kind, "__call__")
+    is_in_c = isinstance(vars(caller).get("__call__"), WrapperDescriptorType)
+    return is_in_c and (package_name(caller.__module__) not in _KNOWN_PACKAGES or "cython" in caller.__name__)

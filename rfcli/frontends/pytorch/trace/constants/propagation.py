@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from rfcli.frontends.pytorch.trace.by_storage import ByStorage
+from rfcli.frontends.pytorch.trace.constants.views import seen_through
 from rfcli.frontends.pytorch.trace.constants.parts import DERIVATIONS, MAKE_PARTS, ConstantPart, of_any_pointwise
 from rfcli.model.isolation import tensors_of
 from rfcli.model.operators import (
@@ -53,6 +54,11 @@ class _StoredPart:
     def read(self, tensor: torch.Tensor) -> ConstantPart:
         if self.flat is None and _layout(tensor) == self.layout:
             return self.part
+        if self.flat is None and (part := seen_through(self.part, self.layout, _layout(tensor))):
+            return part
+        return self._read_expanded(tensor)
+
+    def _read_expanded(self, tensor: torch.Tensor) -> ConstantPart:
         if self.flat is None:
             self.flat = torch.zeros(self.elements, dtype=self.dtype), torch.ones(self.elements, dtype=torch.bool)
             self._put(self.layout, self.part)
@@ -60,7 +66,7 @@ class _StoredPart:
         return ConstantPart(tuple(tensor.shape), value, variable)
 
     def write(self, tensor: torch.Tensor, part: ConstantPart) -> None:
-        self.read(tensor.as_strided((1,), (1,), 0))
+        self._read_expanded(tensor)
         self._put(_layout(tensor), ConstantPart(part.shape, part.value.clone(), part.variable.clone()))
 
     def _put(self, layout: Any, part: ConstantPart) -> None:

@@ -6,10 +6,12 @@ import sys
 import models
 import torch
 from one_trace import cost
+from sweep import LENGTH, small_model
 
 import rfcli
 
 TOKENS, VIDEO = (1, 128), (1, 3, 17, 32, 32)
+LEAKING = {"prophetnet"}
 
 
 def model_input_and_check(name):
@@ -18,6 +20,10 @@ def model_input_and_check(name):
     if name == "mamba2":
         model = models.mamba2()
         return model, torch.ones(TOKENS, dtype=torch.int64), lambda: rfcli.check(model, TOKENS, dtype="int64")
+    if name != "wan":
+        model, options = small_model(name), {"layout": "NT", "call_args": {"use_cache": False}, "pick": "logits"}
+        tokens = torch.full((1, LENGTH), 5)
+        return model, tokens, lambda: rfcli.check(model, {"input_ids": tokens.shape}, **options)
     model = models.wan(8)
     # After the first frame it works on four at a time.
     return model, torch.randn(VIDEO), lambda: rfcli.check(model, VIDEO, layout="NCTHW", max_lookahead=3)
@@ -29,4 +35,9 @@ if __name__ == "__main__":
     model, signal, check = model_input_and_check(sys.argv[1])
     run = torch.no_grad()(model.eval())
     run(signal)
-    print(*cost(lambda: run(signal)), *cost(lambda: check() or sys.exit("the model must pass")))
+
+    def judged():
+        if check().passed == (sys.argv[1] in LEAKING):
+            sys.exit("the verdict is wrong")
+
+    print(*cost(lambda: run(signal)), *cost(judged))

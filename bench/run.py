@@ -1,4 +1,7 @@
-"""Times whole processes and single traces, and prints the tables in docs/performance.md. Exits 1 on a missed target."""
+"""Times whole processes and single traces, and prints the tables in docs/performance.md. Exits 1 on a missed target.
+
+`run.py ONNX Zamba` times only the rows with one of these words in their title, and what they are held against.
+"""
 
 import os
 import platform
@@ -9,24 +12,29 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
+from rfcli.cli.tuning import tune_process
+
 ROUNDS = int(os.environ.get("ROUNDS", 5))
 HERE = Path(__file__).parent.resolve()
 MOST_EXTRA_MEGABYTES = 100
 ONE_PASS, MOST_PASSES = "one forward pass", 20
-
+TIMES_AS_FAST_AS_TORCHLENS = 2.4
 
 CHECKS = {
     "gpt2": ("hf:openai-community/gpt2", "Passes", 15),
     "mamba2": ("Mamba-2, two layers of full width", "CPU s", 60),
+    "kimi_linear": ("Kimi Linear, shrunk", "CPU s", 15),
+    "prophetnet": ("ProphetNet, shrunk", "CPU s", 15),
+    "zamba": ("Zamba, shrunk", "CPU s", 15),
     "wan": ("diffusers' Wan VAE, at a width of 8", "CPU s", 30),
 }
 """By its name in one_check.py, and laid out as TRACES is."""
 VERIFIED = {
-    "ten dilated layers, 480,000 samples": ("dilated", "--shape 1,8,480000", 4),
-    "a 3-D U-Net": ("UNet3d", "--shape 1,1,64,64,64", 5),
-    "a Mamba loop of 256 steps": ("SelectiveScan", "--shape 1,256,32 --layout NTC", 5),
+    "ten dilated layers, 480,000 samples": ("dilated", "--shape 1,8,480000", "import torch", 4),
+    "a 3-D U-Net": ("UNet3d", "--shape 1,1,64,64,64", None, 8),
+    "a Mamba loop of 256 steps": ("SelectiveScan", "--shape 1,256,32 --layout NTC", None, 8),
 }
-"""By its title: the model, its options, and the most CPU time that it may take of `import torch`."""
+"""By its title: the model, its options, and a baseline and a target as in `rows`."""
 SECOND_TIME = ", a second time"
 TRACES = {
     "xlstm": ("xLSTM, 48 tokens", "CPU s", 3),
@@ -60,7 +68,10 @@ def one_forward(model, shape):
 
 
 def rows(folder):
-    """Each is a name, a command, the name of its baseline, and the most CPU time that it may take of that."""
+    """Each is a name, a command, the name of its baseline, and the most CPU time that it may take of that.
+
+    Without a baseline, the target is in seconds.
+    """
     for count in (1000, 10_000):
         (folder / f"{count}.yaml").write_text("- {kernel: 3, padding: causal}\n" * count)
     # The widest dilation comes first, so that all but the last blocks have holes to count.
@@ -86,6 +97,9 @@ def rows(folder):
     for name in filter(find_spec, peers):
         for model in ("resnet50", "densenet201"):
             yield f"{name} {version(name)}, {model}", peer(peers[name], model), floor, None
+    if find_spec("torchlens"):
+        torchlens, most = f"torchlens {version('torchlens')}, resnet50", round(1 / TIMES_AS_FAST_AS_TORCHLENS, 3)
+        yield "analyze resnet50, the first time", rfcli("analyze", "resnet50"), torchlens, most
     yield torch, python(torch), None, None
     yield "--help", rfcli("--help"), torch, 0.12
     yield small, rfcli("check", HERE.parent / "configs/detector.yaml"), torch, 0.15
@@ -96,16 +110,16 @@ def rows(folder):
     yield "check 10,000 layers", rfcli("check", folder / "10000.yaml"), "check 1,000 layers", 12
     yield "check a small model", own_model(4, 128), torch, 2
     yield "check a model, 20 blocks", own_model(20, 16_000), torch, 2
-    yield "check a model, 500 blocks", own_model(500, 128), torch, 5
-    for name, (model, options, most) in VERIFIED.items():
-        yield f"verify {name}", rfcli("verify", f"{HERE}/models.py:{model}", *options.split()), torch, most
+    yield "check a model, 500 blocks", own_model(500, 128), None, 8
+    for name, (model, options, *target) in VERIFIED.items():
+        yield f"verify {name}", rfcli("verify", f"{HERE}/models.py:{model}", *options.split()), *target
     for name, size in {"200 blocks": (200, 16_000), "10 times the input": (20, 160_000)}.items():
         yield f"{ONE_PASS}, {name}", one_forward(f"Stack({size[0]})", f"1, 32, {size[1]}"), None, None
         yield f"check a model, {name}", own_model(*size), f"{ONE_PASS}, {name}", MOST_PASSES
     export = f"import sys; sys.path.insert(0, {str(HERE)!r}); import models; models.export_stacks({str(folder)!r}, 80)"
     subprocess.run(python(export), check=True, stderr=subprocess.DEVNULL)
     offline = "check an ONNX file, 80 blocks"
-    yield offline, rfcli("check", folder / "offline.onnx"), None, None
+    yield offline, rfcli("check", folder / "offline.onnx"), None, 2.5
     yield "check its step graph, 80 caches", rfcli("check", folder / "step.onnx"), offline, 2
     yield f"{ONE_PASS}, a transformer", one_forward("Transformer(8)", "1, 2048, 512"), None, None
     command = rfcli("check", f"{HERE}/models.py:Transformer", "--arg", "layers=8", "--shape", "1,2048,512")
@@ -130,8 +144,24 @@ def one_row(name, command):
         return measured(command, cache)
 
 
+def is_chosen(title):
+    return not sys.argv[1:] or any(word in title for word in sys.argv[1:])
+
+
+def chosen_rows(table):
+    """Returns the rows that are asked for, and their baselines."""
+    baselines = {name: baseline for name, _, baseline, _ in table}
+    needed = {"import torch"}
+    for name in filter(is_chosen, baselines):
+        while name:
+            needed.add(name)
+            name = baselines[name]
+    return [row for row in table if row[0] in needed]
+
+
 def print_in_process(work, script, table):
     """Gives the missed targets."""
+    table = {name: row for name, row in table.items() if is_chosen(row[0])}
     print(f"\n| {work} | CPU s | Passes | Memory | Target |\n|---|--:|--:|--:|---|")
     missed = []
     commands = [[sys.executable, HERE / script, name] for name in table]
@@ -149,7 +179,7 @@ def print_in_process(work, script, table):
 def print_processes():
     """Gives the missed targets."""
     with tempfile.TemporaryDirectory() as folder:
-        table = list(rows(Path(folder)))
+        table = chosen_rows(list(rows(Path(folder))))
         # Round by round, so that a slow spell of the machine falls on every command alike.
         rounds = [[one_row(name, command) for name, command, *_ in table] for _ in range(ROUNDS)]
     results = {row[0]: [*map(min, zip(*runs))] for row, runs in zip(table, zip(*rounds))}
@@ -164,14 +194,17 @@ def print_processes():
         start_up = results["import torch"][0] if (baseline or "").startswith(ONE_PASS) else 0
         ratio = (seconds - start_up) / (base_seconds - start_up)
         shown = f"{ratio:.2f}" if baseline else ""
-        print(f"| {name} | {seconds:.2f} | {peak:.0f} | {baseline or ''} | {shown} | {most or ''} |")
+        wanted = "" if not most else most if baseline else f"{most} s"
+        print(f"| {name} | {seconds:.2f} | {peak:.0f} | {baseline or ''} | {shown} | {wanted} |")
         too_large = name.startswith("analyze") and peak > base_peak + MOST_EXTRA_MEGABYTES
-        missed += [name] if too_large or (most and ratio > most) else []
+        missed += [name] if too_large or (most and (ratio if baseline else seconds) > most) else []
     return missed
 
 
 def main():
-    missed = print_processes() + print_in_process("Tracing", "one_trace.py", TRACES)
+    missed = print_processes()
+    tune_process()  # The rows below inherit the command line's environment. The peers above must not.
+    missed += print_in_process("Tracing", "one_trace.py", TRACES)
     missed += print_in_process("Checking", "one_check.py", CHECKS)
     sys.exit(f"\nmissed: {'; '.join(missed)}" if missed else 0)
 

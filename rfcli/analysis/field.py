@@ -1,15 +1,18 @@
 """The recurrence: a layer's field on one axis, from the fields of the layers that it reads."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from math import ceil
+from typing import Any
 
 from rfcli.analysis.taps import Taps, union, unread_residues
-from rfcli.network import SAME, Layer, LengthFunction, Network, Reach, Step, Window, slowest
+from rfcli.network import SAME, Layer, LengthFunction, LocalStep, Network, Reach, Step, Window, slowest
 from rfcli.network.cycle import Combine, Cycle, T, TooManyPhases, common_period, merged_components, value_at
 
+_MOST_REMEMBERED_POSITIONS = 8192
+_remembered: Callable[..., Cycle[Any]] = lru_cache(32)(Cycle.through)
 MAX_STORED_BITS = 1 << 30
 """The memory limit for the tap sets with holes, summed over all layers on one axis."""
 
@@ -99,6 +102,15 @@ class Field:
     def taps(self, n: int) -> Taps | None:
         """Returns the input positions that output n reads through its local window."""
         return value_at(self.components, n, union)
+
+    def cycles_through(self, cycles: Sequence[Cycle[T]], step: LocalStep, combine: Combine[T]) -> tuple[Cycle[T], ...]:
+        """Takes cycles with this field's phases through a step.
+
+        With `at_one_size` they have many phases, and like blocks repeat that work, as does each trial of a fix.
+        """
+        is_small = max(self.size or 0, self.input_size or 0, step.cycle[0]) <= _MOST_REMEMBERED_POSITIONS
+        through = _remembered if self.at_one_size and is_small else Cycle.through
+        return tuple(through(cycle, step, combine) for cycle in cycles)
 
     def in_step(self, components: Sequence[Cycle[T]], combine: Combine[T]) -> tuple[Cycle[T], ...]:
         """Merges cycles as this field's components are merged.
@@ -198,7 +210,7 @@ def _through(field: Field, step: Step, index: int, room: int, history: int) -> F
         scanned = field.scanned or step.reach == Reach.PAST
         field = replace(field, unbounded=field.unbounded or step.is_learned, scanned=scanned)
     local = step.local
-    combine = partial(union, widest=room // (_phase_count([field]) * (local.cycle[0] if local else 1)))
+    combine = _union_within(room // (_phase_count([field]) * (local.cycle[0] if local else 1)))
     if history and step.reach == Reach.PAST:
         pasts = (
             Window(ceil(history / component.jump) + 1, before=ceil(history / component.jump))
@@ -212,8 +224,14 @@ def _through(field: Field, step: Step, index: int, room: int, history: int) -> F
         field,
         length_fn=field.length_fn and field.length_fn.through(step),
         at_one_size=field.at_one_size or bool(local and not local.repeats),
-        components=tuple(component.through(local, combine) for component in field.components) if local else (),
+        components=field.cycles_through(field.components, local, combine) if local else (),
     )
+
+
+@lru_cache(256)
+def _union_within(widest: int) -> Combine[Taps]:
+    """Returns the same function for the same limit, so that the work with it can be remembered."""
+    return partial(union, widest=widest)
 
 
 def _phase_count(fields: Sequence[Field]) -> int:

@@ -22,7 +22,7 @@ class Lookahead:
         self.edge_leads: list[list[int | None]] = [[]]
         for layer, field in zip(network.layers[1:], fields[1:]):
             edges = layer.edges if field.length_fn and not field.lost_window else ()
-            arrivals = [_through(self.newest[edge.source], edge.steps[axis]) for edge in edges]
+            arrivals = [_through(self.newest[edge.source], fields[edge.source], edge.steps[axis]) for edge in edges]
             leads = [_lead(newest, field) for newest in arrivals]
             merged = field.in_step([component for newest in arrivals for component in newest], max)
             self.newest.append(_within_the_input(merged, field) if field.at_one_size else merged)
@@ -53,13 +53,13 @@ def _within_the_input(newest: Newest, field: Field) -> Newest:
     )
 
 
-def _through(newest: Newest, step: Step) -> Newest:
+def _through(newest: Newest, source: Field, step: Step) -> Newest:
     local = step.local
     if local is None:
         return ()
     if step.reach == Reach.PAST:
         newest = tuple(map(_running_maximum, newest))
-    return newest if local == SAME else tuple(component.through(local, max) for component in newest)
+    return newest if local == SAME else source.cycles_through(newest, local, max)
 
 
 def _running_maximum(component: Cycle[int]) -> Cycle[int]:

@@ -307,7 +307,7 @@ def set_version(tensor: torch.Tensor, version: int) -> None:
 
 def hooks_of(tensor: torch.Tensor) -> list[dict[int, Any]]:
     """Returns the dicts of gradient hooks that exist on the tensor."""
-    tables = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    tables: tuple[Any, ...] = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
     return [] if tables == (None, None) else [table for table in tables if table is not None]
 
 

@@ -107,6 +107,9 @@ def merged_components(components: Iterable[Cycle[T]], combine: Combine[T]) -> tu
             by_jump.setdefault(component.jump, []).append(component)
     merged = []
     for jump, same_jump in by_jump.items():
+        if len(same_jump) == 1:
+            merged += same_jump
+            continue
         count = common_period(len(component.phases) for component in same_jump)
         merged.append(Cycle(tuple(value_at(same_jump, n, combine) for n in range(count)), int(count * jump)))
     return tuple(merged)

@@ -55,6 +55,9 @@ class Difference:
 
     before: Outcome
     after: Outcome
+    opposite: "Difference | None" = None
+    """The same perturbation with the other sign. Its scaled-down versions are those of this one too."""
+    _scaled_down: dict[float, list[torch.Tensor]] = field(default_factory=dict)
 
     @property
     def exists(self) -> bool:
@@ -73,7 +76,7 @@ class Difference:
         noise = max(precision**_SPREAD * float(distance.max()), precision * max(_ULPS * median, largest))
         change *= (change > noise) & (change > _ULPS * precision * _magnitude(base))
         is_small = change < _MOST_ROUNDING * precision**0.5 * largest
-        for scaled_down in self._gentler() if (change * is_small).any() else ():
+        for scaled_down in (self.opposite or self)._gentler() if (change * is_small).any() else ():
             noise = _SHRINKS_BY * float((_distance(base, scaled_down[index]) * (is_small & where)).max())
             change = change.masked_fill(is_small & (change <= noise), 0)
             # Among many elements, one run shows the rounding. A few may all round the same way again by chance.
@@ -85,7 +88,10 @@ class Difference:
         """Yields the results for scaled-down versions of the same perturbation; none if the input is tokens."""
         pairs = list(zip(self.before.inputs, self.after.inputs))
         for part in _SMALL_PARTS if precision_of(pairs[0][0]) else ():
-            yield self.before.run([old + (new - old) * part if precision_of(old) else old for old, new in pairs])
+            if part not in self._scaled_down:
+                inputs = [old + (new - old) * part if precision_of(old) else old for old, new in pairs]
+                self._scaled_down[part] = self.before.run(inputs)
+            yield self._scaled_down[part]
 
 
 def most_rounding(jitter: float, response: float, ulp: float) -> float:

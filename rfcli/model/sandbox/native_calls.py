@@ -114,7 +114,8 @@ class NativeCalls:
     def _on_call(self, frame: FrameType, event: str, function: Any) -> None:
         if event == "c_call":
             name = function.__name__
-            package = _package_defining(function.__module__, type(function.__self__), name)
+            owner: type = type(function.__self__)
+            package = _package_defining(function.__module__, owner, name)
             if package in _KNOWN_PACKAGES and name not in _SUSPECT_NAMES:
                 return
             is_unsafe = name in _UNSAFE_FUNCTIONS.get(package, ()) and not self._is_made_here(function.__self__)
@@ -196,8 +197,9 @@ def _values_along(frame: FrameType, names: list[str]) -> Iterator[object]:
 
 def _is_opaque(value: Any) -> bool:
     """Whether the value is compiled code of an unknown package, whose call the profile function would not see."""
-    kind = type(value)
-    if _is_foreign_function(kind):
+    kind: type = type(value)
+    is_foreign, has_compiled_call = _how_called(kind)
+    if is_foreign:
         return True
     if issubclass(kind, type):
         members = vars(value)
@@ -205,17 +207,15 @@ def _is_opaque(value: Any) -> bool:
             "__init__" in members and type(members["__init__"]).__name__ in ("instancemethod", "nb_method")
         )
     else:
-        is_compiled = _has_compiled_call(kind)
+        is_compiled = has_compiled_call
     return is_compiled and package_name(getattr(value, "__module__", None)) not in _KNOWN_PACKAGES
 
 
 @lru_cache(4096)
-def _is_foreign_function(kind: type) -> bool:
-    return issubclass(kind, _C_FUNCTION) or package_name(kind.__module__) in ("cffi", "_cffi_backend")
-
-
-@lru_cache(4096)
-def _has_compiled_call(kind: type) -> bool:
+def _how_called(kind: type) -> tuple[bool, bool]:
+    """Whether instances are functions of ctypes or cffi, and whether other unknown compiled code answers a call."""
+    is_foreign = issubclass(kind, _C_FUNCTION) or package_name(kind.__module__) in ("cffi", "_cffi_backend")
     caller = _defining_class(kind, "__call__")
     is_in_c = isinstance(vars(caller).get("__call__"), WrapperDescriptorType)
-    return is_in_c and (package_name(caller.__module__) not in _KNOWN_PACKAGES or "cython" in caller.__name__)
+    is_unknown = package_name(caller.__module__) not in _KNOWN_PACKAGES or "cython" in caller.__name__
+    return is_foreign, is_in_c and is_unknown

@@ -38,6 +38,7 @@ class Prober:
             for index, described in enumerate(given)
             if described.axes
         }
+        self._gradients: dict[int, Flags | None] = {}
         self.noise = watched.loaded_model.samples(seed=1)
         self.baseline = Outcome(lambda tensors: [self._run(tensors)], self.inputs, [watched.run(self.inputs)])
         (self.base,) = self.baseline.results
@@ -73,8 +74,9 @@ class Prober:
         return float(self._change(slice(position, position + 1))[self.labels == output].max())
 
     def _change(self, span: slice) -> torch.Tensor:
-        outcomes = (Outcome.of(self.baseline.run, self._changed(span, size)) for size in (_NUDGE, -_NUDGE))
-        return torch.maximum(*(Difference(self.baseline, outcome).change(0) for outcome in outcomes))
+        up, down = (Outcome.of(self.baseline.run, self._changed(span, size)) for size in (_NUDGE, -_NUDGE))
+        upwards = Difference(self.baseline, up)
+        return upwards.change(0).maximum(Difference(self.baseline, down, opposite=upwards).change(0))
 
     def poisoned(self, span: Span) -> Flags | None:
         """Marks the outputs that become NaN when this span is NaN; None if the model cannot take NaN."""
@@ -96,6 +98,11 @@ class Prober:
 
     def gradient(self, output: int) -> Flags | None:
         """Marks the inputs that get a gradient from this output; None if no gradient can be computed."""
+        if output not in self._gradients:
+            self._gradients[output] = self._gradient(output)
+        return self._gradients[output]
+
+    def _gradient(self, output: int) -> Flags | None:
         chosen = self.labels == output
         weights = torch.randn(int(chosen.sum()), generator=torch.Generator().manual_seed(0))
         try:
@@ -124,5 +131,8 @@ class Prober:
         return result
 
     def _by_position(self, flags: torch.Tensor) -> Flags:
-        labels = self.labels[flags]
+        # One flag for each label, since picking from all the channels would take as long as a run.
+        shared = [dim for dim, stride in enumerate(self.labels.stride()) if not stride]
+        flags = flags.any(shared, keepdim=True) if shared else flags
+        labels = self.labels.as_strided(flags.shape, self.labels.stride())[flags]
         return np.asarray(torch.bincount(labels[labels >= 0], minlength=self.outputs).cpu() > 0)

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from rfcli.frontends.pytorch.trace.by_storage import ByStorage
-from rfcli.frontends.pytorch.trace.constants.views import seen_through
 from rfcli.frontends.pytorch.trace.constants.parts import DERIVATIONS, MAKE_PARTS, ConstantPart, of_any_pointwise
+from rfcli.frontends.pytorch.trace.constants.views import seen_through
 from rfcli.model.isolation import tensors_of
 from rfcli.model.operators import (
     Invocation,

@@ -478,3 +478,30 @@ def test_ctrl_c_at_any_moment(warmed_up):
         with pytest.raises(KeyboardInterrupt):
             check_and_press_at(moment)
         assert (process_state(), state(model), model.gain.data_ptr()) == before, moment
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda held: held.second.insert(0, held.first.pop()),  # Read one after the other, the items stay the same.
+        lambda held: held.table.update(c=held.table.pop("b")),
+        lambda held: held.table.update(a=2, b=1),
+        lambda held: held.ordered.move_to_end("a"),
+        lambda held: held.names.symmetric_difference_update({"a", "c"}),
+        lambda held: held.empty.append(1),
+    ],
+)
+def test_a_container_comes_back_after_a_change_that_keeps_the_count(change):
+    def containers():
+        tables = {"table": {"a": 1, "b": 2}, "ordered": OrderedDict(a=1, b=2)}
+        return {"first": [1, 2], "second": [3], "names": {"a", "b"}, "empty": [], **tables}
+
+    class Changing(nn.Module):
+        def forward(self, x):
+            change(self)
+            return x.cumsum(-1)
+
+    model = Changing()
+    vars(model).update(containers())
+    assert rfcli.check(model, SHAPE).passed
+    assert {name: getattr(model, name) for name in containers()} == containers()

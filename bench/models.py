@@ -62,6 +62,17 @@ class EagerAttention(nn.Linear):
         return (query @ key.mT / 4).masked_fill(later, -torch.inf).softmax(-1) @ value
 
 
+class Logits(nn.Module):
+    """A language model of transformers, from tokens to logits."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, tokens):
+        return self.model(input_ids=tokens, use_cache=False).logits
+
+
 def mamba2():
     """Two layers of the 2.7B model, with their weights."""
     from transformers import Mamba2Config, Mamba2Model

@@ -21,9 +21,8 @@ def model_input_and_check(name):
         model = models.mamba2()
         return model, torch.ones(TOKENS, dtype=torch.int64), lambda: rfcli.check(model, TOKENS, dtype="int64")
     if name != "wan":
-        model, options = small_model(name), {"layout": "NT", "call_args": {"use_cache": False}, "pick": "logits"}
-        tokens = torch.full((1, LENGTH), 5)
-        return model, tokens, lambda: rfcli.check(model, {"input_ids": tokens.shape}, **options)
+        model = models.Logits(small_model(name))
+        return model, torch.full((1, LENGTH), 5), lambda: rfcli.check(model, (1, LENGTH), dtype="int64")
     model = models.wan(8)
     # After the first frame it works on four at a time.
     return model, torch.randn(VIDEO), lambda: rfcli.check(model, VIDEO, layout="NCTHW", max_lookahead=3)

@@ -21,7 +21,6 @@ from rfcli.report.github import annotations, error_annotation
 from rfcli.report.screen import Screen
 from rfcli.report.terminal import print_check, print_pass
 from rfcli.rules import Verdict
-from rfcli.tools.fix import checked_after_fixes
 from rfcli.units import Length
 
 
@@ -116,6 +115,8 @@ def command(
         if not (fix or diff):
             with logging_runs() if verbose else nullcontext():
                 return job.verdict(enforced=True)
+        from rfcli.tools.fix import checked_after_fixes  # It imports pydantic, which --help can do without.
+
         outcome = checked_after_fixes(job, write=not diff)
         sys.stdout.write(outcome.patch * diff)
         remark(outcome.summary)

@@ -162,6 +162,8 @@ def chosen_rows(table):
 def print_in_process(work, script, table):
     """Gives the missed targets."""
     table = {name: row for name, row in table.items() if is_chosen(row[0])}
+    if not table:
+        return []
     print(f"\n| {work} | CPU s | Passes | Memory | Target |\n|---|--:|--:|--:|---|")
     missed = []
     commands = [[sys.executable, HERE / script, name] for name in table]

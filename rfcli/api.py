@@ -1,4 +1,7 @@
-"""The Python API. Each argument means what the command line's option of that name does."""
+"""The Python API. Each argument means what the command line's option of that name does.
+
+`from_layer` is --from.
+"""
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -105,6 +108,7 @@ def analyze(
     state: Mapping[str, str] | None = None,
     hop: int | None = None,
     layer: str | None = None,
+    from_layer: str | None = None,
     rate: float | str | None = None,
     spacing: float | str | Sequence[float | str] | None = None,
     target: Spans | None = None,
@@ -117,7 +121,7 @@ def analyze(
     padded: str | None = None,
 ) -> Report:
     """Reports each layer's receptive field, jump, holes and lookahead. Findings are at most warnings."""
-    expected = Expectations(layer=layer, target=_parsed("target", target, parse_extent))
+    expected = Expectations(layer=layer, from_layer=from_layer, target=_parsed("target", target, parse_extent))
     expected = _with_questions(
         expected,
         max_lookahead=max_lookahead,
@@ -160,6 +164,7 @@ def check(
     state: Mapping[str, str] | None = None,
     hop: int | None = None,
     layer: str | None = None,
+    from_layer: str | None = None,
     rate: float | str | None = None,
     spacing: float | str | Sequence[float | str] | None = None,
     causal: bool | None = None,
@@ -182,6 +187,7 @@ def check(
     """Runs the gate. The report is true if it passed. `ignore` maps a rule to layer names."""
     expected = Expectations(
         layer=layer,
+        from_layer=from_layer,
         causal=causal,
         chunk=_parsed("chunk", chunk, parse_length),
         target=_parsed("target", target, parse_extent),

@@ -27,6 +27,8 @@ class Expectations:
     """The requirements on a network. None means that the user did not set the option."""
 
     layer: str | None = None
+    from_layer: str | None = None
+    """The layer that stands for the input."""
     causal: bool | None = None
     max_lookahead: ByInput | None = None
     chunk: Length | None = None

@@ -31,6 +31,7 @@ def command(
     targets: options.Targets,
     every_layer: Annotated[bool, typer.Option("--all", help="Show every layer and every finding.")] = False,
     depth: Annotated[int | None, typer.Option(min=1, metavar="N", help="Roll rows up to modules N deep.")] = None,
+    from_layer: options.From = None,
     object_size: options.ObjectSize = None,
     target: options.Target = None,
     max_lookahead: options.MaxLookahead = None,
@@ -48,7 +49,7 @@ def command(
     rfcli analyze model.py:Net --shape 1,4,1024 --rate 16kHz --depth 2
     """
     expected = options.with_questions(
-        replace(flags.expected, target=target),
+        replace(flags.expected, target=target, from_layer=from_layer),
         max_lookahead=max_lookahead,
         lookahead=lookahead,
         horizon=horizon,

@@ -36,6 +36,7 @@ class CheckFormat(StrEnum):
 def command(
     flags: Job,
     targets: Annotated[list[str] | None, typer.Argument(metavar="TARGET", help=options.TARGET_HELP)] = None,
+    from_layer: options.From = None,
     target: options.Target = None,
     max_rf: options.MaxRf = None,
     causal: Annotated[
@@ -86,6 +87,7 @@ def command(
         raise RfcliError("--diff prints a patch, so it takes no --format")
     expected = Expectations(
         layer=flags.expected.layer,
+        from_layer=from_layer,
         causal=causal,
         chunk=chunk,
         target=target,

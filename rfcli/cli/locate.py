@@ -15,6 +15,7 @@ from rfcli.project.jobs import Job
 def command(
     flags: Job,
     target: options.OneTarget,
+    from_layer: options.From = None,
     output: Annotated[
         str | None, typer.Option(metavar="POSITION", help="Find what this output reads, such as 3,5.")
     ] = None,
@@ -36,7 +37,7 @@ def command(
 
     if (output is None) == (source is None):
         raise RfcliError("give either --output or --input")
-    analysis = options.job_for(target, flags).analysis()
+    analysis = options.job_for(target, options.with_from(flags, from_layer)).analysis_from_its_start()
     network = analysis.network
     if size and network.syntax == "python":
         raise RfcliError("--size is for specs; a model takes --shape")

@@ -89,6 +89,10 @@ def job_for(target: str, flags: Job) -> Job:
     return first
 
 
+def with_from(flags: Job, from_layer: str | None) -> Job:
+    return replace(flags, expected=replace(flags.expected, from_layer=from_layer))
+
+
 def require_model(target: str, command: str) -> None:
     if is_spec(job_for(target, Job(None)).model):
         raise RfcliError(f"{command} runs a PyTorch model; `rfcli export {target} -o model.py` makes one of a spec")
@@ -169,6 +173,10 @@ Streaming = Annotated[str | None, typer.Option(metavar="TARGET", help="A streami
 AgainstArg = Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="An argument for its constructor.")]
 AgainstCallArg = Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="A plain value for its forward.")]
 Prompt = Annotated[str | None, typer.Option(metavar="STEPS", help="The length of its first chunk; 1 for no prompt.")]
+From = Annotated[
+    str | None,
+    typer.Option("--from", metavar="NAME", help="Take this layer or module for the input, and skip what is before it."),
+]
 Output = Annotated[Path | None, typer.Option("-o", "--output", metavar="FILE", help="Write to this file.")]
 Force = Annotated[bool, typer.Option("--force", help="Overwrite the file if it exists.")]
 

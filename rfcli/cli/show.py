@@ -12,6 +12,7 @@ from rfcli.project.lengths import at_least
 def command(
     flags: Job,
     target: options.OneTarget,
+    from_layer: options.From = None,
     object_size: options.ObjectSize = None,
     form: options.Format = options.TextOrJson.text,
 ) -> None:
@@ -23,7 +24,7 @@ def command(
     from rfcli.tools.plot.terminal import print_taps, taps_record
     from rfcli.tools.plot.view import FieldView
 
-    analysis = options.job_for(target, flags).analysis()
+    analysis = options.job_for(target, options.with_from(flags, from_layer)).analysis_from_its_start()
     view = FieldView.by_paths(analysis)
     record = taps_record(view, at_least(analysis.network, object_size, "--object"))
     show(form, record, partial(print_taps, view))

@@ -14,7 +14,7 @@ from rfcli.gate.runs import Failure, attempted
 from rfcli.model.inputs import Input
 from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.runner import Returned, run_whole
-from rfcli.model.signals import hiding_nothing, with_encoder_inputs
+from rfcli.model.signals import with_encoder_inputs
 from rfcli.network import TIME
 from rfcli.network.taint import Taint
 from rfcli.probe.searches import positions_of
@@ -92,7 +92,7 @@ def _first_shape(
         if given.is_length:
             return given.holding(length)
         shape = tuple(length if letter == "T" else size for letter, size in zip(given.layout, given.shape))
-        return hiding_nothing(replace(given, shape=shape))
+        return replace(given, shape=shape).hiding_nothing()
 
     inputs = tuple(starmap(resized, enumerate(loaded_model.inputs)))
     try:
@@ -103,7 +103,7 @@ def _first_shape(
 
 def _is_read_in_full(loaded_model: LoadedModel, group: Collection[int], index: int, output: Returned) -> bool:
     """Whether the trace shows that every element of the output reads the last step of this input."""
-    inputs = tuple(map(hiding_nothing, with_encoder_inputs(loaded_model, set(group) - {index}).inputs))
+    inputs = tuple(map(Input.hiding_nothing, with_encoder_inputs(loaded_model, set(group) - {index}).inputs))
     positions = positions_of(inputs[index], MaxLookahead())
     runnable = replace(loaded_model, inputs=inputs).runnable
     trace = attempted(partial(trace_taints, runnable, [Taint(index, positions)], [output], Settings()))

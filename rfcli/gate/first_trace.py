@@ -54,16 +54,20 @@ def baseline_of(
     `has_roles` says that an earlier baseline has settled which inputs are signals.
     `has_horizon` is for a forecaster. Each of its signals may hold the horizon, so none is taken for an encoder's.
     """
-    LOG.info("tracing %s on %s: as given", loaded_model.name, loaded_model.inputs[0])
-    trace = _first_trace(loaded_model, settings or Settings())
+    trace = first_trace(loaded_model, settings or Settings())
     as_given = trace.loaded_model
-    if not has_roles and (settled := with_settled_signals(as_given, may_guess=not has_horizon)) is not as_given:
-        with quietly():
-            trace = trace_layers(settled, trace.settings)
-    trace = reduce(Trace.noting, () if has_roles else notes_on_guesses(trace.loaded_model), trace)
+    trace = trace if has_roles else with_settled_roles(trace, may_guess=not has_horizon)
     if isinstance(loaded_model.model, Stepwise):
         return step_graph_baseline(trace, layer, tries_a_long_chunk=not always)
     return replace(_with_figures(trace, layer, always, max_length, for_any_size), as_given=as_given)
+
+
+def with_settled_roles(trace: Trace, *, may_guess: bool = True) -> Trace:
+    """Settles which inputs are signals, and traces again if that changes any."""
+    if (settled := with_settled_signals(trace.loaded_model, may_guess=may_guess)) is not trace.loaded_model:
+        with quietly():
+            trace = trace_layers(settled, trace.settings)
+    return reduce(Trace.noting, notes_on_guesses(trace.loaded_model), trace)
 
 
 def _with_figures(
@@ -111,7 +115,8 @@ def _with_given_cost(baseline: Baseline, given: Network) -> Baseline:
     )
 
 
-def _first_trace(loaded_model: LoadedModel, settings: Settings) -> Trace:
+def first_trace(loaded_model: LoadedModel, settings: Settings) -> Trace:
+    LOG.info("tracing %s on %s: as given", loaded_model.name, loaded_model.inputs[0])
     try:
         trace = trace_layers(loaded_model, settings)
     except ModelRaised as error:

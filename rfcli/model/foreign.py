@@ -1,7 +1,7 @@
 """Base classes for a model that another runtime runs. The tracer follows its lowered model: a PyTorch equivalent."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 
@@ -33,6 +33,10 @@ class Foreign(nn.Module):
 
     def tapped(self, tensors: list[torch.Tensor], paths: list[str]) -> list[torch.Tensor]:
         """Runs in the model's own runtime, and returns the first output of each lowered module in `paths`."""
+        raise NotImplementedError
+
+    def overriding(self, path: str, tensor: torch.Tensor) -> AbstractContextManager[None]:
+        """Makes the model's own runtime take this tensor for the first output of the lowered module at `path`."""
         raise NotImplementedError
 
     def named_weights(self) -> Mapping[str, torch.Tensor]:

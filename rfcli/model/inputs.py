@@ -111,6 +111,10 @@ class Input:
         example = torch.full(self.shape, value, dtype=self.dtype)
         return replace(self, example=example, is_given_mask=True, is_length=False, is_float_mask=False, real_flag=None)
 
+    def hiding_nothing(self) -> "Input":
+        """Returns a padding mask as a constant in which every step is real, and any other input as it is."""
+        return self.holding(self.real_flag_by_name if self.fill is None else 0) if self.is_padding_mask else self
+
     def title(self, number: int) -> str:
         """Returns the name for messages. `number` counts the inputs from 1."""
         return f"`{self.name}`" if self.name else f"input {number}"

@@ -1,6 +1,7 @@
 """A model that is ready to run, whatever kind of target named it."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 
 from rfcli.model.border_inputs import with_free_borders
+from rfcli.model.foreign import Foreign
 from rfcli.model.gpu_code import GpuCode
 from rfcli.model.inputs import Input
 from rfcli.model.methods import method_of
@@ -16,6 +18,7 @@ from rfcli.model.operators import map_only
 from rfcli.model.outputs import picked, with_steps_stacked
 from rfcli.model.padding import padded
 from rfcli.model.places import call_user
+from rfcli.model.swap import Swap
 from rfcli.network import TIME
 from rfcli.scenario import GIVEN, Scenario
 
@@ -68,16 +71,19 @@ class LoadedModel:
     method: str | None = None
     """The dotted name of the method to call in place of the model itself."""
     gpu: GpuCode = field(default_factory=GpuCode, compare=False)
+    swap: Swap | None = None
+    """For --from, the module whose result is replaced by the first input."""
 
     @property
     def runnable(self) -> "LoadedModel":
         """The model to run on real values: the narrowed copy if there is one, and otherwise this model."""
         if self.narrowed is None:
             return self
-        inputs = (
+        first, *others = (
             replace(given, vocabulary=given.vocabulary and min(given.vocabulary, FEW_TOKENS)) for given in self.inputs
         )
-        return replace(self, model=self.narrowed, inputs=tuple(inputs), narrowed=None)
+        first = self.swap.in_the_narrowed_copy(first) if self.swap else first
+        return replace(self, model=self.narrowed, inputs=(first, *others), narrowed=None)
 
     @property
     def is_weightless(self) -> bool:
@@ -91,10 +97,20 @@ class LoadedModel:
         given = (self.arguments.args, dict(self.arguments.kwargs))
         args, kwargs = map_only(Slot, lambda slot: tensors[slot.index], given)
         told = self.scenario.device
-        with self.gpu.emulated(told, self.device if told else None, has_autocast=self.scenario.has_autocast):
+        emulated = self.gpu.emulated(told, self.device if told else None, has_autocast=self.scenario.has_autocast)
+        with emulated, self._swapped(tensors):
             result = call_user(method_of(self.model, self.method), *args, **kwargs)
         result = result if self.pick is None else picked(result, self.pick)
         return with_steps_stacked(result, self.step_lists) if self.step_lists else result
+
+    def tapped(self, tensors: Sequence[torch.Tensor], paths: list[str]) -> list[torch.Tensor]:
+        """Runs a foreign model in its own runtime, and returns the first output of each lowered module in `paths`."""
+        assert isinstance(self.model, Foreign)
+        with self._swapped(tensors):
+            return self.model.tapped(list(tensors[1:] if self.swap else tensors), paths)
+
+    def _swapped(self, tensors: Sequence[torch.Tensor]) -> AbstractContextManager[None]:
+        return self.swap.applied(self.model, tensors[0]) if self.swap else nullcontext()
 
     @property
     def device(self) -> torch.device:

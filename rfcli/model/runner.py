@@ -128,6 +128,18 @@ def run_whole(
     return run() if at_operator else _with_one_retry(run)
 
 
+def calls_of(loaded_model: LoadedModel, path: str) -> int:
+    """Runs the model, and counts the calls of the module at this path."""
+    module, calls = loaded_model.model.get_submodule(path), list[None]()
+
+    def counting() -> AbstractContextManager[object]:
+        calls.clear()
+        return torch.nn.Module.register_forward_hook(module, lambda *_: calls.append(None))
+
+    run_whole(loaded_model, around=counting)
+    return len(calls)
+
+
 def run_on(
     loaded_model: LoadedModel, tensors: Sequence[torch.Tensor], around: Around = nullcontext
 ) -> dict[str, torch.Tensor]:
@@ -200,7 +212,7 @@ def _capture(
             with _untraced(loaded_model, at_operator if operands or loaded_model.is_weightless else None):
                 if isinstance(model, Foreign) and modules and not backward:
                     paths = [point.path for point in modules.values()]
-                    for point, tensor in zip(modules.values(), model.tapped(list(tensors), paths)):
+                    for point, tensor in zip(modules.values(), loaded_model.tapped(tensors, paths)):
                         catch(point, tensor)
                 for name, tensor in named_tensors(loaded_model.run([tensor.clone() for tensor in tensors])).items():
                     if Returned(name) in hook_points:

@@ -71,11 +71,6 @@ def _along_time_if_it_fits(given: Input, length: int | None) -> Input:
     return given
 
 
-def hiding_nothing(given: Input) -> Input:
-    """Returns a padding mask as a constant in which every step is real, and any other input as it is."""
-    return given.holding(given.real_flag_by_name if given.fill is None else 0) if given.is_padding_mask else given
-
-
 def with_tokens_in_time(loaded_model: LoadedModel) -> LoadedModel:
     """Returns the model with each row of tokens that was guessed to be no signal as one, at a rate of its own."""
 
@@ -91,7 +86,7 @@ def with_encoder_inputs(loaded_model: LoadedModel, indices: Collection[int]) -> 
 
     def outside_of_time(given: Input) -> Input:
         layout = "".join(letter if letter == "N" else "C" for letter in given.layout)
-        constant = given.holding(int(given.rate * loaded_model.length)) if given.is_length else hiding_nothing(given)
+        constant = given.holding(int(given.rate * loaded_model.length)) if given.is_length else given.hiding_nothing()
         return replace(constant, layout=layout, role_is_guessed=False, is_separate=False, rates=None)
 
     inputs = (outside_of_time(given) if index in indices else given for index, given in enumerate(loaded_model.inputs))

@@ -5,7 +5,7 @@ This package defines the types that the other packages pass to each other. Start
 
 from rfcli.network.changes import Change, edited
 from rfcli.network.counts import aligned, ceil_div, product, total
-from rfcli.network.layers import INPUT, TIME, Boxes, Edge, Layer, Network, NetworkInput, Output, Role
+from rfcli.network.layers import INPUT, TIME, Boxes, Bypass, Edge, Layer, Network, NetworkInput, Output, Role, Start
 from rfcli.network.length_function import LengthFunction, can_agree, length_fns_after, slowest
 from rfcli.network.steps import (
     SAME,

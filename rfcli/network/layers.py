@@ -1,7 +1,7 @@
 """Layers, and the network that lists them."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from fractions import Fraction
 from typing import TYPE_CHECKING, Literal
@@ -145,6 +145,42 @@ class NetworkInput:
 
 
 @dataclass(frozen=True)
+class Bypass:
+    """A path to the output that does not pass the start."""
+
+    source: Layer
+    """The last layer on it that does not come after the start, or one of the model's inputs."""
+    reader: str | None = None
+    """The layer at which it joins the other paths; None if only the running model shows it."""
+    when: str = ""
+    """A phrase for the scenario that has it, unless that is the given one."""
+    doubt: str | None = None
+    """Why it is unknown whether there is such a path."""
+
+
+@dataclass(frozen=True)
+class Start:
+    """The layer that --from names. It stands for the input of a network that has only the layers after it."""
+
+    name: str
+    input_axes: tuple[str, ...]
+    """The axes of the model's own input."""
+    jumps: tuple[Fraction | None, ...]
+    """The layer's jump on each of those; None if it is unknown, or the layer lacks that axis."""
+    bypasses: tuple[Bypass, ...] = ()
+    left_out: tuple[str, ...] = ()
+    """Phrases for the verdict that say what else it does not cover."""
+    obstacle: str | None = None
+    """Why a model cannot be run from this layer on."""
+
+    def jump_on(self, axis: str) -> Fraction | None:
+        return self.jumps[self.input_axes.index(axis)]
+
+    def leaving_out(self, phrase: str) -> "Start":
+        return replace(self, left_out=tuple(dict.fromkeys((*self.left_out, phrase))))
+
+
+@dataclass(frozen=True)
 class Network:
     """The layers in execution order. Edges point to earlier layers, and layer 0 is the input."""
 
@@ -182,6 +218,8 @@ class Network:
     """A model's inputs, in order."""
     spacing: tuple[Fraction | None, ...] | None = None
     """For each axis, the millimetres from one input position to the next. Time has none."""
+    start: Start | None = None
+    """The layer of the whole network that layer 0 stands for, if that is not its input."""
 
     def spacing_on(self, axis: int) -> Fraction | None:
         return self.spacing[axis] if self.spacing else None

@@ -57,7 +57,7 @@ _KINDS: dict[str, tuple[Test, str]] = {
     "dtype": (_by_input(_is_dtype), "a torch.dtype or its name, or a list or a dict of those"),
     "args call_args against_args against_call_args": (_dict_of(lambda value: True), "a dict of arguments by name"),
     "pick": (lambda value: _is_text(value) or _is_whole(value), "a key or an index"),
-    "layer method": (_is_text, "a string"),
+    "layer from_layer method": (_is_text, "a string"),
     "rate max_latency chunk": (_is_amount, "a number, or a string with a unit"),
     "spacing target object_size max_rf": (
         lambda value: _is_amount(value) or _list_of(_is_amount)(value),

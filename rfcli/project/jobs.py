@@ -23,8 +23,10 @@ from rfcli.project.lengths import (
     spacing_by_axis,
 )
 from rfcli.project.questions import Options, questions_of, unjudged
+from rfcli.project.start import in_its_positions, require_compatible
 from rfcli.project.targets import LoadedTarget, is_spec, opened
 from rfcli.rules import Gate, Verdict
+from rfcli.rules.bypass import bypass_text
 from rfcli.rules.stream_mismatch import STREAM_MISMATCH
 from rfcli.rules.verdict import is_ignored
 from rfcli.units import AxisLengths, Extent, Spacing, step_name, written_rate
@@ -50,6 +52,8 @@ class Job:
     """The place of the job's entry in a config file."""
     against: Against | None = None
     spacing: Spacing | None = None
+    applies_from: bool = False
+    """Whether --from counts. A tool that runs or rewrites a model takes all of it, whatever its entry says."""
 
     def over(self, listed: "Job") -> "Job":
         """Returns this job with its unset options filled in from the config file's entry."""
@@ -76,15 +80,24 @@ class Job:
             raise RfcliError(f"--max-length may be at most {_LONGEST_INPUT:,}")
         if (self.expected.min_length or 1) > (self.expected.max_length or _LONGEST_INPUT):
             raise RfcliError(f"--min-length {self.expected.min_length} is above the longest length, so none is left")
+        self._require_compatible(self.expected)
         is_stock = self._is_stock
         tracing = replace(self.tracing, hop=None, pairs=()) if self.against else self.tracing
         if (chunk := self.expected.chunk) and is_onnx(self.model) and (self.rate or not chunk.in_seconds):
             tracing = replace(tracing, chunk=ceil(chunk.positions(self.rate)))
         tracing = replace(tracing, named=self.expected.named, free=self.expected.free, padded=self.expected.padded)
-        with opened(self.model, tracing, self.expected, weightless=weightless and not self.against) as loaded:
+        weightless = weightless and not self.against
+        with opened(
+            self.model, tracing, self.expected, weightless=weightless, applies_from=self.applies_from
+        ) as loaded:
+            self._require_compatible(self.expected.over(loaded.expected))
             if is_stock:
                 STOCK.put(self._key, loaded.network)
             yield replace(loaded, network=self.adopted(loaded.network), expected=self.expected.over(loaded.expected))
+
+    def _require_compatible(self, expected: Expectations) -> None:
+        if self.applies_from and expected.from_layer is not None:
+            require_compatible(expected, has_stream=bool(self.against))
 
     def load(self) -> LoadedTarget:
         """Loads the target, from the cache if it is a stock model."""
@@ -112,12 +125,16 @@ class Job:
             self.model,
             replace(self.tracing, project=None),
             self.expected.layer,
+            self.expected.from_layer if self.applies_from else None,
             self.expected.segments,
             self.expected.max_length,
             self.expected.is_for_any_size,
         )
 
     def verdict(self, *, enforced: bool, object_size: Extent | None = None) -> Verdict:
+        return replace(self, applies_from=True)._verdict(enforced, object_size)
+
+    def _verdict(self, enforced: bool, object_size: Extent | None) -> Verdict:
         if not self._is_stock:
             return self._fresh_verdict(enforced, object_size)
         key = self._key, self.name, str(written_rate(self.rate or Fraction())), self.spacing, self.expected, enforced
@@ -162,13 +179,29 @@ class Job:
 
     def adopted(self, network: Network) -> Network:
         """Returns the network with the job's name, sample rate and spacing."""
+        network, rate, start = (
+            replace(network, name=self.name or network.name),
+            self.rate or network.rate,
+            network.start,
+        )
+        at_the_input = replace(network, axes=start.input_axes) if start else network
         if self.rate:
-            require_time_axis(network, "--rate")
-        spacing = spacing_by_axis(network, self.spacing) if self.spacing else None
-        return replace(network, name=self.name or network.name, rate=self.rate or network.rate, spacing=spacing)
+            require_time_axis(at_the_input, "--rate")
+        spacing = spacing_by_axis(at_the_input, self.spacing) if self.spacing else None
+        if start is None:
+            return replace(network, rate=rate, spacing=spacing)
+        by_name = {axis: each for axis, each in zip(start.input_axes, spacing or ()) if each}
+        return in_its_positions(network, start, rate, by_name)
 
     def analysis(self) -> Analysis:
         return self.without_questions().load().analysis()
+
+    def analysis_from_its_start(self) -> Analysis:
+        """Like `analysis`, but applies --from. No rule runs on it, so notes say what bypasses that layer."""
+        analysis = replace(self, applies_from=True).analysis()
+        network, start = analysis.network, analysis.network.start
+        notes = [f"Not counted: {bypass_text(bypass, start.name)}." for bypass in start.bypasses] if start else []
+        return replace(analysis, network=replace(network, notes=(*network.notes, *notes)))
 
     def without_questions(self) -> "Job":
         """Returns the job for a tool, whose layer list must follow all the signals that it can."""
@@ -191,6 +224,9 @@ def verdict_on(
     analysis = replace(loaded.analysis(), chunk=chunk)
     if enforced and gate.asks_nothing and expected.causal is None and not has_stream:
         raise RfcliError(_nothing_checked(network))
+    if enforced and network.start and network.start.obstacle:
+        problem = f"check must run the model from the layer of --from on, but {network.start.obstacle}"
+        raise RfcliError(f"{network.name}: {problem}. Name another module")
     if loaded.baseline is not None:
         return _verdict_on_a_model(loaded.baseline, analysis, gate, expected)
     if gate.questions:
@@ -202,7 +238,14 @@ def verdict_on(
 
 
 def _verdict_on_a_model(baseline: "Baseline", analysis: Analysis, gate: Gate, expected: Expectations) -> Verdict:
-    from rfcli.gate import Asked, require_known_frame, require_time_axis_is_sure, with_answers, with_evidence
+    from rfcli.gate import (
+        Asked,
+        require_known_frame,
+        require_time_axis_is_sure,
+        with_answers,
+        with_evidence,
+        with_measured_bypasses,
+    )
 
     verdict = Verdict.on(analysis, replace(gate, questions=()))
     if analysis.network.rate or gate.max_latency:
@@ -227,6 +270,10 @@ def _verdict_on_a_model(baseline: "Baseline", analysis: Analysis, gate: Gate, ex
         examined = replace(
             examined, evidence=replace(examined.evidence, left_out=(*examined.evidence.left_out, *unsaid))
         )
+    if (start := analysis.network.start) and examined.evidence.scenarios:
+        start = with_measured_bypasses(baseline, start, (result.scenario for result in examined.evidence.scenarios))
+    if start:
+        examined = replace(examined, network=replace(examined.network, start=start))
     if gate.is_stricter_than_causal and not may_pass and examined.lacks_a_pattern:
         gate = replace(gate, causal=False)  # The taints need no pattern, so they decide where the layer list has none.
     return verdict if examined is analysis else Verdict.on(examined, gate)

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ from rfcli.model.file_kinds import kind_of, require_loadable
 from rfcli.model.options import TraceOptions, is_onnx
 from rfcli.network import Network
 from rfcli.project.files import MAX_FILE_BYTES, SPEC_SUFFIXES, read_file
+from rfcli.project.start import spec_after
 
 if TYPE_CHECKING:
     from rfcli.frontends.spec import SpecFile
@@ -39,31 +41,43 @@ class LoadedTarget:
 
 @contextmanager
 def opened(
-    model: Any, options: TraceOptions, expected: Expectations, *, weightless: bool = True
+    model: Any, options: TraceOptions, expected: Expectations, *, weightless: bool = True, applies_from: bool = False
 ) -> Iterator[LoadedTarget]:
     """Opens a target: a command-line name, a path, a spec as Python data, or a module.
 
     A model can be run inside this context. Its length function is measured at `expected.layer`, or at its outputs.
+    With `applies_from`, only the part after the layer of --from is opened.
     """
     model = os.fspath(model) if isinstance(model, os.PathLike) else model
     if isinstance(model, Network):
         yield LoadedTarget(model)
     elif is_spec(model):
-        yield _spec(model, options)
+        loaded = _spec(model, options)
+        asked = expected.over(loaded.expected)
+        if applies_from and asked.from_layer is not None:
+            loaded = replace(loaded, network=spec_after(loaded.network, asked.from_layer, asked.layer))
+        yield loaded
     else:
         require_loadable(model)  # Before PyTorch is imported, which takes seconds.
         from rfcli.frontends.models import load_model
-        from rfcli.gate import baseline_of
+        from rfcli.gate import baseline_of, part_after
 
         with load_model(model, options, weightless=weightless, segments=expected.segments or ()) as loaded_model:
-            baseline = baseline_of(
-                loaded_model,
-                expected.layer,
+            traced = partial(
+                baseline_of,
+                layer=expected.layer,
                 max_length=expected.max_length,
                 for_any_size=expected.is_for_any_size,
                 has_horizon=bool(expected.horizon),
             )
-            yield LoadedTarget(baseline.trace.network, baseline=baseline)
+            if applies_from and expected.from_layer is not None:
+                network, part = part_after(
+                    loaded_model, expected.from_layer, expected.layer, partial(traced, has_roles=True)
+                )
+                yield LoadedTarget(network, baseline=part)
+            else:
+                baseline = traced(loaded_model)
+                yield LoadedTarget(baseline.trace.network, baseline=baseline)
 
 
 def _spec(model: Any, options: TraceOptions) -> LoadedTarget:

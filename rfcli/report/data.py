@@ -49,6 +49,7 @@ def to_dict(verdict: Verdict, depth: int | None = None) -> Json:
         "frame_hop": network.rate.hop if isinstance(network.rate, FrameRate) else None,
         "spacing": network.spacing and list(map(number, network.spacing)),
         "input": _listed(network.layers[INPUT].shape),
+        "measured_from": start_record(network),
         "time_dim": network.time_dim,
         "layers": [layer_record(verdict, row) for row in rows_of(verdict, View(every_layer=True, depth=depth))],
         "summary": outputs[0],
@@ -63,11 +64,25 @@ def to_dict(verdict: Verdict, depth: int | None = None) -> Json:
         "ignored": list(map(_finding, verdict.judged.ignored)),
         "notes": list(network.notes),
         "scenarios": list(map(_scenario, verdict.analysis.evidence.scenarios)),
-        "left_out": list(verdict.analysis.evidence.left_out),
+        "left_out": [*(network.start.left_out if network.start else ()), *verdict.analysis.evidence.left_out],
         "cross_check": _cross_check(verdict),
         "stream": _stream(verdict.analysis.evidence.stream),
         "checks": checks if gate.enforced else None,
         "passed": verdict.passed if gate.enforced else None,
+    }
+
+
+def start_record(network: Network) -> Json | None:
+    """Returns the record of the layer whose positions the figures count; None if they count the input's."""
+    if (start := network.start) is None:
+        return None
+    return {
+        "layer": start.name,
+        "jump": [number(start.jump_on(axis)) for axis in network.axes],
+        "bypasses": [
+            {"source": bypass.source.known_as, "reader": bypass.reader, "when": bypass.when}
+            for bypass in start.bypasses
+        ],
     }
 
 

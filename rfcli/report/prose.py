@@ -8,7 +8,7 @@ from rfcli.analysis import NO_EVIDENCE, Analysis, End, Evidence, Field, Latency,
 from rfcli.analysis.coverage import fixed_size_layer
 from rfcli.analysis.questions import Horizon, MaxLookahead
 from rfcli.errors import listing
-from rfcli.network import INPUT, Layer, Network, Reach
+from rfcli.network import INPUT, Layer, Network, Reach, Start
 from rfcli.report.answers import answer_lines
 from rfcli.report.columns import shape_text
 from rfcli.rules import Verdict
@@ -25,7 +25,10 @@ def title(network: Network) -> str:
     shape, per_second = network.layers[INPUT].shape, "frames/s" if isinstance(network.rate, FrameRate) else "Hz"
     parts = [f"{'axis' if len(network.axes) == 1 else 'axes'} {', '.join(network.axes)}"]
     is_one_of_several = any(given.is_separate for given in network.signals.values())
-    parts += [f"{network.inputs[0].title if is_one_of_several else 'input'} {shape_text(shape)}"] if shape else []
+    if network.start:
+        parts.append(f"from {network.start.name}" + (f", {shape_text(shape)}" if shape else ""))
+    elif shape:
+        parts.append(f"{network.inputs[0].title if is_one_of_several else 'input'} {shape_text(shape)}")
     parts += [f"{decimal(float(network.rate))} {per_second}"] if network.rate else []
     return f"{network.name} ({'; '.join(parts)})"
 
@@ -130,11 +133,20 @@ def verdict_line(verdict: Verdict) -> str:
         facts += ["causality not checked (--no-causal)"] if analysis.timing else []
         facts += ["causality not checked (no time axis)"] if not (analysis.timing or gate.questions) else []
     facts += _evidence_facts(analysis.evidence, verdict.network) if verdict.passed else ()
+    if start := verdict.network.start:
+        facts = [f"only the part after `{start.name}` is judged", *facts, *_start_facts(start)]
     severities = [finding.severity for finding in verdict.findings]
     counts = [counted(severities.count(kind), kind) for kind in ("error", "warning") if kind in severities]
     counts += [f"{len(verdict.judged.ignored)} ignored"] if verdict.judged.ignored else []
     facts += [listing(counts)] if counts else []
     return f"{'PASS' if verdict.passed else 'FAIL'} {verdict.network.name}: {'; '.join(facts)}"
+
+
+def _start_facts(start: Start) -> Iterator[str]:
+    if sources := [f"`{bypass.source.known_as}`" for bypass in start.bypasses]:
+        named = listing(sources if len(sources) <= _MOST_QUOTED else [*sources[:2], f"{len(sources) - 2} more"])
+        yield f"not judged: what bypasses it from {named}"
+    yield from start.left_out
 
 
 def _evidence_facts(evidence: Evidence, network: Network) -> Iterator[str]:

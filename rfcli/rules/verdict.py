@@ -10,6 +10,7 @@ from rfcli.errors import Place, RfcliError, listing, suggest
 from rfcli.expectations import Ignore
 from rfcli.network import Layer, Network
 from rfcli.rules import budgets, causality, conditions, gaps, questions, width
+from rfcli.rules.bypass import BYPASS
 from rfcli.rules.leaks import is_dynamic_scale
 from rfcli.rules.phrases import length_on
 from rfcli.rules.rule import Example, Fault, Finding, Gate, Rule
@@ -37,6 +38,7 @@ RULES = (
     causality.SEGMENT_LEAK,
     *questions.RULES,
     STREAM_MISMATCH,
+    BYPASS,
     *width.RULES,
     *gaps.RULES,
     UNUSED_IGNORE,

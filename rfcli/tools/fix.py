@@ -84,6 +84,8 @@ def checked_after_fixes(job: Job, *, write: bool) -> FixResult:
     if write and job.model == "-":
         raise RfcliError("--fix needs a file to write to; --diff works on standard input")
     with job.opened() as loaded:
+        if loaded.expected.from_layer is not None:
+            raise RfcliError("--from cannot be combined with --fix or --diff, which mend the whole spec")
         verdict = verdict_on(loaded, enforced=True)
     if loaded.spec is None:
         return FixResult(

@@ -10,6 +10,7 @@ from rfcli.analysis import Analysis
 from rfcli.analysis.connections import Locator
 from rfcli.errors import RfcliError
 from rfcli.network import INPUT, Reach
+from rfcli.report.data import start_record
 from rfcli.report.json_form import SCHEMA, Json
 from rfcli.report.screen import Screen
 from rfcli.report.terminal import print_heading
@@ -85,6 +86,7 @@ def location_record(location: Location) -> Json:
         "schema": SCHEMA,
         "name": network.name,
         "layer": network.layers[location.layer].name,
+        "measured_from": start_record(network),
         "from": "output" if location.of_output else "input",
         "axes": [location.along(axis) for axis in range(len(network.axes))],
     }
@@ -103,12 +105,12 @@ def _lines(location: Location, record: Json) -> Iterator[Line]:
     ]
     if location.of_output:
         yield "Output", f"{where} of {network.title_of(location.layer)}"
-        yield "Reads", each_axis(network, spans)
+        yield "Reads", (f"in {network.start.name}, " if network.start else "") + each_axis(network, spans)
         windows = [entry["window"] or [0, 0] for entry in axes]
         if any(first < 0 or last >= entry["input_size"] for (first, last), entry in zip(windows, axes)):
             yield "Window", each_axis(network, [f"{first} to {last}" for first, last in windows]) + ", with the padding"
     else:
-        yield "Input", where
+        yield "Input", f"{where} of {network.start.name}" if network.start else where
         yield "Can change", f"in {network.title_of(location.layer)}, {each_axis(network, spans)}"
     if location.size or not all(network.layers[INPUT].size):
         assumed = "" if location.size else ", assumed; --size sets it"

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,6 +13,9 @@ from rfcli.frontends.onnx.ports import Port
 from rfcli.frontends.onnx.runtime import Runtime
 from rfcli.model.foreign import Foreign, runs_lowered
 from rfcli.model.stepwise import State, StepFunction
+
+_OVERRIDDEN: ContextVar[tuple[tuple[str, Tensor], ...]] = ContextVar("overridden", default=())
+"""The values that are fed to onnxruntime in place of those that the graph computes."""
 
 
 class GraphCall(Foreign):
@@ -43,7 +47,7 @@ class GraphCall(Foreign):
     def native(self, tensors: Sequence[Tensor], wanted: Sequence[str]) -> list[Any]:
         """Runs the graph in onnxruntime, and returns the values with the wanted names."""
         self._require_fit(tensors)
-        return self.runtime().run(self.feeds(tensors), wanted)
+        return self.runtime().run(self.feeds(tensors) | dict(_OVERRIDDEN.get()), wanted)
 
     def lowered(self, tensors: Sequence[Tensor], watch: Watcher | None = None) -> list[Any]:
         """Runs the graph as PyTorch operations, and returns its outputs."""
@@ -134,6 +138,14 @@ class WholeCall(Foreign):
         call = self.step.call
         wanted = [call.value_at(self.get_submodule(path)) for path in paths]
         return call.native(self.step.in_order(self._with_states(tensors)), wanted)
+
+    @contextmanager
+    def overriding(self, path: str, tensor: Tensor) -> Iterator[None]:
+        token = _OVERRIDDEN.set(((self.step.call.value_at(self.get_submodule(path)), tensor),))
+        try:
+            yield
+        finally:
+            _OVERRIDDEN.reset(token)
 
     def named_weights(self) -> Mapping[str, Tensor]:
         return self.step.named_weights()

@@ -31,8 +31,9 @@ class Checks(Keys):
     spellings = {
         key: key.replace("-", "_")
         for key in ("max-lookahead", "max-latency", "min-length", "max-length", "max-rf", "no-holes", "blind-spot")
-    }
+    } | {"from": "from_layer", "from-layer": "from_layer"}
     layer: Name | None = None
+    from_layer: Name | None = None
     causal: bool | None = None
     max_lookahead: Lookaheads | None = None
     lookahead: Lookaheads | None = None

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from rfcli.network import ceil_div
 from rfcli.report import prose
+from rfcli.report.data import start_record
 from rfcli.report.effective import estimate_lines, estimates, object_record, object_text
 from rfcli.report.json_form import SCHEMA, Json
 from rfcli.report.own_position import lines_of
@@ -73,6 +74,7 @@ def taps_record(view: FieldView, object_size: int | None) -> Json:
         "name": view.network.name,
         "axes": view.network.axes,
         "layer": view.network.layers[view.layer].name,
+        "measured_from": start_record(view.network),
         "window": read.shape,
         "read": int(read.sum()),
         "share_read": float(read.mean()),

@@ -123,6 +123,8 @@ def _is_constant(recorder: Recorder, tensor: torch.Tensor) -> bool:
 
 
 def _lose_track(recorder: Recorder, dep_maps: list[DependencyMap], operation: Operation, reason: str) -> None:
+    if recorder.swap_ahead:
+        return
     last = recorder.pending.layers[-1].operation
     if recorder.pending.graph_break == len(recorder.pending.layers) - 1 and last and last.place == operation.place:
         return  # float() is seen as a method, and then as an operator.

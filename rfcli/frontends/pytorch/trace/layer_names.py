@@ -21,9 +21,16 @@ _ASSEMBLIES = (nn.Sequential, nn.MultiheadAttention, nn.TransformerEncoderLayer,
 
 
 def named_layers(
-    pending_layers: list[PendingLayer], ends: Iterable[int], input_shape: tuple[int, ...], batch: int | None
+    pending_layers: list[PendingLayer],
+    ends: Iterable[int],
+    input_shape: tuple[int, ...],
+    batch: int | None,
+    taken: Iterable[str] = (),
 ) -> dict[int, Layer]:
-    """Names the layers, by pending layer index. Edges point to positions in the returned order."""
+    """Names the layers, by pending layer index. Edges point to positions in the returned order.
+
+    No layer gets one of the names that are `taken`.
+    """
     kept = _worth_keeping(pending_layers, ends)
     renumbered = {old: new for new, old in enumerate(kept)}
     principals = _principals(pending_layers, kept)
@@ -31,7 +38,7 @@ def named_layers(
     for index, pending_layer in enumerate(pending_layers):
         heir = index if index in work else kept[min(bisect_left(kept, pending_layer.successor or index), len(kept) - 1)]
         work[heir].append(pending_layer)
-    uses: Counter[str] = Counter({"input": 1})
+    uses: Counter[str] = Counter(dict.fromkeys(("input", *taken), 1))
     layers = {INPUT: Layer("input", "input", (), pending_layers[INPUT].size, input_shape, elements=prod(input_shape))}
     names: dict[Operation, str] = {}
     for index in kept[1:]:

@@ -61,6 +61,7 @@ class Trace:
     """Whether the model sorts or picks rows by their values, and puts them back."""
     works_in_pieces: bool
     """Whether the model loops over pieces of the signal, and single pieces have become layers."""
+    has_graph_break: bool
 
     def noting(self, note: str) -> "Trace":
         """Returns the trace with a note for the user, which later traces of its loaded model keep."""
@@ -128,7 +129,9 @@ def _traced(loaded_model: LoadedModel, settings: Settings) -> Trace:
     ends, pending_layers = _ends(recording, settings), recorder.pending.layers
     shape = tuple(size for size, letter in zip(main.shape, main.layout) if letter != "N")
     kept = [*(pending_layer for pending_layer, _ in ends.values()), *recorder.module_outputs.values()]
-    layers = named_layers(pending_layers, kept, shape, main.batch)
+    layers = named_layers(
+        pending_layers, kept, shape, main.batch, loaded_model.swap.names_in_front if loaded_model.swap else ()
+    )
     if not recorder.routing.costs_are_known:
         layers[INPUT] = replace(layers[INPUT], macs=None)
     position = {pending_layer: index for index, pending_layer in enumerate(layers)}
@@ -207,6 +210,7 @@ def _traced(loaded_model: LoadedModel, settings: Settings) -> Trace:
         recorder.conditions.incidental_answers,
         any(order.is_put_back for order in recorder.routing.orders.all),
         _works_in_pieces(recorder, layers),
+        recorder.pending.graph_break is not None,
     )
 
 
@@ -253,6 +257,8 @@ def _ends(recording: Recording, settings: Settings) -> dict[str, tuple[int, tupl
             ends[name] = output_layer(recorder.builder, dep_map, operation, time)
         elif recorder.pending.graph_break is not None:
             ends[name] = recorder.pending.graph_break, None
+    if recording.loaded_model.swap:  # A model may return the swapped tensor beside what it makes of it.
+        ends = {name: end for name, end in ends.items() if end[0] != INPUT}
     if not ends and recorder.pending.graph_break is not None:
         ends["output"] = recorder.pending.graph_break, None
     if not ends:

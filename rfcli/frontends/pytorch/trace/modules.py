@@ -50,6 +50,8 @@ def leave(recorder: Recorder, module: nn.Module, args: Any, kwargs: dict[str, An
             _apply_rule(recorder, module, args, kwargs, output)
     if id(module) not in recorder.paths:
         return
+    if (swap := recorder.swap_ahead) and (swap.path, swap.turn) == (recorder.calls[-1].path, recorder.calls[-1].turn):
+        recorder.swap_ahead = None
     # Behind a graph break, a tensor that seems constant may depend on the input.
     for call in _under_each_name(recorder.calls[-1]):
         recorder.module_calls.setdefault(call.path, []).append(INPUT if recorder.pending.graph_break is None else None)

@@ -83,6 +83,8 @@ class Recorder:
             self.lineage = Lineage(self.builder, self.dep_maps, following.hook_points)
         self.operations: list[Operation] = []
         self.statistics = TrainingStatistics(self.constants, self.fingerprints, settings.lessons)
+        self.swap_ahead = loaded_model.swap
+        """The swap of --from, until the run reaches it. Nothing before that can depend on what is followed."""
         self.failed_in: ModuleCall | None = None
         self.settings, self.is_training = settings, loaded_model.scenario.training
         self.time = list(main.axes).index(TIME) if TIME in main.axes and not following else None

@@ -6,7 +6,7 @@ from fractions import Fraction
 
 from rfcli.analysis import Analysis, analyse
 from rfcli.analysis.start import feeds_nothing, has_no_positions, network_after, start_at, start_layer
-from rfcli.errors import ModelRaised, RfcliError
+from rfcli.errors import RfcliError
 from rfcli.frontends.pytorch.trace import Settings, Trace, trace_layers
 from rfcli.frontends.pytorch.trace.layers import NoOutput
 from rfcli.gate.baseline import Baseline
@@ -19,7 +19,7 @@ from rfcli.model.operators import map_only
 from rfcli.model.runner import ModuleResult, run_untraced
 from rfcli.model.sandbox import quietly
 from rfcli.model.stepwise import Stepwise
-from rfcli.model.swap import AxisSizes, FrontInput, Swap
+from rfcli.model.swap import AxisSizes, FrontInput, Swap, without_fast_paths
 from rfcli.network import INPUT, TIME, Network, Start, total
 from rfcli.network.cuts import descendants
 from rfcli.probe.growth import shapes_at
@@ -39,25 +39,17 @@ def part_after(
         problem = "--from cannot start inside a step graph, since its states carry the signal past any layer"
         raise RfcliError(f"{loaded_model.name}: {problem}. Check the model that runs on a whole sequence")
     trace = with_settled_roles(first_trace(loaded_model, Settings()))
-    whole, call = analyse(trace.network), named_call(trace.loaded_model, name)
-    try:
-        index: int | None = start_layer(trace.network, name)
-    except RfcliError:
-        if call is None:
-            _require_a_call(trace, name)
-            raise
-        index = None  # The trace has lost the signal in front of it.
-    call = call or (call_of_layer(trace, index, name) if index else None)
-    if layer and index is not None:
-        trace.network.find_each(layer)
+    whole, (index, call) = analyse(trace.network), _layer_and_call(trace, name)
+    if index == INPUT:  # The input itself, or a module that hands it on as it is.
+        baseline = baseline_of(trace.noting(f"{name} is the input as it is, so all of the model counts.").loaded_model)
+        return baseline.trace.network, baseline
     start = _traced_start(trace, whole, index, name, layer)
-    try:
+    with without_fast_paths():
         axes = axes_in_tensor(trace, whole, index, call) if call else None
-    except ModelRaised:  # A fast path skips the module.
-        axes = None
+        swapped = _swapped(trace, index, call, axes) if call and axes else None
     if axes == {}:
         raise has_no_positions(trace.network, name)
-    if not (call and axes and (swapped := _swapped(trace, index, call, axes))):
+    if not (axes and swapped):
         return _cut(trace, whole, index, replace(start, obstacle=_obstacle(trace, index, name, call))), None
 
     try:
@@ -73,10 +65,16 @@ def part_after(
     return replace(network, params=params, start=with_measured_bypasses(baseline, start, [GIVEN])), baseline
 
 
-def _require_a_call(trace: Trace, name: str) -> None:
-    if name in dict(trace.loaded_model.model.named_modules()) and not trace.network.has(name):
-        problem = f"--from {name} names a module that is not called on this input, or whose result is no layer"
-        raise RfcliError(f"{trace.network.name}: {problem}. `rfcli analyze --all` lists the layers")
+def _layer_and_call(trace: Trace, name: str) -> tuple[int | None, ModuleResult | None]:
+    """Finds the name in the layer list and in the model. The list lacks it if the trace lost the signal before it."""
+    call = named_call(trace.loaded_model, name)
+    try:
+        index = start_layer(trace.network, name)
+    except RfcliError:
+        if call is None:
+            raise
+        return None, call
+    return index, call or call_of_layer(trace, index, name)
 
 
 def _traced_start(trace: Trace, whole: Analysis, index: int | None, name: str, layer: str | None) -> Start:

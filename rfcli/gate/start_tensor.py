@@ -6,11 +6,12 @@ from math import lcm
 
 from rfcli.analysis import Analysis
 from rfcli.analysis.start import several_calls
+from rfcli.errors import RfcliError
 from rfcli.frontends.pytorch.trace import Trace
 from rfcli.gate.hook_points import arrangement
 from rfcli.model.foreign import Foreign, Labelled
 from rfcli.model.loaded_model import LoadedModel
-from rfcli.model.runner import ModuleResult, calls_of, run_untraced
+from rfcli.model.runner import ModuleResult, TensorMissing, calls_of, run_untraced
 from rfcli.network import Reach
 from rfcli.probe.growth import Growth, shapes_at
 
@@ -33,6 +34,10 @@ def named_call(loaded_model: LoadedModel, name: str) -> ModuleResult | None:
     if sum(module is modules[path] for module in modules.values()) > 1:
         return None
     calls = calls_of(loaded_model.runnable, path)
+    if calls == 0:
+        raise RfcliError(
+            f"{loaded_model.name}: --from {name} names a module that the model does not call on this input"
+        )
     if calls > 1 and not turn:
         raise several_calls(loaded_model.name, name, [f"{name}.call_{number + 1}" for number in range(calls)])
     return ModuleResult(path, int(turn or 1)) if 0 < int(turn or 1) <= calls else None
@@ -64,7 +69,12 @@ def axes_in_tensor(
 ) -> dict[str, AxisInTensor] | None:
     """Finds the dimension of each axis that the tensor still has; None unless each has a dimension to itself."""
     loaded_model, found = trace.loaded_model.runnable, {}
-    shape, other_shape = (run_untraced(loaded_model, loaded_model.samples(seed), [call])[0].shape for seed in (0, 1))
+    try:
+        shape, other_shape = (
+            run_untraced(loaded_model, loaded_model.samples(seed), [call])[0].shape for seed in (0, 1)
+        )
+    except TensorMissing:
+        return None
     for axis, (name, length) in enumerate(loaded_model.inputs[0].axes.items()):
         traced = None if index is None else whole.fields[index][axis].length_fn
         size = None if index is None else trace.network.layers[index].size[axis]

@@ -5,7 +5,7 @@ own inputs follow. They are sized to fit it, and have no axes, so that nothing f
 """
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from copy import copy
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -39,19 +39,30 @@ class Swap:
 
     @contextmanager
     def applied(self, model: nn.Module, tensor: torch.Tensor) -> Iterator[None]:
-        turns = count(1)
+        turns, in_front = count(1), ExitStack()
 
         def swap(module: nn.Module, args: Any, output: Any) -> Any:
             old = first_tensor(output) if next(turns) == self.turn else None
-            return None if old is None else _with_tensor(output, old, tensor)
+            if old is None:
+                return None
+            in_front.close()  # What is judged runs as it usually does.
+            return _with_tensor(output, old, tensor)
 
-        # A hook on the module itself also takes a transformer layer off the fast path that would skip the module.
-        with nn.Module.register_forward_hook(model.get_submodule(self.path), swap, prepend=True):
-            if isinstance(model, Foreign):
-                with model.overriding(self.path, tensor):
-                    yield
-            else:
+        with in_front, nn.Module.register_forward_hook(model.get_submodule(self.path), swap, prepend=True):
+            in_front.enter_context(without_fast_paths())
+            with model.overriding(self.path, tensor) if isinstance(model, Foreign) else nullcontext():
                 yield
+
+
+@contextmanager
+def without_fast_paths() -> Iterator[None]:
+    """Makes PyTorch's transformer layers call their modules, and hand on plain tensors."""
+    was_enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was_enabled)
 
 
 def _with_tensor(value: Any, old: torch.Tensor, new: torch.Tensor) -> Any:

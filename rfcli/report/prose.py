@@ -82,6 +82,8 @@ def lookahead_text(analysis: Analysis, layer: int) -> str:
 def latency_text(network: Network, latency: Latency) -> str:
     words = f"{length_on(network, network.time_axis or 0, latency.samples)} {latency.when}".rstrip()
     words += f": {latency_shares(latency)}" if latency.shares[1:] else ""
+    if network.start:
+        return f"{words}. The part up to {network.start.name} adds its own"
     return words + ". Making the frames adds what their window overlaps" * isinstance(network.rate, FrameRate)
 
 

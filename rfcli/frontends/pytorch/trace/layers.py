@@ -257,8 +257,6 @@ def _ends(recording: Recording, settings: Settings) -> dict[str, tuple[int, tupl
             ends[name] = output_layer(recorder.builder, dep_map, operation, time)
         elif recorder.pending.graph_break is not None:
             ends[name] = recorder.pending.graph_break, None
-    if recording.loaded_model.swap:  # A model may return the swapped tensor beside what it makes of it.
-        ends = {name: end for name, end in ends.items() if end[0] != INPUT}
     if not ends and recorder.pending.graph_break is not None:
         ends["output"] = recorder.pending.graph_break, None
     if not ends:

@@ -71,10 +71,11 @@ def run_traced(
             graph_breaks.give_up(
                 recorder, "output", f"{name} is a {type(part).__name__}, which cannot be searched for tensors"
             )
+        # A model may return the swapped tensor beside what it makes of it.
+        swapped = tensors[0] if loaded_model.swap else None
+        outputs = {name: tensor for name, tensor in named_tensors(result).items() if tensor is not swapped}
         with with_whole_operators():
-            results = {
-                name: graph_breaks.returned(recorder, name, tensor) for name, tensor in named_tensors(result).items()
-            }
+            results = {name: graph_breaks.returned(recorder, name, tensor) for name, tensor in outputs.items()}
         loaded_model = replace(loaded_model, inputs=tuple(recorder.inputs.described))
         return Recording(loaded_model, recorder, results, caches(result))
 

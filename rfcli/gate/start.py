@@ -50,7 +50,8 @@ def part_after(
     if axes == {}:
         raise has_no_positions(trace.network, name)
     if not (axes and swapped):
-        return _cut(trace, whole, index, replace(start, obstacle=_obstacle(trace, index, name, call))), None
+        with quietly():
+            return _cut(baseline_of(trace.loaded_model), name, layer, _obstacle(trace, index, name, call)), None
 
     try:
         with quietly():
@@ -163,9 +164,13 @@ def _obstacle(trace: Trace, index: int | None, name: str, call: ModuleResult | N
     return f"{name} is no module's result" + (f", as {network.title_of(earlier[-1])} before it is" if earlier else "")
 
 
-def _cut(trace: Trace, whole: Analysis, index: int | None, start: Start) -> Network:
-    if index is None or trace.has_graph_break:
-        raise RfcliError(f"{whole.network.name}: --from cannot start there, since {start.obstacle}")
-    if any(given.is_separate and given.is_signal for given in trace.loaded_model.inputs[1:]):
+def _cut(baseline: Baseline, name: str, layer: str | None, obstacle: str) -> Network:
+    """Cuts the layer list of the whole model, unless what comes after the layer rests on more than its steps."""
+    trace, network = baseline.trace, baseline.trace.network
+    index = start_layer(network, name) if network.has(name) and not trace.has_graph_break else None
+    if index is None or any(network.layers[after].measured_length_fns for after in descendants(network, index)):
+        raise RfcliError(f"{network.name}: --from cannot start there, since {obstacle}")
+    start = replace(start_at(baseline.analysis, index, name, layer), obstacle=obstacle)
+    if any(given.is_separate and given.is_signal for given in trace.loaded_model.inputs):
         start = start.leaving_out("the paths of the further inputs are not followed")
-    return network_after(whole, index, start)
+    return network_after(baseline.analysis, index, start)

@@ -12,7 +12,7 @@ from rfcli.gate.hook_points import arrangement
 from rfcli.model.foreign import Foreign, Labelled
 from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.runner import ModuleResult, TensorMissing, calls_of, run_untraced
-from rfcli.network import Reach
+from rfcli.network import TIME, Reach
 from rfcli.probe.growth import Growth, shapes_at
 
 
@@ -27,7 +27,7 @@ class AxisInTensor:
 def named_call(loaded_model: LoadedModel, name: str) -> ModuleResult | None:
     """Returns the call that the name stands for, if it is the only name of a module. That needs no trace."""
     path, _, turn = name.rpartition(".call_")
-    path, turn = (path, turn) if turn.isdecimal() else (name, "")
+    path, turn = (path, turn) if path and turn.isdecimal() else (name, "")
     modules = dict(loaded_model.model.named_modules(remove_duplicate=False))
     if not path or path not in modules or isinstance(loaded_model.model, Foreign):
         return None
@@ -36,7 +36,7 @@ def named_call(loaded_model: LoadedModel, name: str) -> ModuleResult | None:
     calls = calls_of(loaded_model.runnable, path)
     if calls == 0:
         raise RfcliError(
-            f"{loaded_model.name}: --from {name} names a module that the model does not call on this input"
+            f"{loaded_model.name}: --from {name} names a module that is not called, or only by compiled code"
         )
     if calls > 1 and not turn:
         raise several_calls(loaded_model.name, name, [f"{name}.call_{number + 1}" for number in range(calls)])
@@ -88,7 +88,8 @@ def axes_in_tensor(
         elif index is not None and traced and size:  # The model takes one size only, or resizes to one.
             if (dim := _traced_dim(trace, index, axis, call, tuple(shape))) is None:
                 return None
-            found[name] = AxisInTensor(dim, traced.jump, grows=dims is None)
+            is_stretched = dims is not None and name == TIME  # Its rate then depends on the signal's length.
+            found[name] = AxisInTensor(dim, None if is_stretched else traced.jump, grows=dims is None)
         elif dims is None and (index is None or whole.fields[index][axis].reach == Reach.UNKNOWN):
             return None
     return found if len({each.dim for each in found.values()}) == len(found) else None

@@ -130,7 +130,7 @@ def run_whole(
 
 def calls_of(loaded_model: LoadedModel, path: str) -> int:
     """Runs the model, and counts the calls of the module at this path."""
-    module, calls = loaded_model.model.get_submodule(path), list[None]()
+    module, calls = dict(loaded_model.model.named_modules())[path], list[None]()
 
     def counting() -> AbstractContextManager[object]:
         calls.clear()

@@ -63,5 +63,6 @@ def cut(network: Network, start: int, axes: Sequence[int]) -> Network:
             for name, calls in network.module_calls.items()
         },
         time_dim=None,
+        given_cost=None,
         inputs=(),
     )

@@ -201,6 +201,7 @@ class Job:
         analysis = replace(self, applies_from=True).analysis()
         network, start = analysis.network, analysis.network.start
         notes = [f"Not counted: {bypass_text(bypass, start.name)}." for bypass in start.bypasses] if start else []
+        notes += [f"From {start.name}: {phrase}." for phrase in start.left_out] if start else []
         return replace(analysis, network=replace(network, notes=(*network.notes, *notes)))
 
     def without_questions(self) -> "Job":

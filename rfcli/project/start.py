@@ -62,5 +62,7 @@ def _notes(network: Network, start: Start) -> list[str]:
     in_words = "×".join("unknown" if jump is None else f"{jump:g}" for jump in jumps)
     notes = [f"Lengths count the positions of {start.name}, whose jump in the model's input is {in_words}."]
     if start.obstacle:
-        notes.append(f"The figures rest on one trace of the whole model, since {start.obstacle}.")
+        notes.append(
+            f"The figures are cut from those of the whole model, and not cross-checked, since {start.obstacle}."
+        )
     return notes

@@ -201,6 +201,24 @@ def test_outputs_that_do_not_come_after_it_are_named():
     assert report.to_dict()["left_out"] == [f"`output[{n}]` does not come after it" for n in (0, 2)]
 
 
+@pytest.mark.parametrize("write", [lambda h: h.add_(h.roll(-1, 1)), lambda h: h[:, :-1].copy_(h[:, 1:].clone())])
+def test_a_leak_that_is_written_into_the_layers_own_tensor(write):
+    def run(net, x):
+        h = net.enc(x)
+        y = net.voc(h.clone())
+        with torch.no_grad():
+            write(h)
+        return y, h
+
+    assert check(Speech(run), SHAPE, from_layer="enc").causal is False
+
+
+def test_the_questions_count_from_the_layer():
+    assert check(Speech(ahead=1), SHAPE, from_layer="enc", layer="voc.pre", lookahead=1)
+    assert not check(Speech(ahead=1), SHAPE, from_layer="enc", layer="voc.pre", lookahead=2)
+    assert not check(Speech(), SHAPE, from_layer="enc", layer="voc.pre", max_lookahead=-1)
+
+
 def test_the_other_results_of_the_layer_bypass_it():
     def run(net, x):
         h, last = net.enc.rnn(net.enc.down(x).transpose(1, 2))
@@ -243,7 +261,7 @@ def test_bad_requests(options, message):
 
 def test_a_function_is_measured_from_the_layer_list():
     report = rfcli.analyze(Speech(), SHAPE, from_layer="voc.pad", layer="voc.pre")
-    assert (report.rf, report.holes) == ((5,), (2,)) and "one trace" in report.to_dict()["notes"][-1]
+    assert (report.rf, report.holes) == ((5,), (2,)) and "not cross-checked" in report.to_dict()["notes"][-1]
 
 
 def test_layers_keep_the_names_that_they_have_in_the_whole_model():
@@ -321,6 +339,25 @@ def test_an_image_model_with_a_spacing():
     assert report.rf == tuple(len(read_by(model, shape, "1", dim, lambda y: y[..., 5, 5])) for dim in (2, 3))
     assert report.passed and report.to_dict()["spacing"] == [1, 2]
     assert not check(model, shape, from_layer="1", spacing="0.5,2", max_rf="6,18mm")
+
+
+@pytest.mark.parametrize("start", ["mean", "first"])
+def test_an_axis_that_the_layer_has_lost_is_dropped(start):
+    class Pooled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.wide, self.first, self.last = nn.Conv2d(1, 2, 3, 2), nn.Conv1d(2, 2, 1), nn.Conv1d(2, 2, 5)
+
+        def forward(self, x):
+            return self.last(self.first(self.wide(x).mean(2)))
+
+    report = rfcli.analyze(Pooled(), (1, 1, 9, 41), layout="NCFT", from_layer=start, rate=100)
+    assert report.rf == (5,) and (report.to_dict()["axes"], report.to_dict()["rate"]) == (["time"], 50)
+
+
+def test_a_compiled_model_is_refused():
+    with pytest.raises(RfcliError, match="only by compiled code"):
+        check(torch.jit.script(nn.Sequential(nn.Conv1d(1, 1, 3), nn.Conv1d(1, 1, 3))), SHAPE, from_layer="0")
 
 
 def test_a_layer_without_positions():

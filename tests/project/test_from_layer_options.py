@@ -5,8 +5,6 @@ from pathlib import Path
 import pytest
 from helpers import errors, run
 
-import rfcli
-
 SPEECH = """rate: 16kHz
 layers:
   - {name: down, kernel: 160, stride: 160}
@@ -45,16 +43,6 @@ def test_show_and_locate():
     assert moved["axes"][0]["runs"] == [[9, 9], [11, 11], [13, 13]]
     shown = run("show", "speech.yaml", "--from", "block", "--format", "json").json
     assert (shown["window"], shown["read"], shown["measured_from"]["layer"]) == ([5], 3, "block")
-
-
-def test_an_axis_that_the_layer_has_lost_is_dropped():
-    layers = [
-        {"name": "a", "kernel": 3},
-        {"name": "b", "type": "global_pool", "output_size": [1, None]},
-        {"kernel": [1, 5]},
-    ]
-    report = rfcli.analyze({"axes": ["frequency", "time"], "layers": layers}, from_layer="b")
-    assert report.rf == (5,) and report.to_dict()["axes"] == ["time"]
 
 
 def test_the_key_in_a_spec_and_in_the_config(project):

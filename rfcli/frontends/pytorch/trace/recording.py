@@ -52,6 +52,7 @@ def run_traced(
         tensors = recorder.inputs.tensors(settings.scale, settings.state_dims or {})
         if recorder.lineage:
             recorder.lineage.note_inputs(tensors, recorder.operation("input", (), locate=False))
+        untouched = recorder.fingerprints.of(tensors[0])
         try:
             with intercepted(recorder, sandbox), as_lowered():
                 result = loaded_model.run(tensors)
@@ -71,8 +72,8 @@ def run_traced(
             graph_breaks.give_up(
                 recorder, "output", f"{name} is a {type(part).__name__}, which cannot be searched for tensors"
             )
-        # A model may return the swapped tensor beside what it makes of it.
-        swapped = tensors[0] if loaded_model.swap else None
+        # A model may return the swapped tensor beside what it makes of it, unless that was done in place.
+        swapped = tensors[0] if loaded_model.swap and recorder.fingerprints.of(tensors[0]) == untouched else None
         outputs = {name: tensor for name, tensor in named_tensors(result).items() if tensor is not swapped}
         with with_whole_operators():
             results = {name: graph_breaks.returned(recorder, name, tensor) for name, tensor in outputs.items()}

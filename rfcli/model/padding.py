@@ -38,7 +38,7 @@ def padded(inputs: Sequence[Input], tensors: Sequence[torch.Tensor], scenario: S
         elif not index and (given.vocabulary or not has_padding_input) and not real.all():
             # A model without a mask may know padding by its token, or by its silence.
             tensor = tensor.masked_fill(~in_layout_of(real, given).to(tensor.device), scenario.padding_token)
-        elif not has_padding_input and given.is_signal and TIME in given.axes:
+        elif not has_padding_input and given.is_signal and TIME in given.axes and not real.all():
             tensor = tensor.masked_fill(~in_layout_of(real, given).to(tensor.device), 0)
         result.append(tensor)
     return result

@@ -64,6 +64,7 @@ class Trace:
     """Whether the model sorts or picks rows by their values, and puts them back."""
     works_in_pieces: bool
     """Whether the model loops over pieces of the signal, and single pieces have become layers."""
+    has_graph_break: bool
 
     def noting(self, note: str) -> "Trace":
         """Returns the trace with a note for the user, which later traces of its loaded model keep."""
@@ -134,7 +135,9 @@ def _traced(loaded_model: LoadedModel, settings: Settings) -> Trace:
     ends, pending_layers = _ends(recording, settings), recorder.pending.layers
     shape = tuple(size for size, letter in zip(main.shape, main.layout) if letter != "N")
     kept = [*(pending_layer for pending_layer, _ in ends.values()), *recorder.module_outputs.values()]
-    layers = named_layers(pending_layers, kept, shape, main.batch)
+    layers = named_layers(
+        pending_layers, kept, shape, main.batch, loaded_model.swap.names_in_front if loaded_model.swap else ()
+    )
     if not recorder.routing.costs_are_known:
         layers[INPUT] = replace(layers[INPUT], macs=None)
     position = {pending_layer: index for index, pending_layer in enumerate(layers)}
@@ -213,6 +216,7 @@ def _traced(loaded_model: LoadedModel, settings: Settings) -> Trace:
         recorder.conditions.incidental_answers,
         any(order.is_put_back for order in recorder.routing.orders.all),
         _works_in_pieces(recorder, layers),
+        recorder.pending.graph_break is not None,
     )
 
 

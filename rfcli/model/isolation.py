@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 from rfcli.errors import ModelRaised, RfcliError
+from rfcli.model.foreign import Foreign
 from rfcli.model.interrupts import deferring_interrupts
 from rfcli.model.memory import PrivateCopies, has_memory
 from rfcli.model.places import call_user, first_line, is_rfclis_file, is_users_file, package_name, place_of
@@ -107,12 +108,15 @@ def borrowed(model: nn.Module) -> Iterator[None]:
 @contextmanager
 def running(model: nn.Module, *, training: bool = False, seed: int = 0) -> Iterator[Sandbox]:
     """Seeds and sandboxes one run, then restores the model. Raises `Stopped` on an effect that cannot be contained."""
-    snapshot, modules = _snapshot_of(model), len(sys.modules)
+    # A graph from a file runs none of the user's code, and no run changes it. So its runs need not compare its state.
+    unchanged = _ACTIVE[-1].latest.get(id(model)) if isinstance(model, Foreign) else None
+    snapshot, modules = unchanged or _snapshot_of(model), len(sys.modules)
     sandbox = Sandbox(snapshot.reachable, training=training)
     torch.clear_autocast_cache()
     try:
         with keeping_settings(), seeded(seed), sandboxed(sandbox):
-            _set_mode(model, training=training)
+            if not unchanged:
+                _set_mode(model, training=training)
             for generator in snapshot.reachable.generators if seed else ():
                 reseed(generator, seed)
             yield sandbox
@@ -120,7 +124,8 @@ def running(model: nn.Module, *, training: bool = False, seed: int = 0) -> Itera
         torch.clear_autocast_cache()  # The user's next step would get casts without a gradient.
         # Globals may record a side effect, so they are restored when it is rolled back. An import cannot be undone.
         is_undone = sandbox.is_rolled_back and not _has_imported_own_code(modules, sandbox)
-        snapshot.restore(Shared.ALL if is_undone else Shared.NOTHING)
+        if not unchanged:
+            snapshot.restore(Shared.ALL if is_undone else Shared.NOTHING)
 
 
 def has_changed(model: nn.Module) -> bool:

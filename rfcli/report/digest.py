@@ -51,7 +51,7 @@ def _by_remedy(causes: Sequence[Sequence[Finding]]) -> list[Finding]:
             merged.append(_merged(cause))
         elif cause is alike[0]:
             first, *others = chain.from_iterable(alike)
-            merged.append(replace(first, message=f"{first.message}. Likewise {_named(others)}"))
+            merged.append(replace(first, message=f"{first.message}. The same rule flags {_named(others)}"))
     return merged
 
 

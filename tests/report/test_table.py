@@ -4,6 +4,7 @@ import io
 import re
 
 import pytest
+import torch
 from helpers import CONFIGS, run, spec_network
 from rich.text import Text
 from torch import nn
@@ -235,3 +236,11 @@ def test_like_findings_name_every_layer_of_a_repeat():
     layers = [finding["layer"] for finding in run("check", "-", "--format", "json", stdin=spec).json["findings"]]
     assert len(layers) == 5
     assert set(layers) <= set(run("check", "-", stdin=spec).words.replace(",", "").split())
+
+
+def test_the_cost_is_not_given_after_a_graph_break():
+    class ThroughNumpy(nn.Conv1d):
+        def forward(self, x):
+            return super().forward(torch.from_numpy(super().forward(x).detach().numpy().copy()))
+
+    assert rfcli.analyze(ThroughNumpy(4, 4, 1), (1, 4, 64)).to_dict()["macs"] is None

@@ -18,7 +18,6 @@ from rfcli.frontends.pytorch.trace.path_search import record
 from rfcli.frontends.pytorch.trace.recorder import Recorder
 from rfcli.frontends.pytorch.trace.recording import Recording
 from rfcli.frontends.pytorch.trace.settings import Settings
-from rfcli.frontends.pytorch.trace.stateful import record_stream
 from rfcli.model.inputs import Input, other_layout
 from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.runner import Returned
@@ -130,7 +129,12 @@ def _has_step(network: Network, kind: type[Unknown] | tuple[type[Unknown], ...])
 
 def _traced(loaded_model: LoadedModel, settings: Settings) -> Trace:
     stream = loaded_model.model if isinstance(loaded_model.model, Stepwise) else None
-    recording = record_stream(loaded_model, settings) if stream else record(loaded_model, settings)
+    if stream:
+        from rfcli.frontends.pytorch.trace.stateful import record_stream  # It imports networkx, which is slow.
+
+        recording = record_stream(loaded_model, settings)
+    else:
+        recording = record(loaded_model, settings)
     loaded_model, recorder, main = recording.loaded_model, recording.recorder, recording.loaded_model.inputs[0]
     ends, pending_layers = _ends(recording, settings), recorder.pending.layers
     shape = tuple(size for size, letter in zip(main.shape, main.layout) if letter != "N")
@@ -138,7 +142,8 @@ def _traced(loaded_model: LoadedModel, settings: Settings) -> Trace:
     layers = named_layers(
         pending_layers, kept, shape, main.batch, loaded_model.swap.names_in_front if loaded_model.swap else ()
     )
-    if not recorder.routing.costs_are_known:
+    # What runs after a graph break may be no layer's work.
+    if not recorder.routing.costs_are_known or recorder.pending.graph_break is not None:
         layers[INPUT] = replace(layers[INPUT], macs=None)
     position = {pending_layer: index for index, pending_layer in enumerate(layers)}
     network = Network(

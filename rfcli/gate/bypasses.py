@@ -62,4 +62,7 @@ def _bypassing(baseline: Baseline, scenario: Scenario, indices: list[int]) -> li
     # Training may return more. A loss reads its target as well as the output, and is no signal.
     further = (name for name, shape in path.shapes.items() if isinstance(usual, Path) and name not in usual.shapes)
     others = [Returned(name) for name in further if path.shapes[name][1:] and not baseline.layer]
-    return list(inputs_that_bypass(given.under(scenario).runnable, indices, judged, others)) if judged or others else []
+    if not (judged or others):
+        return []
+    tokens = baseline.runs.numbers.padding_tokens
+    return list(inputs_that_bypass(given.under(scenario).runnable, indices, judged, others, tokens))

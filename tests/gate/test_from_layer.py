@@ -160,6 +160,31 @@ def test_a_bypass_fails_until_it_is_accepted(extra, source, when):
     assert accepted.passed and f"what bypasses it from `{source}`" in " ".join(str(accepted).split())
 
 
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda net, x: net.voc(net.enc(x)) * (x.flip(-1) != 0 if net.training else 1),
+        lambda net, x: net.voc(net.enc(x / x.abs().max().item())) * (x.flip(-1) != 0),
+        lambda net, x: net.voc(net.enc(x))[..., : (x != 0).sum() if net.training else None],
+    ],
+)
+def test_a_mask_or_a_length_that_silence_decides_is_a_bypass(run):
+    assert ("bypass", "input") in errors(check(Speech(run), SHAPE, from_layer="enc"))
+
+
+def test_a_mask_that_the_padding_token_decides_is_a_bypass():
+    class Language(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.head = nn.Embedding(20, 4, padding_idx=1), nn.Linear(4, 4)
+
+        def forward(self, tokens):
+            count = (tokens != 1).sum(1)[:, None, None] if self.training else 1
+            return self.head(self.embed(tokens) / count)
+
+    assert errors(check(Language(), (1, 12), from_layer="embed")) == [("bypass", "input")]
+
+
 def test_an_accepted_bypass_excuses_no_leak():
     model = Speech(lambda net, x: net.side(x) + net.voc(net.enc(x)), ahead=1)
     assert not check(model, SHAPE, from_layer="enc", ignore={"bypass": "*"})

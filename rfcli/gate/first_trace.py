@@ -128,7 +128,7 @@ def first_trace(loaded_model: LoadedModel, settings: Settings) -> Trace:
         except ModelRaised:
             raise error from None
     for number, given in enumerate(trace.loaded_model.inputs, 1):
-        if given.is_length:
+        if given.is_length and not loaded_model.swap:  # The whole model's trace has noted it, by the user's count.
             trace = trace.noting(f"Input {number} is taken for the length of each row.")
     return trace
 

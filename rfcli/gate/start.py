@@ -10,7 +10,7 @@ from rfcli.errors import RfcliError
 from rfcli.frontends.pytorch.trace import Settings, Trace, trace_layers
 from rfcli.frontends.pytorch.trace.layers import NoOutput
 from rfcli.gate.baseline import Baseline
-from rfcli.gate.bypasses import with_measured_bypasses
+from rfcli.gate.bypasses import UNTRACED, with_measured_bypasses, with_unswapped_paths
 from rfcli.gate.first_trace import first_trace, with_settled_roles
 from rfcli.gate.start_tensor import AxisInTensor, axes_in_tensor, batch_dim, call_of_layer, named_call
 from rfcli.model.inputs import AXES, Input
@@ -61,6 +61,8 @@ def part_after(
     start = replace(start, jumps=tuple(axes[axis].jump if axis in axes else None for axis in start.input_axes))
     if any(isinstance(given, FrontInput) and _marks_padding(given.inner) for given in swapped.inputs):
         start = start.leaving_out("the model's masks and lengths mark no padding")
+    if index is not None and not trace.has_graph_break:
+        start = with_unswapped_paths(start, trace, whole, index, baseline)
     network = baseline.trace.network
     params = total(*(each.params for each in network.layers))
     return replace(network, params=params, start=with_measured_bypasses(baseline, start, [GIVEN])), baseline
@@ -83,7 +85,7 @@ def _traced_start(trace: Trace, whole: Analysis, index: int | None, name: str, l
     first, *others = trace.loaded_model.inputs
     untraced = Start(name, whole.network.axes, (None,) * len(whole.network.axes))
     if index is None or trace.has_graph_break:  # A value that has left PyTorch may come back anywhere.
-        return untraced.leaving_out("what bypasses it is known from the running model only")
+        return untraced.leaving_out(UNTRACED)
     start = start_at(whole, index, name, layer)
     if not (start.bypasses and any(given.axes and not given.is_separate for given in others)):
         return start

@@ -178,6 +178,9 @@ class Start:
     def jump_on(self, axis: str) -> Fraction | None:
         return self.jumps[self.input_axes.index(axis)]
 
+    def bypassed_by(self, bypass: Bypass) -> "Start":
+        return self if bypass in self.bypasses else replace(self, bypasses=(*self.bypasses, bypass))
+
     def leaving_out(self, phrase: str) -> "Start":
         return replace(self, left_out=tuple(dict.fromkeys((*self.left_out, phrase))))
 

@@ -226,6 +226,40 @@ def test_outputs_that_do_not_come_after_it_are_named():
     assert report.to_dict()["left_out"] == [f"`output[{n}]` does not come after it" for n in (0, 2)]
 
 
+@pytest.mark.parametrize(
+    ("run", "phrase"),
+    [
+        (lambda net, x: (net.voc(net.enc(x / x.max().item())), net.side(x)), "`output[1]` does not come after it"),
+        (
+            lambda net, x: (net.side(x), net.voc(net.enc(x))) if net.training else net.voc(net.enc(x)),
+            "`output[0]` does not come after it in training mode",
+        ),
+    ],
+)
+def test_an_output_that_the_first_trace_cannot_place_is_named(run, phrase):
+    assert phrase in check(Speech(run), SHAPE, from_layer="enc").to_dict()["left_out"]
+
+
+class Keeper(Encoder):
+    def forward(self, x):
+        self.last = super().forward(x)
+        return self.last
+
+
+@pytest.mark.parametrize("start", ["enc", "drop"])
+def test_an_output_that_takes_the_layers_tensor_from_elsewhere_is_a_bypass(start):
+    model = Speech(lambda net, x: (net.voc(net.drop(net.enc(x))), net.enc.last.flip(1)))
+    model.enc, model.drop = Keeper(), nn.Dropout()
+    assert errors(check(model, SHAPE, from_layer=start)) == [("bypass", "flip")]
+
+
+@pytest.mark.parametrize("leak", [lambda h: h.flip(1), lambda h: F.pad(h, (0, 0, -1, 1))])
+def test_an_accepted_bypass_excuses_no_other_way_to_the_layers_tensor(leak):
+    model = Speech(lambda net, x: net.side(x) + net.voc(net.enc(x) + leak(net.enc.last)))
+    model.enc = Keeper()
+    assert errors(check(model, SHAPE, from_layer="enc", ignore={"bypass": "side"})) == [("bypass", "input")]
+
+
 @pytest.mark.parametrize("write", [lambda h: h.add_(h.roll(-1, 1)), lambda h: h[:, :-1].copy_(h[:, 1:].clone())])
 def test_a_leak_that_is_written_into_the_layers_own_tensor(write):
     def run(net, x):

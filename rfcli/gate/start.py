@@ -19,7 +19,7 @@ from rfcli.model.operators import map_only
 from rfcli.model.runner import ModuleResult, run_untraced
 from rfcli.model.sandbox import quietly
 from rfcli.model.stepwise import Stepwise
-from rfcli.model.swap import AxisSizes, FrontInput, Swap, without_fast_paths
+from rfcli.model.swap import AxisSizes, FrontInput, Swap, dim_order_of, without_fast_paths
 from rfcli.network import INPUT, TIME, Network, Start, total
 from rfcli.network.cuts import descendants
 from rfcli.probe.growth import shapes_at
@@ -126,7 +126,7 @@ def _swapped(
         loaded_model,
         inputs=(first, *(_in_front(given, links, loaded_model.length) for given in loaded_model.inputs)),
         arguments=replace(arguments, args=args, kwargs=kwargs),
-        swap=Swap(call.path, call.turn, tuple(in_front), narrowed),
+        swap=Swap(call.path, call.turn, tuple(in_front), narrowed, dim_order_of(result)),
         guessed_from=None,
         layout_is_guessed=False,
     )

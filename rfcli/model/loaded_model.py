@@ -146,4 +146,5 @@ class LoadedModel:
         """Returns a seeded tensor for each input, with the scenario's padding applied."""
         generator = torch.Generator().manual_seed(seed)
         tensors = [given.sample(self.model, generator, scale) for given in self.inputs]
-        return padded(self.inputs, tensors, self.scenario)
+        first, *others = padded(self.inputs, tensors, self.scenario)
+        return [self.swap.laid_out(first) if self.swap else first, *others]

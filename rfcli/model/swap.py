@@ -32,6 +32,14 @@ class Swap:
     """The names of the layers that do not come after it. The others are numbered as they are in the whole model."""
     narrowed: tuple[tuple[int, int], ...] = ()
     """The tensor's dimensions that have another size in a narrowed copy, each with that size."""
+    dim_order: tuple[int, ...] = ()
+    """The tensor's dimensions as they lie in memory, if it is not contiguous."""
+
+    def laid_out(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Returns the tensor with its dimensions in the module's own order in memory, which a later `view` needs."""
+        if not self.dim_order or _lies_in(tensor, self.dim_order):
+            return tensor
+        return torch.empty_permuted(tensor.shape, self.dim_order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
 
     def in_the_narrowed_copy(self, given: Input) -> Input:
         sizes = dict(self.narrowed)
@@ -46,12 +54,38 @@ class Swap:
             if old is None:
                 return None
             in_front.close()  # What is judged runs as it usually does.
-            return _with_tensor(output, old, tensor)
+            new = self.laid_out(tensor)
+            if old.requires_grad and torch.is_grad_enabled() and not new.requires_grad:
+                _InTheGraph.apply(new, old)
+            return _with_tensor(output, old, new)
 
         with in_front, nn.Module.register_forward_hook(model.get_submodule(self.path), swap, prepend=True):
             in_front.enter_context(without_fast_paths())
             with model.overriding(self.path, tensor) if isinstance(model, Foreign) else nullcontext():
                 yield
+
+
+class _InTheGraph(torch.autograd.Function):
+    """Makes a tensor require a gradient as another does. It stays the same object, and may be written in place."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+        ctx.mark_dirty(tensor)
+        return tensor
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[None, None]:
+        return None, None
+
+
+def dim_order_of(tensor: torch.Tensor) -> tuple[int, ...]:
+    """Returns the dimensions as they lie in memory, the outermost first; none if the tensor is contiguous."""
+    return () if tensor.is_contiguous() else tuple(sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim)))
+
+
+def _lies_in(tensor: torch.Tensor, dim_order: tuple[int, ...]) -> bool:
+    strides = [tensor.stride(dim) for dim in dim_order if tensor.shape[dim] > 1]
+    return strides == sorted(strides, reverse=True)
 
 
 @contextmanager

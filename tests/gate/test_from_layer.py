@@ -117,6 +117,34 @@ def test_a_leak_in_any_scenario_fails(after):
     assert not check(Speech(lambda net, x: net.voc(after(net, net.enc(x)))), SHAPE, from_layer="enc")
 
 
+@pytest.mark.parametrize("ask", [lambda h: h.requires_grad, lambda h: h.retain_grad() is None])
+@pytest.mark.parametrize("leaks", [False, True])
+def test_the_layers_tensor_has_its_gradient_in_training(ask, leaks):
+    def run(net, x):
+        h = net.enc(x)
+        return net.voc(h.flip(1) if net.training and ask(h) and leaks else h.relu_())
+
+    report = check(Speech(run), SHAPE, from_layer="enc")
+    assert report.passed != leaks and "it refuses training mode" not in report.to_dict()["left_out"]
+
+
+@pytest.mark.parametrize("ahead", [0, 1])
+def test_a_view_that_needs_the_layers_own_strides(ahead):
+    class Transposed(nn.Module):
+        def forward(self, h):
+            return h.transpose(1, 2)
+
+    def run(net, x):
+        flat = net.turn(net.enc.down(x)).transpose(1, 2).view(len(x), -1)
+        return net.voc(flat.view(len(x), 6, -1).transpose(1, 2))
+
+    model = Speech(run, ahead)
+    model.turn = Transposed()
+    report = check(model, SHAPE, from_layer="turn")
+    assert (report.passed, report.rf, report.lookahead) == (not ahead, (5,), ahead)
+    assert all(each["end"] == "held" for each in report.to_dict()["scenarios"])
+
+
 def test_the_probe_starts_at_the_layer_too():
     class Liar(nn.Module):
         def forward(self, h):

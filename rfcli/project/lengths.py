@@ -6,8 +6,8 @@ from math import ceil
 
 from rfcli.errors import RfcliError, listing
 from rfcli.expectations import require_possible_chunk
-from rfcli.network import Network
-from rfcli.units import AxisLengths, Extent, Length, Spacing, counted
+from rfcli.network import TIME, Network
+from rfcli.units import AxisLengths, Extent, FrameRate, Length, Spacing, counted
 
 
 def at_least(network: Network, length: Extent | None, option: str) -> int | None:
@@ -87,6 +87,10 @@ def positions(network: Network, length: Length | None, option: str) -> Fraction 
             raise RfcliError(f"{network.name}: a duration for {option} needs a sample rate; give {where}")
         if option == "--chunk":
             require_possible_chunk(length.positions(network.rate))
+    start = network.start if network.time_axis is not None and not isinstance(network.rate, FrameRate) else None
+    if length and length.in_samples and start and start.jump_on(TIME) != 1:
+        problem = f"{option} is in samples, but lengths count the positions of {start.name}"
+        raise RfcliError(f"{network.name}: {problem}. Give a plain number of those, or a duration and --rate")
     return length.positions(network.rate) if length else None
 
 

@@ -1,7 +1,8 @@
 """Searches the running model for paths around the layer of --from, which its trace may not show."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from fractions import Fraction
 from functools import partial, reduce
 
 from rfcli.analysis import Analysis, analyse
@@ -10,12 +11,13 @@ from rfcli.frontends.pytorch.trace import Trace
 from rfcli.gate.baseline import Baseline
 from rfcli.gate.runs import Failure, attempted
 from rfcli.model.inputs import Input
+from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.outputs import list_name
 from rfcli.model.runner import HookPoint, Returned
 from rfcli.model.swap import FrontInput
 from rfcli.network import Bypass, Layer, Reach, Start
 from rfcli.network.cuts import descendants
-from rfcli.probe.bypasses import inputs_that_bypass, moved_by_the_swap
+from rfcli.probe.bypasses import changes_with_the_length, inputs_that_bypass, moved_by_the_swap
 from rfcli.probe.paths import Path
 from rfcli.probe.perturbation import without_zero_weights
 from rfcli.scenario import GIVEN, Scenario
@@ -54,6 +56,27 @@ def with_measured_bypasses(baseline: Baseline, start: Start, scenarios: Iterable
     return start
 
 
+def with_remainders(start: Start, baseline: Baseline, calls: Sequence[LoadedModel]) -> Start:
+    """Adds the input's length, if it shifts the output, as a crop on the left or a resize to that length does.
+
+    The scenarios change the input's length by whole hops only. The `calls` differ from the first within one hop.
+    """
+    usual, *others = (replace(call, step_lists=baseline.trace.loaded_model.step_lists).runnable for call in calls)
+    lookahead = baseline.analysis.lookahead_in_eval  # Without a bound, any output may read where the signal ends.
+    signals = [signal for signal in baseline.signals.values() if signal.has_steps]
+    if lookahead is None or not (signals and others) or usual.is_weightless:
+        return start
+    before_the_end = max(Fraction(usual.length - lookahead - 1, usual.length), Fraction())
+    with without_zero_weights(usual):
+        for other in others:
+            changes = attempted(partial(changes_with_the_length, usual, other, signals, before_the_end))
+            doubt = changes.reason if isinstance(changes, Failure) and not changes.is_refusal else None
+            if changes is True or doubt:
+                when = f"at an input of {other.inputs[1]}"
+                return start.bypassed_by(Bypass(replace(_INPUT, name="input.shape"), when=when, doubt=doubt))
+    return start
+
+
 def with_unswapped_paths(start: Start, trace: Trace, whole: Analysis, index: int, baseline: Baseline) -> Start:
     """Adds the paths that take the layer's tensor from elsewhere than the module's result, as from an attribute.
 
@@ -79,7 +102,8 @@ def with_unswapped_paths(start: Start, trace: Trace, whole: Analysis, index: int
 
 def _ends_by_name(trace: Trace, baseline: Baseline) -> dict[str, int]:
     """Returns the layer of each output. The steps in a list go by the list's name."""
-    lists, names = baseline.trace.loaded_model.step_lists, (returned.name for returned, _ in trace.returned)
+    lists = baseline.trace.loaded_model.step_lists
+    names = (point.name for point, _ in trace.returned if isinstance(point, Returned))
     return {
         list_name(name) if list_name(name) in lists else name: output.layer
         for name, output in zip(names, trace.network.outputs)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from fractions import Fraction
+from math import ceil
 
 from rfcli.analysis import Analysis, analyse
 from rfcli.analysis.start import feeds_nothing, has_no_positions, network_after, start_at, start_layer
@@ -10,7 +11,7 @@ from rfcli.errors import RfcliError
 from rfcli.frontends.pytorch.trace import Settings, Trace, trace_layers
 from rfcli.frontends.pytorch.trace.layers import NoOutput
 from rfcli.gate.baseline import Baseline
-from rfcli.gate.bypasses import UNTRACED, with_measured_bypasses, with_unswapped_paths
+from rfcli.gate.bypasses import UNTRACED, with_measured_bypasses, with_remainders, with_unswapped_paths
 from rfcli.gate.first_trace import first_trace, with_settled_roles
 from rfcli.gate.start_tensor import AxisInTensor, axes_in_tensor, batch_dim, call_of_layer, named_call
 from rfcli.model.inputs import AXES, Input
@@ -22,7 +23,7 @@ from rfcli.model.stepwise import Stepwise
 from rfcli.model.swap import AxisSizes, FrontInput, Swap, dim_order_of, without_fast_paths
 from rfcli.network import INPUT, TIME, Network, Start, total
 from rfcli.network.cuts import descendants
-from rfcli.probe.growth import shapes_at
+from rfcli.probe.growth import Shape, shapes_at
 from rfcli.scenario import GIVEN
 
 _LETTERS = {name: letter for letter, name in AXES.items()}
@@ -49,7 +50,7 @@ def part_after(
         swapped = _swapped(trace, index, call, axes) if call and axes else None
     if axes == {}:
         raise has_no_positions(trace.network, name)
-    if not (axes and swapped):
+    if not (call and axes and swapped):
         with quietly():
             return _cut(baseline_of(trace.loaded_model), name, layer, _obstacle(trace, index, name, call)), None
 
@@ -63,6 +64,8 @@ def part_after(
         start = start.leaving_out("the model's masks and lengths mark no padding")
     if index is not None and not trace.has_graph_break:
         start = with_unswapped_paths(start, trace, whole, index, baseline)
+    if TIME in axes:
+        start = with_remainders(start, baseline, _within_one_hop(trace.loaded_model, call, baseline))
     network = baseline.trace.network
     params = total(*(each.params for each in network.layers))
     return replace(network, params=params, start=with_measured_bypasses(baseline, start, [GIVEN])), baseline
@@ -139,6 +142,26 @@ def _in_whole_hops(loaded_model: LoadedModel, call: ModuleResult, time: AxisInTe
         return loaded_model
     whole = loaded_model.at(int(shapes[0][time.dim] * time.jump))
     return whole if shapes_at(whole.runnable, [call]) == shapes else loaded_model
+
+
+def _within_one_hop(whole: LoadedModel, call: ModuleResult, baseline: Baseline) -> list[LoadedModel]:
+    """Returns the baseline's call, and then others with the same swapped tensor, but a longer or shorter input."""
+    swapped = baseline.trace.loaded_model
+    first, own, *_ = swapped.inputs
+    assert isinstance(own, FrontInput)
+    hop = next((ceil(link.jump) for link in own.links if link.axis == TIME), 1)
+
+    def shapes(length: int) -> list[Shape] | None:
+        with without_fast_paths():
+            return shapes_at(whole.at(length).runnable, [call])
+
+    def at(length: int) -> LoadedModel:
+        inputs = (FrontInput.of(given, (), length) for given in whole.at(length).inputs)
+        return replace(swapped, inputs=(first, *inputs))
+
+    changes = sorted({change * sign for change in (1, hop // 2, hop - 1) for sign in (1, -1) if 0 < change < hop})
+    lengths, usual = [own.length + change for change in changes if own.length + change > 0], shapes(own.length)
+    return [at(length) for length in (own.length, *(length for length in lengths if shapes(length) == usual))]
 
 
 def _marks_padding(given: Input) -> bool:

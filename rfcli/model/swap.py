@@ -39,7 +39,9 @@ class Swap:
         """Returns the tensor with its dimensions in the module's own order in memory, which a later `view` needs."""
         if not self.dim_order or _lies_in(tensor, self.dim_order):
             return tensor
-        return torch.empty_permuted(tensor.shape, self.dim_order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+        return torch.empty_permuted(tensor.shape, self.dim_order, dtype=tensor.dtype, device=tensor.device).copy_(
+            tensor
+        )
 
     def in_the_narrowed_copy(self, given: Input) -> Input:
         sizes = dict(self.narrowed)
@@ -80,7 +82,8 @@ class _InTheGraph(torch.autograd.Function):
 
 def dim_order_of(tensor: torch.Tensor) -> tuple[int, ...]:
     """Returns the dimensions as they lie in memory, the outermost first; none if the tensor is contiguous."""
-    return () if tensor.is_contiguous() else tuple(sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim)))
+    strides = tensor.stride()
+    return () if tensor.is_contiguous() else tuple(sorted(range(len(strides)), key=lambda dim: -strides[dim]))
 
 
 def _lies_in(tensor: torch.Tensor, dim_order: tuple[int, ...]) -> bool:

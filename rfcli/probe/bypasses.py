@@ -1,14 +1,17 @@
 """Finds what reaches an output although the swapped tensor of --from is held fixed."""
 
 from collections.abc import Collection, Iterator, Sequence
+from fractions import Fraction
 
 import torch
 
 from rfcli.model.inputs import Input
 from rfcli.model.loaded_model import LoadedModel
-from rfcli.model.runner import HookPoint
+from rfcli.model.runner import HookPoint, run_untraced
 from rfcli.model.swap import FrontInput
-from rfcli.probe.perturbation import Noise, Probe
+from rfcli.probe.perturbation import Noise, Probe, jittered
+from rfcli.probe.rounding import most_rounding, precision_of
+from rfcli.probe.searches import Signal
 
 
 def inputs_that_bypass(
@@ -28,6 +31,42 @@ def inputs_that_bypass(
 def moved_by_the_swap(loaded_model: LoadedModel, hook_points: Sequence[HookPoint]) -> list[HookPoint]:
     probe, changed = _finite_probe(loaded_model, hook_points)
     return [hook_points[number] for number in _moved(probe, 0, changed[0])]
+
+
+def changes_with_the_length(usual: LoadedModel, other: LoadedModel, signals: Sequence[Signal], share: Fraction) -> bool:
+    """Whether a signal differs between two calls that differ only in the length of the model's own inputs.
+
+    Only this share of its steps is compared, from the first on.
+    """
+    hook_points = [signal.hook_point for signal in signals]
+    probe, changed = _finite_probe(usual, hook_points)
+    base, tensors = probe.base, other.samples()
+    for given, ours, theirs in zip(other.inputs, base.inputs, tensors):
+        if not given.is_constant and not (isinstance(given, FrontInput) and given.inner.is_constant):
+            common = _common(ours, theirs)
+            theirs[common] = ours[common]
+    results = run_untraced(other, tensors, hook_points)
+    jitters, responses = (
+        probe.on(each).after.results for each in (jittered(base.inputs), [changed[0], *base.inputs[1:]])
+    )
+    for signal, whole, result, jitter, response in zip(signals, base.results, results, jitters, responses):
+        dim = signal.dim or 0
+        early = whole.narrow(dim, 0, int(min(whole.shape[dim], result.shape[dim]) * share))
+        ulp = precision_of(early) * _gap(early, torch.zeros_like(early))
+        if _gap(early, result) > (most_rounding(_gap(early, jitter), _gap(early, response), ulp) if ulp else 0):
+            return True
+    return False
+
+
+def _common(first: torch.Tensor, second: torch.Tensor) -> tuple[slice, ...]:
+    return tuple(slice(min(sizes)) for sizes in zip(first.shape, second.shape))
+
+
+def _gap(first: torch.Tensor, second: torch.Tensor) -> float:
+    """Returns the largest finite difference between the elements that both tensors have."""
+    common = _common(first, second)
+    ours, theirs = (tensor[common] if precision_of(tensor) else tensor[common].long() for tensor in (first, second))
+    return float((ours - theirs).abs().nan_to_num(0, 0, 0).max()) if ours.numel() else 0
 
 
 def _finite_probe(loaded_model: LoadedModel, hook_points: Sequence[HookPoint]) -> tuple[Probe, list[torch.Tensor]]:

@@ -338,6 +338,7 @@ def test_a_module_that_is_called_twice():
         ({"from_layer": "enc", "padded": "left"}, "cannot be combined with --padded"),
         ({"from_layer": "enc", "max_lookahead": {"x": 1}}, "cannot be combined with a lookahead for one input"),
         ({"from_layer": "voc.tanh"}, "voc.tanh is no module's result, as voc.pre before it is"),
+        ({"from_layer": "enc", "max_lookahead": "2samples"}, "in samples, but lengths count the positions of enc"),
         ({"from_layer": 3}, "expected a string"),
     ],
 )
@@ -361,6 +362,29 @@ def test_layers_keep_the_names_that_they_have_in_the_whole_model():
 def test_an_output_that_is_cropped_to_the_input_hides_no_leak():
     model = Speech(lambda net, x: F.pad(net.voc(net.enc(F.pad(x, (3, 0)))), (-2, 2))[..., : x.shape[-1]])
     assert not check(model, (1, 1, 61), from_layer="enc")
+
+
+@pytest.mark.parametrize("length", [61, 64])
+@pytest.mark.parametrize(
+    ("fitted", "leaks"),
+    [
+        (lambda y, length: y[..., :length], False),
+        (lambda y, length: y[..., -length:], True),
+        (lambda y, length: F.interpolate(y, size=length), True),
+    ],
+)
+def test_an_output_that_is_fitted_to_a_length_within_the_last_hop(fitted, leaks, length):
+    model = Speech(lambda net, x: fitted(net.voc(net.enc(F.pad(x, (0, -x.shape[-1] % 4)))), x.shape[-1]))
+    assert (read_by(model, (1, 1, 61), "enc", 1, lambda y: y[..., 4 * 8 + 3])[-1] > 8) == leaks
+    assert errors(check(model, (1, 1, length), from_layer="enc")) == [("bypass", "input.shape")] * leaks
+
+
+def test_a_last_frame_that_is_masked_unless_it_is_whole_is_no_bypass():
+    def run(net, x):
+        h = net.enc(F.pad(x, (0, -x.shape[-1] % 4)))
+        return net.voc(h * (torch.arange(h.shape[1]) < x.shape[-1] // 4)[:, None])
+
+    assert check(Speech(run), SHAPE, from_layer="enc")
 
 
 def test_a_language_model_from_its_second_layer():

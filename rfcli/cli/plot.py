@@ -55,6 +55,9 @@ def command(
     jobs = options.jobs_for(targets, flags)
     analyses = [job.analysis() for job in jobs]
     first = analyses[0]
+    for network in (analysis.network for analysis in analyses):
+        for note in network.notes:
+            remark(f"note: {network.name}: {note}")
     from rfcli.tools.plot import fan, field, growth, style
 
     if kind is Kind.growth:

@@ -79,6 +79,8 @@ def _write(job: Job, output: Path, force: bool, form: options.TextOrJson) -> int
     from rfcli.tools.step_graph import print_written, written_record
 
     require_onnx(str(output))
+    for note in job.notes:
+        remark(f"note: {note}")
     try:
         stream = stream_of(job)
         stream.export(output)

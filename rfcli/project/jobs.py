@@ -23,7 +23,7 @@ from rfcli.project.lengths import (
     spacing_by_axis,
 )
 from rfcli.project.questions import Options, questions_of, unjudged
-from rfcli.project.start import in_its_positions, require_compatible
+from rfcli.project.start import in_its_positions, not_applied, require_compatible
 from rfcli.project.targets import LoadedTarget, is_spec, opened
 from rfcli.rules import Gate, Verdict
 from rfcli.rules.bypass import bypass_text
@@ -93,7 +93,8 @@ class Job:
             self._require_compatible(self.expected.over(loaded.expected))
             if is_stock:
                 STOCK.put(self._key, loaded.network)
-            yield replace(loaded, network=self.adopted(loaded.network), expected=self.expected.over(loaded.expected))
+            job = replace(self, expected=self.expected.over(loaded.expected))
+            yield replace(loaded, network=job.adopted(loaded.network), expected=job.expected)
 
     def _require_compatible(self, expected: Expectations) -> None:
         if self.applies_from and expected.from_layer is not None:
@@ -177,8 +178,14 @@ class Job:
             replace(analysis, evidence=replace(analysis.evidence, stream=check)), replace(gate, streams=True)
         )
 
+    @property
+    def notes(self) -> list[str]:
+        """What the user must know of a job whose `from` key does not count."""
+        name = None if self.applies_from else self.expected.from_layer
+        return [] if name is None else [not_applied(name)]
+
     def adopted(self, network: Network) -> Network:
-        """Returns the network with the job's name, sample rate and spacing."""
+        """Returns the network with the job's name, sample rate, spacing and notes."""
         network, rate, start = (
             replace(network, name=self.name or network.name),
             self.rate or network.rate,
@@ -189,7 +196,7 @@ class Job:
             require_time_axis(at_the_input, "--rate")
         spacing = spacing_by_axis(at_the_input, self.spacing) if self.spacing else None
         if start is None:
-            return replace(network, rate=rate, spacing=spacing)
+            return replace(network, rate=rate, spacing=spacing, notes=(*network.notes, *self.notes))
         by_name = {axis: each for axis, each in zip(start.input_axes, spacing or ()) if each}
         return in_its_positions(network, start, rate, by_name)
 

@@ -24,6 +24,10 @@ def require_compatible(expected: Expectations, *, has_stream: bool) -> None:
         raise RfcliError(f"--from cannot be combined with {option}, which is about the model's own inputs")
 
 
+def not_applied(name: str) -> str:
+    return f"`from` does not apply here: this is the whole model, and lengths count its input, not {name}."
+
+
 def spec_after(network: Network, name: str, layer: str | None) -> Network:
     whole, index = analyse(network), start_layer(network, name)
     return network_after(whole, index, start_at(whole, index, name, layer))

@@ -80,3 +80,12 @@ def test_the_cache_keeps_the_starts_apart():
     # From features.5 on, AlexNet has three 3×3 convolutions and a 3×3 pool.
     for _ in range(2):
         assert [rf(), rf("--from", "features.5"), rf("--from", "features.7")] == [195, 9, 7]
+
+
+@pytest.mark.parametrize("command", ["tile", "stream", "verify", "erf", "plot -o field.png"])
+def test_a_command_that_takes_the_whole_model_says_so(project, command):
+    project("net.py", "from torch import nn\nNet = lambda: nn.Sequential(nn.Conv1d(1, 2, 2, 2), nn.Conv1d(2, 2, 1))\n")
+    project("pyproject.toml", '[[tool.rfcli.targets]]\nmodel = "net.py:Net"\nshape = [1, 1, 32]\nfrom = "0"\n')
+    ran = run(*command.split(), "net.py:Net")
+    assert ran.status == 0 and f"{ran.words} {ran.err}".count("`from` does not apply here") == 1
+    assert "does not apply" not in run("analyze", "net.py:Net").words

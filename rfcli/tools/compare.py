@@ -24,6 +24,8 @@ from rfcli.units import decimal
 
 FIELD = ("rf", "jump", "offset", "holes", "reach", "lookahead")
 _LABELS = {
+    "measured_from": "measured from",
+    "bypasses": "bypassed from",
     **{key: key for key in (*FIELD, "causal")},
     "rf": "RF",
     "effective_rule": "effective, by rule",
@@ -60,6 +62,15 @@ class _Given(BaseModel):
     macs: int | None
 
 
+class _Bypass(BaseModel):
+    source: str
+
+
+class _Start(BaseModel):
+    layer: str
+    bypasses: list[_Bypass]
+
+
 class _Report(BaseModel):
     name: str
     axes: list[str]
@@ -70,6 +81,7 @@ class _Report(BaseModel):
     macs: int | None = None
     input: list[int | None] | None = None
     given: _Given | None = None
+    measured_from: _Start | None = None
 
 
 def saved_reports(content: bytes, file: str) -> list[Json] | None:
@@ -119,6 +131,8 @@ def comparison(jobs: Sequence[Job]) -> Json:
     changes = [key for key in compared if any(other[key] != first[key] for other in others)]
     if all(report["macs"] == reports[0]["macs"] for report in reports):  # An older report has only the traced cost.
         changes = [key for key in changes if key != "macs"]
+    # New names alone are no change.
+    changes += [key for key in ("measured_from", "bypasses") if len({bool(side[key]) for side in sides}) > 1]
     changes += ["layers"] * any(partings)
     return {"schema": SCHEMA, "targets": sides, "partings": partings, "changes": changes, "changed": bool(changes)}
 
@@ -126,8 +140,11 @@ def comparison(jobs: Sequence[Job]) -> Json:
 def _target_summary(report: Json) -> Json:
     effective = report.get("effective") or {}
     kernels = [layer["kernel"] for layer in report["layers"] if layer["type"].startswith("conv") and layer["kernel"]]
+    start = report["measured_from"] or {"layer": None, "bypasses": []}
     return {
         "name": report["name"],
+        "measured_from": start["layer"],
+        "bypasses": [bypass["source"] for bypass in start["bypasses"]] or None,
         **{key: report["summary"][key] for key in ("layer", *FIELD, "causal")},
         "effective_rule": [rf and float(EFFECTIVE_SHARE * rf) for rf in report["summary"]["rf"]],
         "effective_paths": (effective.get("structure") or {}).get("half_peak"),
@@ -194,6 +211,8 @@ def print_comparison(screen: Screen, result: Json) -> None:
 def _cell(key: str, value: Any) -> str:
     if key == "input" and value:
         return shape_text(tuple(value))
+    if key == "bypasses" and value:
+        return listing(value)
     if isinstance(value, list):
         return per_axis([decimal(part) if isinstance(part, float) else part for part in value])
     if value is None or isinstance(value, bool):

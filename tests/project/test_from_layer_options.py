@@ -89,3 +89,13 @@ def test_a_command_that_takes_the_whole_model_says_so(project, command):
     ran = run(*command.split(), "net.py:Net")
     assert ran.status == 0 and f"{ran.words} {ran.err}".count("`from` does not apply here") == 1
     assert "does not apply" not in run("analyze", "net.py:Net").words
+
+
+def test_compare_names_the_start_and_sees_a_new_bypass(project):
+    entries = "[{name: inner, kernel: 3, padding: causal}, {kernel: 3, padding: causal}]"
+    project("plain.yaml", f"check: {{from: inner}}\nlayers: {entries}\n")
+    project("skip.yaml", f"check: {{from: inner}}\nlayers: [{{residual: {entries}}}]\n")
+    project("saved.json", run("analyze", "plain.yaml", "--format", "json").out)
+    assert run("compare", "saved.json", "plain.yaml", "--fail-on-change").status == 0
+    ran = run("compare", "saved.json", "skip.yaml", "--fail-on-change")
+    assert ran.status == 1 and "measured from inner inner" in ran.words and "bypassed from - input" in ran.words

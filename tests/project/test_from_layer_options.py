@@ -99,3 +99,9 @@ def test_compare_names_the_start_and_sees_a_new_bypass(project):
     assert run("compare", "saved.json", "plain.yaml", "--fail-on-change").status == 0
     ran = run("compare", "saved.json", "skip.yaml", "--fail-on-change")
     assert ran.status == 1 and "measured from inner inner" in ran.words and "bypassed from - input" in ran.words
+
+
+def test_a_spec_without_a_size_is_exported_as_a_spec():
+    assert run("export", "speech.yaml", "-o", "flat.yaml").status == 0
+    whole, flat = (run("analyze", file, "--format", "json").json["summary"] for file in ("speech.yaml", "flat.yaml"))
+    assert whole["rf"] == flat["rf"] == [160 * (9 + 2 + 2 + 4)]

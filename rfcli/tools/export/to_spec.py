@@ -39,7 +39,9 @@ def _checked(analysis: Analysis, comments: list[str], *, with_cost: bool) -> str
     first = network.layers[INPUT]
     header: Entry = {"name": network.name, "axes": list(network.axes)}
     header |= {"rate": written_rate(network.rate)} if network.rate else {}
-    header["input"] = ({"channels": channels_of(first)} if with_cost else {}) | {"size": per_axis(first.size)}
+    described = {"channels": channels_of(first) if with_cost else None, "size": per_axis(first.size)}
+    if stated := {key: value for key, value in described.items() if value is not None}:
+        header["input"] = stated
     text = spec_text(header | {"layers": [entry for _, entry in entries]}, comments)
     try:
         read_back = read_spec(text.encode(), "spec").network

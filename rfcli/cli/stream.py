@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from rfcli.cli import CHECK_FAILED, options
-from rfcli.cli.reports import complain, show
+from rfcli.cli.reports import complain, remark, show
 from rfcli.errors import CannotStream, RfcliError
 from rfcli.project.files import check_writable
 from rfcli.project.jobs import Job, chunk_of, verdict_on

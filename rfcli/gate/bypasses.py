@@ -66,11 +66,14 @@ def with_remainders(start: Start, baseline: Baseline, calls: Sequence[LoadedMode
     signals = [signal for signal in baseline.signals.values() if signal.has_steps]
     if lookahead is None or not (signals and others) or usual.is_weightless:
         return start
+    path = baseline.runs.path(baseline.trace.loaded_model)
     before_the_end = max(Fraction(usual.length - lookahead - 1, usual.length), Fraction())
     with without_zero_weights(usual):
         for other in others:
             changes = attempted(partial(changes_with_the_length, usual, other, signals, before_the_end))
             doubt = changes.reason if isinstance(changes, Failure) and not changes.is_refusal else None
+            if changes is True and isinstance(path, Path) and path.draws:
+                doubt = "the output differs there, but so do the random numbers that the model draws"
             if changes is True or doubt:
                 when = f"at an input of {other.inputs[1]}"
                 return start.bypassed_by(Bypass(replace(_INPUT, name="input.shape"), when=when, doubt=doubt))

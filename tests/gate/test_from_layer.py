@@ -379,6 +379,12 @@ def test_an_output_that_is_fitted_to_a_length_within_the_last_hop(fitted, leaks,
     assert errors(check(model, (1, 1, length), from_layer="enc")) == [("bypass", "input.shape")] * leaks
 
 
+def test_random_numbers_leave_the_lengths_within_a_hop_unknown():
+    model = Speech(lambda net, x: net.voc(net.enc(x + torch.randn_like(x)) + torch.randn(x.shape[-1] // 4, 6)))
+    assert "unknown whether input.shape bypasses" in " ".join(str(check(model, SHAPE, from_layer="enc")).split())
+    assert check(model, SHAPE, from_layer="enc", ignore={"bypass": "input.shape"})
+
+
 def test_a_last_frame_that_is_masked_unless_it_is_whole_is_no_bypass():
     def run(net, x):
         h = net.enc(F.pad(x, (0, -x.shape[-1] % 4)))

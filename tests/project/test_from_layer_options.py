@@ -82,8 +82,10 @@ def test_the_cache_keeps_the_starts_apart():
         assert [rf(), rf("--from", "features.5"), rf("--from", "features.7")] == [195, 9, 7]
 
 
-@pytest.mark.parametrize("command", ["tile", "stream", "verify", "erf", "plot -o field.png"])
+@pytest.mark.parametrize("command", ["tile", "stream", "verify", "erf", "plot -o field.png", "stream -o step.onnx"])
 def test_a_command_that_takes_the_whole_model_says_so(project, command):
+    if "onnx" in command:
+        pytest.importorskip("onnxruntime")
     project("net.py", "from torch import nn\nNet = lambda: nn.Sequential(nn.Conv1d(1, 2, 2, 2), nn.Conv1d(2, 2, 1))\n")
     project("pyproject.toml", '[[tool.rfcli.targets]]\nmodel = "net.py:Net"\nshape = [1, 1, 32]\nfrom = "0"\n')
     ran = run(*command.split(), "net.py:Net")

@@ -74,6 +74,8 @@ def with_remainders(start: Start, baseline: Baseline, calls: Sequence[LoadedMode
             doubt = changes.reason if isinstance(changes, Failure) and not changes.is_refusal else None
             if changes is True and isinstance(path, Path) and path.draws:
                 doubt = "the output differs there, but so do the random numbers that the model draws"
+            elif changes is True and any(bypass.reader for bypass in start.bypasses):
+                doubt = "the output differs there, but another bypass may be the cause"
             if changes is True or doubt:
                 when = f"at an input of {other.inputs[1]}"
                 return start.bypassed_by(Bypass(replace(_INPUT, name="input.shape"), when=when, doubt=doubt))
@@ -97,6 +99,8 @@ def with_unswapped_paths(start: Start, trace: Trace, whole: Analysis, index: int
     cut = analyse(network_after(whole, index, start)) if may_be_hidden else None
     for name, end in ((name, end) for name, end in ends.items() if end in after):
         is_missing = name not in swapped_ends
+        if is_missing and network.layers[end].name.startswith(f"{start.name}."):
+            continue  # The module's own work, such as an RNN's last state, does not come after it.
         if is_missing or (cut and _reads_more(cut, sorted(after).index(end) + 1, part, swapped_ends[name])):
             source = replace(network.layers[end], name=network.title_of(end), edges=()) if is_missing else _INPUT
             start = start.bypassed_by(Bypass(source))

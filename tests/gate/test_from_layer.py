@@ -315,6 +315,20 @@ def test_the_other_results_of_the_layer_bypass_it():
     assert check(Speech(), SHAPE, from_layer="enc.rnn")
 
 
+def test_a_last_state_that_is_only_returned_is_named():
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.rnn, self.head = nn.GRU(2, 3, batch_first=True), nn.Linear(3, 3)
+
+        def forward(self, x):
+            h, last = self.rnn(x)
+            return self.head(h), last
+
+    report = check(Recurrent(), (1, 12, 2), layout="NTC", from_layer="rnn")
+    assert report.passed and report.to_dict()["left_out"] == ["`output[1]` does not come after it"]
+
+
 def test_a_module_that_is_called_twice():
     model = Speech(lambda net, x: net.voc(net.enc(net.voc(net.enc(x)))))
     with pytest.raises(RfcliError, match=r"enc\.call_1 or enc\.call_2"):

@@ -98,12 +98,12 @@ def with_unswapped_paths(start: Start, trace: Trace, whole: Analysis, index: int
     may_be_hidden = any(bypass.reader for bypass in start.bypasses)
     cut = analyse(network_after(whole, index, start)) if may_be_hidden else None
     for name, end in ((name, end) for name, end in ends.items() if end in after):
-        is_missing = name not in swapped_ends
-        if is_missing and network.layers[end].name.startswith(f"{start.name}."):
-            continue  # The module's own work, such as an RNN's last state, does not come after it.
-        if is_missing or (cut and _reads_more(cut, sorted(after).index(end) + 1, part, swapped_ends[name])):
-            source = replace(network.layers[end], name=network.title_of(end), edges=()) if is_missing else _INPUT
-            start = start.bypassed_by(Bypass(source))
+        if name in swapped_ends:
+            if cut and _reads_more(cut, sorted(after).index(end) + 1, part, swapped_ends[name]):
+                doubt = "in the whole model, the output may read more of that layer, as through an attribute"
+                start = start.bypassed_by(Bypass(_INPUT, doubt=doubt))
+        elif not network.layers[end].name.startswith(f"{start.name}."):  # An RNN's last state is the module's own work.
+            start = start.bypassed_by(Bypass(replace(network.layers[end], name=network.title_of(end), edges=())))
     return start
 
 

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from rfcli.cli import CHECK_FAILED, options
-from rfcli.cli.reports import complain, show
+from rfcli.cli.reports import complain, remark, show
 from rfcli.errors import CannotStream, RfcliError
 from rfcli.project.files import check_writable
 from rfcli.project.jobs import Job, chunk_of, verdict_on
@@ -79,6 +79,8 @@ def _write(job: Job, output: Path, force: bool, form: options.TextOrJson) -> int
     from rfcli.tools.step_graph import print_written, written_record
 
     require_onnx(str(output))
+    for note in job.notes:
+        remark(f"note: {note}")
     try:
         stream = stream_of(job)
         stream.export(output)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from fractions import Fraction
+from math import ceil
 
 from rfcli.analysis import Analysis, analyse
 from rfcli.analysis.start import feeds_nothing, has_no_positions, network_after, start_at, start_layer
@@ -10,7 +11,7 @@ from rfcli.errors import RfcliError
 from rfcli.frontends.pytorch.trace import Settings, Trace, trace_layers
 from rfcli.frontends.pytorch.trace.layers import NoOutput
 from rfcli.gate.baseline import Baseline
-from rfcli.gate.bypasses import with_measured_bypasses
+from rfcli.gate.bypasses import UNTRACED, with_measured_bypasses, with_remainders, with_unswapped_paths
 from rfcli.gate.first_trace import first_trace, with_settled_roles
 from rfcli.gate.start_tensor import AxisInTensor, axes_in_tensor, batch_dim, call_of_layer, named_call
 from rfcli.model.inputs import AXES, Input
@@ -19,10 +20,10 @@ from rfcli.model.operators import map_only
 from rfcli.model.runner import ModuleResult, run_untraced
 from rfcli.model.sandbox import quietly
 from rfcli.model.stepwise import Stepwise
-from rfcli.model.swap import AxisSizes, FrontInput, Swap, without_fast_paths
+from rfcli.model.swap import AxisSizes, FrontInput, Swap, dim_order_of, without_fast_paths
 from rfcli.network import INPUT, TIME, Network, Start, total
 from rfcli.network.cuts import descendants
-from rfcli.probe.growth import shapes_at
+from rfcli.probe.growth import Shape, shapes_at
 from rfcli.scenario import GIVEN
 
 _LETTERS = {name: letter for letter, name in AXES.items()}
@@ -49,7 +50,7 @@ def part_after(
         swapped = _swapped(trace, index, call, axes) if call and axes else None
     if axes == {}:
         raise has_no_positions(trace.network, name)
-    if not (axes and swapped):
+    if not (call and axes and swapped):
         with quietly():
             return _cut(baseline_of(trace.loaded_model), name, layer, _obstacle(trace, index, name, call)), None
 
@@ -61,6 +62,10 @@ def part_after(
     start = replace(start, jumps=tuple(axes[axis].jump if axis in axes else None for axis in start.input_axes))
     if any(isinstance(given, FrontInput) and _marks_padding(given.inner) for given in swapped.inputs):
         start = start.leaving_out("the model's masks and lengths mark no padding")
+    if index is not None and not trace.has_graph_break:
+        start = with_unswapped_paths(start, trace, whole, index, baseline)
+    if TIME in axes:
+        start = with_remainders(start, baseline, _within_one_hop(trace.loaded_model, call, baseline))
     network = baseline.trace.network
     params = total(*(each.params for each in network.layers))
     return replace(network, params=params, start=with_measured_bypasses(baseline, start, [GIVEN])), baseline
@@ -83,7 +88,7 @@ def _traced_start(trace: Trace, whole: Analysis, index: int | None, name: str, l
     first, *others = trace.loaded_model.inputs
     untraced = Start(name, whole.network.axes, (None,) * len(whole.network.axes))
     if index is None or trace.has_graph_break:  # A value that has left PyTorch may come back anywhere.
-        return untraced.leaving_out("what bypasses it is known from the running model only")
+        return untraced.leaving_out(UNTRACED)
     start = start_at(whole, index, name, layer)
     if not (start.bypasses and any(given.axes and not given.is_separate for given in others)):
         return start
@@ -124,7 +129,7 @@ def _swapped(
         loaded_model,
         inputs=(first, *(_in_front(given, links, loaded_model.length) for given in loaded_model.inputs)),
         arguments=replace(arguments, args=args, kwargs=kwargs),
-        swap=Swap(call.path, call.turn, tuple(in_front), narrowed),
+        swap=Swap(call.path, call.turn, tuple(in_front), narrowed, dim_order_of(result)),
         guessed_from=None,
         layout_is_guessed=False,
     )
@@ -137,6 +142,26 @@ def _in_whole_hops(loaded_model: LoadedModel, call: ModuleResult, time: AxisInTe
         return loaded_model
     whole = loaded_model.at(int(shapes[0][time.dim] * time.jump))
     return whole if shapes_at(whole.runnable, [call]) == shapes else loaded_model
+
+
+def _within_one_hop(whole: LoadedModel, call: ModuleResult, baseline: Baseline) -> list[LoadedModel]:
+    """Returns the baseline's call, and then others with the same swapped tensor, but a longer or shorter input."""
+    swapped = baseline.trace.loaded_model
+    first, own, *_ = swapped.inputs
+    assert isinstance(own, FrontInput)
+    hop = next((ceil(link.jump) for link in own.links if link.axis == TIME), 1)
+
+    def shapes(length: int) -> list[Shape] | None:
+        with without_fast_paths():
+            return shapes_at(whole.at(length).runnable, [call])
+
+    def at(length: int) -> LoadedModel:
+        inputs = (FrontInput.of(given, (), length) for given in whole.at(length).inputs)
+        return replace(swapped, inputs=(first, *inputs))
+
+    changes = sorted({change * sign for change in (1, hop // 2, hop - 1) for sign in (1, -1) if 0 < change < hop})
+    lengths, usual = [own.length + change for change in changes if own.length + change > 0], shapes(own.length)
+    return [at(length) for length in (own.length, *(length for length in lengths if shapes(length) == usual))]
 
 
 def _marks_padding(given: Input) -> bool:

@@ -1,26 +1,98 @@
-"""Finds the inputs that reach an output although the swapped tensor of --from is held fixed."""
+"""Finds what reaches an output although the swapped tensor of --from is held fixed."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from fractions import Fraction
 
+import torch
+
+from rfcli.model.inputs import Input
 from rfcli.model.loaded_model import LoadedModel
-from rfcli.model.runner import HookPoint
-from rfcli.probe.perturbation import Noise, Probe
+from rfcli.model.runner import HookPoint, run_untraced
+from rfcli.model.swap import FrontInput
+from rfcli.probe.perturbation import Noise, Probe, jittered
+from rfcli.probe.rounding import most_rounding, precision_of
+from rfcli.probe.searches import Signal
 
 
 def inputs_that_bypass(
-    loaded_model: LoadedModel, indices: Sequence[int], judged: Sequence[HookPoint], others: Sequence[HookPoint] = ()
+    loaded_model: LoadedModel, indices: Sequence[int], judged: Sequence[HookPoint], padding_tokens: Collection[int]
 ) -> Iterator[int]:
-    """Yields those of these inputs that move a judged tensor, or one of the others that the first input moves too."""
-    hook_points = [*judged, *others]
+    """Yields those of these inputs that move a judged tensor."""
+    probe, changed = _finite_probe(loaded_model, judged)
+    for index in indices:
+        given, tensor = loaded_model.inputs[index], probe.base.inputs[index]
+        # A mask that the model derives from silence, or from the padding token, is the same for any noise.
+        fills = sorted({0, *(token for token in padding_tokens if 0 < token < (given.vocabulary or 0))})
+        trials = (changed[index], *(_ending_in(tensor, given, fill) for fill in fills))
+        if any(_moved(probe, index, values) for values in trials):
+            yield index
+
+
+def moved_by_the_swap(loaded_model: LoadedModel, hook_points: Sequence[HookPoint]) -> list[HookPoint]:
+    probe, changed = _finite_probe(loaded_model, hook_points)
+    return [hook_points[number] for number in _moved(probe, 0, changed[0])]
+
+
+def changes_with_the_length(usual: LoadedModel, other: LoadedModel, signals: Sequence[Signal], share: Fraction) -> bool:
+    """Whether a signal differs between two calls that differ only in the length of the model's own inputs.
+
+    Only this share of its steps is compared, from the first on.
+    """
+    hook_points = [signal.hook_point for signal in signals]
+    probe, changed = _finite_probe(usual, hook_points)
+    base, tensors = probe.base, other.samples()
+    for given, ours, theirs in zip(other.inputs, base.inputs, tensors):
+        if not given.is_constant and not (isinstance(given, FrontInput) and given.inner.is_constant):
+            common = _common(ours, theirs)
+            theirs[common] = ours[common]
+    results = run_untraced(other, tensors, hook_points)
+    jitters, responses = (
+        probe.on(each).after.results for each in (jittered(base.inputs), [changed[0], *base.inputs[1:]])
+    )
+    for signal, whole, result, jitter, response in zip(signals, base.results, results, jitters, responses):
+        dim = signal.dim or 0
+        early = whole.narrow(dim, 0, int(min(whole.shape[dim], result.shape[dim]) * share))
+        ulp = precision_of(early) * _gap(early, torch.zeros_like(early))
+        if _gap(early, result) > (most_rounding(_gap(early, jitter), _gap(early, response), ulp) if ulp else 0):
+            return True
+    return False
+
+
+def _common(first: torch.Tensor, second: torch.Tensor) -> tuple[slice, ...]:
+    return tuple(slice(min(sizes)) for sizes in zip(first.shape, second.shape))
+
+
+def _gap(first: torch.Tensor, second: torch.Tensor) -> float:
+    """Returns the largest finite difference between the elements that both tensors have."""
+    common = _common(first, second)
+    ours, theirs = (tensor[common] if precision_of(tensor) else tensor[common].long() for tensor in (first, second))
+    return float((ours - theirs).abs().nan_to_num(0, 0, 0).max()) if ours.numel() else 0
+
+
+def _finite_probe(loaded_model: LoadedModel, hook_points: Sequence[HookPoint]) -> tuple[Probe, list[torch.Tensor]]:
+    """Returns a probe, on positive noise if the results overflow otherwise, and other values for each input."""
     for noise in (Noise(), Noise(is_positive=True)):
         tensors, changed = noise.drawn(loaded_model)
         probe = Probe(loaded_model, hook_points, tensors)
         if all(result.isfinite().all() for result in probe.base.results):
             break
+    return probe, changed
 
-    def moved_by(index: int) -> set[int]:
-        difference = probe.on([*tensors[:index], changed[index], *tensors[index + 1 :]])
-        return {number for number in range(len(hook_points)) if difference.change(number).any()}
 
-    watched = set(range(len(judged))) | (moved_by(0) if others else set())
-    return (index for index in indices if moved_by(index) & watched)
+def _moved(probe: Probe, index: int, values: torch.Tensor) -> list[int]:
+    """Returns the numbers of the results whose values or shapes change if one input takes these values."""
+    difference = probe.on([*probe.base.inputs[:index], values, *probe.base.inputs[index + 1 :]])
+    return [
+        number
+        for number, (before, after) in enumerate(zip(difference.before.results, difference.after.results))
+        if before.shape != after.shape or difference.change(number).any()
+    ]
+
+
+def _ending_in(tensor: torch.Tensor, given: Input, fill: int) -> torch.Tensor:
+    """Returns a copy that holds the fill in the later half of each axis; everywhere if it has no axes."""
+    filled = end = tensor.clone()
+    for dim in given.inner.axis_dims if isinstance(given, FrontInput) else ():
+        end = end.narrow(dim, end.shape[dim] // 2, (end.shape[dim] + 1) // 2)
+    end.fill_(fill)
+    return filled

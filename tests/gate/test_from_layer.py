@@ -117,6 +117,34 @@ def test_a_leak_in_any_scenario_fails(after):
     assert not check(Speech(lambda net, x: net.voc(after(net, net.enc(x)))), SHAPE, from_layer="enc")
 
 
+@pytest.mark.parametrize("ask", [lambda h: h.requires_grad, lambda h: h.retain_grad() is None])
+@pytest.mark.parametrize("leaks", [False, True])
+def test_the_layers_tensor_has_its_gradient_in_training(ask, leaks):
+    def run(net, x):
+        h = net.enc(x)
+        return net.voc(h.flip(1) if net.training and ask(h) and leaks else h.relu_())
+
+    report = check(Speech(run), SHAPE, from_layer="enc")
+    assert report.passed != leaks and "it refuses training mode" not in report.to_dict()["left_out"]
+
+
+@pytest.mark.parametrize("ahead", [0, 1])
+def test_a_view_that_needs_the_layers_own_strides(ahead):
+    class Transposed(nn.Module):
+        def forward(self, h):
+            return h.transpose(1, 2)
+
+    def run(net, x):
+        flat = net.turn(net.enc.down(x)).transpose(1, 2).view(len(x), -1)
+        return net.voc(flat.view(len(x), 6, -1).transpose(1, 2))
+
+    model = Speech(run, ahead)
+    model.turn = Transposed()
+    report = check(model, SHAPE, from_layer="turn")
+    assert (report.passed, report.rf, report.lookahead) == (not ahead, (5,), ahead)
+    assert all(each["end"] == "held" for each in report.to_dict()["scenarios"])
+
+
 def test_the_probe_starts_at_the_layer_too():
     class Liar(nn.Module):
         def forward(self, h):
@@ -160,6 +188,31 @@ def test_a_bypass_fails_until_it_is_accepted(extra, source, when):
     assert accepted.passed and f"what bypasses it from `{source}`" in " ".join(str(accepted).split())
 
 
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda net, x: net.voc(net.enc(x)) * (x.flip(-1) != 0 if net.training else 1),
+        lambda net, x: net.voc(net.enc(x / x.abs().max().item())) * (x.flip(-1) != 0),
+        lambda net, x: net.voc(net.enc(x))[..., : (x != 0).sum() if net.training else None],
+    ],
+)
+def test_a_mask_or_a_length_that_silence_decides_is_a_bypass(run):
+    assert ("bypass", "input") in errors(check(Speech(run), SHAPE, from_layer="enc"))
+
+
+def test_a_mask_that_the_padding_token_decides_is_a_bypass():
+    class Language(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.head = nn.Embedding(20, 4, padding_idx=1), nn.Linear(4, 4)
+
+        def forward(self, tokens):
+            count = (tokens != 1).sum(1)[:, None, None] if self.training else 1
+            return self.head(self.embed(tokens) / count)
+
+    assert errors(check(Language(), (1, 12), from_layer="embed")) == [("bypass", "input")]
+
+
 def test_an_accepted_bypass_excuses_no_leak():
     model = Speech(lambda net, x: net.side(x) + net.voc(net.enc(x)), ahead=1)
     assert not check(model, SHAPE, from_layer="enc", ignore={"bypass": "*"})
@@ -201,6 +254,40 @@ def test_outputs_that_do_not_come_after_it_are_named():
     assert report.to_dict()["left_out"] == [f"`output[{n}]` does not come after it" for n in (0, 2)]
 
 
+@pytest.mark.parametrize(
+    ("run", "phrase"),
+    [
+        (lambda net, x: (net.voc(net.enc(x / x.max().item())), net.side(x)), "`output[1]` does not come after it"),
+        (
+            lambda net, x: (net.side(x), net.voc(net.enc(x))) if net.training else net.voc(net.enc(x)),
+            "`output[0]` does not come after it in training mode",
+        ),
+    ],
+)
+def test_an_output_that_the_first_trace_cannot_place_is_named(run, phrase):
+    assert phrase in check(Speech(run), SHAPE, from_layer="enc").to_dict()["left_out"]
+
+
+class Keeper(Encoder):
+    def forward(self, x):
+        self.last = super().forward(x)
+        return self.last
+
+
+@pytest.mark.parametrize("start", ["enc", "drop"])
+def test_an_output_that_takes_the_layers_tensor_from_elsewhere_is_a_bypass(start):
+    model = Speech(lambda net, x: (net.voc(net.drop(net.enc(x))), net.enc.last.flip(1)))
+    model.enc, model.drop = Keeper(), nn.Dropout()
+    assert errors(check(model, SHAPE, from_layer=start)) == [("bypass", "flip")]
+
+
+@pytest.mark.parametrize("leak", [lambda h: h.flip(1), lambda h: F.pad(h, (0, 0, -1, 1))])
+def test_an_accepted_bypass_excuses_no_other_way_to_the_layers_tensor(leak):
+    model = Speech(lambda net, x: net.side(x) + net.voc(net.enc(x) + leak(net.enc.last)))
+    model.enc = Keeper()
+    assert errors(check(model, SHAPE, from_layer="enc", ignore={"bypass": "side"})) == [("bypass", "input")]
+
+
 @pytest.mark.parametrize("write", [lambda h: h.add_(h.roll(-1, 1)), lambda h: h[:, :-1].copy_(h[:, 1:].clone())])
 def test_a_leak_that_is_written_into_the_layers_own_tensor(write):
     def run(net, x):
@@ -228,6 +315,20 @@ def test_the_other_results_of_the_layer_bypass_it():
     assert check(Speech(), SHAPE, from_layer="enc.rnn")
 
 
+def test_a_last_state_that_is_only_returned_is_named():
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.rnn, self.head = nn.GRU(2, 3, batch_first=True), nn.Linear(3, 3)
+
+        def forward(self, x):
+            h, last = self.rnn(x)
+            return self.head(h), last
+
+    report = check(Recurrent(), (1, 12, 2), layout="NTC", from_layer="rnn")
+    assert report.passed and report.to_dict()["left_out"] == ["`output[1]` does not come after it"]
+
+
 def test_a_module_that_is_called_twice():
     model = Speech(lambda net, x: net.voc(net.enc(net.voc(net.enc(x)))))
     with pytest.raises(RfcliError, match=r"enc\.call_1 or enc\.call_2"):
@@ -251,6 +352,7 @@ def test_a_module_that_is_called_twice():
         ({"from_layer": "enc", "padded": "left"}, "cannot be combined with --padded"),
         ({"from_layer": "enc", "max_lookahead": {"x": 1}}, "cannot be combined with a lookahead for one input"),
         ({"from_layer": "voc.tanh"}, "voc.tanh is no module's result, as voc.pre before it is"),
+        ({"from_layer": "enc", "max_lookahead": "2samples"}, "in samples, but lengths count the positions of enc"),
         ({"from_layer": 3}, "expected a string"),
     ],
 )
@@ -274,6 +376,35 @@ def test_layers_keep_the_names_that_they_have_in_the_whole_model():
 def test_an_output_that_is_cropped_to_the_input_hides_no_leak():
     model = Speech(lambda net, x: F.pad(net.voc(net.enc(F.pad(x, (3, 0)))), (-2, 2))[..., : x.shape[-1]])
     assert not check(model, (1, 1, 61), from_layer="enc")
+
+
+@pytest.mark.parametrize("length", [61, 64])
+@pytest.mark.parametrize(
+    ("fitted", "leaks"),
+    [
+        (lambda y, length: y[..., :length], False),
+        (lambda y, length: y[..., -length:], True),
+        (lambda y, length: F.interpolate(y, size=length), True),
+    ],
+)
+def test_an_output_that_is_fitted_to_a_length_within_the_last_hop(fitted, leaks, length):
+    model = Speech(lambda net, x: fitted(net.voc(net.enc(F.pad(x, (0, -x.shape[-1] % 4)))), x.shape[-1]))
+    assert (read_by(model, (1, 1, 61), "enc", 1, lambda y: y[..., 4 * 8 + 3])[-1] > 8) == leaks
+    assert errors(check(model, (1, 1, length), from_layer="enc")) == [("bypass", "input.shape")] * leaks
+
+
+def test_random_numbers_leave_the_lengths_within_a_hop_unknown():
+    model = Speech(lambda net, x: net.voc(net.enc(x + torch.randn_like(x)) + torch.randn(x.shape[-1] // 4, 6)))
+    assert "unknown whether input.shape bypasses" in " ".join(str(check(model, SHAPE, from_layer="enc")).split())
+    assert check(model, SHAPE, from_layer="enc", ignore={"bypass": "input.shape"})
+
+
+def test_a_last_frame_that_is_masked_unless_it_is_whole_is_no_bypass():
+    def run(net, x):
+        h = net.enc(F.pad(x, (0, -x.shape[-1] % 4)))
+        return net.voc(h * (torch.arange(h.shape[1]) < x.shape[-1] // 4)[:, None])
+
+    assert check(Speech(run), SHAPE, from_layer="enc")
 
 
 def test_a_language_model_from_its_second_layer():

@@ -80,3 +80,30 @@ def test_the_cache_keeps_the_starts_apart():
     # From features.5 on, AlexNet has three 3×3 convolutions and a 3×3 pool.
     for _ in range(2):
         assert [rf(), rf("--from", "features.5"), rf("--from", "features.7")] == [195, 9, 7]
+
+
+@pytest.mark.parametrize("command", ["tile", "stream", "verify", "erf", "plot -o field.png", "stream -o step.onnx"])
+def test_a_command_that_takes_the_whole_model_says_so(project, command):
+    if "onnx" in command:
+        pytest.importorskip("onnxruntime")
+    project("net.py", "from torch import nn\nNet = lambda: nn.Sequential(nn.Conv1d(1, 2, 2, 2), nn.Conv1d(2, 2, 1))\n")
+    project("pyproject.toml", '[[tool.rfcli.targets]]\nmodel = "net.py:Net"\nshape = [1, 1, 32]\nfrom = "0"\n')
+    ran = run(*command.split(), "net.py:Net")
+    assert ran.status == 0 and f"{ran.words} {ran.err}".count("`from` does not apply here") == 1
+    assert "does not apply" not in run("analyze", "net.py:Net").words
+
+
+def test_compare_names_the_start_and_sees_a_new_bypass(project):
+    entries = "[{name: inner, kernel: 3, padding: causal}, {kernel: 3, padding: causal}]"
+    project("plain.yaml", f"check: {{from: inner}}\nlayers: {entries}\n")
+    project("skip.yaml", f"check: {{from: inner}}\nlayers: [{{residual: {entries}}}]\n")
+    project("saved.json", run("analyze", "plain.yaml", "--format", "json").out)
+    assert run("compare", "saved.json", "plain.yaml", "--fail-on-change").status == 0
+    ran = run("compare", "saved.json", "skip.yaml", "--fail-on-change")
+    assert ran.status == 1 and "measured from inner inner" in ran.words and "bypassed from - input" in ran.words
+
+
+def test_a_spec_without_a_size_is_exported_as_a_spec():
+    assert run("export", "speech.yaml", "-o", "flat.yaml").status == 0
+    whole, flat = (run("analyze", file, "--format", "json").json["summary"] for file in ("speech.yaml", "flat.yaml"))
+    assert whole["rf"] == flat["rf"] == [160 * (9 + 2 + 2 + 4)]

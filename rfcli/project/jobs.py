@@ -27,9 +27,10 @@ from rfcli.project.start import in_its_positions, not_applied, require_compatibl
 from rfcli.project.targets import LoadedTarget, is_spec, opened
 from rfcli.rules import Gate, Verdict
 from rfcli.rules.bypass import bypass_text
+from rfcli.rules.phrases import time_unit
 from rfcli.rules.stream_mismatch import STREAM_MISMATCH
 from rfcli.rules.verdict import is_ignored
-from rfcli.units import AxisLengths, Extent, Spacing, step_name, written_rate
+from rfcli.units import AxisLengths, Extent, Spacing, written_rate
 
 if TYPE_CHECKING:
     from rfcli.gate import Baseline
@@ -300,7 +301,7 @@ def chunk_of(loaded: LoadedTarget) -> int | None:
     network = loaded.network
     chunk = positions(network, loaded.expected.chunk, "--chunk")
     if chunk and chunk.denominator > 1:
-        whole = f"a whole number of {step_name(network.rate)}s"
+        whole = f"a whole number of {time_unit(network)}s"
         raise RfcliError(f"{network.name}: --chunk must be {whole}, but is {float(chunk):g}")
     return int(chunk) if chunk else None
 
@@ -332,7 +333,7 @@ def _gate(network: Network, expected: Expectations, chunk: int, enforced: bool) 
     lookahead = max(0, min((question.budget + question.shared_budget for question in stated), default=0))
     latency = positions(network, expected.max_latency, "--max-latency")
     if latency is not None and latency < 1:
-        raise RfcliError(f"{network.name}: --max-latency is below the least latency, one {step_name(network.rate)}")
+        raise RfcliError(f"{network.name}: --max-latency is below the least latency, one {time_unit(network)}")
     # A latency budget implies a lookahead budget, unless --causal or --max-lookahead says otherwise.
     is_implied = latency is not None and not stated and not expected.causal
     implied = floor(latency or 1) - 1 if latency is not None and not expected.causal else 0

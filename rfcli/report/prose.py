@@ -13,9 +13,9 @@ from rfcli.report.answers import answer_lines
 from rfcli.report.columns import shape_text
 from rfcli.rules import Verdict
 from rfcli.rules.causality import SEGMENT_LEAK
-from rfcli.rules.phrases import each_axis, latency_shares, length_on, unit_of
+from rfcli.rules.phrases import each_axis, latency_shares, length_on, time_unit, unit_of
 from rfcli.rules.stream_mismatch import chunks_text
-from rfcli.units import FrameRate, counted, decimal, step_name
+from rfcli.units import FrameRate, counted, decimal
 
 _LONGEST_NAME = 48
 _MOST_QUOTED = 3
@@ -38,7 +38,7 @@ def window_text(network: Network, fields: Sequence[Field], no_holes: str = "no h
         if field.rf is None:
             return "unknown" if field.reach == Reach.UNKNOWN else "no local window"
         holes = {0: no_holes, None: "holes not counted"}.get(field.holes)
-        lines = len(fields) > 1 and unit_of(network, axis) == "pixel"
+        lines = len(fields) > 1 and unit_of(replace(network, start=None), axis) == "pixel"
         count = f"{field.holes} of its rows or columns" if lines else length_on(network, axis, field.holes or 0)
         unread = holes or f"with holes: {count} never read"
         return f"{length_on(network, axis, field.rf)}, {unread}"
@@ -74,7 +74,7 @@ def lookahead_text(analysis: Analysis, layer: int) -> str:
     due = field.length_fn.due(0)
     if due >= field.length_fn.jump:
         start = length_on(analysis.network, timing.axis, due + 1)
-        step = step_name(analysis.network.rate)
+        step = time_unit(analysis.network)
         return f"{words}. Output 0 stands for input {step} {due}, so the outputs start after {start}"
     return words
 
@@ -154,7 +154,7 @@ def _start_facts(start: Start) -> Iterator[str]:
 def _evidence_facts(evidence: Evidence, network: Network) -> Iterator[str]:
     """Yields phrases on the scope of a PASS: the lengths checked, the cross-check, and what was left out."""
     if network.call_length:
-        yield f"fed {counted(network.call_length, step_name(network.rate))} at a time"
+        yield f"fed {counted(network.call_length, time_unit(network))} at a time"
     elif network.time_axis is None and evidence.scenarios:
         given = tuple(size for _, size in network.inputs[0].axes)
         held = (result.scenario.size or given for result in evidence.scenarios if result.end is not End.REFUSED)

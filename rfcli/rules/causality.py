@@ -9,10 +9,10 @@ from rfcli.analysis.blame import Overrun
 from rfcli.analysis.lookahead import Lookahead
 from rfcli.network import SAME, Gather, Resample, Role, Transposed, Window
 from rfcli.rules.leaks import is_dynamic_scale, leaks_of
-from rfcli.rules.phrases import length_on
+from rfcli.rules.phrases import length_on, time_unit
 from rfcli.rules.repairs import has_no_padding, opens_a_prefix
 from rfcli.rules.rule import Example, Fault, Fix, Gate, Rule, Severity
-from rfcli.units import counted, decimal, step_name
+from rfcli.units import counted, decimal
 
 WHEN_CAUSAL = "where causality is checked"
 _FORECASTER_HELP = (
@@ -135,7 +135,7 @@ def _border_leaks(analysis: Analysis, gate: Gate, *, masks: bool) -> Iterator[Fa
         steps = filter(None, (step.local for step in layer.along(leaks.timing.axis)))
         mode = next((step.padding_mode for step in steps if step.padding_mode != "zeros"), None)
         cause = f"the {mode} padding of {layer.known_as}" if mode else layer.known_as
-        sample = "the end of the input" if leak.sample is None else f"{step_name(analysis.network.rate)} {leak.sample}"
+        sample = "the end of the input" if leak.sample is None else f"{time_unit(analysis.network)} {leak.sample}"
         counterexample = "" if leak.output is None else f": output {leak.output} reads {sample}"
         severity: Severity | None = "note" if leak.ahead is not None and leak.ahead <= gate.max_lookahead else None
         if severity and not gate.notes_lookahead:

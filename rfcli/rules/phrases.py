@@ -16,10 +16,14 @@ Line = tuple[str, str]
 """A label and its text."""
 
 
+def time_unit(network: Network) -> str:
+    return "frame" if network.start else step_name(network.rate)
+
+
 def unit_of(network: Network, axis: int) -> str:
     if axis == network.time_axis:
-        return step_name(network.rate)
-    if network.axes[axis] not in _SPACE:
+        return time_unit(network)
+    if network.axes[axis] not in _SPACE or network.start:
         return "position"
     return "voxel" if _SPACE.issubset(network.axes) else "pixel"
 

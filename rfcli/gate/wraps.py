@@ -12,8 +12,8 @@ from rfcli.gate.baseline import Baseline
 from rfcli.gate.hook_points import has_layer
 from rfcli.gate.runs import Failure
 from rfcli.gate.trace_witness import LOUD
-from rfcli.network import INPUT, Network, Reach, Step
-from rfcli.network.tables import source_table
+from rfcli.network import INPUT, Network, Reach
+from rfcli.network.tables import Table, source_table
 
 _NEGLIGIBLE = -20
 """A score this far below another gets a weight that single precision rounds away."""
@@ -70,6 +70,7 @@ def masked_wraps(baseline: Baseline) -> dict[tuple[int, int], MaskedWrap]:
 def _never_wraps(network: Network, end: int, axis: int) -> bool:
     """Whether each path from this layer to the input goes round the axis as often backwards as forwards.
 
+    The masks on the way may cut nothing but the wrap.
     It counts turns and not distances, since the window of a deep network may span the whole input anyway.
     """
     layers = network.layers
@@ -83,15 +84,32 @@ def _never_wraps(network: Network, end: int, axis: int) -> bool:
         for edge in layers[index].edges:
             # What has lost its position, such as a norm's statistic, is judged by its reach.
             if size and layers[edge.source].size[axis]:
-                turns[index] = np.maximum(turns[index], _turns_through(edge.steps[axis], turns[edge.source], size))
+                step, earlier = edge.steps[axis].local, turns[edge.source]
+                table = source_table(step, len(earlier), size) if step else np.full((size, 1), -1)
+                if step and step.depends_on_the_ends and not _repeats_up_to_the_wrap(table, earlier):
+                    return False
+                turns[index] = np.maximum(turns[index], _turns_through(table, earlier).max(1))
     return bool((turns[end] <= 0).all())
 
 
-def _turns_through(step: Step, earlier: NDArray[Any], outputs: int) -> NDArray[Any]:
-    """Adds a turn for each tap that lies more than half of the axis away from its output."""
-    if step.local is None:
-        return np.full((outputs, 2), -np.inf)
-    table = source_table(step.local, len(earlier), outputs)
-    distances = (table + 0.5) / len(earlier) - (np.arange(outputs)[:, None] + 0.5) / outputs
+def _turns_through(table: Table, earlier: NDArray[Any]) -> NDArray[Any]:
+    """Returns the turns of each tap, with one more if it lies over half of the axis away from its output."""
+    distances = (table + 0.5) / len(earlier) - (np.arange(len(table))[:, None] + 0.5) / len(table)
     turns = earlier[table] + np.round(distances)[..., None] * (1, -1)
-    return np.asarray(np.where(table[..., None] >= 0, turns, -np.inf).max(1))
+    return np.where(table[..., None] >= 0, turns, -np.inf)
+
+
+def _repeats_up_to_the_wrap(table: Table, earlier: NDArray[Any]) -> bool:
+    """Whether the table has a pattern, but for taps across the wrap. Any other cut falls elsewhere in a tile."""
+    own = _turns_through(table, earlier).max(1, keepdims=True)
+
+    def holds(shift: int) -> bool:
+        """Whether each output has the taps of the one that lies `shift` before it."""
+        outputs = slice(shift, None) if shift > 0 else slice(shift)
+        others = np.roll(table, shift, 0)
+        expected = np.where(others >= 0, (others + round(shift * len(earlier) / len(table))) % len(earlier), -1)
+        is_read = (expected[:, :, None] == table[:, None]).any(-1)
+        turns = _turns_through(expected, earlier)
+        return bool((is_read | (turns > own).any(-1) | np.isinf(turns).all(-1))[outputs].all())
+
+    return any(holds(period) and holds(-period) for period in range(1, len(table) // 2 + 1))

@@ -7,10 +7,14 @@ from torchvision.models.swin_transformer import SwinTransformer
 
 
 class Shifted(nn.Module):
-    """Attention in windows of 4×4, shifted by 2. `masked` has the dimensions on which the wrap gets the fill."""
+    """Attention in windows of 4×4, shifted by 2. `masked` has the dimensions on which the wrap gets the fill.
 
-    def __init__(self, fill=-100.0, masked=(2, 3), how="add", gain=1.0):
+    The mask also cuts each axis at `cut`, which is harmless between two windows.
+    """
+
+    def __init__(self, fill=-100.0, masked=(2, 3), how="add", gain=1.0, cut=-4):
         super().__init__()
+        self.cut = cut
         self.fill, self.masked, self.how, self.gain = float(fill), masked, how, gain
         self.norm, self.qkv = nn.LayerNorm(4), nn.Linear(4, 12)
 
@@ -20,6 +24,7 @@ class Shifted(nn.Module):
         side = torch.zeros(1, 1, *x.shape[2:])
         for dim in self.masked:
             side.narrow(dim, -2, 2).add_(dim)
+            side.narrow(dim, self.cut, -self.cut).add_(10 * dim)
         apart = windows(side) != windows(side).mT
         mask, query = torch.zeros(apart.shape, dtype=x.dtype).masked_fill(apart, self.fill), query * self.gain
         if self.how == "fused":

@@ -88,6 +88,15 @@ def test_a_wrap_that_no_mask_cuts_is_refused(name, args, refused):
     assert error_of_tiles(seeded(lambda: getattr(shifted_windows, name)(**args)), [GENEROUS] * 2, (128, 128)) > 1e-6
 
 
+@pytest.mark.parametrize("cut", [-5, -14])
+def test_a_mask_that_also_cuts_a_window_elsewhere_is_refused(cut):
+    exact = tile_shifted("stack", 32, "--tile", 56, "--format", "json", depth=1).json["axes"]
+    assert error_of_tiles(seeded(lambda: shifted_windows.stack(1, cut=cut)), exact, (152, 152)) > 1e-6
+    assert all(
+        axis["obstacle"] for axis in tile_shifted("stack", 32, "--format", "json", depth=1, cut=cut).json["axes"]
+    )
+
+
 def test_the_text_says_what_the_tiles_rest_on():
     assert "while no score overcomes its fill of -100" in tile_shifted("stack", 32).words
     assert "overcome its mask of -100" in tile_shifted("stack", 32, gain=300).words

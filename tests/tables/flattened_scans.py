@@ -50,8 +50,18 @@ class OnlyWindow(nn.Module):
         return self.conv(tokens.mT)[..., : tokens.shape[1]].mT
 
 
+class CentredScan(nn.Conv1d):
+    """The mistake of a centred convolution before the scan."""
+
+    def __init__(self):
+        super().__init__(WIDTH, WIDTH, 3, padding=1)
+
+    def forward(self, tokens):
+        return super().forward(tokens.mT).mT.cumsum(1).sin()
+
+
 SCANS = {"loop": Loop, "stand-in": lambda: Mamba(WIDTH, 2), "gru": Recurrent, "cumsum": Sum}
-MIXERS = {**SCANS, "window": OnlyWindow}
+MIXERS = {**SCANS, "window": OnlyWindow, "centred": CentredScan}
 
 
 class Scanner(nn.Module):

@@ -78,6 +78,32 @@ def test_a_window_alone_is_no_scan():
     assert summary(model)["reach"][0] in ("local", "unknown") and measured_reach(model)[0] == "local"
 
 
+def measured_windows(model, shape, dim):
+    """The widest window on an axis, and the furthest that an output reads past its own patch."""
+    reads = reads_by_nudging(model.double(), shape, dim, dim)
+    taps, jump = list(map(np.flatnonzero, reads)), shape[dim] // len(reads)
+    return max(np.ptp(read) + 1 for read in taps), max(read[-1] + 1 - (n + 1) * jump for n, read in enumerate(taps))
+
+
+@pytest.mark.parametrize("shortcut", [True, False])
+@pytest.mark.parametrize(("depth", "shape"), [(1, IMAGE), (2, (1, 1, 12, 64)), (3, (1, 1, 24, 8))])
+def test_windows_along_flattened_axes_add_no_row_each(depth, shape, shortcut):
+    model = Scanner("window", (1,), depth=depth, shortcut=shortcut)
+    found = summary(model, shape)
+    for axis, dim in enumerate((2, 3)):
+        if found["reach"][axis] == "global":
+            assert reads_by_nudging(model.double(), shape, dim, dim).all()
+        else:
+            assert (found["reach"][axis], found["rf"][axis]) == ("local", measured_windows(model, shape, dim)[0])
+
+
+@pytest.mark.parametrize("mixer", ["window", "centred"])
+def test_a_few_tokens_ahead_in_each_block_are_one_frame_in_all(mixer):
+    model, shape = Scanner(mixer, (1, -1) if mixer == "window" else (1,), axes=3), (1, 1, 8, 4, 6)
+    found = rfcli.analyze(model, shape, layout="NCTHW").to_dict()["summary"]
+    assert found["lookahead"] == measured_windows(model, shape, 2)[1] == 1
+
+
 @pytest.mark.parametrize(
     "changes", [{"ways": (1, -1)}, {"ways": (1,)}, {"ways": (-1,)}, {"ways": (1,), "ahead": 1}], ids=str
 )

@@ -8,6 +8,7 @@ import numpy as np
 
 from rfcli.frontends.pytorch.trace.flow.arrays import along_dim, compact, varying
 from rfcli.frontends.pytorch.trace.flow.flattened_scans import has_a_scan, rounded_up
+from rfcli.frontends.pytorch.trace.flow.flattened_windows import runs_into_the_next_row
 from rfcli.frontends.pytorch.trace.flow.patterns import (
     BORDER,
     Fit,
@@ -145,6 +146,8 @@ class Labeller:
                 return Labelling(anchor.codes[axis], size, (SAME,) * len(self.terms))
         if self.pending.fitting.scans and has_a_scan(self.terms, absent_as_nothing(anchor, axis), size, axis):
             return self._as_a_scan(anchor)
+        if any(runs_into_the_next_row(term, anchor, axis) for term in self.terms):
+            return None
         others = (term for term in self.terms if term is not anchor and not term.has_stencil)
         if any(self._disagrees_in_a_sample(anchor, term) for term in others):
             return None

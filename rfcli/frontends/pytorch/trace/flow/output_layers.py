@@ -10,6 +10,7 @@ import numpy as np
 from rfcli.frontends.pytorch.trace.flow.arrays import compact, varying
 from rfcli.frontends.pytorch.trace.flow.dependency_map import DependencyMap, Shape
 from rfcli.frontends.pytorch.trace.flow.flattened_scans import has_a_labelled_scan
+from rfcli.frontends.pytorch.trace.flow.flattened_windows import by_rows_and_columns
 from rfcli.frontends.pytorch.trace.flow.layer_builder import LayerBuilder
 from rfcli.frontends.pytorch.trace.flow.layer_plan import GaveUp, Urgency
 from rfcli.frontends.pytorch.trace.flow.pending_layers import Operation, PendingNetwork, likeliest_cause, uncounted
@@ -100,7 +101,8 @@ def output_layer(
     elif builder.pending.gives_up_on_scans and not dep_map.is_layer_output and has_a_labelled_scan(dep_map.terms):
         raise GaveUp  # Its columns would be taken for features.
     else:
-        layer_map = builder.as_layer(_one_dim_per_axis(dep_map), operation, Urgency.EVEN_A_PICK)
+        by_axis = _one_dim_per_axis(by_rows_and_columns(dep_map) or dep_map)
+        layer_map = builder.as_layer(by_axis, operation, Urgency.EVEN_A_PICK)
         if layer_map is None or not in_order(layer_map):
             cause = likeliest_cause(uncounted(dep_map.trail)) or operation
             layer_map = builder.unknown([dep_map], dep_map.shape, cause, _unknown_step(dep_map))

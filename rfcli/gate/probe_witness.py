@@ -11,6 +11,7 @@ from rfcli.gate.lengths import hop_of
 from rfcli.gate.scenarios import is_cheap
 from rfcli.gate.trace_witness import LOUD, Traced, TraceWitness, length_fn_at
 from rfcli.model.loaded_model import LoadedModel
+from rfcli.model.process import on_one_thread
 from rfcli.model.runner import HookPoint, Returned
 from rfcli.network import Reach
 from rfcli.probe.paths import Path
@@ -126,7 +127,8 @@ class ProbeWitness:
             claims.append(Search.across_segments)
         if self._judges_time and not traces.row_mixing and any(signal.row_dim is not None for signal in watched):
             claims.append(Search.across_rows)
-        checked = self.check(loaded_model, watched, claims, traced) if claims else CrossCheck(0)
+        with nullcontext() if path.is_worth_threads else on_one_thread():
+            checked = self.check(loaded_model, watched, claims, traced) if claims else CrossCheck(0)
         is_partial = not timed or (self._judges_time and loaded_model.scenario == GIVEN)
         if checked.counterexample or checked.obstacle or not is_partial:
             return checked

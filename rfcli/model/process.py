@@ -116,23 +116,30 @@ def numpy_draws() -> tuple[int, int]:
 
 
 @contextmanager
+def on_one_thread() -> Iterator[Callable[[], None]]:
+    """Limits PyTorch to one thread, and yields a function that ends the limit early."""
+    release = partial(torch.set_num_threads, torch.get_num_threads())
+    torch.set_num_threads(1)
+    try:
+        yield release
+    finally:
+        release()
+
+
+@contextmanager
 def sparing_threads() -> Iterator[Callable[[Sequence[torch.Tensor]], None]]:
     """Limits PyTorch to one thread, and yields a function to call with each operator's tensors.
 
     The first large tensor restores the thread count. Idle threads spin while the tracer works between two operators,
     and each costs as much CPU time as the trace.
     """
-    threads = torch.get_num_threads()
-    is_sparing = threads > 1
+    is_sparing = torch.get_num_threads() > 1
 
     def before_operator(tensors: Sequence[torch.Tensor]) -> None:
         nonlocal is_sparing
         if is_sparing and any(tensor.numel() > _LARGE_NUMEL and not tensor.is_meta for tensor in tensors):
-            torch.set_num_threads(threads)
+            release()
             is_sparing = False
 
-    torch.set_num_threads(1)
-    try:
+    with on_one_thread() as release:
         yield before_operator
-    finally:
-        torch.set_num_threads(threads)

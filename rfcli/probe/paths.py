@@ -1,7 +1,7 @@
 """Records a run's path: which operators the model calls at which source lines, and how much work they are."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from math import isqrt
@@ -17,7 +17,7 @@ from rfcli.model.isolation import has_changed, has_drawn
 from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.operators import Invocation, tensors_in
 from rfcli.model.places import current_place
-from rfcli.model.process import numpy_draws
+from rfcli.model.process import numpy_draws, on_one_thread
 from rfcli.model.runner import run_whole
 from rfcli.model.sandbox import NativeCalls, current_sandbox
 
@@ -25,6 +25,8 @@ _OPERATOR = 10_000
 """The overhead of one operator call, as the number of elements that take as long to process."""
 _OPERATOR_WITHOUT_VALUES = 50_000
 """The same overhead on the meta device, where PyTorch computes most shapes in Python."""
+_WORTH_THREADS = 1 << 22
+"""The elements of an operator that takes a few milliseconds."""
 _MACS_PER_ELEMENT = 32
 _MATRIX_PRODUCTS = {"linear", "matmul", "mm", "bmm", "einsum", "addmm", "baddbmm"}
 _RECURRENCES = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
@@ -47,6 +49,8 @@ class Path:
     operators: int = 0
     work: int = 0
     """The cost, in elements read or written. Unlike seconds, this is the same on every machine."""
+    is_worth_threads: bool = False
+    """Whether some operator is so much work that several threads pay for waking them."""
     draws: set[object] = field(default_factory=set)
     """The lines at which PyTorch draws random numbers, other than for dropout, and each other source of them."""
     queries: set[Query] = field(default_factory=set)
@@ -66,7 +70,7 @@ def path_of(loaded_model: LoadedModel) -> Path:
     except ModelRaised:
         recorder.path.shapes = run_whole(loaded_model, around=recorder.around_plain_run)
         recorder.path.steps.add(object())  # Its path is unknown, and so equals no other.
-        recorder.path.digest = id(recorder)
+        recorder.path.digest, recorder.path.is_worth_threads = id(recorder), True
     return recorder.path
 
 
@@ -85,6 +89,7 @@ def changes_its_state(loaded_model: LoadedModel) -> bool:
 
 class _PathRecorder:
     _native_calls: NativeCalls
+    _release_threads: Callable[[], None]
 
     def __init__(self, model: torch.nn.Module) -> None:
         self.path, self._model, self._last = Path(), model, 0
@@ -92,7 +97,7 @@ class _PathRecorder:
     @contextmanager
     def around(self) -> Iterator[None]:
         python, numpy = random.getstate(), numpy_draws()
-        with as_lowered(), self.around_plain_run():
+        with on_one_thread() as self._release_threads, as_lowered(), self.around_plain_run():
             yield
         used = {"python": random.getstate() != python, "numpy": numpy_draws() != numpy, "own": has_drawn(self._model)}
         self.path.draws.update(source for source, is_used in used.items() if is_used)
@@ -134,7 +139,11 @@ class _PathRecorder:
         if any(map(_IS_META, results)):
             path.work += _OPERATOR_WITHOUT_VALUES
         else:
-            path.work += _OPERATOR + (0 if invoked.is_view else _elements(invoked, results))
+            elements = 0 if invoked.is_view else _elements(invoked, results)
+            path.work += _OPERATOR + elements
+            if elements > _WORTH_THREADS and not path.is_worth_threads:
+                path.is_worth_threads = True
+                self._release_threads()
 
 
 def _size_independent_part(value: object) -> object:

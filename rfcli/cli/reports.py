@@ -2,9 +2,7 @@
 
 import json
 import os
-import re
 import sys
-import textwrap
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import wraps
@@ -17,7 +15,7 @@ from rfcli.progress import showing_progress
 from rfcli.project.cache import STOCK
 from rfcli.project.jobs import Job
 from rfcli.report.json_form import Json
-from rfcli.report.screen import Screen, printable
+from rfcli.report.screen import Screen, printable, wrap
 
 T = TypeVar("T")
 
@@ -98,7 +96,8 @@ def complain(error: RfcliError) -> None:
     lines = [printable(line) for line in f"error: {error}".split("\n")]
     if sys.stderr.isatty():
         paths = [*sys.argv[1:], *([error.place.file] if error.place else [])]
-        lines[:1] = _wrapped(lines[0], _width_of_stderr(), paths)  # Further lines quote code, and keep their layout.
+        # Further lines quote code, and keep their layout.
+        lines[:1] = map(printable, wrap(lines[0], _width_of_stderr(), "  ", paths))
     print("\n".join(lines), file=sys.stderr)
 
 
@@ -106,15 +105,6 @@ def _width_of_stderr() -> int:
     """Returns the terminal's width, also when standard output goes to a file."""
     stated = os.environ.get("COLUMNS", "")
     return (int(stated) if stated.isdecimal() else os.get_terminal_size(sys.stderr.fileno()).columns) or 80
-
-
-def _wrapped(text: str, width: int, paths: Iterable[str]) -> list[str]:
-    """Breaks a message at spaces, but not within `code` or one of the paths, so that those can be copied."""
-    spaced = sorted((path for path in paths if " " in path.strip()), key=len, reverse=True)
-    whole = "|".join([*map(re.escape, spaced), "`[^`]*`"])
-    glued = re.sub(whole, lambda match: match[0].replace(" ", "\0"), text)
-    lines = textwrap.wrap(glued, width, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
-    return [printable(line.replace("\0", " ")) for line in lines]
 
 
 def remark(text: str) -> None:

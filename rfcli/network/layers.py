@@ -234,6 +234,11 @@ class Network:
         """The inputs that a rule can be about, by index."""
         return {index: given for index, given in enumerate(self.inputs) if given.is_signal}
 
+    @property
+    def has_separate_signal(self) -> bool:
+        """Whether the layer list leaves some signal out."""
+        return any(given.is_separate for given in self.signals.values())
+
     def is_separate(self, index: int) -> bool:
         """Whether the layer list leaves the input with this index out."""
         return bool(self.inputs) and self.inputs[index].is_separate
@@ -251,8 +256,7 @@ class Network:
     @property
     def macs(self) -> int | None:
         """The multiply-adds; None if some are not known, as those spent on a signal that the layer list leaves out."""
-        is_partial = any(given.is_separate for given in self.signals.values())
-        return None if is_partial else total(*(layer.macs for layer in self.layers))
+        return None if self.has_separate_signal else total(*(layer.macs for layer in self.layers))
 
     def find(self, name: str) -> int:
         """Returns the index of the layer with this name, or of the output layer of the module with this name."""

@@ -24,7 +24,7 @@ _MOST_QUOTED = 3
 def title(network: Network) -> str:
     shape, per_second = network.layers[INPUT].shape, "frames/s" if isinstance(network.rate, FrameRate) else "Hz"
     parts = [f"{'axis' if len(network.axes) == 1 else 'axes'} {', '.join(network.axes)}"]
-    is_one_of_several = any(given.is_separate for given in network.signals.values())
+    is_one_of_several = network.has_separate_signal
     if network.start:
         parts.append(f"from {network.start.name}" + (f", {shape_text(shape)}" if shape else ""))
     elif shape:
@@ -90,7 +90,7 @@ def latency_text(network: Network, latency: Latency) -> str:
 def _no_lookahead_text(analysis: Analysis, layer: int) -> str:
     causal = analysis.is_causal(layer)
     if causal:
-        is_one_of_several = any(given.is_separate for given in analysis.network.signals.values())
+        is_one_of_several = analysis.network.has_separate_signal
         return f"0: causal in {analysis.network.inputs[0].title}" if is_one_of_several else "0: causal"
     if analysis.border_leaks[layer]:
         return "0, but outputs at the border read ahead: not causal"
@@ -120,9 +120,7 @@ def verdict_line(verdict: Verdict) -> str:
     if gate.no_holes:
         holes = [field.holes for layer in layers for field in analysis.fields[layer]]
         facts.append("has holes" if any(holes) else "holes unknown" if None in holes else "no holes")
-    if (gate.target or gate.max_rf or gate.no_holes) and any(
-        each.is_separate for each in verdict.network.signals.values()
-    ):
+    if (gate.target or gate.max_rf or gate.no_holes) and verdict.network.has_separate_signal:
         facts.append(f"the field is that of {verdict.network.inputs[0].title}")
     if gate.segments:
         facts.append(_segments_fact(verdict))
@@ -170,7 +168,7 @@ def _evidence_facts(evidence: Evidence, network: Network) -> Iterator[str]:
 def _causal_fact(verdict: Verdict, layers: list[int]) -> str:
     analysis, budget = verdict.analysis, verdict.gate.max_lookahead
     chunks = f" in chunks of {_span(verdict, analysis.chunk)}" if analysis.chunk > 1 else ""
-    if any(given.is_separate for given in verdict.network.signals.values()):
+    if verdict.network.has_separate_signal:
         chunks = f" in {verdict.network.inputs[0].title}{chunks}"
     if (causal := verdict.causal_in_the_layer_list) is not False:
         return f"causal{chunks}{_extent(verdict)}" if causal else "causality unknown"

@@ -67,11 +67,8 @@ class Screen:
 
     def wrapped(self, label: str, text: str, style: str = "", label_style: str = "bold") -> None:
         """Prints text wrapped to the screen's width, with a hanging indent after its label."""
-        # Code stays on one line, so that it can be copied.
-        glued = re.sub(r"`[^`]*`", lambda code: code[0].replace(" ", "\0"), printable(text))
-        lines = textwrap.wrap(glued, max(self.width - len(label), 20), break_long_words=False, break_on_hyphens=False)
-        for index, line in enumerate(lines):
-            self.write((" " * len(label), "") if index else (label, label_style), (line.replace("\0", " "), style))
+        for index, line in enumerate(wrap(printable(text), max(self.width - len(label), 20))):
+            self.write((" " * len(label), "") if index else (label, label_style), (line, style))
 
     def paragraph(self, lines: Iterable[Line]) -> None:
         self.line()
@@ -122,6 +119,15 @@ class Screen:
         if excess > 0 and self.is_terminal:
             fitted = [_folded(column, excess) if column.foldable else column for column in fitted]
         return fitted, gap
+
+
+def wrap(text: str, width: int, indent: str = "", kept_whole: Iterable[str] = ()) -> list[str]:
+    """Breaks text at spaces, but not within `code` or one of `kept_whole`, so that those can be copied."""
+    spaced = sorted((part for part in kept_whole if " " in part.strip()), key=len, reverse=True)
+    whole = "|".join([*map(re.escape, spaced), "`[^`]*`"])
+    glued = re.sub(whole, lambda match: match[0].replace(" ", "\0"), text)
+    lines = textwrap.wrap(glued, width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False)
+    return [line.replace("\0", " ") for line in lines]
 
 
 def _folded(column: Column, excess: int) -> Column:

@@ -9,7 +9,7 @@ from rfcli.model.inputs import Input
 from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.runner import HookPoint, run_untraced
 from rfcli.model.swap import FrontInput
-from rfcli.probe.perturbation import Noise, Probe, jittered
+from rfcli.probe.perturbation import Noise, PerturbationRefused, Probe, jittered
 from rfcli.probe.rounding import most_rounding, precision_of
 from rfcli.probe.searches import Signal
 
@@ -23,8 +23,8 @@ def inputs_that_bypass(
         given, tensor = loaded_model.inputs[index], probe.base.inputs[index]
         # A mask that the model derives from silence, or from the padding token, is the same for any noise.
         fills = sorted({0, *(token for token in padding_tokens if 0 < token < (given.vocabulary or 0))})
-        trials = (changed[index], *(_ending_in(tensor, given, fill) for fill in fills))
-        if any(_moved(probe, index, values) for values in trials):
+        endings = (_ending_in(tensor, given, fill) for fill in fills)
+        if _moved(probe, index, changed[index]) or any(_moved_if_taken(probe, index, values) for values in endings):
             yield index
 
 
@@ -87,6 +87,14 @@ def _moved(probe: Probe, index: int, values: torch.Tensor) -> list[int]:
         for number, (before, after) in enumerate(zip(difference.before.results, difference.after.results))
         if before.shape != after.shape or difference.change(number).any()
     ]
+
+
+def _moved_if_taken(probe: Probe, index: int, values: torch.Tensor) -> list[int]:
+    """Is `_moved` for special values, such as silence, which a model may rightly refuse."""
+    try:
+        return _moved(probe, index, values)
+    except PerturbationRefused:
+        return []
 
 
 def _ending_in(tensor: torch.Tensor, given: Input, fill: int) -> torch.Tensor:

@@ -11,7 +11,7 @@ from rfcli.model.inputs import Input
 from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.runner import HookPoint
 from rfcli.network import TIME
-from rfcli.probe.perturbation import Noise, Probe, spliced
+from rfcli.probe.perturbation import Noise, PerturbationRefused, Probe, spliced
 from rfcli.probe.searches import Signal
 
 _MIN_LATER_SHARE = 1 / 4
@@ -28,7 +28,8 @@ def with_padding_masks(loaded_model: LoadedModel, hook_points: Sequence[HookPoin
             inputs[index] = replace(given, real_flag=0)
         elif index and given.holds_flags and TIME in given.axes and _is_binary(given):
             flags: list[int] = []
-            with suppress(ModelRaised):  # The model may refuse a gap in its mask. Then the name decides.
+            # The model may refuse a gap in its mask. Then the name decides.
+            with suppress(ModelRaised, PerturbationRefused):
                 flags = (
                     []
                     if loaded_model.runnable.is_weightless
@@ -76,7 +77,10 @@ def dim_along_time(loaded_model: LoadedModel, index: int, signal: Signal) -> int
 
     def first_moved(dim: int, span: slice) -> int | None:
         changed = [*tensors[:index], spliced(tensors[index], others[index], dim, span), *tensors[index + 1 :]]
-        moved = steps[probe.on(changed).change(0) > 0]
+        try:
+            moved = steps[probe.on(changed).change(0) > 0]
+        except PerturbationRefused:  # The verdict still names the input as taken for no signal.
+            return None
         return int(moved.min()) if moved.numel() else None
 
     for dim, (size, letter) in enumerate(zip(loaded_model.inputs[index].shape, loaded_model.inputs[index].layout)):

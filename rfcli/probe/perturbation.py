@@ -1,12 +1,12 @@
 """The one way to perturb a running model: a span of its input is replaced by other values."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 
 import torch
 
-from rfcli.errors import ModelRaised
+from rfcli.errors import ModelRaised, RfcliError
 from rfcli.model.border_inputs import BorderInput
 from rfcli.model.inputs import Input
 from rfcli.model.isolation import borrowed
@@ -14,11 +14,17 @@ from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.padding import padded
 from rfcli.model.runner import Around, HookPoint, run_untraced
 from rfcli.model.weights import randomise_zero_weights
-from rfcli.probe.rounding import Difference, Outcome, precision_of
+from rfcli.probe.rounding import Difference, Outcome, part_way, precision_of
 
 Span = slice | torch.Tensor
 _JITTER = 4e-9
 """The relative jitter in double precision. It is large enough to sometimes change how a float32 step rounds."""
+_MILDER = (1 / 4, 1 / 64)
+"""The factors by which a perturbation is scaled down if the model refuses it, as one that checks a range does."""
+
+
+class PerturbationRefused(RfcliError):
+    """The model took an input, but raised on the perturbed one. Not a `ModelRaised`, since the call itself is valid."""
 
 
 @dataclass(frozen=True)
@@ -69,13 +75,25 @@ class Probe:
         return run_untraced(self.loaded_model, tensors, self._hook_points, self._around)
 
     def on(self, tensors: Sequence[torch.Tensor]) -> Difference:
-        """Runs the model on these inputs, and returns the difference. It is empty if the model refuses the values."""
+        """Runs the model on these inputs, or else on milder ones, and returns the difference."""
         try:
-            difference = Difference(self.base, Outcome.of(self._run, tensors))
-        except ModelRaised:
-            return Difference(self.base, self.base)
+            outcome = Outcome.of(self._run, tensors)
+        except ModelRaised as error:
+            if (milder := self._on_milder(tensors)) is None:
+                raise PerturbationRefused(f"on a perturbed input, {error.message}", error.place) from None
+            outcome = milder
+        difference = Difference(self.base, outcome)
         self.has_moved = self.has_moved or difference.exists
         return difference
+
+    def _on_milder(self, tensors: Sequence[torch.Tensor]) -> Outcome | None:
+        """Returns the results for the first scaled-down perturbation that the model takes. Tokens stay perturbed."""
+        pairs = list(zip(self.base.inputs, tensors))
+        for part in _MILDER if any(precision_of(new) for new in tensors) else ():
+            with suppress(ModelRaised):
+                inputs = [part_way(old, new, part) if precision_of(old) else new for old, new in pairs]
+                return Outcome.of(self._run, inputs)
+        return None
 
 
 def replaced(

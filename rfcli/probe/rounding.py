@@ -89,9 +89,14 @@ class Difference:
         pairs = list(zip(self.before.inputs, self.after.inputs))
         for part in _SMALL_PARTS if precision_of(pairs[0][0]) else ():
             if part not in self._scaled_down:
-                inputs = [old + (new - old) * part if precision_of(old) else old for old, new in pairs]
+                inputs = [part_way(old, new, part) if precision_of(old) else old for old, new in pairs]
                 self._scaled_down[part] = self.before.run(inputs)
             yield self._scaled_down[part]
+
+
+def part_way(old: torch.Tensor, new: torch.Tensor, part: float) -> torch.Tensor:
+    """Goes this part of the way from `old` to `new`. An infinity that both hold, as a mask's fill, stays."""
+    return old.where(old == new, old + (new - old) * part)
 
 
 def most_rounding(jitter: float, response: float, ulp: float) -> float:

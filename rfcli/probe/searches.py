@@ -19,12 +19,13 @@ from rfcli.model.padding import real_steps
 from rfcli.model.runner import Around, HookPoint
 from rfcli.network import TIME, LengthFunction
 from rfcli.network.taint import Numbers
-from rfcli.probe.perturbation import Noise, Probe, replaced
+from rfcli.probe.perturbation import Noise, PerturbationRefused, Probe, replaced
 from rfcli.probe.rounding import Difference
 
 _WINDOWS_OF_ROOM = 4
 """An axis this many windows long has two spans a window apart that are clear of both its ends."""
 _NO_RESPONSE = "its output overflows on noise, or does not move"
+_SHAPE_VARIES = "the shape of its output depends on the input's values"
 _NO_LIMIT = 1 << 62
 
 _Breach = tuple[int, int, torch.Tensor]
@@ -97,9 +98,21 @@ class Search:
         tensors, self._others = trial.noise.drawn(loaded_model)
         self.probe = Probe(loaded_model, [signal.hook_point for signal in signals], tensors, around)
         self._results = self.probe.base.results
+        self.obstacle: str | None = None
+        """Why some perturbation showed nothing. The search goes on, since another one may still show a leak."""
+
+    def _on(self, tensors: Sequence[torch.Tensor]) -> Difference:
+        try:
+            difference = self.probe.on(tensors)
+        except PerturbationRefused as refusal:
+            self.obstacle = self.obstacle or refusal.message
+            return Difference(self.probe.base, self.probe.base)
+        if any(before.shape != after.shape for before, after in zip(self._results, difference.after.results)):
+            self.obstacle = self.obstacle or _SHAPE_VARIES
+        return difference
 
     def _with_replaced(self, axis: str, span: slice) -> Difference:
-        return self.probe.on(replaced(self._loaded_model.inputs, self.probe.base.inputs, self._others, axis, span))
+        return self._on(replaced(self._loaded_model.inputs, self.probe.base.inputs, self._others, axis, span))
 
     def _counterexample(
         self, index: int, output: int | None, sample: int | None, change: torch.Tensor
@@ -131,7 +144,7 @@ class Search:
         cuts = None if isinstance(question, Segments) else self._trial.cuts
         found = self._breach(dict.fromkeys(range(len(self._signals)), question), [question.input], cuts)
         if found is None and not self.probe.has_moved:  # Only a model that responds at all shows anything.
-            self.probe.on(self._others)
+            self._on(self._others)
         if found is None:
             return None
         index, read, change = found
@@ -179,7 +192,7 @@ class Search:
             positions = positions_of(self._loaded_model.inputs[index], question)
             numbers = _beside(question.numbered(positions, positions.size), tensors[index])
             tensors[index] = self._others[index].where(numbers == cut if only else numbers >= cut, tensors[index])
-        return self.probe.on(tensors)
+        return self._on(tensors)
 
     def _breach(self, questions: Mapping[int, Question], inputs: Sequence[int], cuts: int | None) -> _Breach | None:
         """Tries so many cuts, or all, of those that lie just past some output's limit. `questions` is by signal."""
@@ -282,10 +295,13 @@ def cross_check(
     trials: Sequence[Trial] = (Trial(),),
     around: Around = nullcontext,
 ) -> CrossCheck:
-    """Tests a claim in each trial. Retries with positive noise if the model raises or does not respond."""
+    """Tests a claim in each trial. Retries with positive noise if the model raises or does not respond.
+
+    Only a trial that has compared the results at all its cuts can clear the model.
+    """
     if loaded_model.is_weightless:
         return CrossCheck(0, obstacle="it has no weights to run with")
-    runs, has_moved, obstacle = 0, False, None
+    runs, is_conclusive, obstacle = 0, False, None
     for is_positive in (False, True):
         for trial in trials:
             try:
@@ -298,9 +314,10 @@ def cross_check(
             runs += search.probe.runs
             if counterexample:
                 return CrossCheck(runs, counterexample)
+            obstacle = obstacle or search.obstacle
             # With a single run there was nothing to replace: every output may read all of so short an input.
-            has_moved = has_moved or search.probe.has_moved or search.probe.runs == 1
-        if has_moved:
+            is_conclusive |= not search.obstacle and (search.probe.has_moved or search.probe.runs == 1)
+        if is_conclusive:
             return CrossCheck(runs)
     return CrossCheck(runs, obstacle=obstacle or _NO_RESPONSE)
 

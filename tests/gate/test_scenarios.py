@@ -214,13 +214,54 @@ def test_an_unknown_step_in_training_hides_no_leak():
 
 def test_training_that_neither_witness_can_judge_is_unknown():
     def run(m, x):
-        return m.dense(
-            torch.linalg.qr(x[..., None] * x[..., None, :] + torch.eye(C))[1][..., 0, :] if m.training else x
-        )
+        return m.dense(untraceable(x) if m.training else x)
 
     model = Net(run, dense=nn.Linear(C, C))
     assert "training mode only cross-checked" in line(check(model))
     assert check(model.to("meta")).causal is None
+
+
+def untraceable(x):
+    return torch.linalg.qr(x[..., None] * x[..., None, :] + torch.eye(C))[1][..., 0, :]
+
+
+@pytest.mark.parametrize("leaks", [False, True])
+def test_a_perturbation_that_the_model_refuses_is_scaled_down(leaks):
+    def run(m, x):
+        if not m.training:
+            return m.dense(x)
+        assert x[:, :-1].abs().max() < 4.5  # Noise passes, and so does a louder last step, which no output reads early.
+        y = m.dense(untraceable(x))
+        return torch.cat([y[:, 1:-1], y[:, -2:]], 1) if leaks else y
+
+    model = Net(run, dense=nn.Linear(C, C))
+    assert reads_ahead(with_weights(model).train(), STEPS, lambda n: n, scale=0.1, dim=1, out_dim=1) == leaks
+    assert [rule for rule, _ in errors(check(model).to_dict())] == ["training-leak"] * leaks
+
+
+def test_a_cut_that_the_model_refuses_clears_nothing():
+    def run(m, x):
+        if not m.training:
+            return m.dense(x)
+        # Like a checksum, this refuses any change but one of the last step.
+        noise = torch.randn(x.shape, generator=torch.Generator().manual_seed(0))
+        if not torch.equal(x[0, :-1], noise[0, :-1]):
+            raise ValueError("the input is damaged")
+        y = m.dense(untraceable(x))
+        return torch.cat([y[:, 1:-1], y[:, -2:]], 1)
+
+    assert not check(Net(run, dense=nn.Linear(C, C)))
+
+
+def test_an_output_whose_length_depends_on_values_is_not_cleared_by_the_cross_check():
+    def run(m, x):
+        y = m.dense(x)
+        if not m.training:
+            return y
+        y = torch.cat([y[:, 1:-1], y[:, -2:]], 1)
+        return y[:, : -1 if x[:, :-1].abs().max().tolist() > 4.5 else None]
+
+    assert not check(Net(run, dense=nn.Linear(C, C)))
 
 
 @pytest.mark.parametrize(("is_tracked", "is_read"), [(True, True), (True, False), (False, True)])

@@ -30,7 +30,6 @@ from rfcli.model.runner import Returned
 from rfcli.model.sandbox import quietly
 from rfcli.model.stepwise import Stepwise
 from rfcli.network import INPUT, Network, Reach
-from rfcli.probe.growth import Growth
 from rfcli.probe.paths import Path
 from rfcli.probe.searches import Signal
 
@@ -213,7 +212,7 @@ def measured(baseline: Baseline) -> Baseline:
     assert time is not None
     length_fns = (analysis.fields[end.layer][time].length_fn for end in analysis.reported)
     hop = lcm(hop_of(analysis), *(length_fn.advance for length_fn in length_fns if length_fn))
-    growth = Growth(trace.loaded_model.runnable, returned, brief_length(analysis, trace.calls), hop)
+    growth = runs.growth(trace.loaded_model, returned, brief_length(analysis, trace.calls), hop)
     trace = along_growing_dims(trace, growth, runs)
     dims = map(growth.growing_dims, returned)
     outputs = (
@@ -225,7 +224,7 @@ def measured(baseline: Baseline) -> Baseline:
     analysis, signals, whole_hops = analyse(network, layer), {}, None
     placed = {end.layer: hook_point_of(trace, end.layer) for end in analysis.reported}
     inner = [entry[0] for entry in placed.values() if entry and entry[0] not in returned]
-    inner_growth = Growth(trace.loaded_model.runnable, inner, growth.base, hop) if inner else growth
+    inner_growth = runs.growth(trace.loaded_model, inner, growth.base, hop) if inner else growth
     for end, watchable in sorted(placed.items()):
         traced, size = analysis.fields[end][time].length_fn, network.layers[end].size[time]
         watched = inner_growth if watchable and watchable[0] in inner else growth

@@ -53,7 +53,7 @@ def ladder_of(
 ) -> Ladder:
     analysis, runs = baseline.analysis, baseline.runs
     given, hop, costs = loaded_model.length, hop_of(analysis), _Costs(loaded_model, runs, baseline.given_length)
-    windows = _windows(analysis, runs)
+    windows = _windows(analysis, runs, _chunks_padded_to(costs, min_length, chunk))
     top = max_length or max(_USUAL_TOP, 1 << given.bit_length()) + 1
     needed = {length: size for size in windows for length in (size + 1, _CHUNKS * size + 1)}
     if max_length:
@@ -78,11 +78,11 @@ def ladder_of(
     return Ladder(tuple(sorted(lengths)), works, _longest_traced(analysis, costs, windows, hop * chunk), unreached)
 
 
-def _windows(analysis: Analysis, runs: Runs) -> dict[int, str]:
+def _windows(analysis: Analysis, runs: Runs, chunks: Iterable[int]) -> dict[int, str]:
     """Returns the sizes of the model's chunks and windows, each with its name."""
     timing, layers = analysis.timing, analysis.network.layers
     assert timing is not None
-    names_by_size = {hop_of(analysis): "hop"}
+    names_by_size = dict.fromkeys(chunks, "chunk") | {hop_of(analysis): "hop"}
     for layer, field in zip(layers, timing.fields):
         pads = (step for step in layer.along(timing.axis) if isinstance(step, Window) and step.kernel == 1)
         # This much right padding fills up a single chunk that holds the whole input.
@@ -93,6 +93,14 @@ def _windows(analysis: Analysis, runs: Runs) -> dict[int, str]:
         ):
             names_by_size[field.size] = "chunk"
     return {size: name for size, name in (names_by_size | runs.numbers.lengths).items() if size > 1}
+
+
+def _chunks_padded_to(costs: "_Costs", min_length: int, chunk: int) -> set[int]:
+    """Returns each size to which the model pads both of the two shortest inputs. The given one may need no padding."""
+    shortest = ceil_div(min_length, chunk) * chunk
+    lengths = shortest, shortest + chunk
+    first, second = ({after for before, after in costs.padded_sizes(length) if before == length} for length in lengths)
+    return first & second
 
 
 def _is_a_chunk(name: str) -> bool:
@@ -144,6 +152,10 @@ class _Costs:
     def is_taken(self, length: int) -> bool:
         """Whether the model runs at this length."""
         return isinstance(self._runs.path(self.loaded_model.at(length)), Path)
+
+    def padded_sizes(self, length: int) -> set[tuple[int, int]]:
+        path = self._runs.path(self.loaded_model.at(length))
+        return path.padded_sizes if isinstance(path, Path) else set()
 
     def measured(self, length: int) -> int:
         """Runs the model at this length, records its path, and returns the length."""

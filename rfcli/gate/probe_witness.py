@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
 
 from rfcli.analysis import Analysis, Counterexample, CrossCheck
 from rfcli.gate.baseline import Baseline
@@ -17,7 +16,7 @@ from rfcli.network import Reach
 from rfcli.probe.paths import Path
 from rfcli.probe.perturbation import Noise
 from rfcli.probe.searches import Claim, Search, Signal, Trial, cross_check, has_room
-from rfcli.probe.training import without_statistics
+from rfcli.probe.training import around_for
 from rfcli.scenario import GIVEN, Scenario
 
 SCALES = (1, LOUD, 1 / LOUD)
@@ -128,7 +127,7 @@ class ProbeWitness:
         if self._judges_time and not traces.row_mixing and any(signal.row_dim is not None for signal in watched):
             claims.append(Search.across_rows)
         with nullcontext() if path.is_worth_threads else on_one_thread():
-            checked = self.check(loaded_model, watched, claims, traced) if claims else CrossCheck(0)
+            checked = self.check(loaded_model, path, watched, claims, traced) if claims else CrossCheck(0)
         is_partial = not timed or (self._judges_time and loaded_model.scenario == GIVEN)
         if checked.counterexample or checked.obstacle or not is_partial:
             return checked
@@ -169,16 +168,14 @@ class ProbeWitness:
                 yield replace(signal, dim=dims[0], length_fn=growth.length_fn(hook_point, dims[0], 1, None))
 
     def check(
-        self, loaded_model: LoadedModel, signals: Sequence[Signal], claims: Sequence[Claim], traced: Traced
+        self, loaded_model: LoadedModel, path: Path, signals: Sequence[Signal], claims: Sequence[Claim], traced: Traced
     ) -> CrossCheck:
         """Runs the cross-check of `claims` on `signals`. In training mode, batch statistics and dropout are off."""
 
         def all_claims(search: Search) -> Counterexample | None:
             return next(filter(None, (claim(search) for claim in claims)), None)
 
-        around = (
-            partial(without_statistics, traced.written_out_norms) if loaded_model.scenario.training else nullcontext
-        )
+        around = around_for(loaded_model, path, traced.written_out_norms)
         return cross_check(loaded_model.runnable, signals, all_claims, self._trials(loaded_model), around)
 
     def _trials(self, loaded_model: LoadedModel) -> list[Trial]:
@@ -215,6 +212,7 @@ def any_leak(baseline: Baseline, analysis: Analysis, scenario: Scenario = GIVEN)
     """Looks for any output that reads ahead or reads another row, whatever the traces say."""
     loaded_model, witness = baseline.trace.loaded_model.under(scenario), ProbeWitness(baseline, analysis)
     path = baseline.runs.path(loaded_model)
-    signals = witness.signals(loaded_model, path) if isinstance(path, Path) else []
+    if not (isinstance(path, Path) and (signals := witness.signals(loaded_model, path))):
+        return None
     claims: list[Claim] = [Search.along_time, *[Search.across_rows] * ((loaded_model.rows or 1) > 1)]
-    return witness.check(loaded_model, signals, claims, Traced()).counterexample if signals else None
+    return witness.check(loaded_model, path, signals, claims, Traced()).counterexample

@@ -11,7 +11,7 @@ from rfcli.gate.judged_tensors import JudgedTensors
 from rfcli.gate.padded import padded_answer, padding_taints
 from rfcli.gate.pipeline import FEWEST_POSITIONS
 from rfcli.gate.probe_witness import SCALES, THOROUGH_CUTS
-from rfcli.gate.question_witnesses import Hearing, around_for, taint_for
+from rfcli.gate.question_witnesses import Hearing, taint_for
 from rfcli.gate.scenarios import is_cheap
 from rfcli.gate.taint_witness import TaintTraces, TaintWitness
 from rfcli.model.loaded_model import LoadedModel
@@ -21,6 +21,7 @@ from rfcli.probe.growth import Shape, shapes_at
 from rfcli.probe.padded_rows import PaddedCall
 from rfcli.probe.paths import Path
 from rfcli.probe.perturbation import Noise
+from rfcli.probe.training import around_for
 from rfcli.scenario import GIVEN
 
 Judged = tuple[list[Answer], ScenarioResult]
@@ -81,7 +82,7 @@ class ReadJudge(QuestionJudge):
             for hearing in hearings:
                 hearing.locate(shapes, self._tensors, self._choices)
             if all(map(self._is_watched, hearings)) or not self._can_trace:
-                answers, result = self._tested(hearings, traces or TaintTraces())
+                answers, result = self._tested(hearings, path, traces or TaintTraces())
                 if result.end is not End.LEAK or not self._can_trace:
                     return answers, result
         taints = [taint_for(question, loaded_model) for question in questions]
@@ -93,14 +94,14 @@ class ReadJudge(QuestionJudge):
                 for missed in hearing.names.keys() & shapes.keys() - trace.ends.keys():
                     hearing.doubt = hearing.doubt or f"the trace does not reach {hearing.names[missed]}"
             hearing.locate(shapes, self._tensors, self._choices)
-        return self._tested(hearings, traces)
+        return self._tested(hearings, path, traces)
 
     def _is_watched(self, hearing: Hearing) -> bool:
         return all(at in hearing.signals or (hearing.question, at) in self._untainted for at in hearing.names)
 
-    def _tested(self, hearings: Sequence[Hearing], traces: TaintTraces) -> Judged:
+    def _tested(self, hearings: Sequence[Hearing], path: Path, traces: TaintTraces) -> Judged:
         loaded_model, answers, checked = hearings[0].loaded_model, [], CrossCheck(0)
-        around, is_given = around_for(loaded_model, traces.written_out_norms), loaded_model.scenario == GIVEN
+        around, is_given = around_for(loaded_model, path, traces.written_out_norms), loaded_model.scenario == GIVEN
         cuts = (THOROUGH_CUTS if is_given else 2) if is_cheap(self._baseline) else 1 + is_given
         for hearing in hearings:
             answer, runs = hearing.by_running(cuts, SCALES if is_given else SCALES[:1], around)
@@ -135,7 +136,7 @@ class PaddedJudge(QuestionJudge):
         traces = self.witness.on_the_path_of(loaded_model, path)
         norms = traces.written_out_norms if traces else frozenset()
         try:
-            call = self._call(loaded_model, list(names), norms)
+            call = self._call(loaded_model, path, list(names), norms)
         except ModelRaised as error:
             return [], replace(refused, reason=f"without its padding, {error.message}")
         if not call.has_padding:
@@ -144,7 +145,7 @@ class PaddedJudge(QuestionJudge):
         if self._can_trace and (is_traced or not traces) and (taints := padding_taints(call, loaded_model)):
             traces = own_traces = self.witness.trace(call.with_constant_masks(), path, taints, list(names))
             if own_traces.written_out_norms != norms:
-                call = self._call(loaded_model, list(names), own_traces.written_out_norms)
+                call = self._call(loaded_model, path, list(names), own_traces.written_out_norms)
         answers = [
             padded_answer(question, call, loaded_model, names, own_traces.traces)
             for question in questions
@@ -159,10 +160,14 @@ class PaddedJudge(QuestionJudge):
         return self._ended(loaded_model, answers, replace(traces or own_traces, unknown=unknown), CrossCheck(call.runs))
 
     def _call(
-        self, loaded_model: LoadedModel, hook_points: list[HookPoint], norms: frozenset[tuple[str, Place | None]]
+        self,
+        loaded_model: LoadedModel,
+        path: Path,
+        hook_points: list[HookPoint],
+        norms: frozenset[tuple[str, Place | None]],
     ) -> PaddedCall:
         """Runs on noise, or on positive noise if the model gives nothing finite on that."""
-        around = around_for(loaded_model, norms)
+        around = around_for(loaded_model, path, norms)
         call = PaddedCall(loaded_model.runnable, hook_points, around, Noise())
         return (
             call if call.is_finite else PaddedCall(loaded_model.runnable, hook_points, around, Noise(is_positive=True))

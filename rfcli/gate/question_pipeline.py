@@ -260,7 +260,7 @@ class _Inquiry:
         signals = [Signal(layer, hook_point, row_dim=dim) for hook_point, dim in row_dims.items()]
         norms = judge.witness.on_the_path_of(loaded_model, path)
         traces = Traced(written_out_norms=norms.written_out_norms if norms else frozenset())
-        checked = probes.check(loaded_model, signals, [Search.across_rows], traces)
+        checked = probes.check(loaded_model, path, signals, [Search.across_rows], traces)
         result = replace(result, cross_check=(result.cross_check or CrossCheck(0)).joined(checked))
         if checked.counterexample:
             return answers, replace(result, end=End.LEAK)

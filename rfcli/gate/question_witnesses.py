@@ -1,7 +1,6 @@
 """Puts one question to both witnesses in one scenario: the taint trace, and the running model."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -10,7 +9,6 @@ import numpy as np
 from rfcli.analysis import Answer, Breach, Counterexample, CrossCheck
 from rfcli.analysis.breaches import Applied, Traced, breach_of, lookahead_of
 from rfcli.analysis.questions import MaxLookahead, Question
-from rfcli.errors import Place
 from rfcli.frontends.pytorch.trace import TaintTrace
 from rfcli.gate.judged_tensors import JudgedTensors, Reading
 from rfcli.gate.probe_witness import SCALES
@@ -20,7 +18,6 @@ from rfcli.network.taint import NONE, Node, Taint
 from rfcli.probe.growth import Shape
 from rfcli.probe.perturbation import Noise
 from rfcli.probe.searches import Search, Signal, Trial, cross_check, positions_of
-from rfcli.probe.training import without_statistics
 
 _UNCONFIRMED = "the trace gives only a bound here, by which {}; but in the running model that output does not move"
 _NO_POSITIONS = "rfcli cannot tell which position each element of {} stands for. --pick or --layer chooses another"
@@ -29,11 +26,6 @@ _NO_POSITIONS = "rfcli cannot tell which position each element of {} stands for.
 def taint_for(question: Question, loaded_model: LoadedModel) -> Taint:
     positions = positions_of(loaded_model.inputs[question.input], question)
     return Taint(question.input, question.numbered(positions, positions.size), question.excludes)
-
-
-def around_for(loaded_model: LoadedModel, norms: frozenset[tuple[str, Place | None]]) -> Around:
-    """In training mode, batch statistics and dropout are off."""
-    return partial(without_statistics, norms) if loaded_model.scenario.training else nullcontext
 
 
 @dataclass

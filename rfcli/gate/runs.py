@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from typing import TypeVar
 
 from rfcli.analysis import Analysis, analyse
@@ -89,11 +89,11 @@ class Runs:
         return {function for path in paths for function in path.scripted_functions}
 
     def growth(self, loaded_model: LoadedModel, hook_points: Sequence[HookPoint], base: int, hop: int) -> Growth:
-        """Measures how tensors grow. The shapes of the outputs come with the paths, and need no further run."""
+        """Measures how tensors grow. Where a call's path is known, the shapes of its outputs need no further run."""
 
         def measure(call: LoadedModel, wanted: Sequence[HookPoint]) -> list[Shape] | None:
             names = [hook_point.name for hook_point in wanted if isinstance(hook_point, Returned)]
-            path = self.path(call) if len(names) == len(wanted) else None
+            path = self._paths.get(_cache_key(call)) if len(names) == len(wanted) else None
             if isinstance(path, Path) and names and path.shapes.keys() >= set(names):
                 return [path.shapes[name] for name in names]
             return shapes_at(call.runnable, wanted)
@@ -109,8 +109,11 @@ class Runs:
         chosen = settings.scale, settings.fitting, (*settings.time_dims.items(), *settings.answers.items())
         # A trace is valid for any contents of a padding mask.
         unmarked = replace(loaded_model, inputs=tuple(replace(given, real_flag=None) for given in loaded_model.inputs))
-        key = _cache_key(unmarked), loaded_model.notes, chosen
-        if key not in self._traces:
+        key = _cache_key(unmarked), chosen
+        known = self._traces.get(key)
+        if isinstance(known, Trace) and set(known.loaded_model.notes) <= set(loaded_model.notes):
+            return reduce(Trace.noting, loaded_model.notes, known)
+        if not isinstance(known, Failure):
             LOG.info("tracing %s on %s: %s", loaded_model.name, loaded_model.inputs[0], why)
             trace = partial(trace_layers, loaded_model.runnable if may_narrow else loaded_model, settings)
             self._traces[key] = self.traced(loaded_model, trace, bool(settings.answers))

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from rfcli.model.guards import dtype_compared_with, insists_on_a_gpu
+from rfcli.model.guards import dtype_compared_with, insists_on_a_gpu, only_places_a_tensor
 from rfcli.model.operators import DEFAULT_DEVICE_MODE, function_modes, map_only, script_methods, tensors_in
 from rfcli.model.places import is_model_code, is_users_file, package_name
 from rfcli.model.sandbox import patched
@@ -86,7 +86,7 @@ class _FakeDevice(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         asked = getattr(func.__self__, "__name__", "") if name == "__get__" else None
         if asked in ("device", "is_cuda", "is_cpu") and is_model_code(frame := sys._getframe(1)):
-            if told := self.answer(frame, asked != "device" or _names_a_device(frame)):
+            if told := self.answer(frame, asked != "device" or _may_compare_it(frame)):
                 return (
                     torch.device("cuda:0" if told == "cuda" else told) if asked == "device" else asked == f"is_{told}"
                 )
@@ -161,14 +161,15 @@ def has_failed_for_lack_of_cuda(error: BaseException) -> bool:
     return (in_torch or is_named) and not torch.cuda.is_available()
 
 
-def _names_a_device(frame: FrameType) -> bool:
-    """Whether the frame's code has a literal such as "cuda", which it may compare a device with."""
+def _may_compare_it(frame: FrameType) -> bool:
+    """Whether code that reads a device has a literal such as "cuda", and may compare that very device with it."""
     constants = (
         part
         for constant in frame.f_code.co_consts
         for part in (constant if isinstance(constant, tuple) else [constant])
     )
-    return any(isinstance(constant, str) and constant.startswith(_DEVICE_TYPES) for constant in constants)
+    has_literal = any(isinstance(constant, str) and constant.startswith(_DEVICE_TYPES) for constant in constants)
+    return has_literal and not only_places_a_tensor(frame)
 
 
 def asks_in_a_script(model: torch.nn.Module) -> bool:

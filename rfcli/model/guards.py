@@ -3,13 +3,14 @@
 import ast
 import linecache
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from types import CodeType, FrameType
 
 from rfcli.model.places import call_user, is_model_code
 
 _NEGATION = re.compile(r"\bnot\b|!=|\bFalse\b")
+_PLACES_A_TENSOR = re.compile(r"torch\.(zeros|ones|empty|full|eye|arange|linspace|rand|randn|tensor)(_like)?|.+\.to")
 
 
 def model_frames(frame: FrameType | None) -> Iterator[FrameType]:
@@ -47,15 +48,40 @@ def dtype_compared_with(frame: FrameType) -> str | None:
 
 @lru_cache(1024)
 def _compared_with(code: CodeType, file: str, instruction: int) -> str | None:
-    _, line, _, column = list(code.co_positions())[instruction // 2]
-    linecache.checkcache(file)
-    tree = _parsed("".join(linecache.getlines(file)))
-    for node in ast.walk(tree) if tree else ():
+    end = _end_of(code, instruction)
+    for node in _nodes_in(file):
         sides = [node.left, *node.comparators] if isinstance(node, ast.Compare) else []
-        others = [ast.unparse(side) for side in sides if (side.end_lineno, side.end_col_offset) != (line, column)]
+        others = [ast.unparse(side) for side in sides if (side.end_lineno, side.end_col_offset) != end]
         if len(others) < len(sides) and not any(other.endswith(".dtype") for other in others):
             return " ".join(others)
     return None
+
+
+def only_places_a_tensor(frame: FrameType) -> bool:
+    """Whether the running `.device` goes straight into a call like `torch.zeros(3, device=...)` or `y.to(...)`."""
+    return _is_a_placement(frame.f_code, frame.f_code.co_filename, frame.f_lasti)
+
+
+@lru_cache(1024)
+def _is_a_placement(code: CodeType, file: str, instruction: int) -> bool:
+    end = _end_of(code, instruction)
+    for call in (node for node in _nodes_in(file) if isinstance(node, ast.Call)):
+        for argument in (*call.args, *(keyword.value for keyword in call.keywords)):
+            if isinstance(argument, ast.Attribute) and (argument.end_lineno, argument.end_col_offset) == end:
+                return argument.attr == "device" and bool(_PLACES_A_TENSOR.fullmatch(ast.unparse(call.func)))
+    return False
+
+
+def _end_of(code: CodeType, instruction: int) -> tuple[int | None, int | None]:
+    """Returns the line and the column at which an instruction's expression ends."""
+    _, line, _, column = list(code.co_positions())[instruction // 2]
+    return line, column
+
+
+def _nodes_in(file: str) -> Iterable[ast.AST]:
+    linecache.checkcache(file)
+    tree = _parsed("".join(linecache.getlines(file)))
+    return ast.walk(tree) if tree else ()
 
 
 def _catches(around: tuple[ast.stmt, int]) -> bool:

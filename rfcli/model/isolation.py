@@ -33,6 +33,8 @@ class _Isolation:
     arguments: list[object] = field(default_factory=list)
     latest: dict[int, Snapshot] = field(default_factory=dict)
     """The last snapshot of each model, by the model's id. Most runs start from the same state, and reuse it."""
+    borrowed: list[nn.Module] = field(default_factory=list)
+    """The models that are borrowed, and so are in eval mode between their runs."""
 
 
 _LOCK = threading.RLock()
@@ -102,7 +104,11 @@ def borrowed(model: nn.Module) -> Iterator[None]:
             _set_mode(model, training=False)
         # The stand-ins act only inside a sandbox, so install them once: that costs a fifth of a small run.
         with standing_in(reachable.variables.values()):
-            yield
+            _ACTIVE[-1].borrowed.append(model)
+            try:
+                yield
+            finally:
+                _ACTIVE[-1].borrowed.pop()
 
 
 @contextmanager
@@ -115,7 +121,8 @@ def running(model: nn.Module, *, training: bool = False, seed: int = 0) -> Itera
     torch.clear_autocast_cache()
     try:
         with keeping_settings(), seeded(seed), sandboxed(sandbox):
-            if not unchanged:
+            is_in_eval = any(model is other for other in _ACTIVE[-1].borrowed)
+            if not unchanged and (training or not is_in_eval):
                 _set_mode(model, training=training)
             for generator in snapshot.reachable.generators if seed else ():
                 reseed(generator, seed)

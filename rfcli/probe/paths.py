@@ -1,7 +1,7 @@
 """Records a run's path: which operators the model calls at which source lines, and how much work they are."""
 
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from math import isqrt
@@ -32,6 +32,7 @@ _MATRIX_PRODUCTS = {"linear", "matmul", "mm", "bmm", "einsum", "addmm", "baddbmm
 _RECURRENCES = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 _CHANGE_NO_POSITION = {"expand", "contiguous"}
 """Operators that do not count towards a path, since models call them only at some sizes."""
+_PADS = {"pad", "constant_pad_nd"}
 _IS_META = attrgetter("is_meta")
 _DRAWS = ("rand", "bernoulli", "multinomial", "uniform", "normal", "exponential", "poisson", "geometric")
 
@@ -56,6 +57,10 @@ class Path:
     queries: set[Query] = field(default_factory=set)
     """What the model has asked about its device, in a scenario that tells it of another one."""
     scripted_functions: set[object] = field(default_factory=set)
+    has_norms_or_dropout: bool = False
+    """Whether it calls a norm that has running statistics, or a dropout."""
+    padded_sizes: set[tuple[int, int]] = field(default_factory=set)
+    """The size before and after each padding that only adds to the end of a dimension."""
 
 
 def path_of(loaded_model: LoadedModel) -> Path:
@@ -70,7 +75,8 @@ def path_of(loaded_model: LoadedModel) -> Path:
     except ModelRaised:
         recorder.path.shapes = run_whole(loaded_model, around=recorder.around_plain_run)
         recorder.path.steps.add(object())  # Its path is unknown, and so equals no other.
-        recorder.path.digest, recorder.path.is_worth_threads = id(recorder), True
+        recorder.path.digest = id(recorder)
+        recorder.path.is_worth_threads = recorder.path.has_norms_or_dropout = True
     return recorder.path
 
 
@@ -132,6 +138,10 @@ class _PathRecorder:
         path.digest = hash((path.digest, step, *map(_size_or_value, values)))
         if invoked.name.startswith(_DRAWS):
             path.draws.add(step)
+        if ("dropout" in invoked.name and invoked.named.get("p")) or invoked.named.get("running_mean") is not None:
+            path.has_norms_or_dropout = True
+        if invoked.name in _PADS:
+            path.padded_sizes.update(_padded_at_the_end(invoked.inputs[0].shape, invoked.named["pad"]))
 
     def _note_work(self, invoked: Invocation, result: object) -> None:
         path, results = self.path, tensors_in([result])
@@ -144,6 +154,12 @@ class _PathRecorder:
             if elements > _WORTH_THREADS and not path.is_worth_threads:
                 path.is_worth_threads = True
                 self._release_threads()
+
+
+def _padded_at_the_end(shape: Sequence[int], amounts: Sequence[int]) -> Iterator[tuple[int, int]]:
+    for size, before, after in zip(reversed(shape), amounts[::2], amounts[1::2]):
+        if after > 0 and not before:
+            yield size, size + after
 
 
 def _size_independent_part(value: object) -> object:

@@ -1,7 +1,8 @@
 """Turns off what changes every output in training mode without being a leak: batch statistics and dropout."""
 
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,8 +10,11 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from rfcli.errors import Place
+from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.operators import Invocation, OperatorHook, call_by_name, constructing_bias_objects, map_only
 from rfcli.model.places import current_place
+from rfcli.model.runner import Around
+from rfcli.probe.paths import Path
 
 _DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout)
 _SWITCHES = ("training", "use_input_stats")
@@ -37,6 +41,12 @@ def without_random_masks() -> Iterator[None]:
 
     with OperatorHook(at_operator):
         yield
+
+
+def around_for(loaded_model: LoadedModel, path: Path, moments: Collection[tuple[str, Place | None]]) -> Around:
+    """Returns `without_statistics` for a call in training mode, unless it has nothing for those slow hooks to do."""
+    is_needed = loaded_model.scenario.training and (moments or path.has_norms_or_dropout)
+    return partial(without_statistics, moments) if is_needed else nullcontext
 
 
 @contextmanager

@@ -19,6 +19,8 @@ def tune_process() -> None:
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
     # PyTorch's idle threads would spin while the tracer works between two operators, and double the CPU time.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    # So would those of numpy's OpenBLAS, for a tenth of a second each, as soon as numpy is imported.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
     # After freeing a block this large, glibc reuses freed tensors' memory, which saves a tenth of a check's time.
     bytes(_LARGE_BLOCK)
     # A larger tensor still gets new memory, and the page faults can take longer than the operator.

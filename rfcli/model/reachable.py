@@ -31,6 +31,7 @@ _NEAR_DEPTH = 4
 """The levels that a module holds directly: itself, its `__dict__`, a container in that, and the container's items."""
 _MOST_ITEMS = 1_000_000
 _CONTAINERS = (OrderedDict, dict, list, set, deque, bytearray)
+PLAIN_CONTAINERS = frozenset({dict, OrderedDict, list, set})
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 _HANDLES = (io.FileIO, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper, queue.Queue, threading.Event)
@@ -107,11 +108,15 @@ class Reachable:
             new = {id(value): value for value in level if type(value) not in _ATOMS}
             level, depth = [], depth - 1
             for key, value in new.items():
-                if key not in seen and (len(seen) < self._budget or issubclass(type(value), torch.Tensor)):
-                    seen[key] = value
-                    kind: type = type(value)
-                    for visit in _visitors(kind):
-                        level += visit(self, value)
+                kind: type = type(value)
+                if key in seen or not (len(seen) < self._budget or issubclass(kind, torch.Tensor)):
+                    continue
+                seen[key] = value
+                if kind in PLAIN_CONTAINERS and not value:  # Each module has a dozen, for its hooks.
+                    self.containers.append((value, kind))
+                    continue
+                for visit in _visitors(kind):
+                    level += visit(self, value)
         return level
 
     def _is_followed(self, namespace: dict[str, Any]) -> bool:

@@ -1,7 +1,7 @@
 """Saves the state that a model can reach, and restores what has changed."""
 
 import random
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from enum import Enum, auto
@@ -15,10 +15,9 @@ from torch import nn
 
 from rfcli.model.memory import PrivateCopies, SavedArray, SavedStorage, has_own_values, worth_saving
 from rfcli.model.operators import hooks_of, set_version, version_of
-from rfcli.model.reachable import Reachable, contents, memo_entries
+from rfcli.model.reachable import PLAIN_CONTAINERS, Reachable, contents, memo_entries
 
 _ABSENT = object()
-_PLAIN_CONTAINERS = (dict, OrderedDict, list, set)
 
 
 class Shared(Enum):
@@ -65,8 +64,8 @@ class Snapshot:
             *map(SavedStorage, {tensor.untyped_storage() for tensor in with_values if tensor.numel()}),
             *(SavedArray(array) for array in arrays if array.flags.writeable),
             *(_SavedTensor(tensor) for tensor in (*reachable.tensors, *gradients) if not nn.parameter.is_lazy(tensor)),
-            _SavedPlainContainers([held for held, _ in containers if type(held) in _PLAIN_CONTAINERS]),
-            *(_SavedContainer(*pair) for pair in containers if type(pair[0]) not in _PLAIN_CONTAINERS),
+            _SavedPlainContainers([held for held, _ in containers if type(held) in PLAIN_CONTAINERS]),
+            *(_SavedContainer(*pair) for pair in containers if type(pair[0]) not in PLAIN_CONTAINERS),
             *(_SavedAttribute(*pair) for pair in reachable.attributes if id(pair[0]) in reachable.unshared),
             *self._generators,
         ]
@@ -124,7 +123,9 @@ class _SavedContainer:
 
     def restore(self) -> None:
         container, kind = self._container, self._kind
-        if issubclass(kind, dict):
+        if kind is dict and _are_same(dict.keys(container), self._contents[::2]):  # As when only a module's mode has changed.
+            dict.update(container, zip(self._contents[::2], self._contents[1::2]))
+        elif issubclass(kind, dict):
             _restore_mapping(container, kind, dict(zip(self._contents[::2], self._contents[1::2])))
         elif kind is set:
             set.intersection_update(container, self._contents)

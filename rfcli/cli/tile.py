@@ -9,11 +9,10 @@ import typer
 from rfcli.cli import options
 from rfcli.cli.reports import show
 from rfcli.project.jobs import Job
-from rfcli.project.targets import is_stock
 
 if TYPE_CHECKING:
     from rfcli.analysis import Analysis
-    from rfcli.tools.tile import MaskedWraps
+    from rfcli.report.json_form import Json
 
 
 @options.for_targets()
@@ -31,25 +30,26 @@ def command(
     rfcli tile unet.yaml --tile 512
     rfcli tile model.py:Vocoder --shape 1,80,64
     """
-    from rfcli.tools.tile import print_tiles, tiles_record
+    from rfcli.tools.tile import print_tiles
 
-    job = options.job_for(target, replace(flags, expected=replace(flags.expected, is_tiled=True)))
-    analysis, wraps = _analysed(job.without_questions())
-    analysis.network.require_same_axes("rfcli tile")
-    record = tiles_record(analysis, options.per_axis(size, "--tile", analysis.network), wraps)
+    job = options.job_for(target, replace(flags, expected=replace(flags.expected, is_tiled=True))).without_questions()
+    analysis, record = job.cached(("tile", size), partial(_planned, job, size))
     show(form, record, partial(print_tiles, analysis))
 
 
-def _analysed(job: Job) -> "tuple[Analysis, MaskedWraps]":
-    from rfcli.tools.tile import has_rolls
+def _planned(job: Job, size: str | None) -> "tuple[Analysis, Json]":
+    from rfcli.tools.tile import exact_tilings, needs_masks, tiles_record
 
-    # The cache has a stock model's layer list, but a roll needs a further trace.
-    if is_stock(job.model) and not has_rolls(analysis := job.analysis()):
-        return analysis, {}
     with job.opened() as loaded:
         analysis = loaded.analysis()
-        if loaded.baseline is None or not has_rolls(analysis):
-            return analysis, {}
+        analysis.network.require_same_axes("rfcli tile")
+        tile = options.per_axis(size, "--tile", analysis.network)
+        if loaded.baseline is None:
+            return analysis, tiles_record(analysis, tile)
         from rfcli.gate.wraps import masked_wraps
+        from rfcli.tools.tile.check import tile_checks
 
-        return analysis, masked_wraps(loaded.baseline)
+        wraps = masked_wraps(loaded.baseline) if needs_masks(analysis) else {}
+        checks = tile_checks(job, loaded.baseline, exact_tilings(analysis, wraps), tile)
+        # The copy has no cached properties, which need not be stored.
+        return replace(analysis), tiles_record(analysis, tile, wraps, checks)

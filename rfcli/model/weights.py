@@ -24,6 +24,20 @@ def randomise_zero_weights(model: nn.Module, *, biases: bool = True) -> None:
             parameter.data.copy_(torch.ones(()) if parameter.dim() <= 1 and not is_bias else random)
 
 
+def randomise_uniform_weights(model: nn.Module) -> None:
+    """Adds noise to each weight that has one value everywhere, since training would make its positions differ.
+
+    A layer's bias stays. It is the same at every position, and noise in it would drown a faint signal.
+    """
+    generator = torch.Generator().manual_seed(0)
+    biases = {id(getattr(module, "bias", None)) for module in model.modules() if hasattr(module, "weight")}
+    for parameter in model.parameters():
+        has_values = parameter.is_floating_point() and has_memory(parameter) and parameter.numel() > 0
+        if has_values and id(parameter) not in biases and parameter.min() == parameter.max():
+            noise = torch.randn(parameter.shape, generator=generator) / 10
+            parameter.data.add_(noise.to(parameter.device))
+
+
 @contextmanager
 def without_weights() -> Iterator[None]:
     """Builds parameters on the meta device, where they take no memory. Buffers stay real, since masks are read."""

@@ -9,7 +9,8 @@ from rfcli.model.inputs import Input
 from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.runner import HookPoint, run_untraced
 from rfcli.model.swap import FrontInput
-from rfcli.probe.perturbation import Noise, Probe, jittered
+from rfcli.probe.comparison import common_part, finite_probe, gap, largest
+from rfcli.probe.perturbation import Probe, jittered
 from rfcli.probe.rounding import most_rounding, precision_of
 from rfcli.probe.searches import Signal
 
@@ -18,7 +19,7 @@ def inputs_that_bypass(
     loaded_model: LoadedModel, indices: Sequence[int], judged: Sequence[HookPoint], padding_tokens: Collection[int]
 ) -> Iterator[int]:
     """Yields those of these inputs that move a judged tensor."""
-    probe, changed = _finite_probe(loaded_model, judged)
+    probe, changed = finite_probe(loaded_model, judged)
     for index in indices:
         given, tensor = loaded_model.inputs[index], probe.base.inputs[index]
         # A mask that the model derives from silence, or from the padding token, is the same for any noise.
@@ -29,7 +30,7 @@ def inputs_that_bypass(
 
 
 def moved_by_the_swap(loaded_model: LoadedModel, hook_points: Sequence[HookPoint]) -> list[HookPoint]:
-    probe, changed = _finite_probe(loaded_model, hook_points)
+    probe, changed = finite_probe(loaded_model, hook_points)
     return [hook_points[number] for number in _moved(probe, 0, changed[0])]
 
 
@@ -39,11 +40,11 @@ def changes_with_the_length(usual: LoadedModel, other: LoadedModel, signals: Seq
     Only this share of its steps is compared, from the first on.
     """
     hook_points = [signal.hook_point for signal in signals]
-    probe, changed = _finite_probe(usual, hook_points)
+    probe, changed = finite_probe(usual, hook_points)
     base, tensors = probe.base, other.samples()
     for given, ours, theirs in zip(other.inputs, base.inputs, tensors):
         if not given.is_constant and not (isinstance(given, FrontInput) and given.inner.is_constant):
-            common = _common(ours, theirs)
+            common = common_part(ours, theirs)
             theirs[common] = ours[common]
     results = run_untraced(other, tensors, hook_points)
     jitters, responses = (
@@ -52,31 +53,10 @@ def changes_with_the_length(usual: LoadedModel, other: LoadedModel, signals: Seq
     for signal, whole, result, jitter, response in zip(signals, base.results, results, jitters, responses):
         dim = signal.dim or 0
         early = whole.narrow(dim, 0, int(min(whole.shape[dim], result.shape[dim]) * share))
-        ulp = precision_of(early) * _gap(early, torch.zeros_like(early))
-        if _gap(early, result) > (most_rounding(_gap(early, jitter), _gap(early, response), ulp) if ulp else 0):
+        ulp = precision_of(early) * largest(early)
+        if gap(early, result) > (most_rounding(gap(early, jitter), gap(early, response), ulp) if ulp else 0):
             return True
     return False
-
-
-def _common(first: torch.Tensor, second: torch.Tensor) -> tuple[slice, ...]:
-    return tuple(slice(min(sizes)) for sizes in zip(first.shape, second.shape))
-
-
-def _gap(first: torch.Tensor, second: torch.Tensor) -> float:
-    """Returns the largest finite difference between the elements that both tensors have."""
-    common = _common(first, second)
-    ours, theirs = (tensor[common] if precision_of(tensor) else tensor[common].long() for tensor in (first, second))
-    return float((ours - theirs).abs().nan_to_num(0, 0, 0).max()) if ours.numel() else 0
-
-
-def _finite_probe(loaded_model: LoadedModel, hook_points: Sequence[HookPoint]) -> tuple[Probe, list[torch.Tensor]]:
-    """Returns a probe, on positive noise if the results overflow otherwise, and other values for each input."""
-    for noise in (Noise(), Noise(is_positive=True)):
-        tensors, changed = noise.drawn(loaded_model)
-        probe = Probe(loaded_model, hook_points, tensors)
-        if all(result.isfinite().all() for result in probe.base.results):
-            break
-    return probe, changed
 
 
 def _moved(probe: Probe, index: int, values: torch.Tensor) -> list[int]:

@@ -1,12 +1,12 @@
 """Takes a target with its options to a verdict. The command line and the Python API both call this."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import partial
 from math import ceil, floor
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from rfcli.analysis import Analysis, Evidence
 from rfcli.errors import Place, RfcliError, listing
@@ -35,6 +35,7 @@ from rfcli.units import AxisLengths, Extent, Spacing, written_rate
 if TYPE_CHECKING:
     from rfcli.gate import Baseline
 
+T = TypeVar("T")
 _MOST_SEGMENTS = 64
 _LONGEST_PACKING = 1 << 20
 _LONGEST_INPUT = 1 << 24
@@ -112,6 +113,20 @@ class Job:
         network = STOCK.get(self._key) if self._is_stock else None
         return network and LoadedTarget(self.adopted(network), self.expected)
 
+    def cached(self, key: object, compute: Callable[[], T]) -> T:
+        """Returns what a tool computes for this job, from the cache if it is a stock model."""
+        if not self._is_stock:
+            return compute()
+        key = self._key, self._report_key, key
+        if (found := STOCK.get(key)) is None:
+            STOCK.put(key, found := compute())
+        return cast(T, found)
+
+    @property
+    def _report_key(self) -> object:
+        """The options that change a report, but not the layer list."""
+        return self.name, str(written_rate(self.rate or Fraction())), self.spacing, self.expected
+
     @property
     def _is_stock(self) -> bool:
         return (
@@ -139,7 +154,7 @@ class Job:
     def _verdict(self, enforced: bool, object_size: Extent | None) -> Verdict:
         if not self._is_stock:
             return self._fresh_verdict(enforced, object_size)
-        key = self._key, self.name, str(written_rate(self.rate or Fraction())), self.spacing, self.expected, enforced
+        key = self._key, self._report_key, enforced
         if cached := self._from_cache():
             verdict = verdict_on(cached, enforced=enforced, object_size=object_size)
             if cached.network.time_axis is None and verdict.gate.asks_nothing:

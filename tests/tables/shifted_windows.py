@@ -9,12 +9,13 @@ from torchvision.models.swin_transformer import SwinTransformer
 class Shifted(nn.Module):
     """Attention in windows of 4×4, shifted by 2. `masked` has the dimensions on which the wrap gets the fill.
 
-    The mask also cuts each axis at `cut`, which is harmless between two windows.
+    The mask also cuts each axis at `cut`, which is harmless between two windows. With `size`, it lies where it would
+    on an image of that size.
     """
 
-    def __init__(self, fill=-100.0, masked=(2, 3), how="add", gain=1.0, cut=-4):
+    def __init__(self, fill=-100.0, masked=(2, 3), how="add", gain=1.0, cut=-4, size=None):
         super().__init__()
-        self.cut = cut
+        self.cut, self.size = cut, size
         self.fill, self.masked, self.how, self.gain = float(fill), masked, how, gain
         self.norm, self.qkv = nn.LayerNorm(4), nn.Linear(4, 12)
 
@@ -23,8 +24,9 @@ class Shifted(nn.Module):
         query, key, value = self.qkv(self.norm(windows(shifted))).chunk(3, -1)
         side = torch.zeros(1, 1, *x.shape[2:])
         for dim in self.masked:
-            side.narrow(dim, -2, 2).add_(dim)
-            side.narrow(dim, self.cut, -self.cut).add_(10 * dim)
+            size = self.size or x.shape[dim]
+            side.movedim(dim, 0)[size - 2 : size].add_(dim)
+            side.movedim(dim, 0)[size + self.cut : size].add_(10 * dim)
         apart = windows(side) != windows(side).mT
         mask, query = torch.zeros(apart.shape, dtype=x.dtype).masked_fill(apart, self.fill), query * self.gain
         if self.how == "fused":

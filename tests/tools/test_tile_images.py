@@ -2,6 +2,7 @@
 
 from itertools import product
 
+import positional
 import pytest
 import shifted_windows
 import torch
@@ -147,3 +148,63 @@ def test_only_statistics_leave_a_context(spec, has_context):
     assert "tiles differ however far they overlap" in words
     assert ("Context" in words, "only what the windows need" in words) == (has_context,) * 2
     assert "Live history" not in words
+
+
+def tile_positional(how, *options, shape="1,3,32,32", **args):
+    arguments = (part for key, value in (args | {"how": how}).items() for part in ("--arg", f"{key}={value!r}"))
+    ran = run("tile", f"{positional.__file__}:Positional", "--shape", shape, *arguments, *options)
+    assert ran.status == 0, ran.err
+    return ran
+
+
+def differs_in_tiles(model, axis):
+    """Whether tiles along this axis differ from the whole, although they have all the context that windows need."""
+    x = seeded(lambda: torch.randn(1, 3, 64, 64))
+    tiles = [model(x.narrow(axis + 2, start, 32)).narrow(axis + 2, 2, 12) for start in (2, 14)]
+    kept = [model(x).narrow(axis + 2, start // 2 + 2, 12) for start in (2, 14)]
+    return not torch.allclose(torch.cat(tiles), torch.cat(kept), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("how", "args"),
+    [
+        *((how, {}) for how in ("plain", "by_channel", "sliced", "interpolated", "sinusoid", "coordinates")),
+        *((how, {}) for how in ("periodic", "scaled_by_size")),
+        ("sliced", {"fill": 0}),
+        ("by_column", {"fill": 0}),
+        ("multiplied", {"fill": 1}),
+        ("by_channel", {"fill": 0}),
+        ("sliced", {"side": 16}),
+    ],
+)
+def test_tiles_are_refused_where_a_constant_depends_on_the_position(how, args):
+    report = tile_positional(how, "--format", "json", **args).json
+    trained = seeded(lambda: positional.Positional(how))
+    differs = [differs_in_tiles(trained, axis) for axis in (0, 1)]
+    assert [axis["obstacle"] is not None for axis in report["axes"]] == differs
+    assert [check["differs"] for check in report["checks"]] == differs
+    assert not any(check["skipped"] for check in report["checks"])
+    assert report["inexact"] is None
+
+
+def test_a_model_of_one_size_is_compared_with_itself_on_a_shifted_input():
+    assert "gave other results in tiles" in tile_positional("whole_table", side=16).words
+    assert "overlapping tiles of 32 pixels agree" in tile_positional("one_size", side=16).words
+
+
+def test_tiles_that_cannot_be_run_are_not_called_checked():
+    words = tile_positional("whole_table", shape="1,3,8,8", side=4).words
+    assert "Not checked the tiles are exact only if nothing depends on the position" in words
+    assert "Checked" not in words
+
+
+def test_a_mask_at_a_hard_coded_position_is_refused():
+    exact = tile_shifted("stack", 32, "--tile", 56, "--format", "json", depth=1).json["axes"]
+    assert error_of_tiles(seeded(lambda: shifted_windows.stack(1, size=32)), exact, (152, 152)) > 1e-6
+    report = tile_shifted("stack", 32, "--format", "json", depth=1, size=32).json
+    assert all(axis["obstacle"] for axis in report["axes"])
+
+
+def test_a_stock_model_is_built_with_weights_to_be_run():
+    report = run("tile", "squeezenet1_1", "--shape", "1,3,64,64", "--layer", "features.3", "--format", "json").json
+    assert all(check["length"] and not check["differs"] for check in report["checks"])

@@ -1,13 +1,11 @@
-"""`rfcli tile`: how to cut an input, or buffer a live signal, so that the outputs equal those of the whole."""
+"""Computes how to cut an input, or buffer a live signal, so that the outputs equal those of the whole."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
-from math import prod
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from rfcli.analysis import Analysis
 from rfcli.analysis.coverage import fixed_size_layer
-from rfcli.errors import RfcliError
 from rfcli.network import (
     INPUT,
     Change,
@@ -21,19 +19,13 @@ from rfcli.network import (
     aligned,
     ceil_div,
 )
-from rfcli.report.json_form import SCHEMA, Json
-from rfcli.report.screen import Screen
-from rfcli.report.terminal import print_heading
-from rfcli.rules.phrases import Line, each_axis, length_on
 from rfcli.stream.plan import Obstacle, least_hop
-from rfcli.units import decimal, milliseconds
 
 if TYPE_CHECKING:
     from rfcli.gate.wraps import MaskedWrap
 
 MaskedWraps = Mapping[tuple[int, int], "MaskedWrap"]
 """By reported layer and axis, the evidence that no output reads across the wrap of a roll."""
-_LENGTHS = ("align", "before", "after", "tile", "step")
 _TAKE_STATISTICS = (Role.NORM, Role.BATCH_NORM, Role.STATISTIC, Role.POOL)
 
 
@@ -50,6 +42,8 @@ class Tiling:
     history: int
     ahead: int
     """For a live signal: the samples that a hop of `align` samples needs before it (`history`) and after it."""
+    per_align: int
+    """The outputs for each `align` positions of the input."""
 
 
 def tiling(
@@ -85,7 +79,8 @@ def tiling(
     eaten = max(0, length_fn.due(per_step - 1) + 1 - align)
     ahead = max(0, least_after - eaten)
     crop_after = length_fn.length(align + after) - per_step
-    return Tiling(align, before, after, int(before / length_fn.jump), crop_after, before + least_after - ahead, ahead)
+    history = before + least_after - ahead
+    return Tiling(align, before, after, int(before / length_fn.jump), crop_after, history, ahead, per_step)
 
 
 def _furthest(
@@ -155,9 +150,25 @@ def _end_steps(analysis: Analysis, index: int, axis: int) -> Iterator[tuple[str,
             yield reason, bool(length and step.is_a_roll(length))
 
 
-def has_rolls(analysis: Analysis) -> bool:
-    axes, layers = range(len(analysis.network.axes)), analysis.feeding_reported()
-    return any(is_a_roll for index in layers for axis in axes for _, is_a_roll in _end_steps(analysis, index, axis))
+def needs_masks(analysis: Analysis) -> bool:
+    """Whether some axis has a roll, and no wider reach that rules tiles out anyway."""
+    return any(
+        is_a_roll
+        for layer, axis in _layers_and_axes(analysis)
+        if not _wider_reach(analysis, layer, axis, is_exact=False)
+        for index in analysis.network.feeding([layer])
+        for _, is_a_roll in _end_steps(analysis, index, axis)
+    )
+
+
+def _layers_and_axes(analysis: Analysis) -> list[tuple[int, int]]:
+    return [(end.layer, axis) for end in analysis.reported for axis in range(len(analysis.network.axes))]
+
+
+def exact_tilings(analysis: Analysis, wraps: MaskedWraps) -> dict[tuple[int, int], Tiling]:
+    """Returns, by reported layer and axis, each tiling that is exact as far as the layer list shows."""
+    tilings = {key: tiling(analysis, *key, wraps.get(key)) for key in _layers_and_axes(analysis)}
+    return {key: found for key, found in tilings.items() if isinstance(found, Tiling)}
 
 
 def _obstacle(analysis: Analysis, layer: int, axis: int, wrap: "MaskedWrap | None") -> Obstacle | None:
@@ -171,111 +182,3 @@ def _obstacle(analysis: Analysis, layer: int, axis: int, wrap: "MaskedWrap | Non
         if analysis.fields[index][axis].drifts:
             return Obstacle(index, "merges a branch that is resized by a factor which depends on the input's size")
     return None
-
-
-def tiles_record(analysis: Analysis, tile: Sequence[int] | None, wraps: MaskedWraps | None = None) -> Json:
-    """Computes the tiling of each reported layer. `tile` is the largest allowed tile size on each axis."""
-    outputs = [_output(analysis, tile, end.layer, wraps or {}) for end in analysis.reported]
-    return {"schema": SCHEMA, "name": analysis.network.name, **outputs[0], "outputs": outputs}
-
-
-def _output(analysis: Analysis, tile: Sequence[int] | None, layer: int, wraps: MaskedWraps) -> Json:
-    network = analysis.network
-    masked = [wraps.get((layer, axis)) for axis in range(len(network.axes))]
-    tilings = [tiling(analysis, layer, axis, wrap) for axis, wrap in enumerate(masked)]
-    of_windows = [tiling(analysis, layer, axis, wrap, is_exact=False) for axis, wrap in enumerate(masked)]
-    is_inexact = any(isinstance(found, Tiling) and found != exact for found, exact in zip(of_windows, tilings))
-    soft = next((wrap.weakest for wrap, found in zip(masked, of_windows) if wrap and isinstance(found, Tiling)), None)
-    on_time = None if network.time_axis is None else tilings[network.time_axis]
-    live = _live(analysis, layer, on_time) if isinstance(on_time, Tiling) else None
-    record = {"layer": network.layers[layer].name, **_axes(analysis, tile, layer, tilings), "live": live}
-    inexact = _axes(analysis, tile, layer, of_windows) if is_inexact else None
-    for entry, exact in zip(inexact["axes"], record["axes"]) if inexact else ():
-        entry["obstacle"] = exact["obstacle"]
-    return record | {"inexact": inexact, "soft_mask": soft and {"layer": soft.layer, "fill": soft.fill}}
-
-
-def _axes(analysis: Analysis, tile: Sequence[int] | None, layer: int, tilings: Sequence[Tiling | Obstacle]) -> Json:
-    axes = [_axis(analysis, tile, layer, axis, found) for axis, found in enumerate(tilings)]
-    sized = [axis for axis in axes if axis["tile"]]
-    return {"axes": axes, "waste": 1 - prod(axis["step"] / axis["tile"] for axis in sized) if sized else None}
-
-
-def _axis(analysis: Analysis, tile: Sequence[int] | None, layer: int, axis: int, found: Tiling | Obstacle) -> Json:
-    network = analysis.network
-    keys = ("align", "before", "after", "crop_before", "crop_after", "tile", "step", "keep", "obstacle")
-    record: Json = {"axis": network.axes[axis], **dict.fromkeys(keys)}
-    if isinstance(found, Obstacle):
-        return record | {"obstacle": {"layer": network.layers[found.layer].name, "reason": found.reason}}
-    record |= {key: value for key, value in asdict(found).items() if key in keys}
-    if tile:
-        context = found.before + found.after
-        step = (tile[axis] - context) // found.align * found.align
-        if step <= 0:
-            least = length_on(network, axis, context + found.align)
-            raise RfcliError(f"{network.name}: a tile of {tile[axis]} is all context; it needs at least {least}")
-        record |= {"tile": step + context, "step": step, "keep": int(step / (analysis.fields[layer][axis].jump or 1))}
-    return record
-
-
-def _live(analysis: Analysis, layer: int, found: Tiling) -> Json:
-    rate, least = analysis.network.rate, analysis.latency(layer)
-    lengths = {
-        "history": found.history,
-        "hop": found.align,
-        "lookahead": found.ahead,
-        "latency": max(found.align + found.history - found.before + found.ahead, least.samples if least else 0),
-    }
-    return lengths | {"ms": rate and {key: milliseconds(value, rate) for key, value in lengths.items()}}
-
-
-def print_tiles(analysis: Analysis, screen: Screen, record: Json) -> None:
-    print_heading(screen, analysis.network)
-    for end, output in zip(analysis.reported, record["outputs"]):
-        screen.paragraph(_lines(analysis, end.layer, output))
-
-
-def _lines(analysis: Analysis, layer: int, record: Json) -> Iterator[Line]:
-    figures = record["inexact"] or record
-    network, axes = analysis.network, figures["axes"]
-
-    def worded(axis: int, template: str) -> str:
-        lengths = {key: length_on(network, axis, axes[axis][key] or 0) for key in _LENGTHS}
-        return template.format_map(axes[axis] | lengths) if axes[axis]["align"] else "take the whole axis"
-
-    def each(template: str) -> str:
-        return each_axis(network, [worded(axis, template) for axis in range(len(axes))])
-
-    yield "Reported layer", network.title_of(layer)
-    if any(entry["obstacle"] for entry in axes):
-        blocked = [
-            entry["obstacle"]
-            and "tiles differ however far they overlap, since {layer} {reason}".format(**entry["obstacle"])
-            for entry in axes
-        ]
-        yield "Overlap", each_axis(network, [text or "see below" for text in blocked])
-    if record["inexact"]:
-        why = "each tile has statistics of its own, so the results will still differ from those of the whole input"
-        yield "Not exact", f"the context below is only what the windows need; {why}"
-    if soft := record["soft_mask"]:
-        condition = f"while no score overcomes its fill of {soft['fill']:.3g}, as in {soft['layer']}"
-        yield "Shifted windows", f"a mask keeps the input's two ends apart, {condition}"
-    if any(entry["align"] for entry in axes):
-        yield "Origins", each("at multiples of {align}")
-        yield "Context", each("{before} before, {after} after")
-        yield "Crop", each("drop {crop_before} outputs at the start and {crop_after} at the end")
-    if figures["waste"] is not None:
-        yield "Tiles", each("{tile} long, {step} apart; each keeps {keep} outputs")
-        yield "Wasted work", f"{decimal(100 * figures['waste'])}%"
-    if (live := record["live"]) and network.time_axis is not None:
-        history, hop, ahead, latency = (
-            length_on(network, network.time_axis, live[key]) for key in ("history", "hop", "lookahead", "latency")
-        )
-        yield "Live history", f"keep {history}"
-        yield "Live hop", f"{hop}, or any multiple"
-        rest = live["latency"] - live["hop"] - live["lookahead"]
-        parts = [f"{ahead} of lookahead"] if live["lookahead"] else []
-        parts += [f"{length_on(network, network.time_axis, rest)} that a window needs to fill"] if rest else []
-        yield "Live latency", f"{latency}: {', and '.join(['one hop', *parts])}"
-    elif network.time_axis is not None and analysis.fields[layer][network.time_axis].reach == Reach.PAST:
-        yield "Live", "it needs a state, not an overlap; `rfcli stream` gives the plan"

@@ -1,0 +1,116 @@
+"""Runs a model on tiles of an input, and measures how far they are from the result on all of it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from math import inf
+
+import torch
+
+from rfcli.model.inputs import Input
+from rfcli.model.isolation import borrowed
+from rfcli.model.loaded_model import LoadedModel
+from rfcli.model.runner import run_untraced
+from rfcli.model.weights import randomise_uniform_weights
+from rfcli.probe.comparison import finite_probe, gap, largest
+from rfcli.probe.perturbation import jittered
+from rfcli.probe.rounding import most_rounding, precision_of
+from rfcli.probe.searches import Signal
+
+_CLEAR_RESPONSE = 10
+"""Tiles agree only if another input moves the result this many times further than they are from it."""
+
+
+@dataclass(frozen=True)
+class Kept:
+    """The outputs that a tile keeps. Its output 0 stands for the whole's output `offset`."""
+
+    offset: int
+    first: int
+    stop: int | None
+    """None for the tile at the input's end, which keeps its last outputs."""
+
+
+@dataclass(frozen=True)
+class Tile:
+    start: int
+    length: int
+    kept: tuple[Kept, ...]
+    """One entry for each signal."""
+
+
+@dataclass(frozen=True)
+class TileError:
+    """How far the tiles of one signal are from the whole."""
+
+    error: float
+    """The largest difference; infinite if the number of outputs, or which are finite, differs."""
+    rounding: float
+    response: float
+    """The largest change of the whole's result on another input."""
+
+    @property
+    def differs(self) -> bool:
+        return self.error > self.rounding
+
+    @property
+    def is_clear(self) -> bool:
+        """Whether the result follows its input clearly enough to show a difference."""
+        return self.response > _CLEAR_RESPONSE * self.error
+
+
+@contextmanager
+def without_uniform_weights(loaded_model: LoadedModel) -> Iterator[None]:
+    """Temporarily randomises the weights that have one value everywhere, as an untrained embedding may."""
+    with borrowed(loaded_model.model):
+        randomise_uniform_weights(loaded_model.model)
+        yield
+
+
+def tile_errors(whole: LoadedModel, signals: Sequence[Signal], axis: str, tiles: Sequence[Tile]) -> list[TileError]:
+    """Compares the tiles with the whole, for each signal. A tile that passes the input's end goes on in other noise."""
+    hook_points = [signal.hook_point for signal in signals]
+    probe, changed = finite_probe(whole, hook_points)
+    base, errors = probe.base, [0.0] * len(signals)
+    for tile in tiles:
+        short = whole.resized({axis: tile.length})
+        tensors = [_cut(*each, axis, tile) for each in zip(whole.inputs, base.inputs, changed, short.samples())]
+        results = run_untraced(short, tensors, hook_points)
+        errors = list(map(max, errors, map(_error, signals, base.results, results, tile.kept)))
+
+    responses = list(map(gap, base.results, probe.on(changed).after.results))
+    roundings = [_rounding(result, result, response) for result, response in zip(base.results, responses)]
+    if any(error > rounding for error, rounding in zip(errors, roundings)):  # Only then is a further run worth it.
+        roundings = list(map(_rounding, base.results, probe.on(jittered(base.inputs)).after.results, responses))
+    return list(map(TileError, errors, roundings, responses))
+
+
+def _cut(
+    given: Input, tensor: torch.Tensor, further: torch.Tensor, fresh: torch.Tensor, axis: str, tile: Tile
+) -> torch.Tensor:
+    """Returns a tile's part of one input. Lengths and masks are `fresh`, since they describe the tile itself."""
+    if given.is_length or given.is_given_mask or given.is_padding_mask:
+        return fresh
+    if (dim := given.dim_of(axis)) is None:
+        return tensor
+    if given.counts_steps:
+        return fresh + tile.start
+    return torch.cat([tensor, further], dim).narrow(dim, tile.start, tile.length).contiguous()
+
+
+def _error(signal: Signal, whole: torch.Tensor, tile: torch.Tensor, kept: Kept) -> float:
+    stop = None if kept.stop is None else kept.offset + kept.stop
+    expected = _by_position(signal, whole)[:, kept.offset + kept.first : stop]
+    found = _by_position(signal, tile)[:, kept.first : kept.stop]
+    return gap(expected, found) if torch.equal(expected.isfinite(), found.isfinite()) else inf
+
+
+def _by_position(signal: Signal, tensor: torch.Tensor) -> torch.Tensor:
+    """Returns a view that has the positions along dimension 1."""
+    assert signal.dim is not None
+    return torch.unflatten(tensor.movedim(signal.dim, 0), 0, (signal.outer, -1, signal.inner))
+
+
+def _rounding(result: torch.Tensor, on_jitter: torch.Tensor, response: float) -> float:
+    precision = precision_of(result)
+    return most_rounding(gap(result, on_jitter), response, precision * largest(result)) if precision else 0

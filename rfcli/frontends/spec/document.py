@@ -4,11 +4,13 @@ Scalars stay text, so that the schema decides what they mean: YAML itself reads 
 """
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import yaml
 
 from rfcli.errors import Place, RfcliError
 from rfcli.frontends.spec.limits import MAX_BYTES, MAX_NESTING
+from rfcli.frontends.spec.thousands import thousands_error, with_leading_zero
 
 _LONGEST_ECHO = 60
 _MERGE, _NULL = "tag:yaml.org,2002:merge", "tag:yaml.org,2002:null"
@@ -34,6 +36,14 @@ class YamlNode:
         if isinstance(self.value, list) and len(self.value) <= 6:
             return "[" + ", ".join(p.value[:20] if isinstance(p.value, str) else repr(p) for p in self.value) + "]"
         return repr(self)
+
+    def as_typed(self) -> str:
+        """Returns a scalar, or a list's scalars with a space after only those commas that have one in the text."""
+        if not isinstance(self.value, list):
+            return self.value if isinstance(self.value, str) else repr(self)
+        commas = ("," if left.span[1] + 1 == right.span[0] else ", " for left, right in pairwise(self.value))
+        words = (part.value if isinstance(part.value, str) else str(None) for part in self.value)
+        return "".join(comma + word for comma, word in zip(("", *commas), words))
 
 
 def read_document(content: bytes, file: str) -> YamlNode:
@@ -92,6 +102,8 @@ class _Converter:
         self.open.append(node)
         self.done[node] = YamlNode(self._value(node), node.start_mark.line + 1, (node.start_mark.index, _end(node)))
         self.open.pop()
+        if isinstance(node, yaml.SequenceNode) and (number := with_leading_zero(self.done[node].as_typed())):
+            raise thousands_error(number, Place(self.file, node.start_mark.line + 1))
         return self.done[node]
 
     def _value(self, node: yaml.Node) -> str | list[YamlNode] | dict[str, YamlNode] | None:

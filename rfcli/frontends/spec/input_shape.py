@@ -14,6 +14,7 @@ from rfcli.frontends.spec.axes import DEFAULT_AXES, stated_axis_count
 from rfcli.frontends.spec.document import YamlNode
 from rfcli.frontends.spec.items import Spec
 from rfcli.frontends.spec.schema import InputKeys
+from rfcli.frontends.spec.thousands import grouped_numbers, thousands_error, with_leading_zero, without_thousands
 from rfcli.frontends.spec.values import Count, split_axes
 from rfcli.units import counted
 
@@ -29,19 +30,37 @@ _KINDS = {1: "a signal in time", 2: "an image", 3: "a volume"}
 
 def with_input_shape(spec: Spec, node: YamlNode) -> Spec:
     """Returns the spec with the channels and the size that the shape in `node` gives."""
-    shape, has_batch = _numbers(spec, node)
     stated = stated_axis_count(spec)
-    count = stated or (len(shape) - 2 if has_batch else _likely_axis_count(shape))
-    keys = _reading(shape, count) if count in DEFAULT_AXES else None
+    parts = [part.value for part in node.value] if isinstance(node.value, list) else _split(str(node.value))
+    shape, has_batch = _numbers(parts)
+    keys = _likely_reading(shape, has_batch, stated)
+    if number := _thousands_in_shape(node.as_typed(), keys, stated):
+        raise thousands_error(number, spec.places["input"])
+    if not shape:
+        problem = (
+            f"`input` must be a shape of up to {MOST_NUMBERS} whole numbers above 0, such as [3, 32, 32], "
+            f"or a mapping such as {{channels: 3, size: [32, 32]}}; got {node.in_full()}"
+        )
+        raise RfcliError(problem, spec.places["input"])
     if keys is None:
         raise RfcliError(_ambiguity(shape, stated), spec.places["input"])
     notes = []
-    if not (stated or has_batch) and (len(shape), count) == (3, 2) and keys.channels != 3:
+    if not (stated or has_batch) and len(shape) == 3 and len(_size(keys)) == 2 and keys.channels != 3:
         notes.append(
             f"`input` is taken for an image with {counted(shape[0], 'channel')}. If it is a batch of signals in time, "
             "add `axes: [time]`."
         )
     return replace(spec, header=spec.header.model_copy(update={"input": keys}), notes=tuple(notes))
+
+
+def require_plain_size(spec: Spec, node: YamlNode) -> None:
+    """Raises if `size` may have a comma for thousands, unless the number of axes shows that it has none."""
+    size, typed = _size(spec.header.input), node.as_typed()
+    number = with_leading_zero(typed)
+    if not number and stated_axis_count(spec) != len(size):
+        number = next(iter(grouped_numbers(typed)), None)
+    if number:
+        raise thousands_error(number, spec.places["input"]._replace(line=node.line))
 
 
 def with_size_note(spec: Spec) -> Spec:
@@ -59,21 +78,42 @@ def with_size_note(spec: Spec) -> Spec:
     return replace(spec, notes=(note,))
 
 
-def _numbers(spec: Spec, node: YamlNode) -> tuple[list[int], bool]:
-    """Returns a shape's numbers, and whether the first stands for a batch of no fixed size."""
-    parts = [part.value for part in node.value] if isinstance(node.value, list) else _split(str(node.value))
+def _numbers(parts: Sequence[object]) -> tuple[list[int], bool]:
+    """Returns a shape's numbers, or none if it is no shape, and whether the first is a batch of no fixed size."""
     has_batch = len(parts) > 2 and (parts[0] is None or str(parts[0]).lower() in map(str.lower, ANY_BATCH))
     try:
         shape = TypeAdapter(list[Count]).validate_python(["1", *parts[1:]] if has_batch else parts)
     except ValidationError:
         shape = []
-    if not shape or len(parts) > MOST_NUMBERS:
-        problem = (
-            f"`input` must be a shape of up to {MOST_NUMBERS} whole numbers above 0, such as [3, 32, 32], "
-            f"or a mapping such as {{channels: 3, size: [32, 32]}}; got {node.in_full()}"
-        )
-        raise RfcliError(problem, spec.places["input"])
-    return shape, has_batch
+    return shape if len(parts) <= MOST_NUMBERS else [], has_batch
+
+
+def _thousands_in_shape(typed: str, keys: InputKeys | None, stated: int | None) -> str | None:
+    """Finds a number with a comma for thousands, if the shape makes sense with that. `keys` is the plain reading."""
+    if number := with_leading_zero(typed):
+        return number
+    numbers = grouped_numbers(typed)
+    if not numbers or (keys and _is_likely_an_image(keys, stated)):
+        return None
+    return numbers[0] if _likely_reading(*_numbers(_split(without_thousands(typed))), stated) else None
+
+
+def _is_likely_an_image(keys: InputKeys, stated: int | None) -> bool:
+    """Whether the sizes are likely ones for the several axes that the spec states, or for a colour image."""
+    size = _size(keys)
+    is_in_colour = keys.channels == 3 and len(size) == 2 and not _is_long(*size)
+    return min(size) > _FEW_CHANNELS and ((stated or 1) > 1 or is_in_colour)
+
+
+def _size(keys: InputKeys) -> list[int]:
+    return keys.size if isinstance(keys.size, list) else [keys.size] if keys.size else []
+
+
+def _likely_reading(shape: list[int], has_batch: bool, stated: int | None) -> InputKeys | None:
+    if not shape:
+        return None
+    count = stated or (len(shape) - 2 if has_batch else _likely_axis_count(shape))
+    return _reading(shape, count) if count in DEFAULT_AXES else None
 
 
 def _split(text: str) -> list[str]:

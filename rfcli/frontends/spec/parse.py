@@ -12,7 +12,7 @@ from rfcli.frontends.spec import schema
 from rfcli.frontends.spec.document import YamlNode
 from rfcli.frontends.spec.entries import BLOCKS, TYPES, Entry, resolve_type
 from rfcli.frontends.spec.entries.windows import Conv
-from rfcli.frontends.spec.input_shape import with_input_shape, with_size_note
+from rfcli.frontends.spec.input_shape import require_plain_size, with_input_shape, with_size_note
 from rfcli.frontends.spec.items import Item, Spec
 from rfcli.frontends.spec.limits import MAX_LAYERS, MAX_NESTING
 
@@ -40,6 +40,8 @@ def parse_spec(root: YamlNode, file: str) -> Spec:
     if "check" in given and isinstance(nested := given["check"].value, dict):
         expected = parser.expectations(*parser.checked(schema.Checks, nested, given["check"], "`check`"))
     spec = Spec(header, places, parser.items(header.layers), expected)
+    if "input" in given and isinstance(nested := given["input"].value, dict) and "size" in nested:
+        require_plain_size(spec, nested["size"])
     return with_input_shape(spec, shape) if shape else with_size_note(spec)
 
 

@@ -63,10 +63,51 @@ def test_an_ambiguous_shape_is_refused_with_lines_that_work(typed, layers, meant
     assert {spec_network(spec(line, layers)).layers[0].shape for line in offered} >= set(meant)
 
 
-@pytest.mark.parametrize("typed", ["16,000", "[1, 16,000]", "[3, 0]", "[]", "rgb", "[[3, 3]]", "[1, 2, 3, 4, 5, 6]"])
+@pytest.mark.parametrize("typed", ["44,100", "[3, 0]", "[]", "rgb", "[[3, 3]]", "[1, 2, 3, 4, 5, 6]"])
 def test_what_is_no_shape_is_refused(typed):
     with pytest.raises(RfcliError, match="`input` must be a shape"):
         spec_network(spec(typed))
+
+
+@pytest.mark.parametrize(
+    ("typed", "layers", "number", "meant"),
+    [
+        ("[1, 44,100]", CAUSAL, "44,100", (1, 44100)),
+        ("[1, 44,100]", ANY, "44,100", (1, 44100)),
+        ("(1, 44,100)", CAUSAL, "44,100", (1, 44100)),
+        ("1x22,050", CAUSAL, "22,050", (1, 22050)),
+        ("[1, 1, 44,100]", ANY, "44,100", (1, 44100)),
+        ("[None, 3, 16,384]", ANY, "16,384", (3, 16384)),
+        ("[1, 16,000]", ANY, "16,000", (1, 16000)),
+        ("[1,2,048]", CAUSAL, "2,048", (1, 2048)),
+        ("[1, 80, 1,500]", CONV2D, "1,500", (1, 80, 1500)),
+        ("{channels: 1, size: [80, 1,500]}", ANY, "1,500", (1, 80, 1500)),
+    ],
+)
+def test_a_comma_for_thousands_is_refused_with_a_number_that_works(typed, layers, number, meant):
+    ran = run("analyze", "-", stdin=spec(typed, layers).encode())
+    assert ran.status == 2 and f"<stdin>:1: `{number}` may be one number with a comma for thousands" in ran.err
+    (offered,) = re.findall("Write `(.*?)`", ran.err)
+    assert spec_network(spec(typed.replace(number, offered), layers)).layers[0].shape == meant
+
+
+def test_a_layer_with_a_comma_for_thousands_is_refused():
+    with pytest.raises(RfcliError, match=r"spec\.yaml:2: `1,024` may be one number"):
+        spec_network("- [3]\n- [1,024, 256]")
+
+
+@pytest.mark.parametrize(
+    ("typed", "layers", "shape"),
+    [
+        *((typed, ANY, (3, 224, 224)) for typed in ("[3,224,224]", "[1, 3,224,224]", "[3, 224,224]", "(3,224,224)")),
+        *((typed, ANY, (3, 480, 640)) for typed in ("[3,480,640]", "[3, 480,640]", "[1, 3,480,640]")),
+        ("[1,80,100]", CAUSAL, (80, 100)),
+        ("[1, 80,300]", CONV2D, (1, 80, 300)),
+        ("{size: [480,640]}", ANY, (None, 480, 640)),
+    ],
+)
+def test_numbers_without_a_space_between_them_are_read(typed, layers, shape):
+    assert spec_network(spec(typed, layers)).layers[0].shape == shape
 
 
 PADDED = "[{kernel: 3, padding: 1}, {kernel: 3, padding: 1}]"

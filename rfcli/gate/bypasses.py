@@ -67,12 +67,16 @@ def with_remainders(start: Start, baseline: Baseline, calls: Sequence[LoadedMode
     if lookahead is None or not (signals and others) or usual.is_weightless:
         return start
     path = baseline.runs.path(baseline.trace.loaded_model)
+    draws = isinstance(path, Path) and bool(path.draws)
     before_the_end = max(Fraction(usual.length - lookahead - 1, usual.length), Fraction())
     with without_zero_weights(usual):
         for other in others:
-            changes = attempted(partial(changes_with_the_length, usual, other, signals, before_the_end))
+            compare = partial(changes_with_the_length, usual, other, signals, before_the_end)
+            changes = attempted(compare)
+            if changes is True and draws and attempted(partial(compare, shares_draws=True)) is False:
+                continue  # Only the noise differed. A run that fails with shared draws shows nothing.
             doubt = changes.reason if isinstance(changes, Failure) and not changes.is_refusal else None
-            if changes is True and isinstance(path, Path) and path.draws:
+            if changes is True and draws:
                 doubt = "the output differs there, but so do the random numbers that the model draws"
             elif changes is True and any(bypass.reader for bypass in start.bypasses):
                 doubt = "the output differs there, but another bypass may be the cause"

@@ -1,18 +1,20 @@
 """Finds what reaches an output although the swapped tensor of --from is held fixed."""
 
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import nullcontext
 from fractions import Fraction
 
 import torch
 
 from rfcli.model.inputs import Input
 from rfcli.model.loaded_model import LoadedModel
-from rfcli.model.runner import HookPoint, run_untraced
+from rfcli.model.runner import Around, HookPoint, run_untraced
 from rfcli.model.swap import FrontInput
 from rfcli.probe.comparison import common_part, finite_probe, gap, largest
 from rfcli.probe.perturbation import Probe, jittered
 from rfcli.probe.rounding import most_rounding, precision_of
 from rfcli.probe.searches import Signal
+from rfcli.probe.shared_draws import SharedDraws
 
 
 def inputs_that_bypass(
@@ -34,19 +36,22 @@ def moved_by_the_swap(loaded_model: LoadedModel, hook_points: Sequence[HookPoint
     return [hook_points[number] for number in _moved(probe, 0, changed[0])]
 
 
-def changes_with_the_length(usual: LoadedModel, other: LoadedModel, signals: Sequence[Signal], share: Fraction) -> bool:
+def changes_with_the_length(
+    usual: LoadedModel, other: LoadedModel, signals: Sequence[Signal], share: Fraction, *, shares_draws: bool = False
+) -> bool:
     """Whether a signal differs between two calls that differ only in the length of the model's own inputs.
 
-    Only this share of its steps is compared, from the first on.
+    Only this share of its steps is compared, from the first on. With `shares_draws`, both get the same noise.
     """
     hook_points = [signal.hook_point for signal in signals]
-    probe, changed = finite_probe(usual, hook_points)
+    around: Around = SharedDraws().around if shares_draws else nullcontext
+    probe, changed = finite_probe(usual, hook_points, around)
     base, tensors = probe.base, other.samples()
     for given, ours, theirs in zip(other.inputs, base.inputs, tensors):
         if not given.is_constant and not (isinstance(given, FrontInput) and given.inner.is_constant):
             common = common_part(ours, theirs)
             theirs[common] = ours[common]
-    results = run_untraced(other, tensors, hook_points)
+    results = run_untraced(other, tensors, hook_points, around)
     jitters, responses = (
         probe.on(each).after.results for each in (jittered(base.inputs), [changed[0], *base.inputs[1:]])
     )

@@ -1,20 +1,23 @@
 """The parts that comparisons of a model on inputs of different sizes share."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import torch
 
 from rfcli.model.loaded_model import LoadedModel
-from rfcli.model.runner import HookPoint
+from rfcli.model.runner import Around, HookPoint
 from rfcli.probe.perturbation import Noise, Probe
 from rfcli.probe.rounding import precision_of
 
 
-def finite_probe(loaded_model: LoadedModel, hook_points: Sequence[HookPoint]) -> tuple[Probe, list[torch.Tensor]]:
+def finite_probe(
+    loaded_model: LoadedModel, hook_points: Sequence[HookPoint], around: Around = nullcontext
+) -> tuple[Probe, list[torch.Tensor]]:
     """Returns a probe, on positive noise if the results overflow otherwise, and other values for each input."""
     for noise in (Noise(), Noise(is_positive=True)):
         tensors, changed = noise.drawn(loaded_model)
-        probe = Probe(loaded_model, hook_points, tensors)
+        probe = Probe(loaded_model, hook_points, tensors, around)
         if all(result.isfinite().all() for result in probe.base.results):
             break
     return probe, changed

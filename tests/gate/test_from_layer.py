@@ -393,8 +393,38 @@ def test_an_output_that_is_fitted_to_a_length_within_the_last_hop(fitted, leaks,
     assert errors(check(model, (1, 1, length), from_layer="enc")) == [("bypass", "input.shape")] * leaks
 
 
-def test_random_numbers_leave_the_lengths_within_a_hop_unknown():
-    model = Speech(lambda net, x: net.voc(net.enc(x + torch.randn_like(x)) + torch.randn(x.shape[-1] // 4, 6)))
+@pytest.mark.parametrize(
+    "noise",
+    [
+        torch.randn_like,
+        torch.rand_like,
+        lambda x: torch.randn(1, 3, x.shape[-1]).sum(1, True),
+        lambda x: x.clone().normal_(),
+    ],
+)
+@pytest.mark.parametrize(("fitted", "leaks"), [(lambda y, n: y[..., :n], False), (lambda y, n: y[..., -n:], True)])
+def test_noise_as_long_as_the_input_is_no_bypass_and_hides_none(fitted, leaks, noise):
+    def run(net, x):
+        hidden = net.enc(F.pad(x + noise(x), (0, -x.shape[-1] % 4)))
+        y = fitted(net.voc(hidden + torch.randn_like(hidden)), x.shape[-1])
+        return y + noise(y)
+
+    def with_one_seed(net, x):
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            return run(net, x)
+
+    assert (read_by(Speech(with_one_seed), (1, 1, 61), "enc", 1, lambda y: y[..., 4 * 8 + 3])[-1] > 8) == leaks
+    assert errors(check(Speech(run), SHAPE, from_layer="enc")) == [("bypass", "input.shape")] * leaks
+
+
+def test_noise_whose_size_follows_the_length_is_not_shared():
+    model = Speech(lambda net, x: net.voc(net.enc(x) + torch.empty(6).normal_(std=x.shape[-1] % 4 + 1)))
+    assert errors(check(model, SHAPE, from_layer="enc")) == [("bypass", "input.shape")]
+
+
+def test_other_random_numbers_leave_the_lengths_within_a_hop_unknown():
+    model = Speech(lambda net, x: net.voc(net.enc(x + torch.randint(9, x.shape)) + torch.randint(9, (6,))))
     assert "unknown whether input.shape bypasses" in " ".join(str(check(model, SHAPE, from_layer="enc")).split())
     assert check(model, SHAPE, from_layer="enc", ignore={"bypass": "input.shape"})
 

@@ -249,6 +249,14 @@ def test_every_command_takes_a_step_graph(command):
     assert run(*command.split(), exported_chain(Chain([Cached(), Cached(3, 3)]), 2)).status == 0
 
 
+@pytest.mark.parametrize("command", ["check", "analyze"])
+def test_from_cannot_start_inside_a_step_graph(command):
+    file = exported_chain(Chain([Cached(), Cached(3, 3)]), 2)
+    conv = next(row["name"] for row in rfcli.analyze(file).to_dict()["layers"] if row["type"] == "conv")
+    ran = run(command, file, "--from", conv)
+    assert ran.status == 2 and "--from cannot start inside a step graph" in ran.err
+
+
 def cached(conv, x, cache):
     both = torch.cat([cache, x], 2)
     return conv(both), both[..., -2:]

@@ -13,7 +13,7 @@ from rfcli.report.answers import answer_lines
 from rfcli.report.columns import shape_text
 from rfcli.rules import Verdict
 from rfcli.rules.causality import SEGMENT_LEAK
-from rfcli.rules.phrases import each_axis, latency_shares, length_on, time_unit, unit_of
+from rfcli.rules.phrases import each_axis, is_image_axis, latency_shares, length_on, time_unit
 from rfcli.rules.stream_mismatch import chunks_text
 from rfcli.units import FrameRate, counted, decimal
 
@@ -38,7 +38,7 @@ def window_text(network: Network, fields: Sequence[Field], no_holes: str = "no h
         if field.rf is None:
             return "unknown" if field.reach == Reach.UNKNOWN else "no local window"
         holes = {0: no_holes, None: "holes not counted"}.get(field.holes)
-        lines = len(fields) > 1 and unit_of(replace(network, start=None), axis) == "pixel"
+        lines = len(fields) > 1 and is_image_axis(network, axis)
         count = f"{field.holes} of its rows or columns" if lines else length_on(network, axis, field.holes or 0)
         unread = holes or f"with holes: {count} never read"
         return f"{length_on(network, axis, field.rf)}, {unread}"

@@ -21,6 +21,7 @@ _ASCII = str.maketrans(
 )
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 """Control characters, and those of Unicode that break a line or turn its direction."""
+_LENGTH_IN_MILLIMETRES = r"(?<![\d.,/])[\d.,/]+ [a-z]+ \([\d.,]+ mm\)"
 Piece = tuple[str, str]
 """Text and its rich style."""
 
@@ -122,9 +123,12 @@ class Screen:
 
 
 def wrap(text: str, width: int, indent: str = "", kept_whole: Iterable[str] = ()) -> list[str]:
-    """Breaks text at spaces, but not within `code` or one of `kept_whole`, so that those can be copied."""
+    """Breaks text at spaces, but not within `code` or one of `kept_whole`, so that those can be copied.
+
+    A length stays on one line with its millimetres.
+    """
     spaced = sorted((part for part in kept_whole if " " in part.strip()), key=len, reverse=True)
-    whole = "|".join([*map(re.escape, spaced), "`[^`]*`"])
+    whole = "|".join([*map(re.escape, spaced), "`[^`]*`", _LENGTH_IN_MILLIMETRES])
     glued = re.sub(whole, lambda match: match[0].replace(" ", "\0"), text)
     lines = textwrap.wrap(glued, width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False)
     return [line.replace("\0", " ") for line in lines]

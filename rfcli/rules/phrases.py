@@ -20,12 +20,17 @@ def time_unit(network: Network) -> str:
     return "frame" if network.start else step_name(network.rate)
 
 
+def is_image_axis(network: Network, axis: int) -> bool:
+    """Whether the axis is one in space, and the input is no volume."""
+    return network.axes[axis] in _SPACE and not _SPACE.issubset(network.axes)
+
+
 def unit_of(network: Network, axis: int) -> str:
     if axis == network.time_axis:
         return time_unit(network)
     if network.axes[axis] not in _SPACE or network.start:
         return "position"
-    return "voxel" if _SPACE.issubset(network.axes) else "pixel"
+    return "pixel" if is_image_axis(network, axis) else "voxel"
 
 
 def length_on(network: Network, axis: int, length: int | Fraction, *, exact: bool = True) -> str:

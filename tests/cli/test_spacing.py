@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 
 import pytest
 from torch import nn
@@ -105,3 +106,10 @@ def test_a_comma_for_thousands_is_not_taken_for_two_axes():
         with pytest.raises(rfcli.RfcliError, match="may be either"):
             rfcli.check(image, target=typed)
     assert all(rfcli.check(image, target=typed).passed for typed in ("1x500", "64,128", [1, 500], (1, 500)))
+
+
+@pytest.mark.parametrize("width", range(60, 100, 3))
+def test_a_length_stays_on_one_line_with_its_millimetres(width, monkeypatch):
+    monkeypatch.setenv("COLUMNS", str(width))
+    text = str(rfcli.analyze(VOLUME, spacing=SPACING))
+    assert len(re.findall(r"\d voxels? \([\d.]+ mm\)", text)) == text.count("mm)") > 3

@@ -115,7 +115,8 @@ def _totals(network: Network, rows: Sequence[Row]) -> Iterator[dict[str, str]]:
     """Yields the lines below the rows, as cells by column title."""
     in_rows = total(*(row.params for row in rows))
     if network.params is not None and in_rows is not None and in_rows < network.params:
-        yield {"layer": "(in no layer)", "params": count_text(network.params - in_rows)}
+        label = "(other signals, or unused)" if network.has_separate_signal else "(in no layer)"
+        yield {"layer": label, "params": count_text(network.params - in_rows)}
     if network.params or network.macs:
         yield {"layer": "total", "params": count_text(network.params), "multiply-adds": count_text(network.macs)}
 

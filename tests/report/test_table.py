@@ -189,6 +189,23 @@ def test_the_cost_is_not_given_where_a_signal_is_left_out_of_it():
     assert "multiply-adds" not in str(report)
 
 
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_the_parameters_of_a_second_signal_are_in_no_row(is_shared):
+    class Fusion(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.sound, self.lips, self.head = nn.Conv1d(6, 8, 3), nn.Conv1d(6, 8, 5), nn.Conv1d(8, 1, 1)
+
+        def forward(self, sound, lips):
+            gain = (self.sound if is_shared else self.lips)(lips).mean(-1, keepdim=True)
+            return self.head(self.sound(sound) * gain)
+
+    model = Fusion()
+    report = rfcli.analyze(model, [(1, 6, 64), (1, 6, 16)])
+    rows = {row["name"].split(".")[0]: row["params"] for row in report.to_dict()["layers"] if row["params"]}
+    assert rows == {name: sum(p.numel() for p in getattr(model, name).parameters()) for name in ("sound", "head")}
+
+
 class Looped(nn.Module):
     def __init__(self):
         super().__init__()

@@ -49,7 +49,8 @@ class TracedInputs:
             if given.is_constant:
                 self._constants.mark(tensor, Origin(rests_on=frozenset([_label(index)])))
                 continue
-            self._constants.mark(tensor, Origin(variable=True, is_incidental=index > 0 and given.is_padding_mask))
+            is_incidental, is_separate = index > 0 and given.is_padding_mask, given.is_separate and given.is_signal
+            self._constants.mark(tensor, Origin(variable=True, is_incidental=is_incidental, is_separate=is_separate))
             if (separator := separator_of(given)) is not None:
                 self._constants.note(tensor, Separated(separator))
             if terms := self._builder.input_terms(index, given, main):

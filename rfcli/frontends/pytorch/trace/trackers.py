@@ -130,7 +130,11 @@ def _note_weights(recorder: Recorder, call: OperatorCall, tracked: TrackedCall) 
     """Notes the parameters that the call uses, and whether it got a possible mask that holds no values."""
     operation, origin, constants = call.operation, tracked.origin_of_arguments, recorder.constants
     if origin.parameters:
-        operation.weighted, operation.params = True, constants.first_use(origin.parameters)
+        used = origin.parameters
+        if origin.is_separate:  # The weights that another signal has passed belong to its layers, which have no rows.
+            others = (given for given in tracked.invoked.inputs if not constants.origin(given).is_separate)
+            used &= constants.parameters_in(others)
+        operation.weighted, operation.params = True, constants.first_use(used)
     operation.unreadable = origin.unreadable and any(
         constants.origin(given).unreadable and given.numel() > 1 for given in tracked.invoked.inputs
     )

@@ -38,6 +38,8 @@ class Origin(NamedTuple):
     """The tensor depends on a constant on the meta device, whose values cannot be read."""
     is_incidental: bool = False
     """The tensor is variable only through a padding mask or a random draw, not through the signal or a weight."""
+    is_separate: bool = False
+    """The tensor depends on a signal that the layer list leaves out."""
 
 
 VARIABLE, _CONSTANT = Origin(variable=True), Origin()
@@ -253,13 +255,14 @@ class ConstantPropagation:
 def _joined(origins: Sequence[Origin]) -> Origin:
     if origins and origins.count(origins[0]) == len(origins) and (origins[0].variable or not origins[0].is_incidental):
         return origins[0]
-    variable, parameters, rests_on, unreadable, is_incidental = zip(_CONSTANT, *origins)
+    variable, parameters, rests_on, unreadable, is_incidental, is_separate = zip(_CONSTANT, *origins)
     return Origin(
         any(variable),
         frozenset().union(*parameters),
         frozenset().union(*rests_on),
         any(unreadable),
         any(variable) and all(compress(is_incidental, variable)),
+        any(is_separate),
     )
 
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
 from typing import TypeVar
@@ -14,6 +15,7 @@ from rfcli.frontends.pytorch.trace.recording import TraceRaised
 from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.numbers import Numbers, numbers_of
 from rfcli.model.places import first_line
+from rfcli.model.process import on_one_thread
 from rfcli.model.runner import HookPoint, Returned
 from rfcli.model.sandbox import Stopped, quietly
 from rfcli.network import TIME, Network
@@ -88,6 +90,11 @@ class Runs:
         paths = (path for path in self._paths.values() if isinstance(path, Path))
         return {function for path in paths for function in path.scripted_functions}
 
+    def sparing_threads(self) -> AbstractContextManager[object]:
+        """Limits an untraced run to one thread, if the paths so far show that no operator is worth more."""
+        paths = [path for path in self._paths.values() if isinstance(path, Path)]
+        return on_one_thread() if paths and not any(path.is_worth_threads for path in paths) else nullcontext()
+
     def growth(self, loaded_model: LoadedModel, hook_points: Sequence[HookPoint], base: int, hop: int) -> Growth:
         """Measures how tensors grow. Where a call's path is known, the shapes of its outputs need no further run."""
 
@@ -96,7 +103,8 @@ class Runs:
             path = self._paths.get(_cache_key(call)) if len(names) == len(wanted) else None
             if isinstance(path, Path) and names and path.shapes.keys() >= set(names):
                 return [path.shapes[name] for name in names]
-            return shapes_at(call.runnable, wanted)
+            with self.sparing_threads():
+                return shapes_at(call.runnable, wanted)
 
         axes = loaded_model.inputs[0].axes
         axis = TIME if TIME in axes else next(iter(axes))

@@ -71,7 +71,8 @@ def scenarios_of(
     if isinstance(loaded_model.model, Foreign):  # An exported graph has no state, no device and no training.
         return _deduplicated(loaded_model, planned)
 
-    planned += _later_calls(loaded_model, brief, lengths)
+    with baseline.runs.sparing_threads():
+        planned += _later_calls(loaded_model, brief, lengths)
     planned += map(Planned, _other_device(loaded_model, baseline, brief, [GIVEN, *(rung.scenario for rung in rungs)]))
     # The figures may have needed a far longer input than the user's, at which training would be costly.
     as_given = (

@@ -8,7 +8,7 @@ with isolation("Net"):                  # once, from loading the model to its la
 
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from traceback import walk_tb
@@ -33,8 +33,8 @@ class _Isolation:
     arguments: list[object] = field(default_factory=list)
     latest: dict[int, Snapshot] = field(default_factory=dict)
     """The last snapshot of each model, by the model's id. Most runs start from the same state, and reuse it."""
-    borrowed: list[nn.Module] = field(default_factory=list)
-    """The models that are borrowed, and so are in eval mode between their runs."""
+    settled: frozenset[int] = frozenset()
+    """The ids of the models that are in eval mode between their runs, and that nothing else changes."""
 
 
 _LOCK = threading.RLock()
@@ -78,7 +78,7 @@ def protect_arguments(*values: object) -> None:
 def _snapshot_of(model: nn.Module) -> Snapshot:
     active = _ACTIVE[-1]
     snapshot = active.latest.pop(id(model), None)
-    if snapshot is None or not snapshot.is_current():
+    if snapshot is None or not snapshot.is_current(only_shared=id(model) in active.settled):
         snapshot = Snapshot(model, active.arguments, active.copies)
     active.latest[id(model)] = snapshot
     return snapshot
@@ -89,7 +89,8 @@ def restored(model: nn.Module) -> Iterator[None]:
     """On exit, restores the model, and the tensor caches in classes and global variables that it can reach."""
     snapshot = _snapshot_of(model)
     try:
-        yield
+        with _settled(frozenset()):
+            yield
     finally:
         snapshot.restore(Shared.TENSORS)
         _ACTIVE[-1].latest[id(model)] = snapshot
@@ -104,11 +105,28 @@ def borrowed(model: nn.Module) -> Iterator[None]:
             _set_mode(model, training=False)
         # The stand-ins act only inside a sandbox, so install them once: that costs a fifth of a small run.
         with standing_in(reachable.variables.values()):
-            _ACTIVE[-1].borrowed.append(model)
-            try:
-                yield
-            finally:
-                _ACTIVE[-1].borrowed.pop()
+            yield
+
+
+@contextmanager
+def changed_once(model: nn.Module, change: Callable[[nn.Module], None] | None = None) -> Iterator[None]:
+    """Borrows the model for many runs. Only `change` may change it, so they need not look for changes made between."""
+    with borrowed(model):
+        if change:
+            change(model)
+        _snapshot_of(model)
+        with _settled(frozenset([id(model)])):
+            yield
+
+
+@contextmanager
+def _settled(ids: frozenset[int]) -> Iterator[None]:
+    active = _ACTIVE[-1]
+    before, active.settled = active.settled, ids
+    try:
+        yield
+    finally:
+        active.settled = before
 
 
 @contextmanager
@@ -121,8 +139,7 @@ def running(model: nn.Module, *, training: bool = False, seed: int = 0) -> Itera
     torch.clear_autocast_cache()
     try:
         with keeping_settings(), seeded(seed), sandboxed(sandbox):
-            is_in_eval = any(model is other for other in _ACTIVE[-1].borrowed)
-            if not unchanged and (training or not is_in_eval):
+            if not unchanged and (training or id(model) not in _ACTIVE[-1].settled):
                 _set_mode(model, training=training)
             for generator in snapshot.reachable.generators if seed else ():
                 reseed(generator, seed)

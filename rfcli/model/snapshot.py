@@ -77,9 +77,9 @@ class Snapshot:
             *map(_SavedMemo, reachable.memoized),
         ]
 
-    def is_current(self) -> bool:
-        """Whether nothing has changed since the snapshot was taken."""
-        return not any(part.is_changed() for part in (*self._parts, *self._shared))
+    def is_current(self, *, only_shared: bool = False) -> bool:
+        """Whether nothing has changed since the snapshot was taken; or nothing in classes and global variables."""
+        return not any(part.is_changed() for part in chain(() if only_shared else self._parts, self._shared))
 
     def has_drawn(self) -> bool:
         """Whether a random generator that the model can reach has been used since the snapshot was taken."""

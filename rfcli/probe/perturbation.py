@@ -1,7 +1,7 @@
 """The one way to perturb a running model: a span of its input is replaced by other values."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 
 import torch
@@ -9,7 +9,7 @@ import torch
 from rfcli.errors import ModelRaised, RfcliError
 from rfcli.model.border_inputs import BorderInput
 from rfcli.model.inputs import Input
-from rfcli.model.isolation import borrowed
+from rfcli.model.isolation import changed_once
 from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.padding import padded
 from rfcli.model.runner import Around, HookPoint, run_untraced
@@ -136,9 +136,6 @@ def jittered(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     return [with_jitter(tensor) if precision_of(tensor) else tensor for tensor in tensors]
 
 
-@contextmanager
-def without_zero_weights(loaded_model: LoadedModel) -> Iterator[None]:
+def without_zero_weights(loaded_model: LoadedModel) -> AbstractContextManager[None]:
     """Temporarily randomises the weights that are all zeros, since they would hide their branch."""
-    with borrowed(loaded_model.model):
-        randomise_zero_weights(loaded_model.model)
-        yield
+    return changed_once(loaded_model.model, randomise_zero_weights)

@@ -1,14 +1,14 @@
 """Runs a model on tiles of an input, and measures how far they are from the result on all of it."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from math import inf
 
 import torch
 
 from rfcli.model.inputs import Input
-from rfcli.model.isolation import borrowed
+from rfcli.model.isolation import changed_once
 from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.runner import run_untraced
 from rfcli.model.weights import randomise_uniform_weights
@@ -59,12 +59,9 @@ class TileError:
         return self.response > _CLEAR_RESPONSE * self.error
 
 
-@contextmanager
-def without_uniform_weights(loaded_model: LoadedModel) -> Iterator[None]:
+def without_uniform_weights(loaded_model: LoadedModel) -> AbstractContextManager[None]:
     """Temporarily randomises the weights that have one value everywhere, as an untrained embedding may."""
-    with borrowed(loaded_model.model):
-        randomise_uniform_weights(loaded_model.model)
-        yield
+    return changed_once(loaded_model.model, randomise_uniform_weights)
 
 
 def tile_errors(whole: LoadedModel, signals: Sequence[Signal], axis: str, tiles: Sequence[Tile]) -> list[TileError]:

@@ -30,8 +30,7 @@ def audit(graph: Graph, runtime: Runtime, feeds: Mapping[str, Tensor]) -> dict[N
     nodes = list(graph.each_node())
     read = {*graph.outputs, *(name for node in nodes for name in node.reads)}
     made = [name for node in nodes for name in node.outputs if name in read]
-    values = graph.held() | dict(feeds) | dict(zip(made, runtime.run(feeds, made) if made else ()))
-    runtime.forget()
+    values = graph.held() | dict(feeds) | dict(zip(made, runtime.run(feeds, made, is_once=True) if made else ()))
     return {node: problem for node in nodes if node.work and (problem := _problem(node, values, read))}
 
 
@@ -67,6 +66,8 @@ def agree(ours: Any, theirs: Any, *, roughly: bool = False) -> bool:
         return not difference.any() or bool(
             is_quantized and difference.max() == 1 and (roughly or difference.float().mean() <= _MOST_MISROUNDED)
         )
+    if torch.equal(ours, theirs):
+        return True
     finite = theirs.double().abs().nan_to_num(0, 0, 0)
     ordinary = (
         finite[finite < _MASK_FILL] if (finite < _MASK_FILL).any() else finite

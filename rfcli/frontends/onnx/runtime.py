@@ -24,8 +24,11 @@ class Runtime:
         self.file = file
         self._sessions: dict[object, onnxruntime.InferenceSession] = {}
 
-    def run(self, feeds: Mapping[str, torch.Tensor], wanted: Sequence[str]) -> list[Any]:
-        """Computes any of the graph's values. `feeds` holds its inputs, and may override constants."""
+    def run(self, feeds: Mapping[str, torch.Tensor], wanted: Sequence[str], *, is_once: bool = False) -> list[Any]:
+        """Computes any of the graph's values. `feeds` holds its inputs, and may override constants.
+
+        With `is_once` the session is not kept, since each one holds the weights.
+        """
         key = frozenset(feeds), frozenset(wanted)
         if key not in self._sessions:
             model = onnx.ModelProto()
@@ -41,11 +44,7 @@ class Runtime:
                 onnx.ValueInfoProto(name=name) for name in dict.fromkeys(wanted) if name not in returned
             )
             self._sessions[key] = self._session(model)
-        return _run_session(self._sessions[key], feeds, wanted)
-
-    def forget(self) -> None:
-        """Frees the sessions, each of which holds the weights."""
-        self._sessions.clear()
+        return _run_session(self._sessions.pop(key) if is_once else self._sessions[key], feeds, wanted)
 
     def run_alone(self, node: NodeProto, feeds: Mapping[str, torch.Tensor]) -> list[Any]:
         """Runs a single node as a graph of its own."""

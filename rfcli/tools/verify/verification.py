@@ -9,7 +9,7 @@ from rfcli.analysis.connections import Flags, Locator
 from rfcli.frontends.models import load_model
 from rfcli.gate import Asked, with_evidence
 from rfcli.gate.probe_witness import any_leak
-from rfcli.model.isolation import borrowed
+from rfcli.model.isolation import changed_once
 from rfcli.model.weights import randomise_zero_weights
 from rfcli.network import LengthFunction, Reach
 from rfcli.project.jobs import Job
@@ -30,7 +30,7 @@ def verify(job: Job, progress: Progress) -> Verification:
         randomise_zero_weights(loaded_model.model)
         first = WatchedModel.of(job, loaded_model)
         ends = (replace(first, position=position) for position in range(len(first.analysis.reported)))
-        with borrowed(loaded_model.model):  # Sets the mode and the stand-ins once for the hundreds of runs.
+        with changed_once(loaded_model.model):  # Sets the mode and the stand-ins once for the hundreds of runs.
             axes = [
                 _verify_axis(_resized_for_probing(end, axis), axis, progress)
                 for end in ends

@@ -19,7 +19,7 @@ from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.padding import tokens_at_the_ends
 from rfcli.model.process import first_torch_draw
 from rfcli.network import aligned
-from rfcli.probe.paths import Path, changes_its_state
+from rfcli.probe.paths import Path, changes_its_state, queries_of
 from rfcli.scenario import GIVEN, Padding, Scenario
 
 _CHEAP_WORK = 3e7
@@ -232,10 +232,23 @@ def _other_device(
     # Most models never branch on their device. The ends of the ladder tell, and spare them the runs in between.
     samples = (brief, *taken[:1], *taken[-1:], *(scenario for scenario in taken if not scenario.length))
     is_gpu_code = loaded_model.gpu.cuda.is_seen
-    may_branch = is_gpu_code or any(Query.BRANCH in queries(scenario) for scenario in samples)
-    for scenario in (brief, *(taken if may_branch else ())):
+    calls = [loaded_model.under(replace(scenario, device=device)).runnable for scenario in samples]
+    sampled = {Query.BRANCH} if is_gpu_code else _sampled_queries(baseline, calls)
+    for scenario in (brief, *taken) if Query.BRANCH in sampled else [brief] if sampled else ():
         asked = queries(scenario)
         if Query.BRANCH in asked or (Query.DEVICE in asked and scenario == brief):
             yield replace(scenario, device=device)
         if Query.AUTOCAST in asked and is_gpu_code:
             yield replace(scenario, device=device, has_autocast=True)
+
+
+def _sampled_queries(baseline: Baseline, calls: list[LoadedModel]) -> set[Query]:
+    """Returns what these calls ask about their device, up to the first that may branch on it. One that fails may."""
+    sampled: set[Query] = set()
+    for call in {call.length: call for call in calls}.values():
+        with baseline.runs.sparing_threads():
+            asked = attempted(partial(queries_of, call))
+        sampled |= asked if isinstance(asked, set) else {Query.BRANCH}
+        if Query.BRANCH in sampled:
+            break
+    return sampled

@@ -44,11 +44,14 @@ def current_place() -> Place | None:
     return in_library and Place(in_library.f_code.co_filename, in_library.f_lineno)
 
 
-def current_site() -> Site:
-    """Returns the call stack without rfcli's frames. The same line is another site if it has another caller."""
-    site = []
+def current_site(*, within_the_module: bool = False) -> Site:
+    """Returns the call stack without rfcli's frames. The same line is another site if it has another caller.
+
+    `within_the_module` leaves out the callers of the innermost running module.
+    """
+    site, top = [], nn.Module._call_impl.__code__ if within_the_module else None
     frame: FrameType | None = sys._getframe()
-    while frame and (code := frame.f_code) is not call_user.__code__:
+    while frame and (code := frame.f_code) is not call_user.__code__ and code is not top:
         if not code.co_filename.startswith(_RFCLI):
             site.append((code, frame.f_lasti))
         frame = frame.f_back

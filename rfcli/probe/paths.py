@@ -80,6 +80,13 @@ def path_of(loaded_model: LoadedModel) -> Path:
     return recorder.path
 
 
+def queries_of(loaded_model: LoadedModel) -> set[Query]:
+    """Returns the `queries` of the call's path. The run has no hook on the operators, and so is faster."""
+    recorder = _PathRecorder(loaded_model.model)
+    run_whole(loaded_model, around=recorder.around_plain_run)
+    return recorder.path.queries
+
+
 def changes_its_state(loaded_model: LoadedModel) -> bool:
     """Whether a forward pass changes the model's state. The model must be in eval mode already."""
     changes = []

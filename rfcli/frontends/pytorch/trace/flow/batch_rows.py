@@ -1,7 +1,5 @@
 """Tracks which rows of the batch each element reads, in place of its positions on the axes. No layers are made."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from rfcli.frontends.pytorch.trace.flow.arrays import compact
@@ -33,8 +31,9 @@ class RowFollower(LayerBuilder):
         """Clears the trail while each element reads one row at most, so that a trail starts where rows first mix."""
         if not dep_map.terms:
             return None
-        if rows_read(dep_map) is not None:
-            return replace(dep_map, trail=(), untried=False, held=False)
+        first, *others = dep_map.terms
+        if (not others and first.codes[0].min() >= NOTHING) or rows_read(dep_map) is not None:
+            return DependencyMap(dep_map.shape, dep_map.terms, dep_map.parts)
         if operation:
             operation.mixes_rows = True
         return None

@@ -180,7 +180,8 @@ class OperatorCall:
         ):
             return None
         failures, kind = self.builder.pending.failures, (self.operation.caller, self.operation.name)
-        site = (*kind, current_site()) if failures[kind] >= _PATIENCE and self.builder.fits_patterns else kind
+        may_be_a_loop = failures[kind] >= _PATIENCE and self.builder.fits_patterns
+        site = (*kind, hash(current_site(within_the_module=True))) if may_be_a_loop else kind
         if site is not kind and failures[site] >= _PATIENCE and urgency == Urgency.ANY_ARRANGEMENT:
             return None
         made = self.builder.as_layer(dep_map, self.operation, urgency)

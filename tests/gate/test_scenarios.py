@@ -468,3 +468,39 @@ def test_a_last_chunk_of_one_step_is_no_leak():
         return torch.cat(done, 1)
 
     assert check(Net(run))
+
+
+class CostlyScan(nn.Module):
+    """Pads to chunks whose size no attribute shows. It costs too much for the usual ladder to reach a second one."""
+
+    def __init__(self, slip):
+        super().__init__()
+        self.slip, self.up, self.down = slip, nn.Linear(C, 1 << 16), nn.Linear(1 << 16, C)
+
+    def forward(self, x):
+        chunks = self.down(self.up(F.pad(x, (0, 0, 0, -x.shape[1] % 64))).tanh()).unflatten(1, (-1, 64))
+        totals = chunks.sum(2, keepdim=True)
+        carried = totals[:, 1:] if self.slip else totals[:, :-1]
+        return (chunks.cumsum(2) + F.pad(carried, (0, 0, 0, 0, 1, 0))).flatten(1, 2)[:, : x.shape[1]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("slip", [False, True])
+def test_a_chunk_that_the_input_nearly_fills_is_passed(slip):
+    model = seeded(lambda: CostlyScan(slip))
+    assert reads_ahead(with_weights(model), (1, 70, C), lambda n: n, dim=1, out_dim=1, cuts=[68]) == slip
+    assert check(model, (1, 60, C)).passed != slip
+
+
+def test_a_note_costs_no_second_trace(caplog):
+    def run(m, x):
+        state, done = x.new_zeros(len(x), C, C), []
+        for chunk in x.split(16, 1):
+            done.append(chunk @ state + (chunk @ chunk.mT).tril() @ chunk)
+            state = state + chunk.mT @ chunk
+        return torch.cat(done, 1)
+
+    with caplog.at_level("INFO", "rfcli"):
+        report = check(Net(run), (1, 64, C), max_length=200)
+    assert report.passed and "In a loop over pieces" in line(report)
+    assert sum(message.endswith("a long input") for message in caplog.messages) == 1

@@ -173,3 +173,24 @@ def test_only_a_pass_needs_the_kernels_to_have_run(write):
     write("return x", top=OPTIONAL.format("flash_attn"))
     assert check("--no-causal", "--max-rf", 9).status == 0
     assert check("--no-causal", "--max-rf", 9, "--stand-in", "flash_attn").status == 2
+
+
+@pytest.mark.parametrize(
+    ("statement", "may_branch"),
+    [
+        ("y = torch.zeros(4, device=x.device)", False),
+        ("y = torch.zeros(4).to(x.device)", False),
+        ("y = str(x.device)", True),
+        ("y = torch.zeros(4, device=x.device).device", True),
+        ("y = torch.zeros(4, device=x.device.type)", True),
+    ],
+)
+def test_a_device_that_only_places_a_tensor_costs_no_further_lengths(write, statement, may_branch):
+    write(f"{statement}; return x.cumsum(1) if self.flag != 'cuda' else x", top="")
+    assert ("on a GPU, at a length of 9" in check("-v").err) == may_branch
+
+
+def test_a_branch_beside_a_placement_is_taken_at_each_length(write):
+    branch = "x.flip(1) if x.shape[1] > 40 and x.device.type == 'cuda' else x.cumsum(1)"
+    write(f"return torch.zeros(4, device=x.device) + ({branch})", top="")
+    assert check().status == 1

@@ -306,15 +306,25 @@ def _expanded(args: Arguments, pick: Callable[[ConstantPart], torch.Tensor]) -> 
 def _accumulated(run: Run, args: Arguments) -> ConstantPart | None:
     if "other" in args:
         return _keeping_offsets(run, args)
-    if not args["self"].value.is_floating_point() and "dtype" not in args:
+    part, given = args["self"], args.get("dim")
+    if not part.value.is_floating_point() and "dtype" not in args:
         return None
+    rank, listed = len(part.shape), [given] if isinstance(given, int) else given
+    dims = {dim % rank for dim in listed} if listed and rank else set(range(rank))
 
-    def result(pick: Callable[[ConstantPart], torch.Tensor]) -> torch.Tensor:
-        output = run(_expanded(args, pick))
+    def result(values: torch.Tensor) -> torch.Tensor:
+        """Runs the operator. Along the other dimensions, such as heads, equal values stay a single one."""
+        values = values[(None,) * (rank - values.dim())]
+        sizes = [size if dim in dims else -1 for dim, size in enumerate(part.shape)]
+        output = run(args | {"self": values.expand(sizes)})
         return output if isinstance(output, torch.Tensor) else output[0]
 
-    value = result(lambda part: part.value)
-    return ConstantPart(tuple(value.shape), value, result(lambda part: part.variable.float()) > 0)
+    value = result(part.value)
+    if value.dim() == rank:
+        shape = tuple(value.shape[dim] if dim in dims else size for dim, size in enumerate(part.shape))
+    else:
+        shape = tuple(size for dim, size in enumerate(part.shape) if dim not in dims)
+    return ConstantPart(shape, value, result(part.variable.float()) > 0)
 
 
 @_derives(

@@ -17,6 +17,8 @@ from torch import nn
 import rfcli
 from rfcli.errors import Place
 
+Line = tuple[str, int]
+"""A file and the number of a line in it."""
 Site = tuple[tuple[CodeType, int], ...]
 BUILT_AT: WeakKeyDictionary[nn.Module, Place] = WeakKeyDictionary()
 _RFCLI = str(Path(rfcli.__file__).parent) + os.sep
@@ -31,6 +33,12 @@ def call_user(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def current_place() -> Place | None:
     """Returns the innermost running line of the user's code, or else of a library other than torch."""
+    users, in_library = current_lines()
+    return Place(shown(users[0]), users[1]) if users else in_library and Place(*in_library)
+
+
+def current_lines() -> tuple[Line | None, Line | None]:
+    """Returns the innermost running line of the user's code, and the innermost one of a library that it has called."""
     frame: FrameType | None = sys._getframe(1)
     in_library, here = None, globals()
     while frame and not ((namespace := frame.f_globals) is here and frame.f_code is call_user.__code__):
@@ -38,10 +46,10 @@ def current_place() -> Place | None:
         is_users = _is_users(namespace.get("__file__") or frame.f_code.co_filename)
         if is_users or (is_users is False and in_library is None):
             if is_users := _is_users(file := frame.f_code.co_filename):
-                return Place(shown(file), frame.f_lineno)
-            in_library = in_library or (None if is_users is None else frame)
+                return (file, frame.f_lineno), in_library
+            in_library = in_library or (None if is_users is None else (file, frame.f_lineno))
         frame = frame.f_back
-    return in_library and Place(in_library.f_code.co_filename, in_library.f_lineno)
+    return None, in_library
 
 
 def current_site(*, within_the_module: bool = False) -> Site:

@@ -16,7 +16,7 @@ from rfcli.model.foreign import Foreign, as_lowered
 from rfcli.model.isolation import has_changed, has_drawn
 from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.operators import Invocation, tensors_in
-from rfcli.model.places import current_place
+from rfcli.model.places import current_lines
 from rfcli.model.process import numpy_draws, on_one_thread
 from rfcli.model.runner import run_whole
 from rfcli.model.sandbox import NativeCalls, current_sandbox
@@ -138,7 +138,7 @@ class _PathRecorder:
 
     def _note_step(self, invoked: Invocation) -> None:
         path, values = self.path, invoked.named.values()
-        step = hash((id(invoked.func), current_place(), *map(_size_independent_part, values)))
+        step = hash((id(invoked.func), current_lines(), *map(_size_independent_part, values)))
         if invoked.name not in _CHANGE_NO_POSITION:
             path.steps.add((self._last, step))
             self._last = step

@@ -504,3 +504,18 @@ def test_a_note_costs_no_second_trace(caplog):
         report = check(Net(run), (1, 64, C), max_length=200)
     assert report.passed and "In a loop over pieces" in line(report)
     assert sum(message.endswith("a long input") for message in caplog.messages) == 1
+
+
+def test_a_branch_in_a_library_is_a_new_path_although_the_users_line_is_the_same(tmp_path):
+    source = tmp_path / "site-packages" / "shifting.py"
+    library = {"F": F, "__file__": str(source)}
+    code = """
+def shifted(x):
+    if x.shape[1] == 5:
+        return F.pad(x, (0, 0, -1, 1))
+    return F.pad(x, (0, 0, 1, -1))
+"""
+    exec(compile(code, source, "exec"), library)
+    model = Net(lambda m, x: m.dense(library["shifted"](x)), dense=nn.Linear(C, C))
+    assert reads_ahead(with_weights(model), (1, 5, C), int, dim=1, out_dim=1)
+    assert not check(model.to("meta"))

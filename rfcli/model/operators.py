@@ -31,6 +31,8 @@ address_of: Callable[[torch.Tensor], int] = torch._C._data_address  # type: igno
 """Returns a tensor's address. Unlike `data_ptr`, this does not trigger a copy-on-write."""
 DEFAULT_DEVICE_MODE: Any = DefaultDevice
 """The function mode behind `with torch.device(...)`."""
+MODULE_CALL = torch.nn.Module._call_impl.__code__
+"""The code that runs a module's hooks and its `forward`."""
 PRINT_OPTIONS = torch._tensor_str.PRINT_OPTS
 ARCHIVE_WRITERS = (
     "torch._C",

@@ -16,6 +16,7 @@ from torch import nn
 
 import rfcli
 from rfcli.errors import Place
+from rfcli.model.operators import MODULE_CALL
 
 Site = tuple[tuple[CodeType, int], ...]
 BUILT_AT: WeakKeyDictionary[nn.Module, Place] = WeakKeyDictionary()
@@ -49,7 +50,7 @@ def current_site(*, within_the_module: bool = False) -> Site:
 
     `within_the_module` leaves out the callers of the innermost running module.
     """
-    site, top = [], nn.Module._call_impl.__code__ if within_the_module else None
+    site, top = [], MODULE_CALL if within_the_module else None
     frame: FrameType | None = sys._getframe()
     while frame and (code := frame.f_code) is not call_user.__code__ and code is not top:
         if not code.co_filename.startswith(_RFCLI):

@@ -223,31 +223,40 @@ def _other_device(
     """Yields the scenarios on the other device: the brief one, and each other one in which the model may branch."""
     device = "cpu" if loaded_model.runnable.device.type == "cuda" else "cuda"
 
+    def call_in(scenario: Scenario) -> LoadedModel:
+        return loaded_model.under(replace(scenario, device=device))
+
     def queries(scenario: Scenario) -> set[Query]:
-        path = baseline.runs.path(loaded_model.under(replace(scenario, device=device)))
+        path = baseline.runs.path(call_in(scenario))
         return path.queries if isinstance(path, Path) else {Query.BRANCH}
 
     taken = [scenario for scenario in others if isinstance(baseline.runs.path(loaded_model.under(scenario)), Path)]
     taken.sort(key=lambda scenario: scenario.length or loaded_model.length)
-    # Most models never branch on their device. The ends of the ladder tell, and spare them the runs in between.
-    samples = (brief, *taken[:1], *taken[-1:], *(scenario for scenario in taken if not scenario.length))
     is_gpu_code = loaded_model.gpu.cuda.is_seen
-    calls = [loaded_model.under(replace(scenario, device=device)).runnable for scenario in samples]
-    sampled = {Query.BRANCH} if is_gpu_code else _sampled_queries(baseline, calls)
+    # Most models never branch on their device. The ends of the ladder tell, and spare a costly one the runs in between.
+    samples = (brief, *taken[:1], *taken[-1:], *(scenario for scenario in taken if not scenario.length))
+    ends, rungs = [call_in(scenario) for scenario in samples], [call_in(scenario) for scenario in taken]
+    sampled = {Query.BRANCH} if is_gpu_code else _sampled_queries(baseline, ends, rungs)
     for scenario in (brief, *taken) if Query.BRANCH in sampled else [brief] if sampled else ():
         asked = queries(scenario)
-        if Query.BRANCH in asked or (Query.DEVICE in asked and scenario == brief):
+        if Query.BRANCH in asked or (asked & {Query.DEVICE, Query.BESIDE_A_BRANCH} and scenario == brief):
             yield replace(scenario, device=device)
         if Query.AUTOCAST in asked and is_gpu_code:
             yield replace(scenario, device=device, has_autocast=True)
 
 
-def _sampled_queries(baseline: Baseline, calls: list[LoadedModel]) -> set[Query]:
-    """Returns what these calls ask about their device, up to the first that may branch on it. One that fails may."""
+def _sampled_queries(baseline: Baseline, ends: list[LoadedModel], rungs: list[LoadedModel]) -> set[Query]:
+    """Returns what calls ask about their device, up to the first that may branch on it. One that fails may.
+
+    `length % 64 == 0 and x.is_cuda` asks at some `rungs` only. These run if they are cheap, or the `ends` give a hint.
+    """
     sampled: set[Query] = set()
-    for call in {call.length: call for call in calls}.values():
+    at_the_ends = {call.length for call in ends}
+    for length, call in {call.length: call for call in (*ends, *rungs)}.items():
+        if not (length in at_the_ends or is_cheap(baseline) or Query.BESIDE_A_BRANCH in sampled):
+            break
         with baseline.runs.sparing_threads():
-            asked = attempted(partial(queries_of, call))
+            asked = attempted(partial(queries_of, call.runnable))
         sampled |= asked if isinstance(asked, set) else {Query.BRANCH}
         if Query.BRANCH in sampled:
             break

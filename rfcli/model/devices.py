@@ -33,6 +33,8 @@ class Query(Enum):
 
     DEVICE = auto()
     """A tensor's device, most likely to put another tensor there."""
+    BESIDE_A_BRANCH = auto()
+    """The same, in code that names a device, and so may ask for a GPU at other lengths."""
     BRANCH = auto()
     """Whether it is on a GPU."""
     AUTOCAST = auto()
@@ -86,7 +88,7 @@ class _FakeDevice(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         asked = getattr(func.__self__, "__name__", "") if name == "__get__" else None
         if asked in ("device", "is_cuda", "is_cpu") and is_model_code(frame := sys._getframe(1)):
-            if told := self.answer(frame, asked != "device" or _may_compare_it(frame)):
+            if told := self.answer(frame, _query_for_a_device(frame) if asked == "device" else Query.BRANCH):
                 return (
                     torch.device("cuda:0" if told == "cuda" else told) if asked == "device" else asked == f"is_{told}"
                 )
@@ -106,13 +108,13 @@ class _FakeDevice(TorchFunctionMode):
             kwargs = kwargs | {"device": self.real_device(kwargs["device"])}
         return func(*args, **(kwargs or {}))
 
-    def answer(self, frame: FrameType, may_branch: bool) -> str | None:
+    def answer(self, frame: FrameType, query: Query) -> str | None:
         """Returns the type of device to report to the code in this frame; None for the truth."""
         if self._told:
-            _ON_QUERY.get()(Query.BRANCH if may_branch else Query.DEVICE)
+            _ON_QUERY.get()(query)
             return self._told
         if not insists_on_a_gpu(frame):
-            if may_branch:
+            if query is Query.BRANCH:
                 self._cuda.note_asker(frame)
             return None
         self.note_use()
@@ -161,15 +163,16 @@ def has_failed_for_lack_of_cuda(error: BaseException) -> bool:
     return (in_torch or is_named) and not torch.cuda.is_available()
 
 
-def _may_compare_it(frame: FrameType) -> bool:
-    """Whether code that reads a device has a literal such as "cuda", and may compare that very device with it."""
+def _query_for_a_device(frame: FrameType) -> Query:
+    """Tells why code reads a device. If it has a literal such as "cuda", it may compare the two."""
     constants = (
         part
         for constant in frame.f_code.co_consts
         for part in (constant if isinstance(constant, tuple) else [constant])
     )
-    has_literal = any(isinstance(constant, str) and constant.startswith(_DEVICE_TYPES) for constant in constants)
-    return has_literal and not only_places_a_tensor(frame)
+    if not any(isinstance(constant, str) and constant.startswith(_DEVICE_TYPES) for constant in constants):
+        return Query.DEVICE
+    return Query.BESIDE_A_BRANCH if only_places_a_tensor(frame) else Query.BRANCH
 
 
 def asks_in_a_script(model: torch.nn.Module) -> bool:
@@ -242,7 +245,7 @@ def _replacements(mode: _FakeDevice, told: str | None, *, has_cuda: bool) -> Ite
     def told_to(frame: FrameType) -> str | None:
         # transformers would remember the answer for good.
         is_asked = is_model_code(frame) and package_name(frame.f_globals.get("__name__")) != "transformers"
-        return mode.answer(frame, may_branch=True) if is_asked else None
+        return mode.answer(frame, Query.BRANCH) if is_asked else None
 
     def is_available() -> bool:
         answer = told_to(sys._getframe(1))

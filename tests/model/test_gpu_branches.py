@@ -194,3 +194,16 @@ def test_a_branch_beside_a_placement_is_taken_at_each_length(write):
     branch = "x.flip(1) if x.shape[1] > 40 and x.device.type == 'cuda' else x.cumsum(1)"
     write(f"return torch.zeros(4, device=x.device) + ({branch})", top="")
     assert check().status == 1
+
+
+@pytest.mark.parametrize("test", ["x.is_cuda", "x.device.type == 'cuda'"])
+def test_a_branch_for_only_some_lengths_is_found(write, test):
+    write(f"return x.flip(1) if x.shape[1] % 64 == 0 and {test} else x.cumsum(1)", top="")
+    assert "on a GPU, at a length of 64" in run("check", "branching.py:Net", *SHAPE).words
+
+
+def test_a_placement_leads_to_such_a_branch_in_a_costly_model(write, monkeypatch):
+    monkeypatch.setattr("rfcli.gate.scenarios.is_cheap", lambda baseline: False)
+    branch = "x.flip(1) if x.shape[1] % 64 == 0 and x.device.type == 'cuda' else x.cumsum(1)"
+    write(f"return torch.zeros(4, device=x.device) + ({branch})", top="")
+    assert "on a GPU, at a length of 64" in run("check", "branching.py:Net", *SHAPE).words

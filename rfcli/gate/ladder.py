@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from math import inf
+from math import gcd, inf
 
 from rfcli.analysis import Analysis
 from rfcli.gate.baseline import Baseline
@@ -96,11 +96,15 @@ def _windows(analysis: Analysis, runs: Runs, chunks: Iterable[int]) -> dict[int,
 
 
 def _chunks_padded_to(costs: "_Costs", min_length: int, chunk: int) -> set[int]:
-    """Returns each size to which the model pads both of the two shortest inputs. The given one may need no padding."""
+    """Returns the chunks to which the model pads both of the two shortest inputs. The given one may need no padding."""
     shortest = ceil_div(min_length, chunk) * chunk
-    lengths = shortest, shortest + chunk
-    first, second = ({after for before, after in costs.padded_sizes(length) if before == length} for length in lengths)
-    return first & second
+
+    def one_chunk_of(size: int) -> int:
+        """An input of more than half the size may fill several chunks. The next size up then shows one."""
+        larger = costs.padded_sizes(ceil_div(size + 1, chunk) * chunk) if size < 2 * shortest else ()
+        return max((gcd(size, other) for other in larger), default=size)
+
+    return set(map(one_chunk_of, costs.padded_sizes(shortest) & costs.padded_sizes(shortest + chunk)))
 
 
 def _is_a_chunk(name: str) -> bool:
@@ -153,9 +157,10 @@ class _Costs:
         """Whether the model runs at this length."""
         return isinstance(self._runs.path(self.loaded_model.at(length)), Path)
 
-    def padded_sizes(self, length: int) -> set[tuple[int, int]]:
+    def padded_sizes(self, length: int) -> set[int]:
+        """Returns the sizes to which the model pads an input of this length."""
         path = self._runs.path(self.loaded_model.at(length))
-        return path.padded_sizes if isinstance(path, Path) else set()
+        return {after for before, after in path.padded_sizes if before == length} if isinstance(path, Path) else set()
 
     def measured(self, length: int) -> int:
         """Runs the model at this length, records its path, and returns the length."""

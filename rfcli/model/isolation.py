@@ -8,7 +8,7 @@ with isolation("Net"):                  # once, from loading the model to its la
 
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from traceback import walk_tb
@@ -33,8 +33,8 @@ class _Isolation:
     arguments: list[object] = field(default_factory=list)
     latest: dict[int, Snapshot] = field(default_factory=dict)
     """The last snapshot of each model, by the model's id. Most runs start from the same state, and reuse it."""
-    settled: frozenset[int] = frozenset()
-    """The ids of the models that are in eval mode between their runs, and that nothing else changes."""
+    settled: Mapping[int, bool] = field(default_factory=dict)
+    """By id, the models in eval mode that nothing changes between their runs, and whether `eval()` can be skipped."""
 
 
 _LOCK = threading.RLock()
@@ -89,7 +89,7 @@ def restored(model: nn.Module) -> Iterator[None]:
     """On exit, restores the model, and the tensor caches in classes and global variables that it can reach."""
     snapshot = _snapshot_of(model)
     try:
-        with _settled(frozenset()):
+        with _settled({}):
             yield
     finally:
         snapshot.restore(Shared.TENSORS)
@@ -115,14 +115,14 @@ def changed_once(model: nn.Module, change: Callable[[nn.Module], None] | None = 
         if change:
             change(model)
         _snapshot_of(model)
-        with _settled(frozenset([id(model)])):
+        with _settled({id(model): _has_plain_modes(model)}):
             yield
 
 
 @contextmanager
-def _settled(ids: frozenset[int]) -> Iterator[None]:
+def _settled(models: Mapping[int, bool]) -> Iterator[None]:
     active = _ACTIVE[-1]
-    before, active.settled = active.settled, ids
+    before, active.settled = active.settled, models
     try:
         yield
     finally:
@@ -139,7 +139,7 @@ def running(model: nn.Module, *, training: bool = False, seed: int = 0) -> Itera
     torch.clear_autocast_cache()
     try:
         with keeping_settings(), seeded(seed), sandboxed(sandbox):
-            if not unchanged and (training or id(model) not in _ACTIVE[-1].settled):
+            if not unchanged and (training or not _ACTIVE[-1].settled.get(id(model))):
                 _set_mode(model, training=training)
             for generator in snapshot.reachable.generators if seed else ():
                 reseed(generator, seed)
@@ -167,6 +167,15 @@ def _has_imported_own_code(known: int, sandbox: Sandbox) -> bool:
     new = list(sys.modules.items())[known:] if len(sys.modules) > known else []
     files = ((name, getattr(module, "__dict__", {}).get("__file__")) for name, module in new)
     return any(package_name(name) in sandbox.packages or (file and is_users_file(file)) for name, file in files)
+
+
+def _has_plain_modes(model: nn.Module) -> bool:
+    """Whether `train()` and `eval()` only set the modules' flags. A model's own may fold weights, or set a global."""
+    return all(
+        getattr(getattr(module, name), "__func__", None) is getattr(nn.Module, name)
+        for module in model.modules()
+        for name in ("train", "eval")
+    )
 
 
 def _set_mode(model: nn.Module, *, training: bool) -> None:

@@ -123,9 +123,8 @@ class _SavedContainer:
 
     def restore(self) -> None:
         container, kind = self._container, self._kind
-        if kind is dict and _are_same(
-            dict.keys(container), self._contents[::2]
-        ):  # As when only a module's mode has changed.
+        # The keys are the same if only a module's mode has changed.
+        if kind is dict and _are_same(dict.keys(container), self._contents[::2]):
             dict.update(container, zip(self._contents[::2], self._contents[1::2]))
         elif issubclass(kind, dict):
             _restore_mapping(container, kind, dict(zip(self._contents[::2], self._contents[1::2])))

@@ -27,7 +27,9 @@ def inputs_that_bypass(
         # A mask that the model derives from silence, or from the padding token, is the same for any noise.
         fills = sorted({0, *(token for token in padding_tokens if 0 < token < (given.vocabulary or 0))})
         endings = (_ending_in(tensor, given, fill) for fill in fills)
-        if _moved(probe, index, changed[index]) or any(_moved_if_taken(probe, index, values) for values in endings):
+        # An input that is no signal, such as durations with a fixed sum, fails no check even if it does bypass.
+        moved = _moved if isinstance(given, FrontInput) else _moved_if_taken
+        if moved(probe, index, changed[index]) or any(_moved_if_taken(probe, index, values) for values in endings):
             yield index
 
 

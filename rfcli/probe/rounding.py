@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 
 import torch
 
+from rfcli.errors import ModelRaised
+
 Run = Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]
 _ULPS = 16
 """A change of up to this many times an element's own precision may come from the order of a sum."""
@@ -90,7 +92,10 @@ class Difference:
         for part in _SMALL_PARTS if precision_of(pairs[0][0]) else ():
             if part not in self._scaled_down:
                 inputs = [part_way(old, new, part) if precision_of(old) else old for old, new in pairs]
-                self._scaled_down[part] = self.before.run(inputs)
+                try:
+                    self._scaled_down[part] = self.before.run(inputs)
+                except ModelRaised:  # A step backwards may leave the valid range. The change then stands.
+                    continue
             yield self._scaled_down[part]
 
 

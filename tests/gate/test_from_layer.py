@@ -543,3 +543,13 @@ def test_a_bypass_in_an_onnx_file(tmp_path):
     pytest.importorskip("onnxruntime")
     file = as_onnx(Speech(lambda net, x: net.side(x) + net.voc(net.enc(x))), tmp_path / "speech.onnx")
     assert errors(check(file, from_layer="/enc")) == [("bypass", "/side/Conv")]
+
+
+def test_an_input_that_is_no_signal_may_refuse_other_values():
+    class Timed(Speech):
+        def forward(self, x, durations):
+            assert durations[0].sum() == 10
+            return self.voc(self.enc(x))
+
+    assert read_by(Speech(), SHAPE, "enc", 1, lambda y: y[..., 4 * 8 + 3])[-1] == 8
+    assert check(Timed(), (torch.randn(SHAPE), torch.tensor([[3, 3, 4]])), from_layer="enc")

@@ -504,3 +504,42 @@ def test_a_note_costs_no_second_trace(caplog):
         report = check(Net(run), (1, 64, C), max_length=200)
     assert report.passed and "In a loop over pieces" in line(report)
     assert sum(message.endswith("a long input") for message in caplog.messages) == 1
+
+
+class WithItsModeInTheClass(nn.Module):
+    """Only its own `eval()` takes it out of training."""
+
+    learns = False
+
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(C)
+
+    def train(self, mode=True):
+        WithItsModeInTheClass.learns = mode
+        return super().train(mode)
+
+    def forward(self, x):
+        return F.batch_norm(x.mT, self.norm.running_mean, self.norm.running_var, training=self.learns).mT
+
+
+def test_a_run_after_training_is_in_eval_mode_again():
+    model = WithItsModeInTheClass()
+    assert not reads_ahead(with_weights(model).eval(), STEPS, lambda n: n, dim=1, out_dim=1)
+    assert check(model).passed
+
+
+def test_a_faint_leak_is_found_in_a_model_that_refuses_negative_input():
+    def run(m, x):
+        assert x.min() >= 0
+        return m.dense(x) + x.mean(1, keepdim=True) / 1000
+
+    model = Net(run, dense=nn.Linear(C, C))
+    double = with_weights(model)
+    assert reads_ahead(lambda x: double(x.relu()), STEPS, lambda n: n, dim=1, out_dim=1)
+    assert check(model, seeded(lambda: torch.randn(STEPS)).relu()).causal is False
+
+
+def test_a_long_shortest_input_is_not_taken_for_one_chunk():
+    model = Net(lambda m, x: F.pad(x, (0, 0, 0, -x.shape[1] % 8)).cumsum(1)[:, : x.shape[1]])
+    assert "short of three times" not in line(check(model, (1, 100, C), min_length=97, max_length=120))

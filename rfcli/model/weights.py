@@ -27,15 +27,20 @@ def randomise_zero_weights(model: nn.Module, *, biases: bool = True) -> None:
 def randomise_uniform_weights(model: nn.Module) -> None:
     """Adds noise to each weight that has one value everywhere, since training would make its positions differ.
 
-    A layer's bias stays. It is the same at every position, and noise in it would drown a faint signal.
+    A layer's bias per channel stays. It is the same at every position, and noise in it would drown a faint signal.
     """
     generator = torch.Generator().manual_seed(0)
-    biases = {id(getattr(module, "bias", None)) for module in model.modules() if hasattr(module, "weight")}
+    biases = {id(module.bias) for module in model.modules() if _has_a_bias_per_channel(module)}
     for parameter in model.parameters():
         has_values = parameter.is_floating_point() and has_memory(parameter) and parameter.numel() > 0
         if has_values and id(parameter) not in biases and parameter.min() == parameter.max():
             noise = torch.randn(parameter.shape, generator=generator) / 10
             parameter.data.add_(noise.to(parameter.device))
+
+
+def _has_a_bias_per_channel(module: nn.Module) -> bool:
+    bias = getattr(module, "bias", None)
+    return hasattr(module, "weight") and isinstance(bias, torch.Tensor) and bias.squeeze().dim() <= 1
 
 
 @contextmanager

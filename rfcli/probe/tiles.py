@@ -13,12 +13,17 @@ from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.runner import run_untraced
 from rfcli.model.weights import randomise_uniform_weights
 from rfcli.probe.comparison import finite_probe, gap, largest
-from rfcli.probe.perturbation import jittered
-from rfcli.probe.rounding import most_rounding, precision_of
+from rfcli.probe.perturbation import Probe, jittered
+from rfcli.probe.rounding import most_rounding, part_way, precision_of
 from rfcli.probe.searches import Signal
 
-_CLEAR_RESPONSE = 10
-"""Tiles agree only if another input moves the result this many times further than they are from it."""
+_CLEAR_RESPONSE = 1000
+"""Tiles agree only if another input moves the result this many times further than they are from it.
+
+An embedding may have a hundredth of the input's effect, which is less than the rounding in half precision.
+"""
+_NUDGE = 1 / _CLEAR_RESPONSE
+"""A step of this share of the way to another input, forwards or backwards, tips each result that is nearly a tie."""
 
 
 @dataclass(frozen=True)
@@ -69,11 +74,12 @@ def tile_errors(whole: LoadedModel, signals: Sequence[Signal], axis: str, tiles:
     hook_points = [signal.hook_point for signal in signals]
     probe, changed = finite_probe(whole, hook_points)
     base, errors = probe.base, [0.0] * len(signals)
+    nudged = _nudged(probe, changed)
     for tile in tiles:
         short = whole.resized({axis: tile.length})
         tensors = [_cut(*each, axis, tile) for each in zip(whole.inputs, base.inputs, changed, short.samples())]
         results = run_untraced(short, tensors, hook_points)
-        errors = list(map(max, errors, map(_error, signals, base.results, results, tile.kept)))
+        errors = list(map(max, errors, map(_error, signals, base.results, nudged, results, tile.kept)))
 
     responses = list(map(gap, base.results, probe.on(changed).after.results))
     roundings = [_rounding(result, result, response) for result, response in zip(base.results, responses)]
@@ -95,11 +101,36 @@ def _cut(
     return torch.cat([tensor, further], dim).narrow(dim, tile.start, tile.length).contiguous()
 
 
-def _error(signal: Signal, whole: torch.Tensor, tile: torch.Tensor, kept: Kept) -> float:
-    stop = None if kept.stop is None else kept.offset + kept.stop
-    expected = _by_position(signal, whole)[:, kept.offset + kept.first : stop]
+def _nudged(probe: Probe, changed: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
+    """Returns, for each result in whole numbers such as labels or PCM samples, its values on two nearby inputs.
+
+    The least rounding can tip such a number, so a tile may give any value in between.
+    """
+    are_whole = list(map(_holds_whole_numbers, probe.base.results))
+    nudged: list[list[torch.Tensor]] = [[] for _ in are_whole]
+    for part in (_NUDGE, -_NUDGE) if any(are_whole) else ():
+        inputs = [
+            part_way(old, new, part) if precision_of(old) else old for old, new in zip(probe.base.inputs, changed)
+        ]
+        for values, result, is_whole in zip(nudged, probe.on(inputs).after.results, are_whole):
+            values += [result] * is_whole
+    return nudged
+
+
+def _holds_whole_numbers(result: torch.Tensor) -> bool:
+    return torch.equal(result, result.round()) if result.is_floating_point() else not result.is_complex()
+
+
+def _error(signal: Signal, whole: torch.Tensor, nudged: list[torch.Tensor], tile: torch.Tensor, kept: Kept) -> float:
+    span = slice(kept.offset + kept.first, None if kept.stop is None else kept.offset + kept.stop)
+    expected, *nearby = (_by_position(signal, result)[:, span] for result in (whole, *nudged))
     found = _by_position(signal, tile)[:, kept.first : kept.stop]
-    return gap(expected, found) if torch.equal(expected.isfinite(), found.isfinite()) else inf
+    if not torch.equal(expected.isfinite(), found.isfinite()):
+        return inf
+    if nearby:
+        allowed, found = torch.stack([expected, *nearby]).double(), found.double()
+        expected = found.clamp(allowed.amin(0), allowed.amax(0))
+    return gap(expected, found)
 
 
 def _by_position(signal: Signal, tensor: torch.Tensor) -> torch.Tensor:

@@ -57,3 +57,39 @@ class Positional(nn.Module):
     def one_size(self, x):
         assert x.shape[1:] == self.table.shape[1:]
         return x
+
+
+class Folded(Positional):
+    """Makes the table that it uses in `eval()`, as a model with a reparameterisation does."""
+
+    def train(self, mode=True):
+        self.folded = 2 * self.table.detach()
+        return super().train(mode)
+
+    def forward(self, x):
+        return self.last(self.first(x) + self.folded[..., : x.shape[2] // 2, : x.shape[3] // 2])
+
+
+class Untied(nn.Module):
+    """A convolution with a bias for each position."""
+
+    def __init__(self, fill=None):
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.randn(4, 3, 4, 4)), nn.Parameter(torch.randn(4, 64, 64))
+        if fill is not None:
+            nn.init.constant_(self.bias, fill)
+
+    def forward(self, x):
+        return F.conv2d(x, self.weight, None, 2, 1) + self.bias[:, : x.shape[2] // 2, : x.shape[3] // 2]
+
+
+class Quantised(Positional):
+    """Returns whole numbers, as a vocoder does. Like a kernel's, its rounding depends on the input's size."""
+
+    def forward(self, x):
+        scale = x.shape[2] + 0.3
+        return (super().forward(x * scale / scale) * 2**16).long()
+
+
+def in_half_precision(how):
+    return Positional(how).bfloat16()

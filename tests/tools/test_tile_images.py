@@ -150,9 +150,13 @@ def test_only_statistics_leave_a_context(spec, has_context):
     assert "Live history" not in words
 
 
-def tile_positional(how, *options, shape="1,3,32,32", **args):
-    arguments = (part for key, value in (args | {"how": how}).items() for part in ("--arg", f"{key}={value!r}"))
-    ran = run("tile", f"{positional.__file__}:Positional", "--shape", shape, *arguments, *options)
+def tile_positional(how, *options, **args):
+    return tile_named("Positional", *options, how=how, **args)
+
+
+def tile_named(name, *options, shape="1,3,32,32", **args):
+    arguments = (part for key, value in args.items() for part in ("--arg", f"{key}={value!r}"))
+    ran = run("tile", f"{positional.__file__}:{name}", "--shape", shape, *arguments, *options)
     assert ran.status == 0, ran.err
     return ran
 
@@ -208,3 +212,23 @@ def test_a_mask_at_a_hard_coded_position_is_refused():
 def test_a_stock_model_is_built_with_weights_to_be_run():
     report = run("tile", "squeezenet1_1", "--shape", "1,3,64,64", "--layer", "features.3", "--format", "json").json
     assert all(check["length"] and not check["differs"] for check in report["checks"])
+
+
+@pytest.mark.parametrize(("name", "args"), [("Folded", {"how": "plain"}), ("Untied", {})])
+def test_an_untrained_table_is_found_in_a_bias_or_behind_eval(name, args):
+    assert differs_in_tiles(seeded(lambda: getattr(positional, name)(**args)).eval(), 0)
+    assert tile_named(name, "--format", "json", fill=0, **args).json["checks"][0]["differs"]
+
+
+@pytest.mark.parametrize("how", ["plain", "sliced"])
+def test_whole_numbers_that_rounding_tips_do_not_refuse_tiles(how):
+    check = tile_named("Quantised", "--format", "json", how=how, shape="1,3,128,128").json["checks"][0]
+    assert (check["differs"], check["skipped"]) == (
+        differs_in_tiles(seeded(lambda: positional.Positional(how)), 0),
+        None,
+    )
+
+
+def test_an_embedding_within_the_rounding_of_half_precision_is_not_called_checked():
+    assert differs_in_tiles(seeded(lambda: positional.Positional("sliced")), 0)
+    assert "Checked" not in tile_named("in_half_precision", how="sliced").words

@@ -143,5 +143,5 @@ def _check(found: TileError, trial: _Trial) -> TileCheck:
     if found.differs:
         return TileCheck(trial.length, differs=True)
     if not found.is_clear:
-        return TileCheck(skipped="its output overflows on noise, or hardly moves")
+        return TileCheck(skipped="its output overflows on noise, or moves too little against its rounding")
     return TileCheck(trial.length, at_one_size=all(length == trial.length for _, length in trial.spans))

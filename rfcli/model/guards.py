@@ -10,7 +10,7 @@ from types import CodeType, FrameType
 from rfcli.model.places import call_user, is_model_code
 
 _NEGATION = re.compile(r"\bnot\b|!=|\bFalse\b")
-_PLACES_A_TENSOR = re.compile(r"torch\.(zeros|ones|empty|full|eye|arange|linspace|rand|randn|tensor)(_like)?|.+\.to")
+_PLACES_A_TENSOR = re.compile(r"torch\.(zeros|ones|empty|full|eye|arange|linspace|rand|randn|tensor)(_like)?")
 
 
 def model_frames(frame: FrameType | None) -> Iterator[FrameType]:
@@ -58,7 +58,10 @@ def _compared_with(code: CodeType, file: str, instruction: int) -> str | None:
 
 
 def only_places_a_tensor(frame: FrameType) -> bool:
-    """Whether the running `.device` goes straight into a call like `torch.zeros(3, device=...)` or `y.to(...)`."""
+    """Whether the running `.device` goes straight into a call like `torch.zeros(3, device=...)`.
+
+    `y.to(...)` does not count, since `y` may be an object of the user's that keeps the device.
+    """
     return _is_a_placement(frame.f_code, frame.f_code.co_filename, frame.f_lasti)
 
 

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from copy import deepcopy
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -196,7 +196,12 @@ def _with_lazy_layers_initialised(loaded_model: LoadedModel) -> LoadedModel:
     """If the model has lazy layers, replaces it with a copy that has run once, so that they have their shapes."""
     if not any(map(nn.parameter.is_lazy, (*loaded_model.model.parameters(), *loaded_model.model.buffers()))):
         return loaded_model
-    original, loaded_model = loaded_model.model, replace(loaded_model, model=deepcopy(loaded_model.model))
+    original = loaded_model.model
+    # PyTorch can copy a lazy parameter, but no lazy buffer.
+    lazy_buffers = filter(nn.parameter.is_lazy, original.buffers())
+    lazy_kind: Any = nn.UninitializedBuffer
+    copies = {id(buffer): lazy_kind(device=buffer.device, dtype=buffer.dtype) for buffer in lazy_buffers}
+    loaded_model = replace(loaded_model, model=deepcopy(original, copies))
     try:
         with running(original), torch.no_grad():
             loaded_model.model.eval()

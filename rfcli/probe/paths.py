@@ -58,7 +58,7 @@ class Path:
     """What the model has asked about its device, in a scenario that tells it of another one."""
     scripted_functions: set[object] = field(default_factory=set)
     has_norms_or_dropout: bool = False
-    """Whether it calls a norm that has running statistics, or a dropout."""
+    """Whether it calls a dropout, or an operator that `has_an_eval_form`."""
     padded_sizes: set[tuple[int, int]] = field(default_factory=set)
     """The size before and after each padding that only adds to the end of a dimension."""
 
@@ -123,7 +123,7 @@ class _PathRecorder:
 
             def note_device_query(query: Query) -> None:
                 self.path.queries.add(query)
-                if query is not Query.DEVICE:
+                if query in (Query.BRANCH, Query.AUTOCAST):
                     self._native_calls.watch(True)
 
             scope.enter_context(on_each_device_query(note_device_query))
@@ -145,7 +145,7 @@ class _PathRecorder:
         path.digest = hash((path.digest, step, *map(_size_or_value, values)))
         if invoked.name.startswith(_DRAWS):
             path.draws.add(step)
-        if ("dropout" in invoked.name and invoked.named.get("p")) or invoked.named.get("running_mean") is not None:
+        if ("dropout" in invoked.name and invoked.named.get("p")) or has_an_eval_form(invoked):
             path.has_norms_or_dropout = True
         if invoked.name in _PADS:
             path.padded_sizes.update(_padded_at_the_end(invoked.inputs[0].shape, invoked.named["pad"]))
@@ -161,6 +161,11 @@ class _PathRecorder:
             if elements > _WORTH_THREADS and not path.is_worth_threads:
                 path.is_worth_threads = True
                 self._release_threads()
+
+
+def has_an_eval_form(invoked: Invocation) -> bool:
+    """Whether it is a norm with running statistics, or an RReLU, whose draws shift with the signs of all its inputs."""
+    return invoked.named.get("running_mean") is not None or invoked.name.startswith("rrelu")
 
 
 def _padded_at_the_end(shape: Sequence[int], amounts: Sequence[int]) -> Iterator[tuple[int, int]]:

@@ -14,7 +14,7 @@ from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.operators import Invocation, OperatorHook, call_by_name, constructing_bias_objects, map_only
 from rfcli.model.places import current_place
 from rfcli.model.runner import Around
-from rfcli.probe.paths import Path
+from rfcli.probe.paths import Path, has_an_eval_form
 
 _DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout)
 _SWITCHES = ("training", "use_input_stats")
@@ -51,14 +51,14 @@ def around_for(loaded_model: LoadedModel, path: Path, moments: Collection[tuple[
 
 @contextmanager
 def without_statistics(moments: Collection[tuple[str, Place | None]]) -> Iterator[None]:
-    """Makes PyTorch's norms use their running statistics, and turns dropout off.
+    """Makes PyTorch's norms use their running statistics, and turns dropout and random slopes off.
 
     `moments` are the operators, with their lines, that compute hand-written norms' statistics. These become constant.
     """
     names = {name for name, _ in moments}
 
     def at_operator(invoked: Invocation) -> Any:
-        if invoked.named.get("running_mean") is not None:
+        if has_an_eval_form(invoked):
             return call_by_name(invoked.func, invoked.named | dict.fromkeys(_SWITCHES, False))
         if invoked.name in names and (invoked.name, current_place()) in moments:
             return map_only(torch.Tensor, lambda moment: torch.full_like(moment, _MOMENT), invoked.run())

@@ -558,3 +558,18 @@ def test_a_faint_leak_is_found_in_a_model_that_refuses_negative_input():
 def test_a_long_shortest_input_is_not_taken_for_one_chunk():
     model = Net(lambda m, x: F.pad(x, (0, 0, 0, -x.shape[1] % 8)).cumsum(1)[:, : x.shape[1]])
     assert "short of three times" not in line(check(model, (1, 100, C), min_length=97, max_length=120))
+
+
+@pytest.mark.parametrize("leaks", [False, True])
+def test_random_slopes_are_no_leak_in_training(leaks):
+    def run(m, x):
+        y = m.slopes(m.dense(x).mT.contiguous()).mT
+        return y.roll(-1, 1) if leaks and m.training else y
+
+    assert check(Net(run, dense=nn.Linear(C, C), slopes=nn.RReLU())).passed != leaks
+
+
+def test_a_lazy_norm_is_judged_and_stays_lazy():
+    model = nn.Sequential(nn.Conv1d(C, C, 1), nn.LazyBatchNorm1d())
+    assert rfcli.check(model, (1, C, 40), layout="NCT").passed
+    assert model[1].has_uninitialized_params()

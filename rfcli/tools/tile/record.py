@@ -16,7 +16,7 @@ TileChecks = Mapping[tuple[int, int], "TileCheck"]
 """By reported layer and axis, what came of running the tiles."""
 _DIFFERS = (
     "gave other results in tiles than on the whole input when the model was run. A positional embedding, "
-    "coordinates, a mask at a fixed position or random numbers do that"
+    "coordinates, a mask at a fixed position, padding that follows the size or random numbers do that"
 )
 
 

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from rfcli.network import Global, Resample, Scan, Transposed, Window
     from rfcli.rules import Finding
 
-__version__ = "0.11.0"
+__version__ = "0.12.0"
 __all__ = ["Finding", "Report", "RfcliError", "analyze", "assert_causal", "assert_streams", "check", "rule_for"]
 __all__ += ["Global", "Resample", "Scan", "Transposed", "Window", "streaming", "without_weights"]
 _EXPORTING_MODULES = ("errors", "network", "frontends.pytorch.registry", "rules", "api", "model.weights")

@@ -32,6 +32,11 @@ def call_user(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
+# CPython keeps frames in blocks of 16 kB. A call that needs a new block maps it, and unmaps it on return, so hooks that
+# happen to run at that depth take twice as long. A frame this large gets a block with room for all the calls below it.
+call_user.__code__ = call_user.__code__.replace(co_stacksize=1 << 15)
+
+
 def current_place() -> Place | None:
     """Returns the innermost running line of the user's code, or else of a library other than torch."""
     users, in_library = current_lines()

@@ -97,7 +97,10 @@ def _verify_axis(watched: WatchedModel, axis: int, progress: Progress) -> AxisVe
         # Without a length function, assume that each output is due as early as possible.
         step = length // prober.outputs
         length_fn = LengthFunction((1 - step,), step)
-    sweep = sweep_axis(prober, axis, length_fn, progress)
+    runs = watched.baseline.runs
+    runs.path(watched.loaded_model)  # It shows whether the operators are worth several threads.
+    with runs.sparing_threads():
+        sweep = sweep_axis(prober, axis, length_fn, progress)
     folded = bool(sweep.period) and not sweep.skips_outputs and (not sweep.is_complete or (known and not field.drifts))
     low = sweep.measures(sweep.certain, folded=folded)
     # A subset of the inputs gives upper bounds only if it covers every phase.

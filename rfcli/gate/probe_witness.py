@@ -1,7 +1,6 @@
 """The second witness, the cross-check: tests the running model in one scenario against what the traces claim."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 
 from rfcli.analysis import Analysis, Counterexample, CrossCheck
@@ -10,10 +9,9 @@ from rfcli.gate.lengths import hop_of
 from rfcli.gate.scenarios import is_cheap
 from rfcli.gate.trace_witness import LOUD, Traced, TraceWitness, length_fn_at
 from rfcli.model.loaded_model import LoadedModel
-from rfcli.model.process import on_one_thread
 from rfcli.model.runner import HookPoint, Returned
 from rfcli.network import Reach
-from rfcli.probe.paths import Path
+from rfcli.probe.paths import Path, threads_for
 from rfcli.probe.perturbation import Noise
 from rfcli.probe.searches import Claim, Search, Signal, Trial, cross_check, has_room
 from rfcli.probe.training import around_for
@@ -126,7 +124,7 @@ class ProbeWitness:
             claims.append(Search.across_segments)
         if self._judges_time and not traces.row_mixing and any(signal.row_dim is not None for signal in watched):
             claims.append(Search.across_rows)
-        with nullcontext() if path.is_worth_threads else on_one_thread():
+        with threads_for([path]):
             checked = self.check(loaded_model, path, watched, claims, traced) if claims else CrossCheck(0)
         is_partial = not timed or (self._judges_time and loaded_model.scenario == GIVEN)
         if checked.counterexample or checked.obstacle or not is_partial:

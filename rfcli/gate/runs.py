@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
 from typing import TypeVar
@@ -15,12 +15,11 @@ from rfcli.frontends.pytorch.trace.recording import TraceRaised
 from rfcli.model.loaded_model import LoadedModel
 from rfcli.model.numbers import Numbers, numbers_of
 from rfcli.model.places import first_line
-from rfcli.model.process import on_one_thread
 from rfcli.model.runner import HookPoint, Returned
 from rfcli.model.sandbox import Stopped, quietly
 from rfcli.network import TIME, Network
 from rfcli.probe.growth import Growth, Shape, shapes_at
-from rfcli.probe.paths import Path, path_of
+from rfcli.probe.paths import Path, path_of, threads_for
 
 T = TypeVar("T")
 LOG = logging.getLogger("rfcli")
@@ -85,15 +84,17 @@ class Runs:
         return self._paths[key]
 
     @property
+    def _known_paths(self) -> list[Path]:
+        return [path for path in self._paths.values() if isinstance(path, Path)]
+
+    @property
     def scripted_functions(self) -> set[object]:
         """The TorchScript functions that any run so far has called."""
-        paths = (path for path in self._paths.values() if isinstance(path, Path))
-        return {function for path in paths for function in path.scripted_functions}
+        return {function for path in self._known_paths for function in path.scripted_functions}
 
-    def sparing_threads(self) -> AbstractContextManager[object]:
-        """Limits an untraced run to one thread, if the paths so far show that no operator is worth more."""
-        paths = [path for path in self._paths.values() if isinstance(path, Path)]
-        return on_one_thread() if paths and not any(path.is_worth_threads for path in paths) else nullcontext()
+    def threads_as_needed(self) -> AbstractContextManager[object]:
+        """Is `threads_for` all the paths so far, for a run whose own path is not known."""
+        return threads_for(self._known_paths)
 
     def growth(self, loaded_model: LoadedModel, hook_points: Sequence[HookPoint], base: int, hop: int) -> Growth:
         """Measures how tensors grow. Where a call's path is known, the shapes of its outputs need no further run."""
@@ -103,7 +104,7 @@ class Runs:
             path = self._paths.get(_cache_key(call)) if len(names) == len(wanted) else None
             if isinstance(path, Path) and names and path.shapes.keys() >= set(names):
                 return [path.shapes[name] for name in names]
-            with self.sparing_threads():
+            with self.threads_as_needed():
                 return shapes_at(call.runnable, wanted)
 
         axes = loaded_model.inputs[0].axes

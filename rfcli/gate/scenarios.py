@@ -71,7 +71,7 @@ def scenarios_of(
     if isinstance(loaded_model.model, Foreign):  # An exported graph has no state, no device and no training.
         return _deduplicated(loaded_model, planned)
 
-    with baseline.runs.sparing_threads():
+    with baseline.runs.threads_as_needed():
         planned += _later_calls(loaded_model, brief, lengths)
     planned += map(Planned, _other_device(loaded_model, baseline, brief, [GIVEN, *(rung.scenario for rung in rungs)]))
     # The figures may have needed a far longer input than the user's, at which training would be costly.
@@ -237,7 +237,9 @@ def _other_device(
     samples = (brief, *taken[:1], *taken[-1:], *(scenario for scenario in taken if not scenario.length))
     ends, rungs = [call_in(scenario) for scenario in samples], [call_in(scenario) for scenario in taken]
     sampled = {Query.BRANCH} if is_gpu_code else _sampled_queries(baseline, ends, rungs)
-    for scenario in (brief, *taken) if Query.BRANCH in sampled else [brief] if sampled else ():
+    if not sampled:
+        return
+    for scenario in (brief, *(taken if Query.BRANCH in sampled else ())):
         asked = queries(scenario)
         if Query.BRANCH in asked or (asked & {Query.DEVICE, Query.BESIDE_A_BRANCH} and scenario == brief):
             yield replace(scenario, device=device)
@@ -255,7 +257,7 @@ def _sampled_queries(baseline: Baseline, ends: list[LoadedModel], rungs: list[Lo
     for length, call in {call.length: call for call in (*ends, *rungs)}.items():
         if not (length in at_the_ends or is_cheap(baseline) or Query.BESIDE_A_BRANCH in sampled):
             break
-        with baseline.runs.sparing_threads():
+        with baseline.runs.threads_as_needed():
             asked = attempted(partial(queries_of, call.runnable))
         sampled |= asked if isinstance(asked, set) else {Query.BRANCH}
         if Query.BRANCH in sampled:

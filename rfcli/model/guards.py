@@ -82,9 +82,12 @@ def _end_of(code: CodeType, instruction: int) -> tuple[int | None, int | None]:
 
 
 def _nodes_in(file: str) -> Iterable[ast.AST]:
+    return ast.walk(tree) if (tree := _tree_of(file)) else ()
+
+
+def _tree_of(file: str) -> ast.Module | None:
     linecache.checkcache(file)
-    tree = _parsed("".join(linecache.getlines(file)))
-    return ast.walk(tree) if tree else ()
+    return _parsed("".join(linecache.getlines(file)))
 
 
 def _catches(around: tuple[ast.stmt, int]) -> bool:
@@ -102,8 +105,7 @@ def _spans(statement: ast.stmt, line: int) -> bool:
 
 def _statements_around(frame: FrameType) -> list[tuple[ast.stmt, int]] | None:
     """Returns the statements of the frame's function that hold its line, the outermost first, each with that line."""
-    linecache.checkcache(frame.f_code.co_filename)
-    tree, line = _parsed("".join(linecache.getlines(frame.f_code.co_filename))), frame.f_lineno
+    tree, line = _tree_of(frame.f_code.co_filename), frame.f_lineno
     if tree is None:
         return None
     around: list[tuple[ast.stmt, int]] = []

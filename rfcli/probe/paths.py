@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from math import isqrt
 from operator import attrgetter
@@ -78,6 +78,11 @@ def path_of(loaded_model: LoadedModel) -> Path:
         recorder.path.digest = id(recorder)
         recorder.path.is_worth_threads = recorder.path.has_norms_or_dropout = True
     return recorder.path
+
+
+def threads_for(paths: Sequence[Path]) -> AbstractContextManager[object]:
+    """Limits untraced runs to one thread, if these paths show that no operator is worth more."""
+    return on_one_thread() if paths and not any(path.is_worth_threads for path in paths) else nullcontext()
 
 
 def queries_of(loaded_model: LoadedModel) -> set[Query]:

@@ -78,8 +78,8 @@ class Difference:
         noise = max(precision**_SPREAD * float(distance.max()), precision * max(_ULPS * median, largest))
         change *= (change > noise) & (change > _ULPS * precision * _magnitude(base))
         is_small = change < _MOST_ROUNDING * precision**0.5 * largest
-        for scaled_down in (self.opposite or self)._gentler() if (change * is_small).any() else ():
-            noise = _SHRINKS_BY * float((_distance(base, scaled_down[index]) * (is_small & where)).max())
+        for results in (self.opposite or self)._gentler() if (change * is_small).any() else ():
+            noise = _SHRINKS_BY * float((_distance(base, results[index]) * (is_small & where)).max())
             change = change.masked_fill(is_small & (change <= noise), 0)
             # Among many elements, one run shows the rounding. A few may all round the same way again by chance.
             if not (change * is_small).any() or (is_small & where).sum() > _ENOUGH_ELEMENTS:
@@ -88,10 +88,9 @@ class Difference:
 
     def _gentler(self) -> Iterator[list[torch.Tensor]]:
         """Yields the results for scaled-down versions of the same perturbation; none if the input is tokens."""
-        pairs = list(zip(self.before.inputs, self.after.inputs))
-        for part in _SMALL_PARTS if precision_of(pairs[0][0]) else ():
+        for part in _SMALL_PARTS if precision_of(self.before.inputs[0]) else ():
             if part not in self._scaled_down:
-                inputs = [part_way(old, new, part) if precision_of(old) else old for old, new in pairs]
+                inputs = scaled_down(self.before.inputs, self.after.inputs, part)
                 try:
                     self._scaled_down[part] = self.before.run(inputs)
                 except ModelRaised:  # A step backwards may leave the valid range. The change then stands.
@@ -102,6 +101,11 @@ class Difference:
 def part_way(old: torch.Tensor, new: torch.Tensor, part: float) -> torch.Tensor:
     """Goes this part of the way from `old` to `new`. An infinity that both hold, as a mask's fill, stays."""
     return old.where(old == new, old + (new - old) * part)
+
+
+def scaled_down(before: Sequence[torch.Tensor], after: Sequence[torch.Tensor], part: float) -> list[torch.Tensor]:
+    """Returns the inputs with this part of a perturbation. Tokens cannot go part of the way, and stay as before."""
+    return [part_way(old, new, part) if precision_of(old) else old for old, new in zip(before, after)]
 
 
 def most_rounding(jitter: float, response: float, ulp: float) -> float:

@@ -14,7 +14,7 @@ from rfcli.model.runner import run_untraced
 from rfcli.model.weights import randomise_uniform_weights
 from rfcli.probe.comparison import finite_probe, gap, largest
 from rfcli.probe.perturbation import Probe, jittered
-from rfcli.probe.rounding import most_rounding, part_way, precision_of
+from rfcli.probe.rounding import most_rounding, precision_of, scaled_down
 from rfcli.probe.searches import Signal
 
 _CLEAR_RESPONSE = 1000
@@ -109,9 +109,7 @@ def _nudged(probe: Probe, changed: Sequence[torch.Tensor]) -> list[list[torch.Te
     are_whole = list(map(_holds_whole_numbers, probe.base.results))
     nudged: list[list[torch.Tensor]] = [[] for _ in are_whole]
     for part in (_NUDGE, -_NUDGE) if any(are_whole) else ():
-        inputs = [
-            part_way(old, new, part) if precision_of(old) else old for old, new in zip(probe.base.inputs, changed)
-        ]
+        inputs = scaled_down(probe.base.inputs, changed, part)
         for values, result, is_whole in zip(nudged, probe.on(inputs).after.results, are_whole):
             values += [result] * is_whole
     return nudged

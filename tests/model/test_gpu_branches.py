@@ -207,3 +207,10 @@ def test_a_placement_leads_to_such_a_branch_in_a_costly_model(write, monkeypatch
     branch = "x.flip(1) if x.shape[1] % 64 == 0 and x.device.type == 'cuda' else x.cumsum(1)"
     write(f"return torch.zeros(4, device=x.device) + ({branch})", top="")
     assert "on a GPU, at a length of 64" in run("check", "branching.py:Net", *SHAPE).words
+
+
+def test_a_device_that_the_users_own_object_keeps_is_followed(write):
+    top = "class Cache:\n    def to(self, device):\n        self.device = device\n        return self"
+    branch = "x.flip(1) if cache.device.type == 'cuda' and x.shape[1] > 40 else x.cumsum(1)"
+    write(f"cache = Cache().to(x.device); return {branch}", top=top)
+    assert check().status == 1

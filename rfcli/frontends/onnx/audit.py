@@ -30,7 +30,8 @@ def audit(graph: Graph, runtime: Runtime, feeds: Mapping[str, Tensor]) -> dict[N
     nodes = list(graph.each_node())
     read = {*graph.outputs, *(name for node in nodes for name in node.reads)}
     made = [name for node in nodes for name in node.outputs if name in read]
-    values = graph.held() | dict(feeds) | dict(zip(made, runtime.run(feeds, made, is_once=True) if made else ()))
+    computed = runtime.run(feeds, made, keeps_session=False) if made else []
+    values = graph.held() | dict(feeds) | dict(zip(made, computed))
     return {node: problem for node in nodes if node.work and (problem := _problem(node, values, read))}
 
 

@@ -24,10 +24,10 @@ class Runtime:
         self.file = file
         self._sessions: dict[object, onnxruntime.InferenceSession] = {}
 
-    def run(self, feeds: Mapping[str, torch.Tensor], wanted: Sequence[str], *, is_once: bool = False) -> list[Any]:
+    def run(self, feeds: Mapping[str, torch.Tensor], wanted: Sequence[str], *, keeps_session: bool = True) -> list[Any]:
         """Computes any of the graph's values. `feeds` holds its inputs, and may override constants.
 
-        With `is_once` the session is not kept, since each one holds the weights.
+        Each session holds the weights, so one that no later run needs should not be kept.
         """
         key = frozenset(feeds), frozenset(wanted)
         if key not in self._sessions:
@@ -44,7 +44,7 @@ class Runtime:
                 onnx.ValueInfoProto(name=name) for name in dict.fromkeys(wanted) if name not in returned
             )
             self._sessions[key] = self._session(model)
-        return _run_session(self._sessions.pop(key) if is_once else self._sessions[key], feeds, wanted)
+        return _run_session(self._sessions[key] if keeps_session else self._sessions.pop(key), feeds, wanted)
 
     def run_alone(self, node: NodeProto, feeds: Mapping[str, torch.Tensor]) -> list[Any]:
         """Runs a single node as a graph of its own."""

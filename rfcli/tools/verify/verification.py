@@ -99,7 +99,7 @@ def _verify_axis(watched: WatchedModel, axis: int, progress: Progress) -> AxisVe
         length_fn = LengthFunction((1 - step,), step)
     runs = watched.baseline.runs
     runs.path(watched.loaded_model)  # It shows whether the operators are worth several threads.
-    with runs.sparing_threads():
+    with runs.threads_as_needed():
         sweep = sweep_axis(prober, axis, length_fn, progress)
     folded = bool(sweep.period) and not sweep.skips_outputs and (not sweep.is_complete or (known and not field.drifts))
     low = sweep.measures(sweep.certain, folded=folded)
